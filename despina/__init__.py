@@ -1,0 +1,1 @@
+"""Despina: a language model server for CPUs. Its Python modules are internal."""

@@ -1,0 +1,1 @@
+"""The types that the other packages exchange. This package imports none of them."""

@@ -1,0 +1,119 @@
+"""What the gateway asks of a decoder. Internal, and versioned by `PROTOCOL_VERSION`.
+
+Each call is one Triton request whose `despina_call` tensor holds the call as JSON. Each response
+holds a JSON list of events in its `despina_events` tensor.
+
+Generations share a *line*: one gRPC stream, on which the gateway first sends `Open`. The responses
+to that one request carry the events of all the line's generations, a whole engine step at a time,
+which costs a quarter of what a response for each token does. `Generate` and `Cancel` are answered
+at once with an empty list. `Close` cancels what is left and ends the `Open` request; so does a
+broken stream. Every other call needs no line, and gets one response with a `Reply` or `Failed`.
+"""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, Field, TypeAdapter, model_validator
+
+from despina.contract.chat import Message, Name
+from despina.contract.limits import MAX_MESSAGES
+from despina.contract.options import GenerationOptions, TokenIds
+
+PROTOCOL_VERSION = 1
+
+#: A line is never silent for longer than this while its decoder lives.
+HEARTBEAT_SECONDS = 1.0
+
+
+class GenerationRequest(BaseModel):
+    """The one request type. Every route, and every direct Triton call, is translated to it."""
+
+    prompt: str | TokenIds | None = None
+    messages: list[Message] | None = Field(None, min_length=1, max_length=MAX_MESSAGES)
+    options: GenerationOptions = GenerationOptions()
+    echo: bool = Field(False, description="Put the prompt's text in the `Accepted` event.")
+    session_id: Name | None = None
+
+    @model_validator(mode="after")
+    def _has_one_prompt(self) -> Self:
+        if (self.prompt is None) == (self.messages is None):
+            raise ValueError("give exactly one of a prompt and messages")
+        return self
+
+
+class Open(BaseModel):
+    op: Literal["open"] = "open"
+    line: Name
+
+
+class Close(BaseModel):
+    op: Literal["close"] = "close"
+    line: Name
+
+
+class Generate(BaseModel):
+    """Starts a generation. On the line it ends with exactly one `Done` or `Failed`."""
+
+    op: Literal["generate"] = "generate"
+    line: Name
+    id: Name
+    request: GenerationRequest
+
+
+class Cancel(BaseModel):
+    """Ends a generation with `Failed(cancelled)`. Harmless if it has already ended."""
+
+    op: Literal["cancel"] = "cancel"
+    line: Name
+    id: Name
+
+
+class Describe(BaseModel):
+    """Replies with a `Description`."""
+
+    op: Literal["describe"] = "describe"
+
+
+class GetStatus(BaseModel):
+    """Replies with a `Status`."""
+
+    op: Literal["status"] = "status"
+
+
+class Inspect(BaseModel):
+    """Replies with an `Inspection`."""
+
+    op: Literal["inspect"] = "inspect"
+
+
+class Tokenize(BaseModel):
+    """Replies with the `Tokens` that the request's prompt would have."""
+
+    op: Literal["tokenize"] = "tokenize"
+    request: GenerationRequest
+    with_pieces: bool = False
+
+
+class Detokenize(BaseModel):
+    """Replies with `Text`."""
+
+    op: Literal["detokenize"] = "detokenize"
+    token_ids: TokenIds
+
+
+class DropSession(BaseModel):
+    """Lets a session's blocks age like any others. Replies with a `Status`."""
+
+    op: Literal["drop_session"] = "drop_session"
+    session_id: Name
+
+
+Query = Describe | GetStatus | Inspect | Tokenize | Detokenize | DropSession
+Call = Open | Close | Generate | Cancel | Query
+
+CALL_ADAPTER: TypeAdapter[Call] = TypeAdapter(Annotated[Call, Field(discriminator="op")])
+
+
+def encode_call(call: Call) -> bytes:
+    # Unset options must stay unset, so that the model's own defaults can fill them.
+    call.model_fields_set.add("op")
+    return CALL_ADAPTER.dump_json(call, exclude_unset=True)

@@ -1,0 +1,59 @@
+"""The two kinds of failure that users see: a request's, and a start-up's."""
+
+from enum import StrEnum
+
+from pydantic import ValidationError
+
+_MAX_QUOTED_CHARS = 80
+
+
+class ErrorCode(StrEnum):
+    """Stable names for why a request failed. Triton drops status codes, so we carry our own."""
+
+    INVALID_REQUEST = "invalid_request"
+    CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+    REQUEST_TOO_LARGE = "request_too_large"
+    INVALID_API_KEY = "invalid_api_key"
+    MODEL_NOT_FOUND = "model_not_found"
+    NOT_FOUND = "not_found"
+    CONFLICT = "conflict"
+    QUEUE_FULL = "queue_full"
+    TIMEOUT = "timeout"
+    CANCELLED = "cancelled"
+    UNAVAILABLE = "unavailable"
+    INTERNAL = "internal_error"
+
+
+class RequestError(Exception):
+    """Ends one request. The message is for the caller: it names the cause and the cure."""
+
+    def __init__(self, code: ErrorCode, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.param = param
+
+
+class SetupError(Exception):
+    """Stops a conversion or a start-up. Shown as one message, without a traceback."""
+
+
+def invalid(message: str, param: str | None = None) -> RequestError:
+    return RequestError(ErrorCode.INVALID_REQUEST, message, param)
+
+
+def quoted(text: str) -> str:
+    """Users' text made safe for a message or a log line: escaped, and cut if it is long."""
+    return repr(text if len(text) <= _MAX_QUOTED_CHARS else text[:_MAX_QUOTED_CHARS] + "...")
+
+
+def explain(error: ValidationError) -> RequestError:
+    """The first problem that pydantic found, as an error that names the field."""
+    problem = error.errors(include_url=False, include_input=False)[0]
+    message = problem["msg"].removeprefix("Value error, ").rstrip(".")
+    param = ".".join(str(part)[:_MAX_QUOTED_CHARS] for part in problem["loc"])
+    if not param:
+        return invalid(f"{message}.")
+    if problem["type"] == "extra_forbidden":
+        return invalid(f"Unknown field {quoted(param)}.", param)
+    return invalid(f"Invalid {quoted(param)}: {message}.", param)

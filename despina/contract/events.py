@@ -1,0 +1,139 @@
+"""What a decoder says. A generation is `Accepted`, `PromptScores`?, `Delta`*, then `Done`.
+
+`Failed` may take the place of any of them, and is then the last. A plain reply is this stream,
+folded.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from despina.contract.errors import ErrorCode, RequestError
+from despina.contract.replies import Result
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+#: JSON has no minus infinity; OpenAI writes this in its place.
+LOWEST_LOGPROB = -9999.0
+
+
+class TokenScore(BaseModel):
+    token_id: int
+    text: str = Field(description="The token's bytes as text, with U+FFFD for a part character.")
+    utf8: list[int]
+    logprob: float | None = Field(description="None only for a prompt's first token.")
+    rank: int | None
+
+
+class ScoredToken(TokenScore):
+    top: list[TokenScore] = Field([], description="The likeliest tokens here, best first.")
+
+
+class ToolCallDelta(BaseModel):
+    index: int
+    id: str | None = Field(None, description="Only on a call's first delta, like `name`.")
+    name: str | None = None
+    arguments: str = ""
+
+
+class Statistics(BaseModel):
+    """One request's account. Token counts cover all its choices; the prompt counts once."""
+
+    prompt_tokens: int
+    cached_tokens: int = 0
+    task_prefix_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
+    total_ms: float = 0
+    wait_ms: float = 0
+    first_token_ms: float = 0
+    steps: int = 0
+    preemptions: int = 0
+    recomputed_tokens: int = 0
+    drafts_offered: int = 0
+    drafts_accepted: int = 0
+    global_request_id: int | None = None
+
+
+class Accepted(BaseModel):
+    """The request is valid and queued; until now a failure could still be an HTTP status."""
+
+    type: Literal["accepted"]
+    id: str
+    prompt_tokens: int
+    seed: int
+    prompt_text: str | None = None
+    prompt_token_ids: list[int] | None = None
+
+
+class PromptScores(BaseModel):
+    """One entry for each of the prompt's tokens, when `prompt_logprobs` is set."""
+
+    type: Literal["prompt_scores"]
+    id: str
+    tokens: list[ScoredToken]
+
+
+class Delta(BaseModel):
+    """What one choice gained. Every choice's last delta, and no other, has a `finish_reason`."""
+
+    type: Literal["delta"]
+    id: str
+    choice: int = 0
+    token_ids: list[int] = []
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCallDelta] | None = None
+    logprobs: list[ScoredToken] | None = Field(None, description="One for each of `token_ids`.")
+    softmax_probs: list[float] | None = None
+    cumulative_logprob: float | None = None
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = Field(None, description="The caller's stop that matched.")
+    tensors: dict[str, Any] | None = Field(
+        None, exclude=True, description="Arrays for a direct caller. They never cross a line."
+    )
+
+
+class Done(BaseModel):
+    type: Literal["done"]
+    id: str
+    statistics: Statistics
+    loss: list[float] | None = None
+    timeline: dict[str, Any] | None = None
+
+
+class Failed(BaseModel):
+    type: Literal["failed"]
+    id: str
+    code: ErrorCode
+    message: str
+    param: str | None = None
+
+    @classmethod
+    def of(cls, id: str, error: RequestError) -> "Failed":
+        return cls(type="failed", id=id, code=error.code, message=error.message, param=error.param)
+
+    def as_error(self) -> RequestError:
+        return RequestError(self.code, self.message, self.param)
+
+
+class Reply(BaseModel):
+    """The answer to a query."""
+
+    type: Literal["reply"]
+    result: Result = Field(discriminator="kind")
+
+
+GenerationEvent = Accepted | PromptScores | Delta | Done | Failed
+Event = GenerationEvent | Reply
+
+_EVENTS: TypeAdapter[list[Event]] = TypeAdapter(list[Annotated[Event, Field(discriminator="type")]])
+
+
+def encode_events(events: list[Event]) -> bytes:
+    """An empty list is a heartbeat. Defaults are left out, which is why tags have none."""
+    return _EVENTS.dump_json(events, exclude_defaults=True)
+
+
+def decode_events(payload: bytes) -> list[Event]:
+    return _EVENTS.validate_json(payload)

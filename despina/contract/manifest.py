@@ -1,0 +1,53 @@
+"""The stored model repository's format, which every later release must keep opening.
+
+<name>/config.pbtxt            the decoder
+<name>/1/model.py
+<name>/1/despina.json          the `Manifest`
+<name>/1/tokenizer.json        with tokenizer_config.json and any chat template files
+<name>_logits/config.pbtxt     the logits model, unless the decoder uses one of the user's
+<name>_logits/1/model.py
+<name>_logits/1/model.onnx     with its external data
+"""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from despina.contract.errors import SetupError
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "despina.json"
+GRAPH_FILE = "model.onnx"
+
+
+class Manifest(BaseModel):
+    format_version: int
+    model_id: str
+    runner: Literal["paged", "stock", "bls"] = Field(description="What `--runner auto` picks.")
+    logits_model: str = Field(description="The Triton model that holds the graph.")
+    quantization: str
+    context_length: int
+    eos_token_ids: list[int]
+    generation_config: dict[str, Any] = Field(
+        {}, description="The model's generation_config.json, as it was."
+    )
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        """Reads the manifest in a decoder's version folder."""
+        path = folder / MANIFEST_FILE
+        try:
+            manifest = cls.model_validate_json(path.read_bytes())
+        except (OSError, ValidationError) as error:
+            raise SetupError(f"{path} is missing or damaged. Convert the model again.") from error
+        if manifest.format_version > FORMAT_VERSION:
+            raise SetupError(
+                f"{path} has format version {manifest.format_version}, but this Despina reads "
+                f"only up to {FORMAT_VERSION}. Upgrade Despina."
+            )
+        return manifest
+
+    def graph_path(self, folder: Path) -> Path:
+        """Where the graph is, given the decoder's version folder."""
+        return folder.parent.parent / self.logits_model / "1" / GRAPH_FILE

@@ -1,0 +1,248 @@
+"""Every generation option, declared once for the gateway, the decoder and the docs."""
+
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
+
+from despina.contract import limits
+from despina.contract.chat import Input, Name, Tool, ToolChoice
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _as_stop_list(value: Any) -> Any:
+    return [stop for stop in _as_list(value) if stop != ""]
+
+
+def _parse_json_text(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
+
+
+# Triton's request parameters are scalars, so an object may arrive as JSON text.
+JsonText = BeforeValidator(_parse_json_text)
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+TokenIds = Annotated[list[TokenId], Field(max_length=limits.MAX_TOKEN_LIST)]
+TokenPhrase = Annotated[list[TokenId], Field(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
+Phrase = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+def _option(default: Any, description: str, *names: str, **bounds: Any) -> Any:
+    """A field; `names` lists its own name and then its aliases, if it has any."""
+    aliases = AliasChoices(*names) if names else None
+    return Field(default, description=description, validation_alias=aliases, **bounds)
+
+
+class StructuredOutputs(Input):
+    """One constraint on the reply's text."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    json_schema: Annotated[dict[str, Any], JsonText] | None = _option(
+        None, "A JSON schema.", "json", "json_schema"
+    )
+    json_object: Literal[True] | None = _option(None, "Any JSON object.")
+    regex: str | None = _option(None, "A regular expression.")
+    choice: list[str] | None = _option(None, "One of these strings.")
+    grammar: str | None = _option(None, "A Lark or GBNF grammar.")
+
+    @model_validator(mode="after")
+    def _has_one_constraint(self) -> Self:
+        if sum(value is not None for _, value in self) != 1:
+            raise ValueError("give exactly one of json, json_object, regex, choice and grammar")
+        return self
+
+
+class GenerationOptions(Input):
+    """What a request may ask for, under vLLM's names where vLLM has one."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    # Length and choices
+    max_tokens: Count | None = _option(
+        None,
+        "Most tokens to generate; clamped to what fits. Unset: 16 for a raw prompt, and no "
+        "limit but the server's for a chat.",
+        "max_tokens",
+        "max_new_tokens",
+    )
+    min_tokens: Count = _option(
+        0, "No stop applies before this many tokens.", "min_tokens", "min_new_tokens"
+    )
+    n: int = _option(
+        1, "Number of choices.", "n", "num_return_sequences", ge=1, le=limits.MAX_CHOICES
+    )
+    num_beams: int = _option(
+        1,
+        "Above 1, beam search of this width.",
+        "num_beams",
+        "beam_width",
+        ge=1,
+        le=limits.MAX_BEAMS,
+    )
+    use_beam_search: bool = _option(False, "Beam search whose width is `n`.")
+    length_penalty: float = _option(
+        1.0, "A beam's score is its logprob over its length to this power.", ge=-10, le=10
+    )
+
+    # Sampling
+    temperature: float = _option(1.0, "0 is greedy.", ge=0, le=100)
+    top_k: int = _option(0, "Keep the k likeliest tokens; 0 or -1 keeps all.", ge=-1, lt=2**63)
+    top_p: float = _option(1.0, "Keep the likeliest tokens that sum to p.", ge=0, le=1)
+    min_p: float = _option(0.0, "Drop tokens under this share of the likeliest.", ge=0, le=1)
+    top_p_decay: float = _option(1.0, "Multiplies `top_p` after each token.", gt=0, le=1)
+    top_p_min: float = _option(0.0, "The decay of `top_p` stops here.", ge=0, le=1)
+    top_p_reset_ids: Annotated[TokenIds, BeforeValidator(_as_list)] = _option(
+        [], "Tokens that restore the first `top_p`."
+    )
+    seed: int | None = _option(
+        None, "Fixes the random draws.", "seed", "random_seed", ge=-(2**63), lt=2**64
+    )
+
+    # Shaping the logits
+    repetition_penalty: float = _option(
+        1.0, "Scales down tokens of the prompt and the reply.", ge=0.01, le=100
+    )
+    frequency_penalty: float = _option(0.0, "Subtracted for each use in the reply.", ge=-2, le=2)
+    presence_penalty: float = _option(0.0, "Subtracted if used in the reply.", ge=-2, le=2)
+    no_repeat_ngram_size: Count = _option(0, "No run of this many tokens occurs twice.")
+    logit_bias: Annotated[dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], JsonText] = (
+        _option({}, "Added to these tokens' logits.", max_length=limits.MAX_TOKEN_LIST)
+    )
+    allowed_token_ids: TokenIds = _option([], "Only these tokens may be generated.")
+    bad_words: list[Phrase] = _option(
+        [], "Words that are never generated.", max_length=limits.MAX_BAD_WORDS
+    )
+    structured_outputs: Annotated[StructuredOutputs, JsonText] | None = _option(
+        None,
+        "One of `json`, `json_object`, `regex`, `choice` and `grammar`.",
+        "structured_outputs",
+        "guided_decoding",
+    )
+
+    # Stopping
+    stop: Annotated[list[Phrase], BeforeValidator(_as_stop_list)] = _option(
+        [], "Strings that end the reply.", max_length=limits.MAX_STOPS
+    )
+    stop_token_ids: TokenIds = _option([], "Tokens that end the reply.")
+    stop_words_list: list[TokenPhrase] = _option(
+        [], "Runs of tokens that end the reply.", max_length=limits.MAX_STOPS
+    )
+    ignore_eos: bool = _option(False, "Carry on past the model's end-of-text tokens.")
+    timeout_ms: Count = _option(0, "A deadline that counts queue time; 0 is none.")
+
+    # The prompt
+    add_special_tokens: bool = _option(True, "Let the tokenizer add BOS to a raw text prompt.")
+    truncate_prompt_tokens: int | None = _option(
+        None, "Keep only the prompt's last k tokens; -1 keeps what fits.", ge=-1, lt=2**63
+    )
+    task_id: Name | None = _option(None, "A system prompt from `--task-prompts`.")
+    lora_name: Name | None = _option(
+        None, "An adapter from `--lora-modules`.", "lora_name", "adapter_name"
+    )
+    cache_salt: Name | None = _option(None, "Only requests with equal salts share cached blocks.")
+    priority: int = _option(
+        0, "Lower runs first, under `--scheduling-policy priority`.", ge=-(2**63), lt=2**63
+    )
+
+    # Chat
+    tools: Annotated[list[Tool], JsonText] = _option(
+        [], "Functions that the model may call.", max_length=limits.MAX_TOOLS
+    )
+    tool_choice: ToolChoice = _option("auto", "`auto`, `none`, `required` or one function.")
+    parallel_tool_calls: bool = _option(True, "Allow several calls in one reply.")
+    chat_template_kwargs: Annotated[dict[str, Any], JsonText] = _option(
+        {}, "Extra variables for the chat template."
+    )
+    add_generation_prompt: bool = _option(True, "End the prompt with the assistant's header.")
+    continue_final_message: bool = _option(False, "Continue the last message instead.")
+
+    # Thinking
+    in_think_mode: bool = _option(False, "The reply starts inside a think block.")
+    thinking_token_budget: Count | None = _option(
+        None,
+        "The end of thinking is forced after this many tokens.",
+        "thinking_token_budget",
+        "max_thinking_tokens",
+    )
+    end_think_token_ids: TokenPhrase | None = _option(
+        None, "The tokens that end thinking, where the template does not tell."
+    )
+
+    # Drafts, which change the speed and never the answer
+    prediction: str | None = _option(None, "Text that the reply is expected to resemble.")
+    sp_advice_prompt_token_ids: TokenIds = _option([], "Draft from these reference tokens.")
+    sp_edit: bool = _option(False, "Draft from a cursor that follows the reference.")
+    sp_input_lookup: bool | None = _option(
+        None, "Draft from the request's own tokens. Unset: as the server is configured."
+    )
+    force_disable_sp_run: bool = _option(False, "No drafts.")
+    can_use_pd_separation: bool = _option(
+        True, "Permits prefill on another server. Prefill is always local."
+    )
+
+    # What comes back
+    include_stop_str_in_output: bool = _option(False, "Keep the stop string or token in the text.")
+    skip_special_tokens: bool = _option(True, "Leave special tokens out of the text.")
+    return_incremental: bool = _option(True, "Streams carry deltas; false: the whole text so far.")
+    return_token_ids: bool = _option(False, "The prompt's and the reply's token ids.")
+    logprobs: Count | None = _option(None, "Each token's logprob, with this many alternatives.")
+    prompt_logprobs: Count | None = _option(None, "The same for the prompt's tokens.")
+    calculate_loss: int = _option(
+        0, "1: the prompt's perplexity. 2: its loss for each token.", ge=0, le=2
+    )
+    return_cum_log_probs: bool = _option(False, "The sum of each choice's logprobs.")
+    return_softmax_probs: bool = _option(False, "Each chosen token's probability.")
+    return_logits: bool = _option(False, "The logits behind each token (gRPC only).")
+    select_tokens_id: TokenIds = _option([], "Slices the returned logits to these tokens.")
+    return_hidden_states: bool = _option(
+        False, "The last hidden state behind each token (gRPC only)."
+    )
+    return_all_probs: bool = _option(
+        False, "Each token's distribution after top-k and top-p (gRPC only)."
+    )
+    return_timings: bool = _option(False, "The request's statistics, as `timings` over HTTP.")
+    gen_timeline: bool = _option(False, "The request's steps as a trace that Perfetto opens.")
+    global_request_id: int | None = _option(
+        None, "A caller's number, repeated in the statistics.", ge=-(2**63), lt=2**63
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_guided_fields(cls, fields: Any) -> Any:
+        """vLLM's older `guided_json` and its kin are members of `structured_outputs`."""
+        if not isinstance(fields, dict) or GUIDED_FIELDS.isdisjoint(fields):
+            return fields
+        rest = {name: value for name, value in fields.items() if name not in GUIDED_FIELDS}
+        guided = {
+            name.removeprefix("guided_"): fields[name]
+            for name in GUIDED_FIELDS
+            if fields.get(name) not in (None, [])
+        }
+        if guided and rest.get("structured_outputs"):
+            raise ValueError("give either structured_outputs or a guided_ field, not both")
+        return {**rest, "structured_outputs": guided} if guided else rest
+
+    def with_defaults(self, defaults: dict[str, Any]) -> Self:
+        """These options, with a model's own defaults wherever the caller set nothing."""
+        unset = defaults.keys() - self.model_fields_set
+        return self.model_copy(update={name: defaults[name] for name in unset})
+
+
+GUIDED_FIELDS = frozenset({"guided_json", "guided_regex", "guided_choice", "guided_grammar"})
+
+#: Every spelling that `GenerationOptions` accepts. The gateway picks these out of a body.
+OPTION_NAMES = GUIDED_FIELDS.union(
+    GenerationOptions.model_fields,
+    *(
+        map(str, field.validation_alias.choices)
+        for field in GenerationOptions.model_fields.values()
+        if isinstance(field.validation_alias, AliasChoices)
+    ),
+)

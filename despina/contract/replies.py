@@ -1,0 +1,85 @@
+"""The answers to a gateway's queries."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+
+class Description(BaseModel):
+    """All that a gateway on another host needs to know about a decoder."""
+
+    kind: Literal["description"]
+    protocol_version: int
+    model_id: str
+    adapters: list[str]
+    task_ids: list[str]
+    runner: str
+    quantization: str
+    kv_cache_dtype: str
+    vocab_size: int
+    max_model_len: int
+    max_output_tokens: int
+    max_num_seqs: int
+    max_queue_depth: int
+    max_logprobs: int
+    has_chat_template: bool
+    has_hidden_states: bool
+    batch_invariant: bool = Field(description="The same-answer self-test passed at load.")
+
+
+class Totals(BaseModel):
+    """Counted since the decoder was loaded, for gateway and direct callers alike."""
+
+    steps: int = 0
+    prompt_tokens: int = 0
+    generation_tokens: int = 0
+    prefix_cache_queries: int = Field(0, description="Prompt tokens looked up.")
+    prefix_cache_hits: int = Field(0, description="Prompt tokens found.")
+    preemptions: int = 0
+    drafts_offered: int = 0
+    drafts_accepted: int = 0
+
+
+class Status(BaseModel):
+    kind: Literal["status"]
+    healthy: bool = Field(description="False when the engine has died or is stuck in a step.")
+    num_running: int = Field(description="Requests, like `num_waiting`.")
+    num_waiting: int
+    num_sessions: int
+    num_blocks: int
+    num_used_blocks: int = Field(description="Held by live requests.")
+    num_cached_blocks: int = Field(description="Held by none, but kept for their prefix.")
+    num_pinned_blocks: int = Field(description="Kept for good, for task prompts.")
+    block_size: int
+    block_bytes: int
+    tokens_per_second: float = Field(description="Generated, over the last few seconds.")
+    batch_utilization: float = Field(description="Running sequences over `--max-num-seqs`.")
+    totals: Totals
+
+
+class SessionUse(BaseModel):
+    id_prefix: str
+    num_blocks: int
+
+
+class Inspection(BaseModel):
+    """For the debug routes. It holds no prompt text and no whole session id."""
+
+    kind: Literal["inspection"]
+    settings: dict[str, Any]
+    sessions: list[SessionUse]
+    trace: dict[str, Any] = Field(description="The latest steps, as Chrome trace events.")
+
+
+class Tokens(BaseModel):
+    kind: Literal["tokens"]
+    token_ids: list[int]
+    pieces: list[str] | None = None
+
+
+class Text(BaseModel):
+    kind: Literal["text"]
+    text: str
+
+
+Result = Description | Status | Inspection | Tokens | Text

@@ -1,0 +1,110 @@
+"""A decoder's settings. Each field is also a flag, a variable and a config key of that name.
+
+They reach the decoder as `parameters` in its config.pbtxt, each as its JSON or as bare text.
+"""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
+
+from despina.contract.options import JsonText
+
+KvCacheDtype = Literal["auto", "float32", "float16", "int8", "fp8_e4m3", "fp8_e5m2"]
+
+_KV_DTYPE_SPELLINGS = {
+    "f32": "float32",
+    "fp32": "float32",
+    "f16": "float16",
+    "fp16": "float16",
+    "fp8": "fp8_e4m3",
+    "fp8_e4m3fn": "fp8_e4m3",
+}
+
+
+def _spell_kv_dtype(name: Any) -> Any:
+    return _KV_DTYPE_SPELLINGS.get(name.lower(), name.lower()) if isinstance(name, str) else name
+
+
+class DecoderSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    runner: Literal["auto", "paged", "stock", "bls"] = Field(
+        "auto", description="How the model is run."
+    )
+    threads: int | None = Field(
+        None, ge=1, le=1024, description="Unset: the smaller of CPU affinity and the cgroup quota."
+    )
+    kv_cache_dtype: Annotated[KvCacheDtype, BeforeValidator(_spell_kv_dtype)] = Field(
+        "auto", description="auto is float16 on the paged runner, else the graph's own."
+    )
+    kv_cache_memory_bytes: ByteSize | None = Field(
+        None, gt=0, description="The KV pool's size, such as 4GiB. Unset: from the memory limit."
+    )
+    block_size: int = Field(16, ge=16, le=256, multiple_of=16, description="Tokens in a KV block.")
+    enable_prefix_caching: bool = Field(True, description="Reuse the KV of a prompt's prefix.")
+    max_model_len: int | None = Field(
+        None, ge=2, description="Prompt plus reply. Unset: the model's, or what the pool holds."
+    )
+    max_num_seqs: int = Field(64, ge=1, le=4096, description="Sequences in one step.")
+    max_num_batched_tokens: int | None = Field(
+        None,
+        ge=1,
+        description="Tokens in one step. Unset: large for a lone prompt, and small while other "
+        "replies stream, so that they keep their pace.",
+    )
+    max_output_tokens: int = Field(4096, ge=1, description="The longest reply.")
+    max_queue_depth: int = Field(256, ge=1, description="Running plus waiting requests.")
+    max_sessions: int = Field(256, ge=1, description="The least recently used one is dropped.")
+    max_logprobs: int = Field(20, ge=0, le=1000, description="Most alternatives for a token.")
+    scheduling_policy: Literal["fcfs", "priority"] = Field(
+        "fcfs", description="Serve in order of arrival, or by each request's `priority`."
+    )
+    stream_interval: int = Field(1, ge=1, description="Tokens gathered into one streamed delta.")
+    seed: int | None = Field(
+        None, ge=0, description="Fixes the seeds given to requests that bring none."
+    )
+    generation_config: str = Field(
+        "auto",
+        description="Sampling defaults: auto (the model's), vllm (neutral), or a folder that "
+        "holds a generation_config.json.",
+    )
+    override_generation_config: Annotated[dict[str, Any], JsonText] = Field(
+        {}, description="Sampling defaults as JSON, laid over those."
+    )
+    chat_template: str | None = Field(None, description="A Jinja template, or a file with one.")
+    default_chat_template_kwargs: Annotated[dict[str, Any], JsonText] = Field(
+        {}, description="Template variables as JSON; a request's own win."
+    )
+    tool_call_parser: str = Field(
+        "auto", description="The model's tool call format. auto reads it from the template."
+    )
+    reasoning_parser: str = Field(
+        "auto", description="The model's think block format. auto reads it from the template."
+    )
+    task_prompts: Annotated[dict[str, str], JsonText] = Field(
+        {}, description="System prompts by `task_id`, as JSON. Their KV is built at load."
+    )
+    lora_modules: Annotated[dict[str, str], JsonText] = Field(
+        {}, description="PEFT LoRA adapters, each as NAME=FOLDER."
+    )
+    spec_method: Literal["auto", "ngram", "draft_model", "none"] = Field(
+        "auto", description="Where drafts come from. auto is --spec-model if given, else ngram."
+    )
+    spec_model: str | None = Field(
+        None, description="A small model with the same tokenizer, to draft with."
+    )
+    spec_tokens: int | None = Field(
+        None, ge=1, le=64, description="The longest draft. Unset: 16 by lookup, 4 by a model."
+    )
+    stall_timeout: float = Field(
+        120, gt=0, description="Seconds in one step after which the engine counts as stuck."
+    )
+
+    def as_parameters(self) -> dict[str, str]:
+        """The settings that were given, as `model_validate` reads them back."""
+        given = self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+        return {
+            name: value if isinstance(value, str) else json.dumps(value)
+            for name, value in given.items()
+        }

@@ -1,0 +1,49 @@
+"""The decoder's Triton name and tensors."""
+
+import re
+from typing import NamedTuple
+
+CALL = "despina_call"
+EVENTS = "despina_events"
+
+
+class TensorSpec(NamedTuple):
+    name: str
+    datatype: str
+    dims: tuple[int, ...]
+
+
+INPUTS = (
+    TensorSpec("text_input", "STRING", (1,)),
+    TensorSpec("input_ids", "INT32", (-1,)),
+    TensorSpec("messages", "STRING", (1,)),
+    TensorSpec("image", "STRING", (-1,)),
+    TensorSpec("sampling_parameters", "STRING", (1,)),
+    TensorSpec("max_tokens", "INT32", (1,)),
+    TensorSpec("stream", "BOOL", (1,)),
+    TensorSpec("exclude_input_in_output", "BOOL", (1,)),
+    TensorSpec("return_finish_reason", "BOOL", (1,)),
+    TensorSpec("return_cumulative_logprob", "BOOL", (1,)),
+    TensorSpec("return_logprobs", "BOOL", (1,)),
+    TensorSpec("return_num_input_tokens", "BOOL", (1,)),
+    TensorSpec("return_num_output_tokens", "BOOL", (1,)),
+    TensorSpec(CALL, "STRING", (1,)),
+)
+
+OUTPUTS = (
+    TensorSpec("text_output", "STRING", (-1,)),
+    TensorSpec("finish_reason", "STRING", (-1,)),
+    TensorSpec("cumulative_logprob", "FP32", (-1,)),
+    TensorSpec("logprobs", "STRING", (-1,)),
+    TensorSpec("num_input_tokens", "UINT32", (1,)),
+    TensorSpec("num_output_tokens", "UINT32", (-1,)),
+    TensorSpec(EVENTS, "STRING", (1,)),
+)
+
+
+def triton_name(model_id: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", model_id)
+
+
+def logits_name(model_id: str) -> str:
+    return f"{triton_name(model_id)}_logits"

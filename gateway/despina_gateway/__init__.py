@@ -1,0 +1,1 @@
+"""The HTTP gateway: turns OpenAI and Anthropic requests into Triton gRPC streams."""
