@@ -1,0 +1,69 @@
+"""What this process may use of its machine: CPUs, memory and a place for cached files."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_ROOT = Path("/")
+
+
+def available_cpus(root: Path = _ROOT) -> int:
+    """The smaller of CPU affinity and the cgroup quota.
+
+    A quota of 2.5 counts as 2, because threads that outrun it are all paused together.
+    """
+    return max(1, int(min([len(os.sched_getaffinity(0)), *_cpu_quotas(root)])))
+
+
+def memory_limit(root: Path = _ROOT) -> int:
+    """The smaller of physical memory and the cgroup limit, in bytes."""
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limits = [
+        limit
+        for folder in _cgroup_folders("memory", root)
+        for name in ("memory.max", "memory.limit_in_bytes")
+        for limit in _read_limits(folder / name)
+    ]
+    return min([physical, *limits])
+
+
+def cache_dir() -> Path:
+    """Where converted models are kept. It may not exist yet."""
+    if chosen := os.environ.get("DESPINA_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    caches = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    return (caches if caches.is_absolute() else Path.home() / ".cache") / "despina"
+
+
+def _cpu_quotas(root: Path) -> Iterator[float]:
+    for folder in _cgroup_folders("cpu", root):
+        names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        match [limit for name in names for limit in _read_limits(folder / name)]:
+            case [quota, period]:
+                yield quota / period
+
+
+def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, any of which may set a limit.
+
+    A container often sees its own cgroup mounted as the root, so some of them do not exist.
+    """
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        is_version_2 = not controllers
+        if is_version_2 or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / ("" if is_version_2 else controller)
+            own = Path(path.lstrip("/"))
+            yield from (mount / group for group in (own, *own.parents))
+
+
+def _read_limits(path: Path) -> list[int]:
+    """A control file's numbers, less `max` and `-1`, which both mean no limit."""
+    return [int(word) for word in _read(path).split() if word.isdigit()]
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8", errors="surrogateescape")
+    except OSError:
+        return ""
