@@ -1,0 +1,119 @@
+"""Finds a tritonserver, and fits its Python backend to this Python environment."""
+
+import importlib.metadata
+import importlib.util
+import shutil
+import subprocess
+import sys
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+from despina.contract.errors import SetupError
+from despina.launch.processes import environment_with
+
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+_STUB = "triton_python_backend_stub"
+_UTF8_LOCALE = Path(__file__).with_name("utf8_locale.so")
+
+
+@dataclass(frozen=True)
+class Installation:
+    """The files around a `bin/tritonserver`."""
+
+    server: Path
+
+    @classmethod
+    def find(cls, server: Path | None) -> "Installation":
+        """The given server, or else the one embedded in NVIDIA's wheel."""
+        found = shutil.which(server or _embedded_server())
+        if found is None:
+            raise SetupError(
+                f"{server} is not a program. Give --tritonserver the path of a bin/tritonserver, "
+                "or leave it out to use the embedded one."
+            )
+        installation = cls(Path(found).resolve())
+        installation._check()
+        return installation
+
+    def link_into(self, folder: Path) -> dict[str, str]:
+        """Makes `folder` a backend directory for this Python, and returns its environment."""
+        (folder / "python").mkdir(parents=True)
+        for backend in self._backends.iterdir():
+            if backend.name != "python":
+                (folder / backend.name).symlink_to(backend)
+        for file in {*(self._backends / "python").iterdir(), self._stub}:
+            (folder / "python" / file.name).symlink_to(file)
+        # LD_PRELOAD cannot hold a path with a space.
+        (folder / _UTF8_LOCALE.name).symlink_to(_UTF8_LOCALE)
+        return self._environment(LD_PRELOAD=str(folder / _UTF8_LOCALE.name))
+
+    def _environment(self, **paths: str) -> dict[str, str]:
+        """The stub takes its packages from the first `python3` on PATH."""
+        paths["PATH"] = str(Path(sys.executable).parent)
+        if self._is_embedded:
+            bundled = self._backends.parents[2] / "nvidia_pytriton.libs"
+            paths["LD_LIBRARY_PATH"] = f"{bundled}:{_libpython_folder()}"
+        # ONNX Runtime has the cores. Idle BLAS threads would spin beside it.
+        return environment_with(**paths) | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+
+    @property
+    def _backends(self) -> Path:
+        return self.server.parent.parent / "backends"
+
+    @property
+    def _is_embedded(self) -> bool:
+        return (self._backends.parent / "python_backend_stubs").is_dir()
+
+    @property
+    def _stub(self) -> Path:
+        if self._is_embedded:
+            return self._backends.parent / "python_backend_stubs" / _PYTHON / _STUB
+        return self._backends / "python" / _STUB
+
+    def _check(self) -> None:
+        """Triton reports none of these faults: it hangs, or answers with empty tensors."""
+        if not self._stub.exists():
+            raise SetupError(
+                f"{self.server} has no Python backend: {self._stub} is missing. Give "
+                "--tritonserver a Triton that has one, or leave it out to use the embedded one."
+            )
+        numpy_version = importlib.metadata.version("numpy")
+        if self._is_embedded and not numpy_version.startswith("1."):
+            raise SetupError(
+                f"The embedded Triton needs NumPy 1, but NumPy {numpy_version} is installed. Run "
+                "pip install 'numpy<2', or name a newer Triton with --tritonserver."
+            )
+        trial = subprocess.run(
+            [self._stub], env=self._environment(), capture_output=True, text=True, errors="replace"
+        )
+        if "shared libraries" in trial.stderr or "not found" in trial.stderr:
+            raise SetupError(
+                "Triton's Python backend cannot run on this system. It needs glibc 2.35 or newer "
+                f"and every library named here: {trial.stderr.splitlines()[0]}"
+            )
+
+
+def _embedded_server() -> Path:
+    # Only the wheel's binaries are used, so its Python package is located and never imported.
+    package = importlib.util.find_spec("pytriton")
+    if package is None or package.origin is None:
+        raise SetupError(
+            "No Triton is installed. Run pip install nvidia-pytriton==0.7.0, or name your own "
+            "with --tritonserver."
+        )
+    return Path(package.origin).parent / "tritonserver/bin/tritonserver"
+
+
+def _libpython_folder() -> Path:
+    library = f"libpython{_PYTHON}.so.1.0"
+    built_for = Path(sysconfig.get_config_var("LIBDIR"))
+    architecture = sysconfig.get_config_var("MULTIARCH") or ""
+    for folder in (built_for, built_for / architecture, Path(sys.base_prefix, "lib")):
+        if (folder / library).exists():
+            return folder
+    raise SetupError(
+        f"Triton needs Python's shared library, and {library} is not in {built_for}. Install it "
+        f"(on Debian and Ubuntu: apt install libpython{_PYTHON}), or use a Python that was built "
+        "with --enable-shared."
+    )

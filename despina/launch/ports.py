@@ -1,0 +1,35 @@
+"""Checks addresses before anything slow begins, so that a busy port is reported at once."""
+
+import errno
+import socket
+
+from despina.contract.errors import SetupError, quoted
+
+_LOOPBACK_FOR = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def check_port(host: str, port: int, host_flag: str, port_flag: str) -> None:
+    try:
+        family, *_, address = socket.getaddrinfo(host or None, port, flags=socket.AI_PASSIVE)[0]
+        socket.create_server(address, family=family).close()
+    except (OSError, UnicodeError) as error:
+        code = getattr(error, "errno", None)
+        if code == errno.EADDRINUSE:
+            cause = f"Port {port} is in use. Stop what uses it, or choose another"
+        elif code == errno.EACCES:
+            cause = f"Port {port} needs privileges. Choose one above 1023"
+        else:
+            raise SetupError(
+                f"{quoted(host)} is not an address of this machine. Choose one with {host_flag}, "
+                "such as 127.0.0.1 or 0.0.0.0."
+            ) from error
+        raise SetupError(f"{cause} with {port_flag}.") from error
+
+
+def bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+def local_address(host: str, port: int) -> str:
+    """How a client on this machine reaches a server that listens on `host`."""
+    return f"{bracketed(_LOOPBACK_FOR.get(host, host))}:{port}"

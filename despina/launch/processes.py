@@ -1,0 +1,87 @@
+"""Child processes and scratch folders that cannot outlive us, even if we get SIGKILL."""
+
+import os
+import re
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+_SHELL_SAFE = re.compile(r"[\w./-]+", re.ASCII)
+
+
+class Watchdog:
+    """A shell that runs `script` once its input closes: on `finish()`, or when we die."""
+
+    def __init__(self, script: str, *arguments: str) -> None:
+        self._shell = subprocess.Popen(
+            ["/bin/sh", "-c", f"read -r _; {script}", "despina-watchdog", *arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    def finish(self) -> None:
+        if self._shell.returncode is None:
+            self._shell.communicate()
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A private folder whose path needs no quoting, as Triton hands it to a shell unquoted."""
+    parent = tempfile.gettempdir()
+    folder = tempfile.mkdtemp(
+        prefix="despina-", dir=parent if _SHELL_SAFE.fullmatch(parent) else "/tmp"
+    )
+    watchdog = Watchdog('rm -rf -- "$1"', folder)
+    try:
+        yield Path(folder)
+    finally:
+        watchdog.finish()
+
+
+class Child:
+    """A process in a group of its own, so Ctrl-C reaches only us and one signal ends the group.
+
+    Files whose paths begin with `leftovers` are deleted after it.
+    """
+
+    def __init__(self, command: Sequence[str], leftovers: str = "", **options: Any) -> None:
+        options.setdefault("stdin", subprocess.DEVNULL)
+        self.process = subprocess.Popen(command, start_new_session=True, **options)
+        self._watchdog = Watchdog(
+            'kill -s KILL -- "-$1"; [ -z "$2" ] || rm -f -- "$2"*', str(self.process.pid), leftovers
+        )
+
+    def cause_of_death(self) -> str | None:
+        """The end of a sentence that begins with the process's name, or None while it lives."""
+        status = self.process.poll()
+        if status is None:
+            return None
+        if status < 0:
+            return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+        return f"exited with status {status}"
+
+    def ask_to_stop(self) -> None:
+        self.process.terminate()
+
+    def stop(self, patience: float = 0) -> None:
+        """Waits up to `patience` seconds for the process to end, then kills its whole group."""
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(patience)
+        finally:
+            self._watchdog.finish()
+            self.process.wait()
+
+
+def environment_with(**paths: str | Path) -> dict[str, str]:
+    """Our environment, with each of `paths` put first in the search path of that name."""
+    environment = dict(os.environ)
+    for name, path in paths.items():
+        environment[name] = os.pathsep.join(filter(None, [str(path), environment.get(name)]))
+    return environment

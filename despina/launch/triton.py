@@ -1,0 +1,207 @@
+"""One run of the real tritonserver, controlled over its HTTP port."""
+
+import http.client
+import json
+import re
+import shutil
+import subprocess
+import time
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from despina.contract import tensors
+from despina.contract.calls import GetStatus, encode_call
+from despina.contract.errors import SetupError
+from despina.contract.events import Reply, decode_events
+from despina.contract.replies import Status
+from despina.launch.installation import Installation
+from despina.launch.ports import bracketed, check_port, local_address
+from despina.launch.processes import Child, scratch_folder
+from despina.launch.triton_log import TritonLog
+
+_SHARED_MEMORY = Path("/dev/shm")
+_MIN_SHARED_MEMORY_BYTES = 16 * 2**20
+_SECONDS_TO_LISTEN = 60
+_SECONDS_TO_EXIT = 5
+_SECONDS_TO_ANSWER = 10
+
+
+class TritonSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    tritonserver: Path | None = Field(
+        None, description="A tritonserver with the Python backend. Unset: the embedded one."
+    )
+    triton_host: str = Field("127.0.0.1", description="Where Triton listens. It has no API key.")
+    triton_http_port: int = Field(8000, ge=1, le=65535, description="Triton's HTTP port.")
+    triton_grpc_port: int = Field(8001, ge=1, le=65535, description="Triton's gRPC port.")
+    triton_metrics_port: int = Field(8002, ge=1, le=65535, description="Triton's metrics port.")
+    triton_verbose: bool = Field(False, description="Show all of Triton's own log.")
+    load_timeout: float = Field(
+        600, gt=0, le=86400, description="Seconds that a converted model may take to load."
+    )
+
+    @property
+    def http_address(self) -> str:
+        return local_address(self.triton_host, self.triton_http_port)
+
+    @property
+    def grpc_address(self) -> str:
+        return local_address(self.triton_host, self.triton_grpc_port)
+
+    @property
+    def ports(self) -> dict[str, int]:
+        return {
+            "--triton-http-port": self.triton_http_port,
+            "--triton-grpc-port": self.triton_grpc_port,
+            "--triton-metrics-port": self.triton_metrics_port,
+        }
+
+
+class TritonError(Exception):
+    """Triton refused a call, or did not answer it."""
+
+
+def check_machine(settings: TritonSettings) -> Installation:
+    """Raises `SetupError` for whatever would keep Triton from starting."""
+    for flag, port in settings.ports.items():
+        check_port(settings.triton_host, port, "--triton-host", flag)
+    free = shutil.disk_usage(_SHARED_MEMORY).free if _SHARED_MEMORY.is_dir() else 0
+    if free < _MIN_SHARED_MEMORY_BYTES:
+        raise SetupError(
+            f"Triton passes tensors through {_SHARED_MEMORY}, which has only {free // 2**20} MiB "
+            "free. Make room there; in a container, set --shm-size or shm_size to 1g."
+        )
+    return Installation.find(settings.tritonserver)
+
+
+class Triton:
+    """Starts with no model loaded. Leaving the `with` block leaves nothing behind."""
+
+    def __init__(self, repository: Path, settings: TritonSettings) -> None:
+        self.settings = settings
+        installation = check_machine(settings)
+        with ExitStack() as cleanup:
+            folder = cleanup.enter_context(scratch_folder())
+            environment = installation.link_into(folder / "backends")
+            (folder / "models").symlink_to(repository.absolute())
+            self.child = Child(
+                [str(installation.server), *_arguments(folder, settings)],
+                leftovers=str(_SHARED_MEMORY / folder.name),
+                env=environment,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+            )
+            cleanup.callback(self.child.stop)
+            assert self.child.process.stdout is not None
+            self._log = TritonLog(self.child.process.stdout, settings.triton_verbose)
+            self._wait_until_listening()
+            self._cleanup = cleanup.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def load(self, name: str) -> None:
+        """Loads any model. One that cannot be loaded raises `SetupError` with its own reason."""
+        try:
+            self._post(f"/v2/repository/models/{name}/load", {}, self.settings.load_timeout)
+        except TritonError as error:
+            raise SetupError(self._why_not_loaded(name, error)) from error
+
+    def load_decoder(self, name: str) -> None:
+        """Returns only after a real inference, as Triton's own readiness proves too little."""
+        self.load(name)
+        try:
+            self.status(name)
+        except TritonError as error:
+            raise SetupError(f"{name} was loaded but does not answer: {error}") from error
+
+    def loaded_models(self) -> list[str]:
+        index = self._post("/v2/repository/index", {"ready": True}, _SECONDS_TO_ANSWER)
+        return [model["name"] for model in index]
+
+    def status(self, decoder: str, timeout: float = _SECONDS_TO_ANSWER) -> Status:
+        call = {tensors.CALL: encode_call(GetStatus()).decode()}
+        outputs = self._post(f"/v2/models/{decoder}/generate", call, timeout)
+        match decode_events(outputs.get(tensors.EVENTS) or b"[]"):
+            case [Reply(result=Status() as status)]:
+                return status
+            case events:
+                raise TritonError(f"it sent {events} in place of its status")
+
+    def stop(self) -> None:
+        """Lets the models finalize if they are quick. Triton's own time-out bounds nothing."""
+        with self._cleanup:
+            self.child.ask_to_stop()
+            self.child.stop(patience=_SECONDS_TO_EXIT)
+
+    def kill(self) -> None:
+        self._cleanup.close()
+
+    def _wait_until_listening(self) -> None:
+        deadline = time.monotonic() + _SECONDS_TO_LISTEN
+        while time.monotonic() < deadline:
+            if cause := self.child.cause_of_death():
+                raise SetupError(f"Triton {cause} as it started: {self._log.last_words()}")
+            with suppress(TritonError):
+                self.loaded_models()
+                return
+            time.sleep(0.02)
+        raise SetupError(
+            f"Triton did not start in {_SECONDS_TO_LISTEN} seconds. --triton-verbose shows its log."
+        )
+
+    def _why_not_loaded(self, name: str, error: TritonError) -> str:
+        if isinstance(error.__cause__, TimeoutError):
+            return (
+                f"{name} did not load in {self.settings.load_timeout:g} seconds. Raise "
+                "--load-timeout, or see what holds it up with --triton-verbose."
+            )
+        # Triton wraps the model's exception in its own words, and adds a traceback.
+        reason = str(error).partition("\n\nAt:")[0]
+        if ours := re.search(r"\bSetupError: (.*)", reason, re.DOTALL):
+            return ours[1].strip()
+        return f"Triton could not load {name}: {reason.strip()}"
+
+    def _post(self, path: str, body: dict[str, Any], timeout: float) -> Any:
+        # Not urllib, which would send loopback calls to the user's HTTP proxy.
+        connection = http.client.HTTPConnection(self.settings.http_address, timeout=timeout)
+        try:
+            with closing(connection):
+                connection.request("POST", path, json.dumps(body))
+                response = connection.getresponse()
+                answer = json.loads(response.read().decode(errors="replace") or "{}")
+        except (OSError, http.client.HTTPException, ValueError) as error:
+            raise TritonError(f"no answer ({error})") from error
+        if response.status != http.HTTPStatus.OK:
+            raise TritonError(answer.get("error", response.reason))
+        return answer
+
+
+def _arguments(folder: Path, settings: TritonSettings) -> list[str]:
+    host = settings.triton_host
+    return [
+        f"--model-repository={folder / 'models'}",
+        "--model-control-mode=explicit",
+        f"--backend-directory={folder / 'backends'}",
+        f"--backend-config=python,shm-region-prefix-name={folder.name}",
+        f"--backend-config=python,shm-default-byte-size={2**20}",
+        "--pinned-memory-pool-byte-size=0",
+        f"--http-address={host}",
+        f"--http-port={settings.triton_http_port}",
+        f"--grpc-address={bracketed(host)}",
+        f"--grpc-port={settings.triton_grpc_port}",
+        f"--metrics-address={host}",
+        f"--metrics-port={settings.triton_metrics_port}",
+        "--allow-gpu-metrics=false",
+        "--allow-sagemaker=false",
+        "--allow-vertex-ai=false",
+        f"--log-info={str(settings.triton_verbose).lower()}",
+        f"--exit-timeout-secs={_SECONDS_TO_EXIT}",
+    ]
