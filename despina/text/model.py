@@ -1,0 +1,261 @@
+"""A model's text side: from a request to its prompt, grammar and readers."""
+
+import hashlib
+import itertools
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from despina.contract.calls import GenerationRequest
+from despina.contract.chat import Message
+from despina.contract.errors import ErrorCode, RequestError, invalid
+from despina.contract.options import GenerationOptions
+from despina.contract.settings import DecoderSettings
+from despina.text.chat import Chat, ChatWriter
+from despina.text.constraint import Constraint, GrammarCompiler
+from despina.text.escaping import encode_rendered
+from despina.text.formats import THINK, ThinkFormat, think_format, tool_formats
+from despina.text.reader import ReplyReader
+from despina.text.stops import StopFilter, Words
+from despina.text.template import find_templates
+from despina.text.thinking import Thinking, ThoughtSplitter
+from despina.text.tokenizer import Tokenizer
+from despina.text.tool_calls import CallSplitter, ToolUse, call_id
+
+_CHAT_OPTIONS = ("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
+
+#: A text up to this long is tokenized even if it cannot fit, so that its error has a true count.
+_ALWAYS_COUNTED_CHARS = 2**20
+
+
+def context_length_error(num_tokens: int, limit: int, is_exact: bool = True) -> RequestError:
+    return RequestError(
+        ErrorCode.CONTEXT_LENGTH_EXCEEDED,
+        f"The prompt has {'' if is_exact else 'at least '}{num_tokens} tokens but this model's "
+        f"maximum context length is {limit} tokens. Shorten it, or raise --max-model-len.",
+    )
+
+
+@dataclass
+class PreparedPrompt:
+    """A request's prompt, and what its choices need. All that is slow has been done."""
+
+    token_ids: list[int]
+    start_think_token_ids: list[int]
+    end_think_token_ids: list[int]
+    _tokenizer: Tokenizer
+    _options: GenerationOptions
+    _thinking: Thinking | None
+    _tools: ToolUse | None
+    _constraint: Constraint | None
+    _reader_numbers: Iterator[int] = field(default_factory=itertools.count)
+
+    def __post_init__(self) -> None:
+        self._stops = Words(self._options.stop)
+        self._hidden_ids = self._find_hidden_ids()
+        # Ids repeat with the request, but differ between the turns of a conversation.
+        prompt = array("i", self.token_ids if self._tools else [])
+        self._id_source = f"{self._options.seed} {hashlib.sha256(prompt).hexdigest()}"
+
+    @property
+    def starts_thinking(self) -> bool:
+        return self._thinking is not None and self._thinking.is_open
+
+    def new_constraint(self) -> Constraint | None:
+        return self._constraint.fork() if self._constraint else None
+
+    def new_reader(self) -> ReplyReader:
+        source = f"{self._id_source} {next(self._reader_numbers)}"
+        calls = None
+        if tools := self._tools:
+            ids = (call_id(tools.form, f"{source} {index}") for index in itertools.count())
+            calls = CallSplitter(tools, ids)
+        return ReplyReader(
+            self._tokenizer,
+            self._hidden_ids,
+            StopFilter(self._stops, self._options.include_stop_str_in_output),
+            ThoughtSplitter(self._thinking) if self._thinking else None,
+            calls,
+        )
+
+    def _find_hidden_ids(self) -> set[int]:
+        """The special tokens to skip: all but the markers that the splitters must see."""
+        if not self._options.skip_special_tokens:
+            return set()
+        markers = "".join(self._tools.form.markers) if self._tools else ""
+        if self._thinking:
+            markers += self._thinking.start + self._thinking.end
+        specials = self._tokenizer.special_tokens
+        return {token_id for token_id, text in specials.items() if text not in markers}
+
+
+class TextModel:
+    """Safe to share between threads."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        writer: ChatWriter | None,
+        think: ThinkFormat | None,
+        eos_token_ids: Sequence[int],
+    ) -> None:
+        self.tokenizer = tokenizer
+        self._writer = writer
+        self._think = think
+        markers = [*(writer.tool_format.markers if writer else ())]
+        markers += [think.start, think.end] if think else []
+        self._grammars = GrammarCompiler(tokenizer, eos_token_ids, markers)
+
+    @classmethod
+    def load(cls, folder: Path, settings: DecoderSettings, eos_token_ids: Sequence[int]) -> Self:
+        tool_formats(settings.tool_call_parser)  # A wrong name is an error even with no template.
+        tokenizer = Tokenizer.load(folder)
+        templates = find_templates(folder, settings.chat_template)
+        writer, source = None, ""
+        if "default" in templates:
+            writer = ChatWriter(templates, settings, tokenizer.named_tokens)
+            source = templates["default"].source
+        think = think_format(settings.reasoning_parser, source)
+        return cls(tokenizer, writer, think, eos_token_ids)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._writer is not None
+
+    def prepare(
+        self, request: GenerationRequest, max_prompt_tokens: int, system_prompt: str | None = None
+    ) -> PreparedPrompt:
+        """May be slow, so it belongs on a worker thread. The caller checks the exact length."""
+        options = request.options
+        self._check_ids(options.end_think_token_ids or [], "end_think_token_ids")
+        tools, text = None, None
+        if request.messages is None:
+            token_ids = self._encode_raw(request, max_prompt_tokens, system_prompt)
+        else:
+            tools = ToolUse.of(options, self._chat_writer().tool_format)
+            chat = Chat(request.messages, options, system_prompt)
+            text, token_ids = self._encode_chat(chat, max_prompt_tokens)
+        if not token_ids:
+            raise invalid("The prompt is empty. Give at least one token.", "prompt")
+
+        think = self._think or (THINK if options.in_think_mode else None)
+        thinking = self._thinking(request, text, think)
+        start_ids = self.tokenizer.encode_inner(think.start) if think else []
+        end_ids = self.tokenizer.encode_inner(think.end) if think else []
+        return PreparedPrompt(
+            token_ids,
+            start_ids,
+            options.end_think_token_ids or end_ids,
+            self.tokenizer,
+            options,
+            thinking,
+            tools,
+            self._grammars.compile(options.structured_outputs, tools, thinking),
+        )
+
+    def task_prefixes(self, system_prompt: str) -> list[list[int]]:
+        """The tokens that raw prompts, and chats, start with under this system prompt."""
+        prefixes = [self.tokenizer.encode(system_prompt)]
+        if self._writer:
+            first, second = (
+                self._encode_chat(
+                    Chat([Message(role="user", content=text)], GenerationOptions(), system_prompt),
+                    max_tokens=None,
+                )[1]
+                for text in ("A", "1")
+            )
+            same = itertools.takewhile(
+                lambda ids: ids[0] == ids[1], zip(first, second, strict=False)
+            )
+            prefixes.append([token_id for token_id, _ in same])
+        return [prefix for prefix in prefixes if prefix]
+
+    def word_token_ids(self, word: str) -> list[list[int]]:
+        """The word's tokens without and with a space before it."""
+        bare = word.lstrip() or word
+        return [ids for text in (bare, f" {bare}") if (ids := self.tokenizer.encode_inner(text))]
+
+    def _chat_writer(self) -> ChatWriter:
+        if self._writer is None:
+            raise invalid(
+                "This model has no chat template. Send a raw prompt, or serve the model with "
+                "--chat-template.",
+                "messages",
+            )
+        return self._writer
+
+    def _encode_chat(self, chat: Chat, max_tokens: int | None) -> tuple[str, list[int]]:
+        writer = self._chat_writer()
+        text = writer.write(chat)
+        if max_tokens is not None:
+            self._refuse_if_huge(text, max_tokens, chat.options)
+        token_ids = encode_rendered(
+            text, lambda escape: writer.write(chat, escape), writer.keywords, self.tokenizer
+        )
+        return text, token_ids
+
+    def _encode_raw(
+        self, request: GenerationRequest, max_tokens: int, system_prompt: str | None
+    ) -> list[int]:
+        options = request.options
+        _refuse_chat_options(options)
+        adds_bos = options.add_special_tokens
+        prefix = [] if system_prompt is None else self.tokenizer.encode(system_prompt, adds_bos)
+        if not isinstance(request.prompt, str):
+            self._check_ids(request.prompt or [], "prompt")
+            return prefix + (request.prompt or [])
+        self._refuse_if_huge(request.prompt, max_tokens, options)
+        # A client that applied the chat template itself has already written the BOS.
+        bos = self.tokenizer.named_tokens.get("bos_token")
+        adds_bos &= not prefix and not (bos and request.prompt.startswith(bos))
+        return prefix + self.tokenizer.encode(request.prompt, adds_bos)
+
+    def _refuse_if_huge(self, text: str, max_tokens: int, options: GenerationOptions) -> None:
+        if len(text) > _ALWAYS_COUNTED_CHARS and options.truncate_prompt_tokens is None:
+            fewest = len(text) // self.tokenizer.longest_token_chars
+            if fewest > max_tokens:
+                raise context_length_error(fewest, max_tokens, is_exact=False)
+
+    def _check_ids(self, token_ids: Sequence[int], param: str) -> None:
+        size = self.tokenizer.vocab_size
+        if (largest := max(token_ids, default=0)) >= size:
+            raise invalid(
+                f"{param} holds the token id {largest}, but the vocabulary ends at {size - 1}.",
+                param,
+            )
+
+    def _thinking(
+        self, request: GenerationRequest, chat_text: str | None, think: ThinkFormat | None
+    ) -> Thinking | None:
+        """The think block to expect. A raw prompt has one only if the caller says so."""
+        options = request.options
+        if think is None:
+            return None
+        end = think.end
+        if options.end_think_token_ids:
+            spelled = b"".join(map(self.tokenizer.token_bytes, options.end_think_token_ids))
+            text = spelled.decode(errors="replace")
+            end = text.strip("\n") or text or end
+        if options.in_think_mode:
+            return Thinking(think.start, end, is_open=True)
+        if chat_text is None:
+            return None
+        if options.continue_final_message and request.messages:
+            last = request.messages[-1].content
+            is_open = last.lstrip().startswith(think.start) and end not in last
+            return Thinking("", end, is_open=True) if is_open else None
+        ending = chat_text.rstrip()
+        if ending.endswith(think.end):
+            return None  # The template wrote an empty block, to turn thinking off.
+        return Thinking(think.start, end, is_open=ending.endswith(think.start))
+
+
+def _refuse_chat_options(options: GenerationOptions) -> None:
+    fields = GenerationOptions.model_fields
+    given = [name for name in _CHAT_OPTIONS if getattr(options, name) != fields[name].default]
+    if options.tool_choice not in ("auto", "none"):
+        given.append("tool_choice")
+    if given:
+        raise invalid(f"{given[0]} needs messages, but this request has a raw prompt.", given[0])

@@ -1,0 +1,200 @@
+"""A model's `tokenizer.json`, set up as Transformers sets it up."""
+
+import copy
+import re
+import secrets
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import tokenizers
+
+from despina.contract.errors import SetupError, invalid
+from despina.text.files import read_config
+
+_TOKEN_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+_MATCHING_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# Byte-level vocabularies write a visible byte as itself, and the others as U+0100 onwards.
+_VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
+    chr(0x100 + index): byte
+    for index, byte in enumerate(sorted(set(range(0x100)) - set(_VISIBLE_BYTES)))
+}
+
+
+class Tokenizer:
+    """Safe to share between threads. Encoding releases the GIL."""
+
+    def __init__(self, spec: tokenizers.Tokenizer, named_tokens: dict[str, str]) -> None:
+        self._spec = spec
+        self._compiled = spec.compile()
+        self._added = self._compiled.added_tokens
+        self._bytes: dict[int, bytes] = {}
+        decoder = spec.decoder.__getstate__() if spec.decoder else b""
+        self._is_byte_level = b'"ByteLevel"' in decoder
+        self._has_byte_fallback = b'"ByteFallback"' in decoder
+
+        #: `bos_token` and its kin, which templates use.
+        self.named_tokens = named_tokens
+        self.special_tokens = {
+            token_id: token.content for token_id, token in self._added.items() if token.special
+        }
+        self._special_pattern = any_of(self.special_tokens.values())
+        # Added tokens may leave a gap in the ids.
+        self.vocab_size = max(self._compiled.get_vocab_size(), max(self._added, default=0) + 1)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        path = folder / "tokenizer.json"
+        if not path.exists():
+            raise SetupError(f"{folder} has no tokenizer.json. Copy the model's own into it.")
+        config = read_config(folder / "special_tokens_map.json")
+        config |= read_config(folder / "tokenizer_config.json")
+        # The library's worker pool would compete with the model's threads.
+        tokenizers.set_max_threads(1)
+        try:
+            spec = tokenizers.Tokenizer.from_file(path)
+            spec.truncation = spec.padding = None
+            named = _named_tokens(config)
+            tokenizer = cls(spec, named)
+            if missing := tokenizer._missing_tokens(config):
+                spec.add_tokens(missing)
+                return cls(spec, named)
+        except (OSError, ValueError) as error:
+            raise SetupError(f"Cannot load {path}: {error}. Download it again.") from None
+        return tokenizer
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The spelling of a special token gives that token."""
+        return self._compiled.encode(_checked(text), add_special_tokens=add_special_tokens).ids
+
+    def encode_inner(self, text: str) -> list[int]:
+        """Encodes text from the middle of a reply, where SentencePiece adds no space before it."""
+        token_ids = self.encode(text, add_special_tokens=False)
+        if b"".join(map(self.token_bytes, token_ids)) == text.encode():
+            return token_ids
+        anchor = self.encode("\n", add_special_tokens=False)
+        anchored = self.encode(f"\n{text}", add_special_tokens=False)
+        return anchored[len(anchor) :] if anchored[: len(anchor)] == anchor else token_ids
+
+    def encode_parts(self, parts: Sequence[str]) -> list[int]:
+        """Encodes what `split_at_special_tokens` gave. Text stays text, whatever it spells.
+
+        The parts are encoded in one piece, with an alias for each special token, because a
+        tokenizer treats the start of its input and the spaces beside a special token differently.
+        """
+        aliased, aliases, originals = self._aliased
+        text = "".join(aliases[part] if index % 2 else part for index, part in enumerate(parts))
+        found = aliased.encode(_checked(text), add_special_tokens=False, encode_special_tokens=True)
+        unknown_id = self._compiled.token_to_id(self.named_tokens.get("unk_token", ""))
+        token_ids = []
+        for token_id in found.ids:
+            if token_id in self.special_tokens and token_id != unknown_id:
+                # A vocabulary may also hold a special token as an ordinary word.
+                token_ids += self._spell(self.special_tokens[token_id])
+            else:
+                token_ids.append(originals.get(token_id, token_id))
+        return token_ids
+
+    def split_at_special_tokens(self, text: str) -> list[str]:
+        """Text at the even indices, and the special tokens between them at the odd ones."""
+        return self._special_pattern.split(text)
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return self._compiled.decode(token_ids, skip_special_tokens=skip_special_tokens)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds in the middle of a text, which may be part of a character."""
+        if token_id not in self._bytes:
+            self._bytes[token_id] = self._find_bytes(token_id)
+        return self._bytes[token_id]
+
+    @cached_property
+    def longest_token_chars(self) -> int:
+        names = map(self._compiled.id_to_token, range(self.vocab_size))
+        return max(len(name) for name in names if name)
+
+    def _find_bytes(self, token_id: int) -> bytes:
+        name = self._compiled.id_to_token(token_id)
+        if name is None:
+            return b""
+        if self._has_byte_fallback and (byte := _BYTE_TOKEN.fullmatch(name)):
+            return bytes.fromhex(byte[1])
+        if token_id in self.special_tokens or (self._is_byte_level and token_id in self._added):
+            return name.encode()
+        if self._is_byte_level:
+            try:
+                return bytes(_BYTE_OF_LETTER[letter] for letter in name)
+            except KeyError:
+                return name.encode()
+        # Decoders drop a text's first space, so see what a second copy of the token adds.
+        once, twice = (self.decode([token_id] * count) for count in (1, 2))
+        return twice[len(once) :].encode()
+
+    def _spell(self, text: str) -> list[int]:
+        letters = map(self._compiled.token_to_id, text)
+        return [token_id for token_id in letters if token_id not in (None, *self.special_tokens)]
+
+    @cached_property
+    def _aliased(self) -> tuple[tokenizers.CompiledTokenizer, dict[str, str], dict[int, int]]:
+        """A twin that knows an unguessable alias for each special token, and the maps for it."""
+        secret = secrets.token_hex(16)
+        aliases = {token_id: f"<{secret}{token_id}>" for token_id in self.special_tokens}
+        spec = copy.copy(self._spec)
+        spec.add_tokens(
+            [
+                _added_token(alias, self._added[token_id].__getstate__(), special=False)
+                for token_id, alias in aliases.items()
+            ]
+        )
+        twin = spec.compile()
+        twin_ids = {token.content: token_id for token_id, token in twin.added_tokens.items()}
+        return (
+            twin,
+            {self.special_tokens[token_id]: alias for token_id, alias in aliases.items()},
+            {twin_ids[alias]: token_id for token_id, alias in aliases.items()},
+        )
+
+    def _missing_tokens(self, config: dict[str, Any]) -> list[tokenizers.AddedToken]:
+        """The tokens that the config adds and `tokenizer.json` does not."""
+        listed = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda row: int(row[0]))
+        wanted = {
+            entry["content"]: _added_token(entry["content"], entry, entry.get("special", False))
+            for _, entry in listed
+        }
+        for content in self.named_tokens.values():
+            if self._compiled.token_to_id(content) is not None:
+                wanted.setdefault(content, tokenizers.AddedToken(content, special=True))
+        present = {token.content for token in self._added.values()}
+        return [token for content, token in wanted.items() if content not in present]
+
+
+def any_of(words: Iterable[str]) -> re.Pattern[str]:
+    """Finds and captures any of the words, the longest first."""
+    choices = "|".join(map(re.escape, sorted(words, key=len, reverse=True)))
+    return re.compile(f"({choices or '(?!)'})")
+
+
+def _added_token(content: str, entry: dict[str, Any], special: bool) -> tokenizers.AddedToken:
+    flags = {flag: bool(entry.get(flag)) for flag in _MATCHING_FLAGS}
+    return tokenizers.AddedToken(content, special=special, **flags)
+
+
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    named = {}
+    for role in _TOKEN_ROLES:
+        match config.get(f"{role}_token"):
+            case str(content) | {"content": str(content)} if content:
+                named[f"{role}_token"] = content
+    return named
+
+
+def _checked(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise invalid("The prompt holds half of a surrogate pair. Send valid Unicode.") from None
+    return text
