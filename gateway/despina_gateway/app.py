@@ -1,0 +1,88 @@
+"""Puts the aiohttp application together."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from functools import partial
+
+from aiohttp import web
+
+from despina.contract.errors import SetupError
+from despina.contract.limits import MAX_REQUEST_BYTES
+from despina_gateway import api
+from despina_gateway.errors import render_errors
+from despina_gateway.middleware.access import add_request_id, record_access
+from despina_gateway.middleware.auth import require_api_key
+from despina_gateway.middleware.cors import add_cors_headers, answer_preflight
+from despina_gateway.middleware.forwarding import Forwarder
+from despina_gateway.observability.logs import Transcript, log_load_summaries
+from despina_gateway.observability.metrics import Measurement, Metrics
+from despina_gateway.registry import Registry
+from despina_gateway.routes import admin, debug, models, sessions, status
+from despina_gateway.sessions import Sessions
+from despina_gateway.settings import GatewaySettings, Plan
+from despina_gateway.state import METRICS, OBSERVERS, REGISTRY, SESSIONS, SETTINGS
+
+
+def create_app(plan: Plan, registry: Registry) -> web.Application:
+    settings = plan.settings
+    app = web.Application(client_max_size=MAX_REQUEST_BYTES)
+    app[SETTINGS] = settings
+    app[REGISTRY] = registry
+    app[SESSIONS] = Sessions(settings.max_sessions)
+    app[METRICS] = Metrics()
+    if plan.worker and not plan.is_primary:
+        forwarder = Forwarder(plan.worker.primary_socket)
+        app.middlewares.append(forwarder.forward)
+        app.cleanup_ctx.append(forwarder.lifetime)
+    if plan.is_primary and not settings.disable_log_stats:
+        app.cleanup_ctx.append(_load_summaries)
+    _add_middlewares(app, settings)
+    _add_observers(app, settings)
+    _add_routes(app, settings)
+    api.setup(app)
+    return app
+
+
+def _add_middlewares(app: web.Application, settings: GatewaySettings) -> None:
+    """The outermost comes first."""
+    app.middlewares.extend([record_access, render_errors])
+    app.on_response_prepare.append(add_request_id)
+    if settings.allowed_origins:
+        app.middlewares.append(answer_preflight)
+        app.on_response_prepare.append(add_cors_headers)
+    if settings.api_key:
+        app.middlewares.append(require_api_key(settings.api_key))
+
+
+def _add_observers(app: web.Application, settings: GatewaySettings) -> None:
+    app[OBSERVERS] = [partial(Measurement, app[METRICS])]
+    if settings.enable_log_requests or settings.enable_log_outputs or settings.enable_log_deltas:
+        app[OBSERVERS].append(partial(Transcript, settings))
+    if settings.otlp_traces_endpoint:
+        try:
+            from despina_gateway.observability import tracing
+
+            # The provider sends its last spans when the process exits.
+            tracer = tracing.open_provider(settings.otlp_traces_endpoint).get_tracer("despina")
+        except ImportError as error:
+            raise SetupError(
+                "--otlp-traces-endpoint needs OpenTelemetry. Install Despina with the otel extra."
+            ) from error
+        app[OBSERVERS].append(partial(tracing.Trace, tracer))
+
+
+def _add_routes(app: web.Application, settings: GatewaySettings) -> None:
+    routes = [*api.routes, *status.routes, *models.routes, *sessions.routes]
+    if settings.enable_admin_endpoints:
+        routes += admin.routes
+    if settings.enable_debug_endpoints:
+        routes += debug.routes
+    # Some proxies strip their prefix and some do not.
+    for prefix in dict.fromkeys(["", settings.root_path]):
+        app.add_routes(web.RouteDef(r.method, prefix + r.path, r.handler, r.kwargs) for r in routes)
+
+
+async def _load_summaries(app: web.Application) -> AsyncIterator[None]:
+    task = asyncio.create_task(log_load_summaries(app[REGISTRY], app[SETTINGS].log_stats_interval))
+    yield
+    task.cancel()

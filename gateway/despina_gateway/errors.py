@@ -1,0 +1,103 @@
+"""Every failure as an HTTP reply: the one map from error codes to statuses and bodies."""
+
+import logging
+from typing import Any, NamedTuple
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+from despina.contract.errors import ErrorCode, RequestError, invalid, quoted
+from despina.contract.limits import MAX_REQUEST_BYTES
+from despina_gateway.state import REQUEST_ID, SETTINGS, route_path
+
+logger = logging.getLogger(__name__)
+
+
+class _Rendering(NamedTuple):
+    status: int
+    openai_type: str
+    anthropic_type: str
+
+
+_INVALID = "invalid_request_error"
+_RENDERINGS = {
+    ErrorCode.INVALID_REQUEST: _Rendering(400, _INVALID, _INVALID),
+    ErrorCode.CONTEXT_LENGTH_EXCEEDED: _Rendering(400, _INVALID, _INVALID),
+    ErrorCode.INVALID_API_KEY: _Rendering(401, _INVALID, "authentication_error"),
+    ErrorCode.MODEL_NOT_FOUND: _Rendering(404, _INVALID, "not_found_error"),
+    ErrorCode.NOT_FOUND: _Rendering(404, _INVALID, "not_found_error"),
+    ErrorCode.CONFLICT: _Rendering(409, _INVALID, _INVALID),
+    ErrorCode.REQUEST_TOO_LARGE: _Rendering(413, _INVALID, "request_too_large"),
+    ErrorCode.QUEUE_FULL: _Rendering(429, "rate_limit_error", "rate_limit_error"),
+    ErrorCode.CANCELLED: _Rendering(499, _INVALID, _INVALID),
+    ErrorCode.INTERNAL: _Rendering(500, "server_error", "api_error"),
+    ErrorCode.UNAVAILABLE: _Rendering(503, "server_error", "overloaded_error"),
+    ErrorCode.TIMEOUT: _Rendering(504, "server_error", "timeout_error"),
+}
+_HEADERS = {
+    ErrorCode.INVALID_API_KEY: {"WWW-Authenticate": "Bearer"},
+    ErrorCode.QUEUE_FULL: {"Retry-After": "1"},
+    ErrorCode.UNAVAILABLE: {"Retry-After": "2"},
+}
+
+
+def status_of(error: RequestError) -> int:
+    return _RENDERINGS[error.code].status
+
+
+def openai_error(error: RequestError) -> dict[str, Any]:
+    kind = _RENDERINGS[error.code].openai_type
+    fields = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    return {"error": fields}
+
+
+def anthropic_error(error: RequestError) -> dict[str, Any]:
+    kind = _RENDERINGS[error.code].anthropic_type
+    return {"type": "error", "error": {"type": kind, "message": error.message}}
+
+
+@web.middleware
+async def render_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except web.HTTPMethodNotAllowed as refusal:
+        allowed = ", ".join(sorted(refusal.allowed_methods))
+        response = _reply(request, invalid(f"{quoted(request.path)} takes only {allowed}."))
+        response.set_status(refusal.status)
+        response.headers["Allow"] = allowed
+        return response
+    except (web.HTTPRedirection, ConnectionError):
+        raise
+    except Exception as exception:
+        error = _as_request_error(request, exception)
+        if error.code is ErrorCode.INTERNAL or request.app[SETTINGS].log_error_stack:
+            logger.exception("Request %s failed.", request[REQUEST_ID])
+        if request.writer.output_size:
+            raise ConnectionAbortedError("The reply had already begun.") from exception
+        return _reply(request, error)
+
+
+def _as_request_error(request: web.Request, exception: Exception) -> RequestError:
+    match exception:
+        case RequestError():
+            return exception
+        case web.HTTPNotFound():
+            return RequestError(ErrorCode.NOT_FOUND, f"There is no route {quoted(request.path)}.")
+        case web.HTTPRequestEntityTooLarge():
+            return RequestError(
+                ErrorCode.REQUEST_TOO_LARGE,
+                f"The request's body is over the limit of {MAX_REQUEST_BYTES // 2**20} MiB.",
+            )
+        case web.HTTPClientError() | web.RequestPayloadError() | HttpProcessingError():
+            return invalid("The request's body could not be read. Check its length and encoding.")
+    return RequestError(
+        ErrorCode.INTERNAL, f"The gateway failed. Its log has request {request[REQUEST_ID]}."
+    )
+
+
+def _reply(request: web.Request, error: RequestError) -> web.Response:
+    render = anthropic_error if route_path(request).startswith("/v1/messages") else openai_error
+    return web.json_response(
+        render(error), status=status_of(error), headers=_HEADERS.get(error.code)
+    )

@@ -1,0 +1,122 @@
+"""How a route reaches a model: `generate` for a generation, `ask` for anything else."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Self
+
+from aiohttp import web
+
+from despina.contract.calls import GenerationRequest, Query
+from despina.contract.errors import ErrorCode, RequestError, invalid, quoted
+from despina.contract.events import Accepted, Delta, Done, Failed, PromptScores
+from despina.contract.replies import Description
+from despina_gateway.observability.observer import Arrival, Observer
+from despina_gateway.sessions import SESSION_HEADER
+from despina_gateway.state import OBSERVERS, REGISTRY, REQUEST_ID, SESSIONS
+from despina_gateway.triton.client import ResultT
+from despina_gateway.triton.inbox import Inbox
+
+
+@dataclass
+class Generation:
+    """An accepted generation. Iterating gives its events up to `Done`, or raises its failure."""
+
+    #: The name for replies: the adapter's if the request named one, else the model's.
+    model_id: str
+    description: Description
+    accepted: Accepted
+    _inbox: Inbox
+    _observers: list[Observer]
+    outcome: Done | RequestError | None = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> PromptScores | Delta | Done:
+        if self.outcome:
+            raise StopAsyncIteration
+        event = await self._inbox.get()
+        if type(event) is Delta:
+            for observer in self._observers:
+                observer.on_delta(event)
+        elif isinstance(event, Done):
+            self.outcome = event
+        elif isinstance(event, Failed):
+            self.outcome = event.as_error()
+            raise self.outcome
+        assert not isinstance(event, Accepted | Failed)
+        return event
+
+
+@asynccontextmanager
+async def generate(
+    http_request: web.Request, model_name: str | None, request: GenerationRequest
+) -> AsyncIterator[Generation]:
+    """Enters once the decoder has accepted the request. Leaving early cancels the generation."""
+    registry = http_request.app[REGISTRY]
+    model, adapter = await registry.find(model_name)
+    request = _with_session(http_request, _with_adapter(request, adapter))
+    arrival = Arrival(http_request[REQUEST_ID], http_request.headers, model.id, request)
+    observers = [observe(arrival) for observe in http_request.app[OBSERVERS]]
+    generation = None
+    refusal = RequestError(ErrorCode.CANCELLED, "The client has left.")
+    try:
+        async with registry.use(model) as description:
+            line = model.line()
+            inbox = line.start(request)
+            try:
+                accepted = await _acceptance(inbox)
+                generation = Generation(
+                    adapter or model.id, description, accepted, inbox, observers
+                )
+                yield generation
+            finally:
+                line.cancel(inbox)
+    except RequestError as error:
+        refusal = error
+        raise
+    finally:
+        for observer in observers:
+            observer.on_end((generation and generation.outcome) or refusal)
+
+
+async def ask(
+    http_request: web.Request, model_name: str | None, query: Query, kind: type[ResultT]
+) -> ResultT:
+    registry = http_request.app[REGISTRY]
+    model, _ = await registry.find(model_name)
+    async with registry.use(model):
+        return await model.ask(query, kind)
+
+
+async def describe(http_request: web.Request, model_name: str | None) -> Description:
+    registry = http_request.app[REGISTRY]
+    model, _ = await registry.find(model_name)
+    async with registry.use(model) as description:
+        return description
+
+
+async def _acceptance(inbox: Inbox) -> Accepted:
+    event = await inbox.get()
+    if isinstance(event, Failed):
+        raise event.as_error()
+    assert isinstance(event, Accepted)
+    return event
+
+
+def _with_adapter(request: GenerationRequest, adapter: str | None) -> GenerationRequest:
+    if adapter is None:
+        return request
+    if request.options.lora_name not in (None, adapter):
+        raise invalid(f"The model {quoted(adapter)} is already an adapter.", "lora_name")
+    options = request.options.model_copy(update={"lora_name": adapter})
+    return request.model_copy(update={"options": options})
+
+
+def _with_session(http_request: web.Request, request: GenerationRequest) -> GenerationRequest:
+    session_id = http_request.headers.get(SESSION_HEADER) or request.session_id
+    if not session_id:
+        return request
+    http_request.app[SESSIONS].touch(session_id)
+    return request.model_copy(update={"session_id": session_id})

@@ -1,0 +1,117 @@
+"""Loads and unloads models through Triton's model control, within `--max-loaded-models`."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Collection
+
+from despina.contract.errors import ErrorCode, RequestError, quoted
+from despina.contract.replies import Description
+from despina.contract.tensors import logits_name
+from despina_gateway.models import Model, describe
+from despina_gateway.triton.client import TritonClient
+
+logger = logging.getLogger(__name__)
+
+#: A broken model is not tried again sooner, or its callers would keep Triton starting processes.
+_RETRY_SECONDS = 5.0
+_ROOM_SECONDS = 120.0
+_ROOM_POLL_SECONDS = 0.05
+
+
+class Loader:
+    """Changes happen one at a time, in order of arrival, and outlive whoever asked for them."""
+
+    def __init__(
+        self, client: TritonClient, models: Collection[Model], max_loaded: int | None
+    ) -> None:
+        self._client = client
+        self._models = models
+        self._max_loaded = max_loaded
+        self.lock = asyncio.Lock()
+
+    async def ensure_loaded(self, model: Model) -> Description:
+        """However many wait for a model, it is loaded once."""
+        if model.description:
+            return model.description
+        if model.entry.problem or time.monotonic() - model.failed_at < _RETRY_SECONDS:
+            raise _broken(model)
+        model.loading = model.loading or self._client.spawn(self._load_in_turn(model))
+        return await asyncio.shield(model.loading)
+
+    async def load(self, model: Model) -> None:
+        """An operator's load, which does not wait out an earlier failure."""
+        model.failed_at = float("-inf")
+        with model.in_flight():
+            await self.ensure_loaded(model)
+        model.is_wanted = True
+
+    async def unload(self, model: Model) -> None:
+        await asyncio.shield(self._client.spawn(self._unload_in_turn(model)))
+
+    async def _load_in_turn(self, model: Model) -> Description:
+        try:
+            async with self.lock:
+                return model.description or await self._load(model)
+        finally:
+            model.loading = None
+
+    async def _load(self, model: Model) -> Description:
+        name = model.entry.triton_name
+        is_ready = (await self._client.model_states()).get(name) == "READY"
+        if not is_ready:
+            await self._make_room()
+        try:
+            if not is_ready:
+                await self._client.load(name)
+            model.description = await describe(self._client, name)
+        except RequestError as error:
+            model.problem, model.failed_at = error.message, time.monotonic()
+            logger.error("%s", _broken(model).message)
+            raise _broken(model) from error
+        model.problem, model.last_used = None, time.monotonic()
+        logger.info("The model %s is loaded.", quoted(model.id))
+        return model.description
+
+    async def _make_room(self) -> None:
+        deadline = time.monotonic() + _ROOM_SECONDS
+        while self._max_loaded:
+            loaded = [model for model in self._models if model.description]
+            if len(loaded) < self._max_loaded:
+                return
+            if idle := [model for model in loaded if not model.num_in_flight]:
+                await self._unload(min(idle, key=lambda model: model.last_used))
+            elif time.monotonic() < deadline:
+                await asyncio.sleep(_ROOM_POLL_SECONDS)
+            else:
+                raise RequestError(
+                    ErrorCode.UNAVAILABLE,
+                    "Every loaded model has requests in flight, so there is no room for this "
+                    "one. Try again shortly, or raise --max-loaded-models.",
+                )
+
+    async def _unload_in_turn(self, model: Model) -> None:
+        async with self.lock:
+            if model.num_in_flight:
+                raise RequestError(
+                    ErrorCode.CONFLICT,
+                    f"The model {quoted(model.id)} has requests in flight. Unload it when they "
+                    "have finished.",
+                )
+            await self._unload(model)
+
+    async def _unload(self, model: Model) -> None:
+        # From here on a new request waits for its turn to load the model again.
+        model.description, model.is_wanted = None, False
+        await model.close_lines()
+        states = await self._client.model_states()
+        for name in (model.entry.triton_name, logits_name(model.id)):
+            if states.get(name) == "READY":
+                await self._client.unload(name)
+        logger.info("The model %s is unloaded.", quoted(model.id))
+
+
+def _broken(model: Model) -> RequestError:
+    return RequestError(
+        ErrorCode.UNAVAILABLE, f"The model {quoted(model.id)} cannot be loaded. {model.problem}"
+    )

@@ -1,0 +1,68 @@
+"""Gives each request an id, counts it, and logs it."""
+
+import logging
+import re
+import time
+import uuid
+
+from aiohttp import hdrs, web
+from aiohttp.typedefs import Handler
+
+from despina.contract.errors import quoted
+from despina_gateway.state import METRICS, REQUEST_ID, SETTINGS, route_path
+
+logger = logging.getLogger(__name__)
+
+REQUEST_ID_HEADER = "X-Request-Id"
+
+_CLIENT_LEFT = 499
+_USABLE_ID = re.compile(r"[!-~]{1,128}")
+
+
+@web.middleware
+async def record_access(request: web.Request, handler: Handler) -> web.StreamResponse:
+    given_id = request.headers.get(REQUEST_ID_HEADER, "")
+    request[REQUEST_ID] = given_id if _USABLE_ID.fullmatch(given_id) else uuid.uuid4().hex
+    started_at = time.monotonic()
+    status = _CLIENT_LEFT
+    try:
+        response = await handler(request)
+        status = response.status
+        return response
+    except web.HTTPException as redirection:
+        status = redirection.status
+        raise
+    except ConnectionError:
+        # aiohttp would log a traceback for what is only a client that has left.
+        if request.transport:
+            request.transport.abort()
+        return web.Response(status=_CLIENT_LEFT)
+    finally:
+        _record(request, status, time.monotonic() - started_at)
+
+
+async def add_request_id(request: web.Request, response: web.StreamResponse) -> None:
+    if REQUEST_ID in request:
+        response.headers[REQUEST_ID_HEADER] = request[REQUEST_ID]
+
+
+def _record(request: web.Request, status: int, seconds: float) -> None:
+    settings = request.app[SETTINGS]
+    # The route's pattern stands for the path, which may hold a session's or a response's id.
+    resource = request.match_info.route.resource
+    method = request.method if request.method in hdrs.METH_ALL else "other"
+    route = resource.canonical if resource else None
+    request.app[METRICS].http_requests.labels(method, route or "none", f"{status // 100}xx").inc()
+    if not (
+        settings.disable_access_log
+        or route_path(request) in settings.disable_access_log_for_endpoints
+    ):
+        logger.info(
+            "%s %s %s %d %.0f ms, request %s",
+            request.remote or "local",
+            method,
+            route or quoted(request.path),
+            status,
+            seconds * 1000,
+            request[REQUEST_ID],
+        )

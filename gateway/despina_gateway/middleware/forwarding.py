@@ -1,0 +1,62 @@
+"""With several gateway processes, the first one holds the sessions and the stored responses.
+
+The others pass it the requests that need those, over a private Unix socket.
+"""
+
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+
+import aiohttp
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from yarl import URL
+
+from despina_gateway.sessions import SESSION_HEADER
+from despina_gateway.state import route_path
+from despina_gateway.triton.wire import unavailable
+
+_STATEFUL_PATHS = ("/v1/responses", "/v1/sessions", "/v1/status", "/v1/debug")
+_HOP_HEADERS = {"connection", "content-encoding", "content-length", "expect", "transfer-encoding"}
+
+
+class Forwarder:
+    def __init__(self, primary_socket: Path) -> None:
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.UnixConnector(str(primary_socket), limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+
+    async def lifetime(self, _: web.Application) -> AsyncIterator[None]:
+        async with self._session:
+            yield
+
+    @web.middleware
+    async def forward(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if SESSION_HEADER not in request.headers and not route_path(request).startswith(
+            _STATEFUL_PATHS
+        ):
+            return await handler(request)
+        try:
+            reply = await self._session.request(
+                request.method,
+                URL(f"http://primary{request.rel_url}", encoded=True),
+                headers=_end_to_end(request.headers),
+                data=request.content if request.body_exists else None,
+            )
+        except aiohttp.ClientError as error:
+            raise unavailable("The gateway's first process did not answer") from error
+        async with reply:
+            return await _relay(reply, request)
+
+
+async def _relay(reply: aiohttp.ClientResponse, request: web.Request) -> web.StreamResponse:
+    response = web.StreamResponse(status=reply.status, headers=_end_to_end(reply.headers))
+    await response.prepare(request)
+    async for chunk in reply.content.iter_any():
+        await response.write(chunk)
+    return response
+
+
+def _end_to_end(headers: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in headers.items() if name.lower() not in _HOP_HEADERS}

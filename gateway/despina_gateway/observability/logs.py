@@ -1,0 +1,91 @@
+"""The gateway's log. It holds users' text only when a flag asks for that."""
+
+import asyncio
+import json
+import logging
+import logging.config
+import time
+from collections import defaultdict
+
+from despina.contract.errors import RequestError, SetupError
+from despina.contract.events import Delta, Done
+from despina.contract.replies import Status, Totals
+from despina_gateway.observability.metrics import kv_usage
+from despina_gateway.observability.observer import Arrival
+from despina_gateway.registry import Registry
+from despina_gateway.settings import GatewaySettings
+
+logger = logging.getLogger(__name__)
+
+
+def configure_logging(settings: GatewaySettings) -> None:
+    if settings.log_config_file is None:
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+        logging.getLogger("despina_gateway").setLevel(settings.log_level.upper())
+        return
+    try:
+        config = json.loads(settings.log_config_file.read_bytes())
+        logging.config.dictConfig({"disable_existing_loggers": False, **config})
+    except (OSError, ValueError, TypeError) as error:
+        raise SetupError(f"Cannot use {settings.log_config_file} for logging: {error}") from error
+
+
+class Transcript:
+    """The `Observer` that logs a generation's text, escaped so that it stays on one line."""
+
+    def __init__(self, settings: GatewaySettings, arrival: Arrival) -> None:
+        self._settings = settings
+        self._request_id = arrival.request_id
+        self._outputs: defaultdict[int, list[str]] = defaultdict(list)
+        if settings.enable_log_requests:
+            request = arrival.request
+            prompt = request.prompt
+            if prompt is None:
+                prompt = "\n".join(f"{m.role}: {m.content}" for m in request.messages or [])
+            options = request.options.model_dump_json(exclude_unset=True, exclude={"cache_salt"})
+            self._log(f"to {arrival.model_id!r}, prompt", prompt)
+            self._log("options", options)
+
+    def on_delta(self, delta: Delta) -> None:
+        calls = "".join(f"{call.name or ''}{call.arguments}" for call in delta.tool_calls or [])
+        text = delta.reasoning + delta.text + calls
+        if self._settings.enable_log_deltas:
+            self._log(f"delta of choice {delta.choice}", text)
+        if self._settings.enable_log_outputs:
+            self._outputs[delta.choice].append(text)
+
+    def on_end(self, outcome: Done | RequestError) -> None:
+        ending = "done" if isinstance(outcome, Done) else outcome.code.value
+        for choice, pieces in sorted(self._outputs.items()):
+            self._log(f"output of choice {choice} ({ending})", "".join(pieces))
+
+    def _log(self, label: str, content: str | list[int]) -> None:
+        shown = content[: self._settings.max_log_len]
+        logger.info("Request %s %s: %r", self._request_id, label, shown)
+
+
+async def log_load_summaries(registry: Registry, interval_seconds: float) -> None:
+    """Logs a line for each model that has worked since the last one, for ever."""
+    earlier: dict[str, Status] = {}
+    earlier_at = time.monotonic()
+    while True:
+        await asyncio.sleep(interval_seconds)
+        statuses, now = (await registry.read()).statuses, time.monotonic()
+        for model_id, status in statuses.items():
+            before = earlier[model_id].totals if model_id in earlier else Totals()
+            if status.totals.steps < before.steps:  # The decoder was loaded anew.
+                before = Totals()
+            if status.totals != before:
+                logger.info("%s: %s", model_id, _summary(status, before, now - earlier_at))
+        earlier, earlier_at = earlier | statuses, now
+
+
+def _summary(status: Status, before: Totals, seconds: float) -> str:
+    gain = {name: count - getattr(before, name) for name, count in status.totals}
+    hit_rate = gain["prefix_cache_hits"] / max(1, gain["prefix_cache_queries"])
+    return (
+        f"prompt {gain['prompt_tokens'] / seconds:.1f} tokens/s, "
+        f"generation {gain['generation_tokens'] / seconds:.1f} tokens/s, "
+        f"{status.num_running} running, {status.num_waiting} waiting, "
+        f"KV pool {kv_usage([status]):.1%} used, prefix cache {hit_rate:.1%} hits"
+    )

@@ -1,0 +1,208 @@
+"""Which models there are, and what state Triton has them in."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import NamedTuple
+
+from despina.contract.calls import GetStatus, Query
+from despina.contract.errors import ErrorCode, RequestError, quoted
+from despina.contract.replies import Description, Status
+from despina_gateway.loader import Loader
+from despina_gateway.models import Model, describe
+from despina_gateway.settings import CatalogueEntry, GatewaySettings
+from despina_gateway.triton import wire
+from despina_gateway.triton.client import ResultT, TritonClient
+
+logger = logging.getLogger(__name__)
+
+_MAX_NAMES_IN_ERROR = 10
+_ANSWER_SECONDS = 3.0
+_CLOSE_SECONDS = 1.0
+
+
+class Target(NamedTuple):
+    """What the `model` of a request means."""
+
+    model: Model
+    adapter: str | None = None
+
+
+class Reading(NamedTuple):
+    """The state of every loaded model. `problem` says why no request could be served now."""
+
+    statuses: dict[str, Status]
+    problem: str | None
+
+
+class Registry:
+    """Without a catalogue, the models are the decoders that Triton is found to have loaded."""
+
+    def __init__(self, settings: GatewaySettings, catalogue: list[CatalogueEntry] | None) -> None:
+        self._settings = settings
+        self._client = TritonClient(settings.triton_url)
+        self._discovers = catalogue is None
+        self._is_starting = True
+        self._models: dict[str, Model] = {}
+        self.loader = Loader(self._client, self._models.values(), settings.max_loaded_models)
+        for entry in catalogue or []:
+            self._add(entry)
+        self._client.spawn(self._follow_triton())
+
+    def interrupt(self) -> None:
+        """Ends every generation with an error, for a shutdown that can wait no longer."""
+        for model in self.models:
+            self._client.spawn(model.close_lines(wire.unavailable("The server is shutting down")))
+
+    async def close(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CLOSE_SECONDS):
+                await asyncio.gather(*(model.close_lines() for model in self.models))
+        await self._client.close()
+
+    @property
+    def models(self) -> list[Model]:
+        """The default comes first."""
+        return sorted(self._models.values(), key=lambda model: not model.entry.default)
+
+    @property
+    def loaded_models(self) -> list[Model]:
+        return [model for model in self.models if model.description]
+
+    async def current_models(self) -> list[Model]:
+        """`models` after a survey, or as they were last seen if Triton is away."""
+        with suppress(RequestError):
+            await self.survey()
+        return self.models
+
+    async def find(self, name: str | None) -> Target:
+        if target := self._match(name):
+            return target
+        if self._discovers:
+            await self.survey()
+        if target := self._match(name):
+            return target
+        if not self._models:
+            raise wire.unavailable("Triton has no decoder loaded yet")
+        served = ", ".join(quoted(model.id) for model in self.models[:_MAX_NAMES_IN_ERROR])
+        raise RequestError(
+            ErrorCode.MODEL_NOT_FOUND,
+            f"The model {quoted(name or '')} does not exist. This server has {served}.",
+            "model",
+        )
+
+    @asynccontextmanager
+    async def use(self, model: Model) -> AsyncIterator[Description]:
+        """Loads the model if need be, and keeps it from being unloaded."""
+        model.last_request_at = time.time()
+        with model.in_flight():
+            description = await self.loader.ensure_loaded(model)
+            try:
+                yield description
+            except RequestError as error:
+                # Someone may have unloaded it through Triton. If so, the next request loads it.
+                if error.code is ErrorCode.UNAVAILABLE:
+                    self._client.spawn(self.survey())
+                raise
+
+    async def ask_all(self, query: Query, kind: type[ResultT]) -> dict[str, ResultT]:
+        """The answers of the loaded models, by id. One that gives none is left out."""
+        answers = {}
+
+        async def ask(model: Model) -> None:
+            with suppress(RequestError):
+                answers[model.id] = await model.ask(query, kind, _ANSWER_SECONDS)
+
+        await asyncio.gather(*map(ask, self.loaded_models))
+        return answers
+
+    async def read(self) -> Reading:
+        """Asks every loaded decoder how it is, since Triton calls even a dead one ready."""
+        try:
+            await self.survey()
+        except RequestError:
+            return Reading({}, "The gateway has no connection to Triton.")
+        models = self.loaded_models
+        statuses = await self.ask_all(GetStatus(), Status)
+        return Reading(statuses, self._problem(models, statuses))
+
+    async def survey(self) -> None:
+        """Catches up with loads and unloads that went to Triton directly."""
+        known = {model: model.description for model in self.loaded_models}
+        states = await self._client.model_states()
+        for model, description in known.items():
+            if model.description is description and states.get(model.entry.triton_name) != "READY":
+                model.description = None
+        if not self.loader.lock.locked():
+            async with self.loader.lock:
+                await self._adopt(states)
+
+    async def _adopt(self, states: dict[str, str]) -> None:
+        by_name = {model.entry.triton_name: model for model in self._models.values()}
+        if self._discovers:
+            for name in by_name.keys() - states.keys():
+                del self._models[by_name[name].id]
+        for name in sorted(name for name, state in states.items() if state == "READY"):
+            model = by_name.get(name)
+            try:
+                if model and not model.description:
+                    model.description = await describe(self._client, name)
+                    model.problem = None
+                elif not model and self._discovers and await self._client.is_decoder(name):
+                    self._add_discovered(name, await describe(self._client, name))
+            except RequestError as error:
+                logger.warning("Cannot serve %s: %s", quoted(name), error.message)
+
+    def _add(self, entry: CatalogueEntry) -> Model:
+        self._models[entry.id] = Model(entry, self._client, self._settings.heartbeat_timeout)
+        return self._models[entry.id]
+
+    def _add_discovered(self, triton_name: str, description: Description) -> None:
+        entry = CatalogueEntry(
+            id=description.model_id,
+            triton_name=triton_name,
+            eager=False,
+            adapters=description.adapters,
+        )
+        self._add(entry).description = description
+
+    def _match(self, name: str | None) -> Target | None:
+        if name in self._models:
+            return Target(self._models[name])
+        for model in self.models:
+            if not name or name in model.entry.aliases:
+                return Target(model)
+            if name in model.adapters:
+                return Target(model, name)
+        return None
+
+    def _problem(self, asked: list[Model], statuses: dict[str, Status]) -> str | None:
+        for model in asked:
+            status = statuses.get(model.id)
+            if model.description and not (status and status.healthy):
+                return f"The decoder of {quoted(model.id)} is dead or stuck."
+        if self._is_starting:
+            return "The models are loading."
+        if not statuses and all(model.problem for model in self.models):
+            return "No model could be loaded." if self._models else "Triton has no decoder loaded."
+        return None
+
+    async def _follow_triton(self) -> None:
+        while True:
+            await self._client.wait_until_connected()
+            await self._load_wanted_models()
+            self._is_starting = False
+            await self._client.wait_until_disconnected()
+            logger.warning("Lost the connection to Triton at %s.", self._settings.triton_url)
+            self._is_starting = True
+            for model in self.models:
+                model.description, model.failed_at = None, float("-inf")
+
+    async def _load_wanted_models(self) -> None:
+        limit = self._settings.max_loaded_models
+        for model in await self.current_models():
+            if model.is_wanted and (not limit or len(self.loaded_models) < limit):
+                with suppress(RequestError):  # The loader has logged it, and the others go on.
+                    await self.loader.ensure_loaded(model)

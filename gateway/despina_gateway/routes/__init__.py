@@ -1,0 +1,1 @@
+"""The routes that generate nothing, one module for each resource."""

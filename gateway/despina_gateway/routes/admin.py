@@ -1,0 +1,46 @@
+"""Loading and unloading models, with `--enable-admin-endpoints`."""
+
+from typing import Any
+
+from aiohttp import web
+
+from despina_gateway.models import Model
+from despina_gateway.state import REGISTRY
+
+
+async def list_models(request: web.Request) -> web.Response:
+    models = await request.app[REGISTRY].current_models()
+    return web.json_response({"object": "list", "data": [_row(request, model) for model in models]})
+
+
+async def load_model(request: web.Request) -> web.Response:
+    registry = request.app[REGISTRY]
+    model, _ = await registry.find(request.match_info["id"])
+    await registry.survey()
+    await registry.loader.load(model)
+    return web.json_response(_row(request, model))
+
+
+async def unload_model(request: web.Request) -> web.Response:
+    registry = request.app[REGISTRY]
+    model, _ = await registry.find(request.match_info["id"])
+    await registry.loader.unload(model)
+    return web.json_response(_row(request, model))
+
+
+def _row(request: web.Request, model: Model) -> dict[str, Any]:
+    return {
+        "id": model.id,
+        "loaded": model.description is not None,
+        "is_default": model is request.app[REGISTRY].models[0],
+        "last_request_at": model.last_request_at and int(model.last_request_at),
+        "requests_in_flight": model.num_in_flight,
+        "problem": model.problem,
+    }
+
+
+routes = [
+    web.get("/v1/admin/models", list_models),
+    web.post("/v1/admin/models/{id:.+}/load", load_model),
+    web.delete("/v1/admin/models/{id:.+}", unload_model),
+]

@@ -1,0 +1,69 @@
+"""Introspection, with `--enable-debug-endpoints`. It shows no secret, prompt or session id."""
+
+from aiohttp import web
+
+from despina.contract.calls import GetStatus, Inspect
+from despina.contract.replies import Inspection, Status
+from despina_gateway.state import REGISTRY, SESSIONS, SETTINGS
+
+#: An endpoint's URL may hold a password.
+_SECRET_SETTINGS = {"api_key", "otlp_traces_endpoint"}
+_MAX_PREFIX_CHARS = 8
+
+
+async def get_config(request: web.Request) -> web.Response:
+    registry = request.app[REGISTRY]
+    inspections = await registry.ask_all(Inspect(), Inspection)
+    models = {
+        model.id: {
+            "description": model.description.model_dump(exclude={"kind"}),
+            "settings": inspections[model.id].settings,
+        }
+        for model in registry.models
+        if model.description and model.id in inspections
+    }
+    gateway = request.app[SETTINGS].model_dump(mode="json", exclude=_SECRET_SETTINGS)
+    return web.json_response({"gateway": gateway, "models": models})
+
+
+async def get_sessions(request: web.Request) -> web.Response:
+    inspections = await request.app[REGISTRY].ask_all(Inspect(), Inspection)
+    sessions = [
+        {"id_prefix": _prefix(session_id), "last_used_at": int(last_used_at)}
+        for session_id, last_used_at in request.app[SESSIONS].last_used_at.items()
+    ]
+    models = {
+        model_id: [use.model_dump() for use in inspection.sessions]
+        for model_id, inspection in inspections.items()
+    }
+    return web.json_response(
+        {"active_sessions": len(sessions), "sessions": sessions, "models": models}
+    )
+
+
+async def get_kv(request: web.Request) -> web.Response:
+    statuses = await request.app[REGISTRY].ask_all(GetStatus(), Status)
+    models = {name: status.model_dump(exclude={"kind"}) for name, status in statuses.items()}
+    return web.json_response({"models": models})
+
+
+async def get_trace(request: web.Request) -> web.Response:
+    """The latest steps of `?model=`, or of the default, as a file that Perfetto opens."""
+    registry = request.app[REGISTRY]
+    model, _ = await registry.find(request.query.get("model"))
+    if not model.description:
+        return web.json_response({"traceEvents": []})
+    return web.json_response((await model.ask(Inspect(), Inspection)).trace)
+
+
+def _prefix(session_id: str) -> str:
+    """Callers may choose their own ids, so even a short one is never shown whole."""
+    return session_id[: min(_MAX_PREFIX_CHARS, len(session_id) // 2)]
+
+
+routes = [
+    web.get("/v1/debug/config", get_config),
+    web.get("/v1/debug/sessions", get_sessions),
+    web.get("/v1/debug/kv", get_kv),
+    web.get("/v1/debug/trace", get_trace),
+]

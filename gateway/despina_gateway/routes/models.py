@@ -1,0 +1,38 @@
+"""OpenAI's model list. Listing loads nothing."""
+
+from typing import Any
+
+from aiohttp import web
+
+from despina_gateway.models import Model
+from despina_gateway.state import REGISTRY
+
+
+async def list_models(request: web.Request) -> web.Response:
+    models = await request.app[REGISTRY].current_models()
+    cards = [
+        _card(model, name)
+        for model in models
+        for name in (model.id, *model.entry.aliases, *model.adapters)
+    ]
+    return web.json_response({"object": "list", "data": cards})
+
+
+async def get_model(request: web.Request) -> web.Response:
+    name = request.match_info["id"]
+    model, _ = await request.app[REGISTRY].find(name)
+    return web.json_response(_card(model, name))
+
+
+def _card(model: Model, name: str) -> dict[str, Any]:
+    return {
+        "id": name,
+        "object": "model",
+        "created": model.created_at,
+        "owned_by": "despina",
+        "parent": model.id if name in model.adapters else None,
+        "max_model_len": model.description.max_model_len if model.description else None,
+    }
+
+
+routes = [web.get("/v1/models", list_models), web.get("/v1/models/{id:.+}", get_model)]

@@ -1,0 +1,26 @@
+"""Sessions, which keep a conversation's KV blocks cached ahead of others."""
+
+from aiohttp import web
+
+from despina.contract.calls import DropSession
+from despina.contract.errors import ErrorCode, RequestError
+from despina.contract.replies import Status
+from despina_gateway.state import REGISTRY, SESSIONS
+
+
+async def create_session(request: web.Request) -> web.Response:
+    return web.json_response({"id": request.app[SESSIONS].create(), "object": "session"})
+
+
+async def delete_session(request: web.Request) -> web.Response:
+    session_id = request.match_info["id"]
+    if not request.app[SESSIONS].remove(session_id):
+        raise RequestError(
+            ErrorCode.NOT_FOUND,
+            "There is no such session. It may have been dropped for newer ones.",
+        )
+    await request.app[REGISTRY].ask_all(DropSession(session_id=session_id), Status)
+    return web.json_response({"id": session_id, "object": "session", "deleted": True})
+
+
+routes = [web.post("/v1/sessions", create_session), web.delete("/v1/sessions/{id}", delete_session)]

@@ -1,0 +1,50 @@
+"""How the server is: for a probe, a router and Prometheus."""
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from despina_gateway.observability.metrics import kv_usage
+from despina_gateway.state import METRICS, REGISTRY, SESSIONS, SETTINGS
+
+
+async def get_health(request: web.Request) -> web.Response:
+    """200 only when a request could be served now. It needs no key, so it names no model."""
+    if (await request.app[REGISTRY].read()).problem:
+        return web.json_response({"status": "unavailable"}, status=503)
+    return web.json_response({"status": "ok"})
+
+
+async def get_status(request: web.Request) -> web.Response:
+    reading = await request.app[REGISTRY].read()
+    statuses = reading.statuses.values()
+    num_running = sum(status.num_running for status in statuses)
+    num_waiting = sum(status.num_waiting for status in statuses)
+    return web.json_response(
+        {
+            "node_id": request.app[SETTINGS].node_id,
+            "healthy": reading.problem is None,
+            "problem": reading.problem,
+            "loaded_models": list(reading.statuses),
+            "queue_depth": num_running + num_waiting,
+            "num_running": num_running,
+            "num_waiting": num_waiting,
+            "active_sessions": len(request.app[SESSIONS]),
+            "kv_usage": kv_usage(statuses),
+            "kv_blocks_used": sum(status.num_used_blocks for status in statuses),
+            "kv_blocks_total": sum(status.num_blocks for status in statuses),
+            "tokens_per_second": sum(status.tokens_per_second for status in statuses),
+            "batch_utilization": max((s.batch_utilization for s in statuses), default=0.0),
+        }
+    )
+
+
+async def get_metrics(request: web.Request) -> web.Response:
+    body = request.app[METRICS].render(await request.app[REGISTRY].read())
+    return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+
+routes = [
+    web.get("/health", get_health),
+    web.get("/v1/status", get_status),
+    web.get("/metrics", get_metrics),
+]

@@ -1,0 +1,39 @@
+"""The sessions that this gateway has seen. What a session keeps cached is in the decoders."""
+
+import secrets
+import time
+from collections import OrderedDict
+
+from despina.contract.errors import invalid
+from despina.contract.limits import MAX_NAME_LENGTH
+
+SESSION_HEADER = "X-Session-Id"
+
+
+class Sessions:
+    """Any id is good. A session that was dropped, or begun on another gateway, starts afresh."""
+
+    def __init__(self, max_sessions: int) -> None:
+        self._max_sessions = max_sessions
+        self.last_used_at: OrderedDict[str, float] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self.last_used_at)
+
+    def create(self) -> str:
+        session_id = secrets.token_hex(16)
+        self.touch(session_id)
+        return session_id
+
+    def touch(self, session_id: str) -> None:
+        if len(session_id) > MAX_NAME_LENGTH or not session_id.isascii():
+            raise invalid(
+                f"A session id is at most {MAX_NAME_LENGTH} ASCII characters.", SESSION_HEADER
+            )
+        self.last_used_at[session_id] = time.time()
+        self.last_used_at.move_to_end(session_id)
+        if len(self) > self._max_sessions:
+            self.last_used_at.popitem(last=False)
+
+    def remove(self, session_id: str) -> bool:
+        return self.last_used_at.pop(session_id, None) is not None

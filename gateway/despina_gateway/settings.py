@@ -1,0 +1,184 @@
+"""The gateway's settings. Each field is also a flag, a variable and a config key of that name.
+
+The command line imports this module, so it imports nothing heavy.
+"""
+
+import json
+import socket
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    model_validator,
+)
+
+from despina.contract.settings import DecoderSettings
+
+#: Where prometheus_client keeps the metrics that several processes share.
+METRICS_DIR_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
+
+
+def _split_words(value: Any) -> Any:
+    """Takes a list as people write one: JSON as vLLM has it, or separated by commas."""
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
+        value = value[0]
+    if not isinstance(value, str):
+        return value
+    if value.lstrip().startswith("["):
+        return json.loads(value)
+    return [word.strip() for word in value.split(",") if word.strip()]
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _as_prefix(path: str) -> str:
+    return f"/{path.strip('/')}".rstrip("/")
+
+
+Words = Annotated[list[str], BeforeValidator(_split_words)]
+ApiKeys = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)]
+PathPrefix = Annotated[str, Field(pattern=r"^[A-Za-z0-9._~/-]*$"), AfterValidator(_as_prefix)]
+
+
+class GatewaySettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+
+    # Listening
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    port: int = Field(8080, ge=1, le=65535, description="The port to listen on.")
+    uds: Path | None = Field(None, description="A Unix socket to listen on, in place of the port.")
+    root_path: PathPrefix = Field(
+        "", description="A proxy's path prefix. Every route answers with it and without it."
+    )
+    api_server_count: int = Field(1, ge=1, le=64, description="Gateway processes on the one port.")
+    shutdown_timeout: float = Field(
+        30, ge=0, description="Seconds that requests get to finish after SIGTERM."
+    )
+    stalled_reader_timeout: float = Field(
+        60, gt=0, description="Seconds after which a client that reads nothing is disconnected."
+    )
+
+    # Triton and its models
+    triton_url: str = Field("127.0.0.1:8001", description="Triton's gRPC address, as HOST:PORT.")
+    heartbeat_timeout: float = Field(
+        6, ge=2, description="Seconds of silence after which a decoder counts as dead."
+    )
+    max_loaded_models: int | None = Field(
+        None, ge=1, description="Above this, the least recently used idle model is unloaded."
+    )
+    max_sessions: Annotated[int, DecoderSettings.model_fields["max_sessions"]] = Field()
+
+    # Routes
+    node_id: str = Field(
+        default_factory=socket.gethostname,
+        description="This server's name in /v1/status. Unset: the host name.",
+    )
+    enable_admin_endpoints: bool = Field(False, description="Serve /v1/admin/models.")
+    enable_debug_endpoints: bool = Field(False, description="Serve /v1/debug.")
+    sse_keepalive_interval: float = Field(
+        15, ge=0, description="Seconds of silence before a stream gets a comment; 0 is never."
+    )
+    max_stored_responses: int = Field(
+        1024, ge=0, description="Responses kept for `previous_response_id`; the oldest go first."
+    )
+
+    # Security
+    api_key: ApiKeys = Field([], repr=False, description="Keys, one of which a request must bring.")
+    ssl_certfile: Path | None = Field(None, description="Serve TLS with this PEM certificate.")
+    ssl_keyfile: Path | None = Field(None, description="Its key, unless the same file holds it.")
+    ssl_ca_certs: Path | None = Field(None, description="The CAs that sign client certificates.")
+    ssl_cert_reqs: int = Field(
+        0, ge=0, le=2, description="Client certificates: 0 none, 1 optional, 2 required."
+    )
+    ssl_ciphers: str | None = Field(None, description="An OpenSSL cipher list for TLS 1.2.")
+    enable_ssl_refresh: bool = Field(False, description="Reload the TLS files when they change.")
+    allowed_origins: Words = Field([], description="Origins that browsers may call from, or *.")
+    allowed_methods: Words = Field(["*"], description="Methods that those origins may use.")
+    allowed_headers: Words = Field(["*"], description="Headers that those origins may send.")
+    allow_credentials: bool = Field(False, description="Let those origins send credentials.")
+
+    # Logs and traces
+    log_level: Literal["debug", "info", "warning", "error", "critical"] = Field(
+        "info", description="The least severe message that is logged."
+    )
+    log_config_file: Path | None = Field(
+        None, description="The gateway's logging, as JSON for Python's logging.config.dictConfig."
+    )
+    log_error_stack: bool = Field(False, description="Log a traceback for every failed request.")
+    disable_access_log: bool = Field(False, description="Log no line for each HTTP request.")
+    disable_access_log_for_endpoints: Words = Field(
+        ["/health", "/metrics"], description="Paths to leave out of the access log."
+    )
+    enable_log_requests: bool = Field(False, description="Log each request's prompt and options.")
+    enable_log_outputs: bool = Field(False, description="Log each reply's text.")
+    enable_log_deltas: bool = Field(False, description="Log each piece of a reply as it comes.")
+    max_log_len: int | None = Field(
+        None, ge=0, description="Most characters or token ids of one logged text. Unset: all."
+    )
+    disable_log_stats: bool = Field(False, description="Log no periodic load summary.")
+    log_stats_interval: float = Field(10, gt=0, description="Seconds between load summaries.")
+    otlp_traces_endpoint: str | None = Field(
+        None,
+        description="Send OpenTelemetry traces here: grpc://HOST:PORT, or a URL ending in "
+        "/v1/traces for HTTP. Needs the otel extra.",
+    )
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        tls_options = (self.ssl_keyfile, self.ssl_ciphers, self.enable_ssl_refresh)
+        if not self.ssl_certfile and (any(tls_options) or self.ssl_cert_reqs):
+            raise ValueError("the --ssl options need --ssl-certfile")
+        if bool(self.ssl_ca_certs) != bool(self.ssl_cert_reqs):
+            raise ValueError("--ssl-ca-certs and --ssl-cert-reqs 1 or 2 need each other")
+        if self.allow_credentials and "*" in self.allowed_origins:
+            raise ValueError("--allow-credentials needs --allowed-origins to name each origin")
+        if self.api_server_count > 1 and (self.max_loaded_models or self.enable_admin_endpoints):
+            raise ValueError(
+                "--max-loaded-models and --enable-admin-endpoints need --api-server-count 1, "
+                "since only a lone process knows that a model is idle"
+            )
+        return self
+
+
+class CatalogueEntry(BaseModel):
+    """A model in Triton's repository, loaded or not."""
+
+    id: str
+    triton_name: str
+    eager: bool = Field(True, description="Load it at the start, and not on first use.")
+    default: bool = Field(False, description="It serves requests that name no model.")
+    aliases: list[str] = []
+    adapters: list[str] = []
+    problem: str | None = Field(None, description="Why it cannot be served, if that is known.")
+
+
+class Worker(BaseModel):
+    """What one of several gateway processes is given by their parent."""
+
+    socket_fds: list[int]
+    primary_socket: Path = Field(description="Where the first process listens to the others.")
+    primary_fd: int | None = Field(description="That socket, for the first process alone.")
+
+
+class Plan(BaseModel):
+    """All that a gateway process needs. It travels on standard input, since it holds the keys."""
+
+    settings: GatewaySettings
+    catalogue: list[CatalogueEntry] | None = Field(
+        None, description="None: serve the decoders that Triton has loaded."
+    )
+    worker: Worker | None = None
+
+    @property
+    def is_primary(self) -> bool:
+        return self.worker is None or self.worker.primary_fd is not None
+
+    def as_line(self) -> bytes:
+        return self.model_dump_json().encode() + b"\n"

@@ -1,0 +1,25 @@
+"""The keys under which the application and its requests hold their state."""
+
+from aiohttp import web
+
+from despina_gateway.observability.metrics import Metrics
+from despina_gateway.observability.observer import ObserverFactory
+from despina_gateway.registry import Registry
+from despina_gateway.sessions import Sessions
+from despina_gateway.settings import GatewaySettings
+
+SETTINGS = web.AppKey("settings", GatewaySettings)
+REGISTRY = web.AppKey("registry", Registry)
+SESSIONS = web.AppKey("sessions", Sessions)
+METRICS = web.AppKey("metrics", Metrics)
+OBSERVERS = web.AppKey("observers", list[ObserverFactory])
+
+REQUEST_ID = web.RequestKey("request_id", str)
+
+
+def route_path(request: web.Request) -> str:
+    """The request's path without `--root-path`."""
+    prefix = request.app[SETTINGS].root_path
+    if prefix and request.path.startswith(f"{prefix}/"):
+        return request.path.removeprefix(prefix)
+    return request.path

@@ -1,0 +1,1 @@
+"""The gateway's side of the protocol in `despina.contract.calls`."""

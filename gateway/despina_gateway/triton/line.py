@@ -1,0 +1,147 @@
+"""A line: one gRPC stream that carries the events of many generations, a step at a time."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import AsyncIterator
+from itertools import count
+
+import grpc
+
+from despina.contract.calls import (
+    HEARTBEAT_SECONDS,
+    Call,
+    Cancel,
+    Close,
+    Generate,
+    GenerationRequest,
+    Open,
+)
+from despina.contract.errors import ErrorCode, RequestError
+from despina.contract.events import Done, Failed, Reply, decode_events
+from despina_gateway.triton import wire
+from despina_gateway.triton.client import TritonClient
+from despina_gateway.triton.inbox import Inbox
+
+logger = logging.getLogger(__name__)
+
+#: How far a reader may fall behind, in bytes of JSON: about ten thousand plain tokens.
+MAX_UNREAD_BYTES = 2**20
+
+#: An open line keeps Triton from unloading its model, so an unused one is soon closed.
+_MAX_IDLE_TICKS = 2
+
+
+class Line:
+    """Every generation that is started here ends with `Done` or `Failed`, unless it is cancelled.
+
+    Time is counted in ticks of the event loop's timer. A gateway that was itself held up then
+    misses ticks, and does not blame the decoder for the silence.
+    """
+
+    def __init__(self, client: TritonClient, triton_name: str, heartbeat_timeout: float) -> None:
+        self.is_open = True
+        self._triton_name = triton_name
+        self._heartbeat_timeout = heartbeat_timeout
+        self._name = uuid.uuid4().hex
+        self._numbers = count()
+        self._inboxes: dict[str, Inbox] = {}
+        self._lagging: set[Inbox] = set()
+        self._num_silent_ticks = 0
+        self._num_idle_ticks = 0
+        self._outbox: asyncio.Queue[wire.InferRequest | None] = asyncio.Queue()
+        self._send(Open(line=self._name))
+        self._stream = client.stream(self._requests())
+        self._timer = asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, self._tick)
+        self._reader = client.spawn(self._read())
+
+    def start(self, request: GenerationRequest) -> Inbox:
+        generation_id = f"{self._name[:8]}-{next(self._numbers)}"
+        self._send(Generate(line=self._name, id=generation_id, request=request), generation_id)
+        self._num_idle_ticks = 0
+        inbox = self._inboxes[generation_id] = Inbox(generation_id)
+        return inbox
+
+    def cancel(self, inbox: Inbox) -> None:
+        """Stops the generation, unless it has ended. Its inbox gets nothing more."""
+        if self._inboxes.pop(inbox.generation_id, None):
+            self._send(Cancel(line=self._name, id=inbox.generation_id))
+
+    def close(self, reason: RequestError | None = None) -> None:
+        """Fails what is left and hangs up. The stream is still read to its end."""
+        if not self.is_open:
+            return
+        self.is_open = False
+        for inbox in self._inboxes.values():
+            inbox.fail(reason or wire.unavailable("The model was stopped"))
+        self._inboxes.clear()
+        self._send(Close(line=self._name))
+        self._outbox.put_nowait(None)
+
+    async def wait_closed(self) -> None:
+        await asyncio.wait([self._reader])
+
+    def _send(self, call: Call, request_id: str = "") -> None:
+        self._outbox.put_nowait(wire.pack(self._triton_name, call, request_id))
+
+    async def _requests(self) -> AsyncIterator[wire.InferRequest]:
+        while (request := await self._outbox.get()) is not None:
+            yield request
+
+    async def _read(self) -> None:
+        try:
+            async for response in self._stream:
+                self._num_silent_ticks = 0
+                self._receive(response)
+        except grpc.RpcError:
+            self.close(wire.unreachable())
+        finally:
+            self._timer.cancel()
+            self.close()
+
+    def _receive(self, response: wire.StreamResponse) -> None:
+        try:
+            self._deliver(wire.unpack(response))
+        except RequestError as error:
+            # Only a `Generate` call has an id, and its refusal concerns nobody else.
+            if not (generation_id := response.infer_response.id):
+                self.close(error)
+            elif inbox := self._inboxes.pop(generation_id, None):
+                inbox.fail(error)
+
+    def _deliver(self, payload: bytes) -> None:
+        events = decode_events(payload)
+        for event in events:
+            if isinstance(event, Reply):
+                continue
+            if inbox := self._inboxes.get(event.id):
+                inbox.put(event, len(payload) // len(events))
+                if type(event) in (Done, Failed):
+                    del self._inboxes[event.id]
+            elif isinstance(event, Failed) and not event.id:
+                raise event.as_error()
+
+    def _tick(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, self._tick)
+        self._num_silent_ticks += 1
+        self._num_idle_ticks += not self._inboxes
+        self._drop_lagging_readers()
+        if self._num_silent_ticks * HEARTBEAT_SECONDS > self._heartbeat_timeout:
+            logger.error("The decoder %s has stopped sending heartbeats.", self._triton_name)
+            self.close(wire.unavailable("The decoder has stopped responding"))
+            self._stream.cancel()
+        elif self._num_idle_ticks > _MAX_IDLE_TICKS:
+            self.close()
+
+    def _drop_lagging_readers(self) -> None:
+        """Drops those who are behind at two ticks in a row, which one large event cannot cause."""
+        lagging = {i for i in self._inboxes.values() if i.num_unread_bytes > MAX_UNREAD_BYTES}
+        for inbox in lagging & self._lagging:
+            self.cancel(inbox)
+            inbox.discard_unread()
+            inbox.fail(
+                RequestError(
+                    ErrorCode.CANCELLED, "The reply was dropped, as it was not being read."
+                )
+            )
+        self._lagging = lagging

@@ -1,0 +1,51 @@
+"""Calls into Triton's protobuf messages, and events out of them.
+
+The messages are built directly: tritonclient's wrappers would pass every step's events through a
+NumPy object array.
+"""
+
+import struct
+from typing import Any
+
+from pydantic_core import PydanticSerializationError
+from tritonclient.grpc import service_pb2
+
+from despina.contract import tensors
+from despina.contract.calls import Call, encode_call
+from despina.contract.errors import ErrorCode, RequestError, invalid
+
+InferRequest = Any
+StreamResponse = Any
+
+# Each element of a BYTES tensor starts with its length.
+_LENGTH = struct.Struct("<I")
+
+
+def pack(triton_name: str, call: Call, request_id: str = "") -> InferRequest:
+    try:
+        payload = encode_call(call)
+    except PydanticSerializationError as error:
+        raise invalid("The request holds broken Unicode, or is nested too deeply.") from error
+    return service_pb2.ModelInferRequest(
+        model_name=triton_name,
+        id=request_id,
+        inputs=[{"name": tensors.CALL, "datatype": "BYTES", "shape": [1]}],
+        outputs=[{"name": tensors.EVENTS}],
+        raw_input_contents=[_LENGTH.pack(len(payload)) + payload],
+    )
+
+
+def unpack(response: StreamResponse) -> bytes:
+    """The response's events, as JSON."""
+    if response.error_message:
+        raise unavailable(f"Triton refused the call: {response.error_message}")
+    outputs = response.infer_response.raw_output_contents
+    return bytes(outputs[0][_LENGTH.size :]) if outputs else b"[]"
+
+
+def unavailable(cause: str) -> RequestError:
+    return RequestError(ErrorCode.UNAVAILABLE, f"{cause.rstrip('.')}. Try again shortly.")
+
+
+def unreachable() -> RequestError:
+    return unavailable("The gateway has no connection to Triton")
