@@ -19,11 +19,15 @@ chosen at load, from the graph's `PagedAttention` nodes.
 import json
 from collections.abc import Mapping
 
+import numpy as np
+from numpy.typing import NDArray
 from onnx import NodeProto, OperatorSetIdProto, TensorProto, ValueInfoProto, helper
 
 DOMAIN = "ai.despina"
 PAGED_ATTENTION = "PagedAttention"
 ROTARY_ANGLES = "RotaryAngles"
+HADAMARD = "Hadamard"
+HADAMARD_SIZE = 64
 
 INPUT_IDS = "input_ids"
 POSITIONS = "positions"
@@ -119,6 +123,23 @@ def paged_attention(
         softcap=float(softcap or 0),
         qk_norm_epsilon=float(qk_norm_epsilon),
     )
+
+
+def hadamard(source: str, output: str) -> NodeProto:
+    """Computes `rotate(source)`. The last axis must be a multiple of `HADAMARD_SIZE`."""
+    return helper.make_node(HADAMARD, [source], [output], name=output, domain=DOMAIN)
+
+
+def rotate(rows: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Multiplies each run of 64 values by Sylvester's Hadamard matrix, scaled to be orthonormal.
+
+    This is its own inverse, and `rotate(x) @ rotate(w).T` equals `x @ w.T`. It spreads outliers
+    over their run, so that both sides of a product quantise well with far fewer scales.
+    """
+    matrix = np.ones((1, 1), np.float32)
+    while len(matrix) < HADAMARD_SIZE:
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
+    return (rows.reshape(-1, HADAMARD_SIZE) @ (matrix / HADAMARD_SIZE**0.5)).reshape(rows.shape)
 
 
 def tag_projection(node: NodeProto, modules: Mapping[str, int]) -> None:

@@ -1,0 +1,84 @@
+"""Builds the package's C. The build hook loads this file, so it needs only the stdlib.
+
+After editing the C in a checkout, rebuild with `python -m despina.kernels.compiler`.
+"""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parent.parent
+LIBRARY = _PACKAGE / "kernels/libdespina_kernels.so"
+LIBRARIES = {
+    LIBRARY: sorted(_PACKAGE.glob("kernels/src/*.c")),
+    _PACKAGE / "launch/utf8_locale.so": [_PACKAGE / "launch/utf8_locale.c"],
+}
+
+_FLAGS = [
+    *("-std=gnu11", "-O3", "-g0", "-fPIC", "-fvisibility=hidden"),
+    *("-ffp-contract=off", "-fno-math-errno"),
+    *("-Wall", "-Wextra", "-Wno-unused-parameter"),
+]
+_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+_AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
+#: Each `*.simd.c` is compiled once for each of the machine's builds.
+_BUILDS: dict[str, dict[str, list[str]]] = {
+    "x86_64": {"portable": [], "avx2": _AVX2, "avx512": _AVX512},
+    "aarch64": {"portable": []},
+}
+
+
+def system_compiler() -> list[str] | None:
+    """$CC, else the first C compiler on the path."""
+    if chosen := os.environ.get("CC"):
+        return shlex.split(chosen)
+    return next(([name] for name in ("cc", "gcc", "clang") if shutil.which(name)), None)
+
+
+def zig_compiler(machine: str) -> list[str]:
+    """The compiler in the `ziglang` package. Naming a target stops it tuning for this CPU."""
+    return [sys.executable, "-m", "ziglang", "cc", "-target", f"{machine}-linux-gnu.2.28"]
+
+
+def build_all(machine: str = platform.machine()) -> None:
+    if machine not in _BUILDS:
+        raise SystemExit(f"Despina runs on x86_64 and aarch64, but this machine is {machine}.")
+    compiler = system_compiler() or zig_compiler(machine)
+    for library, sources in LIBRARIES.items():
+        build(library, sources, compiler, machine)
+
+
+def build(library: Path, sources: list[Path], compiler: list[str], machine: str) -> None:
+    """Replaces `library` atomically. With DESPINA_WERROR=1, warnings are errors."""
+    strictness = ["-Werror"] if os.environ.get("DESPINA_WERROR") == "1" else []
+    units = _translation_units(sources, machine)
+    with tempfile.TemporaryDirectory(dir=library.parent, prefix=".build-") as scratch:
+        objects = [f"{scratch}/{index}.o" for index in range(len(units))]
+        commands = [
+            [*compiler, *_FLAGS, *strictness, "-c", *unit, "-o", target]
+            for unit, target in zip(units, objects, strict=True)
+        ]
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            list(pool.map(subprocess.check_call, commands))
+        linked = Path(scratch, library.name)
+        subprocess.check_call([*compiler, "-shared", *objects, "-lm", "-lpthread", "-o", linked])
+        linked.replace(library)
+
+
+def _translation_units(sources: list[Path], machine: str) -> list[list[str]]:
+    builds = [[f"-DBUILD_{name}", *flags] for name, flags in _BUILDS[machine].items()]
+    return [
+        [*flags, str(source)]
+        for source in sources
+        for flags in (builds if source.name.endswith(".simd.c") else [[]])
+    ]
+
+
+if __name__ == "__main__":
+    build_all()

@@ -1,0 +1,38 @@
+"""Finds the compiled operator library, and the build of its kernels that this CPU should run."""
+
+import ctypes
+import functools
+import os
+
+from despina.contract.errors import SetupError, quoted
+from despina.kernels.compiler import LIBRARY
+
+#: In the order of the C enum. A CPU that runs one runs those before it.
+INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+
+
+@functools.cache
+def load() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(LIBRARY))
+    except OSError as error:
+        raise SetupError(
+            f"Despina's operator library cannot be loaded: {error}. Install Despina again, or in "
+            "a checkout run `python -m despina.kernels.compiler`."
+        ) from error
+
+
+def supported_instruction_sets() -> tuple[str, ...]:
+    return INSTRUCTION_SETS[: int(load().despina_best_isa()) + 1]
+
+
+def chosen_isa() -> int:
+    """The widest build, unless DESPINA_ISA names a narrower one."""
+    supported = supported_instruction_sets()
+    name = os.environ.get("DESPINA_ISA") or supported[-1]
+    if name not in supported:
+        raise SetupError(
+            f"DESPINA_ISA is {quoted(name)}, but this CPU runs only {', '.join(supported)}. "
+            "Choose one of those, or unset it."
+        )
+    return supported.index(name)

@@ -1,0 +1,80 @@
+/* PagedAttention: what the operator hands to its kernels, and the layout of the pool.
+ *
+ *   pool   [block][layer][kv head][page]       a page is 16 tokens of one head
+ *   page   keys          [dims][16]            tokens run along the vector lanes
+ *          values        [16][dims]
+ *          key scales    float [16]            a token's key is its stored row times its scale
+ *          value scales  float [16]
+ *
+ * `dims` is the head size, padded with zeros to a multiple of 16. */
+#pragma once
+
+#include "operator.h"
+
+enum { PAGE = 16, MAX_HEAD_SIZE = 512 };
+
+/* Softmax is folded over chunks of this many tokens, which start at fixed absolute positions. */
+enum { CHUNK = 128 };
+
+/* A tile aims at this many query rows (tokens times grouped heads), which share each chunk. */
+enum { TILE_ROWS = 192 };
+
+enum { KV_FLOAT32, KV_FLOAT16, KV_INT8, KV_FP8_E4M3, KV_FP8_E5M2 };
+
+typedef struct {
+    /* Stored with the graph; schema.py explains them. */
+    int64_t num_heads, num_kv_heads, head_size, rotary_interleaved, window;
+    float scale, softcap, qk_norm_epsilon;
+    /* Added at load. */
+    int64_t isa, threads, kv_dtype, block_size, pool_offset;
+    int64_t integer_math; /* multiply in int16, at twice the rate and about float16's precision */
+} AttentionConfig;
+
+/* Neighbouring new tokens of one sequence, as seen by the query heads of one KV head. */
+typedef struct {
+    const int32_t *block_table;
+    int64_t first_token, num_tokens, kv_head;
+} Tile;
+
+typedef struct {
+    const float *data;
+    int64_t stride;
+} Rows;
+
+typedef struct {
+    AttentionConfig config;
+    int64_t dims, group_size, page_bytes, block_bytes, rotary_size;
+    char *pool; /* this layer's part of block 0 */
+    const int64_t *positions;
+    Rows queries, keys, values;
+    const float *cos, *sin, *query_norm, *key_norm;
+    float *output;
+    const int32_t **block_table_of_token;
+    Tile *tiles;
+    int64_t num_tiles, max_tile_rows;
+    char *workspaces;
+    size_t workspace_bytes;
+} AttentionJob;
+
+typedef struct {
+    Task *write_tokens, *attend_tiles;
+    size_t (*workspace_bytes)(const AttentionJob *job);
+} AttentionKernels;
+
+extern const AttentionKernels EACH_BUILD(attention_kernels);
+
+static inline int64_t element_bytes(int64_t kv_dtype) {
+    return kv_dtype == KV_FLOAT32 ? 4 : kv_dtype == KV_FLOAT16 ? 2 : 1;
+}
+
+static inline char *find_page(const AttentionJob *job, const int32_t *block_table, int64_t kv_head,
+                              int64_t position) {
+    int32_t block_size = job->config.block_size;
+    int64_t page = (kv_head * block_size + (int32_t)position % block_size) / PAGE;
+    return job->pool + block_table[(int32_t)position / block_size] * job->block_bytes +
+           page * job->page_bytes;
+}
+
+static inline float *page_scales(const AttentionJob *job, const char *page) {
+    return (float *)(page + job->page_bytes) - 2 * PAGE;
+}

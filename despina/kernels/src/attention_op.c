@@ -1,0 +1,203 @@
+/* The PagedAttention and RotaryAngles operators: they check their inputs and plan the work. */
+#include <math.h>
+
+#include "attention.h"
+
+enum { POOL, POSITIONS, STARTS, TABLES, QUERY, KEY, VALUE, COS, SIN, QUERY_NORM, KEY_NORM };
+enum { MAX_HEADS = 1024, MAX_POSITION = 1 << 30, FEW_TOKENS = 2 };
+
+static OrtStatus *bind_pool(AttentionJob *job, const Tensor *pool) {
+    const AttentionConfig *config = &job->config;
+    REQUIRE(config->block_size % PAGE == 0, "block_size must be a multiple of %d", PAGE);
+    job->page_bytes = 2 * PAGE * (job->dims * element_bytes(config->kv_dtype) + sizeof(float));
+    job->block_bytes = last_axis(pool);
+    int64_t layer_bytes = config->num_kv_heads * config->block_size / PAGE * job->page_bytes;
+    REQUIRE(pool->rank == 2 && config->pool_offset + layer_bytes <= job->block_bytes,
+            "the pool must be [blocks, at least %ld bytes]", config->pool_offset + layer_bytes);
+    job->pool = (char *)pool->data + config->pool_offset;
+    REQUIRE(((uintptr_t)job->pool | job->block_bytes) % sizeof(float) == 0,
+            "the pool is misaligned");
+    return NULL;
+}
+
+static OrtStatus *bind_rows(Rows *rows, const Tensor *input, int64_t num_tokens, int64_t width) {
+    REQUIRE(last_axis(input) == width && input->size == num_tokens * width,
+            "queries, keys or values are not [%ld, %ld]", num_tokens, width);
+    *rows = (Rows){input->data, width};
+    return NULL;
+}
+
+static OrtStatus *bind_qkv(AttentionJob *job, const Tensor *inputs) {
+    int64_t num_tokens = inputs[POSITIONS].size;
+    int64_t query_width = job->config.num_heads * job->config.head_size;
+    int64_t kv_width = job->config.num_kv_heads * job->config.head_size;
+    if (inputs[KEY].rank || inputs[VALUE].rank) {
+        TRY(bind_rows(&job->queries, &inputs[QUERY], num_tokens, query_width));
+        TRY(bind_rows(&job->keys, &inputs[KEY], num_tokens, kv_width));
+        return bind_rows(&job->values, &inputs[VALUE], num_tokens, kv_width);
+    }
+    TRY(bind_rows(&job->queries, &inputs[QUERY], num_tokens, query_width + 2 * kv_width));
+    job->keys = (Rows){job->queries.data + query_width, job->queries.stride};
+    job->values = (Rows){job->keys.data + kv_width, job->queries.stride};
+    return NULL;
+}
+
+static OrtStatus *bind_rotary_and_norms(AttentionJob *job, const Tensor *inputs) {
+    int64_t head_size = job->config.head_size;
+    job->rotary_size = last_axis(&inputs[COS]);
+    REQUIRE(2 * job->rotary_size <= head_size && inputs[SIN].size == inputs[COS].size &&
+                inputs[COS].size == inputs[POSITIONS].size * job->rotary_size,
+            "cos and sin must both be [tokens, at most %ld]", head_size / 2);
+    for (int norm = QUERY_NORM; norm <= KEY_NORM; norm++)
+        REQUIRE(!inputs[norm].rank || inputs[norm].size == head_size,
+                "a norm's weight must be [%ld]", head_size);
+    job->cos = inputs[COS].data;
+    job->sin = inputs[SIN].data;
+    job->query_norm = inputs[QUERY_NORM].data;
+    job->key_norm = inputs[KEY_NORM].data;
+    return NULL;
+}
+
+/* Checks one sequence's tokens [first, end) and every block they reach, and cuts it into tiles. */
+static OrtStatus *plan_sequence(AttentionJob *job, const Tensor *inputs, int64_t sequence,
+                                int64_t first, int64_t end) {
+    int64_t table_width = last_axis(&inputs[TABLES]), start = job->positions[first];
+    const int32_t *table = (const int32_t *)inputs[TABLES].data + sequence * table_width;
+    REQUIRE(start >= 0 && start < MAX_POSITION, "position %ld is out of range", start);
+    for (int64_t token = first; token < end; token++) {
+        REQUIRE(job->positions[token] == start + token - first,
+                "the positions of sequence %ld are not consecutive", sequence);
+        job->block_table_of_token[token] = table;
+    }
+    int64_t num_blocks = CEIL_DIV(start + end - first, job->config.block_size);
+    REQUIRE(num_blocks <= table_width, "sequence %ld needs %ld blocks, but its table has %ld",
+            sequence, num_blocks, table_width);
+    for (int64_t i = 0; i < num_blocks; i++)
+        REQUIRE(table[i] >= 0 && table[i] < inputs[POOL].shape[0],
+                "block %d is outside the pool of %ld", table[i], inputs[POOL].shape[0]);
+
+    /* Later tokens see more, so they go first and the threads finish together. */
+    int64_t tile_tokens = job->max_tile_rows / job->group_size;
+    for (; end > first; end -= tile_tokens) {
+        int64_t count = MIN(tile_tokens, end - first);
+        for (int64_t head = 0; head < job->config.num_kv_heads; head++)
+            job->tiles[job->num_tiles++] = (Tile){table, end - count, count, head};
+    }
+    return NULL;
+}
+
+static OrtStatus *plan(AttentionJob *job, const Tensor *inputs) {
+    const int32_t *starts = inputs[STARTS].data;
+    int64_t num_sequences = inputs[STARTS].size - 1, num_tokens = inputs[POSITIONS].size;
+    REQUIRE(inputs[TABLES].rank == 2 && inputs[TABLES].shape[0] == num_sequences,
+            "block_tables must have one row for each sequence");
+    REQUIRE(starts[0] == 0 && starts[num_sequences] == num_tokens,
+            "sequence_starts must run from 0 to the number of tokens");
+    for (int64_t s = 0; s < num_sequences; s++)
+        REQUIRE(starts[s] <= starts[s + 1], "sequence_starts must not decrease");
+    for (int64_t s = 0; s < num_sequences; s++)
+        if (starts[s] < starts[s + 1]) TRY(plan_sequence(job, inputs, s, starts[s], starts[s + 1]));
+    return NULL;
+}
+
+static OrtStatus *reserve_scratch(AttentionJob *job, const AttentionKernels *kernels,
+                                  int64_t num_tokens) {
+    job->max_tile_rows = MAX(TILE_ROWS, job->group_size);
+    job->workspace_bytes = ROUND_UP(kernels->workspace_bytes(job), CACHE_LINE);
+    size_t workspaces = job->config.threads * job->workspace_bytes;
+    size_t tiles = num_tokens * job->config.num_kv_heads * sizeof(Tile);
+    TRY(borrow_scratch(workspaces + tiles + num_tokens * sizeof(int32_t *), &job->workspaces));
+    job->tiles = (Tile *)(job->workspaces + workspaces);
+    job->block_table_of_token = (const int32_t **)(job->workspaces + workspaces + tiles);
+    return NULL;
+}
+
+static OrtStatus *compute_attention(const void *attributes, const Tensor *inputs,
+                                    OrtKernelContext *context) {
+    static const AttentionKernels *const builds[] = {EACH_BUILD_ADDRESS(attention_kernels)};
+    const AttentionConfig *config = attributes;
+    TRY(require_isa(config->isa));
+    REQUIRE(config->num_heads % config->num_kv_heads == 0,
+            "num_heads must be a multiple of num_kv_heads");
+    REQUIRE(!config->integer_math || config->kv_dtype != KV_FLOAT32,
+            "a float32 pool cannot use integer math");
+    const AttentionKernels *kernels = builds[config->isa];
+    int64_t num_tokens = inputs[POSITIONS].size;
+    AttentionJob job = {
+        .config = *config,
+        .dims = ROUND_UP(config->head_size, PAGE),
+        .group_size = config->num_heads / config->num_kv_heads,
+        .positions = inputs[POSITIONS].data,
+    };
+    TRY(bind_pool(&job, &inputs[POOL]));
+    TRY(bind_qkv(&job, inputs));
+    TRY(bind_rotary_and_norms(&job, inputs));
+    TRY(reserve_scratch(&job, kernels, num_tokens));
+    TRY(plan(&job, inputs));
+    TRY(make_output(context, 0, &inputs[QUERY], config->num_heads * config->head_size,
+                    &job.output));
+    int64_t writers = num_tokens > FEW_TOKENS ? config->threads : 1;
+    TRY(run_parallel(context, writers, kernels->write_tokens, &job, num_tokens, num_tokens));
+    return run_parallel(context, config->threads, kernels->attend_tiles, &job, job.num_tiles,
+                        CEIL_DIV(config->num_kv_heads * (inputs[STARTS].size - 1), num_tokens + 1));
+}
+
+const Operator paged_attention = {
+    .name = "PagedAttention",
+    .input_types = {TYPE_UINT8, TYPE_INT64, TYPE_INT32, TYPE_INT32, TYPE_FLOAT, TYPE_FLOAT,
+                    TYPE_FLOAT, TYPE_FLOAT, TYPE_FLOAT, TYPE_FLOAT, TYPE_FLOAT},
+    .num_required_inputs = QUERY + 1,
+    .num_outputs = 1,
+    .config_size = sizeof(AttentionConfig),
+    .attributes =
+        (const Attribute[]){
+            INT_ATTRIBUTE(AttentionConfig, num_heads, 1, MAX_HEADS),
+            INT_ATTRIBUTE(AttentionConfig, num_kv_heads, 1, MAX_HEADS),
+            INT_ATTRIBUTE(AttentionConfig, head_size, 1, MAX_HEAD_SIZE),
+            INT_ATTRIBUTE(AttentionConfig, rotary_interleaved, 0, 1),
+            INT_ATTRIBUTE(AttentionConfig, window, 0, INT32_MAX),
+            FLOAT_ATTRIBUTE(AttentionConfig, scale),
+            FLOAT_ATTRIBUTE(AttentionConfig, softcap),
+            FLOAT_ATTRIBUTE(AttentionConfig, qk_norm_epsilon),
+            INT_ATTRIBUTE(AttentionConfig, isa, ISA_PORTABLE, ISA_AVX512),
+            INT_ATTRIBUTE(AttentionConfig, threads, 1, MAX_THREADS),
+            INT_ATTRIBUTE(AttentionConfig, kv_dtype, KV_FLOAT32, KV_FP8_E5M2),
+            INT_ATTRIBUTE(AttentionConfig, block_size, PAGE, 1 << 16),
+            INT_ATTRIBUTE(AttentionConfig, pool_offset, 0, INT64_MAX / 2),
+            INT_ATTRIBUTE(AttentionConfig, integer_math, 0, 1),
+            {0},
+        },
+    .compute = compute_attention,
+};
+
+typedef struct {
+    float factor;
+} RotaryConfig;
+
+static OrtStatus *compute_angles(const void *attributes, const Tensor *inputs,
+                                 OrtKernelContext *context) {
+    float factor = ((const RotaryConfig *)attributes)->factor, *cosines, *sines;
+    const int64_t *positions = inputs[0].data;
+    const float *frequencies = inputs[1].data;
+    int64_t num_tokens = inputs[0].size, width = inputs[1].size;
+    Tensor rows = {.rank = 2, .shape = {num_tokens}};
+    TRY(make_output(context, 0, &rows, width, &cosines));
+    TRY(make_output(context, 1, &rows, width, &sines));
+    for (int64_t token = 0; token < num_tokens; token++)
+        for (int64_t i = 0; i < width; i++) {
+            float angle = (float)positions[token] * frequencies[i];
+            *cosines++ = factor * cosf(angle);
+            *sines++ = factor * sinf(angle);
+        }
+    return NULL;
+}
+
+const Operator rotary_angles = {
+    .name = "RotaryAngles",
+    .input_types = {TYPE_INT64, TYPE_FLOAT},
+    .num_required_inputs = 2,
+    .num_outputs = 2,
+    .config_size = sizeof(RotaryConfig),
+    .attributes = (const Attribute[]){FLOAT_ATTRIBUTE(RotaryConfig, factor), {0}},
+    .compute = compute_angles,
+};

@@ -1,0 +1,83 @@
+/* What an operator needs from ONNX Runtime: attributes, tensors, threads, scratch and errors. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "ort_abi.h"
+
+#define EXPORT __attribute__((visibility("default")))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
+
+#define TRY(call)                    \
+    do {                             \
+        OrtStatus *failure = (call); \
+        if (failure) return failure; \
+    } while (0)
+
+#define REQUIRE(condition, ...) TRY((condition) ? NULL : fail(__VA_ARGS__))
+
+enum { MAX_RANK = 8, MAX_INPUTS = 12, MAX_THREADS = 1024, CACHE_LINE = 64 };
+
+/* Each kernel is compiled once for each of these. A CPU that runs one runs those before it. */
+enum { ISA_PORTABLE, ISA_AVX2, ISA_AVX512 };
+
+#ifdef __x86_64__
+#define EACH_BUILD(name) name##_portable, name##_avx2, name##_avx512
+#define EACH_BUILD_ADDRESS(name) &name##_portable, &name##_avx2, &name##_avx512
+#else
+#define EACH_BUILD(name) name##_portable
+#define EACH_BUILD_ADDRESS(name) &name##_portable
+#endif
+
+EXPORT int despina_best_isa(void);
+
+/* An optional input that was left out is all zeros. */
+typedef struct {
+    void *data;
+    int64_t size, rank, shape[MAX_RANK];
+} Tensor;
+
+/* A field of an operator's config that is read from the node attribute of the same name. */
+typedef struct {
+    const char *name;
+    size_t offset;
+    bool is_float;
+    int64_t min, max;
+} Attribute;
+
+#define INT_ATTRIBUTE(Config, field, min, max) {#field, offsetof(Config, field), false, min, max}
+#define FLOAT_ATTRIBUTE(Config, field) {#field, offsetof(Config, field), true, 0, 0}
+
+typedef struct {
+    const char *name;
+    int input_types[MAX_INPUTS + 1]; /* ends with 0 */
+    size_t num_required_inputs;
+    size_t num_outputs; /* all float */
+    size_t config_size;
+    const Attribute *attributes; /* ends with an entry that has no name */
+    OrtStatus *(*compute)(const void *config, const Tensor *inputs, OrtKernelContext *context);
+} Operator;
+
+OrtStatus *fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
+OrtStatus *require_isa(int64_t isa);
+
+static inline int64_t last_axis(const Tensor *tensor) {
+    return tensor->rank ? tensor->shape[tensor->rank - 1] : 0;
+}
+
+/* Allocates an output with the shape of `like`, but for its last axis. */
+OrtStatus *make_output(OrtKernelContext *context, size_t index, const Tensor *like, int64_t width,
+                       float **data);
+
+/* Cache-aligned memory that is the calling thread's until it next asks. */
+OrtStatus *borrow_scratch(size_t bytes, char **scratch);
+
+/* Works on items [first, end). No two calls that overlap in time have the same `worker`. */
+typedef void Task(const void *job, int64_t first, int64_t end, int64_t worker);
+
+/* Shares items out over ONNX Runtime's threads, at most `max_run` at a time. */
+OrtStatus *run_parallel(OrtKernelContext *context, int64_t threads, Task *task, const void *job,
+                        int64_t num_items, int64_t max_run);

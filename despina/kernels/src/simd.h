@@ -1,0 +1,177 @@
+/* Vectors of the build's native width. All that differs between instruction sets is in this file.
+ *
+ * The compiler may not fuse or reorder float arithmetic (-ffp-contract=off, no fast-math), so an
+ * expression gives the same bits wherever it is inlined. Batch invariance rests on that. */
+#pragma once
+
+#include <math.h>
+#include <string.h>
+
+#include "operator.h"
+
+#if defined(BUILD_avx512)
+#define LANES 16
+#define THIS_BUILD(name) name##_avx512
+#define X86(name) _mm512_##name
+#elif defined(BUILD_avx2)
+#define LANES 8
+#define THIS_BUILD(name) name##_avx2
+#define X86(name) _mm256_##name
+#else
+#define LANES 4
+#define THIS_BUILD(name) name##_portable
+#endif
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define UNROLLED _Pragma("GCC unroll 16")
+#endif
+
+/* These may point anywhere: they need no alignment and alias everything. */
+#define VECTOR(type, count) \
+    __attribute__((vector_size(sizeof(type) * (count)), aligned(1), may_alias))
+typedef float Floats VECTOR(float, LANES);
+typedef int32_t Ints VECTOR(int32_t, LANES);
+typedef uint32_t Words VECTOR(uint32_t, LANES);
+typedef int16_t Shorts VECTOR(int16_t, LANES);
+typedef int8_t Bytes VECTOR(int8_t, LANES);
+typedef long long Native VECTOR(long long, LANES / 2);
+typedef int32_t Lane __attribute__((aligned(1), may_alias));
+
+#define AT(Type, pointer) (*(Type *)(pointer))
+#define CONVERT(vector, Type) __builtin_convertvector(vector, Type)
+
+INLINE Floats splat(float x) { return x - (Floats){0}; }
+INLINE Ints splat_int(int32_t x) { return x + (Ints){0}; }
+INLINE Floats absolute(Floats x) { return (Floats)((Ints)x & INT32_MAX); }
+
+INLINE Floats choose(Ints mask, Floats yes, Floats no) {
+    return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
+}
+
+INLINE Ints lane_numbers(void) {
+    static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return AT(Ints, numbers);
+}
+
+/* a * b + c */
+INLINE Floats fused(Floats a, Floats b, Floats c) {
+#if defined(X86)
+    return X86(fmadd_ps)(a, b, c);
+#elif defined(__aarch64__)
+    return vfmaq_f32(c, a, b);
+#else
+    return a * b + c;
+#endif
+}
+
+INLINE Floats larger(Floats a, Floats b) {
+#ifdef X86
+    return X86(max_ps)(a, b);
+#else
+    return choose(a > b, a, b);
+#endif
+}
+
+INLINE float sum_lanes(Floats x) {
+#if LANES == 16
+    return _mm512_reduce_add_ps(x);
+#else
+    UNROLLED for (int step = LANES / 2; step; step /= 2)
+        UNROLLED for (int i = 0; i < step; i++) x[i] += x[i + step];
+    return x[0];
+#endif
+}
+
+INLINE float max_lanes(Floats x) {
+#if LANES == 16
+    return _mm512_reduce_max_ps(x);
+#else
+    UNROLLED for (int step = LANES / 2; step; step /= 2)
+        UNROLLED for (int i = 0; i < step; i++) x[i] = MAX(x[i], x[i + step]);
+    return x[0];
+#endif
+}
+
+/* Adding this to a float under 2^22 leaves the nearest integer in the low bits of the sum. */
+#define ROUNDER 12582912.0f
+
+/* The low 16 bits of each lane are x * factor, rounded. */
+INLINE Words round_low(Floats x, float factor) {
+    return (Words)fused(x, splat(factor), splat(ROUNDER));
+}
+
+/* 2^x within 3e-7 for x up to 127. It is exactly 1 at 0, and exactly 0 from -127 down. */
+INLINE Floats power_of_two(Floats x) {
+    x = larger(splat(-127), x);
+    Floats rounded = x + ROUNDER, fraction = x - (rounded - ROUNDER);
+    Floats series = fused(fraction, splat(1.32647272e-3f), splat(9.67151265e-3f));
+    series = fused(fraction, series, splat(5.55073374e-2f));
+    series = fused(fraction, series, splat(2.40222421e-1f));
+    series = fused(fraction, series, splat(6.93146978e-1f));
+    series = fused(fraction, series, splat(1));
+    return series * (Floats)(((Words)rounded + 127) << 23);
+}
+
+#define LOG2_E 1.44269504f
+
+INLINE Floats sigmoid(Floats x) {
+    return 1.0f / (1.0f + power_of_two(-larger(splat(-126), x * LOG2_E)));
+}
+
+INLINE Floats from_halves(Shorts halves) {
+#if LANES == 16
+    return _mm512_cvtph_ps((__m256i)halves);
+#elif LANES == 8
+    return _mm256_cvtph_ps((__m128i)halves);
+#elif defined(__aarch64__)
+    return vcvt_f32_f16((float16x4_t)halves);
+#else
+    Words bits = (Words)CONVERT(halves, Ints) << 13 & 0x8fffe000;
+    return (Floats)bits * 0x1p112f;
+#endif
+}
+
+INLINE Shorts widen_bytes(const void *bytes) {
+#if LANES == 16
+    return (Shorts)_mm256_cvtepi8_epi16(_mm_loadu_si128(bytes));
+#elif LANES == 8
+    return (Shorts)_mm_cvtepi8_epi16(_mm_loadl_epi64(bytes));
+#else
+    return CONVERT(AT(const Bytes, bytes), Shorts);
+#endif
+}
+
+INLINE Floats from_shorts(Shorts shorts) {
+#if LANES == 16
+    return CONVERT((Ints)_mm512_cvtepi16_epi32((__m256i)shorts), Floats);
+#elif LANES == 8
+    return CONVERT((Ints)_mm256_cvtepi16_epi32((__m128i)shorts), Floats);
+#else
+    return CONVERT(CONVERT(shorts, Ints), Floats);
+#endif
+}
+
+/* Adds to each lane of `sum` the dot product of the two int16 values in that lane of a and b. */
+INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
+#if LANES == 16
+    /* With the intrinsic, GCC copies the sum to another register and back on every use. */
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#elif LANES == 8
+    return sum + (Ints)_mm256_madd_epi16((Native)a, (Native)b);
+#elif defined(__aarch64__)
+    int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+    return sum + vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+#else
+    return sum + (Ints)_mm_madd_epi16((Native)a, (Native)b);
+#endif
+}

@@ -1,0 +1,35 @@
+"""Runners own the ONNX Runtime sessions and the KV tensors. The engine sees only `Runner`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from despina.contract.errors import SetupError
+
+if TYPE_CHECKING:
+    from despina.contract.manifest import Manifest
+    from despina.contract.settings import DecoderSettings
+    from despina.contract.step import Runner
+    from despina.runners.stock import Remote
+
+
+def open_runner(
+    folder: Path, manifest: Manifest, settings: DecoderSettings, remote: Remote | None = None
+) -> Runner:
+    """`folder` is the decoder's version folder. Only the chosen runner's code is imported."""
+    name = manifest.runner if settings.runner == "auto" else settings.runner
+    if name != "paged":
+        from despina.runners.stock import open_bls, open_stock
+
+        if name == "bls":
+            return open_bls(folder, manifest, settings, remote)
+        return open_stock(folder, manifest, settings)
+    if manifest.runner != "paged":
+        raise SetupError(
+            f"{manifest.model_id} cannot use --runner paged, because its graph could not be "
+            "rewritten onto paged attention. Use --runner auto, or serve the model's checkpoint."
+        )
+    from despina.runners.paged import PagedRunner
+
+    return PagedRunner(manifest.graph_path(folder), settings, manifest.context_length)

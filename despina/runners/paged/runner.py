@@ -1,0 +1,79 @@
+"""Runs a step as one ONNX Runtime call over all its sequences' new tokens."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from despina.contract.settings import DecoderSettings
+from despina.contract.step import RunnerInfo, Span, StepPlan, StepResult
+from despina.kernels import library, schema
+from despina.machine import available_cpus
+from despina.runners.memory import count_blocks, reserve
+from despina.runners.paged.pool import lay_out_pool
+from despina.runners.session import open_packed_session
+from despina.runners.stored import read_graph
+
+
+class PagedRunner:
+    def __init__(self, graph: Path, settings: DecoderSettings, context_length: int) -> None:
+        model = read_graph(graph)
+        threads = settings.threads or available_cpus()
+        isa = library.chosen_isa()
+        kv_dtype = "float16" if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
+        is_quantized = any(node.op_type == "MatMulNBits" for node in model.graph.node)
+        block_bytes = lay_out_pool(
+            model.graph.node,
+            kv_dtype=kv_dtype,
+            block_size=settings.block_size,
+            integer_math=is_quantized and kv_dtype != "float32",
+            isa=isa,
+            threads=threads,
+        )
+        num_blocks = count_blocks(settings, block_bytes, context_length)
+        #: One row for each block, which holds every layer's KV for its tokens.
+        self.pool = reserve(num_blocks * block_bytes).reshape(num_blocks, block_bytes)
+        self._session = open_packed_session(model, graph, threads)
+        widths = {output.name: output.shape[-1] for output in self._session.get_outputs()}
+        self.info = RunnerInfo(
+            name="paged",
+            num_logits=widths[schema.LOGITS],
+            hidden_size=widths.get(schema.HIDDEN_STATES),
+            block_size=settings.block_size,
+            num_blocks=num_blocks,
+            block_bytes=block_bytes,
+            kv_cache_dtype=kv_dtype,
+        )
+
+    def run(self, plan: StepPlan) -> StepResult:
+        outputs = [schema.LOGITS, *([schema.HIDDEN_STATES] if plan.wants_hidden_states else [])]
+        feeds = _pack(plan.spans) | {schema.KV_POOL: self.pool}
+        return StepResult(*self._session.run(outputs, feeds))
+
+    def copy_block(self, source: int, target: int) -> None:
+        self.pool[target] = self.pool[source]
+
+
+def _pack(spans: Sequence[Span]) -> dict[str, NDArray[Any]]:
+    token_ids: list[int] = []
+    positions: list[int] = []
+    rows: list[int] = []
+    starts = [0]
+    # The operator refuses the padding, so a table that is too short cannot touch another's block.
+    width = max((len(span.block_table) for span in spans), default=0)
+    tables = np.full((len(spans), width), -1, np.int32)
+    for table, span in zip(tables, spans, strict=True):
+        token_ids.extend(span.token_ids)
+        positions.extend(range(span.start, span.start + len(span.token_ids)))
+        rows.extend(range(len(token_ids) - span.num_outputs, len(token_ids)))
+        starts.append(len(token_ids))
+        table[: len(span.block_table)] = span.block_table
+    return {
+        schema.INPUT_IDS: np.array(token_ids, np.int64),
+        schema.POSITIONS: np.array(positions, np.int64),
+        schema.SEQUENCE_STARTS: np.array(starts, np.int32),
+        schema.BLOCK_TABLES: tables,
+        schema.OUTPUT_ROWS: np.array(rows, np.int64),
+    }

@@ -1,0 +1,51 @@
+"""Reads a stored graph and its weights without holding them in memory."""
+
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+
+from despina.contract.errors import SetupError, quoted
+
+
+def read_graph(graph: Path) -> onnx.ModelProto:
+    try:
+        return onnx.load(graph, load_external_data=False)
+    except (OSError, DecodeError) as error:
+        raise _damaged(graph) from error
+
+
+def data_file(graph: Path, location: str) -> Path:
+    """The real path of an external data file, which must be named from the graph's folder."""
+    name = PurePosixPath(location)
+    if name.is_absolute() or ".." in name.parts:
+        raise SetupError(
+            f"{graph} takes weights from {quoted(location)}, outside its own folder. "
+            "Export the model again with its data beside it."
+        )
+    beside_link = graph.parent / name
+    return (beside_link if beside_link.exists() else graph.resolve().parent / name).resolve()
+
+
+def read_tensor(graph: Path, tensor: onnx.TensorProto) -> NDArray[Any]:
+    """A flat view of an initializer. External data stays mapped only while the view lives."""
+    if tensor.data_location != onnx.TensorProto.EXTERNAL:
+        return onnx.numpy_helper.to_array(tensor).reshape(-1)
+    place = {entry.key: entry.value for entry in tensor.external_data}
+    file = data_file(graph, place["location"])
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    try:
+        return np.memmap(file, dtype, "r", int(place.get("offset", 0)), int(np.prod(tensor.dims)))
+    except (OSError, ValueError) as error:
+        raise _damaged(file) from error
+
+
+def attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    return {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+
+
+def _damaged(path: Path) -> SetupError:
+    return SetupError(f"{path} is missing or damaged. Convert the model again.")

@@ -1,0 +1,225 @@
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from despina.kernels import schema
+from despina.runners.paged.pool import KV_DTYPES, lay_out_pool
+from tests.kernels.operators import BUILDS, normal, run_node
+
+MODES = [(dtype, False) for dtype in KV_DTYPES] + [(dtype, True) for dtype in list(KV_DTYPES)[1:]]
+SCALED_TYPES = {
+    "float16": (16384, np.float16),
+    "int8": (127, None),
+    "fp8_e4m3": (448, ml_dtypes.float8_e4m3fn),
+    "fp8_e5m2": (14336, ml_dtypes.float8_e5m2),
+}
+LONGEST = 300
+
+
+@dataclass(frozen=True)
+class Layer:
+    heads: int = 6
+    kv_heads: int = 2
+    size: int = 64
+    rotary: int = 0
+    interleaved: bool = False
+    window: int | None = None
+    softcap: float | None = None
+    norm: bool = False
+    packed: bool = True
+    block_size: int = 16
+    dtype: str = "float32"
+    integer: bool = False
+    isa: int = BUILDS[-1]
+    threads: int = 2
+
+
+class Attention:
+    """Three random sequences, and a pool of NaNs whose blocks they hold in shuffled order."""
+
+    def __init__(self, layer):
+        self.layer = layer
+        rng = np.random.default_rng(0)
+        self.qkv = normal(rng, 3, LONGEST, layer.heads + 2 * layer.kv_heads, layer.size)
+        self.norms = 1 + normal(rng, 2, layer.size) / 4
+        angles = normal(rng, LONGEST, layer.rotary)
+        self.cos, self.sin = np.cos(angles), np.sin(angles)
+        self.node = schema.paged_attention(
+            "qkv" if layer.packed else ("q", "k", "v"),
+            "out",
+            num_heads=layer.heads,
+            num_kv_heads=layer.kv_heads,
+            head_size=layer.size,
+            rotary=("cos", "sin") if layer.rotary else None,
+            rotary_interleaved=layer.interleaved,
+            window=layer.window,
+            softcap=layer.softcap,
+            qk_norm=("q_norm", "k_norm") if layer.norm else None,
+        )
+        block_bytes = lay_out_pool(
+            [self.node],
+            kv_dtype=layer.dtype,
+            block_size=layer.block_size,
+            integer_math=layer.integer,
+            isa=layer.isa,
+            threads=layer.threads,
+        )
+        num_blocks = 3 * -(-LONGEST // layer.block_size)
+        self.pool = np.full((num_blocks, block_bytes), 0xFF, np.uint8)
+        self.tables = rng.permutation(num_blocks).astype(np.int32).reshape(3, -1)
+
+    def split(self, qkv):
+        return np.split(qkv, [self.layer.heads, self.layer.heads + self.layer.kv_heads], axis=1)
+
+    def feeds(self, spans):
+        """Each span is (sequence, start, end)."""
+        qkv = np.concatenate([self.qkv[sequence, start:end] for sequence, start, end in spans])
+        positions = np.concatenate([np.arange(start, end) for _, start, end in spans])
+        rows = dict(zip(("qkv", "q", "k", "v"), (qkv, *self.split(qkv)), strict=True))
+        feeds = {name: value.reshape(len(qkv), -1) for name, value in rows.items()} | {
+            "cos": self.cos[positions],
+            "sin": self.sin[positions],
+            "q_norm": self.norms[0],
+            "k_norm": self.norms[1],
+            "kv_pool": self.pool,
+            "positions": positions,
+            "sequence_starts": np.cumsum([0, *(e - s for _, s, e in spans)], dtype=np.int32),
+            "block_tables": self.tables[[sequence for sequence, _, _ in spans]],
+        }
+        return {name: feeds[name] for name in self.node.input if name}
+
+    def run(self, *spans):
+        return run_node(self.node, self.feeds(spans), self.layer.threads)[0]
+
+    def expected(self, sequence, start, end):
+        """The NumPy twin."""
+        layer = self.layer
+        q, k, v = self.split(self.qkv[sequence, :end])
+        q, k = self.norm_and_rotate(q, self.norms[0]), self.norm_and_rotate(k, self.norms[1])
+        k, v = (
+            np.repeat(as_stored(x, layer.dtype), layer.heads // layer.kv_heads, 1).swapaxes(0, 1)
+            for x in (k, v)
+        )
+        scores = q[start:].swapaxes(0, 1) @ k.swapaxes(1, 2) / np.sqrt(layer.size)
+        if layer.softcap:
+            scores = layer.softcap * np.tanh(scores / layer.softcap)
+        age = np.arange(start, end)[:, None] - np.arange(end)
+        weights = np.exp(scores) * ((age >= 0) & (age < (layer.window or end)))
+        mixed = weights @ v / weights.sum(-1, keepdims=True)
+        return mixed.swapaxes(0, 1).reshape(end - start, -1)
+
+    def norm_and_rotate(self, x, weight):
+        n = self.layer.rotary
+        if self.layer.norm:
+            x = x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * weight
+        a, b = (
+            np.s_[0 : 2 * n : 2, 1 : 2 * n : 2] if self.layer.interleaved else np.s_[:n, n : 2 * n]
+        )
+        cos, sin = self.cos[: len(x), None], self.sin[: len(x), None]
+        turned = x.copy()
+        turned[..., a] = x[..., a] * cos - x[..., b] * sin
+        turned[..., b] = x[..., b] * cos + x[..., a] * sin
+        return turned
+
+
+def as_stored(x, dtype):
+    if dtype == "float32":
+        return x
+    largest, narrow = SCALED_TYPES[dtype]
+    factor = np.float32(largest) / np.abs(x).max(-1, keepdims=True)
+    rounded = (x * factor).astype(narrow).astype(np.float32) if narrow else np.rint(x * factor)
+    return rounded / factor
+
+
+def assert_matches_twin(layer):
+    attention = Attention(layer)
+    # The values of an integer query share a fixed number of steps, so wide heads are coarser.
+    tolerance = 1.5e-3 * max(1, layer.size / 128) if layer.integer else 2e-5
+    for spans in [(0, 0, 150), (1, 0, 1), (2, 0, 17)], [(2, 17, 18), (0, 150, 270), (1, 1, 6)]:
+        expected = np.concatenate([attention.expected(*span) for span in spans])
+        np.testing.assert_allclose(attention.run(*spans), expected, atol=tolerance)
+
+
+@pytest.mark.parametrize("isa", BUILDS)
+@pytest.mark.parametrize(("dtype", "integer"), MODES)
+def test_every_pool_dtype_matches_the_twin(isa, dtype, integer):
+    assert_matches_twin(Layer(rotary=32, dtype=dtype, integer=integer, isa=isa))
+
+
+LAYERS = [
+    Layer(heads=2, kv_heads=2, size=8, rotary=4),
+    Layer(heads=7, kv_heads=1, size=80, rotary=10, packed=False),
+    Layer(heads=4, kv_heads=2, size=96, rotary=48, interleaved=True, block_size=48),
+    Layer(heads=4, kv_heads=1, size=128, window=40, block_size=256),
+    Layer(heads=2, kv_heads=1, size=256, window=131, softcap=1.5),
+    Layer(heads=1, kv_heads=1, size=512),
+    Layer(heads=5, kv_heads=1, size=38, rotary=19, norm=True),
+]
+
+
+@pytest.mark.parametrize("isa", BUILDS)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_every_shape_and_option_matches_the_twin(isa, layer):
+    assert_matches_twin(replace(layer, isa=isa))
+    assert_matches_twin(replace(layer, isa=isa, dtype="float16", integer=True))
+
+
+@pytest.mark.parametrize("isa", BUILDS)
+@pytest.mark.parametrize(("dtype", "integer"), MODES)
+@pytest.mark.parametrize("window", [None, 70])
+def test_bits_do_not_depend_on_chunks_batch_threads_or_block_size(isa, dtype, integer, window):
+    layer = Layer(rotary=32, window=window, dtype=dtype, integer=integer, isa=isa)
+    whole = Attention(replace(layer, threads=1)).run((0, 0, LONGEST))
+    crowded = Attention(replace(layer, threads=3, block_size=32))
+    cuts = [0, 1, 2, 37, 127, 128, 129, 255, 260, 299, 300]
+    for start, end in pairwise(cuts):
+        rows = crowded.run((0, start, end), (1, 0, 5))
+        np.testing.assert_array_equal(rows[: end - start], whole[start:end])
+
+
+@pytest.mark.parametrize("isa", BUILDS)
+def test_integer_math_does_not_overflow_on_equal_extremes(isa):
+    attention = Attention(Layer(size=256, dtype="float16", integer=True, isa=isa))
+    attention.qkv[0, ::2], attention.qkv[0, 1::2] = 1, 0.9
+    np.testing.assert_allclose(attention.run((0, 0, 200)), attention.expected(0, 0, 200), atol=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "message"),
+    [
+        ("block_tables", lambda x: x + 1000, "outside the pool"),
+        ("block_tables", lambda x: x * 0 - 1, "outside the pool"),
+        ("block_tables", lambda x: x[:, :1], "needs 2 blocks"),
+        ("block_tables", lambda x: x[:1], "one row for each sequence"),
+        ("positions", lambda x: x - 1, "out of range"),
+        ("positions", lambda x: x + 2**40, "out of range"),
+        ("positions", lambda x: x * 2, "not consecutive"),
+        ("sequence_starts", lambda x: x + 1, "must run from 0"),
+        ("sequence_starts", lambda x: x[:0], "one row for each sequence"),
+        ("sequence_starts", lambda x: np.int32([0, 99, 23]), "must not decrease"),
+        ("kv_pool", lambda x: x[:, :64], "the pool must be"),
+        ("qkv", lambda x: x[1:], "queries, keys or values"),
+        ("cos", lambda x: x[1:], "cos and sin"),
+        ("k_norm", lambda x: x[1:], "norm's weight"),
+    ],
+)
+def test_bad_input_is_an_error_that_leaves_the_pool_alone(name, spoil, message):
+    attention = Attention(Layer(rotary=32, norm=True))
+    feeds = attention.feeds([(0, 0, 20), (1, 0, 3)])
+    with pytest.raises(Exception, match=message):
+        run_node(attention.node, feeds | {name: spoil(feeds[name])})
+    assert (attention.pool == 0xFF).all()
+
+
+def test_rotary_angles_hold_at_long_contexts():
+    positions = np.array([0, 1, 8191, 131071])
+    frequencies = (1e4 ** -np.linspace(0, 1, 8)).astype(np.float32)
+    node = schema.rotary_angles("frequencies", "cos", "sin", factor=1.25)
+    cos, sin = run_node(node, {"positions": positions, "frequencies": frequencies})
+    angles = np.outer(positions.astype(np.float32), frequencies).astype(np.float64)
+    np.testing.assert_allclose(
+        [cos, sin], [1.25 * np.cos(angles), 1.25 * np.sin(angles)], atol=1e-6
+    )
