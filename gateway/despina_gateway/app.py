@@ -16,6 +16,7 @@ from despina_gateway.middleware.cors import add_cors_headers, answer_preflight
 from despina_gateway.middleware.forwarding import Forwarder
 from despina_gateway.observability.logs import Transcript, log_load_summaries
 from despina_gateway.observability.metrics import Measurement, Metrics
+from despina_gateway.observability.observer import ObserverFactory
 from despina_gateway.registry import Registry
 from despina_gateway.routes import admin, debug, models, sessions, status
 from despina_gateway.sessions import Sessions
@@ -55,9 +56,10 @@ def _add_middlewares(app: web.Application, settings: GatewaySettings) -> None:
 
 
 def _add_observers(app: web.Application, settings: GatewaySettings) -> None:
-    app[OBSERVERS] = [partial(Measurement, app[METRICS])]
+    observers: list[ObserverFactory] = [partial(Measurement, app[METRICS])]
+    app[OBSERVERS] = observers
     if settings.enable_log_requests or settings.enable_log_outputs or settings.enable_log_deltas:
-        app[OBSERVERS].append(partial(Transcript, settings))
+        observers.append(partial(Transcript, settings))
     if settings.otlp_traces_endpoint:
         try:
             from despina_gateway.observability import tracing
@@ -68,7 +70,7 @@ def _add_observers(app: web.Application, settings: GatewaySettings) -> None:
             raise SetupError(
                 "--otlp-traces-endpoint needs OpenTelemetry. Install Despina with the otel extra."
             ) from error
-        app[OBSERVERS].append(partial(tracing.Trace, tracer))
+        observers.append(partial(tracing.Trace, tracer))
 
 
 def _add_routes(app: web.Application, settings: GatewaySettings) -> None:

@@ -105,7 +105,7 @@ def _load_tls(settings: GatewaySettings) -> ssl.SSLContext:
 
 
 class _Refresher:
-    """Looks at the TLS files at each handshake. A half-written renewal leaves the old ones in use."""
+    """Looks at the TLS files at each handshake. A half-written renewal leaves the old in use."""
 
     def __init__(self, settings: GatewaySettings, context: ssl.SSLContext) -> None:
         self._settings = settings

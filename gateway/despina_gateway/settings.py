@@ -12,6 +12,7 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     model_validator,
@@ -87,6 +88,9 @@ class GatewaySettings(BaseModel):
     )
     max_stored_responses: int = Field(
         1024, ge=0, description="Responses kept for `previous_response_id`; the oldest go first."
+    )
+    max_stored_response_bytes: ByteSize = Field(
+        ByteSize(64 * 2**20), description="The most memory that stored responses may take."
     )
 
     # Security
