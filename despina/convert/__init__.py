@@ -1,0 +1,14 @@
+"""From a hub id or a folder to a Triton model repository, without PyTorch."""
+
+from despina.convert.pipeline import default_model_id, prepare, write_repository
+from despina.convert.repository import PreparedModel, stamp
+from despina.convert.settings import SourceSettings
+
+__all__ = [
+    "PreparedModel",
+    "SourceSettings",
+    "default_model_id",
+    "prepare",
+    "stamp",
+    "write_repository",
+]

@@ -1,0 +1,92 @@
+"""Converted models, each made once. An entry appears whole or not at all.
+
+models/<name>-<identity>/<version>/     a model repository
+models/<name>-<identity>/partial/       one being made, or left by a killed conversion
+models/<name>-<identity>/lock
+"""
+
+import json
+import logging
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from despina.contract.manifest import FORMAT_VERSION
+from despina.contract.tensors import triton_name
+from despina.convert.files import digest, explained_disk_errors, files_under, flush_to_disk
+from despina.machine import cache_dir
+
+_log = logging.getLogger(__name__)
+
+#: Raise this whenever the same source would convert to something better than before.
+_RECIPE = 1
+#: The version before the newest stays, since a server that is still running may link to it.
+_KEPT_VERSIONS = 2
+_INVENTORY = "inventory.json"
+
+
+def cached(
+    name: str, identity: Sequence[object], version: str, build: Callable[[Path], None]
+) -> Path:
+    """The repository that `build` writes into an empty folder, built only if it is not there.
+
+    `identity` is where the model comes from and the options; `version` is the state of its files.
+    """
+    home = cache_dir() / "models" / f"{triton_name(name)[:80]}-{digest(identity)}"
+    entry = home / digest([version, FORMAT_VERSION, _RECIPE])
+    if _is_whole(entry):
+        return entry
+    elsewhere = "choose another cache with DESPINA_CACHE_DIR"
+    with explained_disk_errors(cache_dir(), elsewhere), _locked(home, name):
+        if not _is_whole(entry):
+            _build_entry(entry, build)
+            _drop_old_versions(home)
+    return entry
+
+
+@contextmanager
+def _locked(home: Path, name: str) -> Iterator[None]:
+    home.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(home / "lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        _log.info("Waiting for another process that is converting %s.", name)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _build_entry(entry: Path, build: Callable[[Path], None]) -> None:
+    partial = entry.with_name("partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    try:
+        build(partial)
+        sizes = {str(p.relative_to(partial)): p.stat().st_size for p in files_under(partial)}
+        (partial / _INVENTORY).write_text(json.dumps(sizes))
+        flush_to_disk(partial)
+        shutil.rmtree(entry, ignore_errors=True)
+        partial.rename(entry)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _is_whole(entry: Path) -> bool:
+    """False too if a cleaner has taken a file, or the download that a link points to."""
+    try:
+        sizes = json.loads((entry / _INVENTORY).read_bytes())
+        return all((entry / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError):
+        return False
+
+
+def _drop_old_versions(home: Path) -> None:
+    versions = sorted(filter(Path.is_dir, home.iterdir()), key=lambda p: p.stat().st_mtime_ns)
+    for version in versions[:-_KEPT_VERSIONS]:
+        shutil.rmtree(version, ignore_errors=True)

@@ -1,0 +1,90 @@
+"""Collects a graph's nodes, and streams its large tensors straight to the data file."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from despina.contract.manifest import GRAPH_FILE
+from despina.kernels import schema
+
+MICROSOFT = "com.microsoft"
+
+_DATA_FILE = f"{GRAPH_FILE}.data"
+_ALIGNMENT = 64
+_IR_VERSION = 10
+_OPSET = 21
+
+
+class Extent(NamedTuple):
+    """Where some values are in the data file."""
+
+    offset: int
+    length: int
+    dtype: np.dtype[Any]
+
+
+class GraphWriter:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._nodes: list[NodeProto] = []
+        self._initializers: list[TensorProto] = []
+
+    def __enter__(self) -> Self:
+        self._data = (self._folder / _DATA_FILE).open("wb")
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._data.close()
+
+    def add(self, node: NodeProto) -> str:
+        """Returns the node's first output."""
+        self._nodes.append(node)
+        return str(node.output[0])
+
+    def op(self, op_type: str, inputs: Sequence[str], *outputs: str, **attributes: Any) -> str:
+        return self.add(helper.make_node(op_type, inputs, outputs, outputs[0], **attributes))
+
+    def constant(self, name: str, values: NDArray[Any]) -> str:
+        """A small tensor, kept in the graph's own file."""
+        self._initializers.append(numpy_helper.from_array(values, name))
+        return name
+
+    def store(self, chunks: Iterable[NDArray[Any]]) -> Extent:
+        self._data.write(bytes(-self._data.tell() % _ALIGNMENT))
+        offset = self._data.tell()
+        for chunk in chunks:
+            self._data.write(np.ascontiguousarray(chunk).data)
+        return Extent(offset, self._data.tell() - offset, chunk.dtype)
+
+    def view(self, name: str, extent: Extent, shape: Sequence[int]) -> str:
+        """A tensor over stored values. Two views of the same ones take no more room."""
+        tensor = TensorProto(
+            name=name,
+            dims=shape,
+            data_type=helper.np_dtype_to_tensor_dtype(extent.dtype),
+            data_location=TensorProto.EXTERNAL,
+        )
+        place = {"location": _DATA_FILE, "offset": extent.offset, "length": extent.length}
+        for key, value in place.items():
+            tensor.external_data.add(key=key, value=str(value))
+        self._initializers.append(tensor)
+        return name
+
+    def save(self, num_logits: int, hidden_size: int) -> None:
+        outputs = schema.graph_outputs(num_logits, hidden_size)
+        graph = helper.make_graph(
+            self._nodes, "decoder", schema.graph_inputs(), outputs, self._initializers
+        )
+        opsets = [
+            helper.make_opsetid("", _OPSET),
+            helper.make_opsetid(MICROSOFT, 1),
+            schema.opset(),
+        ]
+        model = helper.make_model(
+            graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="despina"
+        )
+        (self._folder / GRAPH_FILE).write_bytes(model.SerializeToString())

@@ -1,0 +1,98 @@
+"""All that a decoder needs besides its graph: the manifest, the tokenizer and the templates."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from despina.contract.errors import SetupError
+from despina.contract.manifest import FORMAT_VERSION, Manifest
+from despina.contract.tensors import logits_name
+from despina.convert.facts import GraphFacts
+from despina.convert.files import damaged, read_json_object
+from despina.convert.settings import SourceSettings
+from despina.convert.source import Source, open_source
+
+_TOKENIZER = "tokenizer.json"
+_TOKENIZER_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json")
+_TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
+_MODEL_CONFIGS = ("config.json", "generation_config.json", "genai_config.json")
+
+
+@dataclass(frozen=True)
+class Description:
+    manifest: Manifest
+    #: What to copy into the decoder's version folder, by its name there.
+    files: dict[str, Path]
+
+
+def tokenizer_source(source: Source, settings: SourceSettings) -> Source:
+    if settings.tokenizer is None:
+        return source
+    return open_source(settings.tokenizer, settings.model_copy(update={"revision": None}))
+
+
+def describe(
+    source: Source, settings: SourceSettings, facts: GraphFacts, model_id: str
+) -> Description:
+    tokenizer_home = tokenizer_source(source, settings)
+    patterns = (_TOKENIZER, *_TOKENIZER_CONFIGS, *_TEMPLATES)
+    files = _find(tokenizer_home, facts.subfolder, patterns)
+    if _TOKENIZER not in files:
+        raise SetupError(
+            f"{tokenizer_home.origin} has no {_TOKENIZER}. Name a hub id or folder that has one "
+            "with --tokenizer, or save one with Transformers: "
+            "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)."
+        )
+    paths = _find(source, facts.subfolder, _MODEL_CONFIGS)
+    configs = {name: read_json_object(path) for name, path in paths.items()}
+    manifest = Manifest(
+        format_version=FORMAT_VERSION,
+        model_id=model_id,
+        runner=facts.runner,
+        logits_model=logits_name(model_id),
+        quantization=facts.quantization,
+        context_length=facts.context_length,
+        eos_token_ids=sorted(_model_eos_ids(configs.values()) | _tokenizer_eos_ids(files)),
+        generation_config=configs.get("generation_config.json", {}),
+    )
+    return Description(manifest, files)
+
+
+def _find(source: Source, subfolder: str, patterns: Iterable[str]) -> dict[str, Path]:
+    """Fetches the matching files. One in `subfolder` hides the root's of the same name."""
+    names = {}
+    for folder in (PurePosixPath(), PurePosixPath(subfolder)):
+        for pattern in patterns:
+            for file in map(PurePosixPath, source.files):
+                if file.parent == (folder / pattern).parent and file.match(pattern):
+                    names[str(file.relative_to(folder))] = str(file)
+    root = source.fetch(names.values())
+    return {name: root / file for name, file in names.items()}
+
+
+def _model_eos_ids(configs: Iterable[dict[str, Any]]) -> set[int]:
+    found: set[int] = set()
+    for config in configs:
+        for section in (config, config.get("model"), config.get("text_config")):
+            value = section.get("eos_token_id") if isinstance(section, dict) else None
+            ids = value if isinstance(value, list) else [value]
+            found.update(token for token in ids if type(token) is int and token >= 0)
+    return found
+
+
+def _tokenizer_eos_ids(files: dict[str, Path]) -> set[int]:
+    """Loading the tokenizer here also keeps a damaged one out of the cache."""
+    try:
+        tokenizer = Tokenizer.from_file(files[_TOKENIZER]).compile()
+    except Exception as error:  # The library raises nothing narrower.
+        raise damaged(files[_TOKENIZER], error) from error
+    found = set()
+    for name in files.keys() & _TOKENIZER_CONFIGS:
+        token = read_json_object(files[name]).get("eos_token")
+        text = token.get("content") if isinstance(token, dict) else token
+        if isinstance(text, str) and (token_id := tokenizer.token_to_id(text)) is not None:
+            found.add(token_id)
+    return found

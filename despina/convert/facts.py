@@ -1,0 +1,13 @@
+"""What whoever writes a graph tells the rest of the conversion about it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class GraphFacts:
+    runner: Literal["paged", "stock", "bls"]
+    quantization: str
+    context_length: int
+    #: Where in the source its tokenizer and config files are looked for, before the root.
+    subfolder: str = ""

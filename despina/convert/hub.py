@@ -1,0 +1,161 @@
+"""Models on the Hugging Face hub. A model that has converted before needs no network.
+
+The hub client is imported where it is used, so that such a start does not wait for it either.
+"""
+
+import logging
+import re
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from tempfile import NamedTemporaryFile
+
+from pydantic import BaseModel, ValidationError
+
+from despina.contract.errors import SetupError, quoted
+from despina.convert.files import digest, explained_disk_errors, files_under
+from despina.convert.settings import SourceSettings
+from despina.convert.source import Source
+from despina.machine import cache_dir
+
+_log = logging.getLogger(__name__)
+
+_HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_LISTING_TIMEOUT_SECONDS = 10
+
+
+class _Listing(BaseModel):
+    commit: str
+    files: list[str]
+
+
+class HubSource(Source):
+    def __init__(self, hub_id: str, settings: SourceSettings) -> None:
+        if not _HUB_ID.fullmatch(hub_id):
+            raise SetupError(
+                f"{quoted(hub_id)} is neither a folder nor a hub id such as owner/name."
+            )
+        self.name = self.origin = hub_id
+        self._revision = settings.revision or "main"
+        self._token = settings.hf_token.get_secret_value() if settings.hf_token else None
+        self._download_dir = settings.download_dir and settings.download_dir.expanduser().absolute()
+        self._record = cache_dir() / "hub" / f"{digest([hub_id, self._revision])}.json"
+        self._remembered = _read_listing(self._record)
+        # Naming a branch or tag is how a user asks whether it has moved.
+        if self._remembered and settings.revision in (None, self._remembered.commit):
+            self._listing = self._remembered
+        else:
+            self._listing = self._list()
+        self.files = tuple(name for name in self._listing.files if _stays_inside(name))
+
+    @property
+    def version(self) -> str:
+        return self._listing.commit
+
+    def remember(self) -> None:
+        if self._listing == self._remembered:
+            return
+        # A read-only cache still serves; the next start just asks the hub again.
+        with suppress(OSError):
+            self._record.parent.mkdir(parents=True, exist_ok=True)
+            with NamedTemporaryFile("w", dir=self._record.parent, delete=False) as file:
+                file.write(self._listing.model_dump_json())
+            Path(file.name).chmod(0o644)
+            Path(file.name).replace(self._record)
+
+    def _list(self) -> _Listing:
+        from huggingface_hub import model_info
+
+        try:
+            info = model_info(
+                self.name,
+                revision=self._revision,
+                token=self._token,
+                timeout=_LISTING_TIMEOUT_SECONDS,
+            )
+        except Exception as error:  # Which kinds it raises depends on its HTTP library.
+            if listing := self._remembered or self._list_downloaded():
+                _log.info("The hub did not list %s; using the copy on disk.", self.name)
+                return listing
+            raise self._explain(error) from error
+        files = [file.rfilename for file in info.siblings or []]
+        return _Listing(commit=info.sha or self._revision, files=files)
+
+    def _list_downloaded(self) -> _Listing | None:
+        """What any program has already downloaded, if that includes weights."""
+        from huggingface_hub import try_to_load_from_cache
+
+        config = try_to_load_from_cache(self.name, "config.json", self._cache(), self._revision)
+        if not isinstance(config, str):
+            return None
+        snapshot = Path(config).parent
+        files = [path.relative_to(snapshot).as_posix() for path in files_under(snapshot)]
+        has_weights = any(name.endswith((".safetensors", ".onnx")) for name in files)
+        return _Listing(commit=snapshot.name, files=files) if has_weights else None
+
+    def _fetch(self, names: list[str]) -> Path:
+        for name in names:
+            self._download(name)
+        return self._cache() / f"models--{self.name.replace('/', '--')}/snapshots/{self.version}"
+
+    def _download(self, name: str) -> None:
+        from huggingface_hub import hf_hub_download
+
+        with explained_disk_errors(self._cache(), "choose another place with --download-dir"):
+            try:
+                hf_hub_download(
+                    self.name,
+                    name,
+                    revision=self.version,
+                    cache_dir=self._cache(),
+                    token=self._token,
+                )
+            except Exception as error:
+                if isinstance(error, OSError) and error.errno:
+                    raise
+                raise self._explain(error) from error
+
+    def _cache(self) -> Path:
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        return self._download_dir or Path(HF_HUB_CACHE).absolute()
+
+    def _explain(self, error: BaseException) -> SetupError:
+        from huggingface_hub import errors
+
+        if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+            error = error.__cause__
+        token_cure = "give a token with --hf-token or HF_TOKEN"
+        if isinstance(error, errors.GatedRepoError):
+            return SetupError(
+                f"{self.name} is gated. Accept its terms on its hub page, and {token_cure}."
+            )
+        if isinstance(error, errors.RevisionNotFoundError):
+            return SetupError(
+                f"{self.name} has no revision {quoted(self._revision)}. Check --revision."
+            )
+        is_refusal = isinstance(error, errors.HfHubHTTPError) and (
+            error.response.status_code in (401, 403, 404)
+        )
+        if is_refusal or isinstance(error, errors.HFValidationError):
+            return SetupError(
+                f"{self.name} is not a folder here, and the hub has no such model that you may "
+                f"read. Check the spelling; for a private model, {token_cure}."
+            )
+        # The text of some errors quotes the request's headers, and so the token.
+        cause = "offline mode is on" if isinstance(error, errors.OfflineModeIsEnabled) else None
+        return SetupError(
+            f"Could not download {self.name} ({cause or type(error).__name__}). Check the "
+            "network, HF_ENDPOINT and HF_HUB_OFFLINE and try again, or give the model's folder."
+        )
+
+
+def _read_listing(path: Path) -> _Listing | None:
+    try:
+        return _Listing.model_validate_json(path.read_bytes())
+    except (OSError, ValidationError):
+        return None
+
+
+def _stays_inside(name: str) -> bool:
+    path = PurePosixPath(name)
+    return not path.is_absolute() and ".." not in path.parts

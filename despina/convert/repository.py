@@ -1,0 +1,188 @@
+"""Writes a decoder and its logits model into a Triton model repository."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from despina.contract.errors import SetupError, quoted
+from despina.contract.manifest import MANIFEST_FILE, Manifest
+from despina.contract.settings import DecoderSettings
+from despina.contract.tensors import logits_name, triton_name
+from despina.convert.description import Description
+from despina.convert.files import explained_disk_errors, files_under
+from despina.convert.templates import kind_of, read_config, write_model
+
+MAX_MODEL_ID_LENGTH = 200
+
+_SCRATCH = ".despina-partial"
+# Triton puts a version folder on Python's path, so code that is stored there could get run.
+_CODE_SUFFIXES = (".py", ".pyc", ".so")
+
+#: Puts the first file at the second path.
+_Place = Callable[[Path, Path], object]
+
+
+@dataclass(frozen=True)
+class PreparedModel:
+    repository: Path
+    #: The decoder's version folder.
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, decoder: Path) -> "PreparedModel":
+        return cls(decoder.parent, decoder / "1", Manifest.read(decoder / "1"))
+
+    @property
+    def model_id(self) -> str:
+        return self.manifest.model_id
+
+    @property
+    def owns_logits_model(self) -> bool:
+        """False for a decoder that was added beside a logits model of the user's."""
+        return kind_of(self.repository / self.manifest.logits_model) == "logits"
+
+
+def stamp(
+    prepared: PreparedModel, into: Path, model_id: str, settings: DecoderSettings
+) -> PreparedModel:
+    """Lays a model into a run-time repository: its own name and settings, and links to the rest."""
+    with staged(into) as scratch:
+        manifest = _lay(prepared, scratch, model_id, settings, _link)
+    foreign = into / manifest.logits_model
+    if not prepared.owns_logits_model and not foreign.exists():
+        _link(prepared.repository / manifest.logits_model, foreign)
+    return PreparedModel.open(into / triton_name(model_id))
+
+
+def copy_model(
+    prepared: PreparedModel, out: Path, model_id: str, settings: DecoderSettings
+) -> PreparedModel:
+    """Like `stamp`, but `out` stands alone and can be moved to another machine."""
+    with staged(out) as scratch:
+        manifest = _lay(prepared, scratch, model_id, settings, shutil.copyfile)
+        if not prepared.owns_logits_model:
+            name = manifest.logits_model
+            shutil.copytree(prepared.repository / name, scratch / name)
+    return PreparedModel.open(out / triton_name(model_id))
+
+
+def write_decoder(
+    repository: Path, description: Description, settings: DecoderSettings | None = None
+) -> PreparedModel:
+    parameters = settings.as_parameters() if settings else {}
+    folder = _new_decoder(repository, description.manifest, parameters)
+    _place_all(description.files, folder, shutil.copyfile)
+    return PreparedModel(repository, folder, description.manifest)
+
+
+def write_logits(repository: Path, name: str) -> Path:
+    """Makes the logits model `name`, and returns the folder that its graph belongs in."""
+    return write_model(repository / name, "logits", {})
+
+
+@contextmanager
+def staged(out: Path) -> Iterator[Path]:
+    """Yields a scratch repository, whose models move into `out` if all goes well."""
+    with explained_disk_errors(out, "choose another folder"), _locked(out):
+        scratch = out / _SCRATCH
+        shutil.rmtree(scratch, ignore_errors=True)
+        (scratch / "new").mkdir(parents=True)
+        try:
+            yield scratch / "new"
+            # Logits models first, so that a Triton that polls never sees a decoder without one.
+            models = sorted((scratch / "new").iterdir(), key=lambda m: kind_of(m) == "decoder")
+            for model in models:
+                _check_replaceable(out / model.name, model)
+            (scratch / "old").mkdir()
+            for model in models:
+                with suppress(FileNotFoundError):
+                    (out / model.name).rename(scratch / "old" / model.name)
+                model.rename(out / model.name)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Locks the folder itself, since a lock file would be litter in a user's repository."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # NFS cannot lock a folder.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _check_replaceable(old: Path, new: Path) -> None:
+    if not os.path.lexists(old):
+        return
+    kind = kind_of(new)
+    is_earlier_copy = kind is not None and kind_of(old) == kind
+    if is_earlier_copy and kind == "decoder" and (old / "1" / MANIFEST_FILE).exists():
+        is_earlier_copy = PreparedModel.open(old).model_id == PreparedModel.open(new).model_id
+    if not is_earlier_copy:
+        raise SetupError(
+            f"{old} already holds another model. Choose another name with --served-model-name, "
+            "or another folder."
+        )
+
+
+def _lay(
+    prepared: PreparedModel,
+    repository: Path,
+    model_id: str,
+    settings: DecoderSettings,
+    place: _Place,
+) -> Manifest:
+    manifest = prepared.manifest.model_copy(update={"model_id": model_id})
+    if prepared.owns_logits_model:
+        manifest.logits_model = logits_name(model_id)
+    parameters = _stored_parameters(prepared) | settings.as_parameters()
+    _place_all(_data_files(prepared.folder), _new_decoder(repository, manifest, parameters), place)
+    if prepared.owns_logits_model:
+        graph_files = _data_files(prepared.manifest.graph_path(prepared.folder).parent)
+        _place_all(graph_files, write_logits(repository, manifest.logits_model), place)
+    return manifest
+
+
+def _new_decoder(repository: Path, manifest: Manifest, parameters: dict[str, str]) -> Path:
+    name = triton_name(manifest.model_id)
+    if name.startswith(".") or not 0 < len(name) <= MAX_MODEL_ID_LENGTH:
+        raise SetupError(
+            f"{quoted(manifest.model_id)} cannot name a model. Give --served-model-name 1 to "
+            f"{MAX_MODEL_ID_LENGTH} characters that do not start with a dot."
+        )
+    folder = write_model(repository / name, "decoder", parameters)
+    (folder / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=2) + "\n", "utf-8")
+    return folder
+
+
+def _stored_parameters(prepared: PreparedModel) -> dict[str, str]:
+    parameters = read_config(prepared.folder.parent).parameters
+    known = DecoderSettings.model_fields
+    return {name: value.string_value for name, value in parameters.items() if name in known}
+
+
+def _data_files(folder: Path) -> dict[str, Path]:
+    return {
+        str(path.relative_to(folder)): path
+        for path in files_under(folder)
+        if path.name != MANIFEST_FILE and path.suffix not in _CODE_SUFFIXES
+    }
+
+
+def _place_all(files: dict[str, Path], folder: Path, place: _Place) -> None:
+    for name, path in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        place(path, folder / name)
+
+
+def _link(original: Path, link: Path) -> None:
+    link.symlink_to(original.absolute())

@@ -1,0 +1,42 @@
+"""Where a model comes from and how it is converted. Each field is also a flag of that name."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, SecretStr
+
+Quantization = Literal["none", "int8", "int4"]
+
+
+class SourceSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    quantization: Literal["auto", "none", "int8", "int4"] = Field(
+        "auto", description="auto is int8 for a checkpoint, and leaves an ONNX file unchanged."
+    )
+    revision: str | None = Field(
+        None,
+        min_length=1,
+        description="A hub branch, tag or commit. Unset: the one in the cache, else main.",
+    )
+    hf_token: SecretStr | None = Field(
+        None, description="For gated and private models. Unset: HF_TOKEN, or the saved login."
+    )
+    download_dir: Path | None = Field(
+        None, description="Where hub files are kept. Unset: the Hugging Face cache."
+    )
+    tokenizer: str | None = Field(
+        None,
+        min_length=1,
+        description="A hub id or folder to take the tokenizer and chat template from.",
+    )
+    onnx_file: str | None = Field(
+        None,
+        min_length=1,
+        description="The ONNX file to serve, such as onnx/model_q4.onnx, if there are several.",
+    )
+    logits_model: str | None = Field(
+        None,
+        min_length=1,
+        description="In a Triton repository, the model that returns logits, if there are several.",
+    )

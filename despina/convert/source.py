@@ -1,0 +1,124 @@
+"""A model's files, whether they are in a folder or on the hub."""
+
+import hashlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from despina.contract.errors import SetupError, quoted
+from despina.convert.files import digest, read_json_object
+from despina.convert.settings import SourceSettings
+
+MAX_FILES = 10_000
+_MAX_DEPTH = 3
+_SAMPLED_BYTES = 2**16
+
+
+class Source(ABC):
+    #: For messages, and the default model id.
+    name: str
+    #: The hub id or the absolute path.
+    origin: str
+    #: Relative to the root, with forward slashes.
+    files: tuple[str, ...]
+
+    @property
+    @abstractmethod
+    def version(self) -> str:
+        """Changes whenever the files do."""
+
+    def fetch(self, names: Iterable[str]) -> Path:
+        """Makes these files available, and returns the folder that they are relative to."""
+        names = list(names)
+        for name in names:
+            if name not in self.files:
+                raise SetupError(
+                    f"{self.origin} has no file {quoted(name)}. Check the name, and that the "
+                    "model was downloaded or copied whole."
+                )
+        return self._fetch(names)
+
+    def path(self, name: str) -> Path:
+        return self.fetch([name]) / name
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        return read_json_object(self.path(name)) if name in self.files else {}
+
+    @abstractmethod
+    def remember(self) -> None:
+        """Called once this version has converted, so that the next start finds it offline."""
+
+    @abstractmethod
+    def _fetch(self, names: list[str]) -> Path: ...
+
+
+class FolderSource(Source):
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.name = folder.name
+        self.origin = str(folder)
+        names = []
+        for path in _visible_files(folder, _MAX_DEPTH):
+            names.append(path.relative_to(folder).as_posix())
+            if len(names) > MAX_FILES:
+                raise SetupError(
+                    f"{folder} holds more than {MAX_FILES:,} files. Name the model's own folder."
+                )
+        self.files = tuple(names)
+
+    @cached_property
+    def version(self) -> str:
+        return digest([[name, _fingerprint(self._folder / name)] for name in self.files])
+
+    def remember(self) -> None:
+        """A folder is read afresh at each start."""
+
+    def _fetch(self, names: list[str]) -> Path:
+        return self._folder
+
+
+def local_path(model: str) -> Path | None:
+    """The absolute path that MODEL names, or None if it is to be read as a hub id."""
+    # Not `resolve`: a link's own name is the one that its user expects the model to have.
+    path = Path(os.path.normpath(Path(model).expanduser().absolute()))
+    if model and os.path.exists(path):  # noqa: PTH110 - Path.exists raises for an overlong name.
+        return path
+    if not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
+        raise SetupError(f"There is no folder {model!r}. Give a model's folder or its hub id.")
+    return None
+
+
+def open_source(model: str, settings: SourceSettings) -> Source:
+    """A path that names a file stands for the folder that holds it."""
+    from despina.convert.hub import HubSource
+
+    path = local_path(model)
+    if path is None:
+        return HubSource(model, settings)
+    if settings.revision:
+        raise SetupError(f"--revision is for hub models, and {path} is on disk. Leave it out.")
+    return FolderSource(path if path.is_dir() else path.parent)
+
+
+def _visible_files(folder: Path, depth: int) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") or not os.access(path, os.R_OK):
+            continue
+        if path.is_file():
+            yield path
+        elif path.is_dir() and depth > 0:
+            yield from _visible_files(path, depth - 1)
+
+
+def _fingerprint(path: Path) -> list[int | str]:
+    """Hashing gigabytes would slow every start. The samples catch tools that fix file times."""
+    status = path.stat()
+    samples = hashlib.sha256()
+    with path.open("rb") as file:
+        for offset in (0, status.st_size // 2, max(0, status.st_size - _SAMPLED_BYTES)):
+            samples.update(os.pread(file.fileno(), _SAMPLED_BYTES, offset))
+    return [status.st_size, status.st_mtime_ns, samples.hexdigest()]
