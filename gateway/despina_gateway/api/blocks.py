@@ -1,0 +1,120 @@
+"""What Responses and Messages share: one reply, made of blocks that open, grow and close."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from despina.contract.errors import invalid
+from despina.contract.events import Delta, Done, ScoredToken, Statistics, ToolCallDelta
+from despina_gateway.api.bodies import GenerationBody
+from despina_gateway.api.translation import Progress, Translation
+
+BlockKind = Literal["reasoning", "text", "tool_call"]
+
+_REPORTING_OPTIONS = (
+    "calculate_loss",
+    "gen_timeline",
+    "logprobs",
+    "prompt_logprobs",
+    "return_cum_log_probs",
+    "return_softmax_probs",
+    "return_timings",
+    "return_token_ids",
+)
+
+
+class BlocksBody(GenerationBody):
+    UNSUPPORTED: ClassVar = GenerationBody.UNSUPPORTED | dict.fromkeys(
+        _REPORTING_OPTIONS, "this reply has no place for it, so use /v1/chat/completions"
+    )
+
+    def translate(self, options: dict[str, Any]) -> None:
+        for name, only in (("n", 1), ("num_return_sequences", 1), ("return_incremental", True)):
+            if options.get(name, only) != only:
+                raise invalid(f"'{name}' is not supported here: use /v1/chat/completions.", name)
+
+
+@dataclass
+class Block:
+    kind: BlockKind
+    index: int
+    call_id: str = ""
+    name: str = ""
+    pieces: list[str] = field(default_factory=list)
+    logprobs: list[ScoredToken] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        """The thinking, the text, or a tool call's arguments."""
+        return "".join(self.pieces)
+
+
+class BlocksTranslation(Translation):
+    statistics: Statistics
+    last_delta: Delta
+
+    def __init__(self, stream: bool) -> None:
+        super().__init__(stream)
+        self._block: Block | None = None
+        self._num_blocks = 0
+        # Of tokens whose text is still held back.
+        self._early_logprobs: list[ScoredToken] = []
+
+    @abstractmethod
+    def opened(self, block: Block) -> None: ...
+
+    @abstractmethod
+    def grew(self, block: Block, piece: str, logprobs: list[ScoredToken]) -> None: ...
+
+    @abstractmethod
+    def closed(self, block: Block, cut_short: bool) -> None: ...
+
+    def feed(self, prompt_index: int, event: Progress) -> None:
+        if isinstance(event, Delta):
+            self._add_delta(event)
+        elif isinstance(event, Done):
+            self.statistics = event.statistics
+            if not self._num_blocks:
+                self._open("text")  # Clients read the first block without looking.
+            self._close(cut_short=self.last_delta.finish_reason == "length")
+
+    def _add_delta(self, delta: Delta) -> None:
+        self.last_delta = delta
+        calls = delta.tool_calls or []
+        if calls and calls[0].id is None:
+            self._add_call(calls[0])  # The open call ends before whatever else is new.
+            calls = calls[1:]
+        if delta.reasoning:
+            self._add("reasoning", delta.reasoning, [])
+        if delta.text:
+            self._add("text", delta.text, self._early_logprobs + (delta.logprobs or []))
+        for call in calls:
+            self._add_call(call)
+        if delta.reasoning or delta.text or delta.tool_calls:
+            self._early_logprobs = []
+        else:
+            self._early_logprobs += delta.logprobs or []
+
+    def _add_call(self, call: ToolCallDelta) -> None:
+        if call.id is not None:
+            self._open("tool_call", call.id, call.name or "")
+        if call.arguments:
+            self._add("tool_call", call.arguments, [])
+
+    def _add(self, kind: BlockKind, piece: str, logprobs: list[ScoredToken]) -> None:
+        block = self._block if self._block and self._block.kind == kind else self._open(kind)
+        block.pieces.append(piece)
+        block.logprobs += logprobs
+        self.grew(block, piece, logprobs)
+
+    def _open(self, kind: BlockKind, call_id: str = "", name: str = "") -> Block:
+        self._close(cut_short=False)
+        self._block = Block(kind, self._num_blocks, call_id, name)
+        self._num_blocks += 1
+        self.opened(self._block)
+        return self._block
+
+    def _close(self, cut_short: bool) -> None:
+        if self._block:
+            self.closed(self._block, cut_short)
+            self._block = None

@@ -1,0 +1,144 @@
+"""Reads a request's JSON body, and what all generation routes' bodies have in common."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, ClassVar, Self, TypeVar
+
+from aiohttp import web
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
+
+from despina.contract.chat import Input
+from despina.contract.errors import RequestError, explain, invalid
+from despina.contract.json_input import parse_json
+from despina.contract.limits import MAX_NAME_LENGTH, MAX_REQUEST_BYTES
+from despina.contract.options import OPTION_NAMES, GenerationOptions
+from despina_gateway.state import SETTINGS
+
+ModelT = TypeVar("ModelT", bound=BaseModel)
+
+# Checking a larger body takes long enough for other clients' streams to feel it.
+_MAX_INLINE_BYTES = 2**18
+
+_GRPC_ONLY = "tensors are returned only over Triton's gRPC port"
+_NO_PLUGINS = "this server has no such extension"
+
+
+async def read_body(request: web.Request, kind: type[ModelT]) -> ModelT:
+    data = await _receive(request)
+    if len(data) <= _MAX_INLINE_BYTES:
+        return _parse(data, kind)
+    return await asyncio.to_thread(_parse, data, kind)
+
+
+async def _receive(request: web.Request) -> bytes:
+    """Unlike `request.read`, this refuses a declared excess unread, and does not wait for ever."""
+    patience = request.app[SETTINGS].stalled_reader_timeout
+    data = bytearray()
+    while (size := max(len(data), request.content_length or 0)) <= MAX_REQUEST_BYTES:
+        try:
+            async with asyncio.timeout(patience):
+                piece = await request.content.readany()
+        except TimeoutError:
+            raise invalid(f"The request body stopped arriving for {patience:g} seconds.") from None
+        if not piece:
+            return bytes(data)
+        data += piece
+    raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, size)
+
+
+def _parse(data: bytes, kind: type[ModelT]) -> ModelT:
+    fields = parse_json(data, "the request body")
+    if not isinstance(fields, dict):
+        raise invalid("The request body must be a JSON object.")
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise explain(error) from None
+
+
+def expecting(shapes: str) -> WrapValidator:
+    """For a union, whose own errors would each speak of one member only."""
+
+    def validate(value: Any, handler: Callable[[Any], Any]) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"it must be {shapes}") from None
+
+    return WrapValidator(validate)
+
+
+class Body(Input):
+    model: str | None = Field(
+        None, max_length=MAX_NAME_LENGTH, description="A model or adapter. Unset: the default."
+    )
+
+
+class GenerationBody(Body):
+    """A route's own fields. Any generation option may stand beside them, under its own name."""
+
+    model_config = ConfigDict(extra="allow")
+
+    #: Fields that we know and cannot honour, each with the reason.
+    UNSUPPORTED: ClassVar[dict[str, str]] = {
+        "return_logits": _GRPC_ONLY,
+        "select_tokens_id": _GRPC_ONLY,
+        "return_hidden_states": _GRPC_ONLY,
+        "return_all_probs": _GRPC_ONLY,
+        "chat_template": "start the server with --chat-template",
+        "prompt_embeds": "send text or token ids",
+        "structural_tag": "use structured_outputs",
+        "guided_whitespace_pattern": "use a grammar in structured_outputs",
+        "logits_processors": _NO_PLUGINS,
+        "kv_transfer_params": _NO_PLUGINS,
+        "vllm_xargs": _NO_PLUGINS,
+    }
+
+    #: For an option, the route's own field that sets it, so that errors name what was sent.
+    SPELLINGS: ClassVar[dict[str, str]] = {}
+
+    stream: bool = Field(
+        False,
+        validation_alias=AliasChoices("stream", "is_streaming"),
+        description="Reply with server-sent events.",
+    )
+
+    _options: GenerationOptions = PrivateAttr()
+
+    @property
+    def options(self) -> GenerationOptions:
+        return self._options
+
+    def translate(self, options: dict[str, Any]) -> None:
+        """Adds to `options` what the route's own fields ask for. None means absent."""
+
+    def respell(self, error: RequestError) -> None:
+        field = self.SPELLINGS.get((error.param or "").partition(".")[0])
+        if field in self.model_fields_set:
+            error.param = field
+
+    @model_validator(mode="after")
+    def _gather_options(self) -> Self:
+        others = self.model_extra or {}
+        for name, reason in self.UNSUPPORTED.items():
+            if others.get(name, False) not in (False, ""):
+                raise invalid(f"'{name}' is not supported here: {reason}.", name)
+        options = {name: others[name] for name in OPTION_NAMES.intersection(others)}
+        if not self.stream:
+            # A plain reply is folded from deltas, and is the whole text either way.
+            options.pop("return_incremental", None)
+        self.translate(options)
+        try:
+            self._options = GenerationOptions.model_validate(options)
+        except ValidationError as error:
+            raise explain(error) from None
+        return self

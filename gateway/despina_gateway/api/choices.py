@@ -1,0 +1,187 @@
+"""What chat and completions share: replies made of `choices`, and streams made of chunks."""
+
+from abc import abstractmethod
+from collections import defaultdict
+from typing import Any, ClassVar, Generic, TypeVar
+
+from pydantic import BaseModel, Field
+
+from despina.contract.chat import Input
+from despina.contract.errors import RequestError, invalid
+from despina.contract.events import Accepted, Delta, Done, FinishReason, PromptScores, ScoredToken
+from despina_gateway.api.bodies import GenerationBody
+from despina_gateway.api.fold import fold
+from despina_gateway.api.logprobs import PromptLogprobs, prompt_logprobs
+from despina_gateway.api.openai_fields import ResponseFormat
+from despina_gateway.api.translation import Progress, Translation
+from despina_gateway.api.usage import RunningUsage, Timings, Usage, total_usage
+from despina_gateway.api.wire import Omitted, new_id, now
+from despina_gateway.errors import openai_error
+
+
+class StreamOptions(Input):
+    include_usage: bool = Field(False, description="End with a chunk that has `usage`.")
+    continuous_usage_stats: bool = Field(False, description="Put `usage` in every other one too.")
+
+
+class ChoicesBody(GenerationBody):
+    SPELLINGS: ClassVar = {"structured_outputs": "response_format"}
+
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat | None = None
+    best_of: int | None = Field(None, description="Only if it equals `n`.")
+    return_tokens_as_token_ids: bool = Field(
+        False, description="In logprobs, write each token as `token_id:N`."
+    )
+
+    def translate(self, options: dict[str, Any]) -> None:
+        if self.best_of not in (None, options.get("n", 1)):
+            raise invalid("'best_of' must equal 'n'. To search, use 'num_beams'.", "best_of")
+        if self.response_format:
+            self.response_format.translate(options)
+
+
+class Choice(BaseModel):
+    index: int
+    finish_reason: FinishReason | None
+    stop_reason: Omitted[str | int] = Field(None, description="The caller's stop that matched.")
+    token_ids: Omitted[list[int]] = None
+    softmax_probs: Omitted[list[float]] = None
+    cumulative_logprob: Omitted[float] = None
+
+
+class PromptFacts(BaseModel):
+    prompt_token_ids: Omitted[list[int]] = None
+    prompt_logprobs: Omitted[PromptLogprobs] = None
+
+
+class Envelope(BaseModel):
+    id: str
+    created: int
+    model: str
+    usage: Omitted[Usage | RunningUsage] = None
+    timings: Omitted[Timings] = None
+    loss: Omitted[list[float]] = None
+    timeline: Omitted[dict[str, Any]] = None
+
+
+ChoiceT = TypeVar("ChoiceT", bound=Choice)
+
+
+class ChoicesTranslation(Translation, Generic[ChoiceT]):
+    """A chunk holds one delta's choice. A plain reply holds each choice's deltas, folded."""
+
+    ID_PREFIX: ClassVar[str]
+
+    def __init__(self, body: ChoicesBody) -> None:
+        super().__init__(body.stream)
+        self.options = body.options
+        self.tokens_as_ids = body.return_tokens_as_token_ids
+        self.accepted: dict[int, Accepted] = {}
+        self.prompt_scores: dict[int, list[ScoredToken]] = {}
+        self._stream_options = body.stream_options
+        self._header: dict[str, Any] = {"id": new_id(self.ID_PREFIX), "created": now()}
+        self._unfolded: defaultdict[int, list[Delta]] = defaultdict(list)
+        self._begun: set[int] = set()
+        self._endings: list[Done] = []
+        self._num_output_tokens = 0
+
+    @abstractmethod
+    def choice(self, index: int, delta: Delta, is_first: bool) -> ChoiceT: ...
+
+    @abstractmethod
+    def envelope(self, choices: list[ChoiceT], **fields: Any) -> Envelope: ...
+
+    def accept(self, prompt_index: int, model_id: str, accepted: Accepted) -> None:
+        self._header["model"] = model_id
+        self.accepted[prompt_index] = accepted
+
+    def feed(self, prompt_index: int, event: Progress) -> None:
+        if isinstance(event, Delta):
+            index = prompt_index * self.options.n + event.choice
+            if self.stream:
+                self._emit_delta(index, event)
+            else:
+                self._unfolded[index].append(event)
+        elif isinstance(event, PromptScores):
+            self.prompt_scores[prompt_index] = event.tokens
+        else:
+            self._endings.append(event)
+
+    def finish(self) -> None:
+        report = self._report()
+        if self._stream_options.include_usage:
+            report["usage"] = self._usage()
+        if self.stream and any(value is not None for value in report.values()):
+            self.emit(self.envelope([], **self._header, **report))
+        self.emit(b"[DONE]")
+
+    def fail(self, error: RequestError) -> None:
+        self.emit(openai_error(error))
+        self.emit(b"[DONE]")
+
+    def whole(self) -> Envelope:
+        choices = [
+            self.choice(index, fold(deltas), is_first=True)
+            for index, deltas in sorted(self._unfolded.items())
+        ]
+        return self.envelope(choices, **self._header, **self._report(), usage=self._usage())
+
+    def choice_fields(self, index: int, delta: Delta) -> dict[str, Any]:
+        return {
+            "index": index,
+            "finish_reason": delta.finish_reason,
+            "stop_reason": delta.stop_reason,
+            "token_ids": delta.token_ids if self.options.return_token_ids else None,
+            "softmax_probs": delta.softmax_probs,
+            "cumulative_logprob": delta.cumulative_logprob,
+        }
+
+    def prompt_facts(self, prompt_index: int, num_top: int | None) -> dict[str, Any]:
+        ids = self.accepted[prompt_index].prompt_token_ids
+        return {
+            "prompt_token_ids": ids if self.options.return_token_ids else None,
+            "prompt_logprobs": prompt_logprobs(self.prompt_scores.get(prompt_index, []), num_top),
+        }
+
+    def _emit_delta(self, index: int, delta: Delta) -> None:
+        self._num_output_tokens += len(delta.token_ids)
+        if not self._shows_something(delta):
+            return
+        choice = self.choice(index, delta, is_first=index not in self._begun)
+        self._begun.add(index)
+        self.emit(self.envelope([choice], **self._header, usage=self._running_usage()))
+
+    def _shows_something(self, delta: Delta) -> bool:
+        """A token adds no text while it is part of a character, or could become a stop."""
+        return bool(
+            delta.text
+            or delta.reasoning
+            or delta.tool_calls
+            or delta.finish_reason
+            or delta.logprobs
+            or delta.softmax_probs
+            or self.options.return_token_ids
+        )
+
+    def _running_usage(self) -> RunningUsage | None:
+        if not self._stream_options.continuous_usage_stats:
+            return None
+        prompt_tokens = sum(accepted.prompt_tokens for accepted in self.accepted.values())
+        return RunningUsage(
+            prompt_tokens=prompt_tokens,
+            completion_tokens=self._num_output_tokens,
+            total_tokens=prompt_tokens + self._num_output_tokens,
+        )
+
+    def _usage(self) -> Usage:
+        accounts = [done.statistics for done in self._endings]
+        return total_usage(accounts, predicted=bool(self.options.prediction))
+
+    def _report(self) -> dict[str, Any]:
+        """These are refused for a list of prompts, so there is one ending to report on."""
+        done = self._endings[0]
+        report: dict[str, Any] = {"loss": done.loss, "timeline": done.timeline}
+        if self.options.return_timings:
+            report["timings"] = Timings(**dict(done.statistics), seed=self.accepted[0].seed)
+        return report

@@ -1,0 +1,125 @@
+"""Builds a message, and the events that tell of it."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+from pydantic_core import from_json
+
+from despina.contract.errors import RequestError
+from despina.contract.events import Accepted, ScoredToken
+from despina_gateway.api.blocks import Block, BlocksTranslation
+from despina_gateway.api.messages.request import MessagesRequest
+from despina_gateway.api.wire import new_id
+from despina_gateway.errors import anthropic_error
+
+StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+
+_STOP_REASONS: dict[str | None, StopReason] = {"length": "max_tokens", "tool_calls": "tool_use"}
+_DELTA_SHAPES = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "tool_call": ("input_json_delta", "partial_json"),
+}
+
+
+class TextBlock(BaseModel):
+    type: Literal["text"] = "text"
+    text: str
+
+
+class ThinkingBlock(BaseModel):
+    type: Literal["thinking"] = "thinking"
+    thinking: str
+    signature: str = Field("", description="Always empty, and never checked.")
+
+
+class ToolUseBlock(BaseModel):
+    type: Literal["tool_use"] = "tool_use"
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+ContentBlock = TextBlock | ThinkingBlock | ToolUseBlock
+
+
+class MessageUsage(BaseModel):
+    input_tokens: int = Field(description="Those not read from the cache.")
+    cache_read_input_tokens: int = 0
+    cache_creation_input_tokens: int = 0
+    output_tokens: int = 0
+
+
+class AssistantMessage(BaseModel):
+    id: str
+    type: Literal["message"] = "message"
+    role: Literal["assistant"] = "assistant"
+    model: str
+    content: list[ContentBlock] = []
+    stop_reason: StopReason | None = None
+    stop_sequence: str | None = None
+    usage: MessageUsage
+
+
+class MessageTranslation(BlocksTranslation):
+    _message: AssistantMessage
+
+    def __init__(self, body: MessagesRequest) -> None:
+        super().__init__(body.stream)
+        self._omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
+
+    def accept(self, prompt_index: int, model_id: str, accepted: Accepted) -> None:
+        usage = MessageUsage(input_tokens=accepted.prompt_tokens)
+        self._message = AssistantMessage(id=new_id("msg_"), model=model_id, usage=usage)
+        self.emit_named("message_start", message=self._message)
+
+    def opened(self, block: Block) -> None:
+        content = self._content(block)
+        self.emit_named("content_block_start", index=block.index, content_block=content)
+
+    def grew(self, block: Block, piece: str, logprobs: list[ScoredToken]) -> None:
+        if block.kind == "reasoning" and self._omits_thinking:
+            return
+        kind, key = _DELTA_SHAPES[block.kind]
+        self.emit_named("content_block_delta", index=block.index, delta={"type": kind, key: piece})
+
+    def closed(self, block: Block, cut_short: bool) -> None:
+        self._message.content.append(self._content(block))
+        self.emit_named("content_block_stop", index=block.index)
+
+    def finish(self) -> None:
+        message, last, account = self._message, self.last_delta, self.statistics
+        if last.finish_reason == "stop" and isinstance(last.stop_reason, str):
+            message.stop_reason, message.stop_sequence = "stop_sequence", last.stop_reason
+        else:
+            message.stop_reason = _STOP_REASONS.get(last.finish_reason, "end_turn")
+        message.usage = MessageUsage(
+            input_tokens=account.prompt_tokens - account.cached_tokens,
+            cache_read_input_tokens=account.cached_tokens,
+            output_tokens=account.output_tokens,
+        )
+        ending = message.model_dump(include={"stop_reason", "stop_sequence"})
+        self.emit_named("message_delta", delta=ending, usage=message.usage)
+        self.emit_named("message_stop")
+
+    def fail(self, error: RequestError) -> None:
+        self.emit_named("error", **anthropic_error(error))
+
+    def whole(self) -> AssistantMessage:
+        return self._message
+
+    def _content(self, block: Block) -> ContentBlock:
+        if block.kind == "tool_call":
+            return ToolUseBlock(id=block.call_id, name=block.name, input=_arguments(block.text))
+        if block.kind == "reasoning":
+            return ThinkingBlock(thinking="" if self._omits_thinking else block.text)
+        return TextBlock(text=block.text)
+
+
+def _arguments(text: str) -> dict[str, Any]:
+    """As much as was finished, which is also what the SDKs make of a stream that was cut short."""
+    try:
+        arguments = from_json(text, allow_partial=True)
+    except ValueError:
+        return {}
+    return arguments if isinstance(arguments, dict) else {}

@@ -1,0 +1,33 @@
+"""The handlers of /v1/messages."""
+
+from aiohttp import web
+from pydantic import BaseModel
+
+from despina.contract.calls import Tokenize
+from despina.contract.replies import Tokens
+from despina_gateway.api.bodies import read_body
+from despina_gateway.api.messages.reply import AssistantMessage, MessageTranslation
+from despina_gateway.api.messages.request import CountRequest, MessagesRequest
+from despina_gateway.api.openapi import documented
+from despina_gateway.api.relay import relay
+from despina_gateway.api.wire import json_reply
+from despina_gateway.generation import ask
+
+
+class TokenCount(BaseModel):
+    input_tokens: int
+
+
+@documented(body=MessagesRequest, reply=AssistantMessage, streams=True)
+async def create_message(request: web.Request) -> web.StreamResponse:
+    """Answers a conversation, in the shape of Anthropic's Messages API."""
+    body = await read_body(request, MessagesRequest)
+    return await relay(request, body, [body.call()], MessageTranslation(body))
+
+
+@documented(body=CountRequest, reply=TokenCount)
+async def count_tokens(request: web.Request) -> web.StreamResponse:
+    """Counts the tokens that a conversation and its tools would take."""
+    body = await read_body(request, CountRequest)
+    tokens = await ask(request, body.model, Tokenize(request=body.call()), Tokens)
+    return json_reply(TokenCount(input_tokens=len(tokens.token_ids)))

@@ -1,0 +1,84 @@
+"""The one path that every generation route takes, streamed or not."""
+
+import asyncio
+
+from aiohttp import web
+
+from despina.contract.calls import GenerationRequest
+from despina.contract.errors import RequestError
+from despina_gateway.api.bodies import GenerationBody
+from despina_gateway.api.sse import EventStream
+from despina_gateway.api.translation import Translation
+from despina_gateway.api.wire import json_reply
+from despina_gateway.generation import generate
+
+
+async def relay(
+    request: web.Request,
+    body: GenerationBody,
+    calls: list[GenerationRequest],
+    translation: Translation,
+) -> web.StreamResponse:
+    """Runs `calls` side by side. No header is sent until the decoder has accepted them all."""
+    stream = EventStream(request)
+    try:
+        await _Relay(request, body.model, calls, translation, stream).run()
+        translation.finish()
+    except RequestError as error:
+        body.respell(error)
+        if not stream.response.prepared:
+            raise
+        translation.fail(error)
+    if not translation.stream:
+        return json_reply(translation.whole())
+    await stream.response.write_eof(translation.take_frames())
+    return stream.response
+
+
+class _Relay:
+    def __init__(
+        self,
+        request: web.Request,
+        model: str | None,
+        calls: list[GenerationRequest],
+        translation: Translation,
+        stream: EventStream,
+    ) -> None:
+        self._request = request
+        self._model = model
+        self._calls = calls
+        self._translation = translation
+        self._stream = stream
+        self._num_accepted = 0
+        self._begun = asyncio.Event()
+
+    async def run(self) -> None:
+        """The first failure cancels the other calls, and is raised."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                followers = [tasks.create_task(self._follow(i)) for i in range(len(self._calls))]
+                if self._translation.stream:
+                    await self._begun.wait()
+                    keeper = tasks.create_task(self._stream.keep_alive())
+                    await asyncio.wait(followers)
+                    keeper.cancel()
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    async def _follow(self, index: int) -> None:
+        translation = self._translation
+        async with generate(self._request, self._model, self._calls[index]) as generation:
+            translation.accept(index, generation.model_id, generation.accepted)
+            await self._begin_with_the_others()
+            async for event in generation:
+                translation.feed(index, event)
+                await self._stream.write(translation.take_frames())
+
+    async def _begin_with_the_others(self) -> None:
+        self._num_accepted += 1
+        if self._num_accepted == len(self._calls):
+            if self._translation.stream:
+                await self._stream.open()
+                await self._stream.write(self._translation.take_frames())
+            self._begun.set()
+        await self._begun.wait()

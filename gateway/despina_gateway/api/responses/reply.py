@@ -1,0 +1,136 @@
+"""Builds a response, and the events that tell of it."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from despina.contract.errors import RequestError
+from despina.contract.events import Accepted, ScoredToken
+from despina_gateway.api.blocks import Block, BlocksTranslation
+from despina_gateway.api.logprobs import token_logprobs
+from despina_gateway.api.responses.objects import (
+    FunctionCallOutput,
+    IncompleteDetails,
+    ItemStatus,
+    MessageOutput,
+    OutputItem,
+    OutputText,
+    ReasoningOutput,
+    ReasoningText,
+    Response,
+    ResponseFailure,
+    ResponseUsage,
+)
+from despina_gateway.api.responses.request import ResponseRequest
+from despina_gateway.api.wire import new_id, now
+from despina_gateway.errors import openai_error
+
+_REPEATED_FIELDS = set(Response.model_fields).intersection(ResponseRequest.model_fields) - {"model"}
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "tool_call": "fc"}
+_EVENT_STEMS = {
+    "reasoning": "reasoning_text",
+    "text": "output_text",
+    "tool_call": "function_call_arguments",
+}
+
+
+def response_id_of(item_id: str) -> str:
+    """An output item's id holds its response's, so that a reference to it can be followed."""
+    return "resp_" + item_id.partition("_")[2].partition("_")[0]
+
+
+class ResponseTranslation(BlocksTranslation):
+    _response: Response
+
+    def __init__(self, body: ResponseRequest, keep: Callable[[Response], bool]) -> None:
+        super().__init__(body.stream)
+        self._body = body
+        self._keep = keep
+        self._sequence_numbers = itertools.count()
+
+    def accept(self, prompt_index: int, model_id: str, accepted: Accepted) -> None:
+        options = self._body.options
+        given = options.model_dump(include={"temperature", "top_p"}, exclude_unset=True)
+        self._response = Response(
+            id=new_id("resp_"),
+            created_at=now(),
+            model=model_id,
+            parallel_tool_calls=options.parallel_tool_calls,
+            temperature=given.get("temperature"),
+            top_p=given.get("top_p"),
+            **{name: getattr(self._body, name) for name in _REPEATED_FIELDS},
+        )
+        self._tell("response.created", response=self._response)
+        self._tell("response.in_progress", response=self._response)
+
+    def opened(self, block: Block) -> None:
+        item = self._item(block, "in_progress")
+        self._tell("response.output_item.added", output_index=block.index, item=item)
+        if block.kind != "tool_call":
+            self._tell_of(block, "content_part.added", part=_part(block))
+
+    def grew(self, block: Block, piece: str, logprobs: list[ScoredToken]) -> None:
+        scores = {"logprobs": token_logprobs(logprobs)} if block.kind == "text" else {}
+        self._tell_of(block, f"{_EVENT_STEMS[block.kind]}.delta", delta=piece, **scores)
+
+    def closed(self, block: Block, cut_short: bool) -> None:
+        item = self._item(block, "incomplete" if cut_short else "completed")
+        done = f"{_EVENT_STEMS[block.kind]}.done"
+        if isinstance(item, FunctionCallOutput):
+            self._tell_of(block, done, name=item.name, arguments=item.arguments)
+        else:
+            part = item.content[0]
+            self._tell_of(block, done, **part.model_dump(include={"text", "logprobs"}))
+            self._tell_of(block, "content_part.done", part=part)
+        self._response.output.append(item)
+        self._tell("response.output_item.done", output_index=block.index, item=item)
+
+    def finish(self) -> None:
+        response = self._response
+        response.usage = ResponseUsage.of(self.statistics)
+        if self.last_delta.finish_reason == "length":
+            response.status, response.incomplete_details = "incomplete", IncompleteDetails()
+        else:
+            response.status, response.completed_at = "completed", now()
+        response.store = response.store and self._keep(response)
+        self._tell(f"response.{response.status}", response=response)
+
+    def fail(self, error: RequestError) -> None:
+        response = self._response
+        response.status, response.error = "failed", ResponseFailure(message=error.message)
+        response.store = False
+        # The SDKs raise on an `error` member; the documented event has the fields at its top.
+        fields = {"code": error.code, "message": error.message, "param": error.param}
+        self._tell("error", **fields, **openai_error(error))
+        self._tell("response.failed", response=response)
+
+    def whole(self) -> Response:
+        return self._response
+
+    def _item_id(self, block: Block) -> str:
+        prefix = _ID_PREFIXES[block.kind]
+        return f"{prefix}{self._response.id.removeprefix('resp')}_{block.index}"
+
+    def _item(self, block: Block, status: ItemStatus) -> OutputItem:
+        fields: dict[str, Any] = {"id": self._item_id(block), "status": status}
+        if block.kind == "tool_call":
+            return FunctionCallOutput(
+                **fields, call_id=block.call_id, name=block.name, arguments=block.text
+            )
+        fields["content"] = [] if status == "in_progress" else [_part(block)]
+        return MessageOutput(**fields) if block.kind == "text" else ReasoningOutput(**fields)
+
+    def _tell_of(self, block: Block, what: str, /, **fields: Any) -> None:
+        if block.kind != "tool_call":
+            fields["content_index"] = 0
+        item_id = self._item_id(block)
+        self._tell(f"response.{what}", item_id=item_id, output_index=block.index, **fields)
+
+    def _tell(self, event: str, /, **fields: Any) -> None:
+        self.emit_named(event, sequence_number=next(self._sequence_numbers), **fields)
+
+
+def _part(block: Block) -> OutputText | ReasoningText:
+    if block.kind == "reasoning":
+        return ReasoningText(text=block.text)
+    return OutputText(text=block.text, logprobs=token_logprobs(block.logprobs))

@@ -1,0 +1,153 @@
+"""The body of POST /v1/responses."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+
+from despina.contract.calls import GenerationRequest
+from despina.contract.chat import Function, Input, Message, Name, Tool
+from despina.contract.errors import invalid
+from despina.contract.limits import MAX_MESSAGES, MAX_TOOLS
+from despina.contract.options import Count
+from despina_gateway.api.blocks import BlocksBody
+from despina_gateway.api.bodies import expecting
+from despina_gateway.api.openai_fields import (
+    Effort,
+    ToolMode,
+    Verbosity,
+    allowed_tools,
+    constrain,
+    set_effort,
+)
+from despina_gateway.api.responses.items import InputItem, Item, as_messages
+
+
+class FunctionTool(Input):
+    type: Annotated[
+        Literal["function"], expecting("'function': this server has no tools of its own")
+    ] = "function"
+    name: Name
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    def as_tool(self) -> Tool:
+        return Tool(function=Function.model_validate(dict(self)))
+
+
+class FunctionChoice(Input):
+    type: Literal["function"]
+    name: Name
+
+
+class AllowedFunctions(Input):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[FunctionChoice] = Field(max_length=MAX_TOOLS, fail_fast=True)
+
+
+ResponseToolChoice = Annotated[
+    ToolMode | FunctionChoice | AllowedFunctions,
+    expecting('auto, none, required, or {"type": "function", "name": "..."}'),
+]
+
+
+class TextFormat(Input):
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    strict: bool | None = None
+    json_schema: dict[str, Any] | None = Field(None, alias="schema")
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise ValueError("the type json_schema needs a schema")
+        return self
+
+
+class TextSettings(Input):
+    format: TextFormat = TextFormat(type="text")
+    verbosity: Verbosity = "medium"
+
+
+class ReasoningSettings(Input):
+    effort: Effort | None = None
+
+
+def _as_items(given: Any) -> Any:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
+InputItems = Annotated[
+    list[InputItem],
+    Field(max_length=MAX_MESSAGES, fail_fast=True),
+    BeforeValidator(_as_items, json_schema_input_type=str | list[InputItem]),
+]
+
+
+class ResponseRequest(BlocksBody):
+    UNSUPPORTED: ClassVar = BlocksBody.UNSUPPORTED | {
+        "background": "set 'stream' to follow a long reply",
+        "context_management": "shorten the conversation yourself",
+        "conversation": "use previous_response_id",
+        "moderation": "this server has no moderation model",
+        "prompt": "send the text as instructions",
+    }
+    SPELLINGS: ClassVar = {
+        "logprobs": "top_logprobs",
+        "max_tokens": "max_output_tokens",
+        "messages": "input",
+        "structured_outputs": "text",
+    }
+
+    input: InputItems = Field([])
+    instructions: str | None = Field(None, description="A system message, for this turn only.")
+    previous_response_id: Name | None = Field(None, description="Continue that conversation.")
+    store: bool = Field(True, description="Keep the response, while there is room.")
+    max_output_tokens: Count | None = None
+    text: TextSettings = TextSettings()
+    tools: list[FunctionTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: ResponseToolChoice = "auto"
+    reasoning: ReasoningSettings = ReasoningSettings()
+    include: list[str] = Field(
+        [], fail_fast=True, description="`message.output_text.logprobs` adds logprobs."
+    )
+    top_logprobs: Count = 0
+    metadata: dict[str, Any] = Field({}, max_length=64, description="Repeated in the response.")
+    truncation: Annotated[
+        Literal["disabled"], expecting("'disabled': use truncate_prompt_tokens")
+    ] = "disabled"
+
+    def translate(self, options: dict[str, Any]) -> None:
+        super().translate(options)
+        if self.max_output_tokens is not None:
+            options["max_tokens"] = self.max_output_tokens
+        wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
+        options["logprobs"] = self.top_logprobs if wants_logprobs else None
+        if self.text.format.type == "json_object":
+            constrain(options, {"json_object": True}, "text")
+        elif self.text.format.type == "json_schema":
+            constrain(options, {"json": self.text.format.json_schema}, "text")
+        set_effort(options, self.reasoning.effort)
+        self._translate_tools(options)
+
+    def _translate_tools(self, options: dict[str, Any]) -> None:
+        tools = [tool.as_tool() for tool in self.tools]
+        match self.tool_choice:
+            case AllowedFunctions(mode=mode, tools=allowed):
+                names = [function.name for function in allowed]
+                options.update(tools=allowed_tools(tools, names), tool_choice=mode)
+            case FunctionChoice(name=name):
+                options.update(tools=tools, tool_choice={"function": {"name": name}})
+            case mode:
+                options.update(tools=tools, tool_choice=mode)
+
+    def call(self, conversation: list[Item]) -> GenerationRequest:
+        messages = as_messages(conversation)
+        if self.instructions:
+            messages.insert(0, Message(role="system", content=self.instructions))
+        if not 0 < len(messages) <= MAX_MESSAGES:
+            raise invalid(f"'input' must come to 1 to {MAX_MESSAGES:,} messages.", "input")
+        return GenerationRequest(messages=messages, options=self.options)

@@ -1,0 +1,57 @@
+"""The way out: from a decoder's events to one API's reply."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import to_json
+
+from despina.contract.errors import RequestError
+from despina.contract.events import Accepted, Delta, Done, PromptScores
+
+Progress = PromptScores | Delta | Done
+
+
+class Translation(ABC):
+    """Is told of `accept` and `feed` for each prompt, and then of `finish` or `fail`.
+
+    A stream is made of what it emits meanwhile. A plain reply is `whole`, after the same calls.
+    """
+
+    def __init__(self, stream: bool) -> None:
+        self.stream = stream
+        self._frames: list[bytes] = []
+
+    @abstractmethod
+    def accept(self, prompt_index: int, model_id: str, accepted: Accepted) -> None: ...
+
+    @abstractmethod
+    def feed(self, prompt_index: int, event: Progress) -> None: ...
+
+    @abstractmethod
+    def finish(self) -> None: ...
+
+    @abstractmethod
+    def fail(self, error: RequestError) -> None: ...
+
+    @abstractmethod
+    def whole(self) -> BaseModel: ...
+
+    def emit(self, data: BaseModel | dict[str, Any] | bytes) -> None:
+        if self.stream:
+            self._frames += b"data: ", _on_one_line(data), b"\n\n"
+
+    def emit_named(self, name: str, /, **fields: Any) -> None:
+        if self.stream:
+            self._frames.append(f"event: {name}\n".encode())
+            self.emit({"type": name, **fields})
+
+    def take_frames(self) -> bytes:
+        frames = b"".join(self._frames)
+        self._frames.clear()
+        return frames
+
+
+def _on_one_line(data: BaseModel | dict[str, Any] | bytes) -> bytes:
+    # Clients that use str.splitlines() would break a line at U+2028 and its kin.
+    return data if isinstance(data, bytes) else to_json(data, ensure_ascii=True)
