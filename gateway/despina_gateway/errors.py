@@ -20,6 +20,9 @@ class _Rendering(NamedTuple):
     anthropic_type: str
 
 
+#: As nginx has it.
+CLIENT_LEFT = 499
+
 _INVALID = "invalid_request_error"
 _RENDERINGS = {
     ErrorCode.INVALID_REQUEST: _Rendering(400, _INVALID, _INVALID),
@@ -30,7 +33,7 @@ _RENDERINGS = {
     ErrorCode.CONFLICT: _Rendering(409, _INVALID, _INVALID),
     ErrorCode.REQUEST_TOO_LARGE: _Rendering(413, _INVALID, "request_too_large"),
     ErrorCode.QUEUE_FULL: _Rendering(429, "rate_limit_error", "rate_limit_error"),
-    ErrorCode.CANCELLED: _Rendering(499, _INVALID, _INVALID),
+    ErrorCode.CANCELLED: _Rendering(CLIENT_LEFT, _INVALID, _INVALID),
     ErrorCode.INTERNAL: _Rendering(500, "server_error", "api_error"),
     ErrorCode.UNAVAILABLE: _Rendering(503, "server_error", "overloaded_error"),
     ErrorCode.TIMEOUT: _Rendering(504, "server_error", "timeout_error"),
@@ -67,15 +70,20 @@ async def render_errors(request: web.Request, handler: Handler) -> web.StreamRes
         response.set_status(refusal.status)
         response.headers["Allow"] = allowed
         return response
-    except (web.HTTPRedirection, ConnectionError):
-        raise
+    except ConnectionError:
+        return hang_up(request)
     except Exception as exception:
         error = _as_request_error(request, exception)
         if error.code is ErrorCode.INTERNAL or request.app[SETTINGS].log_error_stack:
             logger.exception("Request %s failed.", request[REQUEST_ID])
-        if request.writer.output_size:
-            raise ConnectionAbortedError("The reply had already begun.") from exception
-        return _reply(request, error)
+        return hang_up(request) if request.writer.output_size else _reply(request, error)
+
+
+def hang_up(request: web.Request) -> web.Response:
+    """Ends a reply that cannot be finished. The response is for the log; nobody gets it."""
+    if request.transport:
+        request.transport.abort()
+    return web.Response(status=CLIENT_LEFT)
 
 
 def _as_request_error(request: web.Request, exception: Exception) -> RequestError:

@@ -28,7 +28,11 @@ class Loader:
         self._client = client
         self._models = models
         self._max_loaded = max_loaded
-        self.lock = asyncio.Lock()
+        self._lock = asyncio.Lock()
+        self._unloading: Model | None = None
+
+    def is_changing(self, model: Model) -> bool:
+        return model.loading is not None or model is self._unloading
 
     async def ensure_loaded(self, model: Model) -> Description:
         """However many wait for a model, it is loaded once."""
@@ -41,7 +45,7 @@ class Loader:
 
     async def load(self, model: Model) -> None:
         """An operator's load, which does not wait out an earlier failure."""
-        model.failed_at = float("-inf")
+        model.forget_failure()
         with model.in_flight():
             await self.ensure_loaded(model)
         model.is_wanted = True
@@ -51,7 +55,7 @@ class Loader:
 
     async def _load_in_turn(self, model: Model) -> Description:
         try:
-            async with self.lock:
+            async with self._lock:
                 return model.description or await self._load(model)
         finally:
             model.loading = None
@@ -91,7 +95,7 @@ class Loader:
                 )
 
     async def _unload_in_turn(self, model: Model) -> None:
-        async with self.lock:
+        async with self._lock:
             if model.num_in_flight:
                 raise RequestError(
                     ErrorCode.CONFLICT,
@@ -103,11 +107,15 @@ class Loader:
     async def _unload(self, model: Model) -> None:
         # From here on a new request waits for its turn to load the model again.
         model.description, model.is_wanted = None, False
-        await model.close_lines()
-        states = await self._client.model_states()
-        for name in (model.entry.triton_name, logits_name(model.id)):
-            if states.get(name) == "READY":
-                await self._client.unload(name)
+        self._unloading = model
+        try:
+            await model.close_lines()
+            states = await self._client.model_states()
+            for name in (model.entry.triton_name, logits_name(model.id)):
+                if states.get(name) == "READY":
+                    await self._client.unload(name)
+        finally:
+            self._unloading = None
         logger.info("The model %s is unloaded.", quoted(model.id))
 
 

@@ -12,6 +12,9 @@ from despina_gateway.settings import CatalogueEntry
 from despina_gateway.triton.client import QUERY_SECONDS, ResultT, TritonClient, mismatched_versions
 from despina_gateway.triton.line import Line
 
+#: A living decoder answers a question about itself far sooner, however busy it is.
+ANSWER_SECONDS = 4.0
+
 
 class Model:
     def __init__(
@@ -40,6 +43,9 @@ class Model:
     @property
     def adapters(self) -> list[str]:
         return self.description.adapters if self.description else self.entry.adapters
+
+    def forget_failure(self) -> None:
+        self.problem, self.failed_at = self.entry.problem, float("-inf")
 
     @contextmanager
     def in_flight(self) -> Iterator[None]:
@@ -73,7 +79,7 @@ class Model:
 
 
 async def describe(client: TritonClient, triton_name: str) -> Description:
-    description = await client.ask(triton_name, Describe(), Description)
+    description = await client.ask(triton_name, Describe(), Description, ANSWER_SECONDS)
     if description.protocol_version != PROTOCOL_VERSION:
         raise mismatched_versions(triton_name)
     return description

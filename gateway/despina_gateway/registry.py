@@ -11,7 +11,7 @@ from despina.contract.calls import GetStatus, Query
 from despina.contract.errors import ErrorCode, RequestError, quoted
 from despina.contract.replies import Description, Status
 from despina_gateway.loader import Loader
-from despina_gateway.models import Model, describe
+from despina_gateway.models import ANSWER_SECONDS, Model, describe
 from despina_gateway.settings import CatalogueEntry, GatewaySettings
 from despina_gateway.triton import wire
 from despina_gateway.triton.client import ResultT, TritonClient
@@ -19,7 +19,6 @@ from despina_gateway.triton.client import ResultT, TritonClient
 logger = logging.getLogger(__name__)
 
 _MAX_NAMES_IN_ERROR = 10
-_ANSWER_SECONDS = 3.0
 _CLOSE_SECONDS = 1.0
 
 
@@ -45,6 +44,7 @@ class Registry:
         self._client = TritonClient(settings.triton_url)
         self._discovers = catalogue is None
         self._is_starting = True
+        self._surveying: asyncio.Task[None] | None = None
         self._models: dict[str, Model] = {}
         self.loader = Loader(self._client, self._models.values(), settings.max_loaded_models)
         for entry in catalogue or []:
@@ -113,7 +113,7 @@ class Registry:
 
         async def ask(model: Model) -> None:
             with suppress(RequestError):
-                answers[model.id] = await model.ask(query, kind, _ANSWER_SECONDS)
+                answers[model.id] = await model.ask(query, kind, ANSWER_SECONDS)
 
         await asyncio.gather(*map(ask, self.loaded_models))
         return answers
@@ -130,36 +130,43 @@ class Registry:
 
     async def survey(self) -> None:
         """Catches up with loads and unloads that went to Triton directly."""
-        known = {model: model.description for model in self.loaded_models}
+        if self._surveying is None or self._surveying.done():
+            self._surveying = self._client.spawn(self._survey())
+        await asyncio.shield(self._surveying)
+
+    async def _survey(self) -> None:
+        known = {model: model.description for model in self.models}
         states = await self._client.model_states()
+        ready = {name for name, state in states.items() if state == "READY"}
         for model, description in known.items():
-            if model.description is description and states.get(model.entry.triton_name) != "READY":
+            name = model.entry.triton_name
+            if self._discovers and name not in states:
+                del self._models[model.id]
+            elif model.description is not description or self.loader.is_changing(model):
+                continue  # The loader has had a hand in it since, and knows better.
+            elif name not in ready:
                 model.description = None
-        if not self.loader.lock.locked():
-            async with self.loader.lock:
-                await self._adopt(states)
-
-    async def _adopt(self, states: dict[str, str]) -> None:
-        by_name = {model.entry.triton_name: model for model in self._models.values()}
+            elif not description:
+                await self._adopt(model)
         if self._discovers:
-            for name in by_name.keys() - states.keys():
-                del self._models[by_name[name].id]
-        for name in sorted(name for name, state in states.items() if state == "READY"):
-            model = by_name.get(name)
-            try:
-                if model and not model.description:
-                    model.description = await describe(self._client, name)
-                    model.problem = None
-                elif not model and self._discovers and await self._client.is_decoder(name):
-                    self._add_discovered(name, await describe(self._client, name))
-            except RequestError as error:
-                logger.warning("Cannot serve %s: %s", quoted(name), error.message)
+            for name in sorted(ready - {model.entry.triton_name for model in known}):
+                await self._discover(name)
 
-    def _add(self, entry: CatalogueEntry) -> Model:
-        self._models[entry.id] = Model(entry, self._client, self._settings.heartbeat_timeout)
-        return self._models[entry.id]
+    async def _adopt(self, model: Model) -> None:
+        try:
+            model.description = await describe(self._client, model.entry.triton_name)
+            model.problem = None
+        except RequestError as error:
+            model.problem = error.message
 
-    def _add_discovered(self, triton_name: str, description: Description) -> None:
+    async def _discover(self, triton_name: str) -> None:
+        try:
+            if not await self._client.is_decoder(triton_name):
+                return
+            description = await describe(self._client, triton_name)
+        except RequestError as error:
+            logger.warning("Cannot serve %s. %s", quoted(triton_name), error.message)
+            return
         entry = CatalogueEntry(
             id=description.model_id,
             triton_name=triton_name,
@@ -167,6 +174,10 @@ class Registry:
             adapters=description.adapters,
         )
         self._add(entry).description = description
+
+    def _add(self, entry: CatalogueEntry) -> Model:
+        self._models[entry.id] = Model(entry, self._client, self._settings.heartbeat_timeout)
+        return self._models[entry.id]
 
     def _match(self, name: str | None) -> Target | None:
         if name in self._models:
@@ -198,7 +209,8 @@ class Registry:
             logger.warning("Lost the connection to Triton at %s.", self._settings.triton_url)
             self._is_starting = True
             for model in self.models:
-                model.description, model.failed_at = None, float("-inf")
+                model.description = None
+                model.forget_failure()
 
     async def _load_wanted_models(self) -> None:
         limit = self._settings.max_loaded_models

@@ -9,13 +9,13 @@ from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
 from despina.contract.errors import quoted
+from despina_gateway.errors import CLIENT_LEFT
 from despina_gateway.state import METRICS, REQUEST_ID, SETTINGS, route_path
 
 logger = logging.getLogger(__name__)
 
 REQUEST_ID_HEADER = "X-Request-Id"
 
-_CLIENT_LEFT = 499
 _USABLE_ID = re.compile(r"[!-~]{1,128}")
 
 
@@ -24,19 +24,11 @@ async def record_access(request: web.Request, handler: Handler) -> web.StreamRes
     given_id = request.headers.get(REQUEST_ID_HEADER, "")
     request[REQUEST_ID] = given_id if _USABLE_ID.fullmatch(given_id) else uuid.uuid4().hex
     started_at = time.monotonic()
-    status = _CLIENT_LEFT
+    status = CLIENT_LEFT
     try:
         response = await handler(request)
         status = response.status
         return response
-    except web.HTTPException as redirection:
-        status = redirection.status
-        raise
-    except ConnectionError:
-        # aiohttp would log a traceback for what is only a client that has left.
-        if request.transport:
-            request.transport.abort()
-        return web.Response(status=_CLIENT_LEFT)
     finally:
         _record(request, status, time.monotonic() - started_at)
 

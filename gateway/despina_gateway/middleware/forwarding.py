@@ -11,9 +11,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from yarl import URL
 
+from despina_gateway.errors import hang_up
 from despina_gateway.sessions import SESSION_HEADER
 from despina_gateway.state import route_path
-from despina_gateway.triton.wire import unavailable
 
 _STATEFUL_PATHS = ("/v1/responses", "/v1/sessions", "/v1/status", "/v1/debug")
 _HOP_HEADERS = {"connection", "content-encoding", "content-length", "expect", "transfer-encoding"}
@@ -33,21 +33,19 @@ class Forwarder:
 
     @web.middleware
     async def forward(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if SESSION_HEADER not in request.headers and not route_path(request).startswith(
-            _STATEFUL_PATHS
-        ):
+        needs_state = route_path(request).startswith(_STATEFUL_PATHS)
+        if not needs_state and SESSION_HEADER not in request.headers:
             return await handler(request)
         try:
-            reply = await self._session.request(
+            async with self._session.request(
                 request.method,
                 URL(f"http://primary{request.rel_url}", encoded=True),
                 headers=_end_to_end(request.headers),
                 data=request.content if request.body_exists else None,
-            )
-        except aiohttp.ClientError as error:
-            raise unavailable("The gateway's first process did not answer") from error
-        async with reply:
-            return await _relay(reply, request)
+            ) as reply:
+                return await _relay(reply, request)
+        except (aiohttp.ClientError, ConnectionError):
+            return hang_up(request)
 
 
 async def _relay(reply: aiohttp.ClientResponse, request: web.Request) -> web.StreamResponse:

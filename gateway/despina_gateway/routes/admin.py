@@ -9,11 +9,13 @@ from despina_gateway.state import REGISTRY
 
 
 async def list_models(request: web.Request) -> web.Response:
+    """Every model and its state."""
     models = await request.app[REGISTRY].current_models()
     return web.json_response({"object": "list", "data": [_row(request, model) for model in models]})
 
 
 async def load_model(request: web.Request) -> web.Response:
+    """Loads a model, and answers when it can serve."""
     registry = request.app[REGISTRY]
     model, _ = await registry.find(request.match_info["id"])
     await registry.survey()
@@ -22,6 +24,7 @@ async def load_model(request: web.Request) -> web.Response:
 
 
 async def unload_model(request: web.Request) -> web.Response:
+    """Unloads an idle model. The next request for it loads it again."""
     registry = request.app[REGISTRY]
     model, _ = await registry.find(request.match_info["id"])
     await registry.loader.unload(model)

@@ -12,6 +12,7 @@ _MAX_PREFIX_CHARS = 8
 
 
 async def get_config(request: web.Request) -> web.Response:
+    """The settings of the gateway and of each loaded model."""
     registry = request.app[REGISTRY]
     inspections = await registry.ask_all(Inspect(), Inspection)
     models = {
@@ -27,6 +28,7 @@ async def get_config(request: web.Request) -> web.Response:
 
 
 async def get_sessions(request: web.Request) -> web.Response:
+    """The sessions, least recently used first, and the blocks that each model keeps for them."""
     inspections = await request.app[REGISTRY].ask_all(Inspect(), Inspection)
     sessions = [
         {"id_prefix": _prefix(session_id), "last_used_at": int(last_used_at)}
@@ -42,6 +44,7 @@ async def get_sessions(request: web.Request) -> web.Response:
 
 
 async def get_kv(request: web.Request) -> web.Response:
+    """Each loaded model's KV pool and totals."""
     statuses = await request.app[REGISTRY].ask_all(GetStatus(), Status)
     models = {name: status.model_dump(exclude={"kind"}) for name, status in statuses.items()}
     return web.json_response({"models": models})

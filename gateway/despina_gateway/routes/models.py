@@ -9,6 +9,7 @@ from despina_gateway.state import REGISTRY
 
 
 async def list_models(request: web.Request) -> web.Response:
+    """The models and their adapters, loaded or not."""
     models = await request.app[REGISTRY].current_models()
     cards = [
         _card(model, name)
@@ -19,6 +20,7 @@ async def list_models(request: web.Request) -> web.Response:
 
 
 async def get_model(request: web.Request) -> web.Response:
+    """One model or adapter."""
     name = request.match_info["id"]
     model, _ = await request.app[REGISTRY].find(name)
     return web.json_response(_card(model, name))

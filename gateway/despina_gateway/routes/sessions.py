@@ -9,10 +9,12 @@ from despina_gateway.state import REGISTRY, SESSIONS
 
 
 async def create_session(request: web.Request) -> web.Response:
+    """A new id to send as `X-Session-Id`."""
     return web.json_response({"id": request.app[SESSIONS].create(), "object": "session"})
 
 
 async def delete_session(request: web.Request) -> web.Response:
+    """Lets the session's blocks age like any others."""
     session_id = request.match_info["id"]
     if not request.app[SESSIONS].remove(session_id):
         raise RequestError(

@@ -15,6 +15,7 @@ async def get_health(request: web.Request) -> web.Response:
 
 
 async def get_status(request: web.Request) -> web.Response:
+    """This server's health and load, over all its loaded models."""
     reading = await request.app[REGISTRY].read()
     statuses = reading.statuses.values()
     num_running = sum(status.num_running for status in statuses)
@@ -38,7 +39,14 @@ async def get_status(request: web.Request) -> web.Response:
     )
 
 
+async def get_load(request: web.Request) -> web.Response:
+    """The number of requests that are running or waiting, under vLLM's name."""
+    statuses = (await request.app[REGISTRY].read()).statuses.values()
+    return web.json_response({"server_load": sum(s.num_running + s.num_waiting for s in statuses)})
+
+
 async def get_metrics(request: web.Request) -> web.Response:
+    """Prometheus metrics."""
     body = request.app[METRICS].render(await request.app[REGISTRY].read())
     return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
@@ -46,5 +54,6 @@ async def get_metrics(request: web.Request) -> web.Response:
 routes = [
     web.get("/health", get_health),
     web.get("/v1/status", get_status),
+    web.get("/load", get_load),
     web.get("/metrics", get_metrics),
 ]
