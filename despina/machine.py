@@ -27,6 +27,11 @@ def memory_limit(root: Path = _ROOT) -> int:
     return min([physical, *limits])
 
 
+def default_kv_bytes() -> int:
+    """The budget that all of a machine's decoders divide, unless the user gives one."""
+    return memory_limit() // 4
+
+
 def cache_dir() -> Path:
     """Where converted models are kept. It may not exist yet."""
     if chosen := os.environ.get("DESPINA_CACHE_DIR"):

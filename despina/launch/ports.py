@@ -1,4 +1,4 @@
-"""Checks addresses before anything slow begins, so that a busy port is reported at once."""
+"""Triton's addresses, checked before anything slow begins."""
 
 import errno
 import socket
@@ -8,7 +8,7 @@ from despina.contract.errors import SetupError, quoted
 _LOOPBACK_FOR = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-def check_port(host: str, port: int, host_flag: str, port_flag: str) -> None:
+def check_port(host: str, port: int, flag: str) -> None:
     try:
         family, *_, address = socket.getaddrinfo(host or None, port, flags=socket.AI_PASSIVE)[0]
         socket.create_server(address, family=family).close()
@@ -20,10 +20,10 @@ def check_port(host: str, port: int, host_flag: str, port_flag: str) -> None:
             cause = f"Port {port} needs privileges. Choose one above 1023"
         else:
             raise SetupError(
-                f"{quoted(host)} is not an address of this machine. Choose one with {host_flag}, "
-                "such as 127.0.0.1 or 0.0.0.0."
+                f"{quoted(host)} is not an address of this machine. Choose one with "
+                "--triton-host, such as 127.0.0.1 or 0.0.0.0."
             ) from error
-        raise SetupError(f"{cause} with {port_flag}.") from error
+        raise SetupError(f"{cause} with {flag}.") from error
 
 
 def bracketed(host: str) -> str:

@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 _SHELL_SAFE = re.compile(r"[\w./-]+", re.ASCII)
 
 
@@ -65,6 +67,13 @@ class Child:
         if status < 0:
             return f"was ended by signal {-status} ({signal.strsignal(-status)})"
         return f"exited with status {status}"
+
+    def dead_children(self) -> set[int]:
+        """Its children that have ended, but that it has not waited for."""
+        with suppress(psutil.Error):
+            children = psutil.Process(self.process.pid).children()
+            return {child.pid for child in children if child.status() == psutil.STATUS_ZOMBIE}
+        return set()
 
     def ask_to_stop(self) -> None:
         self.process.terminate()

@@ -6,25 +6,27 @@ import re
 import shutil
 import subprocess
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from despina.contract import tensors
-from despina.contract.calls import GetStatus, encode_call
+from despina.contract.calls import Describe, GetStatus, Query, encode_call
 from despina.contract.errors import SetupError
 from despina.contract.events import Reply, decode_events
-from despina.contract.replies import Status
+from despina.contract.replies import Description, Status
 from despina.launch.installation import Installation
 from despina.launch.ports import bracketed, check_port, local_address
 from despina.launch.processes import Child, scratch_folder
 from despina.launch.triton_log import TritonLog
 
+Answer = TypeVar("Answer")
+
 _SHARED_MEMORY = Path("/dev/shm")
 _MIN_SHARED_MEMORY_BYTES = 16 * 2**20
-_SECONDS_TO_LISTEN = 60
 _SECONDS_TO_EXIT = 5
 _SECONDS_TO_ANSWER = 10
 
@@ -41,7 +43,10 @@ class TritonSettings(BaseModel):
     triton_metrics_port: int = Field(8002, ge=1, le=65535, description="Triton's metrics port.")
     triton_verbose: bool = Field(False, description="Show all of Triton's own log.")
     load_timeout: float = Field(
-        600, gt=0, le=86400, description="Seconds that a converted model may take to load."
+        600,
+        gt=0,
+        le=86400,
+        description="Seconds that Triton may take to start and load its models.",
     )
 
     @property
@@ -64,11 +69,15 @@ class TritonSettings(BaseModel):
 class TritonError(Exception):
     """Triton refused a call, or did not answer it."""
 
+    @property
+    def timed_out(self) -> bool:
+        return isinstance(self.__cause__, TimeoutError)
+
 
 def check_machine(settings: TritonSettings) -> Installation:
     """Raises `SetupError` for whatever would keep Triton from starting."""
     for flag, port in settings.ports.items():
-        check_port(settings.triton_host, port, "--triton-host", flag)
+        check_port(settings.triton_host, port, flag)
     free = shutil.disk_usage(_SHARED_MEMORY).free if _SHARED_MEMORY.is_dir() else 0
     if free < _MIN_SHARED_MEMORY_BYTES:
         raise SetupError(
@@ -79,17 +88,23 @@ def check_machine(settings: TritonSettings) -> Installation:
 
 
 class Triton:
-    """Starts with no model loaded. Leaving the `with` block leaves nothing behind."""
+    """Leaving the `with` block leaves nothing behind.
 
-    def __init__(self, repository: Path, settings: TritonSettings) -> None:
+    The models in `preload` are loaded before its ports open; `load` then tells how that went.
+    """
+
+    def __init__(
+        self, repository: Path, settings: TritonSettings, preload: Sequence[str] = ()
+    ) -> None:
         self.settings = settings
+        self._dead_stubs: set[int] = set()
         installation = check_machine(settings)
         with ExitStack() as cleanup:
             folder = cleanup.enter_context(scratch_folder())
             environment = installation.link_into(folder / "backends")
             (folder / "models").symlink_to(repository.absolute())
             self.child = Child(
-                [str(installation.server), *_arguments(folder, settings)],
+                [str(installation.server), *_arguments(folder, settings, preload)],
                 leftovers=str(_SHARED_MEMORY / folder.name),
                 env=environment,
                 stdout=subprocess.PIPE,
@@ -108,32 +123,39 @@ class Triton:
         self.stop()
 
     def load(self, name: str) -> None:
-        """Loads any model. One that cannot be loaded raises `SetupError` with its own reason."""
+        """Loads a model unless it has been tried. Failure is a `SetupError` with its own reason."""
         try:
+            known = self._index(_SECONDS_TO_ANSWER).get(name, {})
+            if known.get("state") == "READY":
+                return
+            if known.get("reason", "unloaded") != "unloaded":
+                raise TritonError(known["reason"])
             self._post(f"/v2/repository/models/{name}/load", {}, self.settings.load_timeout)
         except TritonError as error:
-            raise SetupError(self._why_not_loaded(name, error)) from error
+            raise self._too_slow() if error.timed_out else _not_loaded(name, error) from error
 
-    def load_decoder(self, name: str) -> None:
+    def load_decoder(self, name: str) -> Description:
         """Returns only after a real inference, as Triton's own readiness proves too little."""
         self.load(name)
         try:
-            self.status(name)
+            return self._ask(name, Describe(), Description, self.settings.load_timeout)
         except TritonError as error:
             raise SetupError(f"{name} was loaded but does not answer: {error}") from error
 
-    def loaded_models(self) -> list[str]:
-        index = self._post("/v2/repository/index", {"ready": True}, _SECONDS_TO_ANSWER)
-        return [model["name"] for model in index]
+    def loaded_models(self, timeout: float = _SECONDS_TO_ANSWER) -> list[str]:
+        return [
+            name for name, model in self._index(timeout).items() if model.get("state") == "READY"
+        ]
 
     def status(self, decoder: str, timeout: float = _SECONDS_TO_ANSWER) -> Status:
-        call = {tensors.CALL: encode_call(GetStatus()).decode()}
-        outputs = self._post(f"/v2/models/{decoder}/generate", call, timeout)
-        match decode_events(outputs.get(tensors.EVENTS) or b"[]"):
-            case [Reply(result=Status() as status)]:
-                return status
-            case events:
-                raise TritonError(f"it sent {events} in place of its status")
+        return self._ask(decoder, GetStatus(), Status, timeout)
+
+    def fault(self) -> str | None:
+        """Says how it died, or that a stub has. A stub that ends in good order is soon reaped."""
+        if cause := self.child.cause_of_death():
+            return cause
+        earlier, self._dead_stubs = self._dead_stubs, self.child.dead_children()
+        return "lost a model's process" if earlier & self._dead_stubs else None
 
     def stop(self) -> None:
         """Lets the models finalize if they are quick. Triton's own time-out bounds nothing."""
@@ -145,7 +167,7 @@ class Triton:
         self._cleanup.close()
 
     def _wait_until_listening(self) -> None:
-        deadline = time.monotonic() + _SECONDS_TO_LISTEN
+        deadline = time.monotonic() + self.settings.load_timeout
         while time.monotonic() < deadline:
             if cause := self.child.cause_of_death():
                 raise SetupError(f"Triton {cause} as it started: {self._log.last_words()}")
@@ -153,21 +175,25 @@ class Triton:
                 self.loaded_models()
                 return
             time.sleep(0.02)
-        raise SetupError(
-            f"Triton did not start in {_SECONDS_TO_LISTEN} seconds. --triton-verbose shows its log."
+        raise self._too_slow()
+
+    def _too_slow(self) -> SetupError:
+        return SetupError(
+            f"Triton was not ready in {self.settings.load_timeout:g} seconds. Raise "
+            "--load-timeout, or see what holds it up with --triton-verbose."
         )
 
-    def _why_not_loaded(self, name: str, error: TritonError) -> str:
-        if isinstance(error.__cause__, TimeoutError):
-            return (
-                f"{name} did not load in {self.settings.load_timeout:g} seconds. Raise "
-                "--load-timeout, or see what holds it up with --triton-verbose."
-            )
-        # Triton wraps the model's exception in its own words, and adds a traceback.
-        reason = str(error).partition("\n\nAt:")[0]
-        if ours := re.search(r"\bSetupError: (.*)", reason, re.DOTALL):
-            return ours[1].strip()
-        return f"Triton could not load {name}: {reason.strip()}"
+    def _index(self, timeout: float) -> dict[str, dict[str, str]]:
+        return {model["name"]: model for model in self._post("/v2/repository/index", {}, timeout)}
+
+    def _ask(self, decoder: str, query: Query, expected: type[Answer], timeout: float) -> Answer:
+        call = {tensors.CALL: encode_call(query).decode()}
+        outputs = self._post(f"/v2/models/{decoder}/generate", call, timeout)
+        match decode_events(outputs.get(tensors.EVENTS) or b"[]"):
+            case [Reply(result=answer)] if isinstance(answer, expected):
+                return answer
+            case events:
+                raise TritonError(f"it sent {events} in place of a {expected.__name__}")
 
     def _post(self, path: str, body: dict[str, Any], timeout: float) -> Any:
         # Not urllib, which would send loopback calls to the user's HTTP proxy.
@@ -184,11 +210,20 @@ class Triton:
         return answer
 
 
-def _arguments(folder: Path, settings: TritonSettings) -> list[str]:
+def _not_loaded(name: str, error: TritonError) -> SetupError:
+    # Triton wraps the model's exception in its own words, and adds a traceback.
+    reason = str(error).partition("\n\nAt:")[0].strip()
+    ours = re.search(r"\bSetupError: (.*)", reason, re.DOTALL)
+    return SetupError(ours[1] if ours else f"Triton could not load {name}: {reason}")
+
+
+def _arguments(folder: Path, settings: TritonSettings, preload: Sequence[str]) -> list[str]:
     host = settings.triton_host
     return [
         f"--model-repository={folder / 'models'}",
         "--model-control-mode=explicit",
+        *(f"--load-model={name}" for name in preload),
+        "--exit-on-error=false",
         f"--backend-directory={folder / 'backends'}",
         f"--backend-config=python,shm-region-prefix-name={folder.name}",
         f"--backend-config=python,shm-default-byte-size={2**20}",

@@ -1,45 +1,53 @@
-"""Passes Triton's output on, less what would only mislead."""
+"""Passes Triton's output on as our own log records, less what would only mislead."""
 
+import json
+import logging
 import re
-import sys
 import threading
+from contextlib import suppress
 from typing import IO
 
-#: A severity, a date, a time, a process id and a source line.
-_PREFIX = re.compile(r"[IWE]\d{4} [\d:.]+ \d+ [\w.]+:\d+\] ")
+#: A severity, a date, a time, a process id and a source line, then the message.
+_RECORD = re.compile(r"([IWE])\d{4} [\d:.]+ \d+ [\w.]+:\d+\] +(.*)")
+_LEVELS = {"I": logging.INFO, "W": logging.WARNING, "E": logging.ERROR}
 _NOISE = re.compile(
-    r"Signal \(15\) received"
-    r"|.*\] \"?("
+    r"$|Signal \(15\) received"
     # There is no GPU, and none is wanted.
-    r"Unable to allocate pinned|Cuda|CUDA"
-    # Whoever asked for the load is told the reason.
-    r"|failed to (load|poll model) '|Poll failed for model|ERROR: Failed to create instance"
-    r")"
+    r"|Unable to allocate pinned|Cuda|CUDA"
+    # Whoever asked for a load is told why it failed.
+    r"|.*\b(load failed for model|failed to (load|poll model)) '|Poll failed for model"
+    r"|ERROR: Failed to create instance|Failed to initialize Python stub|At:$|  .*\(\d+\): \S+$"
 )
+
+log = logging.getLogger(__name__)
 
 
 class TritonLog:
     def __init__(self, output: IO[bytes], verbose: bool) -> None:
-        self._last_line = ""
+        self._last_message = ""
         self._reader = threading.Thread(target=self._relay, args=(output, verbose), daemon=True)
         self._reader.start()
 
     def last_words(self) -> str:
         """The last thing that a Triton which has ended said."""
         self._reader.join(timeout=1)
-        return _PREFIX.sub("", self._last_line).strip()
+        return self._last_message
 
     def _relay(self, output: IO[bytes], verbose: bool) -> None:
         with output:
-            for raw in output:
-                line = raw.decode(errors="replace")
-                if verbose or not _NOISE.match(line):
-                    self._last_line = line
-                    _write(line)
+            for line in output:
+                level, message = _parse(line.decode(errors="replace").rstrip())
+                if verbose or not _NOISE.match(message):
+                    self._last_message = message
+                    log.log(level, "Triton: %s", message)
 
 
-def _write(line: str) -> None:
-    try:
-        sys.stderr.write(line)
-    except (OSError, ValueError):
-        return  # With our own log closed we must still read, or Triton would block on its pipe.
+def _parse(line: str) -> tuple[int, str]:
+    record = _RECORD.match(line)
+    if not record:
+        return logging.WARNING, line
+    severity, message = record.groups()
+    if message.startswith('"'):
+        with suppress(ValueError):
+            message = json.loads(message)
+    return _LEVELS[severity], message

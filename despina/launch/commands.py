@@ -1,0 +1,81 @@
+"""The commands, and which settings models give each its options."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from despina.clients.bench.settings import BenchSettings
+from despina.contract.settings import DecoderSettings
+from despina.convert.settings import SourceSettings
+from despina.launch import settings
+from despina.launch.options import Option, Section, options_of
+from despina.launch.triton import TritonSettings
+from despina_gateway.settings import GatewaySettings
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    summary: str
+    sections: tuple[Section, ...]
+    #: The option that may also be given without its flag.
+    positional: str | None = None
+    reads_vllm_flags: bool = True
+
+    @cached_property
+    def options(self) -> dict[str, Option]:
+        return options_of(*self.sections)
+
+
+MODELS = Section("Models", settings.ModelChoice)
+SOURCE = Section("Download and conversion", SourceSettings)
+DECODER = Section("Decoder", DecoderSettings)
+TRITON = Section("Triton", TritonSettings)
+SUPERVISION = Section("Processes", settings.Supervision)
+GATEWAY = Section("Gateway", GatewaySettings)
+_LOGGING = Section("Logging", settings.Logging)
+
+SERVE = Command(
+    "serve",
+    "Convert a model if need be, then run Triton and the gateway and look after both.",
+    (
+        MODELS,
+        SOURCE,
+        DECODER,
+        Section(GATEWAY.title, GatewaySettings, without=("triton_url",)),
+        TRITON,
+        SUPERVISION,
+    ),
+    positional="model",
+)
+
+COMMANDS = {
+    command.name: command
+    for command in (
+        SERVE,
+        Command("gateway", "Run only the gateway, in front of a Triton elsewhere.", (GATEWAY,)),
+        Command(
+            "convert",
+            "Write a model repository for a Triton that has this package.",
+            (
+                Section("Model", settings.OneModel),
+                Section("Output", settings.Destination),
+                SOURCE,
+                DECODER,
+                _LOGGING,
+            ),
+            positional="model",
+        ),
+        Command(
+            "attach",
+            "Add a decoder beside a logits model in an existing Triton repository.",
+            (Section("Model", settings.Attachment), SOURCE, DECODER, _LOGGING),
+            positional="repository",
+        ),
+        Command(
+            "bench",
+            "Measure any server that has OpenAI's API.",
+            (Section("Load", BenchSettings),),
+            reads_vllm_flags=False,
+        ),
+    )
+}

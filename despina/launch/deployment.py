@@ -1,0 +1,60 @@
+"""All that `despina serve` was asked for, checked before anything starts."""
+
+from dataclasses import dataclass
+
+from despina.launch import commands
+from despina.launch.models import ModelSpec, list_models
+from despina.launch.options import options_of
+from despina.launch.settings import Supervision
+from despina.launch.triton import TritonSettings
+from despina.launch.values import Given, UsageError, Values, validate
+from despina_gateway.settings import GatewaySettings
+
+
+@dataclass(frozen=True)
+class Deployment:
+    models: list[ModelSpec]
+    triton: TritonSettings
+    gateway: GatewaySettings | None
+    supervision: Supervision
+
+    @classmethod
+    def of(cls, values: Values) -> "Deployment":
+        supervision = validate(Supervision, values)
+        triton = validate(TritonSettings, values)
+        if supervision.headless:
+            _refuse_gateway_options(values)
+            _refuse_shared_ports(triton.ports)
+            models = list_models(values, max_loaded=None)
+            _refuse_lazy_models(models)
+            return cls(models, triton, None, supervision)
+        address = {"triton_url": Given(triton.grpc_address, "--triton-host")}
+        gateway = validate(GatewaySettings, values | address)
+        _refuse_shared_ports(triton.ports | ({} if gateway.uds else {"--port": gateway.port}))
+        return cls(list_models(values, gateway.max_loaded_models), triton, gateway, supervision)
+
+
+def _refuse_gateway_options(values: Values) -> None:
+    others = options_of(commands.DECODER, commands.SUPERVISION)
+    for option in commands.GATEWAY:
+        if option.name in values and option.name not in others:
+            raise UsageError(
+                f"{values[option.name].origin} is the gateway's, and --headless runs none. Give "
+                "it to despina gateway; Triton's own options begin with --triton."
+            )
+
+
+def _refuse_lazy_models(models: list[ModelSpec]) -> None:
+    for model in models:
+        if not model.eager:
+            raise UsageError(
+                f"{model.id} is not eager, but under --headless nothing would load it. Remove its "
+                "'eager' key."
+            )
+
+
+def _refuse_shared_ports(ports: dict[str, int]) -> None:
+    owners: dict[int, str] = {}
+    for flag, port in ports.items():
+        if (owner := owners.setdefault(port, flag)) != flag:
+            raise UsageError(f"{flag} and {owner} are both {port}. Give {owner} another port.")

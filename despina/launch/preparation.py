@@ -1,0 +1,71 @@
+"""Converts the models and lays them into the repository that Triton will serve."""
+
+import multiprocessing
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from despina import convert
+from despina.contract.settings import DecoderSettings
+from despina.convert.settings import SourceSettings
+from despina.launch.failures import describe_failure
+from despina.launch.models import ModelSpec
+from despina.launch.processes import Watchdog
+
+_SECONDS_TO_TIDY_UP = 5
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    spec: ModelSpec
+    #: The Triton model that holds its graph.
+    logits_model: str = ""
+    #: Why it cannot be served.
+    problem: str | None = None
+
+
+def prepare_model(spec: ModelSpec, repository: Path) -> ServedModel:
+    """Works in a process of its own, which takes a conversion's memory with it when it ends."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    worker = context.Process(target=_report, args=(sender, spec, repository))
+    worker.start()
+    sender.close()
+    watchdog = Watchdog('kill -s KILL "$1"', str(worker.pid))
+    try:
+        served: ServedModel = receiver.recv()
+    except EOFError:
+        problem = f"The conversion of {spec.path} was killed. The machine may be out of memory."
+        served = ServedModel(spec, problem=problem)
+    except KeyboardInterrupt:
+        worker.terminate()
+        worker.join(_SECONDS_TO_TIDY_UP)
+        raise
+    finally:
+        watchdog.finish()
+        worker.join()
+    return served
+
+
+def _report(sender: Connection, spec: ModelSpec, repository: Path) -> None:
+    with suppress(KeyboardInterrupt):
+        try:
+            sender.send(ServedModel(spec, logits_model=_stamp(spec, repository)))
+        except Exception as error:
+            sender.send(ServedModel(spec, problem=describe_failure(error)))
+
+
+def _stamp(spec: ModelSpec, repository: Path) -> str:
+    prepared = convert.prepare(spec.path, spec.source)
+    decoder = with_draft_model(spec.decoder, spec.source)
+    return convert.stamp(prepared, repository, spec.id, decoder).manifest.logits_model
+
+
+def with_draft_model(decoder: DecoderSettings, source: SourceSettings) -> DecoderSettings:
+    """Converts `spec_model`, since the decoder takes only a converted model's folder."""
+    if decoder.spec_model is None:
+        return decoder
+    access = SourceSettings(hf_token=source.hf_token, download_dir=source.download_dir)
+    draft = convert.prepare(decoder.spec_model, access)
+    return decoder.model_copy(update={"spec_model": str(draft.folder)})

@@ -1,0 +1,99 @@
+"""`despina serve`: prepare the models, start Triton and the gateway, and look after both."""
+
+import logging
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from despina.contract.errors import SetupError
+from despina.launch.decoders import Decoders
+from despina.launch.deployment import Deployment
+from despina.launch.failures import report_broken
+from despina.launch.gateway import Gateway
+from despina.launch.greeting import gateway_greeting, headless_greeting
+from despina.launch.preparation import ServedModel, prepare_model
+from despina.launch.processes import scratch_folder
+from despina.launch.supervisor import Service, supervise
+from despina.launch.triton import check_machine
+from despina.launch.values import Values
+from despina_gateway.listening import check_listening
+from despina_gateway.settings import CatalogueEntry, Plan
+
+_SECONDS_FOR_GATEWAY = 60
+
+log = logging.getLogger(__name__)
+
+
+def serve(values: Values) -> None:
+    """Returns after Ctrl-C or SIGTERM. A second one cuts the wait for requests short."""
+    deployment = Deployment.of(values)
+    if deployment.gateway:
+        check_listening(deployment.gateway)
+    check_machine(deployment.triton)
+    with suppress(KeyboardInterrupt), scratch_folder() as repository, ExitStack() as cleanup:
+        services = _start(deployment, repository, cleanup)
+        with suppress(KeyboardInterrupt):
+            supervise(services, deployment.supervision.max_restarts)
+        _drain(services, deployment.supervision.shutdown_timeout)
+
+
+def _start(deployment: Deployment, repository: Path, cleanup: ExitStack) -> list[Service]:
+    models = _prepare(deployment, repository)
+    usable = [model for model in models if not model.problem]
+    decoders = Decoders(repository, deployment.triton, usable)
+    cleanup.callback(decoders.kill)
+    if deployment.gateway is None:
+        decoders.start()
+        print(headless_greeting(deployment.triton, decoders.loaded[0].model_id), flush=True)
+        return [decoders]
+
+    catalogue = [_entry(model, is_default=model is usable[0]) for model in models]
+    gateway = Gateway(Plan(settings=deployment.gateway, catalogue=catalogue))
+    cleanup.callback(gateway.kill)
+    gateway.start()
+    decoders.start()
+    _wait_until_ready(gateway)
+    # Whether a model that is not loaded yet can chat is unknown, but any can complete a text.
+    examples = [(loaded.model_id, loaded.has_chat_template) for loaded in decoders.loaded]
+    examples += [(model.spec.id, False) for model in usable if not model.spec.eager]
+    print(gateway_greeting(deployment.gateway, *examples[0]), flush=True)
+    return [gateway, decoders]
+
+
+def _prepare(deployment: Deployment, repository: Path) -> list[ServedModel]:
+    models = [prepare_model(spec, repository) for spec in deployment.models]
+    problems = {model.spec.id: model.problem for model in models if model.problem}
+    report_broken(problems, num_models=len(models))
+    return models
+
+
+def _entry(model: ServedModel, is_default: bool) -> CatalogueEntry:
+    return CatalogueEntry(
+        id=model.spec.id,
+        triton_name=model.spec.triton_name,
+        eager=model.spec.eager,
+        default=is_default,
+        aliases=list(model.spec.aliases),
+        adapters=list(model.spec.decoder.lora_modules),
+        problem=model.problem,
+    )
+
+
+def _wait_until_ready(gateway: Gateway) -> None:
+    deadline = time.monotonic() + _SECONDS_FOR_GATEWAY
+    while not gateway.is_ready():
+        if fault := gateway.fault():
+            raise SetupError(f"{gateway.name} {fault} as it started.")
+        if time.monotonic() > deadline:
+            raise SetupError(
+                f"{gateway.name} did not become healthy in {_SECONDS_FOR_GATEWAY} seconds. "
+                "--log-level debug may show why."
+            )
+        time.sleep(0.05)
+
+
+def _drain(services: list[Service], timeout: float) -> None:
+    log.info("Stopping. Requests have %g seconds to finish; Ctrl-C again ends them.", timeout)
+    deadline = time.monotonic() + timeout
+    for service in services:
+        service.drain(deadline)

@@ -1,0 +1,58 @@
+import os
+
+import hypothesis
+import pytest
+
+from tests.support.scripted import scripted_checkpoint
+from tests.support.scripts import SCRIPTS
+from tests.support.server import Server
+from tests.support.tiny import tiny_checkpoint
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_environment(tmp_path_factory):
+    """Keeps the user's options out of the tests, and the tests' models out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("DESPINA_")]:
+            patch.delenv(name)
+        patch.setenv("DESPINA_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A random Llama named `tiny`, whose greedy replies never end by themselves."""
+    return tiny_checkpoint(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tiny_model):
+    flags = ("--enable-admin-endpoints", "--enable-debug-endpoints")
+    with Server(tiny_model, "--threads", 1, *flags) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def scripted_server(tmp_path_factory):
+    """Serves a model named `scripted`, which says what `SCRIPTS` tells it to."""
+    model = scripted_checkpoint(tmp_path_factory.mktemp("models") / "scripted", SCRIPTS)
+    with Server(model, "--threads", 1) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def smollm_server():
+    """Unquantised, so that it can be held to the recorded answers of Transformers."""
+    with Server(SMOLLM, "--quantization", "none") as server:
+        yield server
