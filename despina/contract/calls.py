@@ -28,7 +28,9 @@ class GenerationRequest(BaseModel):
     """The one request type. Every route, and every direct Triton call, is translated to it."""
 
     prompt: str | TokenIds | None = None
-    messages: list[Message] | None = Field(None, min_length=1, max_length=MAX_MESSAGES)
+    messages: list[Message] | None = Field(
+        None, min_length=1, max_length=MAX_MESSAGES, fail_fast=True
+    )
     options: GenerationOptions = GenerationOptions()
     echo: bool = Field(False, description="Put the prompt's text in the `Accepted` event.")
     session_id: Name | None = None

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from despina.contract.limits import MAX_NAME_LENGTH, MAX_TOOLS
 
@@ -39,7 +39,9 @@ def _join_text_parts(content: Any) -> Any:
     return "\n".join(texts)
 
 
-Content = Annotated[str, BeforeValidator(_join_text_parts)]
+Content = Annotated[
+    str, BeforeValidator(_join_text_parts, json_schema_input_type=str | list[dict[str, Any]])
+]
 
 
 class FunctionCall(Input):
@@ -59,8 +61,10 @@ class Message(Input):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = ""
     name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS)
+    reasoning_content: str | None = Field(
+        None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+    )
+    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_call_id: str | None = None
 
 

@@ -1,12 +1,13 @@
 """Every generation option, declared once for the gateway, the decoder and the docs."""
 
-import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
 
 from despina.contract import limits
 from despina.contract.chat import Input, Name, Tool, ToolChoice
+from despina.contract.errors import RequestError
+from despina.contract.json_input import parse_json
 
 
 def _as_list(value: Any) -> Any:
@@ -19,17 +20,27 @@ def _as_stop_list(value: Any) -> Any:
 
 def _parse_json_text(value: Any) -> Any:
     try:
-        return json.loads(value) if isinstance(value, str) else value
-    except RecursionError:
-        raise ValueError("the JSON is nested too deeply") from None
+        return parse_json(value, "the text") if isinstance(value, str) else value
+    except RequestError as error:
+        raise ValueError(error.message) from None
+
+
+def _bounded(max_length: int, min_length: int = 0) -> Any:
+    # Without fail_fast, a million bad items would make a million errors.
+    return Field(min_length=min_length, max_length=max_length, fail_fast=True)
 
 
 # Triton's request parameters are scalars, so an object may arrive as JSON text.
 JsonText = BeforeValidator(_parse_json_text)
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
-TokenIds = Annotated[list[TokenId], Field(max_length=limits.MAX_TOKEN_LIST)]
-TokenPhrase = Annotated[list[TokenId], Field(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
+TokenIds = Annotated[list[TokenId], _bounded(limits.MAX_TOKEN_LIST)]
+TokenPhrase = Annotated[list[TokenId], _bounded(limits.MAX_STOP_LENGTH, min_length=1)]
 Phrase = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
+Stops = Annotated[
+    list[Phrase],
+    _bounded(limits.MAX_STOPS),
+    BeforeValidator(_as_stop_list, json_schema_input_type=str | list[str]),
+]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 
 
@@ -49,7 +60,9 @@ class StructuredOutputs(Input):
     )
     json_object: Literal[True] | None = _option(None, "Any JSON object.")
     regex: str | None = _option(None, "A regular expression.")
-    choice: list[str] | None = _option(None, "One of these strings.")
+    choice: Annotated[list[str], _bounded(limits.MAX_TOKEN_LIST)] | None = _option(
+        None, "One of these strings."
+    )
     grammar: str | None = _option(None, "A Lark or GBNF grammar.")
 
     @model_validator(mode="after")
@@ -111,13 +124,13 @@ class GenerationOptions(Input):
     )
     frequency_penalty: float = _option(0.0, "Subtracted for each use in the reply.", ge=-2, le=2)
     presence_penalty: float = _option(0.0, "Subtracted if used in the reply.", ge=-2, le=2)
-    no_repeat_ngram_size: Count = _option(0, "No run of this many tokens occurs twice.")
+    no_repeat_ngram_size: int = _option(0, "No run of this many tokens occurs twice.", ge=0, le=256)
     logit_bias: Annotated[dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], JsonText] = (
         _option({}, "Added to these tokens' logits.", max_length=limits.MAX_TOKEN_LIST)
     )
     allowed_token_ids: TokenIds = _option([], "Only these tokens may be generated.")
-    bad_words: list[Phrase] = _option(
-        [], "Words that are never generated.", max_length=limits.MAX_BAD_WORDS
+    bad_words: Annotated[list[Phrase], _bounded(limits.MAX_BAD_WORDS)] = _option(
+        [], "Words that are never generated."
     )
     structured_outputs: Annotated[StructuredOutputs, JsonText] | None = _option(
         None,
@@ -127,12 +140,10 @@ class GenerationOptions(Input):
     )
 
     # Stopping
-    stop: Annotated[list[Phrase], BeforeValidator(_as_stop_list)] = _option(
-        [], "Strings that end the reply.", max_length=limits.MAX_STOPS
-    )
+    stop: Stops = _option([], "Strings that end the reply.")
     stop_token_ids: TokenIds = _option([], "Tokens that end the reply.")
-    stop_words_list: list[TokenPhrase] = _option(
-        [], "Runs of tokens that end the reply.", max_length=limits.MAX_STOPS
+    stop_words_list: Annotated[list[TokenPhrase], _bounded(limits.MAX_STOPS)] = _option(
+        [], "Runs of tokens that end the reply."
     )
     ignore_eos: bool = _option(False, "Carry on past the model's end-of-text tokens.")
     timeout_ms: Count = _option(0, "A deadline that counts queue time; 0 is none.")
@@ -152,8 +163,8 @@ class GenerationOptions(Input):
     )
 
     # Chat
-    tools: Annotated[list[Tool], JsonText] = _option(
-        [], "Functions that the model may call.", max_length=limits.MAX_TOOLS
+    tools: Annotated[list[Tool], _bounded(limits.MAX_TOOLS), JsonText] = _option(
+        [], "Functions that the model may call."
     )
     tool_choice: ToolChoice = _option("auto", "`auto`, `none`, `required` or one function.")
     parallel_tool_calls: bool = _option(True, "Allow several calls in one reply.")

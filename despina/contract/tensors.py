@@ -37,6 +37,18 @@ OUTPUTS = (
     TensorSpec("logprobs", "STRING", (-1,)),
     TensorSpec("num_input_tokens", "UINT32", (1,)),
     TensorSpec("num_output_tokens", "UINT32", (-1,)),
+    TensorSpec("reasoning_output", "STRING", (-1,)),
+    TensorSpec("tool_calls", "STRING", (-1,)),
+    TensorSpec("prompt_token_ids", "INT32", (-1,)),
+    TensorSpec("output_ids", "INT32", (-1,)),
+    TensorSpec("softmax_probs", "FP32", (-1,)),
+    TensorSpec("logits", "FP32", (-1, -1)),
+    TensorSpec("hidden_states", "FP32", (-1, -1)),
+    TensorSpec("all_probs", "FP32", (-1, -1)),
+    TensorSpec("prompt_logprobs", "STRING", (1,)),
+    TensorSpec("loss", "FP32", (-1,)),
+    TensorSpec("statistics", "STRING", (1,)),
+    TensorSpec("timeline", "STRING", (1,)),
     TensorSpec(EVENTS, "STRING", (1,)),
 )
 

@@ -1,0 +1,48 @@
+"""The decoder as a Triton model. `execute` only hands requests over."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from despina.contract import tensors
+
+# A worker that runs Python makes the engine's thread wait this long for the GIL after each run.
+_GIL_SWITCH_SECONDS = 0.001
+
+
+class TritonPythonModel:
+    @staticmethod
+    def auto_complete_config(config: Any) -> Any:
+        """Declares the tensors here, so that a stored repository gains new ones on upgrade."""
+        stored = config.as_dict()
+        declared = {tensor["name"] for kind in ("input", "output") for tensor in stored[kind]}
+        for spec in tensors.INPUTS:
+            if spec.name not in declared:
+                config.add_input({**_declaration(spec), "optional": True})
+        for spec in tensors.OUTPUTS:
+            if spec.name not in declared:
+                config.add_output(_declaration(spec))
+        config.set_max_batch_size(0)
+        config.set_model_transaction_policy({"decoupled": True})
+        return config
+
+    def initialize(self, args: dict[str, str]) -> None:
+        # Triton first imports this file in a throwaway process, only to complete the config.
+        # Importing the engine there would double the start-up time.
+        from despina.backend.switchboard import open_switchboard
+
+        sys.setswitchinterval(_GIL_SWITCH_SECONDS)
+        folder = Path(args["model_repository"]) / args["model_version"]
+        self._switchboard = open_switchboard(folder, json.loads(args["model_config"]))
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            self._switchboard.receive(request)
+
+    def finalize(self) -> None:
+        self._switchboard.close()
+
+
+def _declaration(spec: tensors.TensorSpec) -> dict[str, Any]:
+    return {"name": spec.name, "data_type": f"TYPE_{spec.datatype}", "dims": list(spec.dims)}

@@ -1,0 +1,107 @@
+"""Reads a direct caller's tensors, which are those of Triton's vLLM backend and a few more."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+from pydantic import TypeAdapter, ValidationError
+
+from despina.contract.calls import GenerationRequest
+from despina.contract.errors import ErrorCode, RequestError, explain, invalid
+from despina.contract.json_input import parse_json
+from despina.contract.limits import MAX_REQUEST_BYTES, MAX_TOKEN_LIST
+from despina.contract.options import GenerationOptions
+
+Inputs = dict[str, NDArray[Any]]
+
+_PROMPT_INPUTS = ("text_input", "input_ids", "messages")
+_STREAM_FLAGS = TypeAdapter(dict[str, bool | None])
+
+
+@dataclass(frozen=True, slots=True)
+class DirectRequest:
+    request: GenerationRequest
+    is_streamed: bool
+    #: The outputs that were asked for with a `return_` tensor.
+    wanted: frozenset[str]
+
+
+def read_direct_request(inputs: Inputs, triton_parameters: str) -> DirectRequest:
+    try:
+        return _read(inputs, _read_parameters(inputs, triton_parameters))
+    except ValidationError as error:
+        raise explain(error) from None
+
+
+def _read(inputs: Inputs, parameters: dict[str, Any]) -> DirectRequest:
+    flags = {name: parameters.pop(name, None) for name in ("stream", "is_streaming")}
+    is_streamed = _flag(inputs, "stream", any(_STREAM_FLAGS.validate_python(flags).values()))
+    # A chat's prompt is the template's work, and no part of the caller's text.
+    excludes_input = _flag(inputs, "exclude_input_in_output", is_streamed or "messages" in inputs)
+    if is_streamed and not excludes_input:
+        raise invalid("A stream never carries its prompt: drop exclude_input_in_output=false.")
+    wanted = frozenset(
+        name.removeprefix("return_")
+        for name in inputs
+        if name.startswith("return_") and _flag(inputs, name, False)
+    )
+    session_id = parameters.pop("session_id", None)
+
+    if "max_tokens" in inputs:
+        parameters.pop("max_new_tokens", None)
+        parameters["max_tokens"] = int(inputs["max_tokens"][0])
+    if "cumulative_logprob" in wanted:
+        parameters["return_cum_log_probs"] = True
+    best_of = parameters.pop("best_of", None)
+    options = GenerationOptions.model_validate(parameters)
+    if best_of is not None and str(best_of) != str(options.n):
+        raise invalid("best_of must equal n. For a ranked search, use num_beams.", "best_of")
+    if not is_streamed:
+        options.return_incremental = True
+
+    request = GenerationRequest(
+        **_read_prompt(inputs), options=options, echo=not excludes_input, session_id=session_id
+    )
+    return DirectRequest(request, is_streamed, wanted)
+
+
+def _read_parameters(inputs: Inputs, triton_parameters: str) -> dict[str, Any]:
+    if "sampling_parameters" not in inputs:
+        parameters = parse_json(triton_parameters, "The request's parameters")
+        return {name: value for name, value in parameters.items() if not name.startswith("triton_")}
+    parameters = parse_json(_text(inputs, "sampling_parameters") or "{}", "sampling_parameters")
+    if not isinstance(parameters, dict):
+        raise invalid("sampling_parameters must be a JSON object.", "sampling_parameters")
+    return parameters
+
+
+def _read_prompt(inputs: Inputs) -> dict[str, Any]:
+    if "image" in inputs and inputs["image"].size:
+        raise invalid("This model reads only text, but the request has an image.", "image")
+    match [name for name in _PROMPT_INPUTS if name in inputs]:
+        case ["text_input"]:
+            return {"prompt": _text(inputs, "text_input")}
+        case ["messages"]:
+            return {"messages": parse_json(_text(inputs, "messages"), "messages")}
+        case ["input_ids"]:
+            token_ids = inputs["input_ids"]
+            if not 0 < token_ids.size <= MAX_TOKEN_LIST or token_ids.min() < 0:
+                message = f"input_ids must be 1 to {MAX_TOKEN_LIST:,} ids, none of them negative."
+                raise invalid(message, "input_ids")
+            return {"prompt": token_ids.tolist()}
+    raise invalid("Give exactly one of text_input, input_ids and messages.")
+
+
+def _flag(inputs: Inputs, name: str, default: bool) -> bool:
+    return bool(inputs[name][0]) if name in inputs else default
+
+
+def _text(inputs: Inputs, name: str) -> str:
+    data: bytes = inputs[name][0]
+    if len(data) > MAX_REQUEST_BYTES:
+        message = f"{name} has {len(data):,} bytes, and the limit is {MAX_REQUEST_BYTES:,}."
+        raise RequestError(ErrorCode.REQUEST_TOO_LARGE, message, name)
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        raise invalid(f"{name} is not valid UTF-8, at byte {error.start:,}.", name) from None

@@ -1,0 +1,137 @@
+"""Folds events into a direct caller's output tensors."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from despina.backend.direct_inputs import DirectRequest
+from despina.contract.events import (
+    Accepted,
+    Delta,
+    Done,
+    GenerationEvent,
+    PromptScores,
+    ScoredToken,
+)
+
+Outputs = dict[str, NDArray[Any]]
+
+
+class DirectReply:
+    """Gathers events until `take` makes them one response, with an entry for every choice."""
+
+    def __init__(self, direct: DirectRequest) -> None:
+        self._options = direct.request.options
+        self._wanted = direct.wanted
+        self._prefix = ""
+        self._num_input_tokens = 0
+        self._said_once: Outputs = {}
+        self._deltas: list[list[Delta]] = [[] for _ in range(self._options.n)]
+        # What a choice's latest delta said stays true in the responses that follow.
+        self._latest = [Delta(type="delta", id="", cumulative_logprob=0)] * self._options.n
+
+    @property
+    def has_deltas(self) -> bool:
+        return any(self._deltas)
+
+    def add(self, event: GenerationEvent) -> None:
+        match event:
+            case Accepted():
+                self._prefix = event.prompt_text or ""
+                self._num_input_tokens = event.prompt_tokens
+                if event.prompt_token_ids is not None:
+                    self._said_once["prompt_token_ids"] = np.array(event.prompt_token_ids, np.int32)
+            case PromptScores():
+                self._said_once["prompt_logprobs"] = _strings([_logprobs_json(event.tokens)])
+            case Delta():
+                self._deltas[event.choice].append(event)
+                self._latest[event.choice] = event
+            case Done():
+                self._said_once["statistics"] = _strings([event.statistics.model_dump_json()])
+                if event.loss is not None:
+                    self._said_once["loss"] = np.array(event.loss, np.float32)
+                if event.timeline is not None:
+                    self._said_once["timeline"] = _strings([json.dumps(event.timeline)])
+
+    def take(self) -> Outputs:
+        outputs = {**self._by_choice(), **self._by_token(), **self._said_once}
+        self._deltas, self._said_once = [[] for _ in self._deltas], {}
+        return outputs
+
+    def _by_choice(self) -> Outputs:
+        options, wanted, choices, latest = self._options, self._wanted, self._deltas, self._latest
+        texts = choices if options.return_incremental else [[delta] for delta in latest]
+        outputs = {
+            "text_output": _strings(self._prefix + "".join(d.text for d in each) for each in texts)
+        }
+        if any(delta.reasoning for deltas in choices for delta in deltas):
+            outputs["reasoning_output"] = _strings(
+                "".join(delta.reasoning for delta in deltas) for deltas in choices
+            )
+        if options.tools:
+            outputs["tool_calls"] = _strings(map(_tool_calls_json, choices))
+        if "finish_reason" in wanted:
+            # vLLM's backend writes "None" for a choice that goes on.
+            outputs["finish_reason"] = _strings(str(delta.finish_reason) for delta in latest)
+        if options.return_cum_log_probs:
+            sums = [delta.cumulative_logprob for delta in latest]
+            outputs["cumulative_logprob"] = np.array(sums, np.float32)
+        if "logprobs" in wanted:
+            scored = ([token for d in each for token in d.logprobs or []] for each in choices)
+            outputs["logprobs"] = _strings(
+                "null" if options.logprobs is None else _logprobs_json(tokens) for tokens in scored
+            )
+        if "num_input_tokens" in wanted:
+            outputs["num_input_tokens"] = np.array([self._num_input_tokens], np.uint32)
+        if "num_output_tokens" in wanted:
+            counts = [sum(len(delta.token_ids) for delta in deltas) for deltas in choices]
+            outputs["num_output_tokens"] = np.array(counts, np.uint32)
+        return outputs
+
+    def _by_token(self) -> Outputs:
+        """One row for each token: the first choice's, then the second's, and so on."""
+        deltas = [delta for deltas in self._deltas for delta in deltas if delta.token_ids]
+        if not deltas:
+            return {}
+        outputs: Outputs = {
+            name: np.concatenate([delta.tensors[name] for delta in deltas if delta.tensors])
+            for name in deltas[0].tensors or {}
+        }
+        if self._options.return_token_ids:
+            token_ids = [token_id for delta in deltas for token_id in delta.token_ids]
+            outputs["output_ids"] = np.array(token_ids, np.int32)
+        if self._options.return_softmax_probs:
+            probs = [prob for delta in deltas for prob in delta.softmax_probs or []]
+            outputs["softmax_probs"] = np.array(probs, np.float32)
+        return outputs
+
+
+def _strings(texts: Iterable[str]) -> NDArray[Any]:
+    return np.array([text.encode() for text in texts], object)
+
+
+def _logprobs_json(tokens: list[ScoredToken]) -> str:
+    """vLLM's shape: for each position, an object keyed by token id, the chosen token first."""
+    positions = [
+        None
+        if token.logprob is None
+        else {
+            each.token_id: {"logprob": each.logprob, "rank": each.rank, "decoded_token": each.text}
+            for each in (token, *token.top)
+        }
+        for token in tokens
+    ]
+    return json.dumps(positions)
+
+
+def _tool_calls_json(deltas: list[Delta]) -> str:
+    calls: dict[int, dict[str, Any]] = {}
+    for part in (part for delta in deltas for part in delta.tool_calls or []):
+        if part.index in calls:
+            calls[part.index]["arguments"] += part.arguments
+        else:
+            calls[part.index] = part.model_dump(exclude_none=True)
+    return json.dumps(list(calls.values()))

@@ -1,0 +1,116 @@
+"""Routes each Triton request: to a gateway's line, to a query, or to a direct generation."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from despina.backend.bls import BlsModel
+from despina.backend.direct import DirectCall
+from despina.backend.direct_inputs import read_direct_request
+from despina.backend.line import Line
+from despina.backend.logs import forward_logs
+from despina.backend.responder import Responder
+from despina.backend.watch import Watch
+from despina.contract import calls, tensors
+from despina.contract.errors import ErrorCode, RequestError, SetupError, explain, invalid
+from despina.contract.events import Failed
+from despina.contract.manifest import Manifest
+from despina.contract.settings import DecoderSettings
+from despina.decoder.model import open_model
+from despina.decoder.service import Decoder
+from despina.engine.engine import as_request_error
+
+_MAX_LINES = 4096
+
+
+class Switchboard:
+    """`receive` is only ever called by Triton's one execute thread."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        self._watch = Watch()
+        self._lines: dict[str, Line] = {}
+
+    def receive(self, request: Any) -> None:
+        responder = Responder(request)
+        try:
+            inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+            if tensors.CALL in inputs:
+                self._serve_call(_read_call(inputs[tensors.CALL][0]), responder)
+            else:
+                direct = read_direct_request(inputs, request.parameters())
+                call = DirectCall(direct, responder, self._decoder)
+                self._decoder.generate(call.job)
+                self._watch.add(call)
+        except Exception as error:
+            responder.send_error(as_request_error(error))
+
+    def close(self) -> None:
+        self._watch.close()
+        self._decoder.close()
+        for line in self._lines.values():
+            line.close()
+
+    def _serve_call(self, call: calls.Call, responder: Responder) -> None:
+        match call:
+            case calls.Open():
+                self._open_line(call.line, responder)
+            case calls.Generate() | calls.Cancel() | calls.Close():
+                responder.send_events([*self._use_line(call)], final=True)
+            case _:
+                self._decoder.ask(call, lambda event: responder.send_events([event], final=True))
+
+    def _open_line(self, name: str, responder: Responder) -> None:
+        self._lines = {name: line for name, line in self._lines.items() if line.is_open}
+        if name in self._lines:
+            raise invalid("A line of this name is already open.")
+        if len(self._lines) >= _MAX_LINES:
+            raise RequestError(ErrorCode.QUEUE_FULL, f"{_MAX_LINES} lines are already open.")
+        line = self._lines[name] = Line(responder, self._decoder)
+        responder.send_events([], final=False)
+        self._watch.add(line)
+
+    def _use_line(self, call: calls.Generate | calls.Cancel | calls.Close) -> list[Failed]:
+        line = self._lines.get(call.line)
+        if line is None or not line.is_open:
+            # The model was loaded again under the gateway. There is nothing to cancel or close.
+            error = RequestError(ErrorCode.UNAVAILABLE, "The model was restarted. Try again.")
+            return [Failed.of(call.id, error)] if isinstance(call, calls.Generate) else []
+        match call:
+            case calls.Generate():
+                line.generate(call)
+            case calls.Cancel():
+                line.cancel(call.id)
+            case calls.Close():
+                line.close()
+        return []
+
+
+def open_switchboard(folder: Path, config: dict[str, Any]) -> Switchboard:
+    """`folder` is the decoder's version folder, and `config` its model config."""
+    forward_logs()
+    if sum(group["count"] for group in config["instance_group"]) != 1:
+        raise SetupError(
+            "A decoder must have exactly one instance, since a cancel has to reach the engine "
+            "that holds the request. Set the count in its config.pbtxt to 1."
+        )
+    remote = BlsModel(Manifest.read(folder).logits_model)
+    return Switchboard(Decoder(open_model(folder, _read_settings(config), remote)))
+
+
+def _read_settings(config: dict[str, Any]) -> DecoderSettings:
+    # Names in capitals, such as EXECUTION_ENV_PATH, are the Python backend's own.
+    parameters = config.get("parameters", {}).items()
+    given = {name: value["string_value"] for name, value in parameters if not name.isupper()}
+    try:
+        return DecoderSettings.model_validate(given)
+    except ValidationError as error:
+        raise SetupError(f"In the decoder's config.pbtxt: {explain(error).message}") from error
+
+
+def _read_call(payload: bytes) -> calls.Call:
+    try:
+        return calls.CALL_ADAPTER.validate_json(payload)
+    except ValidationError as error:
+        raise explain(error) from None

@@ -1,0 +1,1 @@
+"""The decoder without Triton: it joins the text layer, the engine and a runner."""

@@ -1,0 +1,159 @@
+"""Refuses options that this model cannot honour, or that cannot work together."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from despina.contract.errors import ErrorCode, RequestError, invalid, quoted
+from despina.contract.limits import MAX_BEAMS, MAX_TENSOR_BYTES
+from despina.contract.options import GenerationOptions
+from despina.decoder.model import Model
+
+# Beams are ranked, not drawn, and nothing may follow a single line of text.
+_NOT_WITH_BEAMS = (
+    "top_p",
+    "min_p",
+    "top_p_decay",
+    "top_p_min",
+    "top_p_reset_ids",
+    "structured_outputs",
+    "tools",
+    "stop",
+    "stop_words_list",
+    "thinking_token_budget",
+    "prediction",
+    "sp_advice_prompt_token_ids",
+    "sp_input_lookup",
+    "return_logits",
+    "return_hidden_states",
+    "return_all_probs",
+)
+_DRAFT_OPTIONS = ("prediction", "sp_advice_prompt_token_ids", "sp_input_lookup", "sp_edit")
+
+_CONFLICTS = (
+    ("prediction", "sp_advice_prompt_token_ids"),
+    ("ignore_eos", "structured_outputs"),
+    ("min_tokens", "structured_outputs"),
+    *(("force_disable_sp_run", name) for name in _DRAFT_OPTIONS),
+)
+_TOKEN_LISTS = (
+    "logit_bias",
+    "allowed_token_ids",
+    "stop_token_ids",
+    "top_p_reset_ids",
+    "end_think_token_ids",
+    "sp_advice_prompt_token_ids",
+    "select_tokens_id",
+)
+_NEUTRAL = GenerationOptions()
+
+
+def beam_width(options: GenerationOptions) -> int:
+    """0 if the request is not a beam search."""
+    if options.num_beams > 1:
+        return options.num_beams
+    return options.n if options.use_beam_search else 0
+
+
+def check_options(options: GenerationOptions, model: Model) -> None:
+    """Takes the options as the caller gave them, before the model's defaults are added."""
+    for first, second in _CONFLICTS:
+        if _is_used(options, first) and _is_used(options, second):
+            raise _conflict(first, second)
+    if options.select_tokens_id and not options.return_logits:
+        raise invalid("select_tokens_id slices the logits: set return_logits.", "select_tokens_id")
+    if options.max_tokens is not None and options.min_tokens > options.max_tokens:
+        raise invalid("min_tokens is greater than max_tokens.", "min_tokens")
+    if beam_width(options):
+        _check_beams(options)
+    elif _is_used(options, "length_penalty"):
+        raise invalid("length_penalty ranks beams: set num_beams above 1.", "length_penalty")
+    _check_against_model(options, model)
+
+
+def check_room(options: GenerationOptions, model: Model, prompt_len: int, max_tokens: int) -> None:
+    """What can only be judged once the lengths are known."""
+    if options.calculate_loss and prompt_len < 2:
+        raise invalid("calculate_loss needs a prompt of two tokens or more.", "calculate_loss")
+    vocab_size = model.description.vocab_size
+    width = (
+        options.return_logits * (len(options.select_tokens_id) or vocab_size)
+        + options.return_all_probs * vocab_size
+        + options.return_hidden_states * (model.runner_info.hidden_size or 0)
+    )
+    if (num_bytes := 4 * width * options.n * max_tokens) > MAX_TENSOR_BYTES:
+        raise invalid(
+            f"The returned tensors could take {num_bytes:,} bytes, and the limit is "
+            f"{MAX_TENSOR_BYTES:,}. Lower max_tokens or n, or use select_tokens_id.",
+            "max_tokens",
+        )
+    # Beams wait for each other, so all of them must fit at once, even if they share nothing.
+    blocks = model.engine.blocks
+    beam_tokens = blocks.blocks_for(prompt_len + max_tokens) * blocks.block_size
+    if beam_width(options) * beam_tokens > model.pool_tokens:
+        raise invalid(
+            f"{beam_width(options)} beams of {beam_tokens:,} tokens do not fit in a KV pool of "
+            f"{model.pool_tokens:,}. Lower num_beams or max_tokens.",
+            "num_beams",
+        )
+
+
+def _check_beams(options: GenerationOptions) -> None:
+    name = "num_beams" if options.num_beams > 1 else "use_beam_search"
+    for other in _NOT_WITH_BEAMS:
+        if _is_used(options, other):
+            raise _conflict(name, other)
+    if options.top_k > 0:
+        raise _conflict(name, "top_k")
+    if options.temperature not in (0, 1):
+        raise _conflict(name, "temperature")
+    if not options.n <= beam_width(options) <= MAX_BEAMS:
+        raise invalid(f"n may not exceed num_beams, which is at most {MAX_BEAMS}.", "n")
+
+
+def _check_against_model(options: GenerationOptions, model: Model) -> None:
+    description = model.description
+    for name in _TOKEN_LISTS:
+        check_token_ids(getattr(options, name) or [], name, description.vocab_size)
+    for phrase in options.stop_words_list:
+        check_token_ids(phrase, "stop_words_list", description.vocab_size)
+    for name in ("logprobs", "prompt_logprobs"):
+        if (getattr(options, name) or 0) > description.max_logprobs:
+            raise invalid(
+                f"{name} asks for {getattr(options, name):,} alternatives, but this server gives "
+                f"at most {description.max_logprobs}. Ask for fewer, or raise --max-logprobs.",
+                name,
+            )
+    if options.return_hidden_states and not description.has_hidden_states:
+        raise invalid(
+            f"return_hidden_states cannot be used with {description.model_id}, whose graph "
+            "gives no hidden states.",
+            "return_hidden_states",
+        )
+    if options.lora_name not in (None, *description.adapters):
+        message = _unknown("adapter", options.lora_name, description.adapters, "--lora-modules")
+        raise RequestError(ErrorCode.MODEL_NOT_FOUND, message, "lora_name")
+    if options.task_id not in (None, *description.task_ids):
+        message = _unknown("task", options.task_id, description.task_ids, "--task-prompts")
+        raise invalid(message, "task_id")
+
+
+def check_token_ids(token_ids: Iterable[int], name: str, vocab_size: int) -> None:
+    if (largest := max(token_ids, default=0)) >= vocab_size:
+        raise invalid(
+            f"{name} holds the token id {largest}, but this model's ids end at {vocab_size - 1}.",
+            name,
+        )
+
+
+def _is_used(options: GenerationOptions, name: str) -> bool:
+    value: Any = getattr(options, name)
+    return value is not False and bool(value != getattr(_NEUTRAL, name))
+
+
+def _conflict(first: str, second: str) -> RequestError:
+    return invalid(f"{first} cannot be used together with {second}. Drop one of them.", second)
+
+
+def _unknown(kind: str, name: str | None, known: list[str], flag: str) -> str:
+    choices = f"It has {', '.join(known)}." if known else f"They are configured with {flag}."
+    return f"This server has no {kind} named {quoted(name or '')}. {choices}"

@@ -1,0 +1,141 @@
+"""Attaches a request's options to the engine's seams. A new option's behaviour is wired here."""
+
+import numpy as np
+
+from despina.contract.errors import invalid
+from despina.contract.options import GenerationOptions
+from despina.contract.step import Floats
+from despina.decoder.checks import beam_width
+from despina.decoder.model import Model
+from despina.engine import processors
+from despina.engine.beams import BeamSearch
+from despina.engine.drafters import EditCursor, OwnTokens, Paced, Reference
+from despina.engine.draws import Collector, Draws
+from despina.engine.processors import LogitsProcessor
+from despina.engine.request import Drafter, Row, Search
+from despina.engine.sampler import Candidates, Sampler, TopP
+from despina.engine.thinking import ThinkingBudget
+from despina.text import PreparedPrompt
+
+_LOOKUP_DRAFT_LENGTH = 16
+_MODEL_DRAFT_LENGTH = 4
+
+
+def stop_token_ids(options: GenerationOptions, model: Model) -> frozenset[int]:
+    return frozenset(options.stop_token_ids).union(
+        () if options.ignore_eos else model.eos_token_ids
+    )
+
+
+def build_search(
+    options: GenerationOptions, model: Model, prompt: PreparedPrompt, prompt_ids: list[int]
+) -> Search:
+    shared = _shared_processors(options, model, prompt_ids)
+    if width := beam_width(options):
+        return BeamSearch(width, options.n, options.length_penalty, shared, options.logprobs or 0)
+
+    top_p = TopP(
+        options.top_p, options.top_p_decay, options.top_p_min, frozenset(options.top_p_reset_ids)
+    )
+    sampler = Sampler(options.temperature, options.top_k, top_p, options.min_p, options.seed or 0)
+    num_alternatives = options.logprobs
+    if options.return_cum_log_probs or options.return_softmax_probs:
+        num_alternatives = num_alternatives or 0
+    by_choice = [shared + _own_processors(options, prompt) for _ in range(options.n)]
+    return Draws(sampler, by_choice, num_alternatives, _collectors(options))
+
+
+def build_drafter(
+    options: GenerationOptions, model: Model, prompt_ids: list[int]
+) -> Drafter | None:
+    settings = model.settings
+    if options.force_disable_sp_run or beam_width(options):
+        return None
+    reference = options.sp_advice_prompt_token_ids
+    if options.prediction:
+        # No reply outgrows the context, so the rest is not worth tokenizing.
+        text = options.prediction[: 16 * model.description.max_model_len]
+        token_ids = model.text.tokenizer.encode(text, add_special_tokens=False)
+        reference = [each for each in token_ids if each < model.description.vocab_size]
+
+    drafters: list[Drafter] = []
+    if options.sp_edit:
+        drafters.append(EditCursor(reference or prompt_ids))
+    elif reference:
+        drafters.append(Reference(reference))
+    drafts_unasked = settings.spec_method != "none" and model.runner_info.verifies_cheaply
+    looks_up = drafts_unasked and model.draft_model is None
+    if looks_up if options.sp_input_lookup is None else options.sp_input_lookup:
+        drafters.append(OwnTokens())
+    max_length = _LOOKUP_DRAFT_LENGTH
+    if model.draft_model is not None:
+        drafters.append(model.draft_model)
+        max_length = _MODEL_DRAFT_LENGTH
+    return Paced(drafters, settings.spec_tokens or max_length) if drafters else None
+
+
+def _shared_processors(
+    options: GenerationOptions, model: Model, prompt_ids: list[int]
+) -> list[LogitsProcessor]:
+    vocab_size = model.description.vocab_size
+    chain = []
+    if options.logit_bias:
+        chain.append(processors.bias(options.logit_bias))
+    if options.repetition_penalty != 1:
+        chain.append(processors.repetition_penalty(options.repetition_penalty, prompt_ids))
+    if options.frequency_penalty or options.presence_penalty:
+        chain.append(
+            processors.usage_penalties(options.frequency_penalty, options.presence_penalty)
+        )
+    if options.allowed_token_ids:
+        chain.append(processors.allow_only(options.allowed_token_ids, vocab_size))
+    if options.bad_words:
+        spellings = (ids for word in options.bad_words for ids in model.text.word_token_ids(word))
+        phrases = [ids for ids in spellings if ids and max(ids) < vocab_size]
+        chain.append(processors.ban_phrases(phrases))
+    if options.no_repeat_ngram_size:
+        chain.append(processors.no_repeat_ngram(options.no_repeat_ngram_size, prompt_ids))
+    if options.min_tokens:
+        chain.append(processors.ban_until(options.min_tokens, stop_token_ids(options, model)))
+    return chain
+
+
+def _own_processors(options: GenerationOptions, prompt: PreparedPrompt) -> list[LogitsProcessor]:
+    """Those that follow one choice's tokens. The budget comes last, as it overrules the rest."""
+    chain: list[LogitsProcessor] = []
+    if (constraint := prompt.new_constraint()) is not None:
+        chain.append(constraint)
+    if options.thinking_token_budget is not None:
+        chain.append(_thinking_budget(options.thinking_token_budget, prompt))
+    return chain
+
+
+def _thinking_budget(budget: int, prompt: PreparedPrompt) -> ThinkingBudget:
+    start_ids, end_ids = prompt.start_think_token_ids, prompt.end_think_token_ids
+    if not (end_ids and (start_ids or prompt.starts_thinking)):
+        raise invalid(
+            "thinking_token_budget cannot be used with a model that has no think block. Set "
+            "in_think_mode and end_think_token_ids, or start the server with --reasoning-parser.",
+            "thinking_token_budget",
+        )
+    return ThinkingBudget(budget, start_ids, end_ids, starts_thinking=prompt.starts_thinking)
+
+
+def _collectors(options: GenerationOptions) -> dict[str, Collector]:
+    selection = np.array(options.select_tokens_id, np.intp)
+
+    def logits(row: Row, candidates: Candidates) -> Floats:
+        return row.logits[selection] if len(selection) else row.logits.copy()
+
+    def hidden_states(row: Row, candidates: Candidates) -> Floats:
+        return np.array(row.hidden_state, np.float32)
+
+    def all_probs(row: Row, candidates: Candidates) -> Floats:
+        return candidates.probabilities(len(row.logits))
+
+    wanted = {
+        logits: options.return_logits,
+        hidden_states: options.return_hidden_states,
+        all_probs: options.return_all_probs,
+    }
+    return {collect.__name__: collect for collect, is_wanted in wanted.items() if is_wanted}

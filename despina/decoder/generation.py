@@ -1,0 +1,143 @@
+"""Turns the engine's events for one request into the caller's."""
+
+import math
+import time
+from itertools import takewhile
+
+from despina.contract.calls import GenerationRequest
+from despina.contract.events import (
+    LOWEST_LOGPROB,
+    Accepted,
+    Done,
+    GenerationEvent,
+    PromptScores,
+    Statistics,
+)
+from despina.decoder.choice import Choice
+from despina.decoder.job import Job
+from despina.decoder.model import Model
+from despina.decoder.scoring import scored_token, unscored_token
+from despina.decoder.token_stops import PhraseTrie, TokenStops
+from despina.engine.events import PromptScored, TokenChosen
+from despina.engine.request import Request
+from despina.engine.trace import StepRecord, chrome_trace
+from despina.text import PreparedPrompt
+
+# Above this mean loss the perplexity would overflow a float32.
+_MAX_MEAN_LOSS = 88.0
+
+
+class Generation:
+    def __init__(
+        self,
+        job: Job,
+        asked: GenerationRequest,
+        request: Request,
+        prompt: PreparedPrompt,
+        model: Model,
+    ) -> None:
+        """`asked` is the job's request with the model's defaults and a seed filled in."""
+        self.job = job
+        self.request = request
+        self._model = model
+        self._options = options = asked.options
+        self._tokenizer = model.text.tokenizer
+        stop_phrases = PhraseTrie.of(options.stop_words_list)
+        self._choices = [
+            Choice(options, prompt.new_reader(), TokenStops(stop_phrases)) for _ in range(options.n)
+        ]
+        self._first_token_at: float | None = None
+        self._losses: list[float] = []
+        self._prompt_scores: PromptScores | None = None
+        if options.prompt_logprobs is not None:
+            first = unscored_token(request.prompt_ids[0], self._tokenizer)
+            self._prompt_scores = PromptScores(type="prompt_scores", id=job.id, tokens=[first])
+        self.accepted = Accepted(
+            type="accepted",
+            id=job.id,
+            prompt_tokens=len(request.prompt_ids),
+            seed=options.seed or 0,
+            prompt_text=self._prompt_text(asked) if asked.echo else None,
+            prompt_token_ids=request.prompt_ids if options.return_token_ids else None,
+        )
+
+    def add_scores(self, event: PromptScored) -> None:
+        self._losses += [-max(score.logprob, LOWEST_LOGPROB) for score in event.scores]
+        if self._prompt_scores is not None:
+            self._prompt_scores.tokens += [
+                scored_token(score, self._tokenizer) for score in event.scores
+            ]
+
+    def add_token(self, token: TokenChosen) -> bool:
+        """True if the text has ended the choice while the engine would go on with it."""
+        choice = self._choices[token.choice]
+        # Accepted drafts can run past a stop string.
+        if choice.finish_reason is not None:
+            return False
+        self._first_token_at = self._first_token_at or time.monotonic()
+        choice.add(token)
+        return choice.finish_reason is not None and token.finish is None
+
+    def take_news(self) -> list[GenerationEvent]:
+        events: list[GenerationEvent] = []
+        if self._prompt_scores is not None and len(self._losses) + 1 == len(
+            self.request.prompt_ids
+        ):
+            events.append(self._prompt_scores)
+            self._prompt_scores = None
+        for index, choice in enumerate(self._choices):
+            if choice.has_delta(self._model.settings.stream_interval):
+                events.append(choice.take_delta(self.job.id, index, self._tokenizer))
+        return events
+
+    def conclude(self) -> list[GenerationEvent]:
+        # Only a request for no tokens gets here with a choice unfinished.
+        for choice in self._choices:
+            choice.finish("length")
+        done = Done(type="done", id=self.job.id, statistics=self._statistics(), loss=self._loss())
+        if (steps := self.request.account.timeline) is not None:
+            queue = StepRecord("queue", self.job.received_at, steps[0].started_at)
+            done.timeline = chrome_trace([queue, *steps], self.job.received_at)
+        return [*self.take_news(), done]
+
+    def _prompt_text(self, asked: GenerationRequest) -> str:
+        options = asked.options
+        if isinstance(asked.prompt, str) and options.truncate_prompt_tokens is None:
+            return asked.prompt
+        return self._tokenizer.decode(self.request.prompt_ids, skip_special_tokens=False)
+
+    def _loss(self) -> list[float] | None:
+        if self._options.calculate_loss == 1:
+            return [math.exp(min(sum(self._losses) / len(self._losses), _MAX_MEAN_LOSS))]
+        return self._losses if self._options.calculate_loss else None
+
+    def _statistics(self) -> Statistics:
+        account, now = self.request.account, time.monotonic()
+
+        def elapsed_ms(moment: float | None) -> float:
+            return round(((moment or now) - self.job.received_at) * 1000, 3)
+
+        return Statistics(
+            prompt_tokens=len(self.request.prompt_ids),
+            cached_tokens=account.cached_tokens,
+            task_prefix_tokens=self._num_task_tokens(),
+            output_tokens=sum(choice.num_tokens for choice in self._choices),
+            reasoning_tokens=sum(choice.reader.reasoning_tokens for choice in self._choices),
+            total_ms=elapsed_ms(now),
+            wait_ms=elapsed_ms(account.first_step_at),
+            first_token_ms=elapsed_ms(self._first_token_at),
+            steps=account.steps,
+            preemptions=account.preemptions,
+            recomputed_tokens=account.recomputed_tokens,
+            drafts_offered=account.drafts_offered,
+            drafts_accepted=account.drafts_accepted,
+            global_request_id=self._options.global_request_id,
+        )
+
+    def _num_task_tokens(self) -> int:
+        prefixes = self._model.task_prefixes.get(self._options.task_id or "", [])
+        return max((_common_length(each, self.request.prompt_ids) for each in prefixes), default=0)
+
+
+def _common_length(first: list[int], second: list[int]) -> int:
+    return sum(takewhile(bool, map(int.__eq__, first, second)))

@@ -1,0 +1,95 @@
+"""Turns a caller's request into one for the engine. It is slow, so worker threads do it."""
+
+from despina.contract.calls import GenerationRequest
+from despina.contract.errors import invalid
+from despina.contract.limits import MAX_TOKEN_LIST
+from despina.contract.options import GenerationOptions
+from despina.decoder import features
+from despina.decoder.checks import check_options, check_room, check_token_ids
+from despina.decoder.generation import Generation
+from despina.decoder.job import Job
+from despina.decoder.model import Model
+from despina.engine.request import Account, Request
+from despina.text import PreparedPrompt, context_length_error
+
+#: OpenAI's completions and vLLM both stop a raw prompt here unless they are told otherwise.
+_DEFAULT_COMPLETION_TOKENS = 16
+
+
+def take_in(job: Job, model: Model, spare_seed: int) -> Generation:
+    check_options(job.request.options, model)
+    options = job.request.options.with_defaults({"seed": spare_seed, **model.sampling_defaults})
+    asked = job.request.model_copy(update={"options": options})
+
+    prompt = prepare_prompt(asked, model, model.description.max_model_len)
+    prompt_ids = _fit_prompt(prompt.token_ids, asked, model)
+    max_tokens = _max_tokens(asked, model, len(prompt_ids))
+    check_room(options, model, len(prompt_ids), max_tokens)
+
+    request = Request(
+        job.key,
+        prompt_ids,
+        max_tokens,
+        features.build_search(options, model, prompt, prompt_ids),
+        stop_token_ids=features.stop_token_ids(options, model),
+        drafter=features.build_drafter(options, model, prompt_ids),
+        prompt_alternatives=_prompt_alternatives(options),
+        wants_hidden_states=options.return_hidden_states,
+        adapter=options.lora_name,
+        cache_salt=options.cache_salt,
+        session_id=asked.session_id,
+        priority=_priority(options, model),
+        account=Account(timeline=[] if options.gen_timeline else None),
+    )
+    return Generation(job, asked, request, prompt, model)
+
+
+def prepare_prompt(
+    request: GenerationRequest, model: Model, max_prompt_tokens: int = MAX_TOKEN_LIST
+) -> PreparedPrompt:
+    task_id = request.options.task_id
+    system_prompt = None if task_id is None else model.settings.task_prompts[task_id]
+    return model.text.prepare(request, max_prompt_tokens, system_prompt)
+
+
+def _fit_prompt(token_ids: list[int], request: GenerationRequest, model: Model) -> list[int]:
+    options, context = request.options, model.description.max_model_len
+    field = "prompt" if request.messages is None else "messages"
+    if (keep := options.truncate_prompt_tokens) is not None:
+        if keep == -1:
+            keep = max(1, context - (1 if options.max_tokens is None else options.max_tokens))
+        token_ids = token_ids[-keep:] if keep else []
+    if not token_ids:
+        raise invalid("The prompt has no tokens, and the model needs at least one.", field)
+    if len(token_ids) + (options.max_tokens != 0) > context:
+        raise context_length_error(len(token_ids), context)
+    check_token_ids(token_ids, field, model.description.vocab_size)
+    return token_ids
+
+
+def _max_tokens(request: GenerationRequest, model: Model, prompt_len: int) -> int:
+    options, description = request.options, model.description
+    room = min(description.max_output_tokens, description.max_model_len - prompt_len)
+    if options.min_tokens > room:
+        raise invalid(
+            f"min_tokens is {options.min_tokens:,}, but this reply has room for only {room:,}.",
+            "min_tokens",
+        )
+    if options.max_tokens is not None:
+        return min(max(options.max_tokens, options.min_tokens), room)
+    if request.messages is None:
+        return min(max(_DEFAULT_COMPLETION_TOKENS, options.min_tokens), room)
+    return room
+
+
+def _prompt_alternatives(options: GenerationOptions) -> int | None:
+    return (options.prompt_logprobs or 0) if options.calculate_loss else options.prompt_logprobs
+
+
+def _priority(options: GenerationOptions, model: Model) -> int:
+    if options.priority and model.settings.scheduling_policy != "priority":
+        raise invalid(
+            "priority needs a server that was started with --scheduling-policy priority.",
+            "priority",
+        )
+    return options.priority

@@ -1,0 +1,185 @@
+"""Opens a stored model: its text layer, runner and engine, and the limits that follow."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from despina.contract.calls import PROTOCOL_VERSION
+from despina.contract.errors import RequestError, SetupError
+from despina.contract.manifest import Manifest
+from despina.contract.replies import Description
+from despina.contract.settings import DecoderSettings
+from despina.contract.step import Runner, RunnerInfo
+from despina.decoder.defaults import sampling_defaults
+from despina.engine.block_manager import BlockManager
+from despina.engine.draft_model import DraftModel
+from despina.engine.draws import Draws
+from despina.engine.engine import Engine
+from despina.engine.events import Ended
+from despina.engine.request import Request
+from despina.engine.scheduler import StepLimits
+from despina.engine.selftest import is_batch_invariant
+from despina.runners import open_runner
+from despina.runners.stock import Remote
+from despina.text import TextModel
+
+logger = logging.getLogger(__name__)
+
+_DRAFT_STEP_TOKENS = 64
+_DRAFT_SHARE_OF_POOL = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    """Everything but the engine is read-only, and safe to use from any thread."""
+
+    settings: DecoderSettings
+    description: Description
+    runner_info: RunnerInfo
+    text: TextModel
+    engine: Engine
+    eos_token_ids: frozenset[int]
+    sampling_defaults: dict[str, Any]
+    #: For each task, the tokens that its chats and its raw prompts begin with.
+    task_prefixes: dict[str, list[list[int]]]
+    #: The tokens that one request can hold in the pool.
+    pool_tokens: int
+    draft_model: DraftModel | None
+
+
+def open_model(folder: Path, settings: DecoderSettings, remote: Remote | None = None) -> Model:
+    manifest = Manifest.read(folder)
+    _check_settings(settings, manifest)
+    defaults = sampling_defaults(manifest, settings)
+    text = TextModel.load(folder, settings, manifest.eos_token_ids)
+    runner = open_runner(folder, manifest, settings, remote)
+    info = runner.info
+    vocab_size = min(text.tokenizer.vocab_size, info.num_logits)
+    engine = _engine(runner, settings, vocab_size)
+
+    # Triton allows no BLS call while a model is loading.
+    can_run = info.name != "bls"
+    is_invariant = can_run and is_batch_invariant(runner, vocab_size, manifest.context_length)
+    if can_run and not is_invariant:
+        logger.warning(
+            "%s gives slightly different logits in a batch than alone, so its answers can vary "
+            "with the load.",
+            manifest.model_id,
+        )
+    task_prefixes = {task: text.task_prefixes(each) for task, each in settings.task_prompts.items()}
+    if task_prefixes and not can_run:
+        raise SetupError("--task-prompts are built at load, which the bls runner cannot do.")
+    for task_id, prefixes in task_prefixes.items():
+        _pin_task(engine, task_id, prefixes, manifest.context_length)
+
+    max_model_len = _max_model_len(settings, manifest, engine.blocks.max_tokens)
+    description = Description(
+        kind="description",
+        protocol_version=PROTOCOL_VERSION,
+        model_id=manifest.model_id,
+        adapters=list(info.adapters),
+        task_ids=list(task_prefixes),
+        runner=info.name,
+        quantization=manifest.quantization,
+        kv_cache_dtype=info.kv_cache_dtype,
+        vocab_size=vocab_size,
+        max_model_len=max_model_len,
+        max_output_tokens=settings.max_output_tokens,
+        max_num_seqs=settings.max_num_seqs,
+        max_queue_depth=settings.max_queue_depth,
+        max_logprobs=settings.max_logprobs,
+        has_chat_template=text.has_chat_template,
+        has_hidden_states=info.hidden_size is not None,
+        batch_invariant=is_invariant,
+    )
+    return Model(
+        settings,
+        description,
+        info,
+        text,
+        engine,
+        frozenset(each for each in manifest.eos_token_ids if each < vocab_size),
+        defaults,
+        task_prefixes,
+        engine.blocks.max_tokens,
+        _open_draft_model(settings, text, info, vocab_size),
+    )
+
+
+def _check_settings(settings: DecoderSettings, manifest: Manifest) -> None:
+    if (settings.max_model_len or 0) > manifest.context_length:
+        raise SetupError(
+            f"--max-model-len is {settings.max_model_len:,}, but {manifest.model_id} has a "
+            f"context of only {manifest.context_length:,} tokens."
+        )
+    if settings.task_prompts and not settings.enable_prefix_caching:
+        raise SetupError("--task-prompts live in the prefix cache. Leave prefix caching on.")
+    if settings.spec_method == "draft_model" and not settings.spec_model:
+        raise SetupError("--spec-method draft_model needs a --spec-model.")
+    if settings.spec_model and settings.spec_method in ("ngram", "none"):
+        raise SetupError(f"--spec-model has no use with --spec-method {settings.spec_method}.")
+
+
+def _engine(runner: Runner, settings: DecoderSettings, vocab_size: int) -> Engine:
+    if runner.info.num_blocks < 2:
+        raise SetupError("The KV pool is too small to use. Raise --kv-cache-memory-bytes.")
+    blocks = BlockManager(
+        runner.info.num_blocks,
+        runner.info.block_size,
+        caching=settings.enable_prefix_caching,
+        max_sessions=settings.max_sessions,
+    )
+    limits = StepLimits(settings.max_num_seqs, settings.max_num_batched_tokens)
+    return Engine(runner, blocks, limits, vocab_size)
+
+
+def _max_model_len(settings: DecoderSettings, manifest: Manifest, pool_tokens: int) -> int:
+    wanted = settings.max_model_len or manifest.context_length
+    if wanted <= pool_tokens:
+        return wanted
+    problem = f"The KV pool holds {pool_tokens:,} tokens, less than a context of {wanted:,}."
+    if settings.max_model_len or not pool_tokens:
+        raise SetupError(f"{problem} Raise --kv-cache-memory-bytes, or lower --max-model-len.")
+    logger.warning("%s That is now the limit; --kv-cache-memory-bytes raises it.", problem)
+    return pool_tokens
+
+
+def _pin_task(engine: Engine, task_id: str, prefixes: list[list[int]], context: int) -> None:
+    for prefix in filter(None, prefixes):
+        if len(prefix) >= min(context, engine.blocks.max_tokens):
+            raise SetupError(
+                f"The task prompt {task_id!r} has {len(prefix):,} tokens, which leaves no room "
+                "in the context or the KV pool. Shorten it, or raise --kv-cache-memory-bytes."
+            )
+        engine.submit(Request(task_id, prefix, max_tokens=0, search=Draws()))
+        while engine.num_requests:
+            match engine.step():
+                case [Ended(error=RequestError() as error)]:
+                    raise SetupError(f"The task prompt {task_id!r} failed: {error.message}")
+        engine.blocks.pin(prefix)
+
+
+def _open_draft_model(
+    settings: DecoderSettings, text: TextModel, target: RunnerInfo, vocab_size: int
+) -> DraftModel | None:
+    if settings.spec_model is None:
+        return None
+    folder = Path(settings.spec_model)
+    manifest = Manifest.read(folder)
+    draft_settings = DecoderSettings(
+        threads=settings.threads,
+        kv_cache_memory_bytes=target.num_blocks * target.block_bytes // _DRAFT_SHARE_OF_POOL,
+        max_num_batched_tokens=_DRAFT_STEP_TOKENS,
+    )
+    ours = text.tokenizer
+    theirs = TextModel.load(folder, draft_settings, manifest.eos_token_ids).tokenizer
+    runner = open_runner(folder, manifest, draft_settings)
+    if min(theirs.vocab_size, runner.info.num_logits) < vocab_size or any(
+        ours.token_bytes(each) != theirs.token_bytes(each) for each in range(vocab_size)
+    ):
+        raise SetupError(
+            f"--spec-model {manifest.model_id} has another vocabulary than the model it would "
+            "draft for. Choose one of the same family."
+        )
+    return DraftModel(_engine(runner, draft_settings, vocab_size), manifest.context_length)

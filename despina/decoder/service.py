@@ -1,0 +1,114 @@
+"""The decoder's front door. Every method returns at once, and may be called from any thread."""
+
+import random
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from despina.contract import calls
+from despina.contract.errors import ErrorCode, RequestError
+from despina.contract.events import Failed, Reply
+from despina.contract.replies import Result, Text, Tokens
+from despina.decoder import reports
+from despina.decoder.checks import check_options, check_token_ids
+from despina.decoder.intake import prepare_prompt, take_in
+from despina.decoder.job import Job
+from despina.decoder.loop import EngineLoop
+from despina.decoder.model import Model
+from despina.engine.engine import as_request_error
+
+# More than the cores need, so that one slow grammar does not keep other prompts waiting.
+_NUM_WORKERS = 4
+
+
+class Decoder:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._loop = EngineLoop(model.engine, model.settings.max_queue_depth)
+        self._workers = ThreadPoolExecutor(_NUM_WORKERS, thread_name_prefix="intake")
+        self._query_places = threading.Semaphore(model.settings.max_queue_depth)
+        self._seeds = random.Random(model.settings.seed)
+
+    @property
+    def is_healthy(self) -> bool:
+        loop = self._loop
+        return loop.is_open and loop.seconds_in_step < self._model.settings.stall_timeout
+
+    def generate(self, job: Job) -> None:
+        """The job's sink gets its events, of which the last is a `Done` or a `Failed`."""
+        try:
+            self._loop.enter(job)
+        except RequestError as error:
+            job.sink.send([Failed.of(job.id, error)])
+        else:
+            self._workers.submit(self._take_in, job, self._seeds.getrandbits(53))
+
+    def cancel(self, job: Job) -> None:
+        error = RequestError(ErrorCode.CANCELLED, "The request was cancelled.")
+        self._loop.post(lambda: self._loop.fail(job, error))
+
+    def ask(self, query: calls.Query, answer: Callable[[Reply | Failed], None]) -> None:
+        # These two must be answered even when the queue is full or the engine is stuck.
+        if isinstance(query, calls.Describe | calls.GetStatus):
+            answer(self._answer(query))
+            return
+        if not self._query_places.acquire(blocking=False):
+            message = "Too many queries are waiting. Try again shortly."
+            answer(Failed.of("", RequestError(ErrorCode.QUEUE_FULL, message)))
+            return
+
+        def respond() -> None:
+            event = self._answer(query)
+            self._query_places.release()
+            answer(event)
+
+        if isinstance(query, calls.Inspect | calls.DropSession):
+            self._loop.post(respond)
+        else:
+            self._workers.submit(respond)
+
+    def close(self) -> None:
+        self._workers.shutdown(cancel_futures=True)
+        self._loop.close()
+
+    def _take_in(self, job: Job, spare_seed: int) -> None:
+        if not self._loop.has(job):
+            return
+        try:
+            generation = take_in(job, self._model, spare_seed)
+        except Exception as error:
+            failure = as_request_error(error)
+            self._loop.post(lambda: self._loop.fail(job, failure))
+        else:
+            self._loop.post(lambda: self._loop.start(generation))
+
+    def _answer(self, query: calls.Query) -> Reply | Failed:
+        try:
+            return Reply(type="reply", result=self._result_of(query))
+        except Exception as error:
+            return Failed.of("", as_request_error(error))
+
+    def _result_of(self, query: calls.Query) -> Result:
+        model, tokenizer = self._model, self._model.text.tokenizer
+        match query:
+            case calls.Describe():
+                return model.description
+            case calls.GetStatus():
+                return reports.status(model, self._loop.num_jobs, self.is_healthy)
+            case calls.Inspect():
+                return reports.inspection(model)
+            case calls.DropSession(session_id=session_id):
+                model.engine.blocks.drop_session(session_id)
+                return self._result_of(calls.GetStatus())
+            case calls.Tokenize(request=request):
+                check_options(request.options, model)
+                tokens = Tokens(kind="tokens", token_ids=prepare_prompt(request, model).token_ids)
+                if query.with_pieces:
+                    pieces = map(tokenizer.token_bytes, tokens.token_ids)
+                    tokens.pieces = [piece.decode(errors="replace") for piece in pieces]
+                return tokens
+            case calls.Detokenize(token_ids=token_ids):
+                check_token_ids(token_ids, "tokens", tokenizer.vocab_size)
+                return Text(
+                    kind="text", text=tokenizer.decode(token_ids, skip_special_tokens=False)
+                )

@@ -1,0 +1,51 @@
+"""The usual search: each choice draws its own tokens."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from despina.contract.step import Floats
+from despina.engine.events import TokenChosen
+from despina.engine.processors import LogitsProcessor
+from despina.engine.request import Branches, Row, Sequence
+from despina.engine.sampler import Candidates, Sampler
+from despina.engine.scores import score_tokens
+
+#: Takes something to return from the raw row or the final candidates. It must make a copy.
+Collector = Callable[[Row, Candidates], Floats]
+
+
+@dataclass(frozen=True, slots=True)
+class Draws:
+    sampler: Sampler = field(default_factory=Sampler)
+    #: One list for each choice, since a processor may follow that choice's tokens.
+    processors: list[list[LogitsProcessor]] = field(default_factory=lambda: [[]])
+    #: If set, tokens are scored, with this many alternatives each.
+    num_alternatives: int | None = None
+    collectors: Mapping[str, Collector] = field(default_factory=dict)
+
+    def advance(self, sequence: Sequence, row: Row, branches: Branches) -> list[TokenChosen]:
+        choices = [sequence]
+        # The prompt is computed once. The other choices fork from its end and share its last row.
+        if not sequence.output_ids:
+            for choice in range(1, len(self.processors)):
+                choices.append(branches.fork(sequence))
+                choices[-1].choice = choice
+        return [self._extend(each, row, branches) for each in choices]
+
+    def _extend(self, sequence: Sequence, row: Row, branches: Branches) -> TokenChosen:
+        processors = self.processors[sequence.choice]
+        logits = row.logits.copy() if processors else row.logits
+        for process in processors:
+            process(logits, sequence.output_ids)
+        candidates = self.sampler.candidates(logits, sequence.output_ids)
+        token_id = self.sampler.draw(candidates, sequence.choice, len(sequence.token_ids))
+
+        sequence.append(token_id)
+        finish = sequence.request.finish_after(token_id, len(sequence.output_ids))
+        if finish:
+            branches.retire(sequence)
+        score = None
+        if self.num_alternatives is not None:
+            [score] = score_tokens(row.logits, [token_id], self.num_alternatives)
+        collected = {name: collect(row, candidates) for name, collect in self.collectors.items()}
+        return TokenChosen(sequence.request.id, sequence.choice, token_id, finish, score, collected)

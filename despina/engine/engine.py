@@ -1,0 +1,188 @@
+"""The engine: submit requests, then call `step` for their events. One thread drives it."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Iterator
+
+from despina.contract.errors import ErrorCode, RequestError, invalid
+from despina.contract.replies import Totals
+from despina.contract.step import Runner, StepPlan
+from despina.engine.block_manager import BlockManager
+from despina.engine.events import Ended, EngineEvent, PromptScored, TokenChosen
+from despina.engine.rate import Rate
+from despina.engine.request import Request, Row, Sequence
+from despina.engine.scheduler import Scheduler, StepLimits, Turn
+from despina.engine.scores import score_tokens
+from despina.engine.trace import StepRecord
+
+logger = logging.getLogger(__name__)
+
+# A step is bound by reading the weights up to about this many tokens, so drafts that fit under
+# it are nearly free. Beyond it they would slow everyone down.
+_CHEAP_TOKENS = 18
+_NUM_TRACED_STEPS = 1024
+
+
+class Engine:
+    def __init__(
+        self, runner: Runner, blocks: BlockManager, limits: StepLimits, vocab_size: int
+    ) -> None:
+        """Logits beyond `vocab_size` are padding, and are never looked at."""
+        self.blocks = blocks
+        self.totals = Totals()
+        self.scheduler = Scheduler(blocks, limits, self.totals)
+        self.recent_steps: deque[StepRecord] = deque(maxlen=_NUM_TRACED_STEPS)
+        self.token_rate = Rate()
+        self._runner = runner
+        self._vocab_size = vocab_size
+        self._requests: dict[str, Request] = {}
+
+    @property
+    def num_requests(self) -> int:
+        return len(self._requests)
+
+    def submit(self, request: Request) -> None:
+        if request.id in self._requests:
+            raise invalid("A request with this id is still running.")
+        if not 0 < len(request.prompt_ids) <= self.blocks.max_tokens - request.max_tokens:
+            raise invalid("The prompt is empty, or it and its reply cannot fit in the KV pool.")
+        self._requests[request.id] = request
+        self.scheduler.add(request)
+
+    def cancel(self, request_id: str, error: RequestError | None = None) -> list[EngineEvent]:
+        """Ends a request in whatever state it is. An id that has ended is ignored."""
+        if (request := self._requests.get(request_id)) is None:
+            return []
+        error = error or RequestError(ErrorCode.CANCELLED, "The request was cancelled.")
+        return [self._end(request, error)]
+
+    def stop_choice(self, request_id: str, choice: int) -> list[EngineEvent]:
+        """Ends one choice for a reason that the engine cannot see, such as a stop string."""
+        if (request := self._requests.get(request_id)) is None:
+            return []
+        for sequence in [each for each in request.sequences if each.choice == choice]:
+            self.scheduler.retire(sequence)
+        return [] if request.sequences else [self._end(request)]
+
+    def step(self) -> list[EngineEvent]:
+        started_at = time.monotonic()
+        self._propose_drafts()
+        turns = self.scheduler.schedule()
+        for source, target in self.blocks.take_copies():
+            self._runner.copy_block(source, target)
+        names = ["decode" if turn.sequence.is_decoding else "prefill" for turn in turns]
+
+        events: list[EngineEvent] = []
+        for turn, outcome in zip(turns, self._run(turns), strict=True):
+            events += self._settle(turn, outcome)
+        self._record(turns, names, started_at)
+        return events
+
+    def _propose_drafts(self) -> None:
+        running = self.scheduler.running
+        share = _CHEAP_TOKENS // max(1, len(running) + len(self.scheduler.waiting)) - 1
+        for sequence in running:
+            request = sequence.request
+            # The step yields one token more than its draft.
+            length = min(share, request.max_tokens - len(sequence.output_ids) - 1)
+            if request.drafter is not None and sequence.is_decoding and length > 0:
+                sequence.draft_ids = request.drafter.propose(sequence, length)
+
+    def _run(self, turns: list[Turn]) -> list[list[Row] | Exception]:
+        """Each turn's rows. If the batch fails, each is run alone to find whose fault it is."""
+        if not turns:
+            return []
+        wants_hidden_states = any(turn.sequence.request.wants_hidden_states for turn in turns)
+        try:
+            result = self._runner.run(StepPlan([turn.span for turn in turns], wants_hidden_states))
+        except Exception as error:
+            if len(turns) == 1:
+                return [error]
+            return [outcome for turn in turns for outcome in self._run([turn])]
+        hidden_states = result.hidden_states
+        rows = (
+            Row(logits[: self._vocab_size], None if hidden_states is None else hidden_states[index])
+            for index, logits in enumerate(result.logits)
+        )
+        return [[next(rows) for _ in range(turn.span.num_outputs)] for turn in turns]
+
+    def _settle(self, turn: Turn, outcome: list[Row] | Exception) -> Iterator[EngineEvent]:
+        """Applies a turn's outcome. Whatever goes wrong ends its request and no other."""
+        request = turn.sequence.request
+        if turn.sequence not in request.sequences:
+            return
+        try:
+            if isinstance(outcome, Exception):
+                raise outcome
+            yield from self._advance(turn, outcome)
+        except Exception as error:
+            yield self._end(request, as_request_error(error))
+        else:
+            if not request.sequences:
+                yield self._end(request)
+
+    def _advance(self, turn: Turn, rows: list[Row]) -> Iterator[EngineEvent]:
+        sequence, request = turn.sequence, turn.sequence.request
+        draft_ids, sequence.draft_ids = deque(sequence.draft_ids), []
+        sequence.num_computed_tokens += len(turn.span.token_ids) - len(draft_ids)
+        request.account.drafts_offered += len(draft_ids)
+        self.totals.drafts_offered += len(draft_ids)
+
+        num_scored = min(len(rows), len(request.prompt_ids) - 1 - sequence.next_output)
+        if num_scored > 0:
+            yield self._score_prompt(sequence, rows[:num_scored])
+        for row in rows[max(0, num_scored) :]:
+            yield from self._choose(sequence, row)
+            # The next row stands only if the draft was the very token that has been drawn.
+            if not (draft_ids and sequence.block_table):
+                break
+            if draft_ids.popleft() != sequence.token_ids[-1]:
+                break
+            sequence.num_computed_tokens += 1
+            request.account.drafts_accepted += 1
+            self.totals.drafts_accepted += 1
+        self.blocks.publish(sequence)
+
+    def _score_prompt(self, sequence: Sequence, rows: list[Row]) -> PromptScored:
+        request, scores = sequence.request, []
+        for row in rows:
+            sequence.next_output += 1
+            token_id = sequence.token_ids[sequence.next_output]
+            scores += score_tokens(row.logits, [token_id], request.prompt_alternatives or 0)
+        return PromptScored(request.id, scores)
+
+    def _choose(self, sequence: Sequence, row: Row) -> list[TokenChosen]:
+        sequence.next_output += 1
+        if not sequence.request.max_tokens:
+            self.scheduler.retire(sequence)
+            return []
+        tokens = sequence.request.search.advance(sequence, row, self.scheduler)
+        self.totals.generation_tokens += len(tokens)
+        self.token_rate.add(len(tokens), time.monotonic())
+        return tokens
+
+    def _end(self, request: Request, error: RequestError | None = None) -> Ended:
+        for sequence in request.sequences.copy():
+            self.scheduler.retire(sequence)
+        del self._requests[request.id]
+        return Ended(request.id, error)
+
+    def _record(self, turns: list[Turn], names: list[str], started_at: float) -> None:
+        step = StepRecord("step", started_at, time.monotonic())
+        shares: dict[Request, StepRecord] = {}
+        for (sequence, span), name in zip(turns, names, strict=True):
+            share = shares.get(sequence.request) or step._replace(name=name)
+            shares[sequence.request] = share.counting(len(span.token_ids))
+            step = step.counting(len(span.token_ids))
+        for request, share in shares.items():
+            request.account.add_step(share)
+        self.recent_steps.append(step)
+        self.totals.steps += 1
+
+
+def as_request_error(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    logger.error("A request failed", exc_info=error)
+    return RequestError(ErrorCode.INTERNAL, f"The model failed: {type(error).__name__}: {error}")

@@ -1,0 +1,37 @@
+"""What a step yields. Every request ends with exactly one `Ended`."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from despina.contract.errors import RequestError
+from despina.contract.step import Floats
+from despina.engine.scores import Score
+
+Finish = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class PromptScored:
+    """The scores of the prompt's next few tokens. Its first token has none."""
+
+    request_id: str
+    scores: list[Score]
+
+
+@dataclass(frozen=True, slots=True)
+class TokenChosen:
+    request_id: str
+    choice: int
+    token_id: int
+    finish: Finish | None = None
+    score: Score | None = None
+    collected: dict[str, Floats] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Ended:
+    request_id: str
+    error: RequestError | None = None
+
+
+EngineEvent = PromptScored | TokenChosen | Ended

@@ -1,0 +1,95 @@
+"""Logits processors. Each changes a row in place, given the tokens generated so far.
+
+Those here keep no state of their own, so choices and beams can share them.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+
+from despina.contract.step import Floats
+
+LogitsProcessor = Callable[[Floats, list[int]], None]
+
+
+def bias(biases: dict[int, float]) -> LogitsProcessor:
+    ids, amounts = np.array(list(biases)), np.array(list(biases.values()), np.float32)
+
+    def process(logits: Floats, output_ids: list[int]) -> None:
+        logits[ids] += amounts
+
+    return process
+
+
+def allow_only(token_ids: Collection[int], vocab_size: int) -> LogitsProcessor:
+    mask = np.full(vocab_size, -np.inf, np.float32)
+    mask[list(token_ids)] = 0
+
+    def process(logits: Floats, output_ids: list[int]) -> None:
+        logits += mask
+
+    return process
+
+
+def repetition_penalty(penalty: float, prompt_ids: Sequence[int]) -> LogitsProcessor:
+    in_prompt = np.unique(prompt_ids)
+
+    def process(logits: Floats, output_ids: list[int]) -> None:
+        # An id that is listed twice is assigned the same value twice, so it is penalised once.
+        seen = np.concatenate([in_prompt, np.array(output_ids, in_prompt.dtype)])
+        values = logits[seen]
+        logits[seen] = np.where(values > 0, values / penalty, values * penalty)
+
+    return process
+
+
+def usage_penalties(frequency: float, presence: float) -> LogitsProcessor:
+    def process(logits: Floats, output_ids: list[int]) -> None:
+        ids, counts = np.unique(np.array(output_ids, np.intp), return_counts=True)
+        logits[ids] -= frequency * counts + presence
+
+    return process
+
+
+def ban_until(min_tokens: int, token_ids: Collection[int]) -> LogitsProcessor:
+    ids = np.array(list(token_ids), np.intp)
+
+    def process(logits: Floats, output_ids: list[int]) -> None:
+        if len(output_ids) < min_tokens:
+            logits[ids] = -np.inf
+
+    return process
+
+
+def ban_phrases(phrases: Collection[list[int]]) -> LogitsProcessor:
+    """Bans the token that would complete any of these runs of tokens."""
+    single = np.array([phrase[0] for phrase in phrases if len(phrase) == 1], np.intp)
+    by_next_to_last: dict[int, list[list[int]]] = {}
+    for phrase in phrases:
+        if len(phrase) > 1:
+            by_next_to_last.setdefault(phrase[-2], []).append(phrase)
+
+    def process(logits: Floats, output_ids: list[int]) -> None:
+        logits[single] = -np.inf
+        for phrase in by_next_to_last.get(output_ids[-1], []) if output_ids else []:
+            if output_ids[1 - len(phrase) :] == phrase[:-1]:
+                logits[phrase[-1]] = -np.inf
+
+    return process
+
+
+def no_repeat_ngram(size: int, prompt_ids: Sequence[int]) -> LogitsProcessor:
+    """As in Transformers, the prompt's n-grams count too."""
+    prompt = np.array(prompt_ids, np.intp)
+
+    def process(logits: Floats, output_ids: list[int]) -> None:
+        tokens = np.concatenate([prompt, np.array(output_ids, np.intp)])
+        # Keep the ends of those n-grams whose other tokens equal the latest ones.
+        ends = np.arange(size - 1, len(tokens))
+        for back in range(1, size):
+            if not len(ends):
+                break
+            ends = ends[tokens[ends - back] == tokens[-back]]
+        logits[tokens[ends]] = -np.inf
+
+    return process

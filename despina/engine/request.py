@@ -1,0 +1,129 @@
+"""A request, the sequences that serve it, and the seams where features attach."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from despina.contract.step import Floats
+from despina.engine.events import Finish, TokenChosen
+from despina.engine.trace import StepRecord
+
+
+class Row(NamedTuple):
+    """The model's output at one position."""
+
+    logits: Floats
+    hidden_state: Floats | None
+
+
+class Branches(Protocol):
+    def fork(self, parent: Sequence) -> Sequence:
+        """A new sequence with the parent's tokens, sharing its blocks."""
+
+    def retire(self, sequence: Sequence) -> None:
+        """Ends a sequence. A request ends with its last one."""
+
+
+class Search(Protocol):
+    """Turns logits into tokens: independent draws, or beams."""
+
+    def advance(self, sequence: Sequence, row: Row, branches: Branches) -> list[TokenChosen]:
+        """Takes the row that follows the sequence's last token, and extends, forks or retires."""
+
+
+class Drafter(Protocol):
+    def propose(self, sequence: Sequence, max_tokens: int) -> list[int]:
+        """Guesses the next tokens. A wrong guess costs time and changes nothing."""
+
+
+@dataclass(slots=True)
+class Account:
+    """What a request has cost so far. Times are `time.monotonic()`."""
+
+    first_step_at: float | None = None
+    steps: int = 0
+    cached_tokens: int = 0
+    preemptions: int = 0
+    recomputed_tokens: int = 0
+    drafts_offered: int = 0
+    drafts_accepted: int = 0
+    #: The request's own share of each step, if it was set to a list.
+    timeline: list[StepRecord] | None = None
+
+    def add_step(self, share: StepRecord) -> None:
+        self.steps += 1
+        if self.first_step_at is None:
+            self.first_step_at = share.started_at
+        if self.timeline is not None:
+            self.timeline.append(share)
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    id: str
+    prompt_ids: list[int]
+    max_tokens: int
+    search: Search
+    stop_token_ids: frozenset[int] = frozenset()
+    drafter: Drafter | None = None
+    #: If set, the prompt is scored too, with this many alternatives for each token.
+    prompt_alternatives: int | None = None
+    wants_hidden_states: bool = False
+    adapter: str | None = None
+    cache_salt: str | None = None
+    session_id: str | None = None
+    priority: int = 0
+
+    account: Account = field(default_factory=Account)
+    sequences: list[Sequence] = field(default_factory=list)
+
+    def finish_after(self, token_id: int, num_output_tokens: int) -> Finish | None:
+        if token_id in self.stop_token_ids:
+            return "stop"
+        return "length" if num_output_tokens >= self.max_tokens else None
+
+
+class Rank(NamedTuple):
+    """The lower rank is served first, and may take the higher one's blocks."""
+
+    priority: int
+    request_serial: int
+    sequence_serial: int
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """One line of tokens: a choice, or a beam."""
+
+    request: Request
+    rank: Rank
+    token_ids: list[int]
+    #: The first position whose logits are still wanted. A cache hit must stop short of it.
+    next_output: int
+    output_ids: list[int] = field(default_factory=list)
+    choice: int = 0
+    draft_ids: list[int] = field(default_factory=list)
+    num_computed_tokens: int = 0
+    block_table: list[int] = field(default_factory=list)
+    block_hashes: list[bytes] = field(default_factory=list)
+    num_published_blocks: int = 0
+    #: How far it had got when it was last preempted.
+    num_lost_tokens: int = 0
+
+    @property
+    def is_ready(self) -> bool:
+        """False for a beam that has its logits and waits for the other beams."""
+        return self.next_output < len(self.token_ids)
+
+    @property
+    def num_pending_tokens(self) -> int:
+        return len(self.token_ids) - self.num_computed_tokens
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.num_pending_tokens == 1 and bool(self.output_ids)
+
+    def append(self, token_id: int) -> None:
+        self.token_ids.append(token_id)
+        self.output_ids.append(token_id)

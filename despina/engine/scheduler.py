@@ -1,0 +1,169 @@
+"""Decides whose tokens run in a step.
+
+There is no prefill phase or decode phase. Each sequence's computed count catches up with its
+token count under one token budget, so a chunk of a prompt, a recompute after preemption and a
+draft to verify are all the same case.
+"""
+
+import itertools
+from bisect import insort
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import NamedTuple
+
+from despina.contract.replies import Totals
+from despina.contract.step import Span
+from despina.engine.block_manager import BlockManager
+from despina.engine.request import Rank, Request, Sequence
+
+# The default budget. A lone prompt takes big steps. While replies stream, a step may grow only
+# in proportion to what it costs anyway, so that they keep their pace.
+_TOKENS_WHEN_NONE_STREAM = 512
+_TOKENS_WHILE_STREAMING = 40
+_TOKENS_FOR_EACH_STREAM = 6
+
+_by_rank = attrgetter("rank")
+
+
+@dataclass(frozen=True, slots=True)
+class StepLimits:
+    max_num_seqs: int
+    max_num_batched_tokens: int | None = None
+
+    def token_budget(self, num_streaming: int) -> int:
+        if self.max_num_batched_tokens is not None:
+            return self.max_num_batched_tokens
+        if not num_streaming:
+            return _TOKENS_WHEN_NONE_STREAM
+        return _TOKENS_WHILE_STREAMING + _TOKENS_FOR_EACH_STREAM * num_streaming
+
+
+class Turn(NamedTuple):
+    sequence: Sequence
+    span: Span
+
+
+class Scheduler:
+    def __init__(self, blocks: BlockManager, limits: StepLimits, totals: Totals) -> None:
+        self._blocks = blocks
+        self._limits = limits
+        self._totals = totals
+        self._serials = itertools.count()
+        # Both in order of rank. A running sequence has blocks, and a waiting one has none.
+        self.running: list[Sequence] = []
+        self.waiting: list[Sequence] = []
+
+    def add(self, request: Request) -> None:
+        serial = next(self._serials)
+        is_scored = request.prompt_alternatives is not None
+        sequence = Sequence(
+            request,
+            Rank(request.priority, serial, serial),
+            request.prompt_ids.copy(),
+            next_output=0 if is_scored else len(request.prompt_ids) - 1,
+        )
+        request.sequences.append(sequence)
+        insort(self.waiting, sequence, key=_by_rank)
+
+    def fork(self, parent: Sequence) -> Sequence:
+        child = Sequence(
+            parent.request,
+            parent.rank._replace(sequence_serial=next(self._serials)),
+            parent.token_ids.copy(),
+            parent.next_output,
+            parent.output_ids.copy(),
+        )
+        self._blocks.share(parent, child)
+        parent.request.sequences.append(child)
+        insort(self._queue_of(child), child, key=_by_rank)
+        return child
+
+    def retire(self, sequence: Sequence) -> None:
+        self._queue_of(sequence).remove(sequence)
+        sequence.request.sequences.remove(sequence)
+        self._blocks.release(sequence)
+
+    def schedule(self) -> list[Turn]:
+        """Plans a step, and takes the blocks that it will write to."""
+        budget = self._limits.token_budget(sum(each.is_decoding for each in self.running))
+        num_seats = min(budget, self._limits.max_num_seqs)
+        seated = self._seat_running(num_seats)
+
+        # Everyone seated is sure of one token, so a long prompt never silences a stream.
+        num_spare = budget - len(seated)
+        turns = []
+        for sequence in seated:
+            turns.append(self._take_turn(sequence, 1 + num_spare))
+            num_spare -= len(turns[-1].span.token_ids) - 1
+
+        while num_spare and len(seated) < num_seats and (newcomer := self._admit_next(seated)):
+            seated.append(newcomer)
+            turns.append(self._take_turn(newcomer, num_spare))
+            num_spare -= len(turns[-1].span.token_ids)
+        return turns
+
+    def _seat_running(self, num_seats: int) -> list[Sequence]:
+        seated: list[Sequence] = []
+        # Preemption only removes sequences behind the current one, so the walk stays valid.
+        for sequence in self.running:
+            if len(seated) == num_seats:
+                break
+            if sequence.is_ready and self._make_room(sequence, self._grow, seated):
+                seated.append(sequence)
+        return seated
+
+    def _admit_next(self, seated: list[Sequence]) -> Sequence | None:
+        sequence = next((each for each in self.waiting if each.is_ready), None)
+        if sequence is None or not self._make_room(sequence, self._blocks.admit, seated):
+            return None
+        self.waiting.remove(sequence)
+        insort(self.running, sequence, key=_by_rank)
+
+        account = sequence.request.account
+        if account.first_step_at is None:
+            account.cached_tokens = sequence.num_computed_tokens
+            self._totals.prompt_tokens += len(sequence.token_ids)
+            self._totals.prefix_cache_queries += len(sequence.token_ids)
+            self._totals.prefix_cache_hits += sequence.num_computed_tokens
+        account.recomputed_tokens += max(0, sequence.num_lost_tokens - sequence.num_computed_tokens)
+        return sequence
+
+    def _grow(self, sequence: Sequence) -> bool:
+        return self._blocks.grow(sequence, len(sequence.token_ids))
+
+    def _make_room(
+        self, sequence: Sequence, take_blocks: Callable[[Sequence], bool], seated: list[Sequence]
+    ) -> bool:
+        """Preempts from the back until the blocks can be had. The first in rank always gets on."""
+        while not take_blocks(sequence):
+            victim = next((each for each in reversed(self.running) if each not in seated), None)
+            if victim is None or victim.rank <= sequence.rank:
+                return False
+            self._preempt(victim)
+        return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        sequence.num_lost_tokens = sequence.num_computed_tokens
+        sequence.draft_ids = []
+        self.running.remove(sequence)
+        self._blocks.release(sequence)
+        insort(self.waiting, sequence, key=_by_rank)
+        sequence.request.account.preemptions += 1
+        self._totals.preemptions += 1
+
+    def _take_turn(self, sequence: Sequence, max_tokens: int) -> Turn:
+        start = sequence.num_computed_tokens
+        token_ids = sequence.token_ids[start : start + max_tokens]
+        draft_ids = sequence.draft_ids[: max_tokens - len(token_ids)]
+        # A guess is never worth a preemption.
+        if draft_ids and not self._blocks.grow(sequence, len(sequence.token_ids) + len(draft_ids)):
+            draft_ids = []
+        sequence.draft_ids = draft_ids
+        token_ids += draft_ids
+        num_outputs = max(0, start + len(token_ids) - sequence.next_output)
+        span = Span(token_ids, start, sequence.block_table, num_outputs, sequence.request.adapter)
+        return Turn(sequence, span)
+
+    def _queue_of(self, sequence: Sequence) -> list[Sequence]:
+        return self.running if sequence.block_table else self.waiting

@@ -1,0 +1,119 @@
+"""After any mix of submits, cancels and preemptions, on any pool and budget: every request ends
+once, gives the answer that it gives alone, and every block is accounted for."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from despina.engine.beams import BeamSearch
+from despina.engine.drafters import OwnTokens, Paced
+from despina.engine.draws import Draws
+from despina.engine.events import Ended, PromptScored
+from despina.engine.request import Request
+from despina.engine.sampler import Sampler
+from tests.support.toy_runner import VOCAB_SIZE, drain, tokens_of, toy_engine, toy_logits
+
+MAX_WIDTH = 3
+MAX_LENGTH = 24
+
+
+class Gambler:
+    """Drafts the greedy continuation, with mistakes."""
+
+    def __init__(self, rng):
+        self.rng = rng
+
+    def propose(self, sequence, max_tokens):
+        tokens = sequence.token_ids.copy()
+        for _ in range(self.rng.randint(0, max_tokens)):
+            best = int(toy_logits(tokens, sequence.request.adapter).argmax())
+            tokens.append(best if self.rng.random() < 0.8 else self.rng.randrange(VOCAB_SIZE))
+        return tokens[len(sequence.token_ids) :]
+
+
+def make_request(seed, with_drafts):
+    rng = random.Random(seed)
+    stem = [rng.randrange(2)] * rng.choice([0, 4, 9])
+    prompt = stem + [rng.randrange(3) for _ in range(rng.randint(1, 5))]
+    n = rng.choice([1, 1, 1, MAX_WIDTH])
+    if rng.random() < 0.2:
+        search, drafter = BeamSearch(MAX_WIDTH, n, 1.0, []), None
+    else:
+        search = Draws(Sampler(temperature=rng.choice([0, 1]), seed=seed), [[]] * n)
+        drafter = rng.choice([None, Gambler(random.Random(seed)), Paced([OwnTokens()], 4)])
+    return Request(
+        str(seed),
+        prompt,
+        rng.randint(0, MAX_LENGTH - len(prompt)),
+        search,
+        stop_token_ids=frozenset({0}),
+        drafter=drafter if with_drafts else None,
+        prompt_alternatives=rng.choice([None, None, 1]),
+        adapter=rng.choice([None, None, "a"]),
+        session_id=rng.choice([None, "s", "t", "u"]),
+        priority=rng.randrange(3),
+    )
+
+
+def answer(events, request_id):
+    scores = [
+        score
+        for event in events
+        if isinstance(event, PromptScored) and event.request_id == request_id
+        for score in event.scores
+    ]
+    return scores, [tokens_of(events, request_id, choice) for choice in range(MAX_WIDTH)]
+
+
+def answer_alone(seed):
+    engine, _ = toy_engine(caching=False)
+    engine.submit(make_request(seed, with_drafts=False))
+    return answer(drain(engine), str(seed))
+
+
+def run_random_load(seed):
+    rng = random.Random(seed)
+    block_size = rng.choice([1, 2, 4])
+    engine, runner = toy_engine(
+        num_blocks=MAX_WIDTH * MAX_LENGTH // block_size + rng.choice([0, 2, 100]),
+        block_size=block_size,
+        seqs=(seqs := rng.choice([1, 2, 5, 16])),
+        budget=(budget := rng.choice([1, 3, 16, 100])),
+        caching=rng.random() < 0.7,
+        max_sessions=2,
+    )
+    seeds = [seed * 100 + index for index in range(14)]
+    unsent, events, cancelled = seeds.copy(), [], set()
+    for _ in range(20_000):
+        if not (unsent or engine.num_requests):
+            break
+        dice = rng.random()
+        if unsent and dice < 0.4:
+            engine.submit(make_request(unsent.pop(), with_drafts=True))
+        elif dice > 0.985:
+            ended = engine.cancel(str(rng.choice(seeds)))
+            cancelled |= {event.request_id for event in ended}
+            events += ended
+        else:
+            events += engine.step()
+        engine.blocks.check_integrity(engine.scheduler.running)
+        assert not any(sequence.block_table for sequence in engine.scheduler.waiting)
+
+    endings = [event for event in events if isinstance(event, Ended)]
+    assert Counter(event.request_id for event in endings) == {str(each): 1 for each in seeds}
+    assert {event.request_id for event in endings if event.error} == cancelled
+    assert engine.blocks.pool.num_held == 0
+    assert max(len(plan) for plan in runner.plans) <= seqs
+    assert max(sum(length for _, length in plan) for plan in runner.plans) <= budget
+    for each in seeds:
+        if str(each) not in cancelled:
+            assert answer(events, str(each)) == answer_alone(each)
+    return engine.totals
+
+
+@pytest.mark.parametrize("first_seed", range(0, 60, 20))
+def test_any_load(first_seed):
+    totals = [run_random_load(seed) for seed in range(first_seed, first_seed + 20)]
+    for name in ("preemptions", "prefix_cache_hits", "drafts_accepted"):
+        assert sum(getattr(each, name) for each in totals) > 0, f"the loads had no {name}"

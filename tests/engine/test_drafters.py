@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+
+from despina.engine.draft_model import DraftModel
+from despina.engine.drafters import EditCursor, OwnTokens, Paced, Reference
+from despina.engine.draws import Draws
+from despina.engine.request import Rank, Request, Sequence
+from tests.support.toy_runner import VOCAB_SIZE, drain, tokens_of, toy_engine
+
+
+def sequence_of(prompt, output):
+    request = Request("a", prompt, 99, Draws())
+    return Sequence(request, Rank(0, 0, 0), prompt + output, 0, output)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "draft"),
+    [
+        ([1, 2, 3, 4, 5, 6, 9, 1, 2, 3], [4, 5, 6]),
+        ([1, 2, 3, 4, 9, 1, 2, 3, 5, 6, 7, 1, 2, 3], [5, 6, 7]),
+        ([7, 8, 9, 1, 2, 3, 4, 0, 0, 1, 2, 3, 5, 7, 8, 9, 1, 2, 3], [4, 0, 0]),
+        ([1, 2, 1, 2, 1], [2, 1, 2]),
+        ([1, 2, 3, 4, 2, 3], []),
+        # As bytes, 256 is 1 shifted by one place.
+        ([0, 256, 256, 256, 0, 5, 1, 1, 1], []),
+    ],
+)
+def test_lookup_continues_the_longest_and_then_the_latest_match(tokens, draft):
+    assert OwnTokens().propose(sequence_of(tokens[:-1], tokens[-1:]), 3) == draft
+
+
+def test_a_reference_is_found_from_the_first_token_on():
+    drafter = Reference([5, 6, 7, 8, 9, 10])
+    assert drafter.propose(sequence_of([1], [5]), 2) == [6, 7]
+    assert drafter.propose(sequence_of([1], [0, 0, 7, 8, 9]), 2) == [10]
+
+
+def test_a_cursor_keeps_its_place_where_the_reference_repeats_itself():
+    reference = [1, 2, 3, 4, 1, 2, 3, 5, 6, 7, 8, 9]
+    drafter = EditCursor(reference)
+    assert drafter.propose(sequence_of([0], [1, 2, 3, 4, 0]), 2) == []
+    assert drafter.propose(sequence_of([0], [1, 2, 3, 4, 0, 1, 2, 3]), 2) == [5, 6]
+    assert drafter.propose(sequence_of([0], [1, 2, 3, 4, 0, 1, 2, 3, 6, 7]), 2) == [8, 9]
+
+
+def generate(drafter, logits_of, count=60):
+    engine, _ = toy_engine(logits_of=logits_of)
+    engine.submit(request := Request("a", [0], count, Draws(), drafter=drafter))
+    return tokens_of(drain(engine), "a"), request.account
+
+
+def counting(token_ids, adapter):
+    return np.eye(VOCAB_SIZE)[(token_ids[-1] + 1) % 5]
+
+
+def test_drafts_grow_while_they_are_right():
+    tokens, account = generate(Paced([OwnTokens()], 16), counting)
+    assert tokens == [1, 2, 3, 4, 0] * 12
+    assert account.steps <= 13
+    assert account.drafts_accepted == account.drafts_offered == 60 - account.steps
+
+
+def test_drafts_rest_while_they_are_wrong():
+    class AlwaysWrong:
+        def propose(self, sequence, max_tokens):
+            return [9] * max_tokens
+
+    tokens, account = generate(Paced([AlwaysWrong()], 16), counting)
+    assert tokens == [1, 2, 3, 4, 0] * 12
+    assert account.drafts_accepted == 0
+    assert 0 < account.drafts_offered < 30
+
+
+def test_a_draft_model_that_agrees_saves_steps_and_holds_no_blocks():
+    small, _ = toy_engine(logits_of=counting)
+    tokens, account = generate(Paced([DraftModel(small, 1000)], 4), counting)
+    assert tokens == [1, 2, 3, 4, 0] * 12
+    assert account.steps <= 14
+    assert small.blocks.pool.num_held == 0

@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+
+from despina.engine import processors
+from despina.engine.thinking import ThinkingBudget
+
+
+def processed(process, output_ids, logits=(2, -2, 2, -2, 2, -2)):
+    row = np.array(logits, np.float32)
+    process(row, output_ids)
+    return row.tolist()
+
+
+def banned(process, output_ids):
+    return {index for index, logit in enumerate(processed(process, output_ids)) if logit == -np.inf}
+
+
+def test_repetition_penalty_counts_the_prompt_and_applies_once():
+    assert processed(processors.repetition_penalty(2, [0, 0]), [0, 1, 1]) == [1, -4, 2, -2, 2, -2]
+
+
+def test_frequency_and_presence():
+    assert processed(processors.usage_penalties(0.5, 1), [0, 0, 2]) == [0, -2, 0.5, -2, 2, -2]
+
+
+@pytest.mark.parametrize(
+    ("output_ids", "expected"), [([], {5}), ([1], {5}), ([0, 1], {2, 5}), ([3], {4, 5})]
+)
+def test_a_phrase_is_banned_at_its_last_token(output_ids, expected):
+    assert banned(processors.ban_phrases([[5], [0, 1, 2], [3, 4]]), output_ids) == expected
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_no_repeat_ngram_bans_exactly_the_repeats(seed):
+    rng = np.random.default_rng(seed)
+    size, tokens = int(rng.integers(1, 5)), rng.integers(3, size=rng.integers(1, 25)).tolist()
+    seen = {tuple(tokens[start : start + size]) for start in range(len(tokens) - size + 1)}
+    expected = {each for each in range(6) if tuple([*tokens, each][-size:]) in seen}
+    assert banned(processors.no_repeat_ngram(size, tokens[:2]), tokens[2:]) == expected
+
+
+START, END = [1], [4, 5]
+
+
+@pytest.mark.parametrize(
+    ("starts_thinking", "wishes", "expected"),
+    [
+        (True, [0] * 7, [0, 0, 0, 4, 5, 0, 0]),
+        (False, [0, 1, 0, 0, 0, 0, 0, 0], [0, 1, 0, 0, 0, 4, 5, 0]),
+        (False, [0] * 7, [0] * 7),
+        (True, [0, 4, 5, 0, 0, 0], [0, 4, 5, 0, 0, 0]),
+        (True, [0, 0, 4, 0, 0, 0], [0, 0, 4, 5, 0, 0]),
+    ],
+)
+def test_thinking_ends_at_its_budget(starts_thinking, wishes, expected):
+    budget, output_ids = ThinkingBudget(3, START, END, starts_thinking=starts_thinking), []
+    for wish in wishes:
+        output_ids.append(int(np.argmax(processed(budget, output_ids, np.eye(6)[wish]))))
+    assert output_ids == expected
