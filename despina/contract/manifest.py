@@ -19,13 +19,20 @@ from despina.contract.errors import SetupError
 FORMAT_VERSION = 1
 MANIFEST_FILE = "despina.json"
 GRAPH_FILE = "model.onnx"
+#: In the metadata of a graph built from a checkpoint, since the logits model has no manifest.
+CONTEXT_LENGTH_KEY = "despina.context_length"
 
 
-class Manifest(BaseModel):
+class _Versioned(BaseModel):
     format_version: int
+
+
+class Manifest(_Versioned):
     model_id: str
     runner: Literal["paged", "stock", "bls"] = Field(description="What `--runner auto` picks.")
-    logits_model: str = Field(description="The Triton model that holds the graph.")
+    logits_model: str = Field(
+        pattern=r"^[^/.\x00][^/\x00]*$", description="The Triton model that holds the graph."
+    )
     quantization: str
     context_length: int
     eos_token_ids: list[int]
@@ -38,15 +45,17 @@ class Manifest(BaseModel):
         """Reads the manifest in a decoder's version folder."""
         path = folder / MANIFEST_FILE
         try:
-            manifest = cls.model_validate_json(path.read_bytes())
+            text = path.read_bytes()
+            # The version is read alone first, since a later format may change any other field.
+            version = _Versioned.model_validate_json(text).format_version
+            if version <= FORMAT_VERSION:
+                return cls.model_validate_json(text)
         except (OSError, ValidationError) as error:
             raise SetupError(f"{path} is missing or damaged. Convert the model again.") from error
-        if manifest.format_version > FORMAT_VERSION:
-            raise SetupError(
-                f"{path} has format version {manifest.format_version}, but this Despina reads "
-                f"only up to {FORMAT_VERSION}. Upgrade Despina."
-            )
-        return manifest
+        raise SetupError(
+            f"{path} has format version {version}, but this Despina reads only up to "
+            f"{FORMAT_VERSION}. Upgrade Despina."
+        )
 
     def graph_path(self, folder: Path) -> Path:
         """Where the graph is, given the decoder's version folder."""

@@ -46,7 +46,9 @@ def describe(
             "with --tokenizer, or save one with Transformers: "
             "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)."
         )
+    # A bare graph has no configs, and then the tokenizer's model is the best guide.
     paths = _find(source, facts.subfolder, _MODEL_CONFIGS)
+    paths = paths or _find(tokenizer_home, facts.subfolder, _MODEL_CONFIGS)
     configs = {name: read_json_object(path) for name, path in paths.items()}
     manifest = Manifest(
         format_version=FORMAT_VERSION,

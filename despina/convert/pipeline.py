@@ -7,7 +7,7 @@ import logging
 from pathlib import Path
 
 from despina.contract.errors import SetupError, quoted
-from despina.contract.manifest import MANIFEST_FILE
+from despina.contract.manifest import GRAPH_FILE, MANIFEST_FILE
 from despina.contract.settings import DecoderSettings
 from despina.contract.tensors import logits_name, triton_name
 from despina.convert.cache import cached
@@ -22,19 +22,21 @@ from despina.convert.templates import CONFIG_FILE
 _log = logging.getLogger(__name__)
 
 _CHECKPOINT_FILES = {"model.safetensors", "model.safetensors.index.json"}
+#: Either of these makes a folder a Triton model, and its parent a Triton repository.
+_TRITON_SIGNS = (CONFIG_FILE, f"[0-9]*/{GRAPH_FILE}")
 
 
 def prepare(model: str, settings: SourceSettings) -> PreparedModel:
     """MODEL as a model repository, downloaded and converted only if that was not done before."""
     with explained_disk_errors(Path(model), "name another model"):
         path = local_path(model)
-        if path is None or (path / "config.json").exists():
-            return _convert(model, settings)
-        if path.is_file():
+        if path and path.is_file():
             return _convert(model, _settings_for_file(path, settings))
+        if path is None or settings.onnx_file or (path / "config.json").exists():
+            return _convert(model, settings)
         if decoders := _stored_decoders(path):
             return _open_stored(decoders, settings)
-        if (path / CONFIG_FILE).exists() or any(path.glob(f"*/{CONFIG_FILE}")):
+        if any(any(path.glob(sign)) or any(path.glob(f"*/{sign}")) for sign in _TRITON_SIGNS):
             from despina.convert import imported
 
             return imported.prepare_triton(path, settings)
@@ -98,7 +100,7 @@ def _open_stored(decoders: list[Path], settings: SourceSettings) -> PreparedMode
 
         return imported.prepare_attached(prepared, settings)
     reason = f"{decoders[0]} is already converted. Convert its source again, or leave that out."
-    _refuse_options(settings, ["revision", "tokenizer", "onnx_file", "logits_model"], reason)
+    _refuse_options(settings, ["revision", "tokenizer", "logits_model"], reason)
     if settings.quantization not in ("auto", prepared.manifest.quantization):
         raise SetupError(f"--quantization {settings.quantization} cannot be applied: {reason}")
     return prepared

@@ -80,9 +80,9 @@ def write_decoder(
     return PreparedModel(repository, folder, description.manifest)
 
 
-def write_logits(repository: Path, name: str) -> Path:
+def write_logits(repository: Path, name: str, threads: str | None = None) -> Path:
     """Makes the logits model `name`, and returns the folder that its graph belongs in."""
-    return write_model(repository / name, "logits", {})
+    return write_model(repository / name, "logits", {"threads": threads} if threads else {})
 
 
 @contextmanager
@@ -144,11 +144,17 @@ def _lay(
     manifest = prepared.manifest.model_copy(update={"model_id": model_id})
     if prepared.owns_logits_model:
         manifest.logits_model = logits_name(model_id)
+    elif triton_name(model_id) == manifest.logits_model:
+        raise SetupError(
+            f"{manifest.logits_model} is the name of the logits model. Give the decoder another "
+            "with --served-model-name."
+        )
     parameters = _stored_parameters(prepared) | settings.as_parameters()
     _place_all(_data_files(prepared.folder), _new_decoder(repository, manifest, parameters), place)
     if prepared.owns_logits_model:
         graph_files = _data_files(prepared.manifest.graph_path(prepared.folder).parent)
-        _place_all(graph_files, write_logits(repository, manifest.logits_model), place)
+        graph_folder = write_logits(repository, manifest.logits_model, parameters.get("threads"))
+        _place_all(graph_files, graph_folder, place)
     return manifest
 
 

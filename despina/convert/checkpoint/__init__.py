@@ -17,4 +17,5 @@ def write_graph(
     with Weights(source, architecture.family.layout) as weights, GraphWriter(folder) as writer:
         Transformer(architecture, weights, writer, quantization).build()
         weights.check_all_used()
-        writer.save(architecture.config.vocab_size, architecture.config.hidden_size)
+        config = architecture.config
+        writer.save(config.vocab_size, config.hidden_size, architecture.context_length)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from despina.contract.manifest import GRAPH_FILE
+from despina.contract.manifest import CONTEXT_LENGTH_KEY, GRAPH_FILE
 from despina.kernels import schema
 
 MICROSOFT = "com.microsoft"
@@ -74,7 +74,7 @@ class GraphWriter:
         self._initializers.append(tensor)
         return name
 
-    def save(self, num_logits: int, hidden_size: int) -> None:
+    def save(self, num_logits: int, hidden_size: int, context_length: int) -> None:
         outputs = schema.graph_outputs(num_logits, hidden_size)
         graph = helper.make_graph(
             self._nodes, "decoder", schema.graph_inputs(), outputs, self._initializers
@@ -87,4 +87,5 @@ class GraphWriter:
         model = helper.make_model(
             graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="despina"
         )
+        helper.set_model_props(model, {CONTEXT_LENGTH_KEY: str(context_length)})
         (self._folder / GRAPH_FILE).write_bytes(model.SerializeToString())

@@ -1,0 +1,122 @@
+"""Lets a logits model answer with a packed graph, under the tensor names of an Optimum export."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from despina.contract.errors import invalid
+from despina.contract.manifest import CONTEXT_LENGTH_KEY, GRAPH_FILE
+from despina.contract.settings import DecoderSettings
+from despina.contract.step import Floats, Runner, Span, StepPlan
+
+MAX_TOKENS = 2**17
+MAX_LOGITS_BYTES = 256 * 2**20
+#: Bounds the memory that a run's activations take.
+_TOKENS_PER_RUN = 512
+
+_Array = NDArray[Any]
+
+
+class PackedHost:
+    """Opens the graph on first use, so it costs no memory while the decoder runs it itself."""
+
+    def __init__(self, graph_folder: Path, threads: int | None = None) -> None:
+        self._graph = graph_folder / GRAPH_FILE
+        self._threads = threads
+
+    def tensors(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+        """The inputs and the outputs, as `auto_complete_config` takes them."""
+        matrix = {"data_type": "TYPE_INT64", "dims": [-1, -1]}
+        inputs = [
+            {**matrix, "name": "input_ids"},
+            {**matrix, "name": "attention_mask", "optional": True},
+            {**matrix, "name": "position_ids", "optional": True},
+            {**matrix, "name": "num_logits_to_keep", "optional": True, "dims": [1]},
+        ]
+        return inputs, [{"name": "logits", "data_type": "TYPE_FP32", "dims": [-1, -1, -1]}]
+
+    def run(self, feeds: Mapping[str, _Array], outputs: Sequence[str]) -> dict[str, Floats]:
+        """Padding may be anywhere in a row. It is left out, and its logits are zeros."""
+        token_ids, is_token = feeds["input_ids"], _read_mask(feeds)
+        batch, length = token_ids.shape
+        kept = _read_kept(feeds, length)
+        self._check_limits(token_ids[is_token], is_token, kept)
+        logits = np.zeros((batch, kept, self._runner.info.num_logits), np.float32)
+        for row, mask, row_logits in zip(token_ids, is_token, logits, strict=True):
+            if wanted := np.count_nonzero(mask[-kept:]):
+                row_logits[mask[-kept:]] = self._last_logits(row[mask].tolist(), wanted)
+        return dict.fromkeys(outputs, logits)
+
+    def _check_limits(self, token_ids: _Array, is_token: _Array, kept: int) -> None:
+        info = self._runner.info
+        if ((token_ids < 0) | (token_ids >= info.num_logits)).any():
+            raise invalid(f"input_ids must be from 0 to {info.num_logits - 1}.")
+        longest = is_token.sum(axis=1).max()
+        limit = min(self._context_length, info.num_blocks * info.block_size)
+        if longest > limit:
+            raise invalid(
+                f"A row has {longest:,} tokens but this model's maximum context length is "
+                f"{limit:,} tokens. Shorten it."
+            )
+        size = len(is_token) * kept * info.num_logits * np.dtype(np.float32).itemsize
+        if size > MAX_LOGITS_BYTES:
+            raise invalid(
+                f"The logits would take {size >> 20:,} MiB, and the limit is "
+                f"{MAX_LOGITS_BYTES >> 20} MiB. Send fewer rows, or set num_logits_to_keep."
+            )
+
+    def _last_logits(self, token_ids: list[int], count: int) -> Floats:
+        """Every row starts over in the same blocks, so memory follows the longest one."""
+        blocks = range(-(-len(token_ids) // self._runner.info.block_size))
+        first_wanted = len(token_ids) - count
+        pieces = []
+        for start in range(0, len(token_ids), _TOKENS_PER_RUN):
+            chunk = token_ids[start : start + _TOKENS_PER_RUN]
+            wanted = max(0, start + len(chunk) - max(start, first_wanted))
+            pieces.append(self._runner.run(StepPlan([Span(chunk, start, blocks, wanted)])).logits)
+        return np.concatenate(pieces)
+
+    @cached_property
+    def _runner(self) -> Runner:
+        from despina.runners.paged import PagedRunner
+
+        settings = DecoderSettings(threads=self._threads)
+        return PagedRunner(self._graph, settings, self._context_length)
+
+    @cached_property
+    def _context_length(self) -> int:
+        from despina.runners.stored import read_graph
+
+        metadata = {entry.key: entry.value for entry in read_graph(self._graph).metadata_props}
+        return int(metadata[CONTEXT_LENGTH_KEY])
+
+
+def _read_mask(feeds: Mapping[str, _Array]) -> NDArray[np.bool_]:
+    shape = feeds["input_ids"].shape
+    if not 0 < feeds["input_ids"].size <= MAX_TOKENS:
+        raise invalid(f"input_ids must hold from 1 to {MAX_TOKENS:,} ids, not {list(shape)}.")
+    for name in ("attention_mask", "position_ids"):
+        if name in feeds and feeds[name].shape != shape:
+            raise invalid(f"{name} must have the shape of input_ids, {list(shape)}.")
+    mask = feeds.get("attention_mask", np.ones(shape, np.int64))
+    if ((mask != 0) & (mask != 1)).any():
+        raise invalid("attention_mask must hold only 0 and 1.")
+    is_token: NDArray[np.bool_] = mask == 1
+    positions = mask.cumsum(axis=1) - 1
+    if (feeds.get("position_ids", positions) != positions)[is_token].any():
+        raise invalid(
+            "position_ids must count each row's unmasked tokens from 0. Leave it out to get that."
+        )
+    return is_token
+
+
+def _read_kept(feeds: Mapping[str, _Array], length: int) -> int:
+    """How many of the last positions get logits. As in Transformers, 0 means all of them."""
+    kept = int(feeds["num_logits_to_keep"].item()) if "num_logits_to_keep" in feeds else 0
+    if kept < 0:
+        raise invalid("num_logits_to_keep must be 0, for all positions, or more.")
+    return min(kept or length, length)
