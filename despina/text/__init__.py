@@ -6,7 +6,8 @@ takes from it a `Constraint`, which masks logits, and a `ReplyReader`, which tur
 """
 
 from despina.text.constraint import Constraint
-from despina.text.model import PreparedPrompt, TextModel, context_length_error
+from despina.text.model import PreparedPrompt, TextModel
+from despina.text.prompts import context_length_error
 from despina.text.reader import Piece, ReplyReader
 from despina.text.tokenizer import Tokenizer
 

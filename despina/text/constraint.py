@@ -1,6 +1,8 @@
 """Compiles grammars with llguidance, and holds a choice's tokens to one."""
 
 import json
+import re
+import textwrap
 import threading
 from collections.abc import Collection, Sequence
 from functools import lru_cache
@@ -15,11 +17,13 @@ from despina.text.grammar import Part, answer_part, arguments_part, reply_gramma
 from despina.text.thinking import Thinking
 from despina.text.tokenizer import Tokenizer
 from despina.text.tool_calls import ToolUse
+from despina.text.trial import compiles_safely
 
 MAX_CACHED_GRAMMARS = 32
 MAX_GRAMMAR_BYTES = 2**20
 
 _MAX_REASON_CHARS = 500
+_EXCERPT = re.compile(r"^ *(\d+ \|.*|\^+)$|<(non-verbose/|backtrace)>(?s:.*)", re.MULTILINE)
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 # For each byte of a mask, the caps on its eight tokens' logits. Capping does not branch, and is
@@ -97,6 +101,10 @@ class GrammarCompiler:
         self._vocabulary: LLTokenizer | None = None
         self._matcher = lru_cache(MAX_CACHED_GRAMMARS)(self._build_matcher)
 
+    def warm_up(self) -> None:
+        if self._eos_token_ids:
+            self._load_vocabulary()
+
     def compile(
         self, answer: StructuredOutputs | None, tools: ToolUse | None, thinking: Thinking | None
     ) -> Constraint | None:
@@ -113,18 +121,21 @@ class GrammarCompiler:
         if len(grammar) > MAX_GRAMMAR_BYTES:
             raise invalid(f"{param} is over {MAX_GRAMMAR_BYTES} bytes. Make it smaller.", param)
         matcher = self._matcher(grammar)
+        if matcher is None:
+            raise _unenforceable("The grammar", "it is too deep or too complex to compile", param)
         if matcher.is_error():
             raise _blame(answer, tools) or _unenforceable("The grammar", matcher.get_error(), param)
         return Constraint(matcher, self._eos_token_ids)
 
-    def _build_matcher(self, grammar: bytes) -> LLMatcher:
+    def _build_matcher(self, grammar: bytes) -> LLMatcher | None:
+        if not compiles_safely(grammar):
+            return None
         matcher = LLMatcher(self._load_vocabulary(), grammar.decode(), log_level=0, limits=_LIMITS)
         # The first mask is the dearest, and shows up a grammar that nothing can satisfy.
         matcher.compute_bitmask()
         return matcher
 
     def _load_vocabulary(self) -> LLTokenizer:
-        """Built on first use, since most servers start sooner than they need it."""
         with self._lock:
             if self._vocabulary is None:
                 words = _Vocabulary(self._tokenizer, self._eos_token_ids, self._markers)
@@ -165,4 +176,8 @@ def _unenforceable(subject: str, error: str, param: str) -> RequestError:
 
 
 def _reason(error: str) -> str:
-    return " ".join(error[:_MAX_REASON_CHARS].split()).rstrip(".")
+    """llguidance's message on one line, without its excerpt of the grammar."""
+    if error.startswith("NoExtension"):
+        return "no text can satisfy it"
+    reason = " ".join(_EXCERPT.sub("", error).split()).rstrip(".")
+    return textwrap.shorten(reason, _MAX_REASON_CHARS, placeholder="...")

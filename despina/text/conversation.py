@@ -36,9 +36,14 @@ def as_turns(messages: Sequence[Message], escape: Escape, short_ids: bool) -> li
     return turns
 
 
+def num_system_turns(turns: list[Turn]) -> int:
+    """How many the conversation begins with."""
+    return next((i for i, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+
+
 def join_leading_system_turns(turns: list[Turn]) -> list[Turn]:
     """Many templates read only one system message, and drop or refuse a second."""
-    count = next((i for i, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+    count = num_system_turns(turns)
     if count < 2:
         return turns
     return [system_turn(join_paragraphs(*(t["content"] for t in turns[:count]))), *turns[count:]]

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import sys
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,32 +11,19 @@ from typing import Self
 
 from despina.contract.calls import GenerationRequest
 from despina.contract.chat import Message
-from despina.contract.errors import ErrorCode, RequestError, invalid
+from despina.contract.errors import invalid
 from despina.contract.options import GenerationOptions
 from despina.contract.settings import DecoderSettings
 from despina.text.chat import Chat, ChatWriter
 from despina.text.constraint import Constraint, GrammarCompiler
-from despina.text.escaping import encode_rendered
 from despina.text.formats import THINK, ThinkFormat, think_format, tool_formats
+from despina.text.prompts import PromptEncoder
 from despina.text.reader import ReplyReader
 from despina.text.stops import StopFilter, Words
 from despina.text.template import find_templates
 from despina.text.thinking import Thinking, ThoughtSplitter
 from despina.text.tokenizer import Tokenizer
 from despina.text.tool_calls import CallSplitter, ToolUse, call_id
-
-_CHAT_OPTIONS = ("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
-
-#: A text up to this long is tokenized even if it cannot fit, so that its error has a true count.
-_ALWAYS_COUNTED_CHARS = 2**20
-
-
-def context_length_error(num_tokens: int, limit: int, is_exact: bool = True) -> RequestError:
-    return RequestError(
-        ErrorCode.CONTEXT_LENGTH_EXCEEDED,
-        f"The prompt has {'' if is_exact else 'at least '}{num_tokens} tokens but this model's "
-        f"maximum context length is {limit} tokens. Shorten it, or raise --max-model-len.",
-    )
 
 
 @dataclass
@@ -124,19 +112,26 @@ class TextModel:
     def has_chat_template(self) -> bool:
         return self._writer is not None
 
+    def warm_up(self) -> None:
+        """Builds what the first grammar needs. That holds the GIL, so do it before streams run."""
+        self._grammars.warm_up()
+
     def prepare(
         self, request: GenerationRequest, max_prompt_tokens: int, system_prompt: str | None = None
     ) -> PreparedPrompt:
         """May be slow, so it belongs on a worker thread. The caller checks the exact length."""
         options = request.options
-        self._check_ids(options.end_think_token_ids or [], "end_think_token_ids")
+        self.tokenizer.check_ids(options.end_think_token_ids or [], "end_think_token_ids")
+        encoder = PromptEncoder(self.tokenizer, options, max_prompt_tokens)
         tools, text = None, None
         if request.messages is None:
-            token_ids = self._encode_raw(request, max_prompt_tokens, system_prompt)
+            assert request.prompt is not None
+            token_ids = encoder.encode_raw(request.prompt, system_prompt)
         else:
-            tools = ToolUse.of(options, self._chat_writer().tool_format)
+            writer = self._chat_writer()
+            tools = ToolUse.of(options, writer.tool_format)
             chat = Chat(request.messages, options, system_prompt)
-            text, token_ids = self._encode_chat(chat, max_prompt_tokens)
+            text, token_ids = encoder.encode_chat(chat, writer)
         if not token_ids:
             raise invalid("The prompt is empty. Give at least one token.", "prompt")
 
@@ -159,17 +154,12 @@ class TextModel:
         """The tokens that raw prompts, and chats, start with under this system prompt."""
         prefixes = [self.tokenizer.encode(system_prompt)]
         if self._writer:
-            first, second = (
-                self._encode_chat(
-                    Chat([Message(role="user", content=text)], GenerationOptions(), system_prompt),
-                    max_tokens=None,
-                )[1]
-                for text in ("A", "1")
-            )
-            same = itertools.takewhile(
-                lambda ids: ids[0] == ids[1], zip(first, second, strict=False)
-            )
-            prefixes.append([token_id for token_id, _ in same])
+            options = GenerationOptions()
+            encoder = PromptEncoder(self.tokenizer, options, sys.maxsize)
+            chats = (Chat([Message(role="user", content=c)], options, system_prompt) for c in "A1")
+            first, second = (encoder.encode_chat(chat, self._writer)[1] for chat in chats)
+            differ = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+            prefixes.append(first[: next(differ, 0)])
         return [prefix for prefix in prefixes if prefix]
 
     def word_token_ids(self, word: str) -> list[list[int]]:
@@ -185,46 +175,6 @@ class TextModel:
                 "messages",
             )
         return self._writer
-
-    def _encode_chat(self, chat: Chat, max_tokens: int | None) -> tuple[str, list[int]]:
-        writer = self._chat_writer()
-        text = writer.write(chat)
-        if max_tokens is not None:
-            self._refuse_if_huge(text, max_tokens, chat.options)
-        token_ids = encode_rendered(
-            text, lambda escape: writer.write(chat, escape), writer.keywords, self.tokenizer
-        )
-        return text, token_ids
-
-    def _encode_raw(
-        self, request: GenerationRequest, max_tokens: int, system_prompt: str | None
-    ) -> list[int]:
-        options = request.options
-        _refuse_chat_options(options)
-        adds_bos = options.add_special_tokens
-        prefix = [] if system_prompt is None else self.tokenizer.encode(system_prompt, adds_bos)
-        if not isinstance(request.prompt, str):
-            self._check_ids(request.prompt or [], "prompt")
-            return prefix + (request.prompt or [])
-        self._refuse_if_huge(request.prompt, max_tokens, options)
-        # A client that applied the chat template itself has already written the BOS.
-        bos = self.tokenizer.named_tokens.get("bos_token")
-        adds_bos &= not prefix and not (bos and request.prompt.startswith(bos))
-        return prefix + self.tokenizer.encode(request.prompt, adds_bos)
-
-    def _refuse_if_huge(self, text: str, max_tokens: int, options: GenerationOptions) -> None:
-        if len(text) > _ALWAYS_COUNTED_CHARS and options.truncate_prompt_tokens is None:
-            fewest = len(text) // self.tokenizer.longest_token_chars
-            if fewest > max_tokens:
-                raise context_length_error(fewest, max_tokens, is_exact=False)
-
-    def _check_ids(self, token_ids: Sequence[int], param: str) -> None:
-        size = self.tokenizer.vocab_size
-        if (largest := max(token_ids, default=0)) >= size:
-            raise invalid(
-                f"{param} holds the token id {largest}, but the vocabulary ends at {size - 1}.",
-                param,
-            )
 
     def _thinking(
         self, request: GenerationRequest, chat_text: str | None, think: ThinkFormat | None
@@ -250,12 +200,3 @@ class TextModel:
         if ending.endswith(think.end):
             return None  # The template wrote an empty block, to turn thinking off.
         return Thinking(think.start, end, is_open=ending.endswith(think.start))
-
-
-def _refuse_chat_options(options: GenerationOptions) -> None:
-    fields = GenerationOptions.model_fields
-    given = [name for name in _CHAT_OPTIONS if getattr(options, name) != fields[name].default]
-    if options.tool_choice not in ("auto", "none"):
-        given.append("tool_choice")
-    if given:
-        raise invalid(f"{given[0]} needs messages, but this request has a raw prompt.", given[0])

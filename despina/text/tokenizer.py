@@ -45,6 +45,8 @@ class Tokenizer:
         self._special_pattern = any_of(self.special_tokens.values())
         # Added tokens may leave a gap in the ids.
         self.vocab_size = max(self._compiled.get_vocab_size(), max(self._added, default=0) + 1)
+        names = map(self._compiled.id_to_token, range(self.vocab_size))
+        self.longest_token_chars = max(len(name) for name in names if name)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -112,10 +114,12 @@ class Tokenizer:
             self._bytes[token_id] = self._find_bytes(token_id)
         return self._bytes[token_id]
 
-    @cached_property
-    def longest_token_chars(self) -> int:
-        names = map(self._compiled.id_to_token, range(self.vocab_size))
-        return max(len(name) for name in names if name)
+    def check_ids(self, token_ids: Sequence[int], param: str) -> None:
+        if (largest := max(token_ids, default=0)) >= self.vocab_size:
+            last = self.vocab_size - 1
+            raise invalid(
+                f"{param} holds the token id {largest}, but the vocabulary ends at {last}.", param
+            )
 
     def _find_bytes(self, token_id: int) -> bytes:
         name = self._compiled.id_to_token(token_id)

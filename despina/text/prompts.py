@@ -1,0 +1,88 @@
+"""Encodes a raw prompt or a chat, without spending long on one that cannot fit."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from despina.contract.chat import Message
+from despina.contract.errors import ErrorCode, RequestError, invalid
+from despina.contract.options import GenerationOptions
+from despina.text.chat import Chat, ChatWriter
+from despina.text.escaping import encode_rendered
+from despina.text.tokenizer import Tokenizer
+
+_CHAT_OPTIONS = ("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
+
+#: A text up to this long is tokenized even if it cannot fit, so that its error has a true count.
+_ALWAYS_COUNTED_CHARS = 2**19
+
+
+def context_length_error(num_tokens: int, limit: int, is_exact: bool = True) -> RequestError:
+    return RequestError(
+        ErrorCode.CONTEXT_LENGTH_EXCEEDED,
+        f"The prompt has {'' if is_exact else 'at least '}{num_tokens} tokens but this model's "
+        f"maximum context length is {limit} tokens. Shorten it, or raise --max-model-len.",
+    )
+
+
+class PromptEncoder:
+    """Serves one request. What it returns may still be somewhat over `max_tokens`."""
+
+    def __init__(self, tokenizer: Tokenizer, options: GenerationOptions, max_tokens: int) -> None:
+        self._tokenizer = tokenizer
+        self._options = options
+        self._max_tokens = max_tokens
+        # Any longer text has too many tokens.
+        self._max_chars = max(_ALWAYS_COUNTED_CHARS, max_tokens * tokenizer.longest_token_chars)
+        self._keeps_tail = options.truncate_prompt_tokens is not None
+
+    def encode_raw(self, prompt: str | list[int], system_prompt: str | None) -> list[int]:
+        self._refuse_chat_options()
+        adds_bos = self._options.add_special_tokens
+        prefix = [] if system_prompt is None else self._tokenizer.encode(system_prompt, adds_bos)
+        if isinstance(prompt, list):
+            self._tokenizer.check_ids(prompt, "prompt")
+            return prefix + prompt
+        if self._keeps_tail:
+            prompt = prompt[-self._max_chars :]
+        self._check_length(len(prompt))
+        # A client that applied the chat template itself has already written the BOS.
+        bos = self._tokenizer.named_tokens.get("bos_token")
+        adds_bos &= not prefix and not (bos and prompt.startswith(bos))
+        return prefix + self._tokenizer.encode(prompt, adds_bos)
+
+    def encode_chat(self, chat: Chat, writer: ChatWriter) -> tuple[str, list[int]]:
+        """The prompt's text and its tokens."""
+        if self._keeps_tail:
+            chat = replace(chat, messages=_keep_tail(chat.messages, self._max_chars))
+        self._check_length(sum(len(message.content) for message in chat.messages))
+        text = writer.write(chat)
+        # The template's own words and the tools come on top of what truncation kept.
+        self._check_length(len(text), slack=self._max_chars)
+        token_ids = encode_rendered(
+            text, lambda escape: writer.write(chat, escape), writer.keywords, self._tokenizer
+        )
+        return text, token_ids
+
+    def _check_length(self, num_chars: int, slack: int = 0) -> None:
+        if num_chars > self._max_chars + slack:
+            fewest = -(-num_chars // self._tokenizer.longest_token_chars)
+            raise context_length_error(fewest, self._max_tokens, is_exact=False)
+
+    def _refuse_chat_options(self) -> None:
+        options, fields = self._options, GenerationOptions.model_fields
+        given = [name for name in _CHAT_OPTIONS if getattr(options, name) != fields[name].default]
+        if options.tool_choice not in ("auto", "none"):
+            given.append("tool_choice")
+        if given:
+            name = given[0]
+            raise invalid(f"{name} needs messages, but this request has a raw prompt.", name)
+
+
+def _keep_tail(messages: Sequence[Message], num_chars: int) -> list[Message]:
+    """The same messages, emptied of all but the last `num_chars` characters."""
+    kept = []
+    for message in reversed(messages):
+        content = message.content[max(0, len(message.content) - num_chars) :]
+        kept.append(message.model_copy(update={"content": content}))
+        num_chars -= len(content)
+    return kept[::-1]
