@@ -1,0 +1,44 @@
+"""Runs another model of the same Triton by name, through Business Logic Scripting."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from despina.contract.errors import ErrorCode, RequestError
+from despina.runners.stock.signature import Array
+
+
+@dataclass(frozen=True)
+class BlsModel:
+    """The model need not be loaded yet. Triton refuses calls until `initialize` has returned."""
+
+    name: str
+
+    def run(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
+        request = pb_utils.InferenceRequest(
+            model_name=self.name,
+            # Triton has no scalars.
+            inputs=[pb_utils.Tensor(name, np.atleast_1d(feeds[name])) for name in feeds],
+            requested_output_names=list(outputs),
+            # A model on a GPU would otherwise answer there, out of NumPy's reach.
+            preferred_memory=pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0),
+        )
+        try:
+            response = request.exec()
+        except pb_utils.TritonModelException as error:
+            raise self._failure(str(error)) from error
+        if response.has_error():
+            raise self._failure(response.error().message())
+        tensors = {tensor.name(): tensor for tensor in response.output_tensors()}
+        if missing := [name for name in outputs if name not in tensors]:
+            raise self._failure(f"its response has no {missing[0]!r}")
+        return [tensors[name].as_numpy() for name in outputs]
+
+    def _failure(self, reason: str) -> RequestError:
+        return RequestError(
+            ErrorCode.UNAVAILABLE,
+            f"The logits model {self.name!r} failed: {reason.strip().rstrip('.')}. Check that it "
+            "is loaded in this Triton, and attach the decoder again if its tensors have changed.",
+        )

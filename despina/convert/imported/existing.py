@@ -1,0 +1,146 @@
+"""Gets text from a logits model in a user's Triton repository, changing none of their files."""
+
+import dataclasses
+import logging
+from pathlib import Path
+
+from despina.contract.errors import SetupError
+from despina.contract.settings import DecoderSettings
+from despina.contract.tensors import triton_name
+from despina.convert.cache import cached
+from despina.convert.description import describe, tokenizer_source
+from despina.convert.facts import GraphFacts
+from despina.convert.files import digest, explained_disk_errors
+from despina.convert.imported.importer import context_length, find_hints
+from despina.convert.imported.recognise import recognise
+from despina.convert.imported.triton_model import TritonModel, find_logits_model, read_model
+from despina.convert.pipeline import prepare
+from despina.convert.repository import PreparedModel, staged, stamp, write_decoder
+from despina.convert.settings import SourceSettings
+from despina.convert.source import FolderSource
+from despina.convert.templates import read_config
+
+logger = logging.getLogger(__name__)
+
+_MODEL_CONFIG = "config.json"
+
+
+def add_decoder(
+    repository: Path, settings: SourceSettings, model_id: str | None, decoder: DecoderSettings
+) -> PreparedModel:
+    """Writes one new model beside the logits model, which it will reach by BLS."""
+    with explained_disk_errors(repository, "name another repository"):
+        if not repository.is_dir():
+            raise SetupError(f"There is no folder {repository}. Give a Triton model repository.")
+        model = find_logits_model(repository.resolve(), settings.logits_model)
+        model_id = model_id or _decoder_id(model)
+        with staged(model.folder.parent) as scratch:
+            _write_decoder(model, settings, scratch, model_id, decoder)
+        return PreparedModel.open(model.folder.parent / triton_name(model_id))
+
+
+def prepare_triton(path: Path, settings: SourceSettings) -> PreparedModel:
+    """The repository's language model, in a form that our Triton can load."""
+    model = find_logits_model(path, settings.logits_model)
+    logger.info("Using the logits model %s.", model.folder)
+    if model.graph is not None:
+        return _host(model, model.graph, settings)
+    if model.folder == path:
+        raise SetupError(
+            f"{path} is one model of a Triton repository. Name the repository instead: "
+            f"{path.parent} --logits-model {model.name}."
+        )
+    source = FolderSource(model.folder)
+    tokenizer = tokenizer_source(source, settings)
+    _refuse_graph_options(model, settings)
+
+    def build(repository: Path) -> None:
+        _write_decoder(model, settings, repository, _decoder_id(model), DecoderSettings())
+        (repository / model.name).symlink_to(model.folder)
+
+    identity = [source.origin, tokenizer.origin, "bls"]
+    repository = cached(model.name, identity, source.version + tokenizer.version, build)
+    tokenizer.remember()
+    return PreparedModel.open(repository / triton_name(_decoder_id(model)))
+
+
+def prepare_attached(attached: PreparedModel, settings: SourceSettings) -> PreparedModel:
+    """Our Triton has no onnxruntime backend, so such a model's file is imported instead."""
+    model = read_model(attached.repository / attached.manifest.logits_model)
+    if settings.tokenizer or settings.logits_model not in (None, model.name):
+        return prepare_triton(attached.repository, settings)
+    if model.graph is None:
+        _refuse_graph_options(model, settings)
+        return attached
+    hosted = _host(
+        model, model.graph, settings.model_copy(update={"tokenizer": str(attached.folder)})
+    )
+    learned = hosted.manifest.model_dump(include={"runner", "logits_model", "quantization"})
+    hosted = dataclasses.replace(hosted, manifest=attached.manifest.model_copy(update=learned))
+    stored = read_config(attached.folder.parent).parameters
+    parameters = {name: value.string_value for name, value in sorted(stored.items())}
+
+    def build(repository: Path) -> None:
+        stamp(hosted, repository, attached.model_id, DecoderSettings.model_validate(parameters))
+
+    identity = [str(attached.folder), settings.quantization]
+    version = digest([str(hosted.folder), parameters])
+    repository = cached(attached.model_id, identity, version, build)
+    return PreparedModel.open(repository / triton_name(attached.model_id))
+
+
+def _decoder_id(model: TritonModel) -> str:
+    return f"{model.name}_decoder"
+
+
+def _host(model: TritonModel, graph: Path, settings: SourceSettings) -> PreparedModel:
+    _require_tokenizer(model, settings)
+    choice = {"onnx_file": graph.relative_to(model.folder).as_posix(), "logits_model": None}
+    return prepare(str(model.folder), settings.model_copy(update=choice))
+
+
+def _write_decoder(
+    model: TritonModel,
+    settings: SourceSettings,
+    repository: Path,
+    model_id: str,
+    decoder: DecoderSettings,
+) -> None:
+    _refuse_graph_options(model, settings)
+    _require_tokenizer(model, settings)
+    source = FolderSource(model.folder)
+    hints = find_hints(source, model.version, settings)
+    title = f"The model {model.name}"
+    signature = recognise(title, model.inputs, model.outputs, hints)
+    limit = signature.max_batch_size or model.max_batch_size
+    facts = GraphFacts("bls", "unknown", context_length(title, hints), model.version)
+    description = describe(source, settings, facts, model_id)
+    description.manifest.logits_model = model.name
+    # Kept for `prepare_attached`, which may need sizes that the graph leaves open.
+    home = tokenizer_source(source, settings)
+    if _MODEL_CONFIG in home.files:
+        description.files[_MODEL_CONFIG] = home.path(_MODEL_CONFIG)
+    written = write_decoder(repository, description, decoder)
+    signature.model_copy(update={"max_batch_size": limit}).write(written.folder)
+
+
+def _require_tokenizer(model: TritonModel, settings: SourceSettings) -> None:
+    places = (model.folder, model.folder / model.version)
+    if not settings.tokenizer and not any((p / "tokenizer.json").exists() for p in places):
+        raise SetupError(
+            f"{model.name} works on token ids, and has no tokenizer.json. Add --tokenizer with the "
+            "hub id or the folder of the model that it was exported from."
+        )
+
+
+def _refuse_graph_options(model: TritonModel, settings: SourceSettings) -> None:
+    given = {
+        "--quantization": settings.quantization != "auto",
+        "--onnx-file": settings.onnx_file is not None,
+        "--revision": settings.revision is not None,
+    }
+    if flags := [flag for flag, is_given in given.items() if is_given]:
+        raise SetupError(
+            f"{flags[0]} cannot be applied, because Triton runs {model.name} as it is. "
+            "Leave it out."
+        )

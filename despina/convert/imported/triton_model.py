@@ -1,0 +1,133 @@
+"""Finds the language model in a user's Triton repository, and reads its tensors."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from tritonclient.grpc.model_config_pb2 import DataType, ModelConfig, ModelInput
+from tritonclient.utils import triton_to_np_dtype
+
+from despina.contract.errors import SetupError, quoted
+from despina.contract.manifest import GRAPH_FILE, MANIFEST_FILE
+from despina.convert.imported.files import declared_tensors, load_graph
+from despina.convert.imported.recognise import ROLES
+from despina.convert.templates import CONFIG_FILE, read_config
+from despina.runners.stock.signature import Tensor
+
+logger = logging.getLogger(__name__)
+
+#: What Triton gives a model whose configuration it works out for itself.
+_COMPLETED_MAX_BATCH_SIZE = 4
+
+
+@dataclass(frozen=True)
+class TritonModel:
+    folder: Path
+    version: str
+    #: The file that Triton's onnxruntime backend would load, if the model is for that backend.
+    graph: Path | None
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    max_batch_size: int | None
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def returns_logits(self) -> bool:
+        return {"input_ids", "logits"} <= {tensor.name for tensor in self.inputs + self.outputs}
+
+
+def _is_model(folder: Path) -> bool:
+    """Whether a folder is laid out as a Triton model. It may have no config.pbtxt."""
+    return (folder / CONFIG_FILE).is_file() or any(
+        (version / name).exists()
+        for version in _versions(folder)
+        for name in (GRAPH_FILE, "model.py")
+    )
+
+
+def find_logits_model(path: Path, name: str | None) -> TritonModel:
+    """The named model, or else the only language model; one with a cache before one without."""
+    folders = [path] if _is_model(path) else sorted(filter(_is_model, path.iterdir()))
+    folders = [folder for folder in folders if not any(folder.glob(f"*/{MANIFEST_FILE}"))]
+    names = ", ".join(folder.name for folder in folders) or "none"
+    if name is not None:
+        if named := [folder for folder in folders if folder.name == name]:
+            return read_model(named[0])
+        raise SetupError(f"{path} has no model {quoted(name)}. Its models are: {names}.")
+
+    models = [model for model in _readable(folders) if model.returns_logits]
+    cached = [m for m in models if any(tensor.name.startswith("past") for tensor in m.inputs)]
+    match cached or models:
+        case [model]:
+            return model
+        case []:
+            raise SetupError(
+                f"No model in {path} takes input_ids and returns logits, by its ONNX file or its "
+                f"{CONFIG_FILE}. Its models are: {names}."
+            )
+        case several:
+            raise SetupError(
+                f"{path} has several language models. Pick one with --logits-model: "
+                f"{', '.join(model.name for model in several)}."
+            )
+
+
+def _readable(folders: list[Path]) -> Iterator[TritonModel]:
+    for folder in folders:
+        try:
+            yield read_model(folder)
+        except SetupError as error:
+            logger.warning("Passing over %s. %s", folder.name, error)
+
+
+def read_model(folder: Path) -> TritonModel:
+    config = read_config(folder) if (folder / CONFIG_FILE).exists() else ModelConfig()
+    version = _served_version(folder, config)
+    graph = _graph_path(folder / version, config)
+    batch = (None,) if config.max_batch_size else ()
+    inputs = [
+        _tensor(tensor, batch)
+        for tensor in config.input
+        if not tensor.optional or tensor.name in ROLES
+    ]
+    outputs = [_tensor(tensor, batch) for tensor in config.output]
+    if graph is not None and not (inputs and outputs):
+        declared_inputs, declared_outputs = declared_tensors(load_graph(graph))
+        inputs, outputs = inputs or declared_inputs, outputs or declared_outputs
+    is_completed = not (config.input or config.output)
+    max_batch_size = config.max_batch_size or (_COMPLETED_MAX_BATCH_SIZE if is_completed else None)
+    return TritonModel(folder, version, graph, inputs, outputs, max_batch_size)
+
+
+def _served_version(folder: Path, config: ModelConfig) -> str:
+    """The version that answers a request that names none."""
+    served = config.version_policy.specific.versions
+    versions = [path.name for path in _versions(folder) if not served or int(path.name) in served]
+    return versions[-1] if versions else ""
+
+
+def _graph_path(version: Path, config: ModelConfig) -> Path | None:
+    if config.backend not in ("", "onnxruntime") or config.platform not in ("", "onnxruntime_onnx"):
+        return None
+    path: Path = version / (config.default_model_filename or GRAPH_FILE)
+    # A graph with external data may be a folder of that name.
+    path = path / GRAPH_FILE if path.is_dir() else path
+    is_onnx = config.backend or config.platform or path.suffix == ".onnx"
+    return path if is_onnx and path.is_file() else None
+
+
+def _versions(folder: Path) -> list[Path]:
+    versions = (path for path in folder.glob("[0-9]*") if path.name.isdecimal())
+    return sorted(versions, key=lambda path: int(path.name))
+
+
+def _tensor(declared: ModelInput, batch: tuple[None, ...]) -> Tensor:
+    name = DataType.Name(declared.data_type).removeprefix("TYPE_")
+    dtype = np.dtype(triton_to_np_dtype(name) or object)
+    shape = tuple(size if size > 0 else None for size in declared.dims)
+    return Tensor(name=declared.name, dtype=dtype.name, shape=batch + shape)

@@ -1,0 +1,6 @@
+"""Runs any decoder graph as it is: in this process (stock), or as another Triton model (BLS)."""
+
+from despina.runners.stock.opening import open_bls, open_stock
+from despina.runners.stock.signature import Graph as Remote
+
+__all__ = ["Remote", "open_bls", "open_stock"]

@@ -1,0 +1,24 @@
+"""A graph in this process's ONNX Runtime."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from despina.contract.manifest import GRAPH_FILE
+from despina.runners.stock.signature import ORIGINAL_GRAPH_FILE, Array
+
+
+class LocalGraph:
+    def __init__(self, path: Path, threads: int | None) -> None:
+        # Not at the top: a logits model that is never called should not load ONNX Runtime.
+        from despina.runners.session import open_session
+
+        self._session = open_session(path, threads)
+
+    def run(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
+        return list(self._session.run(outputs, feeds))
+
+
+def imported_graph(graph_folder: Path) -> Path:
+    """The graph that the folder's signature describes, whether or not it was also rewritten."""
+    original = graph_folder / ORIGINAL_GRAPH_FILE
+    return original if original.exists() else graph_folder / GRAPH_FILE

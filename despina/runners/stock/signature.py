@@ -1,0 +1,98 @@
+"""What a decoder graph takes and gives: a stored format, worked out once at import.
+
+A decoder cannot ask Triton for another model's tensors, so it reads them from this file.
+"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from numpy.typing import NDArray
+from pydantic import BaseModel, ValidationError
+
+from despina.contract.errors import SetupError
+
+SIGNATURE_FILE = "signature.json"
+#: Beside a graph that was rewritten for the paged runner, the graph as it came.
+ORIGINAL_GRAPH_FILE = "original.onnx"
+
+Array = NDArray[Any]
+Role = Literal[
+    "input_ids",
+    "attention_mask",
+    "position_ids",
+    "cache_position",
+    "use_cache_branch",
+    "num_logits_to_keep",
+]
+
+
+class Graph(Protocol):
+    """A model that can be run: in this process, or by name in Triton."""
+
+    def run(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]: ...
+
+
+class Tensor(BaseModel, frozen=True):
+    name: str
+    #: NumPy's name for it.
+    dtype: str
+    #: None for an axis of any size.
+    shape: tuple[int | None, ...]
+
+
+class Past(BaseModel, frozen=True):
+    """One layer's keys, or its values, as [batch, heads, tokens, head size]."""
+
+    input: str
+    output: str
+    dtype: str
+    num_heads: int
+    head_size: int
+
+    def tensor(self, name: str) -> Tensor:
+        return Tensor(
+            name=name, dtype=self.dtype, shape=(None, self.num_heads, None, self.head_size)
+        )
+
+
+class Signature(BaseModel, frozen=True):
+    inputs: dict[Role, Tensor]
+    past: list[Past] = []
+    logits: Tensor
+    num_logits: int
+    hidden_states: Tensor | None = None
+    max_batch_size: int | None = None
+
+    @classmethod
+    def read(cls, folder: Path) -> "Signature":
+        path = folder / SIGNATURE_FILE
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except (OSError, ValidationError) as error:
+            raise SetupError(f"{path} is missing or damaged. Import the model again.") from error
+
+    def write(self, folder: Path) -> None:
+        (folder / SIGNATURE_FILE).write_text(self.model_dump_json(indent=1), encoding="utf-8")
+
+    @classmethod
+    def without_cache(cls, num_logits: int) -> "Signature":
+        """The signature of the logits model that stands beside a paged decoder."""
+        roles: tuple[Role, ...] = ("input_ids", "attention_mask", "position_ids")
+        return cls(
+            inputs={role: Tensor(name=role, dtype="int64", shape=(None, None)) for role in roles},
+            logits=Tensor(name="logits", dtype="float32", shape=(None, None, num_logits)),
+            num_logits=num_logits,
+        )
+
+    @property
+    def is_merged(self) -> bool:
+        """Whether the graph has one branch for a prompt and another for later tokens."""
+        return "use_cache_branch" in self.inputs
+
+    def input_tensors(self) -> list[Tensor]:
+        return [*self.inputs.values(), *(past.tensor(past.input) for past in self.past)]
+
+    def output_tensors(self) -> list[Tensor]:
+        hidden = [self.hidden_states] if self.hidden_states else []
+        return [self.logits, *hidden, *(past.tensor(past.output) for past in self.past)]

@@ -1,0 +1,132 @@
+"""Tiny exports by Optimum and onnxruntime-genai, and Transformers' answers for the same weights.
+
+scripts/make_exports.sh remakes them. An export is named for its model, then for its kind.
+"""
+
+import json
+import random
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+
+from despina.contract.settings import DecoderSettings
+from despina.contract.step import Span, StepPlan
+from despina.convert import SourceSettings, prepare
+from despina.runners import open_runner
+
+EXPORTS = Path(__file__).parents[1] / "data" / "exports"
+TOKENIZER = EXPORTS / "tokenizer"
+
+
+def completions(export):
+    return json.loads((EXPORTS / "reference.json").read_text())[export.split("-")[0]]
+
+
+def export_folder(export, folder, edit=None):
+    """The export with its tokenizer, as the exporter left it unless `edit` changes the graph."""
+    shutil.copytree(EXPORTS / export, folder)
+    shutil.copytree(TOKENIZER, folder, dirs_exist_ok=True)
+    if edit:
+        model = onnx.load(graph_in(folder), load_external_data=False)
+        edit(model)
+        graph_in(folder).write_bytes(model.SerializeToString())
+    return folder
+
+
+def graph_in(folder):
+    return next(folder.glob("*.onnx"))
+
+
+def genai_logits(folder, token_ids):
+    """Every position's logits from a genai build, in one plain run of ONNX Runtime."""
+    decoder = json.loads((folder / "genai_config.json").read_text())["model"]["decoder"]
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(graph_in(folder), options)
+    no_past = np.zeros((1, decoder["num_key_value_heads"], 0, decoder["head_size"]), np.float32)
+    feeds = {tensor.name: no_past for tensor in session.get_inputs()}
+    feeds["input_ids"] = np.array([token_ids])
+    feeds["attention_mask"] = np.ones_like(feeds["input_ids"])
+    return session.run(["logits"], feeds)[0][0]
+
+
+def open_export(folder, quantization="auto", **settings):
+    prepared = prepare(str(folder), SourceSettings(quantization=quantization))
+    settings = DecoderSettings(threads=1, kv_cache_memory_bytes=2**21, **settings)
+    return open_runner(prepared.folder, prepared.manifest, settings)
+
+
+def run_together(runner, sequences, seed=0):
+    """Every position's logits for each sequence, from ragged steps over scattered blocks.
+
+    A sequence's first half goes in random chunks, and the rest mostly a token at a time.
+    """
+    rng = random.Random(seed)
+    blocks = iter(rng.sample(range(32), 32))
+    tables = [[next(blocks) for _ in range(0, len(s), runner.info.block_size)] for s in sequences]
+    logits = [[] for _ in sequences]
+    while waiting := [i for i, tokens in enumerate(sequences) if len(logits[i]) < len(tokens)]:
+        spans = []
+        for i in waiting:
+            start = len(logits[i])
+            is_chunk = start < len(sequences[i]) // 2 or rng.random() < 0.1
+            new = sequences[i][start : start + (rng.randint(2, 20) if is_chunk else 1)]
+            spans.append(Span(new, start, tables[i], len(new)))
+        rows = iter(runner.run(StepPlan(spans)).logits)
+        for i, span in zip(waiting, spans, strict=True):
+            logits[i] += [next(rows) for _ in span.token_ids]
+    return [np.array(rows) for rows in logits]
+
+
+def logprob_error(runner, export):
+    """The largest distance from the logprobs that Transformers gave its own greedy tokens."""
+    cases = completions(export)
+    results = run_together(runner, [case["prompt_ids"] + case["output_ids"] for case in cases])
+    errors = []
+    for case, logits in zip(cases, results, strict=True):
+        rows = logits[len(case["prompt_ids"]) - 1 : -1]
+        logprobs = rows - np.logaddexp.reduce(rows, axis=1, keepdims=True)
+        errors += list(logprobs[np.arange(len(rows)), case["output_ids"]] - case["logprobs"])
+    return np.abs(errors).max()
+
+
+def rename(model, old, new):
+    graph = model.graph
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        value.name = new if value.name == old else value.name
+    for node in graph.node:
+        node.input[:] = [new if name == old else name for name in node.input]
+        node.output[:] = [new if name == old else name for name in node.output]
+
+
+def prepend(model, *nodes):
+    later = list(model.graph.node)
+    del model.graph.node[:]
+    model.graph.node.extend([*nodes, *later])
+
+
+def constant(name, values):
+    return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(np.array(values)))
+
+
+def take_logits_to_keep(model):
+    """As Transformers' models do when that argument is exported."""
+    logits = model.graph.output[0]
+    rename(model, "logits", "all_logits")
+    logits.name = "logits"
+    model.graph.input.append(
+        helper.make_tensor_value_info("num_logits_to_keep", onnx.TensorProto.INT64, [])
+    )
+    model.graph.node.extend(
+        [
+            constant("minus_one", [-1]),
+            constant("far", [2**31]),
+            constant("token_axis", [1]),
+            helper.make_node("Mul", ["num_logits_to_keep", "minus_one"], ["first"]),
+            helper.make_node("Slice", ["all_logits", "first", "far", "token_axis"], ["logits"]),
+        ]
+    )
