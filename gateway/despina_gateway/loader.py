@@ -7,7 +7,6 @@ from collections.abc import Collection
 
 from despina.contract.errors import ErrorCode, RequestError, quoted
 from despina.contract.replies import Description
-from despina.contract.tensors import logits_name
 from despina_gateway.models import Model, describe
 from despina_gateway.triton.client import TritonClient
 
@@ -61,14 +60,15 @@ class Loader:
             model.loading = None
 
     async def _load(self, model: Model) -> Description:
-        name = model.entry.triton_name
-        is_ready = (await self._client.model_states()).get(name) == "READY"
-        if not is_ready:
+        states = await self._client.model_states()
+        if states.get(model.entry.triton_name) != "READY":
             await self._make_room()
+            states = await self._client.model_states()
         try:
-            if not is_ready:
-                await self._client.load(name)
-            model.description = await describe(self._client, name)
+            for name in model.triton_names:
+                if states.get(name) != "READY":
+                    await self._client.load(name)
+            model.description = await describe(self._client, model.entry.triton_name)
         except RequestError as error:
             model.problem, model.failed_at = error.message, time.monotonic()
             logger.error("%s", _broken(model).message)
@@ -111,8 +111,9 @@ class Loader:
         try:
             await model.close_lines()
             states = await self._client.model_states()
-            for name in (model.entry.triton_name, logits_name(model.id)):
-                if states.get(name) == "READY":
+            shared = {name for m in self._models if m.description for name in m.triton_names}
+            for name in reversed(model.triton_names):
+                if states.get(name) == "READY" and name not in shared:
                     await self._client.unload(name)
         finally:
             self._unloading = None

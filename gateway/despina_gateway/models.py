@@ -41,6 +41,11 @@ class Model:
         return self.entry.id
 
     @property
+    def triton_names(self) -> list[str]:
+        """Its models in Triton, in the order of loading."""
+        return [name for name in (self.entry.logits_model, self.entry.triton_name) if name]
+
+    @property
     def adapters(self) -> list[str]:
         return self.description.adapters if self.description else self.entry.adapters
 

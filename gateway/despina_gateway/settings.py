@@ -156,6 +156,7 @@ class CatalogueEntry(BaseModel):
 
     id: str
     triton_name: str
+    logits_model: str | None = Field(None, description="Loaded and unloaded with the decoder.")
     eager: bool = Field(True, description="Load it at the start, and not on first use.")
     default: bool = Field(False, description="It serves requests that name no model.")
     aliases: list[str] = []

@@ -2,19 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr
+from pydantic import Field
 
+from despina.clients.settings import ClientSettings
 from despina.contract.options import JsonText
 
 
-class BenchSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, validate_by_name=True)
-
-    url: str = Field(
-        "http://127.0.0.1:8080", pattern="^https?://.", description="The server, /v1 or not."
-    )
-    model: str | None = Field(None, description="Unset: the first that the server lists.")
-    api_key: SecretStr | None = Field(None, description="The server's key, if it has one.")
+class BenchSettings(ClientSettings):
     endpoint: Literal["completions", "chat"] = Field(
         "completions", description="The route to call. A chat's template adds to the prompt."
     )
@@ -38,10 +32,6 @@ class BenchSettings(BaseModel):
     warmup: bool = Field(True, description="Send one short request first, and leave it out.")
     timeout: float = Field(600, gt=0, description="Seconds after which the run is given up.")
     as_json: bool = Field(False, alias="json", description="Print the report as JSON.")
-
-    @property
-    def api_url(self) -> str:
-        return self.url.rstrip("/").removesuffix("/v1") + "/v1"
 
     @property
     def num_requests(self) -> int:

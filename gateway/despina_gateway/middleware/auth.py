@@ -9,6 +9,8 @@ from aiohttp.typedefs import Handler, Middleware
 from despina.contract.errors import ErrorCode, RequestError
 from despina_gateway.state import route_path
 
+_PUBLIC_PATHS = ("/", "/health")
+
 
 def require_api_key(keys: list[str]) -> Middleware:
     digests = [_digest(key) for key in keys]
@@ -21,7 +23,7 @@ def require_api_key(keys: list[str]) -> Middleware:
             for offer in _offered_keys(request)
             for digest in digests
         ]
-        if any(matches) or _is_public(route_path(request)):
+        if any(matches) or route_path(request) in _PUBLIC_PATHS:
             return await handler(request)
         raise RequestError(
             ErrorCode.INVALID_API_KEY,
@@ -30,10 +32,6 @@ def require_api_key(keys: list[str]) -> Middleware:
         )
 
     return check
-
-
-def _is_public(path: str) -> bool:
-    return path in ("/", "/health") or path.startswith("/static/")
 
 
 def _offered_keys(request: web.Request) -> list[str]:

@@ -29,7 +29,7 @@ _CHANNEL_OPTIONS = {
     "grpc.max_receive_message_length": _MAX_MESSAGE_BYTES,
     # The default back-off grows to two minutes, and Triton restarts in two seconds.
     "grpc.initial_reconnect_backoff_ms": 100,
-    "grpc.max_reconnect_backoff_ms": 250,
+    "grpc.max_reconnect_backoff_ms": 200,
     "grpc.dns_min_time_between_resolutions_ms": 1000,
     # A proxy in the environment is meant for downloads.
     "grpc.enable_http_proxy": 0,

@@ -1,0 +1,40 @@
+from functools import partial
+
+import pytest
+
+from tests.support.gateway import Client, gateway_client
+from tests.support.server import Server
+from tests.support.tiny import tiny_checkpoint
+
+
+@pytest.fixture(scope="session")
+def long_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models") / "long"
+    return tiny_checkpoint(folder, max_position_embeddings=65536)
+
+
+@pytest.fixture(scope="session")
+def narrow_server(long_model):
+    """Two requests run, three wait, and a long prompt takes minutes."""
+    with Server(
+        long_model,
+        *("--threads", 1, "--max-output-tokens", 65536, "--spec-method", "none"),
+        *("--max-num-seqs", 2, "--max-queue-depth", 5, "--max-num-batched-tokens", 2),
+        *("--scheduling-policy", "priority", "--max-sessions", 2, "--node-id", "node-7"),
+        *("--enable-debug-endpoints", "--kv-cache-memory-bytes", "128MiB"),
+    ) as server:
+        yield server
+
+
+@pytest.fixture
+async def narrow(narrow_server):
+    """A client of that server, which is idle when the test begins."""
+    async with Client(narrow_server.url) as client:
+        await client.wait_for_status(queue_depth=0, kv_blocks_used=0)
+        yield client
+
+
+@pytest.fixture
+def gateway(narrow_server, narrow):
+    """`async with gateway(**settings) as client` is another gateway for the same Triton."""
+    return partial(gateway_client, narrow_server.grpc_address)

@@ -1,0 +1,55 @@
+import asyncio
+import json
+import socket
+
+import pytest
+from yarl import URL
+
+from tests.support.gateway import ENDLESS, Client, completion, gateway_command, last_event
+
+
+async def test_a_reader_that_stalls_is_dropped_and_holds_up_nobody(gateway, narrow):
+    expected = await narrow.text(max_tokens=64)
+    body = json.dumps(completion(stream=True, logprobs=20, **ENDLESS)).encode()
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+    async with gateway(stalled_reader_timeout=0.5) as client:
+        with socket.socket() as reader:
+            reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            reader.connect(("127.0.0.1", URL(client.url).port))
+            reader.sendall(head.encode() + body)
+            await client.wait_for_status(num_running=1)
+
+            assert await client.text(max_tokens=64) == expected
+            await client.wait_for_status(queue_depth=0, kv_blocks_used=0)
+
+        assert await client.metric("vllm:request_success_total", finished_reason="abort") == 1
+
+
+async def test_sigterm_lets_a_request_finish_and_takes_no_new_one(narrow_server, narrow):
+    # With the batch full, the request is sure to be unfinished when the signal comes.
+    running = [await narrow.stream(**ENDLESS) for _ in range(2)]
+    with gateway_command(narrow_server.grpc_address) as (process, url):
+        async with Client(url) as client:
+            await client.wait_for_health()
+            waiting = await client.stream()
+
+            process.terminate()
+            with pytest.raises(ConnectionError):
+                while True:
+                    socket.create_connection(("127.0.0.1", URL(url).port)).close()
+                    await asyncio.sleep(0.02)
+            for stream in running:
+                stream.close()
+
+            assert (await last_event(waiting))["choices"][0]["finish_reason"] == "length"
+            assert await asyncio.to_thread(process.wait) == 0
+
+
+async def test_a_stream_that_outlasts_the_shutdown_timeout_ends_with_an_error(gateway, narrow):
+    async with gateway(shutdown_timeout=0.1) as other:
+        client = Client(other.url)
+        ending = asyncio.create_task(last_event(await client.stream(**ENDLESS)))
+
+    async with client:
+        assert "shutting down" in (await ending)["error"]["message"]
+    await narrow.wait_for_status(queue_depth=0, kv_blocks_used=0)
