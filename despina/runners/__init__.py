@@ -32,4 +32,5 @@ def open_runner(
         )
     from despina.runners.paged import PagedRunner
 
-    return PagedRunner(manifest.graph_path(folder), settings, manifest.context_length)
+    graph = manifest.graph_path(folder)
+    return PagedRunner(graph, settings, manifest.context_length, manifest.model_id)

@@ -9,17 +9,12 @@ from numpy.typing import NDArray
 
 from despina.contract.errors import SetupError
 from despina.contract.settings import DecoderSettings
-from despina.machine import memory_limit
+from despina.machine import default_kv_bytes
 
 MAX_BLOCKS = 2**20
 _HUGE_PAGE = 2 * 2**20
 _MAP_NORESERVE = 0x4000
 _MIN_CACHED_CONTEXTS = 64
-
-
-def default_kv_bytes() -> int:
-    """The budget that all of a machine's decoders divide, unless the user gives one."""
-    return memory_limit() // 4
 
 
 def count_blocks(settings: DecoderSettings, block_bytes: int, context_length: int) -> int:

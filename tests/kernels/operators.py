@@ -12,18 +12,21 @@ from despina.runners.session import open_packed_session
 BUILDS = list(range(len(library.supported_instruction_sets())))
 
 
-def run_node(node, feeds, threads=2):
-    inputs = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), None)
-        for name, value in feeds.items()
-    ]
-    outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in node.output]
-    model = helper.make_model(
-        helper.make_graph([node], "one_node", inputs, outputs),
-        ir_version=10,
-        opset_imports=[helper.make_opsetid("", 21), schema.opset()],
+def make_model(nodes, feeds, outputs):
+    declare = helper.make_tensor_value_info
+    graph = helper.make_graph(
+        nodes,
+        "test",
+        [declare(k, helper.np_dtype_to_tensor_dtype(v.dtype), None) for k, v in feeds.items()],
+        [declare(name, TensorProto.FLOAT, None) for name in outputs],
     )
-    return open_packed_session(model, Path("one_node.onnx"), threads).run(None, feeds)
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1), schema.opset()]
+    return helper.make_model(graph, ir_version=10, opset_imports=opsets)
+
+
+def run_node(node, feeds, threads=2):
+    model = make_model([node], feeds, node.output)
+    return open_packed_session(model, Path("model.onnx"), threads).run(None, feeds)
 
 
 def normal(rng, *shape):

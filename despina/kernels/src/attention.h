@@ -57,7 +57,7 @@ typedef struct {
 } AttentionJob;
 
 typedef struct {
-    Task *write_tokens, *attend_tiles;
+    Task *write_token, *attend_tile;
     size_t (*workspace_bytes)(const AttentionJob *job);
 } AttentionKernels;
 

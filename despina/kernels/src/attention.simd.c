@@ -9,10 +9,7 @@
 /* Writing new tokens */
 
 static void normalize(float *head, const float *weight, const AttentionJob *job) {
-    Floats squares = {0};
-    for (int64_t d = 0; d < job->dims; d += LANES)
-        squares = fused(AT(Floats, head + d), AT(Floats, head + d), squares);
-    float mean = sum_lanes(squares) / job->config.head_size;
+    float mean = sum_of_squares(head, job->dims) / job->config.head_size;
     float factor = 1 / sqrtf(mean + job->config.qk_norm_epsilon);
     for (int64_t d = 0; d < job->config.head_size; d++) head[d] = head[d] * factor * weight[d];
 }
@@ -57,11 +54,10 @@ INLINE void write_head(const AttentionJob *job, int64_t token, int64_t kv_head, 
     scales[PAGE + slot] = store_head(page + (PAGE + slot) * dims * size, 1, head, dims, dtype);
 }
 
-static void write_tokens(const void *shared, int64_t first, int64_t end, int64_t worker) {
+static void write_token(const void *shared, int64_t token, int64_t worker) {
     const AttentionJob *job = shared;
-    for (int64_t token = first; token < end; token++)
-        for (int64_t kv_head = 0; kv_head < job->config.num_kv_heads; kv_head++)
-            WITH_KV_DTYPE(job->config.kv_dtype, write_head(job, token, kv_head, dtype))
+    for (int64_t kv_head = 0; kv_head < job->config.num_kv_heads; kv_head++)
+        WITH_KV_DTYPE(job->config.kv_dtype, write_head(job, token, kv_head, dtype))
 }
 
 /* A thread's working memory */
@@ -287,9 +283,9 @@ static void attend(const Workspace *w, const Tile *tile) {
     for (int64_t row = 0; row < rows; row++) finish_row(w, row, token + row / group, head + row % group);
 }
 
-static void attend_tiles(const void *shared, int64_t first, int64_t end, int64_t worker) {
+static void attend_tile(const void *shared, int64_t tile, int64_t worker) {
     Workspace w = open_workspace(shared, worker);
-    for (int64_t tile = first; tile < end; tile++) attend(&w, &w.job->tiles[tile]);
+    attend(&w, &w.job->tiles[tile]);
 }
 
-const AttentionKernels THIS_BUILD(attention_kernels) = {write_tokens, attend_tiles, workspace_bytes};
+const AttentionKernels THIS_BUILD(attention_kernels) = {write_token, attend_tile, workspace_bytes};

@@ -137,9 +137,8 @@ static OrtStatus *compute_attention(const void *attributes, const Tensor *inputs
     TRY(make_output(context, 0, &inputs[QUERY], config->num_heads * config->head_size,
                     &job.output));
     int64_t writers = num_tokens > FEW_TOKENS ? config->threads : 1;
-    TRY(run_parallel(context, writers, kernels->write_tokens, &job, num_tokens, num_tokens));
-    return run_parallel(context, config->threads, kernels->attend_tiles, &job, job.num_tiles,
-                        CEIL_DIV(config->num_kv_heads * (inputs[STARTS].size - 1), num_tokens + 1));
+    TRY(run_parallel(context, writers, kernels->write_token, &job, num_tokens));
+    return run_parallel(context, config->threads, kernels->attend_tile, &job, job.num_tiles);
 }
 
 const Operator paged_attention = {

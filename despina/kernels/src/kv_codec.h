@@ -56,13 +56,6 @@ INLINE Floats decode(const char *stored, int dtype) {
     }
 }
 
-INLINE float largest_magnitude(const float *values, int64_t count) {
-    Floats largest = {0};
-    for (int64_t i = 0; i < count; i += LANES)
-        largest = larger(largest, absolute(AT(const Floats, values + i)));
-    return max_lanes(largest);
-}
-
 /* Stores a head's `dims` values `stride` elements apart, and returns its scale. */
 INLINE float store_head(char *stored, int64_t stride, const float *head, int64_t dims, int dtype) {
     int64_t size = element_bytes(dtype);

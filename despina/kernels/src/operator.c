@@ -7,8 +7,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-extern const Operator paged_attention, rotary_angles;
-static const Operator *const OPERATORS[] = {&paged_attention, &rotary_angles};
+extern const Operator paged_attention, rotary_angles, packed_matmul, hadamard, low_rank_update;
+static const Operator *const OPERATORS[] = {&paged_attention, &rotary_angles, &packed_matmul,
+                                            &hadamard, &low_rank_update};
 enum { NUM_OPERATORS = sizeof OPERATORS / sizeof *OPERATORS };
 
 #define DECLARE(slot, result, name, parameters) result(*name) parameters;
@@ -84,28 +85,38 @@ OrtStatus *borrow_scratch(size_t bytes, char **scratch) {
 }
 
 typedef struct {
+    _Alignas(CACHE_LINE) _Atomic int64_t next;
+    int64_t end;
+} Share;
+
+typedef struct {
     Task *task;
     const void *job;
-    int64_t threads, num_items, max_run;
-    _Alignas(CACHE_LINE) _Atomic int64_t next;
+    Share *shares;
+    int64_t num_shares;
 } Queue;
 
-/* Runs shrink towards the end, so that a thread which loses its core holds up little. */
+/* A worker does its own share and then helps with the others, so a thread that has lost its core
+ * holds up one item at most. */
 static void drain(void *shared, size_t worker) {
-    Queue *queue = shared;
-    for (int64_t first = queue->next; first < queue->num_items; first = queue->next) {
-        int64_t share = CEIL_DIV(queue->num_items - first, 2 * queue->threads);
-        int64_t end = first + MIN(share, queue->max_run);
-        if (atomic_compare_exchange_weak(&queue->next, &first, end))
-            queue->task(queue->job, first, end, worker);
+    const Queue *queue = shared;
+    for (int64_t turn = 0; turn < queue->num_shares; turn++) {
+        Share *share = &queue->shares[(worker + turn) % queue->num_shares];
+        for (int64_t item; share->next < share->end && (item = share->next++) < share->end;)
+            queue->task(queue->job, item, worker);
     }
 }
 
 OrtStatus *run_parallel(OrtKernelContext *context, int64_t threads, Task *task, const void *job,
-                        int64_t num_items, int64_t max_run) {
-    Queue queue = {task, job, MIN(threads, num_items), num_items, max_run, 0};
-    if (queue.threads > 1)
-        return ort.KernelContext_ParallelFor(context, drain, queue.threads, 0, &queue);
+                        int64_t num_items) {
+    int64_t count = MAX(1, MIN(threads, num_items));
+    Share shares[count];
+    for (int64_t i = 0; i < count; i++) {
+        atomic_init(&shares[i].next, CEIL_DIV(i * num_items, count));
+        shares[i].end = CEIL_DIV((i + 1) * num_items, count);
+    }
+    Queue queue = {task, job, shares, count};
+    if (count > 1) return ort.KernelContext_ParallelFor(context, drain, count, 0, &queue);
     drain(&queue, 0);
     return NULL;
 }

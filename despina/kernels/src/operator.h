@@ -75,9 +75,9 @@ OrtStatus *make_output(OrtKernelContext *context, size_t index, const Tensor *li
 /* Cache-aligned memory that is the calling thread's until it next asks. */
 OrtStatus *borrow_scratch(size_t bytes, char **scratch);
 
-/* Works on items [first, end). No two calls that overlap in time have the same `worker`. */
-typedef void Task(const void *job, int64_t first, int64_t end, int64_t worker);
+/* No two calls that overlap in time have the same `worker`, which is under `threads`. */
+typedef void Task(const void *job, int64_t item, int64_t worker);
 
-/* Shares items out over ONNX Runtime's threads, at most `max_run` at a time. */
+/* Shares items out over ONNX Runtime's threads. A worker mostly gets neighbours, in order. */
 OrtStatus *run_parallel(OrtKernelContext *context, int64_t threads, Task *task, const void *job,
-                        int64_t num_items, int64_t max_run);
+                        int64_t num_items);

@@ -101,6 +101,32 @@ INLINE float max_lanes(Floats x) {
 #endif
 }
 
+/* Both take a whole number of vectors. */
+INLINE float largest_magnitude(const float *values, int64_t count) {
+    Floats largest = {0};
+    for (int64_t i = 0; i < count; i += LANES)
+        largest = larger(largest, absolute(AT(const Floats, values + i)));
+    return max_lanes(largest);
+}
+
+INLINE float sum_of_squares(const float *values, int64_t count) {
+    Floats sums = {0};
+    for (int64_t i = 0; i < count; i += LANES)
+        sums = fused(AT(const Floats, values + i), AT(const Floats, values + i), sums);
+    return sum_lanes(sums);
+}
+
+/* Lane i takes the value of lane i ^ distance. */
+INLINE Floats swap_lanes(Floats x, int distance) {
+#if LANES == 16
+    return _mm512_permutexvar_ps((Native)(lane_numbers() ^ distance), x);
+#elif LANES == 8
+    return _mm256_permutevar8x32_ps(x, (Native)(lane_numbers() ^ distance));
+#else
+    return (Floats){x[0 ^ distance], x[1 ^ distance], x[2 ^ distance], x[3 ^ distance]};
+#endif
+}
+
 /* Adding this to a float under 2^22 leaves the nearest integer in the low bits of the sum. */
 #define ROUNDER 12582912.0f
 
@@ -173,5 +199,23 @@ INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
     return sum + vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
 #else
     return sum + (Ints)_mm_madd_epi16((Native)a, (Native)b);
+#endif
+}
+
+/* Likewise for four unsigned bytes of a and four signed bytes of b. `small` promises that a's are
+ * under 128, so that no pair of products can saturate an int16. */
+INLINE Ints dot_bytes(Ints sum, Ints a, Ints b, bool small) {
+#if LANES == 16
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+#if LANES == 8
+    if (small)
+        return dot_shorts(sum, (Ints)_mm256_maddubs_epi16((Native)a, (Native)b), splat_int(0x10001));
+#endif
+    typedef int16_t Signed VECTOR(int16_t, 2 * LANES);
+    typedef uint16_t Unsigned VECTOR(uint16_t, 2 * LANES);
+    sum = dot_shorts(sum, a & 0x00ff00ff, (Ints)((Signed)((Unsigned)b << 8) >> 8));
+    return dot_shorts(sum, (Ints)((Unsigned)a >> 8), (Ints)((Signed)b >> 8));
 #endif
 }

@@ -12,13 +12,18 @@ from despina.contract.step import RunnerInfo, Span, StepPlan, StepResult
 from despina.kernels import library, schema
 from despina.machine import available_cpus
 from despina.runners.memory import count_blocks, reserve
+from despina.runners.paged.adapters import ADAPTER_IDS, NO_ADAPTER, attach_adapters
+from despina.runners.paged.fusion import fuse_matmuls
 from despina.runners.paged.pool import lay_out_pool
 from despina.runners.session import open_packed_session
 from despina.runners.stored import read_graph
 
 
 class PagedRunner:
-    def __init__(self, graph: Path, settings: DecoderSettings, context_length: int) -> None:
+    def __init__(
+        self, graph: Path, settings: DecoderSettings, context_length: int, model_id: str = ""
+    ) -> None:
+        """`model_id` is what adapters must have been trained on."""
         model = read_graph(graph)
         threads = settings.threads or available_cpus()
         isa = library.chosen_isa()
@@ -35,6 +40,12 @@ class PagedRunner:
         num_blocks = count_blocks(settings, block_bytes, context_length)
         #: One row for each block, which holds every layer's KV for its tokens.
         self.pool = reserve(num_blocks * block_bytes).reshape(num_blocks, block_bytes)
+        self._feeds: dict[str, NDArray[Any]] = {schema.KV_POOL: self.pool}
+        if settings.lora_modules:
+            self._feeds |= attach_adapters(
+                model.graph, settings.lora_modules, model_id, isa=isa, threads=threads
+            )
+        self._feeds |= fuse_matmuls(model.graph, graph, isa=isa, threads=threads)
         self._session = open_packed_session(model, graph, threads)
         widths = {output.name: output.shape[-1] for output in self._session.get_outputs()}
         self.info = RunnerInfo(
@@ -45,15 +56,23 @@ class PagedRunner:
             num_blocks=num_blocks,
             block_bytes=block_bytes,
             kv_cache_dtype=kv_dtype,
+            adapters=tuple(settings.lora_modules),
         )
 
     def run(self, plan: StepPlan) -> StepResult:
         outputs = [schema.LOGITS, *([schema.HIDDEN_STATES] if plan.wants_hidden_states else [])]
-        feeds = _pack(plan.spans) | {schema.KV_POOL: self.pool}
+        feeds = _pack(plan.spans) | self._feeds
+        if self.info.adapters:
+            feeds[ADAPTER_IDS] = self._adapter_ids(plan.spans)
         return StepResult(*self._session.run(outputs, feeds))
 
     def copy_block(self, source: int, target: int) -> None:
         self.pool[target] = self.pool[source]
+
+    def _adapter_ids(self, spans: Sequence[Span]) -> NDArray[np.int32]:
+        names = self.info.adapters
+        ids = [NO_ADAPTER if span.adapter is None else names.index(span.adapter) for span in spans]
+        return np.repeat(np.array(ids, np.int32), [len(span.token_ids) for span in spans])
 
 
 def _pack(spans: Sequence[Span]) -> dict[str, NDArray[Any]]:

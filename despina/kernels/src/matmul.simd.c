@@ -1,0 +1,275 @@
+/* Quantised matrix products. Each row is rounded alone, sums within a group are exact integers,
+ * and groups are added in order, so a row's result is the same in any batch. */
+#include "matmul.h"
+#include "simd.h"
+
+/* Rows that share each load of the weights: two vectors of sums each fill the registers. */
+enum { TILE_ROWS = LANES == 16 ? 12 : 4, VECTORS = 2 };
+
+/* Preparing a row */
+
+static void rotate(float *values, int64_t count) {
+    enum { COUNT = HADAMARD_SIZE / LANES };
+    for (float *run = values; run < values + count; run += HADAMARD_SIZE) {
+        Floats x[COUNT];
+        UNROLLED for (int i = 0; i < COUNT; i++) x[i] = AT(Floats, run + i * LANES);
+        UNROLLED for (int distance = 1; distance < LANES; distance *= 2) {
+            Floats signs = choose((lane_numbers() & distance) == 0, splat(1), splat(-1));
+            UNROLLED for (int i = 0; i < COUNT; i++)
+                x[i] = fused(x[i], signs, swap_lanes(x[i], distance));
+        }
+        UNROLLED for (int distance = 1; distance < COUNT; distance *= 2)
+            UNROLLED for (int i = 0; i < COUNT; i++) {
+                if (i & distance) continue;
+                Floats other = x[i | distance];
+                x[i | distance] = x[i] - other;
+                x[i] += other;
+            }
+        UNROLLED for (int i = 0; i < COUNT; i++) AT(Floats, run + i * LANES) = x[i] * 0.125f;
+    }
+}
+
+static void prepare_row(const MatMulJob *job, int64_t row, float *restrict x) {
+    int64_t depth = job->config.depth, start = row * depth;
+    const float *input = job->input + start;
+    if (job->skip)
+        for (int64_t i = 0; i < depth; i++)
+            job->sum[start + i] = x[i] = input[i] + job->skip[start + i];
+    else
+        memcpy(x, input, depth * sizeof(float));
+    for (int64_t i = depth; i < job->padded_depth; i++) x[i] = 0;
+    if (job->norm) {
+        float mean = sum_of_squares(x, job->padded_depth) / depth;
+        float factor = 1 / sqrtf(mean + job->config.epsilon);
+        for (int64_t i = 0; i < depth; i++) x[i] = x[i] * factor * job->norm[i];
+    }
+    if (job->config.rotate) rotate(x, depth);
+}
+
+/* A lane of 4-bit weights has the even values in its low nibbles and the odd ones in its high. */
+INLINE void match_nibbles(int8_t *strip) {
+    for (int i = 0; i < STRIP; i += 8) {
+        uint64_t bytes, moved;
+        memcpy(&bytes, strip + i, 8);
+        moved = (bytes ^ bytes >> 8) & 0x0000ff000000ff00;
+        bytes ^= moved | moved << 8;
+        moved = (bytes ^ bytes >> 16) & 0x00000000ffff0000;
+        bytes ^= moved | moved << 16;
+        memcpy(strip + i, &bytes, 8);
+    }
+}
+
+INLINE GroupScale quantize_group(int8_t *strip, const float *x, int64_t count, int64_t bits) {
+    float largest = MAX(largest_magnitude(x, count), 1e-30f), factor = 127 / largest;
+    Floats sums = {0};
+    for (const float *end = x + count; x < end; x += STRIP, strip += TILE_ROWS * STRIP) {
+        UNROLLED for (int i = 0; i < STRIP; i += LANES) {
+            Words rounded = round_low(AT(const Floats, x + i), factor);
+            AT(Bytes, strip + i) = CONVERT(rounded, Bytes);
+            sums += (Floats)rounded - ROUNDER;
+        }
+        if (bits == 4) match_nibbles(strip);
+    }
+    return (GroupScale){largest * (1.0f / 127), sum_lanes(sums) * -(1 << (bits - 1))};
+}
+
+static void quantize_row(const void *shared, int64_t row, int64_t worker) {
+    const MatMulJob *job = shared;
+    int64_t depth = job->padded_depth, group_size = job->config.group_size;
+    int64_t slot = row % TILE_ROWS, first_row = row - slot;
+    float *x = job->staging + worker * depth;
+    prepare_row(job, row, x);
+    int8_t *strips = job->quantized + first_row * depth + slot * STRIP;
+    GroupScale *scale = job->scales + first_row * job->num_groups + slot;
+    for (int64_t k = 0; k < depth; k += group_size, scale += TILE_ROWS)
+        *scale = quantize_group(strips + k * TILE_ROWS, x + k, MIN(group_size, depth - k),
+                                job->config.bits);
+}
+
+/* One tile of rows times one panel of columns */
+
+typedef float Totals[TILE_ROWS][PANEL];
+
+/* Asks for one line of later weights for each line that is used, moving on by `pace` bytes. */
+typedef struct {
+    const uint8_t *next;
+    int64_t pace;
+} Prefetcher;
+
+INLINE void prefetch(Prefetcher *prefetcher) {
+    __builtin_prefetch(prefetcher->next, 0, 2);
+    prefetcher->next += prefetcher->pace;
+}
+
+INLINE void add_step(Ints sums[][VECTORS], const Ints *weights, const int8_t *x, int rows, int bits) {
+    UNROLLED for (int r = 0; r < rows; r++) {
+        Ints values = splat_int(AT(const Lane, x + r * STRIP));
+        UNROLLED for (int v = 0; v < VECTORS; v++)
+            sums[r][v] = dot_bytes(sums[r][v], weights[v], values, bits == 4);
+    }
+}
+
+INLINE void add_strip(Ints sums[][VECTORS], const uint8_t *packed, const int8_t *x,
+                      Prefetcher *prefetcher, int rows, int bits) {
+    _Pragma("GCC unroll 2") for (int step = 0; step < bits; step++) {
+        Ints weights[VECTORS], low[VECTORS], high[VECTORS];
+        UNROLLED for (int v = 0; v < VECTORS; v++) {
+            if (((step & 1) * VECTORS + v) * sizeof(Ints) % CACHE_LINE == 0) prefetch(prefetcher);
+            weights[v] = AT(const Ints, packed + step * STEP_BYTES + v * sizeof(Ints));
+            low[v] = weights[v] & 0x0f0f0f0f;
+            high[v] = weights[v] >> 4 & 0x0f0f0f0f;
+        }
+        if (bits == 8) {
+            add_step(sums, weights, x + 4 * step, rows, bits);
+        } else {
+            add_step(sums, low, x + 8 * step, rows, bits);
+            add_step(sums, high, x + 8 * step + 4, rows, bits);
+        }
+    }
+}
+
+INLINE Floats read_scales(const uint8_t *scales, int64_t scale_bytes, int column) {
+    return scale_bytes == 2 ? from_halves(AT(const Shorts, scales + 2 * column))
+                            : AT(const Floats, scales + 4 * column);
+}
+
+/* What a tile and a panel bring to one group. `block_scales` is null where one block spans all. */
+typedef struct {
+    const int8_t *x;
+    const GroupScale *row_scales;
+    const uint8_t *packed, *block_scales;
+    int64_t num_strips, scale_bytes;
+} Group;
+
+INLINE void add_group(Totals totals, const Group *group, int column, Prefetcher *prefetcher,
+                      int rows, int bits, bool blocked) {
+    Ints sums[TILE_ROWS][VECTORS];
+    UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = splat_int(group->row_scales[r].bias);
+    int64_t strip = 0;
+    do
+        add_strip(sums, group->packed + strip * bits * STEP_BYTES + 4 * column,
+                  group->x + strip * TILE_ROWS * STRIP, prefetcher, rows, bits);
+    while (++strip < group->num_strips);
+    Floats block_scales[VECTORS];
+    UNROLLED for (int v = 0; v < VECTORS; v++)
+        block_scales[v] = blocked ? read_scales(group->block_scales, group->scale_bytes, column + v * LANES) : splat(1);
+    UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int v = 0; v < VECTORS; v++) {
+            float *total = &totals[r][column + v * LANES];
+            Floats sum = CONVERT(sums[r][v], Floats);
+            if (blocked) sum *= block_scales[v];
+            AT(Floats, total) = fused(sum, splat(group->row_scales[r].scale), AT(Floats, total));
+        }
+}
+
+INLINE void multiply_as(Totals totals, const MatMulJob *job, int64_t tile, const uint8_t *panel,
+                        Prefetcher prefetcher, int rows, int bits, bool blocked) {
+    int64_t scale_bytes = job->config.scale_bytes, group_strips = job->config.group_size / STRIP;
+    Group group = {
+        .x = job->quantized + tile * TILE_ROWS * job->padded_depth,
+        .row_scales = job->scales + tile * TILE_ROWS * job->num_groups,
+        .packed = blocked ? panel : panel + PANEL * scale_bytes,
+        .scale_bytes = scale_bytes,
+    };
+    UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int c = 0; c < PANEL; c += LANES) AT(Floats, &totals[r][c]) = splat(0);
+    for (int64_t left = job->padded_depth / STRIP; left > 0; left -= group_strips) {
+        group.num_strips = MIN(group_strips, left);
+        if (blocked) {
+            group.block_scales = group.packed;
+            group.packed += PANEL * scale_bytes;
+            prefetch(&prefetcher);
+            if (scale_bytes == 4) prefetch(&prefetcher);
+        }
+        for (int column = 0; column < PANEL; column += VECTORS * LANES)
+            add_group(totals, &group, column, &prefetcher, rows, bits, blocked);
+        group.x += group_strips * TILE_ROWS * STRIP;
+        group.row_scales += TILE_ROWS;
+        group.packed += group_strips * bits * STEP_BYTES;
+    }
+    if (blocked) return;
+    for (int c = 0; c < PANEL; c += LANES) {
+        Floats scales = read_scales(panel, scale_bytes, c);
+        for (int r = 0; r < rows; r++) AT(Floats, &totals[r][c]) *= scales;
+    }
+}
+
+/* Each case has its own loops. Rows are rounded up to the next case, and the extra ones dropped. */
+INLINE void multiply_rows(Totals totals, const MatMulJob *job, int64_t tile, const uint8_t *panel,
+                          Prefetcher prefetcher, int64_t rows, int bits, bool blocked) {
+#define UP_TO(count)                                        \
+    if (count <= TILE_ROWS && rows <= count)                \
+    return multiply_as(totals, job, tile, panel, prefetcher, MIN(count, TILE_ROWS), bits, blocked)
+    UP_TO(1);
+    UP_TO(2);
+    UP_TO(4);
+    UP_TO(6);
+    UP_TO(8);
+    UP_TO(12);
+}
+
+static __attribute__((noinline)) void multiply_tile(Totals totals, const MatMulJob *job, int64_t tile,
+                                                    const uint8_t *panel, Prefetcher prefetcher,
+                                                    int64_t rows) {
+    if (job->config.bits == 4)
+        multiply_rows(totals, job, tile, panel, prefetcher, rows, 4, job->config.block_size < job->padded_depth);
+    else if (job->config.block_size < job->padded_depth)
+        multiply_rows(totals, job, tile, panel, prefetcher, rows, 8, true);
+    else
+        multiply_rows(totals, job, tile, panel, prefetcher, rows, 8, false);
+}
+
+INLINE void apply_gate(float *totals, int64_t gate) {
+    for (int c = 0; c < PANEL / 2; c += LANES) {
+        Floats x = AT(Floats, totals + c), z = x;
+        if (gate == GATE_GELU_TANH) z *= fused(x * x, splat(0.0713548163f), splat(1.59576912f));
+        AT(Floats, totals + c) = x * sigmoid(z) * AT(Floats, totals + PANEL / 2 + c);
+    }
+}
+
+INLINE void store_tile(Totals totals, const MatMulJob *job, int64_t tile, int64_t panel, int64_t rows,
+                       int width) {
+    int64_t columns = job->config.columns, first = panel * width, count = MIN(width, columns - first);
+    float *output = job->output + tile * TILE_ROWS * columns + first;
+    for (int64_t r = 0; r < rows; r++, output += columns) {
+        if (width < PANEL) apply_gate(totals[r], job->config.gate);
+        if (job->bias)
+            for (int64_t c = 0; c < count; c++) totals[r][c] += job->bias[first + c];
+        if (count == width)
+            for (int c = 0; c < width; c += LANES) AT(Floats, output + c) = AT(Floats, &totals[r][c]);
+        else
+            memcpy(output, totals[r], count * sizeof(float));
+    }
+}
+
+enum { PREFETCH_BYTES = 4096 };
+
+/* A lone tile streams the weights from memory. Several share the fetching of the next panel. */
+static Prefetcher plan_prefetch(const MatMulJob *job, const uint8_t *panel, int64_t tile,
+                                int64_t num_tiles) {
+    if (num_tiles == 1) return (Prefetcher){panel + PREFETCH_BYTES, CACHE_LINE};
+    int64_t pace = CEIL_DIV(CACHE_LINE, num_tiles);
+    int64_t done = MIN(tile * pace, CACHE_LINE) * job->panel_bytes / CACHE_LINE;
+    return (Prefetcher){panel + job->panel_bytes + done, done < job->panel_bytes ? pace : 0};
+}
+
+static void multiply_panel(const void *shared, int64_t item, int64_t worker) {
+    const MatMulJob *job = shared;
+    int64_t band = item / job->num_panels, index = item % job->num_panels;
+    int64_t first = band * job->num_tiles / job->num_bands;
+    int64_t end = (band + 1) * job->num_tiles / job->num_bands;
+    const uint8_t *panel = job->weights + index * job->panel_bytes;
+    for (int64_t tile = first; tile < end; tile++) {
+        _Alignas(CACHE_LINE) Totals totals;
+        int64_t rows = MIN(TILE_ROWS, job->rows - tile * TILE_ROWS);
+        Prefetcher prefetcher = plan_prefetch(job, panel, tile - first, end - first);
+        multiply_tile(totals, job, tile, panel, prefetcher, rows);
+        if (job->config.gate)
+            store_tile(totals, job, tile, index, rows, PANEL / 2);
+        else
+            store_tile(totals, job, tile, index, rows, PANEL);
+    }
+}
+
+const MatMulKernels THIS_BUILD(matmul_kernels) = {TILE_ROWS, quantize_row, multiply_panel, rotate};

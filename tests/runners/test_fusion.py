@@ -1,0 +1,198 @@
+"""Our matmul, reached as the runner reaches it: by rewriting a graph that has `MatMulNBits`."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+from despina.contract.errors import SetupError
+from despina.kernels import schema
+from despina.runners.paged.fusion import fuse_matmuls
+from despina.runners.session import open_packed_session
+from tests.kernels.operators import BUILDS, make_model, normal, run_node
+
+MICROSOFT = "com.microsoft"
+
+
+@dataclass(frozen=True)
+class Case:
+    depth: int = 192
+    columns: int = 96
+    bits: int = 8
+    block_size: int = 32
+    scales: str = "float16"  # or float32, or by_column
+    rotate: bool = False
+    norm: str | None = None  # plain or skip
+    gate: str | None = None  # silu or gelu
+    bias: bool = False
+
+
+class Projection:
+    def __init__(self, case):
+        self.case = case
+        rng = np.random.default_rng(1)
+        blocks = -(-case.depth // case.block_size)
+        self.codes = rng.integers(2**case.bits, size=(case.columns, blocks, case.block_size))
+        scales = normal(rng, case.columns, 1 if case.scales == "by_column" else blocks)
+        scales = (scales / 2**case.bits / 4).astype("f2" if case.scales == "float16" else "f4")
+        self.scales = np.broadcast_to(scales, (case.columns, blocks)).astype(np.float32)
+        self.gains, self.bias = normal(rng, case.depth), normal(rng, case.columns)
+        self.x, self.skip = normal(rng, 2, 40, case.depth)
+
+    def model(self, **overrides):
+        case, nodes, node = self.case, [], helper.make_node
+        if case.norm == "plain":
+            nodes.append(node("SimplifiedLayerNormalization", ["x", "gains"], ["n"], epsilon=0.1))
+        if case.norm == "skip":
+            ports = ["x", "skip", "gains"], ["n", "", "", "sum"]
+            nodes.append(
+                node("SkipSimplifiedLayerNormalization", *ports, domain=MICROSOFT, epsilon=0.1)
+            )
+        if case.rotate:
+            nodes.append(schema.hadamard("n" if nodes else "x", "rotated"))
+        inputs = [nodes[-1].output[0] if nodes else "x", "codes", "scales"]
+        inputs += ["", "", "bias"] if case.bias else []
+        shape = {"K": case.depth, "N": case.columns, "bits": case.bits, "accuracy_level": 4}
+        shape |= {"block_size": case.block_size} | overrides
+        nodes.append(node("MatMulNBits", inputs, ["y"], domain=MICROSOFT, **shape))
+        if case.gate:
+            silu = [node("Sigmoid", ["gate"], ["s"]), node("Mul", ["gate", "s"], ["a"])]
+            gelu = [node("Gelu", ["gate"], ["a"], approximate="tanh")]
+            nodes.append(node("Split", ["y"], ["gate", "up"], axis=-1, num_outputs=2))
+            nodes += [*(silu if case.gate == "silu" else gelu), node("Mul", ["a", "up"], ["z"])]
+        codes = self.codes if case.bits == 8 else self.codes[..., ::2] | self.codes[..., 1::2] << 4
+        constants = {"codes": codes.astype(np.uint8), "scales": self.scales}
+        constants |= {"gains": self.gains, "bias": self.bias}
+        outputs = [nodes[-1].output[0], *(["sum"] if case.norm == "skip" else [])]
+        model = make_model(nodes, {"x": self.x, "skip": self.skip}, outputs)
+        model.graph.initializer.extend(numpy_helper.from_array(v, k) for k, v in constants.items())
+        return model
+
+    def fused(self, isa, threads=2):
+        model = self.model()
+        weights = fuse_matmuls(model.graph, Path("model.onnx"), isa=isa, threads=threads)
+        assert [node.op_type for node in model.graph.node] == ["PackedMatMul"]
+        session = open_packed_session(model, Path("model.onnx"), threads)
+        return lambda rows: session.run(
+            None, {"x": self.x[rows], "skip": self.skip[rows]} | weights
+        )
+
+    def expected(self):
+        """The NumPy twin."""
+        case = self.case
+        x = self.x + self.skip if case.norm == "skip" else self.x
+        if case.norm:
+            x = x / np.sqrt((x * x).mean(-1, keepdims=True) + 0.1) * self.gains
+        x = schema.rotate(x) if case.rotate else x
+        group = 128 if case.rotate and case.scales == "by_column" else case.block_size
+        x = np.hstack([as_int8(part) for part in np.hsplit(x, range(group, case.depth, group))])
+        weights = (self.codes - 2 ** (case.bits - 1)) * self.scales[..., None]
+        y = x @ weights.reshape(case.columns, -1)[:, : case.depth].T + case.bias * self.bias
+        if not case.gate:
+            return y
+        gate, up = np.hsplit(y, 2)
+        if case.gate == "silu":
+            return gate / (1 + np.exp(-gate)) * up
+        return gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) * up
+
+
+def as_int8(x):
+    factor = np.float32(127) / np.abs(x).max(-1, keepdims=True)
+    return np.rint(x.astype(np.float64) * factor) / factor
+
+
+CASES = [
+    Case(),
+    Case(bits=4, bias=True),
+    Case(depth=100, columns=37, scales="float32", norm="plain"),
+    Case(depth=200, columns=5, bits=4, block_size=128, scales="float32"),
+    Case(depth=20, columns=33, bits=4),
+    Case(block_size=64, scales="by_column"),
+    Case(depth=320, block_size=64, scales="by_column", rotate=True, norm="skip", gate="silu"),
+    Case(columns=42, bits=4, block_size=64, rotate=True, norm="plain", gate="gelu"),
+    Case(depth=16384, columns=32),  # several bands
+]
+
+
+@pytest.mark.parametrize("isa", BUILDS)
+@pytest.mark.parametrize("case", CASES)
+def test_matches_the_twin(isa, case):
+    projection = Projection(case)
+    y, *rest = projection.fused(isa)(np.s_[:])
+    expected = projection.expected()
+    errors = np.abs(y - expected).max(axis=1) / np.abs(expected).max()
+    # A value on the edge between two int8 steps may fall either way, in the odd row.
+    assert np.quantile(errors, 0.9) < 1e-5
+    assert errors.max() < 5e-3
+    for total in rest:
+        np.testing.assert_array_equal(total, projection.x + projection.skip)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_agrees_with_the_graph_that_it_replaces(case):
+    projection = Projection(case)
+    stock = open_packed_session(projection.model(accuracy_level=1), Path("model.onnx"), 1)
+    expected = stock.run(None, {"x": projection.x, "skip": projection.skip})[0]
+    error = projection.fused(BUILDS[-1])(np.s_[:])[0] - expected
+    assert np.linalg.norm(error) < 0.015 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("isa", BUILDS)
+@pytest.mark.parametrize("case", CASES)
+def test_a_row_has_the_same_bits_in_any_batch(isa, case):
+    projection = Projection(case)
+    whole, run = projection.fused(isa, threads=1)(np.s_[:])[0], projection.fused(isa, threads=3)
+    for count in range(15):
+        rows = np.s_[count : 2 * count]
+        np.testing.assert_array_equal(run(rows)[0], whole[rows])
+
+
+@pytest.mark.parametrize("isa", BUILDS)
+def test_extreme_values_neither_saturate_nor_divide_by_zero(isa):
+    projection = Projection(Case())
+    projection.codes[:], projection.x[:] = 255, -3
+    expected = projection.expected()
+    projection.x[0] = expected[0] = 0
+    np.testing.assert_allclose(projection.fused(isa)(np.s_[:])[0], expected, atol=1e-4)
+
+
+def test_a_tensor_that_others_read_is_not_fused_away():
+    model = Projection(Case(norm="plain", gate="silu")).model()
+    for name in ("n", "up"):
+        model.graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
+    fuse_matmuls(model.graph, Path("model.onnx"), isa=0, threads=1)
+    assert {"n", "up"} <= {name for node in model.graph.node for name in node.output}
+
+
+@pytest.mark.parametrize("change", [{"accuracy_level": 1}, {"block_size": 16}, {"bits": 2}, {}])
+def test_other_forms_are_left_to_onnx_runtime(change):
+    model = Projection(Case()).model(**change)
+    if not change:
+        model.graph.node[0].input.append("zero_points")
+    assert fuse_matmuls(model.graph, Path("model.onnx"), isa=0, threads=1) == {}
+    assert model.graph.node[0].op_type == "MatMulNBits"
+
+
+def test_weights_of_the_wrong_shape_are_refused():
+    with pytest.raises(SetupError, match="do not have the shape"):
+        fuse_matmuls(Projection(Case()).model(N=97).graph, Path("model.onnx"), isa=0, threads=1)
+
+
+def test_input_of_the_wrong_shape_is_an_error():
+    projection = Projection(replace(Case(), norm="skip"))
+    run = projection.fused(0)
+    projection.skip = projection.skip[1:]
+    with pytest.raises(Exception, match="input 2 must have"):
+        run(np.s_[:])
+    projection.x = projection.x[:, 1:]
+    with pytest.raises(Exception, match="must be 192 wide"):
+        run(np.s_[:])
+
+
+def test_the_rotation_alone_matches_numpy_and_undoes_itself():
+    x = normal(np.random.default_rng(2), 3, 128)
+    (rotated,) = run_node(schema.hadamard("x", "y"), {"x": x})
+    np.testing.assert_allclose(rotated, schema.rotate(x), atol=1e-5)
+    np.testing.assert_allclose(schema.rotate(rotated), x, atol=1e-5)
