@@ -63,10 +63,10 @@ class HubSource(Source):
             Path(file.name).replace(self._record)
 
     def _list(self) -> _Listing:
-        from huggingface_hub import model_info
+        from huggingface_hub import HfApi
 
         try:
-            info = model_info(
+            info = HfApi().model_info(
                 self.name,
                 revision=self._revision,
                 token=self._token,
@@ -82,12 +82,14 @@ class HubSource(Source):
 
     def _list_downloaded(self) -> _Listing | None:
         """What any program has already downloaded, if that includes weights."""
-        from huggingface_hub import try_to_load_from_cache
-
-        config = try_to_load_from_cache(self.name, "config.json", self._cache(), self._revision)
-        if not isinstance(config, str):
+        ref = self._storage() / "refs" / self._revision
+        commit = ref.read_text().strip() if ref.is_file() else self._revision
+        snapshots = list(self._storage().glob("snapshots/*"))
+        # Our own downloads go by commit, which leaves no ref for main.
+        matching = [path for path in snapshots if commit in (path.name, "main")]
+        if not matching:
             return None
-        snapshot = Path(config).parent
+        snapshot = max(matching, key=lambda path: path.stat().st_mtime_ns)
         files = [path.relative_to(snapshot).as_posix() for path in files_under(snapshot)]
         has_weights = any(name.endswith((".safetensors", ".onnx")) for name in files)
         return _Listing(commit=snapshot.name, files=files) if has_weights else None
@@ -95,7 +97,7 @@ class HubSource(Source):
     def _fetch(self, names: list[str]) -> Path:
         for name in names:
             self._download(name)
-        return self._cache() / f"models--{self.name.replace('/', '--')}/snapshots/{self.version}"
+        return self._storage() / "snapshots" / self.version
 
     def _download(self, name: str) -> None:
         from huggingface_hub import hf_hub_download
@@ -113,6 +115,9 @@ class HubSource(Source):
                 if isinstance(error, OSError) and error.errno:
                     raise
                 raise self._explain(error) from error
+
+    def _storage(self) -> Path:
+        return self._cache() / f"models--{self.name.replace('/', '--')}"
 
     def _cache(self) -> Path:
         from huggingface_hub.constants import HF_HUB_CACHE
@@ -141,12 +146,23 @@ class HubSource(Source):
                 f"{self.name} is not a folder here, and the hub has no such model that you may "
                 f"read. Check the spelling; for a private model, {token_cure}."
             )
-        # The text of some errors quotes the request's headers, and so the token.
-        cause = "offline mode is on" if isinstance(error, errors.OfflineModeIsEnabled) else None
         return SetupError(
-            f"Could not download {self.name} ({cause or type(error).__name__}). Check the "
-            "network, HF_ENDPOINT and HF_HUB_OFFLINE and try again, or give the model's folder."
+            f"Could not download {self.name} ({_cause(error)}). Check the network, HF_ENDPOINT "
+            "and HF_HUB_OFFLINE and try again, or give the model's folder."
         )
+
+
+def _cause(error: BaseException) -> str:
+    """Never the error's own text, which may quote the request's headers and so the token."""
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "offline mode is on"
+    if isinstance(error, errors.HfHubHTTPError):
+        return f"the hub answered {error.response.status_code}"
+    if str(error).startswith("Consistency check failed"):
+        return "a file arrived cut short"
+    return type(error).__name__
 
 
 def _read_listing(path: Path) -> _Listing | None:

@@ -83,9 +83,9 @@ class FolderSource(Source):
 
 def local_path(model: str) -> Path | None:
     """The absolute path that MODEL names, or None if it is to be read as a hub id."""
-    # Not `resolve`: a link's own name is the one that its user expects the model to have.
-    path = Path(os.path.normpath(Path(model).expanduser().absolute()))
-    if model and os.path.exists(path):  # noqa: PTH110 - Path.exists raises for an overlong name.
+    # The `Path` methods for these would raise for an unknown ~user or an overlong name.
+    path = Path(os.path.abspath(os.path.expanduser(model)))  # noqa: PTH100, PTH111
+    if model and os.path.exists(path):  # noqa: PTH110
         return path
     if not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise SetupError(f"There is no folder {model!r}. Give a model's folder or its hub id.")

@@ -95,7 +95,8 @@ def read_config(raw: Mapping[str, Any], family: Family, origin: str) -> Config:
     for name, neutral in _NEUTRAL_VALUES.items():
         if name not in family.options and raw.get(name) not in (None, neutral):
             raise unsupported(origin, name, raw[name])
-    common = {name: raw[name] for name in raw.keys() - family.spellings.keys()}
+    not_its_own = {*family.spellings, *_NEUTRAL_VALUES.keys() - family.options.keys()}
+    common = {name: raw[name] for name in raw.keys() - not_its_own}
     respelt = {ours: raw[theirs] for ours, theirs in family.spellings.items() if theirs in raw}
     try:
         return Config.model_validate({**family.options, **common, **respelt})

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from onnx import NodeProto, helper
 
 from despina.contract.step import Floats
-from despina.convert.checkpoint.quantize import BLOCK_SIZES, Bits, quantize
+from despina.convert.checkpoint.quantize import Bits, Format, quantize
 from despina.convert.checkpoint.writer import MICROSOFT, Extent, GraphWriter
+from despina.kernels import schema
 
 #: Lets `MatMulNBits` round its input to 8 bits, block by block.
 _INT8_ACCURACY = 4
@@ -26,57 +27,62 @@ class FloatMatrix:
         weight = self.writer.view(f"{output}.weight", self.values, self.shape)
         return helper.make_node("Gemm", [inputs, weight], [output], output, transB=1)
 
-    def look_up(self, ids: str, output: str) -> str:
-        table = self.writer.view(f"{output}.weight", self.values, self.shape)
-        return self.writer.op("Gather", [table, ids], output)
+    def look_up(self, ids: str, name: str) -> str:
+        table = self.writer.view(f"{name}.weight", self.values, self.shape)
+        return self.writer.op("Gather", [table, ids], name)
 
 
 @dataclass(frozen=True)
 class QuantizedMatrix:
     writer: GraphWriter
     shape: tuple[int, int]
-    bits: Bits
+    form: Format
     codes: Extent
     scales: Extent
 
     def multiply(self, inputs: str, output: str) -> NodeProto:
         """`inputs @ matrix.T`"""
-        (rows, columns), block_size = self.shape, BLOCK_SIZES[self.bits]
+        if self.form.rotated:
+            inputs = self.writer.add(schema.hadamard(inputs, f"{inputs}.rotated"))
         return helper.make_node(
             "MatMulNBits",
-            [inputs, *self._views(output, [self._blocks, block_size * self.bits // 8])],
+            [inputs, *self._views(output, [self._blocks, self._block_bytes])],
             [output],
             output,
             domain=MICROSOFT,
-            K=columns,
-            N=rows,
-            bits=self.bits,
-            block_size=block_size,
+            N=self.shape[0],
+            K=self.shape[1],
+            bits=self.form.bits,
+            block_size=self.form.block_size,
             accuracy_level=_INT8_ACCURACY,
         )
 
-    def look_up(self, ids: str, output: str) -> str:
-        columns, block_size = self.shape[1], BLOCK_SIZES[self.bits]
-        codes, scales = self._views(output, [self._blocks * block_size * self.bits // 8])
+    def look_up(self, ids: str, name: str) -> str:
+        codes, scales = self._views(name, [self._blocks * self._block_bytes])
         rows = self.writer.op(
             "GatherBlockQuantized",
             [codes, ids, scales],
-            f"{output}.padded" if columns % block_size else output,
+            name,
             domain=MICROSOFT,
-            bits=self.bits,
-            block_size=block_size,
+            bits=self.form.bits,
+            block_size=self.form.block_size,
             gather_axis=0,
             quantize_axis=1,
         )
-        if rows == output:
-            return output
-        bounds = {"start": 0, "end": columns, "axis": 1}
-        names = [self.writer.constant(f"{output}.{k}", np.array([v])) for k, v in bounds.items()]
-        return self.writer.op("Slice", [rows, *names], output)
+        if self.form.rotated:
+            return self.writer.add(schema.hadamard(rows, f"{name}.unrotated"))
+        # The last block may be padded.
+        bounds = {"start": 0, "end": self.shape[1], "axis": 1}
+        names = [self.writer.constant(f"{name}.{k}", np.array([v])) for k, v in bounds.items()]
+        return self.writer.op("Slice", [rows, *names], f"{name}.trimmed")
 
     @property
     def _blocks(self) -> int:
-        return -(-self.shape[1] // BLOCK_SIZES[self.bits])
+        return -(-self.shape[1] // self.form.block_size)
+
+    @property
+    def _block_bytes(self) -> int:
+        return self.form.block_size * self.form.bits // 8
 
     def _views(self, name: str, row_shape: list[int]) -> tuple[str, str]:
         return (
@@ -98,13 +104,14 @@ def store_matrix(
     """Stores the rows in `chunks` as they come. Only their scales are held in memory."""
     if bits is None:
         return FloatMatrix(writer, shape, writer.store(chunks))
+    form = Format.choose(bits, shape[1])
     scales = []
 
     def codes() -> Iterator[NDArray[np.uint8]]:
         for chunk in chunks:
-            quantized = quantize(chunk, bits, importance)
+            quantized = quantize(chunk, form, importance)
             scales.append(quantized.scales)
             yield quantized.codes
 
     stored_codes = writer.store(codes())
-    return QuantizedMatrix(writer, shape, bits, stored_codes, writer.store(scales))
+    return QuantizedMatrix(writer, shape, form, stored_codes, writer.store(scales))

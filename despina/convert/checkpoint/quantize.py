@@ -1,23 +1,36 @@
-"""Symmetric block quantisation, in the layout of ONNX Runtime's `MatMulNBits`.
+"""Symmetric quantisation, in the layout of ONNX Runtime's `MatMulNBits`.
 
-Each run of `BLOCK_SIZES[bits]` weights in a row shares one scale, and a weight is
-`(code - 2 ** (bits - 1)) * scale`. Scales are exact in float16, so a kernel may store them so.
+Each block of a row has one scale, and a weight is `(code - 2 ** (bits - 1)) * scale`. Scales are
+exact in float16, so a kernel may store them so.
 """
 
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from despina.contract.step import Floats
+from despina.kernels import schema
 
 Bits = Literal[4, 8]
-
-BLOCK_SIZES: dict[Bits, int] = {4: 32, 8: 32}
 
 #: The levels that a 4-bit block's largest weight is tried at. Past 8, it is clipped.
 _PEAK_LEVELS = (8.0, 7.0, 7.5, 8.5, 9.0)
 _FLOAT16_MAX = 65504
+
+
+@dataclass(frozen=True)
+class Format:
+    bits: Bits
+    block_size: int
+    #: Whether the rows are stored as `schema.rotate` gives them.
+    rotated: bool
+
+    @classmethod
+    def choose(cls, bits: Bits, columns: int) -> "Format":
+        rotated = columns % schema.HADAMARD_SIZE == 0
+        return cls(bits, 64 if rotated and bits == 8 else 32, rotated)
 
 
 class Quantized(NamedTuple):
@@ -27,18 +40,23 @@ class Quantized(NamedTuple):
     scales: Floats
 
 
-def quantize(rows: Floats, bits: Bits, importance: Floats | None = None) -> Quantized:
-    """`importance` weighs each column's squared error. Only 4 bits are coarse enough to need it."""
-    blocks = _as_columns(rows, BLOCK_SIZES[bits])
-    if bits == 8:
-        scales = np.abs(blocks).max(axis=0) / 127
-    else:
-        importance = np.ones(rows.shape[1], np.float32) if importance is None else importance
+def quantize(rows: Floats, form: Format, importance: Floats | None = None) -> Quantized:
+    blocks = _as_columns(schema.rotate(rows) if form.rotated else rows, form.block_size)
+    if form.bits == 4:
+        importance = (
+            np.ones(rows.shape[1], np.float32) if importance is None or form.rotated else importance
+        )
         weights = np.tile(_as_columns(importance[None], len(blocks)), len(rows))
         scales = _search_scales(blocks, weights)
+    else:
+        scales = np.abs(blocks).max(axis=0) / 127
+        if form.rotated:
+            # With its outliers spread out a row needs only one scale, which is the faster kernel.
+            by_row = scales.reshape(len(rows), -1)
+            by_row[:] = by_row.max(axis=1, keepdims=True)
     scales = scales.clip(-_FLOAT16_MAX, _FLOAT16_MAX).astype(np.float16).astype(np.float32)
-    codes = (_levels(blocks, scales, bits) + 2 ** (bits - 1)).astype(np.uint8)
-    if bits == 4:
+    codes = (_levels(blocks, scales, form.bits) + 2 ** (form.bits - 1)).astype(np.uint8)
+    if form.bits == 4:
         codes = codes[0::2] | (codes[1::2] << 4)
     return Quantized(codes.T.reshape(len(rows), -1, len(codes)), scales.reshape(len(rows), -1))
 

@@ -15,6 +15,7 @@ from despina.convert.checkpoint.config import (
     Positive,
     explain_config,
     invalid_config,
+    unsupported,
 )
 
 _Frequencies = NDArray[np.float64]
@@ -57,6 +58,10 @@ def read_rope(config: Config, layer_type: LayerType, head_size: int, origin: str
         rule = _Rule.model_validate(_parameters(config, layer_type))
     except ValidationError as error:
         raise explain_config(error, origin, {}) from error
+    if rule.partial_rotary_factor != 1 and config.partial_rotary_factor is None:
+        raise unsupported(origin, "partial_rotary_factor", rule.partial_rotary_factor)
+    if rule.rope_type in ("linear", "llama3") and rule.factor is None:
+        raise invalid_config(origin, f"{rule.rope_type} rope scaling needs a factor")
     width = int(head_size * rule.partial_rotary_factor)
     frequencies = rule.rope_theta ** -(np.arange(0, width, 2) / width)
     # Beyond its original length longrope turns to other frequencies for the whole sequence, which

@@ -1,0 +1,175 @@
+"""Downloads by the real hub client, from a small hub on loopback."""
+
+import hashlib
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from despina.contract.errors import SetupError
+from despina.convert import SourceSettings, prepare
+from tests.support.tiny import tiny_checkpoint
+
+MODEL = "someone/tiny"
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), HubHandler)
+        self.files, self.requests, self.downloads = {}, [], []
+        self.token = self.cut_short = self.outage = None
+
+    @property
+    def commit(self):
+        return hashlib.sha1(b"".join(self.files.values())).hexdigest()
+
+    def publish(self, folder, **extra):
+        self.files = {path.name: path.read_bytes() for path in folder.iterdir()} | extra
+
+
+class HubHandler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        hub.requests.append(path)
+        if hub.outage:
+            self.reply(hub.outage)
+        elif MODEL not in path:
+            self.reply(404, {"X-Error-Code": "RepoNotFound"})
+        elif "/resolve/" in path:
+            self.send_file(path.split("/", 5)[5])
+        elif path.endswith(("/main", hub.commit)):
+            files = [{"rfilename": name} for name in hub.files]
+            listing = {"id": MODEL, "sha": hub.commit, "siblings": files}
+            self.reply(200, body=json.dumps(listing).encode())
+        else:
+            self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+
+    do_HEAD = do_GET
+
+    def send_file(self, name):
+        hub = self.server
+        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            return self.reply(401, {"X-Error-Code": "GatedRepo"})
+        body = hub.files[name]
+        headers = {"X-Repo-Commit": hub.commit, "ETag": hashlib.sha256(body).hexdigest()}
+        if self.command == "GET":
+            hub.downloads.append(name)
+            body = body[:100] if name == hub.cut_short else body
+        return self.reply(200, headers, body)
+
+    def reply(self, status, headers=None, body=b""):
+        self.send_response(status)
+        for name, value in {**(headers or {}), "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with Hub() as hub:
+        hub.publish(tiny_checkpoint(tmp_path / "published", shards=2))
+        url = f"http://127.0.0.1:{hub.server_port}"
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "downloads"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setenv("DESPINA_CACHE_DIR", str(tmp_path / "cache"))
+        threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
+        yield hub
+        hub.shutdown()
+
+
+def fetch(model=MODEL, **settings):
+    return prepare(model, SourceSettings(**settings))
+
+
+def test_only_the_needed_files_are_downloaded(hub, tmp_path):
+    needed = set(hub.files)
+    for name in ("pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx", "model.py"):
+        hub.files[name] = b"not needed"
+
+    prepared = fetch(download_dir=tmp_path / "chosen")
+
+    assert (prepared.model_id, prepared.folder.parent.name) == (MODEL, "someone_tiny")
+    assert sorted(hub.downloads) == sorted(needed)
+    assert list((tmp_path / "chosen").rglob("config.json"))
+    assert not (tmp_path / "downloads").exists()
+
+
+def test_a_converted_model_needs_neither_the_hub_nor_its_download(hub, tmp_path):
+    first = fetch()
+    shutil.rmtree(tmp_path / "downloads")
+    hub.requests.clear()
+    assert fetch() == first
+    assert hub.requests == []
+
+
+def test_a_downloaded_model_converts_while_the_hub_is_down(hub, tmp_path):
+    fetch()
+    shutil.rmtree(tmp_path / "cache")
+    hub.outage = 503
+    assert fetch(quantization="int4").manifest.quantization == "int4"
+
+
+def test_naming_a_branch_moves_to_its_newest_commit(hub, tmp_path):
+    old, old_commit = fetch(), hub.commit
+    assert fetch(revision=old_commit) == old
+    hub.publish(tiny_checkpoint(tmp_path / "newer", max_position_embeddings=99))
+
+    assert fetch() == old
+    assert fetch(revision="main").manifest.context_length == 99
+    assert fetch().manifest.context_length == 99
+    assert fetch(revision=old_commit) == old
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
+    hub.files["config.json"] = b'{"model_type": "mamba"}'
+    with pytest.raises(SetupError, match="unsupported architecture 'mamba'"):
+        fetch()
+    assert hub.downloads == ["config.json"]
+
+
+def test_a_gated_model_asks_for_a_token_and_then_uses_it(hub):
+    hub.token = "open-sesame"
+    with pytest.raises(SetupError, match=r"is gated.*--hf-token"):
+        fetch()
+    assert fetch(hf_token="open-sesame").model_id == MODEL
+
+
+def test_a_download_that_was_cut_short_is_reported_and_can_be_repeated(hub):
+    hub.cut_short = "model-00002-of-00002.safetensors"
+    with pytest.raises(SetupError, match=r"cut short.*try again"):
+        fetch()
+    hub.cut_short = None
+    assert fetch().model_id == MODEL
+
+
+def test_unknown_names_and_an_outage_are_told_apart(hub, monkeypatch):
+    with pytest.raises(SetupError, match=r"no such model.*spelling"):
+        fetch("someone/else")
+    with pytest.raises(SetupError, match="no revision 'v9'"):
+        fetch(revision="v9")
+    with pytest.raises(SetupError, match="neither a folder nor a hub id"):
+        fetch("my model")
+    hub.outage = 503
+    with pytest.raises(SetupError, match=r"hub answered 503.*Check the network"):
+        fetch()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(SetupError, match="offline mode is on"):
+        fetch()
+
+
+def test_a_mistyped_token_is_not_repeated_in_the_message(hub):
+    with pytest.raises(SetupError) as refusal:
+        fetch(hf_token="secret\nsecret")
+    assert "secret" not in str(refusal.value)
