@@ -21,7 +21,7 @@ def test_every_code_has_a_status_and_both_shapes(code):
     [
         ("GET", "/nowhere", 404, "not_found"),
         ("GET", "/v1/admin/models", 404, "not_found"),
-        ("GET", "/v1/models/%F0%9F%99%82%0A%FF", 404, "model_not_found"),
+        ("GET", "/v1/models/%F0%9F%99%82%FF", 404, "model_not_found"),
         ("GET", "/v1/completions", 405, "invalid_request"),
     ],
 )

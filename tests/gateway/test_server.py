@@ -2,20 +2,32 @@ import asyncio
 import json
 import socket
 
+import aiohttp
 import pytest
 from yarl import URL
 
-from tests.support.gateway import ENDLESS, Client, completion, gateway_command, last_event
+from tests.support.gateway import (
+    ENDLESS,
+    Client,
+    completion,
+    gateway_command,
+    last_event,
+    running_gateway,
+)
 
 
-async def test_a_reader_that_stalls_is_dropped_and_holds_up_nobody(gateway, narrow):
+async def test_a_reader_that_stalls_is_dropped_and_holds_up_nobody(narrow_server, narrow, tmp_path):
     expected = await narrow.text(max_tokens=64)
     body = json.dumps(completion(stream=True, logprobs=20, **ENDLESS)).encode()
     head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
-    async with gateway(stalled_reader_timeout=0.5) as client:
-        with socket.socket() as reader:
-            reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-            reader.connect(("127.0.0.1", URL(client.url).port))
+    # A Unix socket's buffers fill far sooner than those of TCP.
+    path = str(tmp_path / "api.sock")
+    async with (
+        running_gateway(narrow_server.grpc_address, uds=path, stalled_reader_timeout=0.5),
+        Client("http://localhost", connector=aiohttp.UnixConnector(path)) as client,
+    ):
+        with socket.socket(socket.AF_UNIX) as reader:
+            reader.connect(path)
             reader.sendall(head.encode() + body)
             await client.wait_for_status(num_running=1)
 

@@ -1,41 +1,29 @@
 import asyncio
-import os
 
-import aiohttp
 import psutil
 import pytest
 
-from tests.support.gateway import ENDLESS, Client, eventually, gateway_command, last_event
-from tests.support.server import is_alive
+from tests.support.gateway import ENDLESS, Client, gateway_command, last_event
+from tests.support.server import is_alive, wait_for
+
+
+def workers_of(process):
+    children = psutil.Process(process.pid).children
+    wait_for(lambda: sum("despina_gateway" in child.cmdline() for child in children()) == 2)
+    return children()
 
 
 @pytest.fixture
 async def pair(narrow_server, narrow):
     """A gateway of two processes, and for each a client whose one connection ends there."""
     with gateway_command(narrow_server.grpc_address, "--api-server-count", 2) as (process, url):
-        parent, clients = psutil.Process(process.pid), {}
-
-        async def has_reached_both():
-            client = Client(url, connector=aiohttp.TCPConnector(limit=1))
-            await client.wait_for_health()
-            worker = _far_end(parent, newer_than=clients)
-            if clients.setdefault(worker, client) is not client:
-                await client.http.close()
-            return len(clients) == 2
-
-        await eventually(has_reached_both)
-        first, second = (clients[worker] for worker in sorted(clients, key=lambda w: w.pid))
-        async with first, second:
+        workers = workers_of(process)
+        async with Client(url) as first, Client(url) as second:
+            for client, other in zip((first, second), reversed(workers), strict=True):
+                other.suspend()
+                await client.wait_for_health()
+                other.resume()
             yield process, first, second
-
-
-def _far_end(parent, newer_than):
-    """The worker that holds one more of our connections than is accounted for."""
-    ours = {c.laddr for c in psutil.Process(os.getpid()).net_connections("tcp")}
-    for worker in parent.children():
-        if sum(c.raddr in ours for c in worker.net_connections("tcp")) > (worker in newer_than):
-            return worker
-    raise AssertionError("No worker has the connection.")
 
 
 async def test_two_processes_act_as_one_gateway(pair):
@@ -59,17 +47,17 @@ async def test_two_processes_act_as_one_gateway(pair):
     (await second.stream(headers={"X-Session-Id": "mine"}, **ENDLESS)).close()
     await first.wait_for_status(queue_depth=0)
 
-    workers = psutil.Process(process.pid).children()
+    workers = workers_of(process)
     process.terminate()
     assert await asyncio.to_thread(process.wait) == 0
     assert not any(map(is_alive, workers))
 
 
-async def test_one_dead_process_stops_the_gateway_so_that_it_is_restarted(pair):
-    process, _, _ = pair
-    workers = psutil.Process(process.pid).children()
+def test_one_dead_process_stops_the_gateway_so_that_it_is_restarted(narrow_server):
+    with gateway_command(narrow_server.grpc_address, "--api-server-count", 2) as (process, _):
+        workers = workers_of(process)
 
-    workers[0].kill()
+        workers[0].kill()
 
-    assert await asyncio.to_thread(process.wait) == 1
-    assert not any(map(is_alive, workers))
+        assert process.wait() == 1
+        assert not any(map(is_alive, workers))

@@ -1,13 +1,11 @@
 """The gateway's log. It holds users' text only when a flag asks for that."""
 
 import asyncio
-import json
 import logging
-import logging.config
 import time
 from collections import defaultdict
 
-from despina.contract.errors import RequestError, SetupError
+from despina.contract.errors import RequestError
 from despina.contract.events import Delta, Done
 from despina.contract.replies import Status, Totals
 from despina_gateway.observability.metrics import kv_usage
@@ -16,18 +14,6 @@ from despina_gateway.registry import Registry
 from despina_gateway.settings import GatewaySettings
 
 logger = logging.getLogger(__name__)
-
-
-def configure_logging(settings: GatewaySettings) -> None:
-    if settings.log_config_file is None:
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-        logging.getLogger("despina_gateway").setLevel(settings.log_level.upper())
-        return
-    try:
-        config = json.loads(settings.log_config_file.read_bytes())
-        logging.config.dictConfig({"disable_existing_loggers": False, **config})
-    except (OSError, ValueError, TypeError) as error:
-        raise SetupError(f"Cannot use {settings.log_config_file} for logging: {error}") from error
 
 
 class Transcript:

@@ -1,12 +1,8 @@
-import json
 import logging
 
 import pytest
 
-from despina.contract.errors import SetupError
-from despina_gateway.observability.logs import configure_logging
-from despina_gateway.settings import GatewaySettings
-from tests.support.gateway import Client, eventually, gateway_command
+from tests.support.gateway import eventually
 
 
 @pytest.fixture
@@ -42,27 +38,3 @@ async def test_a_working_model_gets_a_summary_line(gateway, log):
         await eventually(has_a_line)
 
     assert "long: prompt " in log.text and " waiting, KV pool " in log.text
-
-
-async def test_a_config_file_decides_where_the_log_goes(narrow_server, tmp_path):
-    config = {
-        "version": 1,
-        "handlers": {"file": {"class": "logging.FileHandler", "filename": f"{tmp_path}/out.log"}},
-        "root": {"handlers": ["file"], "level": "INFO"},
-    }
-    (tmp_path / "log.json").write_text(json.dumps(config))
-
-    flags = ("--log-config-file", tmp_path / "log.json")
-    with gateway_command(narrow_server.grpc_address, *flags) as (_, url):
-        async with Client(url) as client:
-            await client.wait_for_health()
-            await client.get("/v1/models")
-
-    assert "GET /v1/models 200" in (tmp_path / "out.log").read_text()
-
-
-def test_a_bad_config_file_is_named(tmp_path):
-    (tmp_path / "log.json").write_text("[]")
-
-    with pytest.raises(SetupError, match=r"log\.json"):
-        configure_logging(GatewaySettings(log_config_file=tmp_path / "log.json"))
