@@ -9,7 +9,7 @@ from despina.contract.settings import DecoderSettings
 from despina.contract.step import Runner, RunnerInfo, Span, StepPlan
 from despina.convert.imported.rewrite import NotRewritable
 from despina.runners.paged import PagedRunner
-from despina.runners.stock.abilities import agree
+from despina.runners.stock.abilities import agree, trial_token_ids
 from despina.runners.stock.local import LocalGraph
 from despina.runners.stock.runner import StockRunner
 from despina.runners.stock.signature import Array, Signature
@@ -44,7 +44,7 @@ def check_rewrite(graph: Path, signature: Signature, expected: Array) -> None:
 
 
 def _run_trial(runner: Runner) -> Array:
-    token_ids = np.random.default_rng(0).integers(min(runner.info.num_logits // 2, 1000), size=32)
+    token_ids = trial_token_ids(runner.info.num_logits, 32)
     long, short = token_ids[:22].tolist(), token_ids[22:].tolist()
     prompts = [Span(long[:-1], 0, [2, 0], 1), Span(short[:-1], 0, [1], 1)]
     decodes = [Span(long[-1:], len(long) - 1, [2, 0], 1), Span(short[-1:], len(short) - 1, [1], 1)]

@@ -1,4 +1,4 @@
-"""Quantises an imported graph's weights, when the user asks, as a checkpoint's would be."""
+"""Quantises an imported graph's weights when the user asks, onto operators that ONNX Runtime has."""
 
 from collections import Counter
 from pathlib import Path
@@ -9,7 +9,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from despina.contract.errors import SetupError
 from despina.contract.manifest import GRAPH_FILE
-from despina.convert.checkpoint.quantize import BLOCK_SIZES, Bits, quantize
+from despina.convert.checkpoint.quantize import Bits, Format, quantize
 from despina.convert.checkpoint.writer import MICROSOFT
 from despina.convert.imported.files import all_graphs, external_tensors, replace_items
 from despina.runners.stock.signature import Array
@@ -17,6 +17,7 @@ from despina.runners.stored import attributes, read_tensor
 
 _INT8_OPERATORS = {"MatMulInteger", "DynamicQuantizeMatMul", "DequantizeLinear", "QLinearMatMul"}
 _PLAIN_GEMM = {"alpha": 1.0, "beta": 1.0, "transA": 0}
+_BLOCK_SIZE = 32
 _ROWS_AT_ONCE = 1024
 #: ONNX Runtime's level for 8-bit activations.
 _ACCURACY_LEVEL = 4
@@ -76,19 +77,21 @@ class _Quantizer:
         if rows is None:
             return [node]
         # The output head loses the most from 4 bits.
-        bits: Bits = 8 if len(rows) == self._num_logits else self._bits
+        form = Format(
+            8 if len(rows) == self._num_logits else self._bits, _BLOCK_SIZE, rotated=False
+        )
         biases = list(filter(None, node.input[2:]))
         product = f"{node.output[0]}/product" if biases else node.output[0]
         matmul = helper.make_node(
             "MatMulNBits",
-            [node.input[0], *self._store(node.input[1], rows, bits)],
+            [node.input[0], *self._store(node.input[1], rows, form)],
             [product],
             node.name,
             domain=MICROSOFT,
             N=rows.shape[0],
             K=rows.shape[1],
-            bits=bits,
-            block_size=BLOCK_SIZES[bits],
+            bits=form.bits,
+            block_size=form.block_size,
             accuracy_level=_ACCURACY_LEVEL,
         )
         return [matmul, *(helper.make_node("Add", [product, b], node.output) for b in biases)]
@@ -105,12 +108,12 @@ class _Quantizer:
         is_by_rows = (node.input[1] in self._transposed) != bool(options.get("transB"))
         return values if is_by_rows else values.T
 
-    def _store(self, name: str, rows: Array, bits: Bits) -> list[str]:
+    def _store(self, name: str, rows: Array, form: Format) -> list[str]:
         """The names of the codes and the scales, which a merged graph's branches share."""
         names = [f"{name}/codes", f"{name}/scales"]
         if names[0] not in self.added:
             parts = [
-                quantize(rows[start : start + _ROWS_AT_ONCE].astype(np.float32), bits)
+                quantize(rows[start : start + _ROWS_AT_ONCE].astype(np.float32), form)
                 for start in range(0, len(rows), _ROWS_AT_ONCE)
             ]
             codes = np.concatenate([part.codes for part in parts])

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from despina.convert.imported.files import all_graphs, replace_items
@@ -115,7 +116,7 @@ def _select_output_rows(nodes: list[NodeProto], graph: GraphProto, signature: Si
     """Lets only the wanted rows into the output head, and returns their width."""
     producers = {output: node for node in nodes for output in node.output}
     head = producers.get(signature.logits.name)
-    # A bias, a soft cap or a cast may follow the head.
+    # A bias, a soft cap, a cast or a slice may follow the head.
     while head is not None and head.op_type not in _MATMULS and head.input:
         head = producers.get(head.input[0])
     if head is None or head.op_type not in _MATMULS:
@@ -135,8 +136,8 @@ def _adapt_edges(
 ) -> list[NodeProto]:
     """Joins the old nodes to the packed graph's inputs and outputs, whose names they give up."""
 
-    def constant(name: str, *values: int) -> str:
-        tensor = numpy_helper.from_array(np.array(values, np.int64), _PREFIX + name)
+    def constant(name: str, values: ArrayLike) -> str:
+        tensor = numpy_helper.from_array(np.asarray(values), _PREFIX + name)
         graph.initializer.append(tensor)
         return tensor.name
 
@@ -146,17 +147,19 @@ def _adapt_edges(
     new_names[signature.logits.name] = _PREFIX + schema.LOGITS
     if signature.hidden_states:
         new_names[signature.hidden_states.name] = f"{_PREFIX}all_{schema.HIDDEN_STATES}"
+    if to_keep := signature.inputs.get("num_logits_to_keep"):
+        new_names[to_keep.name] = constant("one", np.ones((1,) * len(to_keep.shape), to_keep.dtype))
     for node in nodes:
         node.input[:] = [new_names.get(name, name) for name in node.input]
         node.output[:] = [new_names.get(name, name) for name in node.output]
 
-    axis = constant("token_axis", 1)
+    axis = constant("token_axis", [1])
     widths = {schema.LOGITS: signature.num_logits, schema.HIDDEN_STATES: hidden_size}
     return [
         *(_node("Unsqueeze", [name, axis], _PREFIX + name) for name in sources.values()),
         *nodes,
         *(
-            _node("Reshape", [_PREFIX + name, constant(f"{name}_shape", -1, width)], name)
+            _node("Reshape", [_PREFIX + name, constant(f"{name}_shape", [-1, width])], name)
             for name, width in widths.items()
         ),
     ]

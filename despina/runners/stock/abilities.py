@@ -40,8 +40,13 @@ def agree(found: Array, expected: Array, tolerance: float = _TOLERANCE) -> bool:
     return bool((error <= tolerance * expected.std(-1)).all())
 
 
+def trial_token_ids(num_logits: int, count: int) -> Array:
+    """Low ones, since the logits may be wider than the embedding."""
+    return np.random.default_rng(0).integers(min(num_logits, 256), size=count)
+
+
 def discover(graph: Graph, signature: Signature) -> Abilities:
-    """Takes a dozen short runs. Raises if the graph cannot be run at all."""
+    """Takes some twenty short runs. Raises if the graph cannot be run at all."""
     trial = _Trial(graph, signature)
     if signature.inputs["input_ids"].shape[-1] == 1:
         abilities = Abilities(scores_every_token=False)
@@ -75,8 +80,7 @@ class _Trial:
     def __init__(self, graph: Graph, signature: Signature) -> None:
         self._signature = signature
         self._driver = Driver(graph, signature, PastPool(signature.past, 2, _BLOCK_SIZE))
-        highest = min(signature.num_logits // 2, 1000)
-        self._token_ids = np.random.default_rng(0).integers(highest, size=(2, _BLOCK_SIZE))
+        self._token_ids = trial_token_ids(signature.num_logits, 2 * _BLOCK_SIZE).reshape(2, -1)
 
     def span(self, sequence: int, start: int, end: int, num_outputs: int = 1) -> Span:
         return Span(self._token_ids[sequence, start:end].tolist(), start, [sequence], num_outputs)
@@ -105,9 +109,17 @@ class _Trial:
         return _gives(lambda: self.run(self.span(0, _SHORT, _LONG, _LONG - _SHORT)), expected)
 
     def _batch_agrees(self, lengths: list[int], padding: Padding) -> bool:
-        spans = [self.span(row, length, length + 1) for row, length in enumerate(lengths)]
-        expected = np.concatenate([self.run(span) for span in spans])
-        return _gives(lambda: self.run(*spans, padding=padding), expected)
+        # The second step shows whether the first one's KV was read back from the right place.
+        steps = [
+            [self.span(row, length + step, length + step + 1) for row, length in enumerate(lengths)]
+            for step in range(2)
+        ]
+        expected = np.concatenate([self.run(span) for spans in steps for span in spans])
+
+        def together() -> Array:
+            return np.concatenate([self.run(*spans, padding=padding) for spans in steps])
+
+        return _gives(together, expected)
 
 
 def _gives(attempt: Callable[[], Array], expected: Array) -> bool:

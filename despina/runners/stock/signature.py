@@ -78,9 +78,14 @@ class Signature(BaseModel, frozen=True):
     @classmethod
     def without_cache(cls, num_logits: int) -> "Signature":
         """The signature of the logits model that stands beside a paged decoder."""
-        roles: tuple[Role, ...] = ("input_ids", "attention_mask", "position_ids")
+        shapes: dict[Role, tuple[int | None, ...]] = {
+            "input_ids": (None, None),
+            "attention_mask": (None, None),
+            "position_ids": (None, None),
+            "num_logits_to_keep": (1,),
+        }
         return cls(
-            inputs={role: Tensor(name=role, dtype="int64", shape=(None, None)) for role in roles},
+            inputs={role: Tensor(name=role, dtype="int64", shape=shapes[role]) for role in shapes},
             logits=Tensor(name="logits", dtype="float32", shape=(None, None, num_logits)),
             num_logits=num_logits,
         )

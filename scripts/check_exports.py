@@ -1,0 +1,134 @@
+"""Serves real ONNX exports through Triton, and checks their answers and their speed.
+
+scripts/make_exports.sh real DIR
+python -m scripts.check_exports answers DIR
+python -m scripts.check_exports speed DIR
+"""
+
+import argparse
+import json
+import math
+import statistics
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from tests.support.exports import genai_logits
+from tests.support.server import Server, run_despina
+
+REFERENCES = Path(__file__).parents[1] / "tests/data/reference"
+FLOAT_EXPORTS = {
+    "smollm2-with-past": "smollm2-135m-instruct.json",
+    "smollm2-no-cache": "smollm2-135m-instruct.json",
+    "distilgpt2-with-past": "distilgpt2.json",
+}
+GENAI_BUILD = "smollm2-genai-int4"
+
+TOLERANCE = 0.02
+#: This build rounds activations to 8 bits, so any other order of sums moves its logprobs.
+GENAI_MEAN_TOLERANCE = 0.05
+#: Without a cache, each token of the reply repeats the whole of a long prompt.
+LONG_PROMPT, REPLY_TO_LONG_PROMPT = 1000, 3
+MIN_SPEEDUP = 1.5
+
+
+def cases_of(reference):
+    recorded = json.loads((REFERENCES / reference).read_text())
+    return recorded["chats"] + recorded["completions"]
+
+
+def greedy_replies(export, runner, cases):
+    """Each case's tokens and logprobs, with all of the requests in flight at once."""
+
+    def reply(case):
+        length = len(case["output_ids"])
+        if "no-cache" in export.name and len(case["prompt_ids"]) > LONG_PROMPT:
+            length = REPLY_TO_LONG_PROMPT
+        options = {"temperature": 0, "max_tokens": length, "ignore_eos": True}
+        options |= {"return_token_ids": True, "return_softmax_probs": True}
+        body = {"input_ids": case["prompt_ids"], "parameters": options}
+        path = f"/v2/models/{export.name}/generate"
+        status, answer = server.request("POST", path, body, server.triton_http_port)
+        if status != 200:
+            sys.exit(f"{export.name} on {runner}: {answer}")
+        return answer["output_ids"], np.log(answer["softmax_probs"])
+
+    flags = ("--headless", "--runner", runner, "--generation-config", "vllm")
+    with Server(export, *flags) as server, ThreadPoolExecutor(len(cases)) as pool:
+        return list(pool.map(reply, cases))
+
+
+def matches_reference(export, runner, cases):
+    """Tokens may part from the reference's only at a near tie."""
+    errors = []
+    for case, (token_ids, logprobs) in zip(
+        cases, greedy_replies(export, runner, cases), strict=True
+    ):
+        for i, token_id in enumerate(token_ids):
+            if token_id != case["output_ids"][i]:
+                errors.append(0 if case["margins"][i] < TOLERANCE else math.inf)
+                break
+            errors.append(abs(logprobs[i] - case["logprobs"][i]))
+    print(f"{export.name} on {runner}: {len(errors)} tokens, logprobs within {max(errors):.5f}")
+    return max(errors) <= TOLERANCE
+
+
+def matches_plain_onnx_runtime(export, runner, cases):
+    """Scores each reply with one run of the original file."""
+    errors, is_best = [], []
+    for case, (token_ids, logprobs) in zip(
+        cases, greedy_replies(export, runner, cases), strict=True
+    ):
+        logits = genai_logits(export, case["prompt_ids"] + token_ids[:-1])[-len(token_ids) :]
+        expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        errors += list(np.abs(expected[range(len(token_ids)), token_ids] - logprobs))
+        is_best += list(logits.argmax(axis=1) == token_ids)
+    print(
+        f"{export.name} on {runner}: {sum(is_best)} of {len(is_best)} tokens are its first choice, "
+        f"logprobs differ by {np.mean(errors):.4f} on average and {max(errors):.4f} at most"
+    )
+    return np.mean(errors) <= GENAI_MEAN_TOLERANCE
+
+
+def check_answers(exports):
+    results = [
+        matches_reference(exports / name, runner, cases_of(reference))
+        for name, reference in FLOAT_EXPORTS.items()
+        for runner in ("stock", "bls")
+    ]
+    cases = cases_of(FLOAT_EXPORTS["smollm2-with-past"])
+    results += [
+        matches_plain_onnx_runtime(exports / GENAI_BUILD, runner, cases)
+        for runner in ("paged", "stock", "bls")
+    ]
+    return all(results)
+
+
+def check_speed(exports):
+    """16 streams through the gateway. The runners take turns, so that both meet the same noise."""
+    export, rates = exports / GENAI_BUILD, {"paged": [], "stock": []}
+    with Server(export) as paged, Server(export, "--runner", "stock") as stock:
+        for runner, server in [("paged", paged), ("stock", stock)] * 3:
+            result = run_despina(
+                "bench", "--url", server.url, "--streams", 16, "--json", check=True
+            )
+            report = json.loads(result.stdout)
+            rates[runner].append(report["output_tokens_per_second"])
+            print(
+                f"{runner}: {rates[runner][-1]:.0f} tokens a second, and "
+                f"{report['decode_tokens_per_second']:.0f} while all streams decode"
+            )
+    speedup = statistics.median(rates["paged"]) / statistics.median(rates["stock"])
+    print(f"By the medians, the rewritten graph is {speedup:.2f} times as fast.")
+    return speedup >= MIN_SPEEDUP
+
+
+if __name__ == "__main__":
+    checks = {"answers": check_answers, "speed": check_speed}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("check", choices=checks)
+    parser.add_argument("exports", type=Path, help="The folder that make_exports.sh filled.")
+    arguments = parser.parse_args()
+    sys.exit(0 if checks[arguments.check](arguments.exports) else "The check failed.")
