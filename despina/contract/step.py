@@ -11,6 +11,27 @@ Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True, slots=True)
+class Inset:
+    """Embeddings, such as an image's, that take the place of the tokens from `start` on."""
+
+    start: int
+    rows: Floats
+    #: Equal for equal rows. It keeps apart the cached blocks of prompts with the same tokens.
+    digest: bytes
+
+    def within(self, start: int, end: int) -> "Inset | None":
+        """The part that lies in these positions."""
+        first, last = max(start, self.start), min(end, self.start + len(self.rows))
+        if first >= last:
+            return None
+        return Inset(first, self.rows[first - self.start : last - self.start], self.digest)
+
+
+def insets_within(insets: Sequence[Inset], start: int, end: int) -> list[Inset]:
+    return [part for inset in insets if (part := inset.within(start, end))]
+
+
+@dataclass(frozen=True, slots=True)
 class Span:
     """One sequence's new tokens. The KV of positions before `start` is already in its blocks."""
 
@@ -22,6 +43,8 @@ class Span:
     #: Logits are wanted for this many of the span's last tokens; 0 in the middle of a prompt.
     num_outputs: int
     adapter: str | None = None
+    #: Each lies wholly inside the span. Their `start` is a position, like the span's own.
+    insets: Sequence[Inset] = ()
 
 
 @dataclass(frozen=True, slots=True)

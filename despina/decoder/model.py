@@ -1,6 +1,7 @@
 """Opens a stored model: its text layer, runner and engine, and the limits that follow."""
 
 import logging
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,8 @@ def open_model(folder: Path, settings: DecoderSettings, remote: Remote | None = 
     _check_settings(settings, manifest)
     defaults = sampling_defaults(manifest, settings)
     text = TextModel.load(folder, settings, manifest.eos_token_ids)
+    # This holds the GIL for a while: better beside the runner's loading than beside a stream.
+    threading.Thread(target=text.warm_up, name="warm-up").start()
     runner = open_runner(folder, manifest, settings, remote)
     info = runner.info
     vocab_size = min(text.tokenizer.vocab_size, info.num_logits)
@@ -152,12 +155,12 @@ def _pin_task(engine: Engine, task_id: str, prefixes: list[list[int]], context: 
                 f"The task prompt {task_id!r} has {len(prefix):,} tokens, which leaves no room "
                 "in the context or the KV pool. Shorten it, or raise --kv-cache-memory-bytes."
             )
-        engine.submit(Request(task_id, prefix, max_tokens=0, search=Draws()))
+        engine.submit(request := Request(task_id, prefix, max_tokens=0, search=Draws()))
         while engine.num_requests:
             match engine.step():
                 case [Ended(error=RequestError() as error)]:
                     raise SetupError(f"The task prompt {task_id!r} failed: {error.message}")
-        engine.blocks.pin(prefix)
+        engine.blocks.pin(request)
 
 
 def _open_draft_model(

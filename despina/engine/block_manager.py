@@ -1,21 +1,11 @@
 """Gives sequences their blocks: prefix hits, growth, copy-on-write forks, sessions and pins."""
 
-import hashlib
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 
+from despina.engine.block_hashes import extend_chain
 from despina.engine.block_pool import BlockPool
-from despina.engine.request import Sequence
-
-
-def _digest(data: bytes) -> bytes:
-    # A collision would show one user another's text, so the hash is a cryptographic one.
-    return hashlib.sha256(data).digest()
-
-
-def _root_hash(adapter: str | None, cache_salt: str | None) -> bytes:
-    return _digest(ascii((adapter, cache_salt)).encode())
+from despina.engine.request import Request, Sequence
 
 
 class BlockManager:
@@ -114,10 +104,16 @@ class BlockManager:
         sequence.block_table = []
         sequence.num_published_blocks = sequence.num_computed_tokens = 0
 
-    def pin(self, token_ids: list[int]) -> None:
-        """Keeps for good the cached blocks of a prefix that has just been computed."""
+    def prompt_hashes(self, request: Request) -> list[bytes]:
+        """The hashes of the prompt's full blocks."""
         hashes: list[bytes] = []
-        self._extend_chain(hashes, _root_hash(None, None), token_ids, len(token_ids))
+        num_blocks = len(request.prompt_ids) // self.block_size
+        extend_chain(hashes, request, request.prompt_ids, num_blocks, self.block_size)
+        return hashes
+
+    def pin(self, request: Request) -> None:
+        """Keeps for good the cached blocks of a prompt that has just been computed."""
+        hashes = self.prompt_hashes(request)
         for block in set(self._cached_run(hashes)) - self._pinned:
             self.pool.hold(block)
             self._pinned.add(block)
@@ -151,16 +147,6 @@ class BlockManager:
     def _hashes(self, sequence: Sequence, num_blocks: int) -> list[bytes]:
         if not self._caching:
             return []
-        root = _root_hash(sequence.request.adapter, sequence.request.cache_salt)
-        num_tokens = num_blocks * self.block_size
-        self._extend_chain(sequence.block_hashes, root, sequence.token_ids, num_tokens)
-        return sequence.block_hashes[:num_blocks]
-
-    def _extend_chain(
-        self, hashes: list[bytes], root: bytes, token_ids: list[int], num_tokens: int
-    ) -> None:
-        """Each hash covers its block and all before it, so equal hashes mean equal prefixes."""
-        size = self.block_size
-        for end in range((len(hashes) + 1) * size, num_tokens + 1, size):
-            tokens = array("i", token_ids[end - size : end]).tobytes()
-            hashes.append(_digest((hashes[-1] if hashes else root) + tokens))
+        hashes = sequence.block_hashes
+        extend_chain(hashes, sequence.request, sequence.token_ids, num_blocks, self.block_size)
+        return hashes[:num_blocks]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from despina.contract.step import Floats
+from despina.contract.step import Floats, Inset
 from despina.engine.events import Finish, TokenChosen
 from despina.engine.trace import StepRecord
 
@@ -70,6 +70,7 @@ class Request:
     #: If set, the prompt is scored too, with this many alternatives for each token.
     prompt_alternatives: int | None = None
     wants_hidden_states: bool = False
+    insets: list[Inset] = field(default_factory=list)
     adapter: str | None = None
     cache_salt: str | None = None
     session_id: str | None = None

@@ -13,7 +13,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from despina.contract.replies import Totals
-from despina.contract.step import Span
+from despina.contract.step import Span, insets_within
 from despina.engine.block_manager import BlockManager
 from despina.engine.request import Rank, Request, Sequence
 
@@ -161,8 +161,10 @@ class Scheduler:
             draft_ids = []
         sequence.draft_ids = draft_ids
         token_ids += draft_ids
-        num_outputs = max(0, start + len(token_ids) - sequence.next_output)
-        span = Span(token_ids, start, sequence.block_table, num_outputs, sequence.request.adapter)
+        request, end = sequence.request, start + len(token_ids)
+        num_outputs = max(0, end - sequence.next_output)
+        insets = insets_within(request.insets, start, end)
+        span = Span(token_ids, start, sequence.block_table, num_outputs, request.adapter, insets)
         return Turn(sequence, span)
 
     def _queue_of(self, sequence: Sequence) -> list[Sequence]:

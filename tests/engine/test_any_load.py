@@ -45,9 +45,9 @@ def make_request(seed, with_drafts):
     return Request(
         str(seed),
         prompt,
-        rng.randint(0, MAX_LENGTH - len(prompt)),
+        rng.choice([0, 1, 5, *[MAX_LENGTH - len(prompt)] * 4]),
         search,
-        stop_token_ids=frozenset({0}),
+        stop_token_ids=frozenset(rng.choice([[], [0]])),
         drafter=drafter if with_drafts else None,
         prompt_alternatives=rng.choice([None, None, 1]),
         adapter=rng.choice([None, None, "a"]),
@@ -76,10 +76,10 @@ def run_random_load(seed):
     rng = random.Random(seed)
     block_size = rng.choice([1, 2, 4])
     engine, runner = toy_engine(
-        num_blocks=MAX_WIDTH * MAX_LENGTH // block_size + rng.choice([0, 2, 100]),
+        num_blocks=MAX_WIDTH * MAX_LENGTH // block_size + rng.choice([0, 0, 2, 100]),
         block_size=block_size,
-        seqs=(seqs := rng.choice([1, 2, 5, 16])),
-        budget=(budget := rng.choice([1, 3, 16, 100])),
+        seqs=(seqs := rng.choice([1, 2, 5, 16, 16])),
+        budget=(budget := rng.choice([1, 3, 16, 100, 100])),
         caching=rng.random() < 0.7,
         max_sessions=2,
     )
@@ -89,7 +89,7 @@ def run_random_load(seed):
         if not (unsent or engine.num_requests):
             break
         dice = rng.random()
-        if unsent and dice < 0.4:
+        if unsent and dice < 0.7:
             engine.submit(make_request(unsent.pop(), with_drafts=True))
         elif dice > 0.985:
             ended = engine.cancel(str(rng.choice(seeds)))

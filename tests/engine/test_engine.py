@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from despina.contract.errors import ErrorCode, RequestError
-from despina.contract.step import StepResult
+from despina.contract.step import Inset, StepResult
 from despina.engine.draws import Draws
 from despina.engine.events import Ended, TokenChosen
 from despina.engine.request import Request
@@ -108,13 +108,25 @@ def test_what_a_repeated_prompt_finds_in_the_cache(fields, cached):
     assert again.account.cached_tokens == cached
 
 
+def test_an_inset_replaces_its_tokens_and_keeps_their_blocks_apart():
+    def with_picture(value):
+        rows = np.full((6, 1), value, np.float32)
+        return greedy("a", [1] * 14, insets=[Inset(5, rows, bytes([value]))])
+
+    engine, _ = toy_engine(budget=3)
+    for value, cached in [(7, 0), (8, 4), (7, 12)]:
+        events = run(engine, request := with_picture(value))
+        assert tokens_of(events, "a") == plain_loop([1] * 5 + [value] * 6 + [1] * 3, 6)
+        assert request.account.cached_tokens == cached
+
+
 @pytest.mark.parametrize(("keep", "cached"), [(None, 0), ("session", 8), ("pin", 8), ("drop", 0)])
 def test_a_session_or_a_pin_outlasts_other_cached_blocks(keep, cached):
     engine, _ = toy_engine(num_blocks=8)
     session_id = "s" if keep in ("session", "drop") else None
     run(engine, greedy("first", [1] * 9, 1, session_id=session_id))
     if keep == "pin":
-        engine.blocks.pin([1] * 9)
+        engine.blocks.pin(greedy("first", [1] * 9))
     if keep == "drop":
         engine.blocks.drop_session("s")
     for token_id in range(2, 8):

@@ -33,7 +33,10 @@ class ToyRunner:
         self.plans.append([(span.start, len(span.token_ids)) for span in plan.spans])
         size = self.info.block_size
         for span in plan.spans:
-            for position, token_id in enumerate(span.token_ids, span.start):
+            inputs = dict(enumerate(span.token_ids, span.start))
+            for inset in span.insets:
+                inputs.update(enumerate(map(int, inset.rows[:, 0]), inset.start))
+            for position, token_id in inputs.items():
                 block = self.slots[span.block_table[position // size]]
                 block[position % size] = (token_id, span.adapter)
         rows = []
