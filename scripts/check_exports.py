@@ -27,8 +27,9 @@ FLOAT_EXPORTS = {
 GENAI_BUILD = "smollm2-genai-int4"
 
 TOLERANCE = 0.02
-#: This build rounds activations to 8 bits, so any other order of sums moves its logprobs.
-GENAI_MEAN_TOLERANCE = 0.05
+#: This build rounds activations to 8 bits, so any other order of sums moves its logprobs. Ours
+#: must be about as near the unrounded ones as plain ONNX Runtime's are.
+MAX_NOISE_RATIO = 1.25
 #: Without a cache, each token of the reply repeats the whole of a long prompt.
 LONG_PROMPT, REPLY_TO_LONG_PROMPT = 1000, 3
 MIN_SPEEDUP = 1.5
@@ -76,20 +77,30 @@ def matches_reference(export, runner, cases):
 
 
 def matches_plain_onnx_runtime(export, runner, cases):
-    """Scores each reply with one run of the original file."""
-    errors, is_best = [], []
-    for case, (token_ids, logprobs) in zip(
-        cases, greedy_replies(export, runner, cases), strict=True
-    ):
-        logits = genai_logits(export, case["prompt_ids"] + token_ids[:-1])[-len(token_ids) :]
-        expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
-        errors += list(np.abs(expected[range(len(token_ids)), token_ids] - logprobs))
-        is_best += list(logits.argmax(axis=1) == token_ids)
+    """Scores the replies with the original file: as it is, and with float32 activations."""
+    replies = greedy_replies(export, runner, cases)
+    ours = np.concatenate([logprobs for _, logprobs in replies])
+    plain, is_first = score(export, cases, replies, float_activations=False)
+    exact, _ = score(export, cases, replies, float_activations=True)
+    our_noise, its_noise = np.abs(ours - exact).mean(), np.abs(plain - exact).mean()
     print(
-        f"{export.name} on {runner}: {sum(is_best)} of {len(is_best)} tokens are its first choice, "
-        f"logprobs differ by {np.mean(errors):.4f} on average and {max(errors):.4f} at most"
+        f"{export.name} on {runner}: {is_first.sum()} of {len(ours)} tokens are plain ONNX "
+        f"Runtime's first choice. Logprobs are on average {np.abs(ours - plain).mean():.4f} from "
+        f"its, and {our_noise:.4f} from the exact ones, where it is {its_noise:.4f} from them."
     )
-    return np.mean(errors) <= GENAI_MEAN_TOLERANCE
+    return our_noise <= MAX_NOISE_RATIO * its_noise
+
+
+def score(export, cases, replies, float_activations):
+    """Each reply token's logprob, and whether it was the likeliest."""
+    logprobs, is_first = [], []
+    for case, (token_ids, _) in zip(cases, replies, strict=True):
+        sequence = case["prompt_ids"] + token_ids[:-1]
+        logits = genai_logits(export, sequence, float_activations)[-len(token_ids) :]
+        chosen = logits[range(len(token_ids)), token_ids]
+        logprobs += list(chosen - np.logaddexp.reduce(logits, axis=1))
+        is_first += list(chosen == logits.max(axis=1))
+    return np.array(logprobs), np.array(is_first)
 
 
 def check_answers(exports):

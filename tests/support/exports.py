@@ -41,17 +41,28 @@ def graph_in(folder):
     return next(folder.glob("*.onnx"))
 
 
-def genai_logits(folder, token_ids):
+def genai_logits(folder, token_ids, float_activations=False):
     """Every position's logits from a genai build, in one plain run of ONNX Runtime."""
     decoder = json.loads((folder / "genai_config.json").read_text())["model"]["decoder"]
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(graph_in(folder), options)
+    model = onnx.load(graph_in(folder))
+    for attribute in (each for node in model.graph.node for each in node.attribute):
+        if float_activations and attribute.name == "accuracy_level":
+            attribute.i = 1
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     no_past = np.zeros((1, decoder["num_key_value_heads"], 0, decoder["head_size"]), np.float32)
     feeds = {tensor.name: no_past for tensor in session.get_inputs()}
     feeds["input_ids"] = np.array([token_ids])
     feeds["attention_mask"] = np.ones_like(feeds["input_ids"])
     return session.run(["logits"], feeds)[0][0]
+
+
+def rounding_noise(folder, token_ids, logits):
+    """How far `logits` are from a 4-bit build's exact ones, as a multiple of how far plain ONNX
+    Runtime's are. Both round activations to 8 bits, each in its own way."""
+    exact = genai_logits(folder, token_ids, float_activations=True)
+    return np.linalg.norm(logits - exact) / np.linalg.norm(genai_logits(folder, token_ids) - exact)
 
 
 def open_export(folder, quantization="auto", **settings):

@@ -1,12 +1,17 @@
 """Runs an imported graph before it is served, and a rewritten one against it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import numpy as np
+from onnx import AttributeProto, ModelProto
 
 from despina.contract.errors import SetupError
 from despina.contract.settings import DecoderSettings
 from despina.contract.step import Runner, RunnerInfo, Span, StepPlan
+from despina.convert.imported.files import load_graph
 from despina.convert.imported.rewrite import NotRewritable
 from despina.runners.paged import PagedRunner
 from despina.runners.stock.abilities import agree, trial_token_ids
@@ -17,6 +22,9 @@ from despina.runners.stock.signature import Array, Signature
 _BLOCK_SIZE = 16
 _NUM_BLOCKS = 3
 _MAX_RUN_BYTES = 2**28
+_FLOAT32_LEVEL = 1
+#: As fractions of the logits' spread. Rounded activations put SmolLM2-135M near 0.1.
+_EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 0.005, 0.4
 
 
 def trial_logits(name: str, graph: Path, signature: Signature) -> Array:
@@ -32,15 +40,46 @@ def trial_logits(name: str, graph: Path, signature: Signature) -> Array:
         ) from error
 
 
-def check_rewrite(graph: Path, signature: Signature, expected: Array) -> None:
-    """Raises NotRewritable unless the packed graph gives the same trial logits."""
+def check_rewrite(original: Path, packed: Path, signature: Signature, logits: Array) -> None:
+    """Raises NotRewritable unless the packed graph gives the original's trial `logits`.
+
+    Where activations are rounded to 8 bits, the least change in a sum flips some roundings, and
+    that noise could hide a small fault. So such graphs are also compared without the rounding.
+    """
+    if not _rounding_attributes(load_graph(original)):
+        _compare(packed, logits, _EXACT_TOLERANCE)
+        return
+    _compare(packed, logits, _ROUNDED_TOLERANCE)
+    with _unrounded(original) as exact_original, _unrounded(packed) as exact_packed:
+        expected = trial_logits(str(original), exact_original, signature)
+        _compare(exact_packed, expected, _EXACT_TOLERANCE)
+
+
+def _compare(packed: Path, expected: Array, tolerance: float) -> None:
     settings = DecoderSettings(kv_cache_dtype="float32", block_size=_BLOCK_SIZE)
     try:
-        found = _run_trial(PagedRunner(graph, settings, _NUM_BLOCKS * _BLOCK_SIZE))
+        found = _run_trial(PagedRunner(packed, settings, _NUM_BLOCKS * _BLOCK_SIZE))
     except Exception as error:
         raise NotRewritable(f"its rewritten graph does not run ({error})") from error
-    if not agree(found, expected):
+    if not agree(found, expected, tolerance):
         raise NotRewritable("its rewritten graph gives different logits")
+
+
+def _rounding_attributes(model: ModelProto) -> list[AttributeProto]:
+    found = (attribute for node in model.graph.node for attribute in node.attribute)
+    return [each for each in found if each.name == "accuracy_level" and each.i > _FLOAT32_LEVEL]
+
+
+@contextmanager
+def _unrounded(graph: Path) -> Iterator[Path]:
+    """A copy of the graph with float32 activations, beside it so that it finds the same data."""
+    model = load_graph(graph)
+    for attribute in _rounding_attributes(model):
+        attribute.i = _FLOAT32_LEVEL
+    with NamedTemporaryFile(dir=graph.parent, suffix=".onnx") as file:
+        file.write(model.SerializeToString())
+        file.flush()
+        yield Path(file.name)
 
 
 def _run_trial(runner: Runner) -> Array:

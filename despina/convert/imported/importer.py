@@ -91,7 +91,7 @@ def _add_packed_graph(
     graph.rename(original)
     try:
         graph.write_bytes(rewrite(model, signature).SerializeToString())
-        check_rewrite(graph, signature, logits)
+        check_rewrite(original, graph, signature, logits)
     except NotRewritable as reason:
         original.replace(graph)
         logger.warning("%s runs on the slower stock runner, because %s.", title, reason)

@@ -1,4 +1,4 @@
-"""Quantises an imported graph's weights when the user asks, onto operators that ONNX Runtime has."""
+"""Quantises an imported graph's weights when the user asks, onto ONNX Runtime's `MatMulNBits`."""
 
 from collections import Counter
 from pathlib import Path

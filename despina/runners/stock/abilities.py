@@ -16,7 +16,7 @@ from despina.runners.stock.signature import Array, Graph, Signature
 
 _BLOCK_SIZE = 16
 _SHORT, _LONG = 2, 12
-#: Above the noise of float16 or of 8-bit activations, and far below the effect of a wrong mask.
+#: Far below the effect of a wrong mask. A graph that is noisier than this only loses speed.
 _TOLERANCE = 0.05
 
 

@@ -34,8 +34,10 @@ def assert_answers_as_transformers(server):
         "/v1/completions", prompt=case["prompt"], max_tokens=12, temperature=0
     )
     tokenizer = Tokenizer.from_file(TOKENIZER / "tokenizer.json").compile()
+    text = tokenizer.decode(case["output_ids"])
     assert status == 200, reply
-    assert reply["choices"][0]["text"] == tokenizer.decode(case["output_ids"])
+    # The random model stops in the middle of a character, which is left out.
+    assert reply["choices"][0]["text"] == text.removesuffix("\N{REPLACEMENT CHARACTER}")
 
 
 def test_one_command_gets_text_from_a_repository_of_bare_onnx_files(models):
