@@ -62,7 +62,9 @@ class ChatWriter:
             raise SetupError(f"--default-chat-template-kwargs cannot set {quoted(min(taken))}.")
         self._variables = {"documents": None, **tokens, **settings.default_chat_template_kwargs}
 
-        self._knows_system = _SYSTEM["content"] in self._probe([_SYSTEM, _QUESTION], None)
+        with_system = self._probe([_SYSTEM, _QUESTION], None)
+        self._refuses_system = not with_system and bool(self._probe([_QUESTION], None))
+        self._drops_system = _SYSTEM["content"] not in with_system
         candidates = tool_formats(settings.tool_call_parser)
         sample = self._probe([_QUESTION, _CALL], [_TOOL])
         shown = [form for form in candidates if form.shows_call(sample, "probe_called")]
@@ -114,7 +116,10 @@ class ChatWriter:
             turns, is_altered = [conversation.system_turn(escape(chat.system_prompt)), *turns], True
         if is_altered:
             turns = conversation.join_leading_system_turns(turns)
-        return turns if self._knows_system else conversation.without_system_role(turns)
+        # What the template itself can render is left exactly as the caller sent it.
+        if self._refuses_system or (is_altered and self._drops_system):
+            return conversation.without_system_role(turns)
+        return turns
 
     def _check(self, options: GenerationOptions) -> None:
         if taken := self._reserved & options.chat_template_kwargs.keys():

@@ -17,7 +17,10 @@ from despina.text.tool_calls import ToolUse
 #: One of the grammars that llguidance takes as a list. The first may name the others, as `@name`.
 Part = dict[str, Any]
 
-_ANYTHING = "/(?s:.*)/"
+# Free text need not be valid UTF-8: a budget may end a thought in the middle of a character.
+# The byte FF is how llguidance marks a special token.
+_OPTIONS = '%llguidance {"allow_invalid_utf8": true}'
+_ANYTHING = r"/(?-u:[\x00-\xFE]*)/"
 _COMBINATORS = frozenset({"$ref", "allOf", "anyOf", "oneOf", "patternProperties"})
 
 
@@ -54,7 +57,7 @@ def reply_grammar(
         gap = _regex(rf"\n{{0,{MAX_NEWLINES_AFTER_THOUGHT}}}")
         start = f"(thought {gap}){'' if thinking.is_open else '?'} {start}"
         rules.append(_thought_rule(thinking, as_rule(thinking.end)))
-    return [{"lark_grammar": "\n".join([f"start: {start}", *rules])}, *parts]
+    return [{"lark_grammar": "\n".join([_OPTIONS, f"start: {start}", *rules])}, *parts]
 
 
 def answer_part(answer: StructuredOutputs) -> Part:

@@ -46,9 +46,11 @@ class PromptEncoder:
             prompt = prompt[-self._max_chars :]
         self._check_length(len(prompt))
         # A client that applied the chat template itself has already written the BOS.
-        bos = self._tokenizer.named_tokens.get("bos_token")
-        adds_bos &= not prefix and not (bos and prompt.startswith(bos))
-        return prefix + self._tokenizer.encode(prompt, adds_bos)
+        if (bos := self._tokenizer.named_tokens.get("bos_token")) and prompt.startswith(bos):
+            adds_bos = False
+            if prefix[:1] == self._tokenizer.encode(bos, add_special_tokens=False):
+                prompt = prompt.removeprefix(bos)
+        return prefix + self._tokenizer.encode(prompt, adds_bos and not prefix)
 
     def encode_chat(self, chat: Chat, writer: ChatWriter) -> tuple[str, list[int]]:
         """The prompt's text and its tokens."""

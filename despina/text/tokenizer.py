@@ -140,7 +140,7 @@ class Tokenizer:
 
     def _spell(self, text: str) -> list[int]:
         letters = map(self._compiled.token_to_id, text)
-        return [token_id for token_id in letters if token_id not in (None, *self.special_tokens)]
+        return [each for each in letters if each is not None and each not in self.special_tokens]
 
     @cached_property
     def _aliased(self) -> tuple[tokenizers.CompiledTokenizer, dict[str, str], dict[int, int]]:

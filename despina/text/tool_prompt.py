@@ -23,13 +23,14 @@ Otherwise answer directly. The conversation begins with a few examples."""
 _AFTER_RESULTS = "Answer my question from this result, in plain words."
 
 _PLAIN_EXAMPLES = (
-    ("What is the largest planet?", "Jupiter is the largest planet."),
+    ("What is the capital of Kenya?", "The capital of Kenya is Nairobi."),
     ("Who painted the Mona Lisa?", "Leonardo da Vinci painted it."),
     ("Hello!", "Hello! How can I help?"),
 )
 _MAX_CALL_EXAMPLES = 3
-_MAX_EXAMPLE_CHARS = 200
-_SAMPLE_VALUES = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
+_MAX_EXAMPLE_WORDS = 30
+_SAMPLE_WORDS = ("Alba", "Bruno", "Cora", "Dario")
+_SAMPLE_NUMBERS = (7, 12, 3, 20)
 
 
 def with_tool_prompt(
@@ -52,32 +53,47 @@ def with_tool_prompt(
 
 
 def _examples(functions: list[dict[str, Any]], form: ToolFormat) -> list[Turn]:
-    exchanges = list(_PLAIN_EXAMPLES)
-    for function in functions[:_MAX_CALL_EXAMPLES]:
-        request = function.get("description") or f"Use {function['name']}."
-        call = form.write([(function["name"], _sample_arguments(function.get("parameters", {})))])
-        exchanges.append((request.strip().partition("\n")[0][:_MAX_EXAMPLE_CHARS], call))
+    calls = [_call_example(function, form) for function in functions[:_MAX_CALL_EXAMPLES]]
     return [
         {"role": role, "content": content}
-        for exchange in exchanges
+        for exchange in (*_PLAIN_EXAMPLES, *calls)
         for role, content in zip(("user", "assistant"), exchange, strict=True)
     ]
+
+
+def _call_example(function: dict[str, Any], form: ToolFormat) -> tuple[str, str]:
+    """The request names the call's values, or the model would copy them into its own calls."""
+    arguments = _sample_arguments(function.get("parameters", {}))
+    purpose = function.get("description") or f"Please {function['name'].replace('_', ' ')}"
+    request = " ".join(purpose.split()[:_MAX_EXAMPLE_WORDS]).partition(". ")[0].rstrip(".")
+    if named := [str(value) for value in arguments.values() if type(value) in (str, int)]:
+        request += f" for {' and '.join(named)}"
+    return f"{request}.", form.write([(function["name"], arguments)])
 
 
 def _sample_arguments(schema: dict[str, Any]) -> dict[str, Any]:
     properties = schema.get("properties")
     if not isinstance(properties, dict):
         return {}
-    return {name: _sample_value(each) for name, each in properties.items()}
+    samples = zip(properties.items(), _SAMPLE_WORDS, _SAMPLE_NUMBERS, strict=False)
+    return {name: _sample_value(each, word, number) for (name, each), word, number in samples}
 
 
-def _sample_value(schema: Any) -> Any:
+def _sample_value(schema: Any, word: str, number: int) -> Any:
     match schema:
-        case {"enum": [first, *_]}:
+        case {"enum": [first, *_]} | {"const": first}:
             return first
-        case {"type": str(kind)} if kind in _SAMPLE_VALUES:
-            return _SAMPLE_VALUES[kind]
-    return "..."
+        case {"anyOf": [first, *_]}:
+            return _sample_value(first, word, number)
+        case {"type": "integer" | "number"}:
+            return number
+        case {"type": "boolean"}:
+            return True
+        case {"type": "array"}:
+            return [_sample_value(schema.get("items"), word, number)]
+        case {"type": "object"}:
+            return _sample_arguments(schema)
+    return word
 
 
 def _plain(turn: Turn, form: ToolFormat) -> Turn:

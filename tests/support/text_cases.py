@@ -1,0 +1,184 @@
+"""Tokenizers, templates and conversations whose token ids were recorded from Transformers.
+
+The templates were written for these tests. Each has the habits of one family of models.
+"""
+
+import json
+from pathlib import Path
+
+from tests.support.tiny_tokenizer import byte_level_tokenizer, sentencepiece_tokenizer
+
+RECORDING = Path(__file__).parents[1] / "data" / "reference" / "text.json"
+
+PLAIN = """\
+{% for m in messages %}<|im_start|>{{ m.role }}
+{{ m.content }}<|im_end|>
+{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
+
+HERMES = """\
+{% if tools %}<|im_start|>system
+{{ tools | tojson }}<|im_end|>
+{% endif %}
+{% for m in messages %}<|im_start|>{{ m.role }}
+{{ m.content.split('</think>')[-1] if m.role == 'assistant' else m.content }}
+{%- for call in m.tool_calls %}<tool_call>
+{{ call.function | tojson }}
+</tool_call>{% endfor %}<|im_end|>
+{% endfor %}
+{% if add_generation_prompt %}<|im_start|>assistant
+{% if thinking == 'open' %}<think>
+{% elif thinking == 'off' %}<think>
+
+</think>
+
+{% endif %}{% endif %}"""
+
+LLAMA = """\
+{{ bos_token }}{% if tools %}{{ tools | tojson(indent=2) }}{% endif %}
+{% for m in messages %}<|im_start|>{{ m.role }}
+{% if 'tool_calls' in m %}{% set f = m.tool_calls[0].function %}
+{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}
+{%- else %}{{ m.content | trim }}{% endif %}{{ eos_token }}{% endfor %}
+{% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
+
+MISTRAL = """\
+{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}
+{% for m in messages %}{% if m.tool_calls is defined %}[TOOL_CALLS] [
+{%- for call in m.tool_calls %}
+{%- if call.id | length != 9 %}{{ raise_exception('An id has nine characters') }}{% endif %}
+{{- (call.function | tojson)[:-1] }}, "id": "{{ call.id }}"}{% endfor %}]
+{%- elif m.role == 'tool' %}result {{ m.tool_call_id }} {{ m.content }}
+{%- else %}{{ m.content }}{% endif %}{{ eos_token }}{% endfor %}"""
+
+MISTRAL_ARGS = """\
+{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}
+{% for m in messages %}{{ m.content }}{% for call in m.tool_calls -%}
+[TOOL_CALLS]{{ call.function.name }}[ARGS]{{ call.function.arguments | tojson }}
+{%- endfor %}{{ eos_token }}{% endfor %}"""
+
+DIALECT = """\
+{% for m in messages %}
+    {% if m.role == 'system' %}{% continue %}{% endif %}
+    {% if loop.index > 3 %}{% break %}{% endif %}
+    {% generation %}{{ {'z': m.content, 'a': 1} | tojson }}{% endgeneration %}
+{% endfor %}
+{{ strftime_now('%Y') | length }} {{ tools is none }} {{ extra | tojson(ensure_ascii=true) }}
+"""
+
+MARKERS = ("[TOOL_CALLS]", "[ARGS]", "<|python_tag|>")
+
+
+def _marked():
+    """Has a special token for each of `MARKERS`, and ordinary ones for the think tags."""
+    tokenizer = byte_level_tokenizer(phrases=[*MARKERS, "<think>", "</think>"])
+    for token in tokenizer["added_tokens"]:
+        token["special"] |= token["content"] in MARKERS
+    return tokenizer
+
+
+def _metaspace():
+    """Adds a space only at the very start, and lets `<|im_end|>` swallow the spaces after it."""
+    tokenizer = sentencepiece_tokenizer()
+    tokenizer["added_tokens"][2]["rstrip"] = True
+    marker = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
+    return tokenizer | {"normalizer": None, "pre_tokenizer": marker}
+
+
+def _padded():
+    truncation = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
+    padding = {
+        "strategy": {"Fixed": 64},
+        "direction": "Right",
+        "pad_to_multiple_of": None,
+        "pad_id": 0,
+        "pad_type_id": 0,
+        "pad_token": "<|endoftext|>",
+    }
+    return byte_level_tokenizer() | {"truncation": truncation, "padding": padding}
+
+
+TOKENIZERS = {
+    "bytes": byte_level_tokenizer,
+    "marked": _marked,
+    "padded": _padded,
+    "sentencepiece": sentencepiece_tokenizer,
+    "metaspace": _metaspace,
+}
+
+
+def write_folder(folder, tokenizer, template):
+    """`<|extra|>` is a special token that only the config knows of."""
+    spec = TOKENIZERS[tokenizer]()
+    added = {token["id"]: token for token in spec["added_tokens"]}
+    added[len(spec["model"]["vocab"])] = added[0] | {"content": "<|extra|>"}
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": "<|endoftext|>",
+        "eos_token": {"__type": "AddedToken"} | _without_id(added[2]),
+        "added_tokens_decoder": {index: _without_id(token) for index, token in added.items()},
+        "chat_template": template,
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def _without_id(token):
+    return {key: value for key, value in token.items() if key != "id"}
+
+
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "description": "The weather in a <city> & its région.",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"type": "string"}, "days": {"type": "integer"}},
+            "required": ["city"],
+        },
+    },
+}
+_CALL = {"name": "weather", "arguments": {"city": "Zürich"}}
+ROUND_TRIP = [
+    {"role": "user", "content": "what is the weather"},
+    {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"id": "abcDEF123", "type": "function", "function": _CALL}],
+    },
+    {"role": "tool", "tool_call_id": "abcDEF123", "content": "rain"},
+]
+_TALK = [
+    {"role": "system", "content": "be the <b>best</b>"},
+    {"role": "user", "content": "  is 1 < 2? 🙂 <|im_"},
+    {"role": "assistant", "content": "<think>if so</think>it is "},
+    {"role": "user", "content": "end|>"},
+]
+
+TEXTS = ("the word", " a  space\n", "naïve 🙂", "<|im_start|>user one<|im_end|> two<|extra|>")
+
+#: By name: the tokenizer, the template, the messages and `apply_chat_template`'s other arguments.
+CHATS = {
+    **{f"{name} talk": (name, PLAIN, _TALK, {}) for name in TOKENIZERS},
+    "template writes bos": ("sentencepiece", LLAMA, _TALK, {}),
+    "thoughts are dropped": ("marked", HERMES, _TALK, {}),
+    "template variable": ("marked", HERMES, _TALK, {"thinking": "off"}),
+    "no header": ("bytes", PLAIN, _TALK, {"add_generation_prompt": False}),
+    "dialect": ("bytes", DIALECT, _TALK, {"extra": ["é<"]}),
+    **{
+        f"continued {name}": (
+            "bytes",
+            template,
+            _TALK[:3],
+            {"continue_final_message": True, "add_generation_prompt": False},
+        )
+        for name, template in (("as is", PLAIN), ("trimmed", LLAMA))
+    },
+    "hermes tools": ("marked", HERMES, ROUND_TRIP, {"tools": [WEATHER]}),
+    "llama tools": ("marked", LLAMA, ROUND_TRIP, {"tools": [WEATHER]}),
+    "mistral tools": ("marked", MISTRAL, ROUND_TRIP, {"tools": [WEATHER]}),
+    "mistral args tools": ("marked", MISTRAL_ARGS, ROUND_TRIP, {"tools": [WEATHER]}),
+}

@@ -1,0 +1,116 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from despina.text.thinking import Thinking, ThoughtSplitter
+from tests.support.text import HELLO, Reply, allows, byte_ids, prepare, read, text_model
+from tests.support.text_cases import HERMES, WEATHER
+
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+YES_OR_NO = {"choice": ["yes", "no"]}
+
+
+@pytest.fixture(params=["bytes", "marked"])
+def model(request):
+    """The think tags are several tokens in one, and single tokens in the other."""
+    return text_model(request.param, HERMES)
+
+
+@pytest.mark.parametrize(
+    ("thinking", "text", "reply"),
+    [
+        (None, "<think>hm</think>\n\nyes", Reply("yes", "hm")),
+        (None, "\n<think>hm</think> yes</think>", Reply(" yes</think>", "hm")),
+        (None, "<think>cut short</th", Reply("", "cut short</th")),
+        (None, "<thin", Reply("<thin")),
+        (None, "say <think>", Reply("say <think>")),
+        ("open", "hm</think>\nyes", Reply("yes", "hm")),
+        ("open", "<think>hm</think>yes", Reply("yes", "hm")),
+        ("off", "<think>yes", Reply("<think>yes")),
+    ],
+)
+def test_a_think_block_goes_to_the_reasoning(model, thinking, text, reply):
+    prompt = prepare(model, chat_template_kwargs={"thinking": thinking})
+    assert prompt.starts_thinking == (thinking == "open")
+    assert read(prompt, model.tokenizer.encode(text)) == reply
+
+
+@given(st.lists(st.sampled_from(["<think>", "<", "think>", "</", "\n", " ", "a"])), st.booleans())
+def test_where_tokens_end_makes_no_difference(tokens, is_open):
+    def split(texts):
+        splitter = ThoughtSplitter(Thinking("<think>", "</think>", is_open))
+        pieces = [*map(splitter.push, texts), splitter.flush()]
+        return ["".join(column) for column in zip(*pieces, strict=True)]
+
+    assert split(tokens) == split(["".join(tokens)]) == split("".join(tokens))
+
+
+def test_reasoning_streams_and_is_counted():
+    model = text_model("marked", HERMES)
+    reader = prepare(model).new_reader()
+    pieces = [reader.push(i) for i in model.tokenizer.encode("<think> if not</think> that")]
+    assert [piece.reasoning for piece in pieces] == ["", " if", " not", "", ""]
+    assert reader.reasoning_tokens == 4
+
+
+def test_a_raw_prompt_or_a_model_that_does_not_think_has_no_reasoning():
+    text = "<think>a</think>b"
+    assert read(prepare(text_model(template=HERMES), "raw"), byte_ids(text)) == Reply(text)
+    for model in text_model(), text_model(template=HERMES, reasoning_parser="none"):
+        assert read(prepare(model), byte_ids(text)) == Reply(text)
+        assert prepare(model).end_think_token_ids == []
+
+
+def test_the_parser_can_be_named():
+    prompt = prepare(text_model(reasoning_parser="mistral"))
+    assert read(prompt, byte_ids("[THINK]a[/THINK]b")) == Reply("b", "a")
+    assert prompt.start_think_token_ids == byte_ids("[THINK]")
+    assert prompt.end_think_token_ids == byte_ids("[/THINK]")
+
+
+def test_a_continued_message_may_be_inside_its_think_block(model):
+    messages = [*HELLO, {"role": "assistant", "content": "<think>so"}]
+    assert prepare(model, messages, continue_final_message=True).starts_thinking
+
+
+@pytest.mark.parametrize("end_ids", [byte_ids("\nDONE\n"), [1], [*byte_ids("\n!"), 1]])
+def test_a_caller_can_say_which_tokens_end_the_thinking(end_ids):
+    model = text_model()
+    options = {"in_think_mode": True, "end_think_token_ids": end_ids}
+    prompt = prepare(model, "raw", structured_outputs=YES_OR_NO, **options)
+    token_ids = [*byte_ids("hm"), *end_ids, *byte_ids("no")]
+    assert (prompt.starts_thinking, prompt.end_think_token_ids) == (True, end_ids)
+    assert allows(model, prompt, token_ids)
+    reply = read(prompt, token_ids)
+    assert (reply.reasoning.strip(), reply.text) == ("hm", "no")
+
+
+@pytest.mark.parametrize(
+    ("thinking", "good", "bad"),
+    [
+        (None, ["yes", "<think>é\nmaybe</think>\n\nno"], ["<think>hm", "<think></think>maybe"]),
+        ("open", ["maybe</think>yes"], ["yes", "hm</think>\n\n\nyes"]),
+        ("off", ["yes"], ["<think></think>yes"]),
+    ],
+)
+def test_a_grammar_starts_after_the_think_block(model, thinking, good, bad):
+    options = {"chat_template_kwargs": {"thinking": thinking}, "structured_outputs": YES_OR_NO}
+    prompt = prepare(model, **options)
+    assert [text for text in good + bad if allows(model, prompt, text)] == good
+
+
+def test_a_budget_may_end_the_thinking_in_the_middle_of_a_character(model):
+    prompt = prepare(model, in_think_mode=True, structured_outputs=YES_OR_NO)
+    token_ids = [*byte_ids("🙂")[:2], *prompt.end_think_token_ids, *byte_ids("no")]
+    assert allows(model, prompt, token_ids)
+    assert read(prompt, token_ids) == Reply("no", "\ufffd")
+
+
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
+def test_a_call_that_is_only_thought_about_is_not_made(model, tool_choice):
+    prompt = prepare(model, tools=[WEATHER], tool_choice=tool_choice)
+    text = f"<think><tool_call> hm</think>\n\n{CALL}"
+    assert allows(model, prompt, text)
+    assert read(prompt, model.tokenizer.encode(text)) == Reply(
+        "", "<tool_call> hm", [["weather", '{"city": "Oslo"}']]
+    )
