@@ -46,6 +46,12 @@ class Responder:
     def send_events(self, events: list[Event], *, final: bool) -> None:
         self.send({tensors.EVENTS: np.array([encode_events(events)], object)}, final=final)
 
+    def send_kv(self, outcome: NDArray[np.uint8] | RequestError) -> None:
+        if isinstance(outcome, RequestError):
+            self.send_error(outcome)
+        else:
+            self.send({tensors.KV: outcome}, final=True)
+
     def send_error(self, error: RequestError) -> None:
         triton_code = getattr(pb_utils.TritonError, _TRITON_CODES.get(error.code, "INVALID_ARG"))
         failure = pb_utils.TritonError(f"{error.code}: {error.message}", triton_code)

@@ -58,6 +58,8 @@ class Switchboard:
                 self._open_line(call.line, responder)
             case calls.Generate() | calls.Cancel() | calls.Close():
                 responder.send_events([*self._use_line(call)], final=True)
+            case calls.Prefill() | calls.Load() | calls.Finish():
+                self._decoder.lend(call, responder.send_kv)
             case _:
                 self._decoder.ask(call, lambda event: responder.send_events([event], final=True))
 

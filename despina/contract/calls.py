@@ -8,13 +8,16 @@ to that one request carry the events of all the line's generations, a whole engi
 which costs a quarter of what a response for each token does. `Generate` and `Cancel` are answered
 at once with an empty list. `Close` cancels what is left and ends the `Open` request; so does a
 broken stream. Every other call needs no line, and gets one response with a `Reply` or `Failed`.
+
+A `LeaseCall` comes from a decoder that has another compute its prompt. Its one response has the
+`despina_kv` tensor, empty except for `Load`, or is a Triton error.
 """
 
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, TypeAdapter, model_validator
 
-from despina.contract.chat import Message, Name
+from despina.contract.chat import Image, Images, Message, Name
 from despina.contract.limits import MAX_MESSAGES
 from despina.contract.options import GenerationOptions, TokenIds
 
@@ -31,6 +34,7 @@ class GenerationRequest(BaseModel):
     messages: list[Message] | None = Field(
         None, min_length=1, max_length=MAX_MESSAGES, fail_fast=True
     )
+    images: Images = Field([], description="Those of a raw prompt; messages hold their own.")
     options: GenerationOptions = GenerationOptions()
     echo: bool = Field(False, description="Put the prompt's text in the `Accepted` event.")
     session_id: Name | None = None
@@ -40,6 +44,10 @@ class GenerationRequest(BaseModel):
         if (self.prompt is None) == (self.messages is None):
             raise ValueError("give exactly one of a prompt and messages")
         return self
+
+    @property
+    def all_images(self) -> list[Image]:
+        return [*self.images, *(each for message in self.messages or [] for each in message.images)]
 
 
 class Open(BaseModel):
@@ -109,8 +117,39 @@ class DropSession(BaseModel):
     session_id: Name
 
 
+class Prefill(BaseModel):
+    """From another decoder: compute these whole blocks of a prompt, and keep them under a lease."""
+
+    op: Literal["prefill"] = "prefill"
+    lease: Name
+    #: Equal on two decoders only if they write the same bytes of KV for the same tokens.
+    fingerprint: str
+    token_ids: TokenIds
+    adapter: Name | None = None
+    cache_salt: Name | None = None
+    priority: int = 0
+    seconds: float = Field(gt=0, le=3600, description="The lease ends by itself after this long.")
+
+
+class Load(BaseModel):
+    """Answered with a `despina_kv` tensor, as soon as these blocks of the lease are computed."""
+
+    op: Literal["load"] = "load"
+    lease: Name
+    first_block: int = Field(ge=0)
+    num_blocks: int = Field(ge=1)
+
+
+class Finish(BaseModel):
+    """Ends a lease. Harmless if it has already ended."""
+
+    op: Literal["finish"] = "finish"
+    lease: Name
+
+
+LeaseCall = Prefill | Load | Finish
 Query = Describe | GetStatus | Inspect | Tokenize | Detokenize | DropSession
-Call = Open | Close | Generate | Cancel | Query
+Call = Open | Close | Generate | Cancel | Query | LeaseCall
 
 CALL_ADAPTER: TypeAdapter[Call] = TypeAdapter(Annotated[Call, Field(discriminator="op")])
 

@@ -52,6 +52,8 @@ class Statistics(BaseModel):
     recomputed_tokens: int = 0
     drafts_offered: int = 0
     drafts_accepted: int = 0
+    pd_sep: bool = Field(False, description="A prefill peer computed the prompt.")
+    transfer_ms: float = Field(0, description="From asking the peer to having its last block.")
     global_request_id: int | None = None
 
 

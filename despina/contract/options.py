@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
 
 from despina.contract import limits
-from despina.contract.chat import Input, Name, Tool, ToolChoice
+from despina.contract.chat import Input, Name, SizeOptions, Tool, ToolChoice
 from despina.contract.errors import RequestError
 from despina.contract.json_input import parse_json
 
@@ -174,6 +174,11 @@ class GenerationOptions(Input):
     add_generation_prompt: bool = _option(True, "End the prompt with the assistant's header.")
     continue_final_message: bool = _option(False, "Continue the last message instead.")
 
+    # Images
+    mm_processor_kwargs: Annotated[SizeOptions, JsonText] | None = _option(
+        None, "Size options for the prompt's images.", "mm_processor_kwargs", "mm_preprocess_config"
+    )
+
     # Thinking
     in_think_mode: bool = _option(False, "The reply starts inside a think block.")
     thinking_token_budget: Count | None = _option(
@@ -194,9 +199,7 @@ class GenerationOptions(Input):
         None, "Draft from the request's own tokens. Unset: as the server is configured."
     )
     force_disable_sp_run: bool = _option(False, "No drafts.")
-    can_use_pd_separation: bool = _option(
-        True, "Permits prefill on another server. Prefill is always local."
-    )
+    can_use_pd_separation: bool = _option(True, "Let one of `--prefill-peers` compute the prompt.")
 
     # What comes back
     include_stop_str_in_output: bool = _option(False, "Keep the stop string or token in the text.")

@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from despina.contract.errors import invalid
+
 
 class Description(BaseModel):
     """All that a gateway on another host needs to know about a decoder."""
@@ -22,9 +24,22 @@ class Description(BaseModel):
     max_num_seqs: int
     max_queue_depth: int
     max_logprobs: int
+    max_images: int | None = Field(None, description="In one prompt. None: it reads only text.")
     has_chat_template: bool
     has_hidden_states: bool
     batch_invariant: bool = Field(description="The same-answer self-test passed at load.")
+
+    def check_image_count(self, count: int) -> None:
+        if count and self.max_images is None:
+            raise invalid(
+                f"{self.model_id} reads only text, but the request has an image. Leave it out, or "
+                "serve a vision model's checkpoint on the paged runner."
+            )
+        if count > (self.max_images or 0):
+            raise invalid(
+                f"The prompt has {count} images, but this server takes at most {self.max_images}. "
+                "Send fewer, or raise --limit-mm-per-prompt."
+            )
 
 
 class Totals(BaseModel):
@@ -38,6 +53,8 @@ class Totals(BaseModel):
     preemptions: int = 0
     drafts_offered: int = 0
     drafts_accepted: int = 0
+    remote_prefills: int = Field(0, description="Prompts that a prefill peer computed.")
+    remote_prefill_fallbacks: int = Field(0, description="Those that it was asked for in vain.")
 
 
 class Status(BaseModel):

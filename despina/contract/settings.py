@@ -8,9 +8,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
 
+from despina.contract.chat import SizeOptions
+from despina.contract.limits import MAX_IMAGES
 from despina.contract.options import JsonText
 
 KvCacheDtype = Literal["auto", "float32", "float16", "int8", "fp8_e4m3", "fp8_e5m2"]
+
+Address = Annotated[str, Field(pattern=r"^[^\s/]+:\d{1,5}$")]
 
 _KV_DTYPE_SPELLINGS = {
     "f32": "float32",
@@ -24,6 +28,19 @@ _KV_DTYPE_SPELLINGS = {
 
 def _spell_kv_dtype(name: Any) -> Any:
     return _KV_DTYPE_SPELLINGS.get(name.lower(), name.lower()) if isinstance(name, str) else name
+
+
+def _image_count(limit: Any) -> Any:
+    """vLLM's limit is for each kind of media: `{"image": 4}`, or once `image=4`."""
+    match limit.removeprefix("image=") if isinstance(limit, str) else limit:
+        case str(text) if text.lstrip().startswith("{"):
+            return _image_count(json.loads(text))
+        case {"image": count, **others} if not any(others.values()):
+            return count
+        case dict():
+            raise ValueError('only images are read: write {"image": N}')
+        case count:
+            return count
 
 
 class DecoderSettings(BaseModel):
@@ -88,6 +105,15 @@ class DecoderSettings(BaseModel):
     lora_modules: Annotated[dict[str, str], JsonText] = Field(
         {}, description="PEFT LoRA adapters, each as NAME=FOLDER."
     )
+    limit_mm_per_prompt: Annotated[int, BeforeValidator(_image_count)] = Field(
+        32, ge=0, le=MAX_IMAGES, description='Images in one prompt, as N or {"image": N}.'
+    )
+    mm_processor_kwargs: Annotated[SizeOptions, JsonText] | None = Field(
+        None, description="Size options for images, as JSON; a request's own win."
+    )
+    mm_processor_cache_gb: float = Field(
+        0.25, ge=0, allow_inf_nan=False, description="GiB of encoded images to keep; 0 keeps none."
+    )
     spec_method: Literal["auto", "ngram", "draft_model", "none"] = Field(
         "auto", description="Where drafts come from. auto is --spec-model if given, else ngram."
     )
@@ -96,6 +122,15 @@ class DecoderSettings(BaseModel):
     )
     spec_tokens: int | None = Field(
         None, ge=1, le=64, description="The longest draft. Unset: 16 by lookup, 4 by a model."
+    )
+    prefill_peers: Annotated[list[Address], JsonText] = Field(
+        [], description="Tritons with the same model, as gRPC HOST:PORT, that compute long prompts."
+    )
+    prefill_min_tokens: int = Field(
+        256, ge=1, description="A prompt with fewer uncached tokens is not sent to a peer."
+    )
+    prefill_timeout: float = Field(
+        60, gt=0, le=3600, description="Seconds after which a peer's prompt is finished locally."
     )
     stall_timeout: float = Field(
         120, gt=0, description="Seconds in one step after which the engine counts as stuck."

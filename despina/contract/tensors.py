@@ -1,10 +1,11 @@
-"""The decoder's Triton name and tensors."""
+"""A model's names in Triton, and their tensors."""
 
 import re
 from typing import NamedTuple
 
 CALL = "despina_call"
 EVENTS = "despina_events"
+KV = "despina_kv"
 
 
 class TensorSpec(NamedTuple):
@@ -18,6 +19,8 @@ INPUTS = (
     TensorSpec("input_ids", "INT32", (-1,)),
     TensorSpec("messages", "STRING", (1,)),
     TensorSpec("image", "STRING", (-1,)),
+    TensorSpec("image_embeds", "FP32", (-1, -1, -1)),
+    TensorSpec("image_grids", "INT32", (-1, 3)),
     TensorSpec("sampling_parameters", "STRING", (1,)),
     TensorSpec("max_tokens", "INT32", (1,)),
     TensorSpec("stream", "BOOL", (1,)),
@@ -50,6 +53,20 @@ OUTPUTS = (
     TensorSpec("statistics", "STRING", (1,)),
     TensorSpec("timeline", "STRING", (1,)),
     TensorSpec(EVENTS, "STRING", (1,)),
+    TensorSpec(KV, "UINT8", (-1, -1)),
+)
+
+
+#: The vision model takes either pictures, or tiles that are already cut to its size.
+VISION_INPUTS = (
+    TensorSpec("image", "STRING", (-1,)),
+    TensorSpec("mm_processor_kwargs", "STRING", (1,)),
+    TensorSpec("tiles", "UINT8", (-1, -1, -1, 3)),
+)
+
+VISION_OUTPUTS = (
+    TensorSpec("image_embeds", "FP32", (-1, -1, -1)),
+    TensorSpec("image_grids", "INT32", (-1, 3)),
 )
 
 
@@ -59,3 +76,7 @@ def triton_name(model_id: str) -> str:
 
 def logits_name(model_id: str) -> str:
     return f"{triton_name(model_id)}_logits"
+
+
+def vision_name(model_id: str) -> str:
+    return f"{triton_name(model_id)}_vision"

@@ -131,6 +131,8 @@ class Generation:
             recomputed_tokens=account.recomputed_tokens,
             drafts_offered=account.drafts_offered,
             drafts_accepted=account.drafts_accepted,
+            pd_sep=account.transfer_seconds is not None,
+            transfer_ms=round((account.transfer_seconds or 0) * 1000, 3),
             global_request_id=self._options.global_request_id,
         )
 

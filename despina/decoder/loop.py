@@ -17,20 +17,26 @@ from despina.engine.events import Ended, EngineEvent, PromptScored, TokenChosen
 
 logger = logging.getLogger(__name__)
 
+Command = Callable[[], object]
+
+# A deadline may be further off than a lock can be told to wait.
+_LONGEST_WAIT = 3600.0
+
 
 class EngineLoop:
-    """Only `enter`, `post`, `close` and the properties may be used from other threads."""
+    """Only `enter`, `has`, `post`, `close` and the properties may be used from other threads."""
 
     def __init__(self, engine: Engine, max_jobs: int) -> None:
         self._engine = engine
         self._max_jobs = max_jobs
-        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._outbox: defaultdict[Sink, list[GenerationEvent]] = defaultdict(list)
         self._lock = threading.Lock()
         # A job is here from its arrival, and has a generation once its prompt is prepared.
         self._jobs: dict[str, Job] = {}
-        self._deadlines: dict[Job, float] = {}
         self._generations: dict[str, Generation] = {}
+        self._alarms: dict[str, tuple[float, Command]] = {}
+        self.after_step: Command = lambda: None
         self._is_open = True
         self._step_began_at: float | None = None
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -62,12 +68,12 @@ class EngineLoop:
                 )
             self._jobs[job.key] = job
         if (deadline := job.deadline) is not None:
-            self.post(lambda: self._deadlines.setdefault(job, deadline))
+            self.post(lambda: self.set_alarm(job.key, deadline, lambda: self._time_out(job)))
 
     def has(self, job: Job) -> bool:
         return job.key in self._jobs
 
-    def post(self, command: Callable[[], object]) -> None:
+    def post(self, command: Command) -> None:
         """Runs a command on the engine's thread, between two steps."""
         self._inbox.put(command)
 
@@ -75,6 +81,12 @@ class EngineLoop:
         self._is_open = False
         self.post(lambda: None)
         self._thread.join()
+
+    def set_alarm(self, key: str, due: float, command: Command) -> None:
+        self._alarms[key] = (due, command)
+
+    def clear_alarm(self, key: str) -> None:
+        self._alarms.pop(key, None)
 
     def start(self, generation: Generation) -> None:
         job = generation.job
@@ -97,12 +109,13 @@ class EngineLoop:
         try:
             while self._is_open:
                 self._read_inbox()
-                self._expire()
+                self._ring_alarms()
                 self._flush()
                 if self._engine.num_requests:
                     self._step_began_at = time.monotonic()
                     self._deliver(self._engine.step())
                     self._flush()
+                    self.after_step()
                     self._step_began_at = None
         except Exception:
             logger.exception("The engine has failed")
@@ -113,27 +126,32 @@ class EngineLoop:
         self._flush()
 
     def _read_inbox(self) -> None:
-        if not self._engine.num_requests:
-            soonest = min(self._deadlines.values(), default=None)
-            timeout = None if soonest is None else min(max(0.0, soonest - time.monotonic()), 60)
+        if not self._engine.num_requests or self._engine.is_blocked:
+            now = time.monotonic()
+            soonest = min((due for due, _ in self._alarms.values()), default=None)
+            timeout = None if soonest is None else min(max(0.0, soonest - now), _LONGEST_WAIT)
             with contextlib.suppress(queue.Empty):
                 self._inbox.get(timeout=timeout)()
         # Only those that are here now, so that a flood of commands cannot starve the steps.
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
 
-    def _expire(self) -> None:
+    def _ring_alarms(self) -> None:
         now = time.monotonic()
-        for job in [job for job, deadline in self._deadlines.items() if deadline <= now]:
-            message = f"The request ran past its timeout_ms of {job.request.options.timeout_ms:,}."
-            self.fail(job, RequestError(ErrorCode.TIMEOUT, message, "timeout_ms"))
+        for key in [key for key, (due, _) in self._alarms.items() if due <= now]:
+            self._alarms.pop(key)[1]()
+
+    def _time_out(self, job: Job) -> None:
+        message = f"The request ran past its timeout_ms of {job.request.options.timeout_ms:,}."
+        self.fail(job, RequestError(ErrorCode.TIMEOUT, message, "timeout_ms"))
 
     def _deliver(self, events: list[EngineEvent]) -> None:
         by_request: defaultdict[str, deque[EngineEvent]] = defaultdict(deque)
         for event in events:
             by_request[event.request_id].append(event)
         for key, own_events in by_request.items():
-            generation = self._generations[key]
+            if (generation := self._generations.get(key)) is None:
+                continue
             try:
                 self._deliver_to(generation, own_events)
             except Exception as error:
@@ -157,7 +175,7 @@ class EngineLoop:
             self._outbox[job.sink] += news
 
     def _end(self, job: Job, last_events: list[GenerationEvent]) -> None:
-        self._deadlines.pop(job, None)
+        self.clear_alarm(job.key)
         self._generations.pop(job.key, None)
         if self._jobs.pop(job.key, None) is not None:
             self._outbox[job.sink] += last_events

@@ -13,6 +13,7 @@ from despina.contract.replies import Description
 from despina.contract.settings import DecoderSettings
 from despina.contract.step import Runner, RunnerInfo
 from despina.decoder.defaults import sampling_defaults
+from despina.decoder.split.portable_kv import PortableKv, open_portable_kv
 from despina.engine.block_manager import BlockManager
 from despina.engine.draft_model import DraftModel
 from despina.engine.draws import Draws
@@ -47,6 +48,8 @@ class Model:
     #: The tokens that one request can hold in the pool.
     pool_tokens: int
     draft_model: DraftModel | None
+    #: None on a runner whose blocks cannot be sent to another decoder.
+    portable_kv: PortableKv | None
 
 
 def open_model(folder: Path, settings: DecoderSettings, remote: Remote | None = None) -> Model:
@@ -61,6 +64,11 @@ def open_model(folder: Path, settings: DecoderSettings, remote: Remote | None = 
     vocab_size = min(text.tokenizer.vocab_size, info.num_logits)
     engine = _engine(runner, settings, vocab_size)
 
+    portable_kv = open_portable_kv(runner, manifest.model_id, vocab_size)
+    if settings.prefill_peers and portable_kv is None:
+        raise SetupError(
+            f"--prefill-peers needs the paged runner, and this is the {info.name} one."
+        )
     # Triton allows no BLS call while a model is loading.
     can_run = info.name != "bls"
     is_invariant = can_run and is_batch_invariant(runner, vocab_size, manifest.context_length)
@@ -107,6 +115,7 @@ def open_model(folder: Path, settings: DecoderSettings, remote: Remote | None = 
         task_prefixes,
         engine.blocks.max_tokens,
         _open_draft_model(settings, text, info, vocab_size),
+        portable_kv,
     )
 
 

@@ -11,10 +11,13 @@ from despina.contract.events import Failed, Reply
 from despina.contract.replies import Result, Text, Tokens
 from despina.decoder import reports
 from despina.decoder.checks import check_options, check_token_ids
+from despina.decoder.generation import Generation
 from despina.decoder.intake import prepare_prompt, take_in
 from despina.decoder.job import Job
 from despina.decoder.loop import EngineLoop
 from despina.decoder.model import Model
+from despina.decoder.split.leases import Answer, Leases
+from despina.decoder.split.transfers import Transfers
 from despina.engine.engine import as_request_error
 
 # More than the cores need, so that one slow grammar does not keep other prompts waiting.
@@ -27,6 +30,8 @@ class Decoder:
         self._loop = EngineLoop(model.engine, model.settings.max_queue_depth)
         self._workers = ThreadPoolExecutor(_NUM_WORKERS, thread_name_prefix="intake")
         self._query_places = threading.Semaphore(model.settings.max_queue_depth)
+        self._leases = Leases(model, self._loop)
+        self._transfers = Transfers(model, self._loop)
         self._seeds = random.Random(model.settings.seed)
 
     @property
@@ -67,9 +72,14 @@ class Decoder:
         else:
             self._workers.submit(respond)
 
+    def lend(self, call: calls.LeaseCall, answer: Answer) -> None:
+        """Serves a decoder for which this one is a prefill peer."""
+        self._loop.post(lambda: self._leases.serve(call, answer))
+
     def close(self) -> None:
         self._workers.shutdown(cancel_futures=True)
         self._loop.close()
+        self._transfers.close()
 
     def _take_in(self, job: Job, spare_seed: int) -> None:
         if not self._loop.has(job):
@@ -80,7 +90,11 @@ class Decoder:
             failure = as_request_error(error)
             self._loop.post(lambda: self._loop.fail(job, failure))
         else:
-            self._loop.post(lambda: self._loop.start(generation))
+            self._loop.post(lambda: self._start(generation))
+
+    def _start(self, generation: Generation) -> None:
+        self._loop.start(generation)
+        self._transfers.consider(generation)
 
     def _answer(self, query: calls.Query) -> Reply | Failed:
         try:
@@ -100,6 +114,8 @@ class Decoder:
             case calls.DropSession(session_id=session_id):
                 model.engine.blocks.drop_session(session_id)
                 return self._result_of(calls.GetStatus())
+            case calls.Tokenize(request=calls.GenerationRequest(prompt="")):
+                return Tokens(kind="tokens", token_ids=[], pieces=[] if query.with_pieces else None)
             case calls.Tokenize(request=request):
                 check_options(request.options, model)
                 tokens = Tokens(kind="tokens", token_ids=prepare_prompt(request, model).token_ids)

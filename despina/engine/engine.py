@@ -34,6 +34,8 @@ class Engine:
         self.scheduler = Scheduler(blocks, limits, self.totals)
         self.recent_steps: deque[StepRecord] = deque(maxlen=_NUM_TRACED_STEPS)
         self.token_rate = Rate()
+        #: The last step found nothing to run, and so will the next unless something is changed.
+        self.is_blocked = False
         self._runner = runner
         self._vocab_size = vocab_size
         self._requests: dict[str, Request] = {}
@@ -69,6 +71,9 @@ class Engine:
         started_at = time.monotonic()
         self._propose_drafts()
         turns = self.scheduler.schedule()
+        self.is_blocked = not turns
+        if not turns:
+            return []
         for source, target in self.blocks.take_copies():
             self._runner.copy_block(source, target)
         names = ["decode" if turn.sequence.is_decoding else "prefill" for turn in turns]
@@ -91,8 +96,6 @@ class Engine:
 
     def _run(self, turns: list[Turn]) -> list[list[Row] | Exception]:
         """Each turn's rows. If the batch fails, each is run alone to find whose fault it is."""
-        if not turns:
-            return []
         wants_hidden_states = any(turn.sequence.request.wants_hidden_states for turn in turns)
         try:
             result = self._runner.run(StepPlan([turn.span for turn in turns], wants_hidden_states))

@@ -41,6 +41,7 @@ class Drafter(Protocol):
 class Account:
     """What a request has cost so far. Times are `time.monotonic()`."""
 
+    was_admitted: bool = False
     first_step_at: float | None = None
     steps: int = 0
     cached_tokens: int = 0
@@ -48,6 +49,8 @@ class Account:
     recomputed_tokens: int = 0
     drafts_offered: int = 0
     drafts_accepted: int = 0
+    #: Set if a prefill peer computed the prompt.
+    transfer_seconds: float | None = None
     #: The request's own share of each step, if it was set to a list.
     timeline: list[StepRecord] | None = None
 
@@ -111,11 +114,13 @@ class Sequence:
     num_published_blocks: int = 0
     #: How far it had got when it was last preempted.
     num_lost_tokens: int = 0
+    #: Not scheduled, while someone else fills its blocks. It can still be preempted.
+    is_paused: bool = False
 
     @property
     def is_ready(self) -> bool:
-        """False for a beam that has its logits and waits for the other beams."""
-        return self.next_output < len(self.token_ids)
+        """False also for a beam that has its logits and waits for the other beams."""
+        return self.next_output < len(self.token_ids) and not self.is_paused
 
     @property
     def num_pending_tokens(self) -> int:

@@ -84,6 +84,23 @@ class Scheduler:
         sequence.request.sequences.remove(sequence)
         self._blocks.release(sequence)
 
+    def admit(self, sequence: Sequence) -> bool:
+        """Makes a waiting sequence a running one, if the pool has room for it as it is."""
+        if not self._blocks.admit(sequence):
+            return False
+        self.waiting.remove(sequence)
+        insort(self.running, sequence, key=_by_rank)
+
+        account = sequence.request.account
+        if not account.was_admitted:
+            account.was_admitted = True
+            account.cached_tokens = sequence.num_computed_tokens
+            self._totals.prompt_tokens += len(sequence.token_ids)
+            self._totals.prefix_cache_queries += len(sequence.token_ids)
+            self._totals.prefix_cache_hits += sequence.num_computed_tokens
+        account.recomputed_tokens += max(0, sequence.num_lost_tokens - sequence.num_computed_tokens)
+        return True
+
     def schedule(self) -> list[Turn]:
         """Plans a step, and takes the blocks that it will write to."""
         budget = self._limits.token_budget(sum(each.is_decoding for each in self.running))
@@ -115,19 +132,7 @@ class Scheduler:
 
     def _admit_next(self, seated: list[Sequence]) -> Sequence | None:
         sequence = next((each for each in self.waiting if each.is_ready), None)
-        if sequence is None or not self._make_room(sequence, self._blocks.admit, seated):
-            return None
-        self.waiting.remove(sequence)
-        insort(self.running, sequence, key=_by_rank)
-
-        account = sequence.request.account
-        if account.first_step_at is None:
-            account.cached_tokens = sequence.num_computed_tokens
-            self._totals.prompt_tokens += len(sequence.token_ids)
-            self._totals.prefix_cache_queries += len(sequence.token_ids)
-            self._totals.prefix_cache_hits += sequence.num_computed_tokens
-        account.recomputed_tokens += max(0, sequence.num_lost_tokens - sequence.num_computed_tokens)
-        return sequence
+        return sequence if sequence and self._make_room(sequence, self.admit, seated) else None
 
     def _grow(self, sequence: Sequence) -> bool:
         return self._blocks.grow(sequence, len(sequence.token_ids))

@@ -138,20 +138,14 @@ def test_bad_input_is_refused_by_name(tiny, tensors, named):
     assert not str(refusal.value).startswith("internal_error")
 
 
-def test_a_grpc_cancel_stops_the_work_and_frees_the_blocks(tiny, tiny_server):
-    def status():
-        call = {"despina_call": '{"op": "status"}'}
-        port = tiny_server.triton_http_port
-        _, body = tiny_server.request("POST", "/v2/models/tiny/generate", call, port)
-        return json.loads(body["despina_events"])[0]["result"]
-
-    before = status()["totals"].get("generation_tokens", 0)
+def test_a_grpc_cancel_stops_the_work_and_frees_the_blocks(tiny):
+    before = tiny.status().totals.generation_tokens
     options = {"max_tokens": 2000, "n": 32, "ignore_eos": True}
     with tiny.open(options, text_input="a", stream=True) as responses:
         next(responses)
-    wait_for(lambda: status()["num_running"] == 0)
-    assert status()["num_used_blocks"] == 0
-    assert status()["totals"]["generation_tokens"] - before < 2000 * 32
+    wait_for(lambda: tiny.status().num_running == 0)
+    assert tiny.status().num_used_blocks == 0
+    assert tiny.status().totals.generation_tokens - before < 2000 * 32
 
 
 def test_the_example(scripted_server):

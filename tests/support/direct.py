@@ -8,6 +8,8 @@ import numpy as np
 from tritonclient.grpc import InferenceServerClient, InferInput
 from tritonclient.utils import np_to_triton_dtype
 
+from despina.contract.calls import GetStatus, encode_call
+from despina.contract.events import decode_events
 from despina.contract.tensors import triton_name
 from tests.support.server import PATIENCE
 
@@ -68,6 +70,10 @@ class Direct:
         """Every response, as a dict of its outputs."""
         with self.open(options, **tensors) as responses:
             return list(responses)
+
+    def status(self):
+        [reply] = self.call(despina_call=encode_call(GetStatus()))
+        return decode_events(reply["despina_events"][0])[0].result
 
     def generate(self, prompt, **options):
         """The one response to a text, a list of ids or a chat. Greedy unless told otherwise."""
