@@ -30,7 +30,7 @@ NUM_CLIENTS = 10 * BATCH_SIZE
 NUM_CASES = 96
 MAX_MEMORY_GROWTH = 0.03
 SERVER_FLAGS = (
-    *("--max-num-seqs", BATCH_SIZE, "--max-model-len", 256, "--max-sessions", 8),
+    *("--max-num-seqs", BATCH_SIZE, "--max-model-len", 512, "--max-sessions", 8),
     *("--scheduling-policy", "priority", "--disable-access-log"),
 )
 
