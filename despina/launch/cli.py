@@ -1,38 +1,21 @@
-"""The `despina` command.
-
-An action imports its own heavy libraries, so that `serve` stays small and quick to start.
-"""
+"""The `despina` command."""
 
 import logging
-import os
-import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from despina import convert
-from despina.clients.bench.settings import BenchSettings
-from despina.contract.settings import DecoderSettings
-from despina.convert.settings import SourceSettings
-from despina.launch import settings
 from despina.launch.failures import describe_failure
-from despina.launch.flags import choose_command, read_flags
-from despina.launch.preparation import with_draft_model
-from despina.launch.serve import serve
-from despina.launch.sources import gather
-from despina.launch.values import UsageError, Values, validate
-from despina_gateway.settings import GatewaySettings, Plan
+from despina.launch.values import UsageError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """The exit status is 0 after success or a clean shutdown, 2 for wrong usage, else 1."""
-    arguments = sys.argv[1:] if arguments is None else arguments
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    _interrupt_on_signals()
     try:
-        command = choose_command(arguments)
-        values = gather(command, read_flags(command, arguments[1:]), os.environ)
-        logging.getLogger("despina").setLevel(validate(settings.Logging, values).log_level.upper())
-        _ACTIONS[command.name](values)
+        # Imported here, so that Ctrl-C during the imports shows no traceback.
+        from despina.launch.actions import perform
+
+        perform(sys.argv[1:] if arguments is None else arguments)
     except UsageError as error:
         return _fail(str(error), status=2)
     except KeyboardInterrupt:
@@ -42,64 +25,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _interrupt_on_signals() -> None:
-    """Makes SIGTERM and a closed terminal unwind like Ctrl-C, so that everything is tidied."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
-        signal.signal(signal.SIGHUP, signal.default_int_handler)
-
-
 def _fail(message: str, status: int = 1) -> int:
     print(f"despina: {message}", file=sys.stderr)
     return status
-
-
-def _convert(values: Values) -> None:
-    choice = validate(settings.OneModel, values)
-    out = validate(settings.Destination, values).out
-    source = validate(SourceSettings, values)
-    written = convert.write_repository(
-        choice.model, source, out, _only_name(choice), _decoder(values)
-    )
-    print(f"Wrote {written.folder.parent}")
-
-
-def _attach(values: Values) -> None:
-    from despina.convert.imported import add_decoder
-
-    choice = validate(settings.Attachment, values)
-    source = validate(SourceSettings, values)
-    written = add_decoder(choice.repository, source, _only_name(choice), _decoder(values))
-    print(f"Wrote {written.folder.parent}")
-
-
-def _decoder(values: Values) -> DecoderSettings:
-    return with_draft_model(validate(DecoderSettings, values), validate(SourceSettings, values))
-
-
-def _only_name(naming: settings.Naming) -> str | None:
-    if len(naming.names) > 1:
-        raise UsageError("A stored model has one id. Give --served-model-name only one.")
-    return next(iter(naming.names), None)
-
-
-def _gateway(values: Values) -> None:
-    from despina_gateway.main import run
-
-    run(Plan(settings=validate(GatewaySettings, values)))
-
-
-def _bench(values: Values) -> None:
-    from despina.clients.bench.command import run
-
-    run(validate(BenchSettings, values))
-
-
-_ACTIONS: dict[str, Callable[[Values], None]] = {
-    "serve": serve,
-    "gateway": _gateway,
-    "convert": _convert,
-    "attach": _attach,
-    "bench": _bench,
-}

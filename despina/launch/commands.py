@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from despina.clients.bench.settings import BenchSettings
+from despina.clients.chat import ChatSettings
 from despina.contract.settings import DecoderSettings
 from despina.convert.settings import SourceSettings
 from despina.launch import settings
@@ -14,12 +15,17 @@ from despina_gateway.settings import GatewaySettings
 
 @dataclass(frozen=True)
 class Command:
-    name: str
+    #: How messages name it.
+    title: str
     summary: str
     sections: tuple[Section, ...]
     #: The option that may also be given without its flag.
     positional: str | None = None
     reads_vllm_flags: bool = True
+
+    @property
+    def name(self) -> str:
+        return self.title.removeprefix("despina ")
 
     @cached_property
     def options(self) -> dict[str, Option]:
@@ -35,7 +41,7 @@ GATEWAY = Section("Gateway", GatewaySettings)
 _LOGGING = Section("Logging", settings.Logging)
 
 SERVE = Command(
-    "serve",
+    "despina serve",
     "Convert a model if need be, then run Triton and the gateway and look after both.",
     (
         MODELS,
@@ -52,9 +58,11 @@ COMMANDS = {
     command.name: command
     for command in (
         SERVE,
-        Command("gateway", "Run only the gateway, in front of a Triton elsewhere.", (GATEWAY,)),
         Command(
-            "convert",
+            "despina gateway", "Run only the gateway, in front of a Triton elsewhere.", (GATEWAY,)
+        ),
+        Command(
+            "despina convert",
             "Write a model repository for a Triton that has this package.",
             (
                 Section("Model", settings.OneModel),
@@ -66,13 +74,19 @@ COMMANDS = {
             positional="model",
         ),
         Command(
-            "attach",
+            "despina attach",
             "Add a decoder beside a logits model in an existing Triton repository.",
             (Section("Model", settings.Attachment), SOURCE, DECODER, _LOGGING),
             positional="repository",
         ),
         Command(
-            "bench",
+            "despina chat",
+            "Talk to a server from the terminal.",
+            (Section("Chat", ChatSettings),),
+            reads_vllm_flags=False,
+        ),
+        Command(
+            "despina bench",
             "Measure any server that has OpenAI's API.",
             (Section("Load", BenchSettings),),
             reads_vllm_flags=False,

@@ -12,6 +12,7 @@ from despina.launch.preparation import ServedModel
 from despina.launch.triton import Triton, TritonError, TritonSettings
 
 _SECONDS_BETWEEN_PROBES = 1.0
+_LEAST_PATIENCE_SECONDS = 3.0
 #: A probe may fail because its model is being unloaded, but not this often.
 _FAILED_PROBES_ALLOWED = 3
 
@@ -26,7 +27,8 @@ class Decoders:
         self._settings = settings
         self._models = models
         self._patience = {
-            model.spec.triton_name: model.spec.decoder.stall_timeout for model in models
+            model.spec.triton_name: max(model.spec.decoder.stall_timeout, _LEAST_PATIENCE_SECONDS)
+            for model in models
         }
         self._triton: Triton | None = None
         self._probe: _Probe | None = None

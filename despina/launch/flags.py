@@ -86,7 +86,7 @@ def _refuse_swallowed_model(values: Values) -> None:
 def _parser(command: Command) -> argparse.ArgumentParser:
     positional = f" [{command.positional.upper()}]" if command.positional else ""
     parser = _Parser(
-        prog=f"despina {command.name}",
+        prog=command.title,
         usage=f"%(prog)s{positional} [OPTION ...]",
         description=command.summary,
         epilog=_EPILOG,

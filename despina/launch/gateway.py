@@ -1,15 +1,16 @@
 """The gateway as a child process."""
 
 import http.client
+import os
 import socket
 import ssl
 import subprocess
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from urllib.parse import urlsplit
 
-from despina.launch.processes import Child
+from despina.launch.processes import Child, scratch_folder
 from despina_gateway.listening import url_of
 from despina_gateway.settings import GatewaySettings, Plan
 
@@ -23,11 +24,15 @@ class Gateway:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._child: Child | None = None
+        self._cleanup = ExitStack()
 
     def start(self) -> None:
         """Returns at once: it gets ready while Triton loads the models."""
         command = [sys.executable, "-P", "-m", "despina_gateway"]
-        self._child = Child(command, stdin=subprocess.PIPE)
+        # In a folder of ours, its temporary files go even when it is killed.
+        environment = os.environ | {"TMPDIR": str(self._cleanup.enter_context(scratch_folder()))}
+        self._child = Child(command, stdin=subprocess.PIPE, env=environment)
+        self._cleanup.callback(self._child.stop)
         assert self._child.process.stdin
         with suppress(BrokenPipeError):
             self._child.process.stdin.write(self._plan.as_line())
@@ -43,8 +48,7 @@ class Gateway:
         self._child.stop(patience=deadline - time.monotonic() + _SECONDS_TO_EXIT)
 
     def kill(self) -> None:
-        if self._child:
-            self._child.stop()
+        self._cleanup.close()
 
     def is_ready(self) -> bool:
         settings = self._plan.settings

@@ -21,7 +21,7 @@ from despina.machine import default_kv_bytes
 
 ENTRY = Section("A listed model", ListedModel)
 
-_LISTING = Command("serve --models-config", "", (ENTRY, SOURCE, DECODER))
+_LISTING = Command("a listed model", "", (ENTRY, SOURCE, DECODER))
 _MAX_TRITON_NAME_LENGTH = 200
 _KV_BUDGET = "kv_cache_memory_bytes"
 

@@ -10,9 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-_SHELL_SAFE = re.compile(r"[\w./-]+", re.ASCII)
+#: Triton hands paths to a shell unquoted, and a Unix socket's path has at most 107 bytes.
+_PLAIN_AND_SHORT = re.compile(r"[\w./-]{1,48}", re.ASCII)
 
 
 class Watchdog:
@@ -34,10 +33,10 @@ class Watchdog:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """A private folder whose path needs no quoting, as Triton hands it to a shell unquoted."""
+    """A private folder with a plain, short path."""
     parent = tempfile.gettempdir()
     folder = tempfile.mkdtemp(
-        prefix="despina-", dir=parent if _SHELL_SAFE.fullmatch(parent) else "/tmp"
+        prefix="despina-", dir=parent if _PLAIN_AND_SHORT.fullmatch(parent) else "/tmp"
     )
     watchdog = Watchdog('rm -rf -- "$1"', folder)
     try:
@@ -70,9 +69,12 @@ class Child:
 
     def dead_children(self) -> set[int]:
         """Its children that have ended, but that it has not waited for."""
-        with suppress(psutil.Error):
-            children = psutil.Process(self.process.pid).children()
-            return {child.pid for child in children if child.status() == psutil.STATUS_ZOMBIE}
+        with suppress(OSError):
+            lists = Path(f"/proc/{self.process.pid}/task").glob("*/children")
+            children = [int(pid) for file in lists for pid in file.read_bytes().split()]
+            return {
+                pid for pid in children if b"State:\tZ" in Path(f"/proc/{pid}/status").read_bytes()
+            }
         return set()
 
     def ask_to_stop(self) -> None:
@@ -86,6 +88,9 @@ class Child:
         finally:
             self._watchdog.finish()
             self.process.wait()
+            if self.process.stdin:
+                with suppress(BrokenPipeError):
+                    self.process.stdin.close()
 
 
 def environment_with(**paths: str | Path) -> dict[str, str]:

@@ -75,6 +75,7 @@ def _entry(model: ServedModel, is_default: bool) -> CatalogueEntry:
         default=is_default,
         aliases=list(model.spec.aliases),
         adapters=list(model.spec.decoder.lora_modules),
+        logits_model=model.logits_model or None,
         problem=model.problem,
     )
 

@@ -61,18 +61,22 @@ def refuse_unknown(command: Command, name: str, origin: str) -> None:
         return
     rule = vllm_flags.rules().get(plain) if command.reads_vllm_flags else None
     if rule is None or (plain != name and not rule.is_switch and not rule.always_stops):
-        raise UsageError(f"{origin} is not an option of {_unknown(command, name)}")
+        raise _unknown(command, name, origin)
     if rule.always_stops:
         raise rule.refusal(origin)
 
 
-def _unknown(command: Command, name: str) -> str:
-    owners = [other.name for other in COMMANDS.values() if name in other.options]
-    if owners:
-        return f"despina {command.name}, but of despina {owners[0]}."
-    guess = nearest(name, command.options)
-    hint = f"Did you mean {flag_of(guess)}?" if guess else "See --help."
-    return f"despina {command.name}. {hint}"
+def _unknown(command: Command, name: str, origin: str) -> UsageError:
+    if owners := [other.title for other in COMMANDS.values() if name in other.options]:
+        hint = f", but of {owners[0]}."
+    elif name == "models":
+        hint = ". Give a list of models to despina serve with --models-config."
+    elif guess := nearest(name, command.options):
+        spelling = flag_of(guess) if origin.startswith("--") else guess.replace("_", "-")
+        hint = f". Did you mean {spelling}?"
+    else:
+        hint = "."
+    return UsageError(f"{origin} is not an option of {command.title}{hint}")
 
 
 def _translate(command: Command, name: str, given: Given) -> Values:

@@ -7,8 +7,8 @@ from typing import NoReturn, Protocol
 
 from despina.contract.errors import SetupError
 
-_SECONDS_BETWEEN_CHECKS = 0.2
-_FIRST_BACKOFF_SECONDS = 0.25
+_SECONDS_BETWEEN_CHECKS = 0.5
+_FIRST_BACKOFF_SECONDS = 0.5
 _LONGEST_BACKOFF_SECONDS = 30
 #: A process that has lasted this long is not in a crash loop.
 _STEADY_SECONDS = 60

@@ -1,0 +1,93 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from despina.contract.errors import SetupError
+from despina.launch.values import UsageError
+from despina.machine import default_kv_bytes
+
+GIB = 2**30
+
+
+def listing(*entries):
+    Path("models.json").write_text(json.dumps({"models": entries}))
+    return "--models-config models.json"
+
+
+def pools(deployment):
+    return [model.decoder.kv_cache_memory_bytes for model in deployment.models]
+
+
+def test_each_folder_of_models_dir_is_a_model(plan):
+    for name in ("b", "a", ".git", "lost+found"):
+        Path("all", name).mkdir(parents=True)
+    Path("all/notes.txt").touch()
+    deployment = plan("--models-dir all")
+    assert [(model.id, model.eager) for model in deployment.models] == [("a", True), ("b", True)]
+    assert pools(deployment) == [default_kv_bytes() // 2] * 2
+
+
+@pytest.mark.parametrize("folder", ["missing", "."])
+def test_a_models_dir_without_models_is_refused(plan, folder):
+    with pytest.raises(SetupError, match="is not a folder"):
+        plan(f"--models-dir {folder}")
+
+
+def test_a_models_own_options_win_over_the_servers(plan):
+    Path("models.toml").write_text("""
+        [[models]]
+        path = "org/first"
+        [[models]]
+        id = "second"
+        path = "org/other"
+        eager = false
+        max-num-seqs = 2
+        quantization = "int4"
+    """)
+    first, second = plan("--models-config models.toml --max-num-seqs 8 --seed 5").models
+    assert (first.id, first.eager, first.decoder.max_num_seqs) == ("org/first", True, 8)
+    assert (second.id, second.eager, second.decoder.max_num_seqs) == ("second", False, 2)
+    assert (second.source.quantization, second.decoder.seed) == ("int4", 5)
+
+
+def test_the_decoders_divide_one_budget(plan):
+    flags = listing(
+        {"path": "o/a", "kv_cache_memory_bytes": "1GiB"}, {"path": "o/b"}, {"path": "o/c"}
+    )
+    assert pools(plan(f"{flags} --kv-cache-memory-bytes 5GiB")) == [GIB, 2 * GIB, 2 * GIB]
+    with pytest.raises(UsageError, match="raise --kv-cache-memory-bytes"):
+        plan(f"{flags} --kv-cache-memory-bytes 1GiB")
+
+
+def test_only_models_that_can_be_loaded_together_share_the_budget(plan):
+    flags = listing({"path": "o/a"}, {"path": "o/b"}, {"path": "o/c"})
+    deployment = plan(f"{flags} --kv-cache-memory-bytes 4GiB --max-loaded-models 2")
+    assert pools(deployment) == [2 * GIB] * 3
+    assert [model.eager for model in deployment.models] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        ([], "must list 'models'"),
+        (["o/a"], "each a table"),
+        ([{"id": "a"}], "no 'path' in model 1"),
+        ([{"path": "o/a", "eagre": False}], "'eagre' in model 1 .* Did you mean eager"),
+        ([{"path": "o/a", "port": 1}], "'port' in model 1 .* despina serve"),
+        ([{"path": "o/a"}, {"path": "o/b", "threads": 0}], "Invalid 'threads' in model 2"),
+        ([{"path": "o/a"}, {"path": "o/a"}], "named 'o/a'"),
+        ([{"path": "o/a", "lora_modules": ["o/b=x"]}, {"path": "o/b"}], "named 'o/b'"),
+        ([{"path": "o/a"}, {"path": "o/b", "id": "o_a"}], "would both be o_a in Triton"),
+        ([{"path": "o/a"}, {"path": "o/a_logits"}], "would both be o_a_logits in Triton"),
+        ([{"path": "o/a", "id": ".."}], "begins with a dot"),
+    ],
+)
+def test_a_bad_listing_is_refused(plan, entries, message):
+    with pytest.raises(UsageError, match=message):
+        plan(listing(*entries))
+
+
+def test_headless_refuses_a_model_that_nothing_would_load(plan):
+    with pytest.raises(UsageError, match="o/a is not eager"):
+        plan(listing({"path": "o/a", "eager": False}) + " --headless")

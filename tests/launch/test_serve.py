@@ -1,0 +1,129 @@
+"""`despina serve` as a user meets it."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+
+import pytest
+
+from tests.support.server import DESPINA, Server, run_despina, wait_for
+from tests.support.tiny import tiny_checkpoint
+
+
+def run_printed_command(server, **variables):
+    (command,) = (line for line in server.log.splitlines() if line.startswith("  curl "))
+    shell = f"{command} --fail-with-body --silent --show-error --noproxy '*'"
+    return json.loads(subprocess.check_output(shell, shell=True, env=os.environ | variables))
+
+
+def failure_of(*arguments, **options):
+    """The status and the last line of a start that fails."""
+    server = Server(*arguments, **options).launch()
+    try:
+        status = server.process.wait(120)
+    finally:
+        server.close()
+    lines = [line for line in server.log.splitlines() if " INFO " not in line]
+    assert len(lines) == 1, server.log
+    return status, lines[0]
+
+
+def test_the_printed_command_works(tiny_server):
+    assert run_printed_command(tiny_server)["choices"][0]["message"]["content"]
+
+
+def test_the_launcher_loads_no_heavy_library(tiny_server):
+    libraries = " ".join(each.path for each in tiny_server.processes[0].memory_maps())
+    assert not [name for name in ("numpy", "onnx", "grpc", "aiohttp") if f"/{name}" in libraries]
+
+
+def test_awkward_and_relative_paths_reach_the_decoder(tmp_path):
+    home = tmp_path / "José's $HOME"
+    tiny_checkpoint(home / "modèle un", chat_template=None)
+    (home / "gabarit é.jinja").write_text("é{{ messages[0].content }}", encoding="utf-8")
+    flags = ["--chat-template", "gabarit é.jinja", "--spec-model", "modèle un", "--threads", 1]
+    flags += ["--uds", tmp_path / "s", "--api-key", "secret"]
+    variables = {"DESPINA_CACHE_DIR": "ca che", "TMPDIR": str(home), "LC_ALL": "C"}
+
+    with Server("modèle un", *flags, cwd=home, env=variables) as server:
+        reply = run_printed_command(server, DESPINA_API_KEY="secret")
+        assert "secret" not in server.log
+    assert reply["model"] == "modèle un"
+    assert reply["choices"][0]["message"]["content"]
+
+
+def test_a_converted_repository_is_served_headless_to_a_separate_gateway(tiny_model, tmp_path):
+    converted = run_despina(
+        "convert", tiny_model, "--out", "out", "--model-id", "a/b", cwd=tmp_path
+    )
+    assert converted.stdout == f"Wrote {tmp_path}/out/a_b\n"
+
+    with Server(tmp_path / "out", "--headless", "--threads", 1) as server:
+        assert not server.gateways
+        assert run_printed_command(server)["text_output"].startswith("The capital of France is")
+        flags = ["--port", str(server.port), "--triton-url", server.grpc_address]
+        with subprocess.Popen([DESPINA, "gateway", *flags]) as gateway:
+            try:
+                wait_for(server.is_healthy)
+                assert server.post("/v1/completions", prompt="Hi")[1]["model"] == "a/b"
+            finally:
+                gateway.terminate()
+        assert gateway.returncode == 0
+
+
+def test_broken_models_do_not_stop_the_others(tiny_model, tmp_path):
+    models = [
+        {"id": "absent", "path": "./absent"},
+        {"id": "good", "path": str(tiny_model), "max-model-len": 64},
+        {"id": "cramped", "path": str(tiny_model), "kv-cache-memory-bytes": 1},
+        {"id": "lazy", "path": str(tiny_model), "eager": False, "runner": "bls"},
+    ]
+    listing = tmp_path / "models.json"
+    listing.write_text(json.dumps({"models": models}))
+
+    with Server("--models-config", listing, "--threads", 1, "--enable-admin-endpoints") as server:
+        loaded = [
+            model["id"] for model in server.get("/v1/admin/models")[1]["data"] if model["loaded"]
+        ]
+        assert loaded == ["good"]
+        assert server.post("/v1/completions", prompt="Hi")[1]["model"] == "good"
+        assert server.post("/v1/completions", model="good", prompt=[5] * 65)[0] == 400
+        assert server.post("/v1/completions", model="lazy", prompt=[5] * 65)[0] == 200
+        for model, cause in ("absent", "absent"), ("cramped", "--kv-cache-memory-bytes"):
+            status, reply = server.post("/v1/completions", model=model, prompt="Hi")
+            assert status == 503 and cause in reply["error"]["message"]
+            assert f"'{model}' is not served" in server.log
+
+
+@pytest.mark.parametrize("flag", ["--port", "--triton-grpc-port"])
+def test_a_busy_port_is_named_with_its_flag(flag):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        status, message = failure_of(flag, port)
+    assert status == 1 and f"{port} is" in message and flag in message
+
+
+def test_an_unknown_model_is_one_message():
+    status, message = failure_of("nobody/nothing", env={"HF_HUB_OFFLINE": "1"})
+    assert status == 1 and "nobody/nothing" in message
+
+
+def test_an_unsupported_architecture_is_one_message(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    (model / "config.json").write_text('{"model_type": "mamba"}')
+    status, message = failure_of(model)
+    assert status == 1 and "mamba" in message
+
+
+def test_a_decoder_that_cannot_load_is_one_message(tiny_model):
+    status, message = failure_of(tiny_model, "--kv-cache-memory-bytes", 1)
+    assert status == 1
+    assert message.startswith("despina: One KV block") and message.endswith(
+        "--kv-cache-memory-bytes."
+    )
+
+
+def test_wrong_usage_has_status_2():
+    assert failure_of("--headless", "--port", 1)[0] == 2

@@ -1,0 +1,163 @@
+"""Faults, on real processes."""
+
+import json
+import signal
+import tempfile
+import urllib.request
+from http.client import HTTPException
+from pathlib import Path
+
+import pytest
+
+from tests.support.server import Server, is_alive, wait_for
+
+GREEDY = {"prompt": "Once", "temperature": 0, "ignore_eos": True}
+
+
+def open_stream(server, **body):
+    """A reply that has begun. By default it would take far longer than any test."""
+    body = GREEDY | {"stream": True, "max_tokens": 2000, "n": 64} | body
+    headers = {"Content-Type": "application/json"}
+    request = urllib.request.Request(
+        f"{server.url}/v1/completions", json.dumps(body).encode(), headers
+    )
+    stream = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60)
+    assert stream.readline().startswith(b"data: {")
+    return stream
+
+
+def rest_of(stream):
+    with stream:
+        lines = [line[6:] for line in stream.read().splitlines() if line.startswith(b"data: {")]
+    return [json.loads(line) for line in lines]
+
+
+def answer(server):
+    status, reply = server.post("/v1/completions", **GREEDY)
+    assert status == 200, reply
+    return reply["choices"][0]["text"]
+
+
+def wait_for_restart(server, count):
+    wait_for(lambda: server.log.count("has been restarted") > count and server.is_healthy())
+
+
+class Footprint:
+    """All that a running server has on the machine."""
+
+    def __init__(self, server, temporary_folder):
+        self._processes = server.processes
+        self._folder = temporary_folder
+        self._shared_memory = [
+            file
+            for folder in temporary_folder.iterdir()
+            for file in Path("/dev/shm").glob(f"{folder.name}*")
+        ]
+        assert self._shared_memory
+
+    def left(self):
+        files = [*self._folder.iterdir(), *filter(Path.exists, self._shared_memory)]
+        return [*filter(is_alive, self._processes), *files]
+
+
+@pytest.fixture
+def temporary_folder():
+    """For the server's TMPDIR. The server would pass over `tmp_path` as too long."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield Path(folder)
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model):
+    flags = ("--threads", 1, "--max-restarts", 9, "--heartbeat-timeout", 3, "--stall-timeout", 4)
+    with Server(tiny_model, *flags) as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("victim", "how", "cause"),
+    [
+        ("stub", signal.SIGKILL, "Triton lost a model's process."),
+        ("triton", signal.SIGKILL, "Triton was ended by signal 9"),
+        ("stub", signal.SIGSTOP, "Triton does not answer"),
+    ],
+)
+def test_a_stream_fails_and_the_server_recovers(server, victim, how, cause):
+    before, restarts = answer(server), server.log.count("has been restarted")
+    old = [server.triton, server.stub("tiny"), server.stub("tiny_logits")]
+    stream = open_stream(server)
+    (server.stub("tiny") if victim == "stub" else server.triton).send_signal(how)
+
+    assert rest_of(stream)[-1]["error"]["code"] == "unavailable"
+    wait_for(lambda: not server.is_healthy())
+    wait_for_restart(server, restarts)
+    assert cause in server.log
+    assert answer(server) == before
+    assert not any(map(is_alive, old))
+
+
+def test_a_killed_gateway_is_replaced_and_its_work_is_dropped(server):
+    triton, restarts = server.triton, server.log.count("has been restarted")
+    stream = open_stream(server)
+    server.gateways[0].kill()
+
+    with pytest.raises((HTTPException, OSError)):
+        rest_of(stream)
+    wait_for_restart(server, restarts)
+    wait_for(lambda: server.get("/v1/status")[1]["queue_depth"] == 0)
+    assert server.triton == triton
+
+
+def test_a_stuck_engine_is_noticed_and_a_crash_loop_is_given_up(tiny_model, temporary_folder):
+    flags = ("--threads", 1, "--stall-timeout", 1e-6, "--max-restarts", 1)
+    with Server(tiny_model, *flags, env={"TMPDIR": str(temporary_folder)}) as server:
+        with open_stream(server):
+            wait_for_restart(server, 0)
+        assert "stuck or failed engine in tiny. Restarting it in 0.5 seconds" in server.log
+
+        footprint = Footprint(server, temporary_folder)
+        server.triton.kill()
+        assert server.process.wait(60) == 1
+        assert "Giving up" in server.log.splitlines()[-1]
+        wait_for(lambda: not footprint.left(), timeout=30)
+
+
+def test_a_killed_launcher_leaves_nothing_behind(tiny_model, temporary_folder):
+    with Server(tiny_model, "--threads", 1, env={"TMPDIR": str(temporary_folder)}) as server:
+        footprint = Footprint(server, temporary_folder)
+        with open_stream(server):
+            server.process.kill()
+            wait_for(lambda: not footprint.left(), timeout=30)
+
+
+@pytest.mark.parametrize(("how", "gateways"), [(signal.SIGTERM, 1), (signal.SIGINT, 2)])
+def test_a_signal_lets_streams_finish_and_exits_cleanly(
+    tiny_model, temporary_folder, how, gateways
+):
+    flags = ("--threads", 1, "--api-server-count", gateways, "--shutdown-timeout", 120)
+    with Server(tiny_model, *flags, env={"TMPDIR": str(temporary_folder)}) as server:
+        footprint = Footprint(server, temporary_folder)
+        stream = open_stream(server, n=2, max_tokens=1000, stream_options={"include_usage": True})
+        server.process.send_signal(how)
+
+        assert rest_of(stream)[-1]["usage"]["completion_tokens"] == 2000
+        assert server.process.wait(60) == 0
+        assert footprint.left() == []
+        assert "Traceback" not in server.log and "ERROR" not in server.log
+
+
+def test_a_dead_gateway_worker_is_replaced_and_a_second_signal_does_not_wait(tiny_model):
+    flags = ("--threads", 1, "--api-server-count", 2, "--shutdown-timeout", 600)
+    with Server(tiny_model, *flags) as server:
+        _, *workers = server.gateways
+        assert len(workers) == 2
+        workers[-1].kill()
+        wait_for_restart(server, 0)
+        assert len(server.gateways) == 3
+
+        with open_stream(server) as stream:
+            server.process.send_signal(signal.SIGINT)
+            wait_for(lambda: "Stopping" in server.log)
+            assert server.stop(signal.SIGINT) == 0
+            with pytest.raises((HTTPException, OSError)):
+                rest_of(stream)

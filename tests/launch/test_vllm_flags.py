@@ -1,0 +1,64 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from despina.launch import vllm_flags
+from despina.launch.commands import SERVE
+from despina.launch.values import UsageError, name_of
+
+FLAGS = (Path(__file__).parents[1] / "data/vllm_flags.txt").read_text().split()
+OURS = {"config", *SERVE.options}
+
+
+def test_every_flag_is_listed_once():
+    shared = [flag for flags, _ in vllm_flags.groups().values() for flag in flags]
+    ruled = [
+        flag
+        for _, rules in vllm_flags.groups().values()
+        for rule in rules
+        for flag in rule.flags.split()
+    ]
+    assert sorted(f"--{flag}" for flag in shared + ruled) == sorted(FLAGS)
+    assert {name_of(flag) for flag in shared} == OURS & {name_of(flag) for flag in FLAGS}
+
+
+def test_every_flag_is_ours_or_asks_for_what_we_do_or_stops_with_one_line(plan):
+    untouched = plan()
+    for flag in FLAGS:
+        rule = vllm_flags.rules().get(name_of(flag))
+        if name_of(flag) in OURS or rule.means:
+            continue
+        negated = flag.replace("--", "--no-")
+        uses = {"true": ([flag], negated), "false": ([negated], flag)}
+        others = ([f"{flag} {value}" for value in rule.accepts.split()], f"{flag} 7")
+        accepted, refused = uses.get(rule.accepts, others)
+        assert all(plan(use) == untouched for use in accepted)
+        with pytest.raises(UsageError, match=f"^{refused.split()[0]} [^\n]+\\.$"):
+            plan(refused)
+
+
+def test_the_cures_name_options_that_exist():
+    for rule in vllm_flags.rules().values():
+        assert {name_of(flag) for flag in re.findall(r"--[a-z-]+", rule.says)} <= OURS
+
+
+def test_a_usual_vllm_command_line_works(plan):
+    deployment = plan(
+        "a/b -tp 1 --dtype auto --enable-auto-tool-choice --tool-call-parser hermes -q int4 "
+        "--uvicorn-log-level warning --disable-uvicorn-access-log --served-model-name x y"
+    )
+    model = deployment.models[0]
+    assert (model.id, model.aliases, model.source.quantization) == ("x", ("y",), "int4")
+    assert (deployment.gateway.log_level, deployment.gateway.disable_access_log) == (
+        "warning",
+        True,
+    )
+
+
+def test_files_and_variables_are_held_to_the_same_rules(plan):
+    Path("c.yaml").write_text("enable-lora: true\ngpu-memory-utilization: 0.9\n")
+    with pytest.raises(UsageError, match=r"'gpu-memory-utilization' .* --kv-cache-memory-bytes"):
+        plan("--config c.yaml")
+    with pytest.raises(UsageError, match="DESPINA_TENSOR_PARALLEL_SIZE can only be 1"):
+        plan(DESPINA_TENSOR_PARALLEL_SIZE="2")
