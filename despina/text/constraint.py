@@ -24,6 +24,10 @@ MAX_GRAMMAR_BYTES = 2**20
 
 _MAX_REASON_CHARS = 500
 _EXCERPT = re.compile(r"^ *(\d+ \|.*|\^+)$|<(non-verbose/|backtrace)>(?s:.*)", re.MULTILINE)
+_PLAINER_REASONS = {
+    "NoExtension": "no text can satisfy it",
+    "oneOf constraints": "the branches of a oneOf may overlap, so use anyOf",
+}
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 # For each byte of a mask, the caps on its eight tokens' logits. Capping does not branch, and is
@@ -114,12 +118,14 @@ class GrammarCompiler:
         param = "tools" if answer is None else "structured_outputs"
         if not self._eos_token_ids:
             raise invalid(f"{param} needs an end-of-text token, and this model has none.", param)
+        # Converting GBNF is slow, so its size is checked beforehand too.
+        if answer and answer.grammar:
+            _check_size(answer.grammar, param)
         try:
             grammar = _serialize(reply_grammar(answer, tools, thinking, self._as_rule))
         except UnicodeEncodeError:
             raise invalid(f"{param} holds half of a surrogate pair.", param) from None
-        if len(grammar) > MAX_GRAMMAR_BYTES:
-            raise invalid(f"{param} is over {MAX_GRAMMAR_BYTES} bytes. Make it smaller.", param)
+        _check_size(grammar, param)
         matcher = self._matcher(grammar)
         if matcher is None:
             raise _unenforceable("The grammar", "it is too deep or too complex to compile", param)
@@ -145,12 +151,18 @@ class GrammarCompiler:
             return self._vocabulary
 
     def _as_rule(self, marker: str) -> str | None:
+        """The marker's tokens from its first special one on, if text cannot match it."""
         token_ids = self._tokenizer.encode_inner(marker)
         specials = self._tokenizer.special_tokens
         for index, token_id in enumerate(token_ids):
             if token_id in specials and specials[token_id] not in self._markers:
                 return " ".join(f"<[{each}]>" for each in token_ids[index:])
         return None
+
+
+def _check_size(grammar: str | bytes, param: str) -> None:
+    if len(grammar) > MAX_GRAMMAR_BYTES:
+        raise invalid(f"{param} is over {MAX_GRAMMAR_BYTES} bytes. Make it smaller.", param)
 
 
 def _serialize(parts: list[Part]) -> bytes:
@@ -177,7 +189,8 @@ def _unenforceable(subject: str, error: str, param: str) -> RequestError:
 
 def _reason(error: str) -> str:
     """llguidance's message on one line, without its excerpt of the grammar."""
-    if error.startswith("NoExtension"):
-        return "no text can satisfy it"
+    for start, reason in _PLAINER_REASONS.items():
+        if error.startswith(start):
+            return reason
     reason = " ".join(_EXCERPT.sub("", error).split()).rstrip(".")
     return textwrap.shorten(reason, _MAX_REASON_CHARS, placeholder="...")

@@ -8,7 +8,7 @@ from typing import Any
 
 from despina.contract.errors import SetupError, quoted
 
-#: Plain text, or a pattern that Python and llguidance read alike.
+#: JSON's whitespace, as a pattern that Python and llguidance read alike.
 SPACE = r"[ \t\r\n]"
 
 

@@ -8,7 +8,7 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from despina.contract.chat import Function
-from despina.contract.errors import invalid
+from despina.contract.errors import invalid, quoted
 from despina.contract.options import StructuredOutputs
 from despina.text.formats import SPACE, loosely, spell_name
 from despina.text.thinking import BEFORE_THOUGHT, MAX_NEWLINES_AFTER_THOUGHT, Thinking
@@ -21,6 +21,12 @@ Part = dict[str, Any]
 # The byte FF is how llguidance marks a special token.
 _OPTIONS = '%llguidance {"allow_invalid_utf8": true}'
 _ANYTHING = r"/(?-u:[\x00-\xFE]*)/"
+
+# A model that may write any amount of whitespace sometimes writes nothing else. One that may
+# write none, where it is used to a new line, picks a bad token instead.
+_MAY_INDENT = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
 _COMBINATORS = frozenset({"$ref", "allOf", "anyOf", "oneOf", "patternProperties"})
 
 
@@ -72,17 +78,21 @@ def answer_part(answer: StructuredOutputs) -> Part:
             raise invalid(
                 f"The grammar is neither Lark nor GBNF: {str(error)[:300]!r}.", "structured_outputs"
             ) from None
-    return _json_part({"type": "object"} if answer.json_schema is None else answer.json_schema)
+    schema = {"type": "object"} if answer.json_schema is None else answer.json_schema
+    return _json_part(schema, _MAY_INDENT)
 
 
 def arguments_part(function: Function, is_required: bool) -> Part:
     schema = {"properties": {}} if not function.parameters else dict(function.parameters)
-    if schema.setdefault("type", "object") != "object":
-        schema = {"type": "object", "allOf": [schema]}
+    kinds = schema.get("type", "object")
+    if "object" not in (kinds if isinstance(kinds, list) else [kinds]):
+        raise invalid(f"The parameters of {quoted(function.name)} must be an object.", "tools")
+    schema["type"] = "object"
     if "properties" in schema and _COMBINATORS.isdisjoint(schema) and _lists_required(schema):
         # JSON Schema allows unlisted names by default, but no function expects them.
         schema.setdefault("additionalProperties", False)
-    return _json_part(schema, is_lenient=not (is_required or function.strict))
+    is_lenient = not (is_required or function.strict)
+    return _json_part(schema, _ONE_LINE | {"lenient": is_lenient, "coerce_one_of": is_lenient})
 
 
 def _lists_required(schema: dict[str, Any]) -> bool:
@@ -92,15 +102,8 @@ def _lists_required(schema: dict[str, Any]) -> bool:
     return False
 
 
-def _json_part(schema: dict[str, Any], is_lenient: bool = False) -> Part:
-    # A model that may write any amount of whitespace sometimes writes nothing else.
-    options = {
-        "whitespace_flexible": False,
-        "item_separator": ", ?",
-        "key_separator": ": ?",
-        "lenient": is_lenient,
-        "coerce_one_of": is_lenient,
-    }
+def _json_part(schema: dict[str, Any], options: dict[str, Any]) -> Part:
+    """Replaces any options in the schema, which could turn its enforcement off."""
     return {"json_schema": schema | {"x-guidance": options}}
 
 

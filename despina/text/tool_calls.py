@@ -10,11 +10,12 @@ from despina.contract.chat import Function, NamedToolChoice
 from despina.contract.errors import invalid, quoted
 from despina.contract.events import ToolCallDelta
 from despina.contract.options import GenerationOptions
-from despina.text.formats import ToolFormat, loosely, spell_name
+from despina.text.formats import SPACE, ToolFormat, loosely, spell_name
 from despina.text.stops import Words
 
 _SHORT_ID_CHARS = 9
 _ID_CHARS = 24
+_NOTHING = "(?!)"
 _WHITESPACE = " \t\r\n"
 
 
@@ -134,7 +135,7 @@ class CallSplitter:
             match, end = None, len(self._held)
         if match:
             lead = self._use.openings[match.word]
-            self._before_name = re.escape(match.word) + loosely(lead)
+            self._before_name = f"{SPACE}*{re.escape(match.word)}{loosely(lead)}"
         if end <= first:
             return ""
         self._has_text = True
@@ -153,7 +154,8 @@ class CallSplitter:
         delta.arguments = self._take(end or len(self._held))
         if end:
             self._arguments = None
-            self._before_name = loosely(self._use.form.joint or "")
+            joint = self._use.form.joint
+            self._before_name = loosely(joint) if joint else _NOTHING
         return delta
 
     def _read_name(self) -> str | None:
@@ -161,7 +163,7 @@ class CallSplitter:
         if self._before_name is None:
             return None
         pattern = rf"{self._before_name}(.+?){loosely(self._use.form.middle)}(?=\{{)"
-        if not (head := re.search(pattern, self._held)):
+        if not (head := re.match(pattern, self._held)):
             return None
         self._take(head.end())
         names = (function.name for function in self._use.functions)

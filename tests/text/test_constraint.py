@@ -66,8 +66,9 @@ def test_json_has_no_room_for_endless_whitespace():
     model = text_model()
     schema = {"type": "object", "x-guidance": {"whitespace_flexible": True}}
     prompt = prepare(model, structured_outputs={"json": schema})
-    good = ['{"a": [1, 2]}', '{"a":[1,2]}', '{"a": "  "}']
-    bad = [" {}", "{\n}", '{"a":  1}', "{} "]
+    good = [json.dumps({"a": [1, {}]}, indent=indent) for indent in (None, 2, 4, "\t")]
+    good += ['{"a":[1,2]}', '{"a": "  "}']
+    bad = [" {}", "{\n\n}", '{"a":  1}', "{} ", "{\n" + " " * 40 + "}"]
     assert [text for text in good + bad if allows(model, prompt, text)] == good
 
 
@@ -105,6 +106,7 @@ CHAIN = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(20_000)} | {"d200
         ({"json": {"$ref": "#/$defs/missing"}}, "missing"),
         ({"json": {"$ref": "#"}}, "no text can satisfy it"),
         ({"json": {"$ref": "#/$defs/d0", "$defs": CHAIN}}, "too deep"),
+        ({"json": {"oneOf": [{"minLength": 1}, {"maxLength": 2}]}}, "use anyOf"),
         ({"regex": "(a"}, "unclosed group"),
         ({"regex": "(?=a)"}, "look-around"),
         ({"regex": "a" * 2**20}, "Make it smaller"),

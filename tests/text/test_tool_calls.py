@@ -172,7 +172,7 @@ def tagging(**fields):
         ({"tools": TOOLS[1:], "tool_choice": NAMED}, "'weather', which is not in tools"),
         ({"tools": tagging(strict=True)}, "'tag' cannot be enforced.*uniqueItems"),
         ({"tools": tagging(), "tool_choice": "required"}, "'tag' cannot be enforced"),
-        ({"tools": [{"function": {"name": "f", "parameters": {"type": "string"}}}]}, "'f' cannot"),
+        ({"tools": [{"function": {"name": "f", "parameters": {"type": "string"}}}]}, "'f' must"),
     ],
 )
 def test_tools_that_cannot_be_honoured_are_refused(options, message):
