@@ -17,7 +17,7 @@ CONVERT = """
 import logging, sys
 from despina.convert import SourceSettings, prepare
 logging.basicConfig(level=logging.INFO, stream=sys.stdout)
-print(prepare(sys.argv[1], SourceSettings(quantization="int4")).repository)
+print(prepare(sys.argv[1], SourceSettings()).repository)
 """
 
 
@@ -79,7 +79,7 @@ def test_a_damaged_entry_is_made_again(model, harm):
 
 
 def test_a_killed_conversion_and_two_at_once_leave_one_good_entry(tmp_path, cache):
-    model = tiny_checkpoint(tmp_path / "large", intermediate_size=2**14)
+    model = tiny_checkpoint(tmp_path / "large", intermediate_size=2**16)
     with start_converting(model) as killed:
         try:
             wait_for(lambda: list(cache.glob("models/*/partial/*/1/model.onnx.data")))
@@ -92,7 +92,7 @@ def test_a_killed_conversion_and_two_at_once_leave_one_good_entry(tmp_path, cach
         outputs = [process.communicate()[0] for process in (one, other)]
 
     assert "".join(outputs).count("Converting large") == 1
-    prepared = convert(model, quantization="int4")
+    prepared = convert(model)
     assert [output.splitlines()[-1] for output in outputs] == [str(prepared.repository)] * 2
     assert [path for path in home.iterdir() if path.is_dir()] == [prepared.repository]
     assert len(Forward(prepared, threads=1).greedy([50], 2)) == 2

@@ -1,92 +1,12 @@
-"""Downloads by the real hub client, from a small hub on loopback."""
-
-import hashlib
-import json
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from huggingface_hub import constants
 
 from despina.contract.errors import SetupError
 from despina.convert import SourceSettings, prepare
+from tests.support.hub import MODEL
 from tests.support.tiny import tiny_checkpoint
-
-MODEL = "someone/tiny"
-
-
-class Hub(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), HubHandler)
-        self.files, self.requests, self.downloads = {}, [], []
-        self.token = self.cut_short = self.outage = None
-
-    @property
-    def commit(self):
-        return hashlib.sha1(b"".join(self.files.values())).hexdigest()
-
-    def publish(self, folder, **extra):
-        self.files = {path.name: path.read_bytes() for path in folder.iterdir()} | extra
-
-
-class HubHandler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, self.path.partition("?")[0]
-        hub.requests.append(path)
-        if hub.outage:
-            self.reply(hub.outage)
-        elif MODEL not in path:
-            self.reply(404, {"X-Error-Code": "RepoNotFound"})
-        elif "/resolve/" in path:
-            self.send_file(path.split("/", 5)[5])
-        elif path.endswith(("/main", hub.commit)):
-            files = [{"rfilename": name} for name in hub.files]
-            listing = {"id": MODEL, "sha": hub.commit, "siblings": files}
-            self.reply(200, body=json.dumps(listing).encode())
-        else:
-            self.reply(404, {"X-Error-Code": "RevisionNotFound"})
-
-    do_HEAD = do_GET
-
-    def send_file(self, name):
-        hub = self.server
-        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
-            return self.reply(401, {"X-Error-Code": "GatedRepo"})
-        body = hub.files[name]
-        headers = {"X-Repo-Commit": hub.commit, "ETag": hashlib.sha256(body).hexdigest()}
-        if self.command == "GET":
-            hub.downloads.append(name)
-            body = body[:100] if name == hub.cut_short else body
-        return self.reply(200, headers, body)
-
-    def reply(self, status, headers=None, body=b""):
-        self.send_response(status)
-        for name, value in {**(headers or {}), "Content-Length": len(body)}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with Hub() as hub:
-        hub.publish(tiny_checkpoint(tmp_path / "published", shards=2))
-        url = f"http://127.0.0.1:{hub.server_port}"
-        template = url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "downloads"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setenv("DESPINA_CACHE_DIR", str(tmp_path / "cache"))
-        threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
-        yield hub
-        hub.shutdown()
 
 
 def fetch(model=MODEL, **settings):

@@ -1,8 +1,11 @@
 """From a safetensors checkpoint to the packed graph, one tensor at a time."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from despina.contract.manifest import GRAPH_FILE
 from despina.convert.checkpoint.architecture import Architecture
+from despina.convert.checkpoint.calibration import Samples, collect_samples
 from despina.convert.checkpoint.graph import Transformer
 from despina.convert.checkpoint.weights import Weights
 from despina.convert.checkpoint.writer import GraphWriter
@@ -14,8 +17,14 @@ def write_graph(
     source: Source, architecture: Architecture, quantization: Quantization, folder: Path
 ) -> None:
     """Writes model.onnx and its external data into `folder`."""
+    with TemporaryDirectory(dir=folder) as scratch:
+        is_int4 = quantization == "int4"
+        samples = _calibrate(source, architecture, Path(scratch)) if is_int4 else None
+        with Weights(source, architecture.family.layout) as weights, GraphWriter(folder) as writer:
+            Transformer(architecture, weights, writer, quantization != "none", samples).build()
+
+
+def _calibrate(source: Source, architecture: Architecture, folder: Path) -> Samples:
     with Weights(source, architecture.family.layout) as weights, GraphWriter(folder) as writer:
-        Transformer(architecture, weights, writer, quantization).build()
-        weights.check_all_used()
-        config = architecture.config
-        writer.save(config.vocab_size, config.hidden_size, architecture.context_length)
+        columns = Transformer(architecture, weights, writer, quantize=True).build_probe()
+    return collect_samples(folder / GRAPH_FILE, columns, architecture.context_length)

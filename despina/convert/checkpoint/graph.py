@@ -2,22 +2,21 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
-from onnx import helper
+from onnx import NodeProto, helper
 
 from despina.contract.step import Floats
 from despina.convert.checkpoint.architecture import Architecture, Layer
+from despina.convert.checkpoint.calibration import Samples
 from despina.convert.checkpoint.matrices import Matrix, store_matrix
-from despina.convert.checkpoint.quantize import Bits
 from despina.convert.checkpoint.rope import Rope
 from despina.convert.checkpoint.weights import Weights
 from despina.convert.checkpoint.writer import MICROSOFT, GraphWriter
-from despina.convert.settings import Quantization
 from despina.kernels import schema
-
-_LAYER_BITS: dict[Quantization, Bits | None] = {"none": None, "int8": 8, "int4": 4}
 
 
 class _Stream(NamedTuple):
@@ -32,17 +31,18 @@ class _Values(NamedTuple):
 
     name: str
     width: int
-    #: How large each column is likely to be, squared, where the weights alone can tell.
-    importance: Floats | None = None
 
 
 class Transformer:
+    """With `quantize`, weights get 8 bits. With `samples` as well, those in the layers get 4."""
+
     def __init__(
         self,
         architecture: Architecture,
         weights: Weights,
         writer: GraphWriter,
-        quantization: Quantization,
+        quantize: bool,
+        samples: Samples | None = None,
     ) -> None:
         self._model = architecture
         self._config = architecture.config
@@ -50,10 +50,31 @@ class Transformer:
         self._layout = architecture.family.layout
         self._weights = weights
         self._writer = writer
-        self._bits = _LAYER_BITS[quantization]
+        self._quantize = quantize
+        self._samples = samples
+        self._linear_inputs: dict[str, _Values] = {}
         self._angles: dict[Rope, tuple[str, str]] = {}
 
     def build(self) -> None:
+        self._add_nodes(schema.HIDDEN_STATES)
+        self._save(self._config.hidden_size)
+
+    def build_probe(self) -> dict[str, slice]:
+        """Makes the hidden states hold every linear module's input, and says where each is."""
+        self._add_nodes(self._layout.final_norm)
+        inputs = self._linear_inputs
+        self._writer.op(
+            "Concat", [each.name for each in inputs.values()], schema.HIDDEN_STATES, axis=1
+        )
+        bounds = [0, *accumulate(each.width for each in inputs.values())]
+        self._save(bounds[-1])
+        return {name: slice(*pair) for name, pair in zip(inputs, pairwise(bounds), strict=True)}
+
+    def _save(self, hidden_size: int) -> None:
+        self._weights.check_all_used()
+        self._writer.save(self._config.vocab_size, hidden_size, self._model.context_length)
+
+    def _add_nodes(self, hidden_states: str) -> None:
         embedding, head = self._vocabulary_tables()
         # The layers see only this tensor, so rows from another source, such as an image's
         # features, can be put into it here.
@@ -62,7 +83,7 @@ class Transformer:
             prefix = f"{self._layout.layers}.{index}."
             stream = self._attention(stream, prefix, layer, index == len(self._model.layers) - 1)
             stream = self._mlp(stream, prefix)
-        hidden, _ = self._norm(stream, self._layout.final_norm, schema.HIDDEN_STATES)
+        hidden, _ = self._norm(stream, self._layout.final_norm, hidden_states)
         self._writer.add(head.multiply(hidden.name, schema.LOGITS))
 
     def _vocabulary_tables(self) -> tuple[Matrix, Matrix]:
@@ -75,12 +96,12 @@ class Transformer:
             chunks = zip(*(self._weights.chunks(name, shape) for name in names), strict=True)
             if len(names) == 2 and all(np.array_equal(*pair) for pair in chunks):
                 del names[1]
-        bits: Bits | None = self._bits and 8
-        tables = [
-            store_matrix(self._writer, self._weights.chunks(name, shape), shape, bits)
-            for name in names
-        ]
+        tables = [self._table(name, shape, self._quantize) for name in names]
         return tables[0], tables[-1]
+
+    def _table(self, name: str, shape: tuple[int, int], quantized: bool) -> Matrix:
+        read_rows = partial(self._weights.chunks, name, shape)
+        return store_matrix(self._writer, read_rows, shape, quantized)
 
     def _embed(self, table: Matrix) -> str:
         writer, width = self._writer, self._config.hidden_size
@@ -90,9 +111,7 @@ class Transformer:
             rows = writer.op("Mul", [rows, scale], f"{rows}.scaled")
         if module := self._layout.position_embedding:
             shape = (self._config.max_position_embeddings, width)
-            table = store_matrix(
-                writer, self._weights.chunks(f"{module}.weight", shape), shape, None
-            )
+            table = self._table(f"{module}.weight", shape, quantized=False)
             rows = writer.op("Add", [rows, table.look_up(schema.POSITIONS, module)], "embeddings")
         return rows
 
@@ -150,17 +169,9 @@ class Transformer:
     def _linear(self, inputs: _Values, modules: Sequence[str], widths: Sequence[int]) -> str:
         """One matmul for `modules` side by side. A checkpoint may have fused them already."""
         writer, output = self._writer, modules[0]
+        self._linear_inputs[output] = inputs
         columns = dict(zip(modules, widths if len(modules) > 1 else [sum(widths)], strict=True))
-        rows = (chunk for item in columns.items() for chunk in self._rows(*item, inputs.width))
-        if self._bits is None:
-            shape = (inputs.width, sum(widths))
-            stored = writer.store([np.concatenate(list(rows)).T])
-            weight = writer.view(f"{output}.weight", stored, shape)
-            node = helper.make_node("MatMul", [inputs.name, weight], [output], output)
-        else:
-            shape = (sum(widths), inputs.width)
-            matrix = store_matrix(writer, rows, shape, self._bits, inputs.importance)
-            node = matrix.multiply(inputs.name, output)
+        node = self._multiply(inputs, columns, output)
         schema.tag_projection(node, columns)
         writer.add(node)
         if not any(f"{module}.bias" in self._weights for module in modules):
@@ -169,11 +180,22 @@ class Transformer:
         bias = writer.constant(f"{output}.bias", np.concatenate(biases))
         return writer.op("Add", [output, bias], f"{output}.biased")
 
-    def _rows(self, module: str, outputs: int, inputs: int) -> Iterator[Floats]:
-        if self._layout.transposed:
-            yield self._weights.whole(f"{module}.weight", (inputs, outputs)).T
-        else:
-            yield from self._weights.chunks(f"{module}.weight", (outputs, inputs))
+    def _multiply(self, inputs: _Values, columns: dict[str, int], output: str) -> NodeProto:
+        writer, shape = self._writer, (sum(columns.values()), inputs.width)
+        if not self._quantize:
+            matrix = np.concatenate(list(self._rows(columns, inputs.width, shape[0])))
+            weight = writer.view(f"{output}.weight", writer.store([matrix.T]), shape[::-1])
+            return helper.make_node("MatMul", [inputs.name, weight], [output], output)
+        samples = self._samples.inputs_of(output) if self._samples else None
+        read_rows = partial(self._rows, columns, inputs.width)
+        return store_matrix(writer, read_rows, shape, True, samples).multiply(inputs.name, output)
+
+    def _rows(self, modules: dict[str, int], inputs: int, at_once: int) -> Iterator[Floats]:
+        for module, outputs in modules.items():
+            if self._layout.transposed:
+                yield self._weights.whole(f"{module}.weight", (inputs, outputs)).T
+            else:
+                yield from self._weights.chunks(f"{module}.weight", (outputs, inputs), at_once)
 
     def _norm(self, stream: _Stream, module: str, output: str = "") -> tuple[_Values, str]:
         """The normalised hidden state, and the hidden state itself."""
@@ -195,7 +217,7 @@ class Transformer:
             writer.op(fused, [*addends, weight], *outputs, domain=MICROSOFT, epsilon=epsilon)
         else:
             writer.op("SimplifiedLayerNormalization", [total, weight], output, epsilon=epsilon)
-        return _Values(output, width, gains**2), total
+        return _Values(output, width), total
 
     def _norm_update(self, update: str, prefix: str, module: str | None) -> str:
         return self._norm(_Stream(update), prefix + module)[0].name if module else update

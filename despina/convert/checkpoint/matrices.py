@@ -1,6 +1,6 @@
 """Weight matrices in the data file, float32 or quantised, and the nodes that read them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,12 +8,17 @@ from numpy.typing import NDArray
 from onnx import NodeProto, helper
 
 from despina.contract.step import Floats
-from despina.convert.checkpoint.quantize import Bits, Format, quantize
+from despina.convert.checkpoint.feedback import FeedbackRounding
+from despina.convert.checkpoint.quantize import Format, quantize
 from despina.convert.checkpoint.writer import MICROSOFT, Extent, GraphWriter
 from despina.kernels import schema
 
 #: Lets `MatMulNBits` round its input to 8 bits, block by block.
 _INT8_ACCURACY = 4
+#: Keeps the working arrays in the CPU's cache.
+_FEW_ROWS = 128
+#: For feedback rounding, which steps through the columns in Python.
+_MANY_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -96,22 +101,30 @@ Matrix = FloatMatrix | QuantizedMatrix
 
 def store_matrix(
     writer: GraphWriter,
-    chunks: Iterable[Floats],
+    read_rows: Callable[[int], Iterable[Floats]],
     shape: tuple[int, int],
-    bits: Bits | None,
-    importance: Floats | None = None,
+    quantized: bool,
+    inputs: Floats | None = None,
 ) -> Matrix:
-    """Stores the rows in `chunks` as they come. Only their scales are held in memory."""
-    if bits is None:
-        return FloatMatrix(writer, shape, writer.store(chunks))
-    form = Format.choose(bits, shape[1])
+    """Stores rows as `read_rows(at_once)` gives them. Only their scales are held in memory.
+
+    A quantised matrix gets 8 bits, or 4 if there are samples of its `inputs` to fit them to.
+    """
+    if not quantized:
+        return FloatMatrix(writer, shape, writer.store(read_rows(_FEW_ROWS)))
+    if inputs is None:
+        form = Format.choose(8, shape[1])
+        parts = (quantize(rows, form) for rows in read_rows(_FEW_ROWS))
+    else:
+        form = Format.choose(4, shape[1])
+        rounding = FeedbackRounding(inputs, form)
+        parts = (rounding(rows) for rows in read_rows(_MANY_ROWS))
     scales = []
 
     def codes() -> Iterator[NDArray[np.uint8]]:
-        for chunk in chunks:
-            quantized = quantize(chunk, form, importance)
-            scales.append(quantized.scales)
-            yield quantized.codes
+        for part in parts:
+            scales.append(part.scales)
+            yield part.codes
 
     stored_codes = writer.store(codes())
     return QuantizedMatrix(writer, shape, form, stored_codes, writer.store(scales))

@@ -5,7 +5,7 @@ exact in float16, so a kernel may store them so.
 """
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,9 +28,16 @@ class Format:
     rotated: bool
 
     @classmethod
-    def choose(cls, bits: Bits, columns: int) -> "Format":
+    def choose(cls, bits: Bits, columns: int) -> Self:
+        """Rotation spreads outliers, so where the width allows it, fewer scales are needed."""
         rotated = columns % schema.HADAMARD_SIZE == 0
-        return cls(bits, 64 if rotated and bits == 8 else 32, rotated)
+        return cls(bits, 64 if rotated else 32, rotated)
+
+    def arrange(self, rows: NDArray[Any]) -> NDArray[Any]:
+        """The values that get rounded: rotated, or padded to a whole number of blocks."""
+        if self.rotated:
+            return schema.rotate(rows)
+        return np.pad(rows, ((0, 0), (0, -rows.shape[1] % self.block_size)))
 
 
 class Quantized(NamedTuple):
@@ -39,60 +46,59 @@ class Quantized(NamedTuple):
     #: [rows, blocks]
     scales: Floats
 
+    @classmethod
+    def pack(cls, levels: Floats, scales: Floats, bits: Bits) -> Self:
+        """`levels` are whole numbers around zero, in the order of the weights."""
+        codes = (levels + 2 ** (bits - 1)).astype(np.uint8).reshape(*scales.shape, -1)
+        return cls(codes[..., 0::2] | (codes[..., 1::2] << 4) if bits == 4 else codes, scales)
 
-def quantize(rows: Floats, form: Format, importance: Floats | None = None) -> Quantized:
-    blocks = _as_columns(schema.rotate(rows) if form.rotated else rows, form.block_size)
+
+def quantize(rows: Floats, form: Format) -> Quantized:
+    """Rounds each weight to its nearest level."""
+    blocks = form.arrange(rows).reshape(len(rows), -1, form.block_size)
     if form.bits == 4:
-        importance = (
-            np.ones(rows.shape[1], np.float32) if importance is None or form.rotated else importance
-        )
-        weights = np.tile(_as_columns(importance[None], len(blocks)), len(rows))
-        scales = _search_scales(blocks, weights)
+        columns = np.ascontiguousarray(blocks.reshape(-1, form.block_size).T)
+        scales = search_scales(columns, np.ones(form.block_size, np.float32))
+        scales = scales.reshape(blocks.shape[:2])
     else:
-        scales = np.abs(blocks).max(axis=0) / 127
-        if form.rotated:
-            # With its outliers spread out a row needs only one scale, which is the faster kernel.
-            by_row = scales.reshape(len(rows), -1)
-            by_row[:] = by_row.max(axis=1, keepdims=True)
-    scales = scales.clip(-_FLOAT16_MAX, _FLOAT16_MAX).astype(np.float16).astype(np.float32)
-    codes = (_levels(blocks, scales, form.bits) + 2 ** (form.bits - 1)).astype(np.uint8)
-    if form.bits == 4:
-        codes = codes[0::2] | (codes[1::2] << 4)
-    return Quantized(codes.T.reshape(len(rows), -1, len(codes)), scales.reshape(len(rows), -1))
+        # One scale for a whole row is the faster kernel, and after rotation it is enough.
+        peaks = np.abs(blocks).max(axis=(1, 2) if form.rotated else 2, keepdims=True)
+        scales = _to_float16(np.broadcast_to(peaks[..., 0] / 127, blocks.shape[:2]))
+    levels = round_to_levels(blocks * reciprocal(scales)[..., None], form.bits)
+    return Quantized.pack(levels, scales, form.bits)
 
 
-def _as_columns(rows: Floats, block_size: int) -> Floats:
-    """One block in each column, padded with zeros: NumPy sums down columns many times faster."""
-    if padding := -rows.shape[1] % block_size:
-        rows = np.pad(rows, ((0, 0), (0, padding)))
-    return np.ascontiguousarray(rows.reshape(-1, block_size).T)
+def search_scales(blocks: Floats, importance: Floats) -> Floats:
+    """The 4-bit scale of each column: a few roundings are tried, and the closest fit is kept.
 
-
-def _levels(blocks: Floats, scales: Floats, bits: Bits) -> Floats:
-    levels: Floats = blocks * _ratio(np.ones_like(scales), scales)
-    np.rint(levels, out=levels)
-    return np.clip(levels, -(2 ** (bits - 1)), 2 ** (bits - 1) - 1, out=levels)
-
-
-def _search_scales(blocks: Floats, weights: Floats) -> Floats:
-    """Tries a few roundings, fits each one's scale by least squares, and keeps the closest."""
+    `importance` weighs each row's squared error.
+    """
     highest, lowest = blocks.max(axis=0), blocks.min(axis=0)
     # There is a level -8 but no +8, so the scale's sign puts the largest weight on that side.
-    peaks = np.where(highest > -lowest, highest, lowest)
-    best_scales, best_fits = np.zeros_like(peaks), np.zeros_like(peaks)
+    shares = blocks * -reciprocal(np.where(highest > -lowest, highest, lowest))
+    best_scales, best_fits = np.zeros_like(highest), np.zeros_like(highest)
     for peak_level in _PEAK_LEVELS:
-        levels = _levels(blocks, peaks / -peak_level, 4)
-        weighted = levels * weights
-        overlap = np.einsum("ij,ij->j", weighted, blocks)
-        scales = _ratio(overlap, np.einsum("ij,ij->j", weighted, levels))
+        levels = round_to_levels(shares * peak_level, bits=4)
+        overlap = importance @ (levels * blocks)
+        scales = overlap * reciprocal(importance @ (levels * levels))
         fits = scales * overlap  # The squared error is a constant less this.
         best_scales = np.where(fits > best_fits, scales, best_scales)
         best_fits = np.maximum(fits, best_fits)
-    return best_scales
+    return _to_float16(best_scales)
 
 
-def _ratio(top: Floats, bottom: Floats) -> Floats:
-    """Zero where the divisor is too small to divide by, as in a block of zeros."""
-    usable = np.abs(bottom) > np.finfo(np.float32).tiny
-    ratio: Floats = np.divide(top, bottom, out=np.zeros_like(top), where=usable)
-    return ratio
+def round_to_levels(values: Floats, bits: Bits) -> Floats:
+    """Overwrites `values`."""
+    np.rint(values, out=values)
+    np.maximum(values, -(2 ** (bits - 1)), out=values)
+    return np.minimum(values, 2 ** (bits - 1) - 1, out=values)
+
+
+def reciprocal(values: Floats) -> Floats:
+    """Zero where a value is too small to divide by, as in a block of zeros."""
+    usable = np.abs(values) > np.finfo(np.float32).tiny
+    return np.reciprocal(values, out=np.zeros_like(values), where=usable)
+
+
+def _to_float16(scales: Floats) -> Floats:
+    return scales.clip(-_FLOAT16_MAX, _FLOAT16_MAX).astype(np.float16).astype(np.float32)

@@ -19,8 +19,6 @@ from despina.convert.source import Source
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 _FLOAT_TYPES = ("F32", "F16", "BF16")
-#: Small enough that the quantiser's working arrays stay in the CPU's cache.
-_CHUNK_VALUES = 2**16
 
 
 class _Stored(NamedTuple):
@@ -57,14 +55,13 @@ class Weights:
         return name in self._tensors
 
     def whole(self, name: str, shape: tuple[int, ...]) -> Floats:
-        return np.concatenate(list(self.chunks(name, shape)))
+        return next(self.chunks(name, shape, rows=shape[0]))
 
-    def chunks(self, name: str, shape: tuple[int, ...]) -> Iterator[Floats]:
+    def chunks(self, name: str, shape: tuple[int, ...], rows: int = 128) -> Iterator[Floats]:
         """The tensor, cut along its first axis."""
         tensor = self._checked(name, shape)
         is_first_read = name in self._unused
         self._unused.discard(name)
-        rows = max(1, _CHUNK_VALUES * shape[0] // int(np.prod(shape)))
         # Opened for each tensor, so that the pages of those before it leave our memory.
         with _opened(tensor.path) as file:
             stored = file.get_slice(tensor.name)

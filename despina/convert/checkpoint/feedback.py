@@ -1,0 +1,70 @@
+"""4-bit rounding that keeps a matrix's outputs close, rather than each of its weights.
+
+Columns are rounded from the last to the first, and each makes up for the errors so far, as far as
+their inputs move with its own. This is the idea of GPTQ. With `inputs.T @ inputs = L @ L.T`, the
+outputs' squared error is `|errors @ L|^2`. Since L is triangular, the term that a column adds to
+that sum holds only its own error and those already made, so it can aim to cancel them.
+"""
+
+import numpy as np
+
+from despina.contract.step import Floats
+from despina.convert.checkpoint.quantize import (
+    Format,
+    Quantized,
+    reciprocal,
+    round_to_levels,
+    search_scales,
+)
+
+#: Errors are made up for within this many columns, which keeps the cost linear in the weights.
+_GROUP_SIZE = 512
+#: A few thousand samples overstate how columns move together, so each one's own share is raised.
+_DAMPING = 0.1
+
+
+class FeedbackRounding:
+    def __init__(self, inputs: Floats, form: Format) -> None:
+        """`inputs` has one row for each sample of what the matrix is multiplied with."""
+        self._form = form
+        self._factors = {
+            start: _cholesky(inputs[:, start : start + _GROUP_SIZE], form)
+            for start in range(0, inputs.shape[1], _GROUP_SIZE)
+        }
+
+    def __call__(self, rows: Floats) -> Quantized:
+        columns = np.ascontiguousarray(self._form.arrange(rows).T)
+        groups = [
+            _round_group(columns[start : start + len(factor)], factor, self._form.block_size)
+            for start, factor in self._factors.items()
+        ]
+        levels, scales = (np.concatenate(part).T for part in zip(*groups, strict=True))
+        return Quantized.pack(levels, scales, bits=4)
+
+
+def _cholesky(inputs: Floats, form: Format) -> Floats:
+    moments = (inputs.T @ inputs).astype(np.float64)
+    moments /= moments.diagonal().mean() or 1
+    # Columns that were never used, and padding, still need some weight.
+    floor = 0.1 * _DAMPING * (np.median(moments.diagonal()) or 1)
+    moments += np.diag(_DAMPING * moments.diagonal())
+    moments = form.arrange(form.arrange(moments).T)
+    return np.linalg.cholesky(moments + floor * np.eye(len(moments))).astype(np.float32)
+
+
+def _round_group(columns: Floats, factor: Floats, block_size: int) -> tuple[Floats, Floats]:
+    """Levels [columns, rows] and scales [blocks, rows], for a matrix given column by column."""
+    feedback = np.ascontiguousarray((factor / factor.diagonal()).T)
+    importance = factor.diagonal() ** 2
+    levels, errors = np.empty_like(columns), np.empty_like(columns)
+    scales = np.empty_like(columns[::block_size])
+    for block in reversed(range(len(scales))):
+        start, end = block * block_size, (block + 1) * block_size
+        targets = columns[start:end] + feedback[start:end, end:] @ errors[end:]
+        scale = scales[block] = search_scales(targets, importance[start:end])
+        inverse = reciprocal(scale)
+        for at in reversed(range(start, end)):
+            target = targets[at - start] + feedback[at, at + 1 : end] @ errors[at + 1 : end]
+            levels[at] = round_to_levels(target * inverse, bits=4)
+            errors[at] = columns[at] - levels[at] * scale
+    return levels, scales

@@ -1,0 +1,63 @@
+"""A small model hub on loopback, for the real hub client to download from."""
+
+import hashlib
+import json
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+MODEL = "someone/tiny"
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), HubHandler)
+        self.files, self.requests, self.downloads = {}, [], []
+        self.token = self.cut_short = self.outage = None
+
+    @property
+    def commit(self):
+        return hashlib.sha1(b"".join(self.files.values())).hexdigest()
+
+    def publish(self, folder, **extra):
+        self.files = {path.name: path.read_bytes() for path in folder.iterdir()} | extra
+
+
+class HubHandler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        hub.requests.append(path)
+        if hub.outage:
+            self.reply(hub.outage)
+        elif MODEL not in path:
+            self.reply(404, {"X-Error-Code": "RepoNotFound"})
+        elif "/resolve/" in path:
+            self.send_file(path.split("/", 5)[5])
+        elif path.endswith(("/main", hub.commit)):
+            files = [{"rfilename": name} for name in hub.files]
+            listing = {"id": MODEL, "sha": hub.commit, "siblings": files}
+            self.reply(200, body=json.dumps(listing).encode())
+        else:
+            self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+
+    do_HEAD = do_GET
+
+    def send_file(self, name):
+        hub = self.server
+        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            return self.reply(401, {"X-Error-Code": "GatedRepo"})
+        body = hub.files[name]
+        headers = {"X-Repo-Commit": hub.commit, "ETag": hashlib.sha256(body).hexdigest()}
+        if self.command == "GET":
+            hub.downloads.append(name)
+            body = body[:100] if name == hub.cut_short else body
+        return self.reply(200, headers, body)
+
+    def reply(self, status, headers=None, body=b""):
+        self.send_response(status)
+        for name, value in {**(headers or {}), "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
