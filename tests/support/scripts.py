@@ -1,6 +1,21 @@
 """What the model of the shared `scripted_server` says, by cue. See `scripted.py`."""
 
+# A grammar spells forced text its own way, so each piece ends where it leaves a choice.
+_WEATHER_CALL = [
+    *("<tool_call>", '\n{"name": "weather",', ' "arguments": {"city": "Os', 'lo"}}\n'),
+    "</tool_call>",
+]
+_CLOCK_CALL = ["<tool_call>", '\n{"name": "clock",', ' "arguments": {}}\n', "</tool_call>"]
+
 SCRIPTS = {
     "/hello": "Hello there.",
     "/forever": ["tick", " tock", ...],
+    "/count": [" 5 ", "6", " 7 8", " 9"],
+    "/emoji": ["A ", b"\xf0\x9f", b"\x99\x82", "!"],
+    "/separators": "one\u2028two\x85three",
+    "/escapes": "\x1b[2Jwiped\x07\r\x9b1m\u202eup",
+    "/blanks": [" ", "\n", "\t", ...],
+    "/ponder": "<think>Let me see.</think>It is four.",
+    "/weather": _WEATHER_CALL,
+    "/both": ["Checking.", *_WEATHER_CALL, *_CLOCK_CALL],
 }

@@ -4,13 +4,13 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import Any, NamedTuple, TypeVar
 
 from aiohttp import web
 from pydantic import BaseModel
 from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
+from despina import __version__
 from despina.contract.options import GenerationOptions
 from despina_gateway.api.bodies import GenerationBody
 from despina_gateway.state import SETTINGS
@@ -65,7 +65,7 @@ async def get_openapi(request: web.Request) -> web.Response:
     return web.json_response(
         {
             "openapi": "3.1.0",
-            "info": {"title": "Despina", "version": version("despina")},
+            "info": {"title": "Despina", "version": __version__},
             "servers": [{"url": prefix or "/"}],
             "paths": paths,
             "components": {
