@@ -42,7 +42,11 @@ def parse_arguments() -> argparse.Namespace:
         help="A file that downloads need, such as a CA bundle, or apt's or pip's settings.",
     )
     parser.add_argument(
-        "--env", action="append", default=[], help="The name of a variable that downloads need."
+        "--env",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="A variable that they need.",
     )
     return parser.parse_args()
 
@@ -60,7 +64,7 @@ class Workshop:
         self.buildah.append(f"--runroot={folder}/run")
         places = (mount if ":" in mount else f"{mount}:{mount}" for mount in options.mount)
         self.mounts = [f"--volume={place}:ro" for place in places]
-        self.variables = [f"--env={name}={os.environ[name]}" for name in options.env]
+        self.variables = [f"--env={variable}" for variable in options.env]
 
     def build(self, mirror: str | None) -> None:
         base = self.folder / "base"

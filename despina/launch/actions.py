@@ -37,21 +37,19 @@ def _unwind_on_signals() -> None:
 
 
 def _convert(values: Values) -> None:
-    choice = validate(settings.OneModel, values)
+    model = validate(settings.OneModel, values).model
     out = validate(settings.Destination, values).out
     source = validate(SourceSettings, values)
-    written = convert.write_repository(
-        choice.model, source, out, _only_name(choice), _decoder(values)
-    )
+    written = convert.write_repository(model, source, out, _only_name(values), _decoder(values))
     print(f"Wrote {written.folder.parent}")
 
 
 def _attach(values: Values) -> None:
     from despina.convert.imported import add_decoder
 
-    choice = validate(settings.Attachment, values)
+    repository = validate(settings.Attachment, values).repository
     source = validate(SourceSettings, values)
-    written = add_decoder(choice.repository, source, _only_name(choice), _decoder(values))
+    written = add_decoder(repository, source, _only_name(values), _decoder(values))
     print(f"Wrote {written.folder.parent}")
 
 
@@ -59,10 +57,11 @@ def _decoder(values: Values) -> DecoderSettings:
     return with_draft_model(validate(DecoderSettings, values), validate(SourceSettings, values))
 
 
-def _only_name(naming: settings.Naming) -> str | None:
-    if len(naming.names) > 1:
+def _only_name(values: Values) -> str | None:
+    names = validate(settings.Naming, values).names
+    if len(names) > 1:
         raise UsageError("A stored model has one id. Give --served-model-name only one.")
-    return next(iter(naming.names), None)
+    return next(iter(names), None)
 
 
 def _gateway(values: Values) -> None:

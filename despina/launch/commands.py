@@ -38,6 +38,7 @@ DECODER = Section("Decoder", DecoderSettings)
 TRITON = Section("Triton", TritonSettings)
 SUPERVISION = Section("Processes", settings.Supervision)
 GATEWAY = Section("Gateway", GatewaySettings)
+_NAMING = Section("Name", settings.Naming)
 _LOGGING = Section("Logging", settings.Logging)
 
 SERVE = Command(
@@ -76,7 +77,7 @@ COMMANDS = {
         Command(
             "despina attach",
             "Add a decoder beside a logits model in an existing Triton repository.",
-            (Section("Model", settings.Attachment), SOURCE, DECODER, _LOGGING),
+            (_NAMING, Section("Repository", settings.Attachment), SOURCE, DECODER, _LOGGING),
             positional="repository",
         ),
         Command(

@@ -78,20 +78,32 @@ class Installation:
                 f"{self.server} has no Python backend: {self._stub} is missing. Give "
                 "--tritonserver a Triton that has one, or leave it out to use the embedded one."
             )
-        numpy_version = importlib.metadata.version("numpy")
-        if self._is_embedded and not numpy_version.startswith("1."):
-            raise SetupError(
-                f"The embedded Triton needs NumPy 1, but NumPy {numpy_version} is installed. Run "
-                "pip install 'numpy<2', or name a newer Triton with --tritonserver."
-            )
-        trial = subprocess.run(
-            [self._stub], env=self._environment(), capture_output=True, text=True, errors="replace"
-        )
+        if self._is_embedded:
+            self._check_packages()
+        trial = self._try(str(self._stub))
         if "shared libraries" in trial.stderr or "not found" in trial.stderr:
             raise SetupError(
                 "Triton's Python backend cannot run on this system. It needs glibc 2.35 or newer "
                 f"and every library named here: {trial.stderr.splitlines()[0]}"
             )
+
+    def _check_packages(self) -> None:
+        numpy_version = importlib.metadata.version("numpy")
+        if not numpy_version.startswith("1."):
+            raise SetupError(
+                f"The embedded Triton needs NumPy 1, but NumPy {numpy_version} is installed. Run "
+                "pip install 'numpy<2', or name a newer Triton with --tritonserver."
+            )
+        if self._try("env", "python3", "-I", "-c", "import despina").returncode:
+            raise SetupError(
+                "Triton's Python cannot import Despina, since it ignores PYTHONPATH and "
+                "pip install --user. Install Despina in a virtual environment, or with pipx."
+            )
+
+    def _try(self, *command: str) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(
+            command, env=self._environment(), capture_output=True, text=True, errors="replace"
+        )
 
 
 def _embedded_server() -> Path:

@@ -90,5 +90,5 @@ class Destination(Settings):
     out: Path = Field(description="The model repository to write to. It may hold other models.")
 
 
-class Attachment(Naming):
+class Attachment(Settings):
     repository: Path = Field(description="The Triton repository. The same as REPOSITORY.")

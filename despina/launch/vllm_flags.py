@@ -22,7 +22,6 @@ _TRUTHS = dict.fromkeys(("yes", "on", "1"), "true") | dict.fromkeys(("no", "off"
 class Rule:
     """See vllm_flags.toml."""
 
-    group: str
     flags: str
     says: str = ""
     accepts: str = ""
@@ -61,7 +60,7 @@ def groups() -> dict[str, tuple[list[str], list[Rule]]]:
     """For each of vLLM's groups, the flags that we share with it, and the rules for the rest."""
     table = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
     return {
-        title: (group.get("shared", "").split(), [Rule(title, **rule) for rule in group["rules"]])
+        title: (group.get("shared", "").split(), [Rule(**rule) for rule in group["rules"]])
         for title, group in table.items()
     }
 

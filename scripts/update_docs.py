@@ -1,0 +1,87 @@
+"""Rewrites the tables in docs/ that come from the settings models.
+
+A page asks for one with a line `<!-- table: NAME -->`, followed by a line `<!-- end -->`.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+
+from despina.launch import commands, models, vllm_flags
+from despina.launch.options import Option, Section
+
+DOCS = Path(__file__).resolve().parent.parent / "docs"
+_MARKED = re.compile(r"^(<!-- table: (.+?) -->\n).*?^(<!-- end -->)$", re.DOTALL | re.MULTILINE)
+
+
+def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [heading, ["---"] * len(heading), *rows]
+    return "".join(f"| {' | '.join(map(_cell, line))} |\n" for line in lines)
+
+
+def code(text: str) -> str:
+    return f"`{text}`" if text else ""
+
+
+def _cell(text: str) -> str:
+    return text.replace("|", "\\|")
+
+
+def _usage(option: Option) -> str:
+    if option.is_switch:
+        return f"--[no-]{option.flag[2:]}" if option.default else option.flag
+    return f"{option.flag} {option.placeholder}{' ...' if option.takes_several else ''}"
+
+
+def _options(section: Section, label: Callable[[Option], str] = _usage) -> str:
+    rows = (
+        [code(label(each)), code(each.default), str(each.field.description)] for each in section
+    )
+    return table(["option", "default", "meaning"], rows)
+
+
+def _flags(names: Iterable[str]) -> str:
+    return " ".join(code(f"--{name}") for name in names)
+
+
+def _verdict(rule: vllm_flags.Rule) -> str:
+    if rule.means:
+        return f"Sets {_flags(rule.means.split())}."
+    if rule.accepts == "true":
+        return f"Accepted. {rule.says}"
+    if rule.accepts and not rule.is_switch:
+        return f"Accepted as {' or '.join(map(code, rule.accepts.split()))}. {rule.says}"
+    return f"Stops. {rule.says}"
+
+
+def _vllm() -> str:
+    rows = []
+    for group, (shared, rules) in vllm_flags.groups().items():
+        verdicts = [[_flags(shared), "Supported."]] if shared else []
+        verdicts += [[_flags(rule.flags.split()), _verdict(rule)] for rule in rules]
+        rows += [[group if index == 0 else "", *row] for index, row in enumerate(verdicts)]
+    return table(["group", "flags", "here"], rows)
+
+
+TABLES: dict[str, Callable[[], str]] = {
+    **{
+        section.title: partial(_options, section)
+        for command in commands.COMMANDS.values()
+        for section in command.sections
+    },
+    models.ENTRY.title: partial(_options, models.ENTRY, lambda option: option.name),
+    "vLLM": _vllm,
+}
+
+
+def updated(page: str) -> str:
+    return _MARKED.sub(lambda found: found[1] + TABLES[found[2]]() + found[3], page)
+
+
+if __name__ == "__main__":
+    for path in DOCS.glob("*.md"):
+        text = path.read_text(encoding="utf-8")
+        if updated(text) != text:
+            path.write_text(updated(text), encoding="utf-8")
+            print(f"Updated {path.name}")

@@ -1,0 +1,91 @@
+"""Finding and starting Triton, where that goes wrong."""
+
+import shutil
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from despina.contract.errors import SetupError
+from despina.launch.failures import describe_failure
+from despina.launch.installation import Installation
+from despina.launch.triton import Triton, check_machine
+from tests.support.ports import triton_on_free_ports
+
+CONFIG = """
+backend: "python"
+input [{ name: "in", data_type: TYPE_STRING, dims: [1] }]
+output [{ name: "out", data_type: TYPE_STRING, dims: [1] }]
+"""
+
+
+def repository_with(path, **sources):
+    for name, source in sources.items():
+        (path / name / "1").mkdir(parents=True)
+        (path / name / "config.pbtxt").write_text(CONFIG)
+        (path / name / "1/model.py").write_text(source)
+    return path
+
+
+def test_a_load_that_hangs_meets_a_deadline(tmp_path):
+    repository = repository_with(tmp_path, slow="import time; time.sleep(600)")
+    with pytest.raises(SetupError, match=r"not ready in 0\.5 seconds\. Raise --load-timeout"):
+        Triton(repository, triton_on_free_ports(load_timeout=0.5), preload=["slow"])
+
+
+def test_a_named_triton_gives_a_models_failure_without_its_traceback(tmp_path, caplog):
+    link = tmp_path / "my triton"
+    link.symlink_to(Installation.find(None).server)
+    repository = repository_with(tmp_path / "my models", bad="import missing_module")
+    triton = Triton(repository, triton_on_free_ports(tritonserver=link), preload=["bad"])
+    try:
+        with pytest.raises(SetupError, match=r"^Triton could not load bad: .*'missing_module'$"):
+            triton.load("bad")
+    finally:
+        triton.kill()
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize(
+    ("server", "message"), [("/nowhere", "is not a program"), ("/bin/true", "no Python backend")]
+)
+def test_something_else_in_place_of_triton(server, message):
+    with pytest.raises(SetupError, match=message):
+        Installation.find(Path(server))
+
+
+def test_numpy_2_is_refused_for_the_embedded_triton(tmp_path, monkeypatch):
+    (tmp_path / "numpy-2.1.0.dist-info").mkdir()
+    (tmp_path / "numpy-2.1.0.dist-info/METADATA").write_text("Name: numpy\nVersion: 2.1.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(SetupError, match=r"NumPy 2\.1\.0 is installed\. Run pip install 'numpy<2'"):
+        Installation.find(None)
+
+
+def test_a_python_without_its_shared_library(tmp_path, monkeypatch):
+    monkeypatch.setitem(sysconfig.get_config_vars(), "LIBDIR", str(tmp_path))
+    monkeypatch.setattr(sys, "base_prefix", str(tmp_path))
+    with pytest.raises(SetupError, match=r"libpython3\.1.\.so.* --enable-shared"):
+        Installation.find(None)
+
+
+def test_an_installation_that_tritons_python_cannot_see(tmp_path, monkeypatch):
+    venv.create(tmp_path, symlinks=True)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "bin/python"))
+    with pytest.raises(SetupError, match="virtual environment"):
+        Installation.find(None)
+
+
+def test_too_little_shared_memory(monkeypatch):
+    nearly_full = shutil.disk_usage("/dev/shm")._replace(free=2**20)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: nearly_full)
+    with pytest.raises(SetupError, match=r"only 1 MiB free.* shm_size"):
+        check_machine(triton_on_free_ports())
+
+
+def test_a_full_disk_is_told_with_its_cure():
+    with pytest.raises(OSError) as failure:
+        Path("/dev/full").write_text("weights")
+    assert "Free some space, or point DESPINA_CACHE_DIR" in describe_failure(failure.value)
