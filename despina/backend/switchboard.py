@@ -97,8 +97,12 @@ def open_switchboard(folder: Path, config: dict[str, Any]) -> Switchboard:
             "A decoder must have exactly one instance, since a cancel has to reach the engine "
             "that holds the request. Set the count in its config.pbtxt to 1."
         )
-    remote = BlsModel(Manifest.read(folder).logits_model)
-    return Switchboard(Decoder(open_model(folder, _read_settings(config), remote)))
+    manifest = Manifest.read(folder)
+    logits, vision = (
+        BlsModel(manifest.logits_model),
+        BlsModel(tensors.vision_name(manifest.model_id)),
+    )
+    return Switchboard(Decoder(open_model(folder, _read_settings(config), logits, vision)))
 
 
 def _read_settings(config: dict[str, Any]) -> DecoderSettings:

@@ -37,24 +37,24 @@ class ToolCallDelta(BaseModel):
 
 
 class Statistics(BaseModel):
-    """One request's account. Token counts cover all its choices; the prompt counts once."""
+    """One request's account. The prompt counts once, however many choices there are."""
 
-    prompt_tokens: int
-    cached_tokens: int = 0
-    task_prefix_tokens: int = 0
-    output_tokens: int = 0
-    reasoning_tokens: int = 0
-    total_ms: float = 0
-    wait_ms: float = 0
-    first_token_ms: float = 0
-    steps: int = 0
-    preemptions: int = 0
-    recomputed_tokens: int = 0
-    drafts_offered: int = 0
-    drafts_accepted: int = 0
+    prompt_tokens: int = Field(description="The prompt's length.")
+    cached_tokens: int = Field(0, description="Of those, the ones found in the prefix cache.")
+    task_prefix_tokens: int = Field(0, description="Of those, the ones from the task's prompt.")
+    output_tokens: int = Field(0, description="Generated, over all choices.")
+    reasoning_tokens: int = Field(0, description="Of those, the ones in think blocks.")
+    total_ms: float = Field(0, description="From arrival at the decoder to the end.")
+    wait_ms: float = Field(0, description="From arrival to the first step.")
+    first_token_ms: float = Field(0, description="From arrival to the first token.")
+    steps: int = Field(0, description="Engine steps that the request took part in.")
+    preemptions: int = Field(0, description="Times that it lost its blocks to another request.")
+    recomputed_tokens: int = Field(0, description="Tokens computed again because of that.")
+    drafts_offered: int = Field(0, description="Draft tokens that were verified.")
+    drafts_accepted: int = Field(0, description="Of those, the right ones.")
     pd_sep: bool = Field(False, description="A prefill peer computed the prompt.")
-    transfer_ms: float = Field(0, description="From asking the peer to having its last block.")
-    global_request_id: int | None = None
+    transfer_ms: float = Field(0, description="From asking that peer to having its last block.")
+    global_request_id: int | None = Field(None, description="The option of that name.")
 
 
 class Accepted(BaseModel):

@@ -13,6 +13,11 @@ class TensorSpec(NamedTuple):
     datatype: str
     dims: tuple[int, ...]
 
+    @property
+    def declaration(self) -> dict[str, object]:
+        """As `auto_complete_config` takes it."""
+        return {"name": self.name, "data_type": f"TYPE_{self.datatype}", "dims": list(self.dims)}
+
 
 INPUTS = (
     TensorSpec("text_input", "STRING", (1,)),

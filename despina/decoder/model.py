@@ -4,7 +4,7 @@ import logging
 import threading
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from despina.contract.calls import PROTOCOL_VERSION
 from despina.contract.errors import RequestError, SetupError
@@ -26,8 +26,13 @@ from despina.runners import open_runner
 from despina.runners.stock import Remote
 from despina.text import TextModel
 
+if TYPE_CHECKING:
+    from despina.decoder.images import ImageIntake
+
 logger = logging.getLogger(__name__)
 
+# A tokenizer may have been given a few tokens, such as padding, that its model never learned.
+_MAX_TOKENS_WITHOUT_LOGITS = 64
 _DRAFT_STEP_TOKENS = 64
 _DRAFT_SHARE_OF_POOL = 4
 
@@ -50,18 +55,27 @@ class Model:
     draft_model: DraftModel | None
     #: None on a runner whose blocks cannot be sent to another decoder.
     portable_kv: PortableKv | None
+    #: None for a model that reads only text.
+    images: "ImageIntake | None"
 
 
-def open_model(folder: Path, settings: DecoderSettings, remote: Remote | None = None) -> Model:
+def open_model(
+    folder: Path,
+    settings: DecoderSettings,
+    remote: Remote | None = None,
+    vision_model: Remote | None = None,
+) -> Model:
     manifest = Manifest.read(folder)
     _check_settings(settings, manifest)
     defaults = sampling_defaults(manifest, settings)
-    text = TextModel.load(folder, settings, manifest.eos_token_ids)
+    image_token_id = manifest.vision.image_token_id if manifest.vision else None
+    text = TextModel.load(folder, settings, manifest.eos_token_ids, image_token_id)
     # This holds the GIL for a while: better beside the runner's loading than beside a stream.
     threading.Thread(target=text.warm_up, name="warm-up").start()
     runner = open_runner(folder, manifest, settings, remote)
     info = runner.info
     vocab_size = min(text.tokenizer.vocab_size, info.num_logits)
+    _check_vocabulary(text.tokenizer.vocab_size, info.num_logits)
     engine = _engine(runner, settings, vocab_size)
 
     portable_kv = open_portable_kv(runner, manifest.model_id, vocab_size)
@@ -84,6 +98,13 @@ def open_model(folder: Path, settings: DecoderSettings, remote: Remote | None = 
     for task_id, prefixes in task_prefixes.items():
         _pin_task(engine, task_id, prefixes, manifest.context_length)
 
+    images = None
+    # Only the paged runner can put an image's rows in the place of tokens.
+    if manifest.vision and vision_model and info.name == "paged":
+        from despina.decoder.images import ImageIntake  # It brings in Pillow.
+
+        images = ImageIntake(manifest.vision, text.tokenizer, settings, vision_model)
+
     max_model_len = _max_model_len(settings, manifest, engine.blocks.max_tokens)
     description = Description(
         kind="description",
@@ -100,6 +121,7 @@ def open_model(folder: Path, settings: DecoderSettings, remote: Remote | None = 
         max_num_seqs=settings.max_num_seqs,
         max_queue_depth=settings.max_queue_depth,
         max_logprobs=settings.max_logprobs,
+        max_images=settings.limit_mm_per_prompt if images else None,
         has_chat_template=text.has_chat_template,
         has_hidden_states=info.hidden_size is not None,
         batch_invariant=is_invariant,
@@ -116,6 +138,7 @@ def open_model(folder: Path, settings: DecoderSettings, remote: Remote | None = 
         engine.blocks.max_tokens,
         _open_draft_model(settings, text, info, vocab_size),
         portable_kv,
+        images,
     )
 
 
@@ -131,6 +154,14 @@ def _check_settings(settings: DecoderSettings, manifest: Manifest) -> None:
         raise SetupError("--spec-method draft_model needs a --spec-model.")
     if settings.spec_model and settings.spec_method in ("ngram", "none"):
         raise SetupError(f"--spec-model has no use with --spec-method {settings.spec_method}.")
+
+
+def _check_vocabulary(num_tokens: int, num_logits: int) -> None:
+    if num_tokens - num_logits > _MAX_TOKENS_WITHOUT_LOGITS:
+        raise SetupError(
+            f"The tokenizer has {num_tokens:,} tokens, but the model has logits for only "
+            f"{num_logits:,}. Give the model's own tokenizer with --tokenizer."
+        )
 
 
 def _engine(runner: Runner, settings: DecoderSettings, vocab_size: int) -> Engine:

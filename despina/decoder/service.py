@@ -2,8 +2,10 @@
 
 import random
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from despina.contract import calls
 from despina.contract.errors import ErrorCode, RequestError
@@ -20,8 +22,13 @@ from despina.decoder.split.leases import Answer, Leases
 from despina.decoder.split.transfers import Transfers
 from despina.engine.engine import as_request_error
 
+if TYPE_CHECKING:
+    from despina.decoder.images import PlacedImages
+
 # More than the cores need, so that one slow grammar does not keep other prompts waiting.
 _NUM_WORKERS = 4
+# Few, since a decoded photo can take hundreds of megabytes.
+_NUM_IMAGE_READERS = 2
 
 
 class Decoder:
@@ -29,6 +36,9 @@ class Decoder:
         self._model = model
         self._loop = EngineLoop(model.engine, model.settings.max_queue_depth)
         self._workers = ThreadPoolExecutor(_NUM_WORKERS, thread_name_prefix="intake")
+        # Images have threads of their own, so that text never waits for them. None starts unused.
+        self._image_readers = ThreadPoolExecutor(_NUM_IMAGE_READERS, thread_name_prefix="images")
+        self._encoders = ThreadPoolExecutor(_NUM_WORKERS, thread_name_prefix="encoding")
         self._query_places = threading.Semaphore(model.settings.max_queue_depth)
         self._leases = Leases(model, self._loop)
         self._transfers = Transfers(model, self._loop)
@@ -46,7 +56,7 @@ class Decoder:
         except RequestError as error:
             job.sink.send([Failed.of(job.id, error)])
         else:
-            self._workers.submit(self._take_in, job, self._seeds.getrandbits(53))
+            self._workers_for(job.request).submit(self._take_in, job, self._seeds.getrandbits(53))
 
     def cancel(self, job: Job) -> None:
         error = RequestError(ErrorCode.CANCELLED, "The request was cancelled.")
@@ -69,6 +79,8 @@ class Decoder:
 
         if isinstance(query, calls.Inspect | calls.DropSession):
             self._loop.post(respond)
+        elif isinstance(query, calls.Tokenize):
+            self._workers_for(query.request).submit(respond)
         else:
             self._workers.submit(respond)
 
@@ -78,19 +90,39 @@ class Decoder:
 
     def close(self) -> None:
         self._workers.shutdown(cancel_futures=True)
+        self._image_readers.shutdown(cancel_futures=True)
         self._loop.close()
+        self._encoders.shutdown(cancel_futures=True)
         self._transfers.close()
+
+    def _workers_for(self, request: calls.GenerationRequest) -> ThreadPoolExecutor:
+        return self._image_readers if request.all_images else self._workers
 
     def _take_in(self, job: Job, spare_seed: int) -> None:
         if not self._loop.has(job):
             return
+        with self._failing(job):
+            generation, images = take_in(job, self._model, spare_seed)
+            if images is None or images.are_encoded:
+                self._hand_over(generation, images)
+            else:
+                self._encoders.submit(self._hand_over, generation, images)
+
+    def _hand_over(self, generation: Generation, images: "PlacedImages | None") -> None:
+        job = generation.job
+        with self._failing(job):
+            if images:
+                generation.request.insets = images.embed(is_wanted=lambda: self._loop.has(job))
+            self._loop.post(lambda: self._start(generation))
+
+    @contextmanager
+    def _failing(self, job: Job) -> Iterator[None]:
+        """An exception inside ends the job."""
         try:
-            generation = take_in(job, self._model, spare_seed)
+            yield
         except Exception as error:
             failure = as_request_error(error)
             self._loop.post(lambda: self._loop.fail(job, failure))
-        else:
-            self._loop.post(lambda: self._start(generation))
 
     def _start(self, generation: Generation) -> None:
         self._loop.start(generation)
@@ -118,7 +150,8 @@ class Decoder:
                 return Tokens(kind="tokens", token_ids=[], pieces=[] if query.with_pieces else None)
             case calls.Tokenize(request=request):
                 check_options(request.options, model)
-                tokens = Tokens(kind="tokens", token_ids=prepare_prompt(request, model).token_ids)
+                prompt, _ = prepare_prompt(request, model)
+                tokens = Tokens(kind="tokens", token_ids=prompt.token_ids)
                 if query.with_pieces:
                     pieces = map(tokenizer.token_bytes, tokens.token_ids)
                     tokens.pieces = [piece.decode(errors="replace") for piece in pieces]

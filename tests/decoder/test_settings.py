@@ -106,6 +106,14 @@ def test_settings_that_cannot_work_stop_the_load(tiny_model, settings, message):
         opened(tiny_model, **settings)
 
 
+def test_a_tokenizer_far_larger_than_the_model_is_refused(tmp_path):
+    folder = prepare(
+        str(tiny_checkpoint(tmp_path / "narrow", vocab_size=100)), SourceSettings()
+    ).folder
+    with pytest.raises(SetupError, match="logits for only 100"):
+        open_model(folder, DecoderSettings(threads=1))
+
+
 def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model, tmp_path):
     other = prepare(str(tiny_checkpoint(tmp_path / "other", sentencepiece=True)), SourceSettings())
     with pytest.raises(SetupError, match="another vocabulary"):

@@ -65,8 +65,8 @@ class Leases:
         if kv is None or kv.fingerprints.get(call.adapter) != call.fingerprint:
             raise RequestError(
                 ErrorCode.CONFLICT,
-                "The prefill peer's KV differs from ours. Both sides need the same model, adapters, "
-                "quantization, --kv-cache-dtype, --block-size and kind of CPU.",
+                "The prefill peer's KV differs from ours. Both sides need the same model, "
+                "adapters, quantization, --kv-cache-dtype, --block-size and kind of CPU.",
             )
         if len(self._leases) >= description.max_queue_depth:
             raise RequestError(ErrorCode.QUEUE_FULL, "The prefill peer's queue is full.")
