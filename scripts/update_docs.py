@@ -3,11 +3,17 @@
 A page asks for one with a line `<!-- table: NAME -->`, followed by a line `<!-- end -->`.
 """
 
+import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
+from pydantic import AliasChoices
+from pydantic.fields import FieldInfo
+
+from despina.contract.events import Statistics
+from despina.contract.options import GenerationOptions
 from despina.launch import commands, models, vllm_flags
 from despina.launch.options import Option, Section
 
@@ -64,6 +70,32 @@ def _vllm() -> str:
     return table(["group", "flags", "here"], rows)
 
 
+def _generation_options() -> str:
+    rows = []
+    for name, field in GenerationOptions.model_fields.items():
+        alias = field.validation_alias
+        names = alias.choices if isinstance(alias, AliasChoices) else [name]
+        default = "" if field.default in (None, [], {}) else json.dumps(field.default)
+        spellings = ", ".join(code(str(each)) for each in names)
+        rows.append([spellings, code(default), _range(field), str(field.description)])
+    return table(["option and aliases", "default", "range", "meaning"], rows)
+
+
+def _range(field: FieldInfo) -> str:
+    bounds = {
+        sign: getattr(each, name)
+        for each in field.metadata
+        for name, sign in {"gt": ">", "ge": "≥", "le": "≤"}.items()
+        if hasattr(each, name)
+    }
+    return ", ".join(f"{sign} {bound}" for sign, bound in bounds.items() if abs(bound) < 2**31)
+
+
+def _statistics() -> str:
+    rows = ([code(name), str(field.description)] for name, field in Statistics.model_fields.items())
+    return table(["field", "meaning"], rows)
+
+
 TABLES: dict[str, Callable[[], str]] = {
     **{
         section.title: partial(_options, section)
@@ -72,6 +104,8 @@ TABLES: dict[str, Callable[[], str]] = {
     },
     models.ENTRY.title: partial(_options, models.ENTRY, lambda option: option.name),
     "vLLM": _vllm,
+    "generation options": _generation_options,
+    "statistics": _statistics,
 }
 
 

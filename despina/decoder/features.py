@@ -63,8 +63,8 @@ def build_drafter(
         drafters.append(EditCursor(reference or prompt_ids))
     elif reference:
         drafters.append(Reference(reference))
-    drafts_unasked = settings.spec_method != "none" and model.runner_info.verifies_cheaply
-    looks_up = drafts_unasked and model.draft_model is None
+    is_worth_it = model.runner_info.verifies_cheaply and model.draft_model is None
+    looks_up = is_worth_it if settings.spec_method == "auto" else settings.spec_method == "ngram"
     if looks_up if options.sp_input_lookup is None else options.sp_input_lookup:
         drafters.append(OwnTokens())
     max_length = _LOOKUP_DRAFT_LENGTH
