@@ -6,6 +6,8 @@ import socket
 import time
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.log import server_logger
 
 from despina_gateway.app import create_app
 from despina_gateway.listening import BACKLOG, tls_context
@@ -17,9 +19,12 @@ logger = logging.getLogger(__name__)
 #: After the drain, how long handlers get to tell their clients that they were cut short.
 _FAREWELL_SECONDS = 1.0
 _SWEEPS_PER_TIMEOUT = 4
+#: A stalled stream still gains its keep-alive comments, but less than this between two sweeps.
+_KEEP_ALIVE_BYTES = 1024
 
 
 async def serve(plan: Plan, sockets: list[socket.socket], stop: asyncio.Event) -> None:
+    server_logger.addFilter(_is_our_fault)
     registry = Registry(plan.settings, plan.catalogue)
     try:
         runner = web.AppRunner(
@@ -38,6 +43,11 @@ async def serve(plan: Plan, sockets: list[socket.socket], stop: asyncio.Event) -
         sweeper.cancel()
     finally:
         await registry.close()
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp logs a malformed request with a traceback and its bytes, which may hold a key."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
 async def _listen(runner: web.AppRunner, plan: Plan, sockets: list[socket.socket]) -> None:
@@ -72,7 +82,7 @@ async def _drop_stalled_readers(server: web.Server, timeout: float) -> None:
         for transport in _transports(server):
             num_bytes = transport.get_write_buffer_size()
             earlier_bytes, since = earlier.get(transport, (0, now))
-            if not num_bytes or num_bytes != earlier_bytes:
+            if not num_bytes or not 0 <= num_bytes - earlier_bytes < _KEEP_ALIVE_BYTES:
                 unsent[transport] = (num_bytes, now)
             elif now - since < timeout:
                 unsent[transport] = (num_bytes, since)

@@ -10,6 +10,7 @@ from tests.support.gateway import (
     ENDLESS,
     Client,
     completion,
+    eventually,
     gateway_command,
     last_event,
     running_gateway,
@@ -22,8 +23,9 @@ async def test_a_reader_that_stalls_is_dropped_and_holds_up_nobody(narrow_server
     head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
     # A Unix socket's buffers fill far sooner than those of TCP.
     path = str(tmp_path / "api.sock")
+    timing = {"stalled_reader_timeout": 0.5, "sse_keepalive_interval": 0.05}
     async with (
-        running_gateway(narrow_server.grpc_address, uds=path, stalled_reader_timeout=0.5),
+        running_gateway(narrow_server.grpc_address, uds=path, **timing),
         Client("http://localhost", connector=aiohttp.UnixConnector(path)) as client,
     ):
         with socket.socket(socket.AF_UNIX) as reader:
@@ -32,9 +34,18 @@ async def test_a_reader_that_stalls_is_dropped_and_holds_up_nobody(narrow_server
             await client.wait_for_status(num_running=1)
 
             assert await client.text(max_tokens=64) == expected
+            await eventually(
+                lambda: client.metric("vllm:request_success_total", finished_reason="abort")
+            )
             await client.wait_for_status(queue_depth=0, kv_blocks_used=0)
 
-        assert await client.metric("vllm:request_success_total", finished_reason="abort") == 1
+
+async def test_a_malformed_request_is_refused_and_its_bytes_stay_out_of_the_log(gateway, caplog):
+    async with gateway() as client:
+        response = await client.post({"Authorization": "Bearer hush" + "x" * 10_000})
+
+    assert response.status == 400
+    assert "hush" not in caplog.text
 
 
 async def test_sigterm_lets_a_request_finish_and_takes_no_new_one(narrow_server, narrow):
