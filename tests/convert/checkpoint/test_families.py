@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from despina.convert import SourceSettings, prepare
 from tests.support.families import CASES, COLUMNS, POSITIONS, RECORDING, TOKEN_IDS
-from tests.support.forward import Forward, mean_kl
+from tests.support.forward import Forward
 from tests.support.tiny import tiny_checkpoint
 
 RECORDED = json.loads(RECORDING.read_text())
@@ -49,13 +49,14 @@ def test_the_recording_would_catch_an_ignored_option(name, option, tmp_path):
 @pytest.mark.parametrize("name", ["llama3", "smollm2", "phi3", "gemma3", "gpt2"])
 def test_quantised_models_stay_close_to_float32(name, tmp_path):
     folder = CASES[name].write(tmp_path)
-    exact = exact_model(folder).logprobs(TOKEN_IDS)
-    int8, int4 = (
-        mean_kl(exact, Forward(prepare(str(folder), settings), threads=1).logprobs(TOKEN_IDS))
-        for settings in (SourceSettings(), SourceSettings(quantization="int4"))
-    )
-    assert 0 < int8 < 0.004
-    assert 5 * int8 < int4 < 0.3
+    exact = exact_model(folder).run(TOKEN_IDS).logits
+
+    # Not KL: a random model with tied embeddings is sure of its answer whatever the error.
+    def relative_error(quantization):
+        model = Forward(prepare(str(folder), SourceSettings(quantization=quantization)), threads=1)
+        return np.linalg.norm(model.run(TOKEN_IDS).logits - exact) / np.linalg.norm(exact)
+
+    assert 0.001 < relative_error("int8") < 0.05 < relative_error("int4") < 0.3
 
 
 @pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
