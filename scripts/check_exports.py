@@ -12,19 +12,23 @@ import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.request import urlopen
 
 import numpy as np
 
+from despina.contract.tensors import triton_name
 from tests.support.exports import genai_logits
 from tests.support.server import Server, run_despina
 
 REFERENCES = Path(__file__).parents[1] / "tests/data/reference"
-FLOAT_EXPORTS = {
+GENAI_BUILD = "smollm2-genai-int4"
+REFERENCE_FILES = {
+    "distilgpt2-with-past": "distilgpt2.json",
     "smollm2-with-past": "smollm2-135m-instruct.json",
     "smollm2-no-cache": "smollm2-135m-instruct.json",
-    "distilgpt2-with-past": "distilgpt2.json",
+    GENAI_BUILD: "smollm2-135m-instruct.json",
 }
-GENAI_BUILD = "smollm2-genai-int4"
+RUNNERS = ("stock", "bls")
 
 TOLERANCE = 0.02
 #: This build rounds activations to 8 bits, so any other order of sums moves its logprobs. Ours
@@ -50,13 +54,12 @@ def greedy_replies(export, runner, cases):
         options = {"temperature": 0, "max_tokens": length, "ignore_eos": True}
         options |= {"return_token_ids": True, "return_softmax_probs": True}
         body = {"input_ids": case["prompt_ids"], "parameters": options}
-        path = f"/v2/models/{export.name}/generate"
-        status, answer = server.request("POST", path, body, server.triton_http_port)
-        if status != 200:
-            sys.exit(f"{export.name} on {runner}: {answer}")
+        url = f"{server.triton_http_url}/v2/models/{triton_name(export.name)}/generate"
+        with urlopen(url, json.dumps(body).encode(), timeout=1800) as response:
+            answer = json.load(response)
         return answer["output_ids"], np.log(answer["softmax_probs"])
 
-    flags = ("--headless", "--runner", runner, "--generation-config", "vllm")
+    flags = ("--headless", "--runner", runner, "--generation-config", "vllm", "--threads", 1)
     with Server(export, *flags) as server, ThreadPoolExecutor(len(cases)) as pool:
         return list(pool.map(reply, cases))
 
@@ -104,16 +107,15 @@ def score(export, cases, replies, float_activations):
 
 
 def check_answers(exports):
-    results = [
-        matches_reference(exports / name, runner, cases_of(reference))
-        for name, reference in FLOAT_EXPORTS.items()
-        for runner in ("stock", "bls")
-    ]
-    cases = cases_of(FLOAT_EXPORTS["smollm2-with-past"])
-    results += [
-        matches_plain_onnx_runtime(exports / GENAI_BUILD, runner, cases)
-        for runner in ("paged", "stock", "bls")
-    ]
+    """`exports` may also be one export's own folder."""
+    chosen = [exports / name for name in REFERENCE_FILES if (exports / name).is_dir()] or [exports]
+    results = []
+    for export in chosen:
+        cases = cases_of(REFERENCE_FILES[export.name])
+        if export.name == GENAI_BUILD:
+            results += [matches_plain_onnx_runtime(export, r, cases) for r in ("paged", *RUNNERS)]
+        else:
+            results += [matches_reference(export, runner, cases) for runner in RUNNERS]
     return all(results)
 
 

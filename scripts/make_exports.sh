@@ -6,6 +6,7 @@
 #
 # Those tools need PyTorch. Name a CPU build, as a wheel or a requirement, in TORCH.
 set -eu
+export ORT_DISABLE_TELEMETRY=1
 
 environment=${EXPORT_ENV:-${XDG_CACHE_HOME:-$HOME/.cache}/despina-exporters}
 python=$environment/bin/python

@@ -48,19 +48,17 @@ def trial_token_ids(num_logits: int, count: int) -> Array:
 def discover(graph: Graph, signature: Signature) -> Abilities:
     """Takes some twenty short runs. Raises if the graph cannot be run at all."""
     trial = _Trial(graph, signature)
-    if signature.inputs["input_ids"].shape[-1] == 1:
-        abilities = Abilities(scores_every_token=False)
-    else:
-        abilities = Abilities(len(trial.run(trial.span(0, 0, _SHORT, _SHORT))) == _SHORT, True)
+    takes_several = signature.inputs["input_ids"].shape[-1] != 1
+    scores_every_token = takes_several and trial.scores_every_token()
     if not signature.past:
-        return abilities
-    trial.fill_pasts(at_once=abilities.extends_past)
+        return Abilities(scores_every_token)
+    trial.fill_pasts(at_once=takes_several)
     padding = next((side for side in _paddings(signature) if trial.pads(side)), None)
     found = Abilities(
-        abilities.scores_every_token,
-        abilities.extends_past and trial.extends_past(),
-        padding,
-        padding is not None or trial.batches(),
+        scores_every_token,
+        extends_past=takes_several and trial.extends_past(),
+        padding=padding,
+        batches=padding is not None or (signature.max_batch_size != 1 and trial.batches()),
     )
     # Had a remote model gone away meanwhile, its errors would have passed for inabilities.
     trial.run(trial.span(0, 0, 1))
@@ -93,6 +91,9 @@ class _Trial:
         for sequence in range(2):
             for start in range(0, _LONG, stride):
                 self.run(self.span(sequence, start, start + stride))
+
+    def scores_every_token(self) -> bool:
+        return len(self.run(self.span(0, 0, _SHORT, num_outputs=_SHORT))) == _SHORT
 
     def pads(self, padding: Padding) -> bool:
         return self._batch_agrees([_SHORT, _LONG], padding)

@@ -17,6 +17,7 @@ from tests.support.exports import (
     open_export,
     rename,
 )
+from tests.support.hub import MODEL
 
 
 def imported(folder, **settings):
@@ -204,3 +205,13 @@ def test_a_quantised_file_is_not_quantised_again(tmp_path, quantization):
     folder = export_folder("llama-genai-int4", tmp_path / "model")
     with pytest.raises(SetupError, match="is already int4"):
         imported(folder, quantization=quantization)
+
+
+def test_only_the_chosen_graph_of_a_hub_repository_is_downloaded(hub, tmp_path):
+    folder = export_folder("llama-with-past", tmp_path / "model")
+    move_data_out(folder)
+    graph = {f"onnx/{path.name}": path.read_bytes() for path in folder.glob("model.onnx*")}
+    hub.publish(TOKENIZER, **graph, **{"onnx/model_q4.onnx": b"not needed"})
+    assert logprob_error(open_export(MODEL), "llama") < 1e-3
+    assert "onnx/model.onnx_data" in hub.downloads
+    assert "onnx/model_q4.onnx" not in hub.downloads
