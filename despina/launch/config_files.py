@@ -1,6 +1,7 @@
 """Reads YAML, TOML and JSON files as people save them."""
 
 import json
+import re
 import tomllib
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -13,6 +14,8 @@ from despina.launch.values import Given, UsageError, Values, name_of
 
 MAX_FILE_BYTES = 4 * 2**20
 
+#: A line up to its value. Copied from a web page, it may have no-break spaces for spaces.
+_LINE_START = re.compile(r'^[ \xa0-]*("?[\w-]+"?[ \xa0]*[:=][ \xa0]*)?', re.MULTILINE)
 _YAML_NULL = "tag:yaml.org,2002:null"
 _YAML_MERGE = "tag:yaml.org,2002:merge"
 
@@ -26,6 +29,7 @@ def read_table(path: Path) -> dict[str, Any]:
         if len(data) > MAX_FILE_BYTES:
             raise ValueError(f"it is larger than {MAX_FILE_BYTES // 2**20} MiB")
         text = data.decode(json.detect_encoding(data))
+        text = _LINE_START.sub(lambda found: found[0].replace("\xa0", " "), text)
         table = parse(text.replace("\r\n", "\n").replace("\r", "\n")) if text.strip() else {}
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise UsageError(f"Cannot read {path}: {_describe(error)}.") from error

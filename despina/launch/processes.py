@@ -12,6 +12,8 @@ from typing import Any
 
 #: Triton hands paths to a shell unquoted, and a Unix socket's path has at most 107 bytes.
 _PLAIN_AND_SHORT = re.compile(r"[\w./-]{1,48}", re.ASCII)
+#: A service manager may send SIGTERM to all of our processes at once.
+_WAIT_FOR_EOF = "trap '' HUP INT TERM; read -r _"
 
 
 class Watchdog:
@@ -19,7 +21,7 @@ class Watchdog:
 
     def __init__(self, script: str, *arguments: str) -> None:
         self._shell = subprocess.Popen(
-            ["/bin/sh", "-c", f"read -r _; {script}", "despina-watchdog", *arguments],
+            ["/bin/sh", "-c", f"{_WAIT_FOR_EOF}; {script}", "despina-watchdog", *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -87,6 +89,7 @@ class Child:
                 self.process.wait(patience)
         finally:
             self._watchdog.finish()
+            self.process.kill()
             self.process.wait()
             if self.process.stdin:
                 with suppress(BrokenPipeError):

@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import subprocess
+from contextlib import closing
 
 import pytest
 
@@ -20,11 +21,8 @@ def run_printed_command(server, **variables):
 
 def failure_of(*arguments, **options):
     """The status and the last line of a start that fails."""
-    server = Server(*arguments, **options).launch()
-    try:
+    with closing(Server(*arguments, **options).launch()) as server:
         status = server.process.wait(120)
-    finally:
-        server.close()
     lines = [line for line in server.log.splitlines() if " INFO " not in line]
     assert len(lines) == 1, server.log
     return status, lines[0]

@@ -1,6 +1,7 @@
 """Flags, variables and config files."""
 
 import codecs
+import re
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,7 @@ FILES = {
 SAVED_AS = {
     "utf-8": lambda text: text.encode(),
     "notepad": lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
+    "web page": lambda text: re.sub(r"(?m)^([\w-]+( =|:)) ", "\\1\xa0", text).encode(),
     "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
 }
 

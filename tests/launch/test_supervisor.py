@@ -1,14 +1,19 @@
 """Faults, on real processes."""
 
 import json
+import shutil
 import signal
 import tempfile
 import urllib.request
+from contextlib import closing
 from http.client import HTTPException
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
+from despina import convert
+from despina.convert.settings import SourceSettings
 from tests.support.server import Server, is_alive, wait_for
 
 GREEDY = {"prompt": "Once", "temperature": 0, "ignore_eos": True}
@@ -161,3 +166,16 @@ def test_a_dead_gateway_worker_is_replaced_and_a_second_signal_does_not_wait(tin
             assert server.stop(signal.SIGINT) == 0
             with pytest.raises((HTTPException, OSError)):
                 rest_of(stream)
+
+
+@pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, 0), (signal.SIGKILL, -9)])
+def test_a_conversion_ends_with_the_launcher(tiny_model, tmp_path, monkeypatch, how, status):
+    monkeypatch.setenv("DESPINA_CACHE_DIR", str(tmp_path))
+    converted = convert.prepare(str(tiny_model), SourceSettings()).repository
+    shutil.rmtree(converted)
+    with FileLock(converted.with_name("lock")), closing(Server(tiny_model).launch()) as server:
+        wait_for(lambda: "Waiting for another process" in server.log)
+        processes = server.processes
+        assert server.stop(how) == status
+        wait_for(lambda: not any(map(is_alive, processes)), timeout=30)
+        assert len(server.log.splitlines()) == 1
