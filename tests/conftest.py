@@ -7,6 +7,7 @@ from tests.support.scripted import scripted_checkpoint
 from tests.support.scripts import SCRIPTS
 from tests.support.server import Server
 from tests.support.tiny import tiny_checkpoint
+from tests.support.vision import tiny_vision_checkpoint
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -55,4 +56,19 @@ def scripted_server(tmp_path_factory):
 def smollm_server():
     """Unquantised, so that it can be held to the recorded answers of Transformers."""
     with Server(SMOLLM, "--quantization", "none") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """A random Idefics3 named `seeing`."""
+    return tiny_vision_checkpoint(tmp_path_factory.mktemp("models") / "seeing")
+
+
+@pytest.fixture(scope="session")
+def vision_server(vision_model):
+    """Unquantised, like `smollm_server`. Its short steps cut most tiles in two."""
+    flags = ("--quantization", "none", "--kv-cache-dtype", "float32", "--enable-admin-endpoints")
+    limits = ("--max-num-batched-tokens", 50, "--limit-mm-per-prompt", '{"image": 4}')
+    with Server(vision_model, "--threads", 1, *flags, *limits) as server:
         yield server

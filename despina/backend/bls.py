@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
@@ -15,6 +16,8 @@ class BlsModel:
     """The model need not be loaded yet. Triton refuses calls until `initialize` has returned."""
 
     name: str
+    #: For messages.
+    role: Literal["logits", "vision"] = "logits"
 
     def run(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
         request = pb_utils.InferenceRequest(
@@ -37,8 +40,9 @@ class BlsModel:
         return [tensors[name].as_numpy() for name in outputs]
 
     def _failure(self, reason: str) -> RequestError:
+        changed = ", and attach the decoder again if its tensors have changed"
         return RequestError(
             ErrorCode.UNAVAILABLE,
-            f"The logits model {self.name!r} failed: {reason.strip().rstrip('.')}. Check that it "
-            "is loaded in this Triton, and attach the decoder again if its tensors have changed.",
+            f"The {self.role} model {self.name!r} failed: {reason.strip().rstrip('.')}. Check that "
+            f"it is loaded in this Triton{changed if self.role == 'logits' else ''}.",
         )

@@ -6,6 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 from pydantic import TypeAdapter, ValidationError
 
+from despina.backend.direct_images import attach_images
 from despina.contract.calls import GenerationRequest
 from despina.contract.errors import ErrorCode, RequestError, explain, invalid
 from despina.contract.json_input import parse_json
@@ -62,6 +63,7 @@ def _read(inputs: Inputs, parameters: dict[str, Any]) -> DirectRequest:
     request = GenerationRequest(
         **_read_prompt(inputs), options=options, echo=not excludes_input, session_id=session_id
     )
+    attach_images(request, inputs)
     return DirectRequest(request, is_streamed, wanted)
 
 
@@ -76,8 +78,6 @@ def _read_parameters(inputs: Inputs, triton_parameters: str) -> dict[str, Any]:
 
 
 def _read_prompt(inputs: Inputs) -> dict[str, Any]:
-    if "image" in inputs and inputs["image"].size:
-        raise invalid("This model reads only text, but the request has an image.", "image")
     match [name for name in _PROMPT_INPUTS if name in inputs]:
         case ["text_input"]:
             return {"prompt": _text(inputs, "text_input")}

@@ -1,15 +1,13 @@
 """The `<id>_logits` Triton model: the graph alone, with token ids in and logits out."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
+from despina.backend.answers import answer, configured_threads
 from despina.backend.hosting import GraphHost, is_hosted
 from despina.backend.packed_host import PackedHost
-from despina.contract.errors import RequestError, SetupError
-from despina.contract.settings import DecoderSettings
 
 
 class TritonPythonModel:
@@ -23,30 +21,17 @@ class TritonPythonModel:
         return config
 
     def initialize(self, args: dict[str, str]) -> None:
-        parameters = json.loads(args["model_config"])["parameters"]
-        threads = parameters.get("threads", {}).get("string_value")
         folder = Path(args["model_repository"]) / args["model_version"]
-        self._host = _host(folder, DecoderSettings(threads=threads).threads)
+        self._host = _host(folder, configured_threads(args))
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self._answer(request) for request in requests]
 
     def _answer(self, request: Any) -> Any:
-        feeds = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
-        try:
-            outputs = self._host.run(feeds, request.requested_output_names())
-        except RequestError as error:
-            return _failure(error, pb_utils.TritonError.INVALID_ARG)
-        except SetupError as error:
-            return _failure(error, pb_utils.TritonError.UNAVAILABLE)
-        except Exception as error:  # One that escaped would fail the other requests as well.
-            return _failure(error, pb_utils.TritonError.INTERNAL)
-        return pb_utils.InferenceResponse([pb_utils.Tensor(*item) for item in outputs.items()])
+        return answer(
+            request, lambda feeds: self._host.run(feeds, request.requested_output_names())
+        )
 
 
 def _host(folder: Path, threads: int | None) -> GraphHost | PackedHost:
     return (GraphHost if is_hosted(folder) else PackedHost)(folder, threads)
-
-
-def _failure(error: Exception, code: Any) -> Any:
-    return pb_utils.InferenceResponse(error=pb_utils.TritonError(str(error), code))

@@ -98,10 +98,8 @@ def open_switchboard(folder: Path, config: dict[str, Any]) -> Switchboard:
             "that holds the request. Set the count in its config.pbtxt to 1."
         )
     manifest = Manifest.read(folder)
-    logits, vision = (
-        BlsModel(manifest.logits_model),
-        BlsModel(tensors.vision_name(manifest.model_id)),
-    )
+    logits = BlsModel(manifest.logits_model)
+    vision = BlsModel(tensors.vision_name(manifest.model_id), "vision")
     return Switchboard(Decoder(open_model(folder, _read_settings(config), logits, vision)))
 
 

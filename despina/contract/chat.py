@@ -1,10 +1,18 @@
-"""A conversation and its tools, in the shape of OpenAI's chat API."""
+"""A conversation with its images and tools, in the shape of OpenAI's chat API."""
 
-from typing import Annotated, Any, Literal
+from itertools import accumulate
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
-from despina.contract.limits import MAX_NAME_LENGTH, MAX_TOOLS
+from despina.contract.limits import (
+    MAX_IMAGE_EDGE,
+    MAX_IMAGES,
+    MAX_NAME_LENGTH,
+    MAX_SAMPLED_FRAMES,
+    MAX_TOOLS,
+)
 
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
 
@@ -22,6 +30,86 @@ class Input(BaseModel):
         return {name: value for name, value in fields.items() if value is not None and value != []}
 
 
+Edge = Annotated[int, Field(ge=1, le=MAX_IMAGE_EDGE)]
+Pixels = Annotated[int, Field(ge=1, lt=2**63)]
+Frames = Annotated[int, Field(ge=1, le=MAX_SAMPLED_FRAMES)]
+
+
+class SizeOptions(Input):
+    """How large a picture is shown to the model, and how many frames of an animation."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    width: Edge | None = None
+    height: Edge | None = None
+    min_pixels: Pixels | None = None
+    max_pixels: Pixels | None = None
+    fps: Annotated[float, Field(gt=0, le=1000)] | None = None
+    min_frames: Frames | None = None
+    max_frames: Frames | None = None
+    #: These two are as Transformers' image processor takes them.
+    size: Annotated[dict[Literal["longest_edge"], Edge], Field(min_length=1)] | None = None
+    do_image_splitting: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_unset(cls, fields: Any) -> Any:
+        """RTP-LLM's clients send every field, with -1 or protobuf's 0 in those they leave unset."""
+        if not isinstance(fields, dict):
+            return fields
+        return {name: v for name, v in fields.items() if type(v) is bool or v not in (0, -1)}
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        for unit in ("pixels", "frames"):
+            least, most = getattr(self, f"min_{unit}"), getattr(self, f"max_{unit}")
+            if least and most and least > most:
+                raise ValueError(f"min_{unit} is greater than max_{unit}")
+        if self.size and (self.width or self.height):
+            raise ValueError("give either size, or width and height")
+        return self
+
+    def over(self, defaults: "SizeOptions") -> "SizeOptions":
+        """These options, with `defaults` for the rest. The edges are replaced together."""
+        edges = {"size", "width", "height"}
+        given = self.model_dump(exclude_none=True)
+        cleared = {} if edges.isdisjoint(given) else dict.fromkeys(edges)
+        return defaults.model_copy(update=cleared | given)
+
+
+class Image(Input):
+    """A picture, or the embedding that the vision model gave for one."""
+
+    url: str | None = None
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+    preprocess_config: SizeOptions | None = None
+    image_embeds: str | None = Field(None, description="A .npy file, in base64.")
+    image_grid: tuple[int, int, int] | None = Field(None, description="Frames, rows and columns.")
+    offset: int = Field(0, ge=0, description="How much of its message's text comes before it.")
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.url is None) == (self.image_embeds is None):
+            raise ValueError("an image needs either a URL or image_embeds")
+        if self.image_embeds is not None and self.preprocess_config:
+            raise ValueError("image_embeds are already encoded, so they take no preprocess_config")
+        return self
+
+
+Images = Annotated[list[Image], Field(max_length=MAX_IMAGES, fail_fast=True)]
+
+
+def _image_fields(part: Any) -> dict[str, Any] | None:
+    match part:
+        case {"type": "image_url", "image_url": dict(fields)}:
+            return part | fields
+        case {"type": "image_url"}:
+            return part | {"url": part.get("image_url")}
+        case {"type": "image_embeds"}:
+            return dict(part)
+    return None
+
+
 def _join_text_parts(content: Any) -> Any:
     if not isinstance(content, list):
         return content
@@ -32,10 +120,15 @@ def _join_text_parts(content: Any) -> Any:
                 texts.append(text)
             case {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
-            case {"type": "image_url" | "image" | "input_audio" | "file" as kind}:
-                raise ValueError(f"this model reads only text, but a part has the type '{kind}'")
+            case {"type": "image_url" | "image_embeds"}:
+                raise ValueError("only text may stand here, but a part is an image")
+            case {"type": "input_audio" | "video_url" | "file" as kind}:
+                raise ValueError(f"only text and images are read, but a part is a '{kind}'")
             case _:
-                raise ValueError('each part must be {"type": "text", "text": "..."}')
+                raise ValueError(
+                    'each part must be {"type": "text", "text": "..."} or '
+                    '{"type": "image_url", "image_url": {"url": "..."}}'
+                )
     return "\n".join(texts)
 
 
@@ -66,6 +159,38 @@ class Message(Input):
     )
     tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_call_id: str | None = None
+    #: Callers send these as parts of `content`.
+    images: SkipJsonSchema[Images] = Field([])
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_images(cls, fields: Any) -> Any:
+        parts = fields.get("content") if isinstance(fields, dict) else None
+        if not isinstance(parts, list):
+            return fields
+        places = [index for index, part in enumerate(parts) if _image_fields(part)]
+        if not places:
+            return fields
+        if len(places) > MAX_IMAGES:
+            raise ValueError(f"a message may have at most {MAX_IMAGES:,} images")
+        bounds = zip([-1, *places], [*places, len(parts)], strict=True)
+        texts = [_join_text_parts(parts[before + 1 : after]) for before, after in bounds]
+        images = [
+            {**(_image_fields(parts[place]) or {}), "offset": offset}
+            for place, offset in zip(places, accumulate(map(len, texts)), strict=False)
+        ]
+        return fields | {"content": "".join(texts), "images": images}
+
+
+def _keep_parts_with_images(content: Any) -> Any:
+    if not (isinstance(content, list) and any(map(_image_fields, content))):
+        return _join_text_parts(content)
+    Message.model_validate({"role": "user", "content": content})
+    return content
+
+
+#: For other APIs' messages: what `Message` is sure to take as its content.
+MixedContent = Annotated[str | list[Any], BeforeValidator(_keep_parts_with_images)]
 
 
 class Function(Input):

@@ -7,6 +7,7 @@
 <name>_logits/config.pbtxt     the logits model, unless the decoder uses one of the user's
 <name>_logits/1/model.py
 <name>_logits/1/model.onnx     with its external data
+<name>_vision/...              a vision model's encoder, as `despina.contract.vision` describes
 """
 
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from despina.contract.errors import SetupError
+from despina.contract.vision import VisionFormat
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "despina.json"
@@ -39,6 +41,7 @@ class Manifest(_Versioned):
     generation_config: dict[str, Any] = Field(
         {}, description="The model's generation_config.json, as it was."
     )
+    vision: VisionFormat | None = Field(None, description="None for a model that reads only text.")
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":

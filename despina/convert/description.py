@@ -59,6 +59,7 @@ def describe(
         context_length=facts.context_length,
         eos_token_ids=sorted(_model_eos_ids(configs.values()) | _tokenizer_eos_ids(files)),
         generation_config=configs.get("generation_config.json", {}),
+        vision=facts.vision,
     )
     return Description(manifest, files)
 

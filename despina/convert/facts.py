@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from despina.contract.vision import VisionFormat
+
 
 @dataclass(frozen=True)
 class GraphFacts:
@@ -11,3 +13,4 @@ class GraphFacts:
     context_length: int
     #: Where in the source its tokenizer and config files are looked for, before the root.
     subfolder: str = ""
+    vision: VisionFormat | None = None

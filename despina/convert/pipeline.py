@@ -14,7 +14,13 @@ from despina.convert.cache import cached
 from despina.convert.description import describe, tokenizer_source
 from despina.convert.facts import GraphFacts
 from despina.convert.files import explained_disk_errors
-from despina.convert.repository import PreparedModel, copy_model, write_decoder, write_logits
+from despina.convert.repository import (
+    PreparedModel,
+    copy_model,
+    write_decoder,
+    write_logits,
+    write_vision,
+)
 from despina.convert.settings import Quantization, SourceSettings
 from despina.convert.source import Source, local_path, open_source
 from despina.convert.templates import CONFIG_FILE
@@ -92,9 +98,9 @@ def _open_stored(decoders: list[Path], settings: SourceSettings) -> PreparedMode
             f"{decoders[0].parent} holds several models ({names}). Name one, such as {decoders[0]}."
         )
     prepared = PreparedModel.open(decoders[0].resolve())
-    logits = prepared.repository / prepared.manifest.logits_model
-    if not logits.is_dir():
-        raise SetupError(f"{decoders[0]} needs {logits} beside it. Copy the whole repository.")
+    for name in filter(None, [prepared.manifest.logits_model, prepared.vision_model]):
+        if not (needed := prepared.repository / name).is_dir():
+            raise SetupError(f"{decoders[0]} needs {needed} beside it. Copy the whole repository.")
     if not prepared.owns_logits_model:
         from despina.convert import imported
 
@@ -165,17 +171,24 @@ def _build_checkpoint(
 ) -> None:
     from despina.convert.checkpoint import write_graph
     from despina.convert.checkpoint.architecture import read_architecture
+    from despina.convert.vision import read_vision_architecture, write_vision_graph
 
     quantization: Quantization = (
         "int8" if settings.quantization == "auto" else settings.quantization
     )
     # Everything that can be refused from the small files is, before the weights are downloaded.
-    architecture = read_architecture(source.read_json("config.json"), source.origin)
-    facts = GraphFacts("paged", quantization, architecture.context_length)
+    if vision := read_vision_architecture(source):
+        architecture = vision.text
+    else:
+        architecture = read_architecture(source.read_json("config.json"), source.origin)
+    form = vision.form if vision else None
+    facts = GraphFacts("paged", quantization, architecture.context_length, vision=form)
     decoder = write_decoder(repository, describe(source, settings, facts, model_id))
     graph_folder = write_logits(repository, decoder.manifest.logits_model)
     _log.info("Converting %s (quantization: %s). This is done once.", source.name, quantization)
     write_graph(source, architecture, quantization, graph_folder)
+    if vision:
+        write_vision_graph(source, vision, quantization, write_vision(repository, model_id))
 
 
 def _build_imported(

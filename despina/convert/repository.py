@@ -11,7 +11,7 @@ from pathlib import Path
 from despina.contract.errors import SetupError, quoted
 from despina.contract.manifest import MANIFEST_FILE, Manifest
 from despina.contract.settings import DecoderSettings
-from despina.contract.tensors import logits_name, triton_name
+from despina.contract.tensors import logits_name, triton_name, vision_name
 from despina.convert.description import Description
 from despina.convert.files import explained_disk_errors, files_under
 from despina.convert.templates import kind_of, read_config, write_model
@@ -40,6 +40,11 @@ class PreparedModel:
     @property
     def model_id(self) -> str:
         return self.manifest.model_id
+
+    @property
+    def vision_model(self) -> str | None:
+        """The Triton model that encodes its images, if it reads any."""
+        return vision_name(self.model_id) if self.manifest.vision else None
 
     @property
     def owns_logits_model(self) -> bool:
@@ -83,6 +88,12 @@ def write_decoder(
 def write_logits(repository: Path, name: str, threads: str | None = None) -> Path:
     """Makes the logits model `name`, and returns the folder that its graph belongs in."""
     return write_model(repository / name, "logits", {"threads": threads} if threads else {})
+
+
+def write_vision(repository: Path, model_id: str, threads: str | None = None) -> Path:
+    """Makes a decoder's vision model, and returns the folder that its graph belongs in."""
+    parameters = {"threads": threads} if threads else {}
+    return write_model(repository / vision_name(model_id), "vision", parameters)
 
 
 @contextmanager
@@ -155,6 +166,10 @@ def _lay(
         graph_files = _data_files(prepared.manifest.graph_path(prepared.folder).parent)
         graph_folder = write_logits(repository, manifest.logits_model, parameters.get("threads"))
         _place_all(graph_files, graph_folder, place)
+    if prepared.vision_model:
+        vision_files = _data_files(prepared.repository / prepared.vision_model / "1")
+        vision_folder = write_vision(repository, model_id, parameters.get("threads"))
+        _place_all(vision_files, vision_folder, place)
     return manifest
 
 

@@ -1,15 +1,15 @@
-"""The two Triton models in model_repository/, from which every served model is stamped."""
+"""The Triton models in model_repository/, from which every served model is stamped."""
 
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from google.protobuf import text_format
 
 from despina.contract.errors import SetupError
 
-Kind = Literal["decoder", "logits"]
+Kind = Literal["decoder", "logits", "vision"]
 
 CONFIG_FILE = "config.pbtxt"
 _SCRIPT = Path("1/model.py")
@@ -47,5 +47,5 @@ def kind_of(model: Path) -> Kind | None:
     """Which template a Triton model was made from; None for anyone else's."""
     script = model / _SCRIPT
     text = script.read_bytes() if script.is_file() else b""
-    kinds: tuple[Kind, ...] = ("decoder", "logits")
+    kinds: tuple[Kind, ...] = get_args(Kind)
     return next((k for k in kinds if f"from despina.backend.{k} import ".encode() in text), None)

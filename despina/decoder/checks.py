@@ -129,6 +129,11 @@ def _check_against_model(options: GenerationOptions, model: Model) -> None:
             "gives no hidden states.",
             "return_hidden_states",
         )
+    if options.mm_processor_kwargs and model.images is None:
+        raise invalid(
+            f"mm_processor_kwargs cannot be used with {description.model_id}, which reads only text.",
+            "mm_processor_kwargs",
+        )
     if options.lora_name not in (None, *description.adapters):
         message = _unknown("adapter", options.lora_name, description.adapters, "--lora-modules")
         raise RequestError(ErrorCode.MODEL_NOT_FOUND, message, "lora_name")

@@ -1,5 +1,7 @@
 """Turns a caller's request into one for the engine. It is slow, so worker threads do it."""
 
+from typing import TYPE_CHECKING
+
 from despina.contract.calls import GenerationRequest
 from despina.contract.errors import invalid
 from despina.contract.limits import MAX_TOKEN_LIST
@@ -12,16 +14,20 @@ from despina.decoder.model import Model
 from despina.engine.request import Account, Request
 from despina.text import PreparedPrompt, context_length_error
 
+if TYPE_CHECKING:
+    from despina.decoder.images import PlacedImages
+
 #: OpenAI's completions and vLLM both stop a raw prompt here unless they are told otherwise.
 _DEFAULT_COMPLETION_TOKENS = 16
 
 
-def take_in(job: Job, model: Model, spare_seed: int) -> Generation:
+def take_in(job: Job, model: Model, spare_seed: int) -> tuple[Generation, "PlacedImages | None"]:
+    """Makes every check. The images, if there are any, are still to be encoded."""
     check_options(job.request.options, model)
     options = job.request.options.with_defaults({"seed": spare_seed, **model.sampling_defaults})
     asked = job.request.model_copy(update={"options": options})
 
-    prompt = prepare_prompt(asked, model, model.description.max_model_len)
+    prompt, images = prepare_prompt(asked, model, model.description.max_model_len)
     prompt_ids = _fit_prompt(prompt.token_ids, asked, model)
     max_tokens = _max_tokens(asked, model, len(prompt_ids))
     check_room(options, model, len(prompt_ids), max_tokens)
@@ -41,15 +47,21 @@ def take_in(job: Job, model: Model, spare_seed: int) -> Generation:
         priority=_priority(options, model),
         account=Account(timeline=[] if options.gen_timeline else None),
     )
-    return Generation(job, asked, request, prompt, model)
+    return Generation(job, asked, request, prompt, model), images
 
 
 def prepare_prompt(
     request: GenerationRequest, model: Model, max_prompt_tokens: int = MAX_TOKEN_LIST
-) -> PreparedPrompt:
+) -> tuple[PreparedPrompt, "PlacedImages | None"]:
+    model.description.check_image_count(num_images := len(request.all_images))
     task_id = request.options.task_id
     system_prompt = None if task_id is None else model.settings.task_prompts[task_id]
-    return model.text.prepare(request, max_prompt_tokens, system_prompt)
+    prompt = model.text.prepare(request, max_prompt_tokens, system_prompt)
+    if not (num_images and model.images):
+        return prompt, None
+    images = model.images.place(request, prompt.token_ids, max_prompt_tokens)
+    prompt.token_ids = images.token_ids
+    return prompt, images
 
 
 def _fit_prompt(token_ids: list[int], request: GenerationRequest, model: Model) -> list[int]:
@@ -58,6 +70,12 @@ def _fit_prompt(token_ids: list[int], request: GenerationRequest, model: Model) 
     if (keep := options.truncate_prompt_tokens) is not None:
         if keep == -1:
             keep = max(1, context - (1 if options.max_tokens is None else options.max_tokens))
+        if keep < len(token_ids) and request.all_images:
+            raise invalid(
+                f"The prompt has {len(token_ids):,} tokens, and one with images is never cut. "
+                "Leave out some messages, or lower max_pixels.",
+                "truncate_prompt_tokens",
+            )
         token_ids = token_ids[-keep:] if keep else []
     if not token_ids:
         raise invalid("The prompt has no tokens, and the model needs at least one.", field)

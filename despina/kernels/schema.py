@@ -8,6 +8,8 @@ One run computes the new tokens of many sequences, laid end to end:
     block_tables     int32 [sequences, blocks]    each sequence's blocks of the pool, in order
     output_rows      int64 [rows]                 the tokens whose outputs are wanted; may be empty
     kv_pool          uint8 [pool_blocks, bytes]   every layer's keys and values, updated in place
+    inset_tokens     int64 [insets, 1]            optional: tokens whose embeddings are replaced...
+    inset_rows       float [insets, hidden]       ...by these, such as an image's
 
     logits           float [rows, vocabulary]
     hidden_states    float [rows, hidden]         optional: what the output head reads
@@ -35,6 +37,8 @@ SEQUENCE_STARTS = "sequence_starts"
 BLOCK_TABLES = "block_tables"
 OUTPUT_ROWS = "output_rows"
 KV_POOL = "kv_pool"
+INSET_TOKENS = "inset_tokens"
+INSET_ROWS = "inset_rows"
 LOGITS = "logits"
 HIDDEN_STATES = "hidden_states"
 
@@ -54,6 +58,13 @@ def graph_inputs() -> list[ValueInfoProto]:
         declare(BLOCK_TABLES, TensorProto.INT32, ["sequences", "blocks"]),
         declare(OUTPUT_ROWS, TensorProto.INT64, ["rows"]),
         declare(KV_POOL, TensorProto.UINT8, ["pool_blocks", "block_bytes"]),
+    ]
+
+
+def inset_inputs(hidden_size: int) -> list[ValueInfoProto]:
+    return [
+        helper.make_tensor_value_info(INSET_TOKENS, TensorProto.INT64, ["insets", 1]),
+        helper.make_tensor_value_info(INSET_ROWS, TensorProto.FLOAT, ["insets", hidden_size]),
     ]
 
 

@@ -38,12 +38,13 @@ class Decoders:
     def start(self) -> None:
         eager = [model for model in self._models if model.spec.eager]
         # Loaded before the ports open, so that a gateway never begins a second load of one.
-        names = [name for model in eager for name in (model.logits_model, model.spec.triton_name)]
+        names = [name for model in eager for name in (*model.companions, model.spec.triton_name)]
         self._triton = triton = Triton(self._repository, self._settings, preload=names)
         self.loaded, problems = [], {}
         for model in eager:
             try:
-                triton.load(model.logits_model)
+                for name in model.companions:
+                    triton.load(name)
                 self.loaded.append(triton.load_decoder(model.spec.triton_name))
             except SetupError as error:
                 problems[model.spec.id] = str(error)

@@ -8,7 +8,7 @@ from pydantic import ByteSize
 
 from despina.contract.errors import SetupError, quoted
 from despina.contract.settings import DecoderSettings
-from despina.contract.tensors import logits_name, triton_name
+from despina.contract.tensors import logits_name, triton_name, vision_name
 from despina.convert import default_model_id
 from despina.convert.settings import SourceSettings
 from despina.launch.commands import DECODER, SOURCE, Command
@@ -137,7 +137,7 @@ def _refuse_collisions(specs: list[ModelSpec]) -> None:
                 f"The id {quoted(spec.id)} begins with a dot or has over "
                 f"{_MAX_TRITON_NAME_LENGTH} characters, so Triton cannot use it. Choose another."
             )
-        for name in (spec.triton_name, logits_name(spec.id)):
+        for name in (spec.triton_name, logits_name(spec.id), vision_name(spec.id)):
             if (owner := triton_owners.setdefault(name, spec.id)) != spec.id:
                 raise UsageError(
                     f"{quoted(owner)} and {quoted(spec.id)} would both be {name} in Triton. Give "

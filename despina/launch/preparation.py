@@ -1,6 +1,7 @@
 """Converts the models and lays them into the repository that Triton will serve."""
 
 import multiprocessing
+import signal
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -21,8 +22,15 @@ class ServedModel:
     spec: ModelSpec
     #: The Triton model that holds its graph.
     logits_model: str = ""
+    #: The one that encodes its images, if it reads any.
+    vision_model: str | None = None
     #: Why it cannot be served.
     problem: str | None = None
+
+    @property
+    def companions(self) -> list[str]:
+        """The Triton models to load before its decoder."""
+        return list(filter(None, [self.logits_model, self.vision_model]))
 
 
 def prepare_model(spec: ModelSpec, repository: Path) -> ServedModel:
@@ -49,17 +57,21 @@ def prepare_model(spec: ModelSpec, repository: Path) -> ServedModel:
 
 
 def _report(sender: Connection, spec: ModelSpec, repository: Path) -> None:
+    # Our parent passes these on as SIGTERM, and a second interruption would cut the tidying short.
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     with suppress(KeyboardInterrupt):
         try:
-            sender.send(ServedModel(spec, logits_model=_stamp(spec, repository)))
+            sender.send(_stamp(spec, repository))
         except Exception as error:
             sender.send(ServedModel(spec, problem=describe_failure(error)))
 
 
-def _stamp(spec: ModelSpec, repository: Path) -> str:
+def _stamp(spec: ModelSpec, repository: Path) -> ServedModel:
     prepared = convert.prepare(spec.path, spec.source)
     decoder = with_draft_model(spec.decoder, spec.source)
-    return convert.stamp(prepared, repository, spec.id, decoder).manifest.logits_model
+    stamped = convert.stamp(prepared, repository, spec.id, decoder)
+    return ServedModel(spec, stamped.manifest.logits_model, stamped.vision_model)
 
 
 def with_draft_model(decoder: DecoderSettings, source: SourceSettings) -> DecoderSettings:

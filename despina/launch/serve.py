@@ -76,6 +76,7 @@ def _entry(model: ServedModel, is_default: bool) -> CatalogueEntry:
         aliases=list(model.spec.aliases),
         adapters=list(model.spec.decoder.lora_modules),
         logits_model=model.logits_model or None,
+        vision_model=model.vision_model,
         problem=model.problem,
     )
 

@@ -7,6 +7,7 @@ from pydantic_core import from_json
 
 from despina.contract.chat import Message, ToolCall
 from despina.text.escaping import Escape, escape_within
+from despina.text.images import marked_text
 from despina.text.tool_calls import short_id
 
 Turn = dict[str, Any]
@@ -19,7 +20,7 @@ def as_turns(messages: Sequence[Message], escape: Escape, short_ids: bool) -> li
     turns = []
     for message in messages:
         called |= {call.id: call.function.name for call in message.tool_calls}
-        turn: Turn = {"role": message.role, "content": escape(message.content)}
+        turn: Turn = {"role": message.role, "content": marked_text(message, escape)}
         if message.role == "tool":
             turn["tool_call_id"] = call_id(message.tool_call_id or "")
             turn["name"] = escape(called.get(message.tool_call_id, ""))

@@ -17,6 +17,7 @@ from despina.contract.settings import DecoderSettings
 from despina.text.chat import Chat, ChatWriter
 from despina.text.constraint import Constraint, GrammarCompiler
 from despina.text.formats import THINK, ThinkFormat, think_format, tool_formats
+from despina.text.images import for_images
 from despina.text.prompts import PromptEncoder
 from despina.text.reader import ReplyReader
 from despina.text.stops import StopFilter, Words
@@ -97,10 +98,18 @@ class TextModel:
         self._grammars = GrammarCompiler(tokenizer, eos_token_ids, markers)
 
     @classmethod
-    def load(cls, folder: Path, settings: DecoderSettings, eos_token_ids: Sequence[int]) -> Self:
+    def load(
+        cls,
+        folder: Path,
+        settings: DecoderSettings,
+        eos_token_ids: Sequence[int],
+        image_token_id: int | None = None,
+    ) -> Self:
         tool_formats(settings.tool_call_parser)  # A wrong name is an error even with no template.
         tokenizer = Tokenizer.load(folder)
         templates = find_templates(folder, settings.chat_template)
+        if image_token_id is not None:
+            templates = for_images(templates, tokenizer, image_token_id)
         writer, source = None, ""
         if "default" in templates:
             writer = ChatWriter(templates, settings, tokenizer.named_tokens)

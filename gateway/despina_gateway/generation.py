@@ -7,13 +7,14 @@ from typing import Self
 
 from aiohttp import web
 
-from despina.contract.calls import GenerationRequest, Query
+from despina.contract.calls import GenerationRequest, Query, Tokenize
 from despina.contract.errors import ErrorCode, RequestError, invalid, quoted
 from despina.contract.events import Accepted, Delta, Done, Failed, PromptScores
 from despina.contract.replies import Description
+from despina_gateway.media import fetch_images
 from despina_gateway.observability.observer import Arrival, Observer
 from despina_gateway.sessions import SESSION_HEADER
-from despina_gateway.state import OBSERVERS, REGISTRY, REQUEST_ID, SESSIONS
+from despina_gateway.state import OBSERVERS, REGISTRY, REQUEST_ID, SESSIONS, SETTINGS
 from despina_gateway.triton.client import ResultT
 from despina_gateway.triton.inbox import Inbox
 
@@ -63,6 +64,7 @@ async def generate(
     refusal = RequestError(ErrorCode.CANCELLED, "The client has left.")
     try:
         async with registry.use(model) as description:
+            await fetch_images(request, description, http_request.app[SETTINGS])
             line = model.line()
             inbox = line.start(request)
             try:
@@ -86,7 +88,9 @@ async def ask(
 ) -> ResultT:
     registry = http_request.app[REGISTRY]
     model, _ = await registry.find(model_name)
-    async with registry.use(model):
+    async with registry.use(model) as description:
+        if isinstance(query, Tokenize):
+            await fetch_images(query.request, description, http_request.app[SETTINGS])
         return await model.ask(query, kind)
 
 

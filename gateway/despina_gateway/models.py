@@ -43,7 +43,8 @@ class Model:
     @property
     def triton_names(self) -> list[str]:
         """Its models in Triton, in the order of loading."""
-        return [name for name in (self.entry.logits_model, self.entry.triton_name) if name]
+        entry = self.entry
+        return list(filter(None, [entry.logits_model, entry.vision_model, entry.triton_name]))
 
     @property
     def adapters(self) -> list[str]:

@@ -108,6 +108,12 @@ class GatewaySettings(BaseModel):
     allowed_headers: Words = Field(["*"], description="Headers that those origins may send.")
     allow_credentials: bool = Field(False, description="Let those origins send credentials.")
 
+    # Images
+    allowed_media_domains: Words = Field(
+        [], description="Hosts, or HOST:PORT, from which image URLs are fetched. Unset: none."
+    )
+    media_fetch_timeout: float = Field(10, gt=0, description="Seconds to fetch a request's images.")
+
     # Logs and traces
     log_level: Literal["debug", "info", "warning", "error", "critical"] = Field(
         "info", description="The least severe message that is logged."
@@ -157,6 +163,7 @@ class CatalogueEntry(BaseModel):
     id: str
     triton_name: str
     logits_model: str | None = Field(None, description="Loaded and unloaded with the decoder.")
+    vision_model: str | None = Field(None, description="Likewise.")
     eager: bool = Field(True, description="Load it at the start, and not on first use.")
     default: bool = Field(False, description="It serves requests that name no model.")
     aliases: list[str] = []

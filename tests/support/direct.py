@@ -18,8 +18,10 @@ class Refused(Exception):
     """Triton answered with an error."""
 
 
-def _tensor(name, value):
-    if isinstance(value, str | bytes):
+def tensor(name, value):
+    if isinstance(value, np.ndarray) and value.dtype != np.int64:
+        array = value
+    elif isinstance(value, str | bytes):
         array = np.array([value.encode() if isinstance(value, str) else value], object)
     else:
         array = np.atleast_1d(np.array(value, bool if isinstance(value, bool) else np.int32))
@@ -44,7 +46,7 @@ class Direct:
         """Yields an iterator of responses. Leaving early is a gRPC cancel."""
         if options is not None:
             tensors["sampling_parameters"] = json.dumps(options)
-        inputs = [_tensor(name, value) for name, value in tensors.items()]
+        inputs = [tensor(name, value) for name, value in tensors.items()]
         arrivals, is_over = queue.SimpleQueue(), False
 
         def responses():

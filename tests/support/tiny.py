@@ -63,7 +63,7 @@ def tiny_checkpoint(
         **config,
     }
     shapes = _gpt2_shapes(config) if family == "gpt2" else _llama_shapes(config)
-    weights = {name: _random(name, shape, family, seed) for name, shape in shapes.items()}
+    weights = {name: random_weights(name, shape, family, seed) for name, shape in shapes.items()}
     if "lm_head.weight" in weights:
         _favour_printable_tokens(weights["lm_head.weight"], len(tokenizer["model"]["vocab"]))
     weights = {name: values.astype(dtype) for name, values in weights.items()}
@@ -89,7 +89,7 @@ def write_checkpoint(path, config, weights, tokenizer, chat_template, shards=1) 
     return folder
 
 
-def _random(name, shape, family, seed):
+def random_weights(name, shape, family, seed):
     # NumPy promises that RandomState's numbers never change, and recorded logits rely on that.
     values = np.random.RandomState([seed, zlib.crc32(name.encode())]).standard_normal(shape)
     if name.endswith("bias"):

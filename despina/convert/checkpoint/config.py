@@ -80,7 +80,7 @@ def find_family(raw: Mapping[str, Any], origin: str) -> Family:
     if model_type not in FAMILIES:
         raise SetupError(
             f"{origin} has the unsupported architecture {quoted(model_type)}. Checkpoints of "
-            f"these types convert: {', '.join(FAMILIES)}. {_EXPORT_CURE}"
+            f"these types convert: {', '.join(FAMILIES)}, idefics3. {_EXPORT_CURE}"
         )
     classes = str(raw.get("architectures"))
     if "For" in classes and "ForCausalLM" not in classes:

@@ -17,6 +17,8 @@ class Layout:
     head: str = "lm_head"
     #: Stored tensors that are not weights, by how their names end.
     buffers: tuple[str, ...] = (".rotary_emb.inv_freq",)
+    #: Tensors of another graph, such as a vision encoder's, by how their names begin.
+    foreign: tuple[str, ...] = ()
     #: Linear weights are [outputs, inputs] unless this is set.
     transposed: bool = False
 
@@ -41,6 +43,8 @@ class Family:
     norm: Literal["rms", "rms_plus_one", "layer"] = "rms"
     gated_mlp: bool = True
     scales_embeddings: bool = False
+    #: Whether rows from another source, such as an image's, may stand in for tokens' embeddings.
+    takes_insets: bool = False
     #: Which layers use `sliding_window` when the config has no `layer_types`.
     windowed_layers: Literal["all", "from_max_window_layers", "all_but_every_nth"] = "all"
     #: The options that `Config` reads for this family beyond the common ones, and Transformers'

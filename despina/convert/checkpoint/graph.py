@@ -76,8 +76,6 @@ class Transformer:
 
     def _add_nodes(self, hidden_states: str) -> None:
         embedding, head = self._vocabulary_tables()
-        # The layers see only this tensor, so rows from another source, such as an image's
-        # features, can be put into it here.
         stream = _Stream(self._embed(embedding))
         for index, layer in enumerate(self._model.layers):
             prefix = f"{self._layout.layers}.{index}."
@@ -113,6 +111,9 @@ class Transformer:
             shape = (self._config.max_position_embeddings, width)
             table = self._table(f"{module}.weight", shape, quantized=False)
             rows = writer.op("Add", [rows, table.look_up(schema.POSITIONS, module)], "embeddings")
+        if self._family.takes_insets:
+            writer.inputs += schema.inset_inputs(width)
+            rows = writer.op("ScatterND", [rows, schema.INSET_TOKENS, schema.INSET_ROWS], "inset")
         return rows
 
     def _attention(self, stream: _Stream, prefix: str, layer: Layer, is_last: bool) -> _Stream:

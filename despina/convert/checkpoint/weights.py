@@ -37,7 +37,8 @@ class Weights:
         for path in _shards(source):
             for tensor in _list_tensors(path):
                 is_whole_name = tensor.name.startswith((layout.prefix, layout.head))
-                if not tensor.name.endswith(layout.buffers):
+                is_foreign = tensor.name.startswith(layout.foreign)
+                if not (is_foreign or tensor.name.endswith(layout.buffers)):
                     self._tensors[("" if is_whole_name else layout.prefix) + tensor.name] = tensor
         self._unused = set(self._tensors)
 

@@ -1,12 +1,12 @@
 """Collects a graph's nodes, and streams its large tensors straight to the data file."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from despina.contract.manifest import CONTEXT_LENGTH_KEY, GRAPH_FILE
 from despina.kernels import schema
@@ -30,6 +30,8 @@ class Extent(NamedTuple):
 class GraphWriter:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        #: A decoder's, beyond those that every one has.
+        self.inputs: list[ValueInfoProto] = []
         self._nodes: list[NodeProto] = []
         self._initializers: list[TensorProto] = []
 
@@ -75,10 +77,18 @@ class GraphWriter:
         return name
 
     def save(self, num_logits: int, hidden_size: int, context_length: int) -> None:
+        inputs = [*schema.graph_inputs(), *self.inputs]
         outputs = schema.graph_outputs(num_logits, hidden_size)
-        graph = helper.make_graph(
-            self._nodes, "decoder", schema.graph_inputs(), outputs, self._initializers
-        )
+        self.save_graph("decoder", inputs, outputs, {CONTEXT_LENGTH_KEY: str(context_length)})
+
+    def save_graph(
+        self,
+        name: str,
+        inputs: Sequence[ValueInfoProto],
+        outputs: Sequence[ValueInfoProto],
+        metadata: Mapping[str, str] | None = None,
+    ) -> None:
+        graph = helper.make_graph(self._nodes, name, inputs, outputs, self._initializers)
         opsets = [
             helper.make_opsetid("", _OPSET),
             helper.make_opsetid(MICROSOFT, 1),
@@ -87,5 +97,5 @@ class GraphWriter:
         model = helper.make_model(
             graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="despina"
         )
-        helper.set_model_props(model, {CONTEXT_LENGTH_KEY: str(context_length)})
+        helper.set_model_props(model, dict(metadata or {}))
         (self._folder / GRAPH_FILE).write_bytes(model.SerializeToString())

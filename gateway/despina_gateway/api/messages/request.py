@@ -11,6 +11,7 @@ from despina.contract.chat import (
     FunctionCall,
     Input,
     Message,
+    MixedContent,
     Name,
     Tool,
     ToolCall,
@@ -26,6 +27,39 @@ from despina_gateway.api.openai_fields import Effort, constrain, offer_to_templa
 class TextInput(Input):
     type: Literal["text"]
     text: str
+
+
+class InlineSource(Input):
+    type: Literal["base64"]
+    data: str
+
+    @property
+    def url(self) -> str:
+        return f"data:;base64,{self.data}"
+
+
+class UrlSource(Input):
+    type: Literal["url"]
+    url: str
+
+
+class ImageInput(Input):
+    type: Literal["image"]
+    source: InlineSource | UrlSource = Field(discriminator="type")
+
+    def as_part(self) -> dict[str, str]:
+        return {"type": "image_url", "image_url": self.source.url}
+
+
+def _as_chat_parts(content: Any) -> Any:
+    return list(map(_as_chat_part, content)) if isinstance(content, list) else content
+
+
+def _as_chat_part(block: Any) -> Any:
+    match block:
+        case {"type": "image"}:
+            return ImageInput.model_validate(block).as_part()
+    return block
 
 
 class ThinkingInput(Input):
@@ -46,18 +80,20 @@ class ToolUseInput(Input):
 class ToolResultInput(Input):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Content = ""
+    content: Annotated[MixedContent, BeforeValidator(_as_chat_parts)] = ""
     is_error: bool = False
 
     def as_message(self) -> Message:
-        content = f"Error: {self.content}" if self.is_error else self.content
+        content = self.content
+        if self.is_error:
+            content = f"Error: {content}" if isinstance(content, str) else ["Error:", *content]
         return Message(role="tool", content=content, tool_call_id=self.tool_use_id)
 
 
-def _only_text(block: Any) -> Any:
+def _refuse_documents(block: Any) -> Any:
     match block:
-        case {"type": "image" | "document" as kind}:
-            raise ValueError(f"this model reads only text, but a block has the type '{kind}'")
+        case {"type": "document"}:
+            raise ValueError("only text and images are read, but a block is a 'document'")
     return block
 
 
@@ -66,9 +102,9 @@ def _as_blocks(content: Any) -> Any:
 
 
 BlockInput = Annotated[
-    TextInput | ThinkingInput | ToolUseInput | ToolResultInput,
+    TextInput | ImageInput | ThinkingInput | ToolUseInput | ToolResultInput,
     Field(discriminator="type"),
-    BeforeValidator(_only_text),
+    BeforeValidator(_refuse_documents),
 ]
 Blocks = Annotated[
     list[BlockInput],
@@ -90,7 +126,11 @@ class Turn(Input):
         thoughts = [block.thinking for block in blocks if isinstance(block, ThinkingInput)]
         message = Message(
             role=self.role,
-            content="\n".join(block.text for block in blocks if isinstance(block, TextInput)),
+            content=[
+                block.text if isinstance(block, TextInput) else block.as_part()
+                for block in blocks
+                if isinstance(block, TextInput | ImageInput)
+            ],
             reasoning_content="\n".join(thoughts) or None,
             tool_calls=[block.as_call() for block in blocks if isinstance(block, ToolUseInput)],
         )

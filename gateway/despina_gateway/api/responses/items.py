@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, TypeAdapter
 
-from despina.contract.chat import Content, FunctionCall, Input, Message, ToolCall
+from despina.contract.chat import Content, FunctionCall, Input, Message, MixedContent, ToolCall
 from despina.contract.errors import invalid
 from despina.contract.limits import MAX_TOOLS
 
@@ -14,7 +14,7 @@ _CHAT_PART_TYPES = {
     "output_text": "text",
     "reasoning_text": "text",
     "summary_text": "text",
-    "input_image": "image",
+    "input_image": "image_url",
     "input_file": "file",
 }
 
@@ -31,12 +31,13 @@ def _as_chat_parts(content: Any) -> Any:
 
 
 Parts = Annotated[Content, BeforeValidator(_as_chat_parts)]
+MixedParts = Annotated[MixedContent, BeforeValidator(_as_chat_parts)]
 
 
 class MessageInput(Input):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: Parts = ""
+    content: MixedParts = ""
 
 
 class ReasoningInput(Input):
@@ -55,7 +56,7 @@ class FunctionCallInput(Input):
 class FunctionOutputInput(Input):
     type: Literal["function_call_output"]
     call_id: str
-    output: Parts = ""
+    output: MixedParts = ""
 
 
 class ItemReference(Input):
@@ -102,7 +103,7 @@ def _is_assistants(item: Item) -> bool:
 def _assistant_turn(items: list[Item]) -> Message:
     """One reply's thinking, text and calls are separate items, but one message to a template."""
     thoughts = [item.content or item.summary for item in items if isinstance(item, ReasoningInput)]
-    texts = [item.content for item in items if isinstance(item, MessageInput)]
+    contents = [item.content for item in items if isinstance(item, MessageInput)]
     calls = [
         ToolCall(id=item.call_id, function=FunctionCall(name=item.name, arguments=item.arguments))
         for item in items
@@ -112,7 +113,7 @@ def _assistant_turn(items: list[Item]) -> Message:
         raise invalid(f"'input' has more than {MAX_TOOLS} function calls in a row.", "input")
     return Message(
         role="assistant",
-        content="\n".join(texts),
+        content=[part for each in contents for part in ([each] if isinstance(each, str) else each)],
         reasoning_content="\n".join(thoughts) or None,
         tool_calls=calls,
     )

@@ -126,7 +126,7 @@ def test_the_output_format_is_enforced(create):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"messages": user([{"type": "image", "source": {}}])}, "only text"),
+        ({"messages": user([{"type": "document", "source": {}}])}, "only text and images"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "no tools of its own"),
         ({"container": "box"}, "runs no code"),
         ({"max_tokens": -1}, "max_tokens"),

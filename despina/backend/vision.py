@@ -1,0 +1,33 @@
+"""The `<id>_vision` Triton model: the vision encoder, for its decoder and for other services."""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from despina.backend.answers import answer, configured_threads
+from despina.contract import tensors
+
+#: Where they compete for a core, a decoder's threads get three times the share of these.
+_NICENESS = 5
+
+
+class TritonPythonModel:
+    @staticmethod
+    def auto_complete_config(config: Any) -> Any:
+        for spec in tensors.VISION_INPUTS:
+            config.add_input({**spec.declaration, "optional": True})
+        for spec in tensors.VISION_OUTPUTS:
+            config.add_output(spec.declaration)
+        return config
+
+    def initialize(self, args: dict[str, str]) -> None:
+        # Not above, since Triton also imports this file only to complete the config.
+        from despina.backend.vision_host import VisionHost
+
+        os.nice(_NICENESS)
+        folder = Path(args["model_repository"]) / args["model_version"]
+        self._host = VisionHost(folder, configured_threads(args))
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        return [answer(each, partial(self._host.run, each.is_cancelled)) for each in requests]

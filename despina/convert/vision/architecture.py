@@ -1,0 +1,129 @@
+"""What an Idefics3 checkpoint's configs mean. The defaults here are Transformers'."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, Field, PositiveInt, ValidationError
+
+from despina.contract.chat import Edge
+from despina.contract.errors import SetupError, explain
+from despina.contract.vision import VisionFormat
+from despina.convert.checkpoint.architecture import Architecture, read_architecture
+from despina.convert.checkpoint.config import Positive, invalid_config
+from despina.convert.checkpoint.families import Layout
+from despina.convert.source import Source
+
+MODEL_TYPE = "idefics3"
+ENCODER = "model.vision_model."
+CONNECTOR = "model.connector."
+_TEXT_MODEL = "model.text_model."
+_PREPROCESSOR_FILE = "preprocessor_config.json"
+
+#: Tells `Weights` which of the checkpoint's tensors are the encoder's.
+ENCODER_LAYOUT = Layout(foreign=(_TEXT_MODEL, Layout.head))
+
+_Parsed = TypeVar("_Parsed", bound=BaseModel)
+
+
+class Encoder(BaseModel):
+    hidden_size: PositiveInt = 1152
+    intermediate_size: PositiveInt = 3072
+    num_hidden_layers: int = Field(12, gt=0, le=1024)
+    num_attention_heads: PositiveInt = 16
+    num_channels: Literal[3] = 3
+    image_size: Edge = 224
+    patch_size: PositiveInt = 32
+    hidden_act: Literal["gelu", "gelu_new", "gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
+    layer_norm_eps: Positive = 1e-6
+
+    @property
+    def patches_per_side(self) -> int:
+        return self.image_size // self.patch_size
+
+
+class _Config(BaseModel):
+    vision_config: Encoder
+    text_config: dict[str, Any]
+    scale_factor: PositiveInt = 2
+    image_token_id: int = Field(128257, ge=0)
+    tie_word_embeddings: bool = False
+    quantization_config: None = None
+
+
+class _LongestEdge(BaseModel):
+    longest_edge: Edge
+
+
+class Preprocessor(BaseModel):
+    size: _LongestEdge = _LongestEdge(longest_edge=1456)
+    max_image_size: _LongestEdge = _LongestEdge(longest_edge=364)
+    do_image_splitting: bool = True
+    resample: Annotated[int, Field(ge=0, le=5)] = 1
+    rescale_factor: Positive = 1 / 255
+    image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    image_std: tuple[Positive, Positive, Positive] = (0.5, 0.5, 0.5)
+    do_resize: Literal[True] = True
+    do_rescale: Literal[True] = True
+    do_normalize: Literal[True] = True
+
+
+@dataclass(frozen=True)
+class VisionArchitecture:
+    text: Architecture
+    encoder: Encoder
+    preprocessor: Preprocessor
+    #: A square of this many patches a side becomes one token.
+    scale_factor: int
+    form: VisionFormat
+
+
+def read_vision_architecture(source: Source) -> VisionArchitecture | None:
+    """None for any other kind of checkpoint."""
+    if source.read_json("config.json").get("model_type") != MODEL_TYPE:
+        return None
+    config = _read(source, "config.json", _Config)
+    preprocessor = _read(source, _PREPROCESSOR_FILE, Preprocessor)
+    encoder, text = config.vision_config, _text_architecture(config, source.origin)
+    tokens_per_side, left_over = divmod(encoder.patches_per_side, config.scale_factor)
+    if left_over or not tokens_per_side:
+        raise invalid_config(source.origin, "scale_factor must divide the patches of a side")
+    if encoder.hidden_size % encoder.num_attention_heads:
+        raise invalid_config(source.origin, "num_attention_heads must divide hidden_size")
+    if encoder.image_size != preprocessor.max_image_size.longest_edge:
+        problem = f"image_size must equal max_image_size in {_PREPROCESSOR_FILE}"
+        raise invalid_config(source.origin, problem)
+    form = VisionFormat(
+        tile_size=encoder.image_size,
+        longest_edge=preprocessor.size.longest_edge,
+        splits=preprocessor.do_image_splitting,
+        resample=preprocessor.resample,
+        tokens_per_tile=tokens_per_side**2,
+        hidden_size=text.config.hidden_size,
+        image_token_id=config.image_token_id,
+    )
+    return VisionArchitecture(text, encoder, preprocessor, config.scale_factor, form)
+
+
+def _read(source: Source, name: str, kind: type[_Parsed]) -> _Parsed:
+    source.fetch([name])  # Refuses a missing file, which `read_json` would take for an empty one.
+    try:
+        return kind.model_validate(source.read_json(name))
+    except ValidationError as error:
+        raise SetupError(
+            f"Despina cannot use the {name} of {source.origin}. {explain(error).message} Restore "
+            "the original, or choose another model."
+        ) from error
+
+
+def _text_architecture(config: _Config, origin: str) -> Architecture:
+    """An ordinary language model, whose tensors are one level further down."""
+    tied = {"tie_word_embeddings": True} if config.tie_word_embeddings else {}
+    text = read_architecture({"model_type": "llama", **config.text_config, **tied}, origin)
+    layout = replace(
+        text.family.layout,
+        embedding=f"{_TEXT_MODEL}embed_tokens",
+        layers=f"{_TEXT_MODEL}layers",
+        final_norm=f"{_TEXT_MODEL}norm",
+        foreign=(ENCODER, CONNECTOR),
+    )
+    return replace(text, family=replace(text.family, layout=layout, takes_insets=True))
