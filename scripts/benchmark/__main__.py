@@ -1,0 +1,74 @@
+"""Compares Despina with llama-server and OpenVINO, and measures the running server.
+
+Run it from the checkout's root, on an otherwise idle machine. docs/performance.md has the method.
+Results are merged into docs/performance.json, from which the page's tables and chart are made.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from scripts.benchmark import service
+from scripts.benchmark.compare import Peers, compare
+from scripts.benchmark.quality import quality
+from scripts.benchmark.workloads import WORKLOADS
+from tests.support.server import Server
+
+MODELS = "HuggingFaceTB/SmolLM2-{}-Instruct"
+BUILDS = {"360M, 8 bits": ("360M", 8), "360M, 4 bits": ("360M", 4), "1.7B, 8 bits": ("1.7B", 8)}
+RESULTS = Path("docs/performance.json")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--llama-server", type=Path, help="compiled for this CPU")
+    parser.add_argument("--openvino-python", type=Path, help="a Python with openvino-genai")
+    parser.add_argument("--gguf-dir", type=Path, help="holds SmolLM2-360M-Instruct-Q8_0.gguf etc.")
+    parser.add_argument("--builds", nargs="*", choices=BUILDS, default=list(BUILDS))
+    trials = [*WORKLOADS, "quality"]
+    parser.add_argument("--workloads", nargs="*", choices=trials, default=trials)
+    figures = ["warm_start", *service.FIGURES]
+    parser.add_argument("--figures", nargs="*", choices=figures, default=figures)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--out", type=Path, default=RESULTS)
+    args = parser.parse_args()
+    if args.builds and not (args.llama_server and args.openvino_python and args.gguf_dir):
+        parser.error("give the peers' three paths, or an empty --builds to run only Despina")
+    return args
+
+
+def record(path: Path, section: str, name: str, result: dict) -> None:
+    print(f"{section}, {name}: {json.dumps(result)}", flush=True)
+    results = json.loads(path.read_text()) if path.exists() else {}
+    results.setdefault(section, {})[name] = result
+    path.write_text(json.dumps(results, indent=1) + "\n")
+
+
+def main() -> None:
+    args = parse_arguments()
+    peers = Peers(args.llama_server, args.openvino_python, args.gguf_dir)
+    for build in args.builds:
+        size, bits = BUILDS[build]
+        for name in args.workloads:
+            if name == "quality":
+                result = quality(MODELS.format(size), bits, peers)
+            else:
+                result = compare(MODELS.format(size), bits, WORKLOADS[name], peers, args.rounds)
+            record(args.out, build, name, result)
+
+    model = MODELS.format("360M")
+    if names := [name for name in service.FIGURES if name in args.figures]:
+        with Server(model) as server:
+            figures = service.Service(server, model, args.rounds)
+            for name in names:
+                record(args.out, "service", name, getattr(figures, name)())
+    if "warm_start" in args.figures:
+        record(args.out, "service", "warm_start", service.warm_start(model, args.rounds))
+    if args.out == RESULTS:
+        subprocess.run([sys.executable, "-m", "scripts.update_docs"], check=True)
+
+
+if __name__ == "__main__":
+    main()

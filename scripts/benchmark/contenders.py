@@ -1,0 +1,109 @@
+"""The servers under comparison. Each is started afresh for a workload, and set up for it."""
+
+import asyncio
+import json
+import subprocess
+import urllib.request
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from despina.clients.bench.load import measure
+from despina.clients.bench.report import Report
+from despina.clients.bench.settings import BenchSettings
+from despina.clients.bench.timing import Timing
+from despina.machine import available_cpus
+from scripts.benchmark.workloads import Workload
+from tests.support.ports import free_ports
+from tests.support.server import Server, wait_for
+
+
+@dataclass(frozen=True)
+class Contender:
+    #: Sends the prompts all at once, and asks for this many tokens from each.
+    run: Callable[[list[str], int], Report]
+    pids: list[int]
+
+    def memory_bytes(self) -> int:
+        return sum(psutil.Process(pid).memory_full_info().pss for pid in self.pids)
+
+
+def over_http(url: str, **fields: object) -> Callable[[list[str], int], Report]:
+    def run(prompts: list[str], num_tokens: int) -> Report:
+        settings = BenchSettings(
+            url=url, streams=len(prompts), output_tokens=num_tokens, warmup=False, **fields
+        )
+        report = asyncio.run(measure(settings, prompts))
+        if report.errors:
+            raise SystemExit(f"A request failed: {report.errors[0]}")
+        return report
+
+    return run
+
+
+@contextmanager
+def despina(model: str, bits: int) -> Iterator[Contender]:
+    """With its defaults. It samples at temperature 1, so that its drafts cannot help."""
+    with Server(model, "--quantization", f"int{bits}") as server:
+        yield Contender(over_http(server.url), server.pids)
+
+
+@contextmanager
+def llama_server(
+    program: Path, gguf: Path, workload: Workload, flash_attention: str
+) -> Iterator[Contender]:
+    """Greedy, which is its cheapest sampling."""
+    [port] = free_ports(1)
+    url = f"http://127.0.0.1:{port}"
+    slot_tokens = -(-(workload.input_tokens + workload.output_tokens + 1) // 256) * 256
+    flags = {
+        "--model": gguf,
+        "--host": "127.0.0.1",
+        "--port": port,
+        "--threads": available_cpus(),
+        "--parallel": workload.streams,
+        "--ctx-size": workload.streams * slot_tokens,
+        "--flash-attn": flash_attention,
+        "--cache-ram": 0,
+    }
+    command = [program, *(str(word) for pair in flags.items() for word in pair)]
+    with _running(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        wait_for(lambda: process.poll() is not None or _is_healthy(url))
+        yield Contender(over_http(url, temperature=0), [process.pid])
+
+
+@contextmanager
+def openvino(
+    python: Path, gguf: Path, workload: Workload, batched_tokens: int
+) -> Iterator[Contender]:
+    """Greedy, and timed inside its own process, with no server and no detokenizing."""
+    worker = Path(__file__).with_name("openvino_worker.py")
+    arguments = (worker, gguf, available_cpus(), batched_tokens, workload.is_primed)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with _running([python, *map(str, arguments)], **pipes) as process:
+
+        def run(prompts: list[str], num_tokens: int) -> Report:
+            print(json.dumps([prompts, num_tokens]), file=process.stdin, flush=True)
+            line = next(line for line in process.stdout if line.startswith("timings "))
+            timings = [Timing(**each) for each in json.loads(line.removeprefix("timings "))]
+            return Report.of(gguf.name, len(prompts), timings, [])
+
+        yield Contender(run, [process.pid])
+
+
+@contextmanager
+def _running(command: list[object], **options: object) -> Iterator[subprocess.Popen]:
+    with subprocess.Popen(command, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def _is_healthy(url: str) -> bool:
+    with suppress(OSError), urllib.request.urlopen(f"{url}/health", timeout=5):
+        return True
+    return False

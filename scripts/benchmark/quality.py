@@ -1,0 +1,58 @@
+"""How far each contender's predictions are from the unquantised model's, as mean KL.
+
+llama.cpp's tool scores only the second half of a text, so that half is scored for all three.
+"""
+
+import re
+import subprocess
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from despina.convert import SourceSettings, prepare
+from despina.engine.scores import log_softmax
+from scripts.benchmark.compare import GGUF_TYPES, Peers
+from scripts.benchmark.service import PROSE
+from scripts.measure_quantization import NUM_TOKENS
+from tests.support.forward import Forward, mean_kl
+
+_SCORED = slice(NUM_TOKENS // 2, NUM_TOKENS - 1)
+
+
+def quality(model: str, bits: int, peers: Peers) -> dict:
+    original = prepare(model, SourceSettings(quantization="none"))
+    tokenizer = Tokenizer.from_file(original.folder / "tokenizer.json").compile()
+    token_ids = tokenizer.encode(PROSE.read_text(encoding="utf-8")).ids[:NUM_TOKENS]
+    exact = Forward(original, kv_cache_dtype="float32").logprobs(token_ids)[_SCORED]
+    ours = Forward(prepare(model, SourceSettings(quantization=f"int{bits}"))).logprobs(token_ids)
+    gguf = peers.gguf(model, GGUF_TYPES[bits])
+    with TemporaryDirectory() as folder:
+        theirs = _openvino_logprobs(peers.openvino_python, gguf, token_ids, Path(folder))
+        llama_kl = _llama_kl(peers.llama_server, peers.gguf(model, "F16"), gguf, Path(folder))
+    return {
+        "Despina": round(mean_kl(exact, ours[_SCORED]), 4),
+        "llama-server": round(llama_kl, 4),
+        "OpenVINO": round(mean_kl(exact, theirs[_SCORED]), 4),
+    }
+
+
+def _openvino_logprobs(python: Path, gguf: Path, token_ids: list[int], folder: Path) -> np.ndarray:
+    np.save(folder / "ids.npy", np.array(token_ids, np.int64))
+    subprocess.run(
+        [python, Path(__file__).with_name("openvino_logits.py"), gguf, folder], check=True
+    )
+    return np.array([log_softmax(row) for row in np.load(folder / "logits.npy")])
+
+
+def _llama_kl(server: Path, original: Path, quantised: Path, folder: Path) -> float:
+    # The tool wants two contexts' worth of text, even to score one.
+    (folder / "text").write_text(PROSE.read_text(encoding="utf-8") * 2, encoding="utf-8")
+    command = [server.with_name("llama-perplexity"), "--ctx-size", str(NUM_TOKENS), "--chunks", "1"]
+    command += ["--batch-size", str(NUM_TOKENS), "--file", folder / "text"]
+    command += ["--kl-divergence-base", folder / "base", "--model"]
+    subprocess.run([*command, original], check=True, capture_output=True)
+    scoring = [*command, quantised, "--kl-divergence"]
+    report = subprocess.check_output(scoring, stderr=subprocess.STDOUT, text=True)
+    return float(re.search(r"Mean\s+KLD:\s+(\S+)", report)[1])

@@ -1,0 +1,241 @@
+"""What a user of the running server feels, beyond its throughput. Each figure is a median."""
+
+import asyncio
+import json
+import random
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from despina.clients.bench.load import measure
+from despina.clients.bench.prompts import random_prompt
+from despina.clients.bench.report import Report
+from despina.clients.bench.settings import BenchSettings
+from despina.contract.settings import DecoderSettings
+from despina.contract.step import Runner, Span, StepPlan
+from despina.convert import SourceSettings, prepare
+from despina.machine import available_cpus
+from despina.runners import open_runner
+from scripts.bench_runner import memory_bandwidth
+from scripts.benchmark.contenders import Contender, over_http
+from scripts.benchmark.workloads import WORKLOADS, decode_rate
+from tests.support.direct import Direct
+from tests.support.server import Server
+
+PROSE = Path("tests/data/reference/prose.txt")
+CODE = Path("despina/engine/rate.py")
+NO_DRAFTS = {"force_disable_sp_run": True}
+IDLE_SECONDS = 10
+# It cannot be completed within the reply, so both sides of the comparison run equally long.
+LONG_LIST = {
+    "type": "array",
+    "minItems": 100,
+    "items": {
+        "type": "object",
+        "properties": {"name": {"type": "string"}, "age": {"type": "integer"}},
+        "required": ["name", "age"],
+    },
+}
+FREE_QUESTIONS = (
+    "Write a story about a lighthouse keeper.",
+    "Explain how a sailing boat can move against the wind.",
+    "What should I think about before getting a dog?",
+)
+
+
+class Service:
+    def __init__(self, server: Server, model: str, rounds: int) -> None:
+        self._server = server
+        self._model = model
+        self._rounds = rounds
+        self._rng = random.Random(0)
+        self._send = over_http(server.url)
+
+    def idle(self) -> dict:
+        def cpu_seconds() -> float:
+            return sum(sum(process.cpu_times()[:2]) for process in self._server.processes)
+
+        before = cpu_seconds()
+        time.sleep(IDLE_SECONDS)
+        return {"percent of a core": 100 * (cpu_seconds() - before) / IDLE_SECONDS}
+
+    def memory(self) -> dict:
+        self._send(self._prompts(16, 256), 128)
+        total = Contender(self._send, self._server.pids).memory_bytes()
+        status = Direct(self._server, self._model).status()
+        # Counting only the cached blocks as touched errs on the side of too much memory.
+        pool = status.num_cached_blocks * status.block_bytes
+        return {"all processes, MB": total / 1e6, "less the KV pool, MB": (total - pool) / 1e6}
+
+    def next_turn(self) -> dict:
+        def once() -> dict:
+            messages = [{"role": "user", "content": self._prompts(1, 1970)[0]}]
+            cold = self._chat(messages, 1)
+            _, reply = self._server.post("/v1/chat/completions", messages=messages, max_tokens=24)
+            messages += [
+                reply["choices"][0]["message"],
+                {"role": "user", "content": "Tell me more."},
+            ]
+            cold_ms, warm_ms = (r.time_to_first_token.max for r in (cold, self._chat(messages, 1)))
+            return {"cold, ms": cold_ms, "next turn, ms": warm_ms, "ratio": cold_ms / warm_ms}
+
+        return self._medians(once)
+
+    def gaps(self) -> dict:
+        def once(streams: int) -> dict:
+            usual = self._send(self._prompts(streams, 32), 48).inter_token.p50
+            with ThreadPoolExecutor() as pool:
+                streaming = pool.submit(self._send, self._prompts(streams, 32), 128)
+                time.sleep(0.4 + 0.03 * streams)
+                self._send(self._prompts(1, 2000), 1)
+                longest = streaming.result().inter_token.max
+            return {"usual, ms": usual, "longest, ms": longest, "ratio": longest / usual}
+
+        return {f"{n} streams": self._medians(lambda n=n: once(n)) for n in (1, 4, 16)}
+
+    def overhead(self) -> dict:
+        model = prepare(self._model, SourceSettings())
+        runner = open_runner(model.folder, model.manifest, DecoderSettings())
+        crowd = WORKLOADS["crowd"]
+
+        def once() -> dict:
+            bare = _bare_throughput(runner, crowd.streams, crowd.input_tokens, crowd.output_tokens)
+            prompts = self._prompts(crowd.streams, crowd.input_tokens)
+            served = crowd.score(self._send(prompts, crowd.output_tokens))
+            return {"bare runner": bare, "served": served, "percent": 100 * (1 - served / bare)}
+
+        return self._medians(once)
+
+    def bandwidth(self) -> dict:
+        model = prepare(self._model, SourceSettings())
+        weights = model.manifest.graph_path(model.folder).with_suffix(".onnx.data")
+        # A step reads one byte for each weight. The file also holds a scale for every 64 of them.
+        step_bytes = weights.stat().st_size * 64 / 68
+
+        def once() -> dict:
+            limit = memory_bandwidth(available_cpus()) / step_bytes
+            rate = decode_rate(self._send(self._prompts(1, 32), 128))
+            figures = {"GB/s": limit * step_bytes / 1e9, "limit": limit, "decode": rate}
+            return figures | {"percent": 100 * rate / limit}
+
+        return self._medians(once)
+
+    def drafts(self) -> dict:
+        text = " ".join(PROSE.read_text(encoding="utf-8").split()[:150])
+        code = CODE.read_text(encoding="utf-8")
+        tasks = {
+            "copy": [f"Repeat this text exactly, and write nothing else:\n\n{text}"],
+            "edit": [f"Rename the class Rate to Meter. Give the whole file.\n```python\n{code}```"],
+            "free text": FREE_QUESTIONS,
+        }
+        return {
+            name: self._medians(lambda questions=questions: self._draft_gain(questions))
+            for name, questions in tasks.items()
+        }
+
+    def grammar(self) -> dict:
+        schema = {"structured_outputs": {"json": LONG_LIST}, "ignore_eos": False}
+        held = over_http(self._server.url, extra_body=NO_DRAFTS | schema)
+        free = over_http(self._server.url, extra_body=NO_DRAFTS)
+
+        def once(streams: int) -> dict:
+            rates = [decode_rate(send(self._prompts(streams, 16), 64)) for send in (free, held)]
+            return {"free": rates[0], "schema": rates[1], "percent": 100 * rates[1] / rates[0]}
+
+        return {f"{n} streams": self._medians(lambda n=n: once(n)) for n in (1, 16)}
+
+    def streams(self) -> dict:
+        def once(streams: int) -> dict:
+            report = self._send(self._prompts(streams, 32), 24 + streams // 2)
+            return {"decode": decode_rate(report), "gap, ms": report.inter_token.p50}
+
+        return {n: self._medians(lambda n=n: once(n)) for n in (1, 2, 4, 8, 16, 32, 64)}
+
+    def lengths(self) -> dict:
+        def once(length: int) -> dict:
+            report = self._send(self._prompts(1, length), 24)
+            return {
+                "first token, ms": report.time_to_first_token.max,
+                "decode": decode_rate(report),
+            }
+
+        return {n: self._medians(lambda n=n: once(n)) for n in (256, 1000, 2000, 4000, 8000)}
+
+    def _draft_gain(self, questions: list[str]) -> dict:
+        seconds, texts = {True: 0.0, False: 0.0}, {True: [], False: []}
+        for question in questions:
+            for is_off in (True, False):
+                began_at = time.perf_counter()
+                _, reply = self._server.post(
+                    "/v1/chat/completions",
+                    messages=[{"role": "user", "content": question}],
+                    max_tokens=200 if len(questions) == 1 else 96,
+                    temperature=0,
+                    cache_salt=str(self._rng.random()),
+                    force_disable_sp_run=is_off,
+                )
+                seconds[is_off] += time.perf_counter() - began_at
+                texts[is_off].append(reply["choices"][0]["message"]["content"])
+        if texts[True] != texts[False]:
+            raise SystemExit(f"Drafts changed an answer: {json.dumps(texts)}")
+        return {
+            "without, s": seconds[True],
+            "with, s": seconds[False],
+            "ratio": seconds[True] / seconds[False],
+        }
+
+    def _chat(self, messages: list[dict], num_tokens: int) -> Report:
+        settings = BenchSettings(
+            url=self._server.url,
+            model=self._model,
+            endpoint="chat",
+            output_tokens=num_tokens,
+            warmup=False,
+            extra_body={"messages": messages},
+        )
+        return asyncio.run(measure(settings, [""]))
+
+    def _prompts(self, count: int, length: int) -> list[str]:
+        return [random_prompt(self._rng, length) for _ in range(count)]
+
+    def _medians(self, once: Callable[[], dict]) -> dict:
+        runs = [once() for _ in range(self._rounds)]
+        return {name: round(statistics.median(run[name] for run in runs), 2) for name in runs[0]}
+
+
+#: In order: memory is read before the others fill the pool.
+FIGURES = (
+    "idle",
+    "memory",
+    "bandwidth",
+    "overhead",
+    "next_turn",
+    "gaps",
+    "drafts",
+    "grammar",
+    "streams",
+    "lengths",
+)
+
+
+def warm_start(model: str, rounds: int) -> dict:
+    def once() -> float:
+        began_at = time.perf_counter()
+        with Server(model):
+            return time.perf_counter() - began_at
+
+    return {"seconds": round(statistics.median(once() for _ in range(rounds)), 2)}
+
+
+def _bare_throughput(runner: Runner, streams: int, prompt_len: int, num_tokens: int) -> float:
+    """The workload's runs and nothing else: each prompt whole, then all streams in step."""
+    size = -(-(prompt_len + num_tokens) // runner.info.block_size)
+    tables = [list(range(stream * size, (stream + 1) * size)) for stream in range(streams)]
+    began_at = time.perf_counter()
+    for table in tables:
+        runner.run(StepPlan([Span(range(100, 100 + prompt_len), 0, table, 1)]))
+    for position in range(prompt_len, prompt_len + num_tokens - 1):
+        runner.run(StepPlan([Span([position], position, table, 1) for table in tables]))
+    return streams * num_tokens / (time.perf_counter() - began_at)
