@@ -25,7 +25,7 @@ _REPORTING_OPTIONS = (
 
 class BlocksBody(GenerationBody):
     UNSUPPORTED: ClassVar = GenerationBody.UNSUPPORTED | dict.fromkeys(
-        _REPORTING_OPTIONS, "this reply has no place for it, so use /v1/chat/completions"
+        [*_REPORTING_OPTIONS, "response_format"], "it belongs to /v1/chat/completions"
     )
 
     def translate(self, options: dict[str, Any]) -> None:

@@ -53,13 +53,9 @@ class ChatRequest(ChoicesBody):
         "moderation": "this server has no moderation model",
         "web_search_options": "offer a search function in tools",
     }
-    SPELLINGS: ClassVar = ChoicesBody.SPELLINGS | {
-        "logprobs": "top_logprobs",
-        "max_tokens": "max_completion_tokens",
-    }
+    SPELLINGS: ClassVar = ChoicesBody.SPELLINGS | {"logprobs": "top_logprobs"}
 
     messages: Messages
-    max_completion_tokens: Count | None = Field(None, description="Wins over `max_tokens`.")
     logprobs: bool = Field(False, description="Return each token's logprob.")
     top_logprobs: Count = Field(0, description="And this many alternatives.")
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
@@ -77,9 +73,6 @@ class ChatRequest(ChoicesBody):
 
     def translate(self, options: dict[str, Any]) -> None:
         super().translate(options)
-        if self.max_completion_tokens is not None:
-            options.pop("max_new_tokens", None)
-            options["max_tokens"] = self.max_completion_tokens
         if self.top_logprobs and not self.logprobs:
             raise invalid("'top_logprobs' needs 'logprobs' to be true.", "top_logprobs")
         options["logprobs"] = self.top_logprobs if self.logprobs else None

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from despina.contract.chat import Input
 from despina.contract.errors import RequestError, invalid
 from despina.contract.events import Accepted, Delta, Done, FinishReason, PromptScores, ScoredToken
+from despina.contract.options import Count
 from despina_gateway.api.bodies import GenerationBody
 from despina_gateway.api.fold import fold
 from despina_gateway.api.logprobs import PromptLogprobs, prompt_logprobs
@@ -18,6 +19,9 @@ from despina_gateway.api.usage import RunningUsage, Timings, Usage, total_usage
 from despina_gateway.api.wire import Omitted, new_id, now
 from despina_gateway.errors import openai_error
 
+#: Logprobs, with their alternatives, that one request may make the gateway hold at once.
+MAX_HELD_SCORES = 2**20
+
 
 class StreamOptions(Input):
     include_usage: bool = Field(False, description="End with a chunk that has `usage`.")
@@ -25,8 +29,12 @@ class StreamOptions(Input):
 
 
 class ChoicesBody(GenerationBody):
-    SPELLINGS: ClassVar = {"structured_outputs": "response_format"}
+    SPELLINGS: ClassVar = {
+        "max_tokens": "max_completion_tokens",
+        "structured_outputs": "response_format",
+    }
 
+    max_completion_tokens: Count | None = Field(None, description="Wins over `max_tokens`.")
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
     best_of: int | None = Field(None, description="Only if it equals `n`.")
@@ -35,6 +43,8 @@ class ChoicesBody(GenerationBody):
     )
 
     def translate(self, options: dict[str, Any]) -> None:
+        if self.max_completion_tokens is not None:
+            options["max_tokens"] = self.max_completion_tokens
         if self.best_of not in (None, options.get("n", 1)):
             raise invalid("'best_of' must equal 'n'. To search, use 'num_beams'.", "best_of")
         if self.response_format:
@@ -85,6 +95,7 @@ class ChoicesTranslation(Translation, Generic[ChoiceT]):
         self._begun: set[int] = set()
         self._endings: list[Done] = []
         self._num_output_tokens = 0
+        self._num_held_scores = 0
 
     @abstractmethod
     def choice(self, index: int, delta: Delta, is_first: bool) -> ChoiceT: ...
@@ -102,6 +113,7 @@ class ChoicesTranslation(Translation, Generic[ChoiceT]):
             if self.stream:
                 self._emit_delta(index, event)
             else:
+                self.hold_scores(len(event.token_ids), self.options.logprobs)
                 self._unfolded[index].append(event)
         elif isinstance(event, PromptScores):
             self.prompt_scores[prompt_index] = event.tokens
@@ -126,6 +138,16 @@ class ChoicesTranslation(Translation, Generic[ChoiceT]):
             for index, deltas in sorted(self._unfolded.items())
         ]
         return self.envelope(choices, **self._header, **self._report(), usage=self._usage())
+
+    def hold_scores(self, num_tokens: int, num_top: int | None) -> None:
+        if num_top is not None:
+            self._num_held_scores += num_tokens * (1 + num_top)
+        if self._num_held_scores > MAX_HELD_SCORES:
+            raise invalid(
+                f"The reply would hold more than {MAX_HELD_SCORES:,} logprobs. Ask for fewer "
+                "alternatives, choices or prompts.",
+                "logprobs",
+            )
 
     def choice_fields(self, index: int, delta: Delta) -> dict[str, Any]:
         return {

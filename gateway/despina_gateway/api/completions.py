@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from despina.contract.calls import GenerationRequest
 from despina.contract.errors import invalid
-from despina.contract.events import Delta, ScoredToken
+from despina.contract.events import Accepted, Delta, ScoredToken
 from despina.contract.limits import MAX_CHOICES
 from despina.contract.options import TokenIds
 from despina_gateway.api.bodies import expecting, read_body
@@ -52,6 +52,11 @@ class CompletionRequest(ChoicesBody):
     prompt: Prompts = Field(description="Text, token ids, or a list of either.")
     echo: bool = Field(False, description="Put the prompt, and its logprobs, before the reply.")
 
+    def translate(self, options: dict[str, Any]) -> None:
+        super().translate(options)
+        if options.get("logprobs") is False:  # Chat's spelling of "none", which is not 0.
+            del options["logprobs"]
+
     def calls(self) -> list[GenerationRequest]:
         self._check_batch()
         options = self.options
@@ -89,6 +94,13 @@ class _CompletionTranslation(ChoicesTranslation[CompletionChoice]):
         super().__init__(body)
         self._echo = body.echo
         self._text_lengths: dict[int, int] = {}
+
+    def accept(self, prompt_index: int, model_id: str, accepted: Accepted) -> None:
+        super().accept(prompt_index, model_id, accepted)
+        # Every choice repeats its prompt's scores.
+        num_tokens = accepted.prompt_tokens * self.options.n
+        self.hold_scores(num_tokens, self.options.prompt_logprobs)
+        self.hold_scores(num_tokens, self.options.logprobs if self._echo else None)
 
     def choice(self, index: int, delta: Delta, is_first: bool) -> CompletionChoice:
         prompt_index = index // self.options.n

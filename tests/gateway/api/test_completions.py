@@ -56,6 +56,7 @@ def test_the_default_length_is_16_tokens(scripted_server):
         {"prompt": [10**6]},
         {"prompt": ["a"] * 129},
         {"n": 9, "prompt": ["a"] * 128},
+        {"logprobs": 20, "echo": True, "n": 128, "prompt": "a" * 400},
         {"suffix": "end", "prompt": "a"},
         {"calculate_loss": 1, "prompt": ["ab", "cd"]},
     ],
@@ -164,6 +165,8 @@ def test_timings_and_the_timeline_come_only_when_asked_for(tiny_server):
 
 def test_options_are_known_by_their_other_names_too(scripted_server):
     assert choice(scripted_server, "/forever", max_new_tokens=2)["text"] == "tick tock"
+    chat_style = choice(scripted_server, "/forever", max_completion_tokens=1, logprobs=False)
+    assert (chat_style["text"], chat_style["logprobs"]) == ("tick", None)
     beams = {"num_beams": 3, "num_return_sequences": 2, "max_tokens": 2}
     best, second = answer(scripted_server, COMPLETIONS, prompt="/forever", **beams)["choices"]
     assert best["text"] == "tick tock" != second["text"]

@@ -154,6 +154,7 @@ def test_a_silent_model_gives_an_empty_message(create):
         ({"background": True}, "background"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"n": 2}, "n"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"return_timings": True}, "return_timings"),
         ({"tools": [{"type": "web_search"}]}, "tools.0.type"),
         ({"truncation": "auto"}, "truncation"),
