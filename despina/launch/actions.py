@@ -16,6 +16,7 @@ from despina.launch.preparation import with_draft_model
 from despina.launch.serve import serve
 from despina.launch.sources import gather
 from despina.launch.values import UsageError, Values, validate
+from despina.machine import available_cpus
 from despina_gateway.settings import GatewaySettings, Plan
 
 
@@ -25,6 +26,8 @@ def perform(arguments: Sequence[str]) -> None:
     logging.getLogger("despina").setLevel(validate(settings.Logging, values).log_level.upper())
     if command.name in ("serve", "convert", "attach"):
         _unwind_on_signals()
+        # A conversion uses NumPy's BLAS, which counts the host's cores and knows of no quota.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", str(available_cpus()))
     _ACTIONS[command.name](values)
 
 

@@ -30,7 +30,8 @@ class Gateway:
         """Returns at once: it gets ready while Triton loads the models."""
         command = [sys.executable, "-P", "-m", "despina_gateway"]
         # In a folder of ours, its temporary files go even when it is killed.
-        environment = os.environ | {"TMPDIR": str(self._cleanup.enter_context(scratch_folder()))}
+        folder = self._cleanup.enter_context(scratch_folder())
+        environment = os.environ | {"TMPDIR": str(folder), "OPENBLAS_NUM_THREADS": "1"}
         self._child = Child(command, stdin=subprocess.PIPE, env=environment)
         self._cleanup.callback(self._child.stop)
         assert self._child.process.stdin
