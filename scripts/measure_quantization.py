@@ -1,4 +1,4 @@
-"""Measures how far quantised weights move a model's predictions from float32.
+"""Measures how far quantised weights and KV move a model's predictions from float32.
 
 python -m scripts.measure_quantization [MODEL [TEXT_FILE]]
 """
@@ -34,6 +34,9 @@ def main() -> None:
             f"{settings.quantization}: mean KL {mean_kl(exact, logprobs):.4f}, same top token "
             f"{same:.1%}, {data_bytes(prepared) / 1e6:.0f} MB, {bits:.2f} bits a weight"
         )
+    for dtype in ("float16", "int8", "fp8_e4m3", "fp8_e5m2"):
+        logprobs = Forward(original, kv_cache_dtype=dtype).logprobs(ids)
+        print(f"float32 weights, {dtype} KV: mean KL {mean_kl(exact, logprobs):.6f}")
 
 
 def data_bytes(prepared: PreparedModel) -> int:

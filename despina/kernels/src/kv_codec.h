@@ -48,12 +48,21 @@ INLINE Words encode(Floats x, int dtype) {
 /* Both 8-bit floats are read by moving their bits into a float16's places. */
 INLINE Floats decode(const char *stored, int dtype) {
     switch (dtype) {
-    case KV_FLOAT32: return AT(const Floats, stored);
-    case KV_FLOAT16: return from_halves(AT(const Shorts, stored));
+    case KV_FLOAT32: return AT(Floats, stored);
+    case KV_FLOAT16: return from_halves(AT(Shorts, stored));
     case KV_INT8: return from_shorts(widen_bytes(stored));
     case KV_FP8_E4M3: return from_halves(widen_bytes(stored) * 128 & ~0x4000);
     default: return from_halves(widen_bytes(stored) * 256);
     }
+}
+
+/* One row of lanes for a product: a stored row as floats, or it and the next as int16 pairs. */
+INLINE Ints decode_lanes(const char *stored, int64_t row_bytes, bool integer, int dtype) {
+    float gain = KV_FORMATS[dtype].gain;
+    if (!integer) return (Ints)(decode(stored, dtype) * gain);
+    Words even = round_low(decode(stored, dtype), gain);
+    Words odd = round_low(decode(stored + row_bytes, dtype), gain);
+    return (Ints)((even & 0xffff) | odd << 16);
 }
 
 /* Stores a head's `dims` values `stride` elements apart, and returns its scale. */
@@ -63,15 +72,15 @@ INLINE float store_head(char *stored, int64_t stride, const float *head, int64_t
     float factor = KV_FORMATS[dtype].largest / largest;
     for (int64_t d = 0; d < dims; d += LANES) {
         uint32_t bits[LANES];
-        AT(Words, bits) = encode(AT(const Floats, head + d) * factor, dtype);
+        AT(Words, bits) = encode(AT(Floats, head + d) * factor, dtype);
         for (int i = 0; i < LANES; i++) memcpy(stored + (d + i) * stride * size, &bits[i], size);
     }
     return largest / KV_FORMATS[dtype].decoded;
 }
 
 /* Runs the statement with `dtype` as a constant, so that each dtype gets its own inner loops. */
-#define WITH_KV_DTYPE(value, statement)                           \
-    switch (value) {                                              \
+#define WITH_KV_DTYPE(value, statement)                                   \
+    switch (value) {                                                      \
     case KV_FLOAT32: { enum { dtype = KV_FLOAT32 }; statement; } break;   \
     case KV_FLOAT16: { enum { dtype = KV_FLOAT16 }; statement; } break;   \
     case KV_INT8: { enum { dtype = KV_INT8 }; statement; } break;         \

@@ -16,6 +16,15 @@ typedef struct {
     int64_t rows, columns, depth;
 } Product;
 
+INLINE Ints add_product(Ints sum, Ints a, Ints b, bool integer) {
+    return integer ? dot_shorts(sum, a, b) : (Ints)fused((Floats)a, (Floats)b, (Floats)sum);
+}
+
+/* The value of a finished sum. */
+INLINE Floats read_sums(const void *sums, bool integer) {
+    return integer ? CONVERT(AT(Ints, sums), Floats) : AT(Floats, sums);
+}
+
 INLINE void multiply_patch(const Product *p, int64_t column, int rows, int vectors, bool integer) {
     Ints sums[PRODUCT_ROWS][PRODUCT_VECTORS];
     UNROLLED for (int r = 0; r < rows; r++)
@@ -23,21 +32,18 @@ INLINE void multiply_patch(const Product *p, int64_t column, int rows, int vecto
     const Lane *b = p->b + column;
     for (int64_t d = 0; d < p->depth; d++, b += p->b_stride) {
         Ints right[PRODUCT_VECTORS];
-        UNROLLED for (int v = 0; v < vectors; v++) right[v] = AT(const Ints, b + v * LANES);
+        UNROLLED for (int v = 0; v < vectors; v++) right[v] = load_once(b + v * LANES);
         UNROLLED for (int r = 0; r < rows; r++) {
             Ints left = splat_int(p->a[r * p->a_stride + d]);
             UNROLLED for (int v = 0; v < vectors; v++)
-                sums[r][v] = integer
-                                 ? dot_shorts(sums[r][v], left, right[v])
-                                 : (Ints)fused((Floats)left, (Floats)right[v], (Floats)sums[r][v]);
+                sums[r][v] = add_product(sums[r][v], left, right[v], integer);
         }
     }
     Lane *out = p->out + column;
     int64_t out_stride = p->out_stride;
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < vectors; v++)
-            AT(Floats, out + r * out_stride + v * LANES) =
-                integer ? CONVERT(sums[r][v], Floats) : (Floats)sums[r][v];
+            AT(Ints, out + r * out_stride + v * LANES) = sums[r][v];
 }
 
 INLINE void multiply_rows(const Product *p, int rows, bool integer) {
@@ -58,8 +64,8 @@ INLINE void multiply_as(const Product *p, bool integer) {
     }
 }
 
-/* The result is float in both modes. Columns are rounded up to whole vectors. */
-static __attribute__((noinline)) void multiply(const Product *p, bool integer) {
+/* Columns are rounded up to whole vectors. */
+OUTLINE void multiply(const Product *p, bool integer) {
     if (integer)
         multiply_as(p, true);
     else

@@ -6,7 +6,7 @@
  *            values  [step][32][4]     a lane holds 4 bytes of one column: 4 values, or 8 nibbles
  *
  * Values are unsigned, with zero at 128 or 8. Each row of x is rounded to int8 in groups with
- * scales of their own. Either a group spans exactly one block, or one block spans all groups. */
+ * scales of their own. Either a group spans exactly one block, or, at 8 bits, one spans all. */
 #pragma once
 
 #include "operator.h"

@@ -4,7 +4,7 @@
 #include "simd.h"
 
 /* Rows that share each load of the weights: two vectors of sums each fill the registers. */
-enum { TILE_ROWS = LANES == 16 ? 12 : 4, VECTORS = 2 };
+enum { TILE = LANES == 16 ? 12 : 4, VECTORS = 2 };
 
 /* Preparing a row */
 
@@ -62,9 +62,9 @@ INLINE void match_nibbles(int8_t *strip) {
 INLINE GroupScale quantize_group(int8_t *strip, const float *x, int64_t count, int64_t bits) {
     float largest = MAX(largest_magnitude(x, count), 1e-30f), factor = 127 / largest;
     Floats sums = {0};
-    for (const float *end = x + count; x < end; x += STRIP, strip += TILE_ROWS * STRIP) {
+    for (const float *end = x + count; x < end; x += STRIP, strip += TILE * STRIP) {
         UNROLLED for (int i = 0; i < STRIP; i += LANES) {
-            Words rounded = round_low(AT(const Floats, x + i), factor);
+            Words rounded = round_low(AT(Floats, x + i), factor);
             AT(Bytes, strip + i) = CONVERT(rounded, Bytes);
             sums += (Floats)rounded - ROUNDER;
         }
@@ -76,19 +76,19 @@ INLINE GroupScale quantize_group(int8_t *strip, const float *x, int64_t count, i
 static void quantize_row(const void *shared, int64_t row, int64_t worker) {
     const MatMulJob *job = shared;
     int64_t depth = job->padded_depth, group_size = job->config.group_size;
-    int64_t slot = row % TILE_ROWS, first_row = row - slot;
+    int64_t slot = row % TILE, first_row = row - slot;
     float *x = job->staging + worker * depth;
     prepare_row(job, row, x);
     int8_t *strips = job->quantized + first_row * depth + slot * STRIP;
     GroupScale *scale = job->scales + first_row * job->num_groups + slot;
-    for (int64_t k = 0; k < depth; k += group_size, scale += TILE_ROWS)
-        *scale = quantize_group(strips + k * TILE_ROWS, x + k, MIN(group_size, depth - k),
+    for (int64_t k = 0; k < depth; k += group_size, scale += TILE)
+        *scale = quantize_group(strips + k * TILE, x + k, MIN(group_size, depth - k),
                                 job->config.bits);
 }
 
 /* One tile of rows times one panel of columns */
 
-typedef float Totals[TILE_ROWS][PANEL];
+typedef float Totals[TILE][PANEL];
 
 /* Asks for one line of later weights for each line that is used, moving on by `pace` bytes. */
 typedef struct {
@@ -101,9 +101,10 @@ INLINE void prefetch(Prefetcher *prefetcher) {
     prefetcher->next += prefetcher->pace;
 }
 
-INLINE void add_step(Ints sums[][VECTORS], const Ints *weights, const int8_t *x, int rows, int bits) {
+INLINE void add_step(Ints sums[][VECTORS], const Ints *weights, const int8_t *x, int rows,
+                     int bits) {
     UNROLLED for (int r = 0; r < rows; r++) {
-        Ints values = splat_int(AT(const Lane, x + r * STRIP));
+        Ints values = splat_int(AT(Lane, x + r * STRIP));
         UNROLLED for (int v = 0; v < VECTORS; v++)
             sums[r][v] = dot_bytes(sums[r][v], weights[v], values, bits == 4);
     }
@@ -111,11 +112,11 @@ INLINE void add_step(Ints sums[][VECTORS], const Ints *weights, const int8_t *x,
 
 INLINE void add_strip(Ints sums[][VECTORS], const uint8_t *packed, const int8_t *x,
                       Prefetcher *prefetcher, int rows, int bits) {
-    _Pragma("GCC unroll 2") for (int step = 0; step < bits; step++) {
+    UNROLLED for (int step = 0; step < bits; step++) {
         Ints weights[VECTORS], low[VECTORS], high[VECTORS];
         UNROLLED for (int v = 0; v < VECTORS; v++) {
-            if (((step & 1) * VECTORS + v) * sizeof(Ints) % CACHE_LINE == 0) prefetch(prefetcher);
-            weights[v] = AT(const Ints, packed + step * STEP_BYTES + v * sizeof(Ints));
+            if ((step * VECTORS + v) * sizeof(Ints) % CACHE_LINE == 0) prefetch(prefetcher);
+            weights[v] = load_once(packed + step * STEP_BYTES + v * sizeof(Ints));
             low[v] = weights[v] & 0x0f0f0f0f;
             high[v] = weights[v] >> 4 & 0x0f0f0f0f;
         }
@@ -129,8 +130,8 @@ INLINE void add_strip(Ints sums[][VECTORS], const uint8_t *packed, const int8_t 
 }
 
 INLINE Floats read_scales(const uint8_t *scales, int64_t scale_bytes, int column) {
-    return scale_bytes == 2 ? from_halves(AT(const Shorts, scales + 2 * column))
-                            : AT(const Floats, scales + 4 * column);
+    return scale_bytes == 2 ? from_halves(AT(Shorts, scales + 2 * column))
+                            : AT(Floats, scales + 4 * column);
 }
 
 /* What a tile and a panel bring to one group. `block_scales` is null where one block spans all. */
@@ -143,17 +144,20 @@ typedef struct {
 
 INLINE void add_group(Totals totals, const Group *group, int column, Prefetcher *prefetcher,
                       int rows, int bits, bool blocked) {
-    Ints sums[TILE_ROWS][VECTORS];
+    Ints sums[TILE][VECTORS];
     UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = splat_int(group->row_scales[r].bias);
+        UNROLLED for (int v = 0; v < VECTORS; v++)
+            sums[r][v] = splat_int(group->row_scales[r].bias);
     int64_t strip = 0;
     do
         add_strip(sums, group->packed + strip * bits * STEP_BYTES + 4 * column,
-                  group->x + strip * TILE_ROWS * STRIP, prefetcher, rows, bits);
+                  group->x + strip * TILE * STRIP, prefetcher, rows, bits);
     while (++strip < group->num_strips);
     Floats block_scales[VECTORS];
     UNROLLED for (int v = 0; v < VECTORS; v++)
-        block_scales[v] = blocked ? read_scales(group->block_scales, group->scale_bytes, column + v * LANES) : splat(1);
+        block_scales[v] =
+            blocked ? read_scales(group->block_scales, group->scale_bytes, column + v * LANES)
+                    : splat(1);
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < VECTORS; v++) {
             float *total = &totals[r][column + v * LANES];
@@ -163,12 +167,12 @@ INLINE void add_group(Totals totals, const Group *group, int column, Prefetcher 
         }
 }
 
-INLINE void multiply_as(Totals totals, const MatMulJob *job, int64_t tile, const uint8_t *panel,
-                        Prefetcher prefetcher, int rows, int bits, bool blocked) {
+INLINE void sum_groups(Totals totals, const MatMulJob *job, int64_t tile, const uint8_t *panel,
+                       Prefetcher prefetcher, int rows, int bits, bool blocked) {
     int64_t scale_bytes = job->config.scale_bytes, group_strips = job->config.group_size / STRIP;
     Group group = {
-        .x = job->quantized + tile * TILE_ROWS * job->padded_depth,
-        .row_scales = job->scales + tile * TILE_ROWS * job->num_groups,
+        .x = job->quantized + tile * TILE * job->padded_depth,
+        .row_scales = job->scales + tile * TILE * job->num_groups,
         .packed = blocked ? panel : panel + PANEL * scale_bytes,
         .scale_bytes = scale_bytes,
     };
@@ -182,10 +186,10 @@ INLINE void multiply_as(Totals totals, const MatMulJob *job, int64_t tile, const
             prefetch(&prefetcher);
             if (scale_bytes == 4) prefetch(&prefetcher);
         }
-        for (int column = 0; column < PANEL; column += VECTORS * LANES)
+        ROLLED for (int column = 0; column < PANEL; column += VECTORS * LANES)
             add_group(totals, &group, column, &prefetcher, rows, bits, blocked);
-        group.x += group_strips * TILE_ROWS * STRIP;
-        group.row_scales += TILE_ROWS;
+        group.x += group_strips * TILE * STRIP;
+        group.row_scales += TILE;
         group.packed += group_strips * bits * STEP_BYTES;
     }
     if (blocked) return;
@@ -196,11 +200,11 @@ INLINE void multiply_as(Totals totals, const MatMulJob *job, int64_t tile, const
 }
 
 /* Each case has its own loops. Rows are rounded up to the next case, and the extra ones dropped. */
-INLINE void multiply_rows(Totals totals, const MatMulJob *job, int64_t tile, const uint8_t *panel,
-                          Prefetcher prefetcher, int64_t rows, int bits, bool blocked) {
-#define UP_TO(count)                                        \
-    if (count <= TILE_ROWS && rows <= count)                \
-    return multiply_as(totals, job, tile, panel, prefetcher, MIN(count, TILE_ROWS), bits, blocked)
+INLINE void sum_rows(Totals totals, const MatMulJob *job, int64_t tile, const uint8_t *panel,
+                     Prefetcher prefetcher, int64_t rows, int bits, bool blocked) {
+#define UP_TO(count)                    \
+    if (count <= TILE && rows <= count) \
+    return sum_groups(totals, job, tile, panel, prefetcher, MIN(count, TILE), bits, blocked)
     UP_TO(1);
     UP_TO(2);
     UP_TO(4);
@@ -209,15 +213,14 @@ INLINE void multiply_rows(Totals totals, const MatMulJob *job, int64_t tile, con
     UP_TO(12);
 }
 
-static __attribute__((noinline)) void multiply_tile(Totals totals, const MatMulJob *job, int64_t tile,
-                                                    const uint8_t *panel, Prefetcher prefetcher,
-                                                    int64_t rows) {
+OUTLINE void multiply_tile(Totals totals, const MatMulJob *job, int64_t tile, const uint8_t *panel,
+                           Prefetcher prefetcher, int64_t rows) {
     if (job->config.bits == 4)
-        multiply_rows(totals, job, tile, panel, prefetcher, rows, 4, job->config.block_size < job->padded_depth);
+        sum_rows(totals, job, tile, panel, prefetcher, rows, 4, true);
     else if (job->config.block_size < job->padded_depth)
-        multiply_rows(totals, job, tile, panel, prefetcher, rows, 8, true);
+        sum_rows(totals, job, tile, panel, prefetcher, rows, 8, true);
     else
-        multiply_rows(totals, job, tile, panel, prefetcher, rows, 8, false);
+        sum_rows(totals, job, tile, panel, prefetcher, rows, 8, false);
 }
 
 INLINE void apply_gate(float *totals, int64_t gate) {
@@ -228,16 +231,18 @@ INLINE void apply_gate(float *totals, int64_t gate) {
     }
 }
 
-INLINE void store_tile(Totals totals, const MatMulJob *job, int64_t tile, int64_t panel, int64_t rows,
-                       int width) {
-    int64_t columns = job->config.columns, first = panel * width, count = MIN(width, columns - first);
-    float *output = job->output + tile * TILE_ROWS * columns + first;
-    for (int64_t r = 0; r < rows; r++, output += columns) {
+INLINE void store_tile(Totals totals, const MatMulJob *job, int64_t tile, int64_t panel,
+                       int64_t rows, int width) {
+    int64_t columns = job->config.columns, first = panel * width;
+    int64_t count = MIN(width, columns - first);
+    float *output = job->output + tile * TILE * columns + first;
+    ROLLED for (int64_t r = 0; r < rows; r++, output += columns) {
         if (width < PANEL) apply_gate(totals[r], job->config.gate);
         if (job->bias)
             for (int64_t c = 0; c < count; c++) totals[r][c] += job->bias[first + c];
         if (count == width)
-            for (int c = 0; c < width; c += LANES) AT(Floats, output + c) = AT(Floats, &totals[r][c]);
+            for (int c = 0; c < width; c += LANES)
+                AT(Floats, output + c) = AT(Floats, &totals[r][c]);
         else
             memcpy(output, totals[r], count * sizeof(float));
     }
@@ -245,13 +250,23 @@ INLINE void store_tile(Totals totals, const MatMulJob *job, int64_t tile, int64_
 
 enum { PREFETCH_BYTES = 4096 };
 
-/* A lone tile streams the weights from memory. Several share the fetching of the next panel. */
-static Prefetcher plan_prefetch(const MatMulJob *job, const uint8_t *panel, int64_t tile,
-                                int64_t num_tiles) {
-    if (num_tiles == 1) return (Prefetcher){panel + PREFETCH_BYTES, CACHE_LINE};
-    int64_t pace = CEIL_DIV(CACHE_LINE, num_tiles);
-    int64_t done = MIN(tile * pace, CACHE_LINE) * job->panel_bytes / CACHE_LINE;
-    return (Prefetcher){panel + job->panel_bytes + done, done < job->panel_bytes ? pace : 0};
+/* A lone tile streams the weights from memory. Several share the fetching of the next panel, each
+ * by its part of the band's rows. */
+static Prefetcher plan_prefetch(const MatMulJob *job, const uint8_t *panel, int64_t rows_before,
+                                int64_t rows, int64_t band_rows) {
+    if (rows == band_rows) return (Prefetcher){panel + PREFETCH_BYTES, CACHE_LINE};
+    int64_t done = job->panel_bytes * rows_before / band_rows;
+    return (Prefetcher){panel + job->panel_bytes + done, CEIL_DIV(CACHE_LINE * rows, band_rows)};
+}
+
+/* Each row's part is on a line of its own, so storing to them cold would stall the core. */
+static void prefetch_output(const MatMulJob *job, int64_t tile, int64_t panel, int64_t rows) {
+    int64_t width = job->config.gate ? PANEL / 2 : PANEL, columns = job->config.columns;
+    const float *output = job->output + tile * TILE * columns + panel * width;
+    ROLLED for (int64_t r = 0; r < rows; r++, output += columns) {
+        __builtin_prefetch(output, 1, 2);
+        __builtin_prefetch(output + width - 1, 1, 2);
+    }
 }
 
 static void multiply_panel(const void *shared, int64_t item, int64_t worker) {
@@ -259,11 +274,13 @@ static void multiply_panel(const void *shared, int64_t item, int64_t worker) {
     int64_t band = item / job->num_panels, index = item % job->num_panels;
     int64_t first = band * job->num_tiles / job->num_bands;
     int64_t end = (band + 1) * job->num_tiles / job->num_bands;
+    int64_t band_rows = MIN(end * TILE, job->rows) - first * TILE;
     const uint8_t *panel = job->weights + index * job->panel_bytes;
     for (int64_t tile = first; tile < end; tile++) {
         _Alignas(CACHE_LINE) Totals totals;
-        int64_t rows = MIN(TILE_ROWS, job->rows - tile * TILE_ROWS);
-        Prefetcher prefetcher = plan_prefetch(job, panel, tile - first, end - first);
+        int64_t rows = MIN(TILE, job->rows - tile * TILE);
+        prefetch_output(job, tile, index, rows);
+        Prefetcher prefetcher = plan_prefetch(job, panel, (tile - first) * TILE, rows, band_rows);
         multiply_tile(totals, job, tile, panel, prefetcher, rows);
         if (job->config.gate)
             store_tile(totals, job, tile, index, rows, PANEL / 2);
@@ -272,4 +289,4 @@ static void multiply_panel(const void *shared, int64_t item, int64_t worker) {
     }
 }
 
-const MatMulKernels THIS_BUILD(matmul_kernels) = {TILE_ROWS, quantize_row, multiply_panel, rotate};
+const MatMulKernels THIS_BUILD(matmul_kernels) = {TILE, quantize_row, multiply_panel, rotate};

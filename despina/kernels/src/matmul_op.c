@@ -18,7 +18,7 @@ static OrtStatus *bind_weights(MatMulJob *job, const Tensor *weights) {
     int64_t num_blocks = job->padded_depth / config->block_size;
     REQUIRE(config->bits % 4 == 0 && config->scale_bytes % 2 == 0 &&
                 config->block_size % STRIP == 0 && config->group_size % STRIP == 0 &&
-                (num_blocks == 1 || config->group_size == config->block_size),
+                (config->group_size == config->block_size || (num_blocks == 1 && config->bits == 8)),
             "the bits, scales, blocks and groups do not fit together");
     REQUIRE(!config->rotate || config->depth % HADAMARD_SIZE == 0,
             "a rotated input must be a multiple of %d wide", HADAMARD_SIZE);
@@ -33,8 +33,10 @@ static OrtStatus *bind_weights(MatMulJob *job, const Tensor *weights) {
 
 static OrtStatus *bind_rows(MatMulJob *job, const Tensor *inputs, OrtKernelContext *context) {
     const MatMulConfig *config = &job->config;
-    REQUIRE(last_axis(&inputs[INPUT]) == config->depth, "the input must be %ld wide", config->depth);
-    int64_t sizes[] = {[SKIP] = inputs[INPUT].size, [NORM] = config->depth, [BIAS] = config->columns};
+    REQUIRE(last_axis(&inputs[INPUT]) == config->depth, "the input must be %ld wide",
+            config->depth);
+    int64_t sizes[] = {
+        [SKIP] = inputs[INPUT].size, [NORM] = config->depth, [BIAS] = config->columns};
     for (int i = SKIP; i <= BIAS; i++)
         REQUIRE(!inputs[i].rank || inputs[i].size == sizes[i], "input %d must have %ld values", i,
                 sizes[i]);

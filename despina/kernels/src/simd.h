@@ -29,25 +29,38 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
+#define OUTLINE static __attribute__((noinline))
 #ifdef __clang__
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #else
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif
 
-/* These may point anywhere: they need no alignment and alias everything. */
-#define VECTOR(type, count) \
-    __attribute__((vector_size(sizeof(type) * (count)), aligned(1), may_alias))
+/* Copies of a loop that is not the innermost only slow the build down. */
+#define ROLLED _Pragma("GCC unroll 1")
+
+#define VECTOR(type, count) __attribute__((vector_size(sizeof(type) * (count))))
 typedef float Floats VECTOR(float, LANES);
 typedef int32_t Ints VECTOR(int32_t, LANES);
 typedef uint32_t Words VECTOR(uint32_t, LANES);
 typedef int16_t Shorts VECTOR(int16_t, LANES);
 typedef int8_t Bytes VECTOR(int8_t, LANES);
 typedef long long Native VECTOR(long long, LANES / 2);
-typedef int32_t Lane __attribute__((aligned(1), may_alias));
+typedef int32_t Lane __attribute__((may_alias));
 
-#define AT(Type, pointer) (*(Type *)(pointer))
+/* The value at any address: it needs no alignment, and may alias anything. */
+#define AT(Type, pointer) \
+    (((struct __attribute__((packed, may_alias)) { Type value; } *)(pointer))->value)
 #define CONVERT(vector, Type) __builtin_convertvector(vector, Type)
+
+/* A load that GCC cannot repeat at each use, as it otherwise does when uses are few. */
+INLINE Ints load_once(const void *address) {
+    Ints x = AT(Ints, address);
+#ifdef X86
+    __asm__("" : "+v"(x));
+#endif
+    return x;
+}
 
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 INLINE Ints splat_int(int32_t x) { return x + (Ints){0}; }
@@ -105,14 +118,14 @@ INLINE float max_lanes(Floats x) {
 INLINE float largest_magnitude(const float *values, int64_t count) {
     Floats largest = {0};
     for (int64_t i = 0; i < count; i += LANES)
-        largest = larger(largest, absolute(AT(const Floats, values + i)));
+        largest = larger(largest, absolute(AT(Floats, values + i)));
     return max_lanes(largest);
 }
 
 INLINE float sum_of_squares(const float *values, int64_t count) {
     Floats sums = {0};
     for (int64_t i = 0; i < count; i += LANES)
-        sums = fused(AT(const Floats, values + i), AT(const Floats, values + i), sums);
+        sums = fused(AT(Floats, values + i), AT(Floats, values + i), sums);
     return sum_lanes(sums);
 }
 
@@ -135,16 +148,24 @@ INLINE Words round_low(Floats x, float factor) {
     return (Words)fused(x, splat(factor), splat(ROUNDER));
 }
 
-/* 2^x within 3e-7 for x up to 127. It is exactly 1 at 0, and exactly 0 from -127 down. */
+/* 2^x within 3e-7, for x up to 127. It is exactly 1 at 0, and exactly 0 at minus infinity. */
 INLINE Floats power_of_two(Floats x) {
+#if LANES == 16
+    Floats fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#else
     x = larger(splat(-127), x);
     Floats rounded = x + ROUNDER, fraction = x - (rounded - ROUNDER);
+#endif
     Floats series = fused(fraction, splat(1.32647272e-3f), splat(9.67151265e-3f));
     series = fused(fraction, series, splat(5.55073374e-2f));
     series = fused(fraction, series, splat(2.40222421e-1f));
     series = fused(fraction, series, splat(6.93146978e-1f));
     series = fused(fraction, series, splat(1));
+#if LANES == 16
+    return _mm512_scalef_ps(series, x - fraction);
+#else
     return series * (Floats)(((Words)rounded + 127) << 23);
+#endif
 }
 
 #define LOG2_E 1.44269504f
@@ -172,7 +193,7 @@ INLINE Shorts widen_bytes(const void *bytes) {
 #elif LANES == 8
     return (Shorts)_mm_cvtepi8_epi16(_mm_loadl_epi64(bytes));
 #else
-    return CONVERT(AT(const Bytes, bytes), Shorts);
+    return CONVERT(AT(Bytes, bytes), Shorts);
 #endif
 }
 
@@ -210,8 +231,8 @@ INLINE Ints dot_bytes(Ints sum, Ints a, Ints b, bool small) {
     return sum;
 #else
 #if LANES == 8
-    if (small)
-        return dot_shorts(sum, (Ints)_mm256_maddubs_epi16((Native)a, (Native)b), splat_int(0x10001));
+    Ints ones = splat_int(0x10001);
+    if (small) return dot_shorts(sum, (Ints)_mm256_maddubs_epi16((Native)a, (Native)b), ones);
 #endif
     typedef int16_t Signed VECTOR(int16_t, 2 * LANES);
     typedef uint16_t Unsigned VECTOR(uint16_t, 2 * LANES);

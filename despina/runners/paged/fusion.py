@@ -41,7 +41,7 @@ class _Fused:
 
     def node(self, offset: int, isa: int, threads: int) -> Node:
         matrix = self.matrix
-        is_smooth = self.rotate and matrix.block_size >= matrix.depth
+        is_smooth = self.rotate and matrix.block_size > matrix.stored_block_size
         return helper.make_node(
             "PackedMatMul",
             [_WEIGHTS, self.source, self.skip, self.norm, self.bias],

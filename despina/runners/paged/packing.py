@@ -19,7 +19,7 @@ _INT8_ACCURACY = 4
 
 @dataclass(frozen=True)
 class Matrix:
-    """A stored matrix. One whose columns each repeat a single scale counts as a single block."""
+    """A stored matrix. At 8 bits, a column that repeats one scale counts as a single block."""
 
     graph: Path
     codes: onnx.TensorProto
@@ -47,7 +47,7 @@ class Matrix:
                 f"The weights of {node.name} in {graph} do not have the shape that the node "
                 "declares. Convert the model again."
             )
-        values = _compact(read_tensor(graph, scales).reshape(shape["N"], -1))
+        values = _compact(read_tensor(graph, scales).reshape(shape["N"], -1), bits)
         return cls(graph, codes, values, shape["K"], bits, block_size)
 
     @property
@@ -82,8 +82,8 @@ class Matrix:
         return self.block_size * self.bits // 8
 
 
-def _compact(scales: NDArray[np.float32]) -> NDArray[Any]:
-    if (scales == scales[:, :1]).all():
+def _compact(scales: NDArray[np.float32], bits: int) -> NDArray[Any]:
+    if bits == 8 and (scales == scales[:, :1]).all():
         return np.array(scales[:, :1])
     with np.errstate(over="ignore"):
         halves = np.array(scales, np.float16)

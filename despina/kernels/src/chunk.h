@@ -1,0 +1,151 @@
+/* A chunk's keys and values as the right-hand side of a product. Many query rows share one
+ * unpacked copy; a few read the pool directly. Both add the same terms in the same order. */
+#pragma once
+
+#include "kv_codec.h"
+#include "lane_product.h"
+
+enum { CHUNK_PAGES = CHUNK / PAGE, PREFETCH_HALVES = 3 };
+
+/* The padding keeps a column of unpacked keys from falling into a few cache sets. */
+enum { KEY_STRIDE = CHUNK + 16 };
+
+typedef struct {
+    int64_t start, count, num_pages, dims, dtype;
+    /* In reading order: each page's keys, each page's values, and what the next chunk reads. */
+    const char *halves[2 * CHUNK_PAGES + PREFETCH_HALVES];
+    const float *scales[CHUNK_PAGES];
+} Chunk;
+
+static int64_t first_visible(const AttentionJob *job, int64_t position) {
+    return job->config.window ? MAX(0, position + 1 - job->config.window) : 0;
+}
+
+static int64_t first_chunk(const AttentionJob *job, const Tile *tile) {
+    return first_visible(job, job->positions[tile->first_token]) / CHUNK * CHUNK;
+}
+
+static int64_t end_of(const AttentionJob *job, const Tile *tile) {
+    return job->positions[tile->first_token] + tile->num_tokens;
+}
+
+static void find_chunk(Chunk *chunk, const AttentionJob *job, const Tile *tile, int64_t start) {
+    int64_t count = MIN(CHUNK, end_of(job, tile) - start), pages = CEIL_DIV(count, PAGE);
+    *chunk = (Chunk){start, count, pages, job->dims, job->config.kv_dtype, {0}, {0}};
+    for (int64_t i = 0; i < pages; i++) {
+        const char *page = find_page(job, tile->block_table, tile->kv_head, start + i * PAGE);
+        chunk->halves[i] = page;
+        chunk->halves[pages + i] = page + PAGE * job->dims * element_bytes(chunk->dtype);
+        chunk->scales[i] = page_scales(job, page);
+        __builtin_prefetch(chunk->scales[i]);
+        __builtin_prefetch(chunk->scales[i] + PAGE);
+    }
+    start += CHUNK;
+    if (start >= end_of(job, tile) && tile + 1 < job->tiles + job->num_tiles)
+        start = first_chunk(job, ++tile);
+    for (int64_t i = 0; i < PREFETCH_HALVES; i++)
+        chunk->halves[2 * pages + i] = find_page(job, tile->block_table, tile->kv_head,
+                                                 MIN(start + i * PAGE, end_of(job, tile) - 1));
+}
+
+INLINE Floats key_scales(const Chunk *chunk, uint32_t slot) {
+    return AT(Floats, chunk->scales[slot / PAGE] + slot % PAGE);
+}
+
+INLINE Floats value_scales(const Chunk *chunk, uint32_t slot) {
+    return AT(Floats, chunk->scales[slot / PAGE] + PAGE + slot % PAGE);
+}
+
+/* Half a page, stored[depth][columns], and another to ask memory for while it is read. */
+typedef struct {
+    const char *stored, *later;
+    int64_t depth, columns;
+} Half;
+
+INLINE Half key_half(const Chunk *chunk, int64_t page) {
+    return (Half){chunk->halves[page], chunk->halves[page + PREFETCH_HALVES], chunk->dims, PAGE};
+}
+
+INLINE Half value_half(const Chunk *chunk, int64_t page) {
+    const char *const *half = chunk->halves + chunk->num_pages + page;
+    return (Half){*half, half[PREFETCH_HALVES], MIN(PAGE, chunk->count - page * PAGE), chunk->dims};
+}
+
+/* With `rows` 0, unpacks the half into `out`. Otherwise adds a[rows] . half to out[rows]. */
+INLINE void read_half(Half half, const Lane *a, int64_t a_stride, Lane *out, int64_t out_stride,
+                      int rows, bool integer, int dtype) {
+    int64_t size = element_bytes(dtype), row_bytes = half.columns * size, per_lane = integer + 1;
+    ROLLED for (int64_t column = 0; column < half.columns; column += LANES) {
+        Ints sums[PRODUCT_ROWS];
+        UNROLLED for (int r = 0; r < rows; r++) sums[r] = AT(Ints, out + r * out_stride + column);
+        const char *stored = half.stored + column * size;
+        _Pragma("GCC unroll 2")
+        for (int64_t d = 0; d * per_lane < half.depth; d++, stored += per_lane * row_bytes) {
+            __builtin_prefetch(half.later);
+            half.later += per_lane * LANES * size;
+            Ints right = decode_lanes(stored, row_bytes, integer, dtype);
+            if (!rows) AT(Ints, out + d * out_stride + column) = right;
+            UNROLLED for (int r = 0; r < rows; r++)
+                sums[r] = add_product(sums[r], splat_int(a[r * a_stride + d]), right, integer);
+        }
+        UNROLLED for (int r = 0; r < rows; r++) AT(Ints, out + r * out_stride + column) = sums[r];
+    }
+}
+
+/* Rows are rounded up to the next case; the buffers have room, and the extra sums are ignored. */
+INLINE void read_half_as(Half half, const Lane *a, int64_t a_stride, Lane *out, int64_t out_stride,
+                         int64_t rows, bool integer, int dtype) {
+    switch (rows) {
+    case 1: read_half(half, a, a_stride, out, out_stride, 1, integer, dtype); break;
+    case 2:
+    case 3: read_half(half, a, a_stride, out, out_stride, 3, integer, dtype); break;
+    default: read_half(half, a, a_stride, out, out_stride, PRODUCT_ROWS, integer, dtype);
+    }
+}
+
+INLINE void unpack_as(const Chunk *chunk, Lane *keys, Lane *values, bool integer, int dtype) {
+    int64_t page_lanes = PAGE / (integer + 1) * chunk->dims;
+    ROLLED for (int64_t i = 0; i < chunk->num_pages; i++)
+        read_half(key_half(chunk, i), NULL, 0, keys + i * PAGE, KEY_STRIDE, 0, integer, dtype);
+    ROLLED for (int64_t i = 0; i < chunk->num_pages; i++)
+        read_half(value_half(chunk, i), NULL, 0, values + i * page_lanes, chunk->dims, 0, integer,
+                  dtype);
+}
+
+/* scores[rows][CHUNK] = queries[rows][dims] . keys */
+INLINE void score_as(const Chunk *chunk, const Lane *queries, Lane *scores, int64_t rows,
+                     bool integer, int dtype) {
+    memset(scores, 0, rows * CHUNK * sizeof(Lane));
+    ROLLED for (int64_t i = 0; i < chunk->num_pages; i++)
+        read_half_as(key_half(chunk, i), queries, chunk->dims, scores + i * PAGE, CHUNK, rows,
+                     integer, dtype);
+}
+
+/* mixed[rows][dims] = weights[rows][CHUNK] . values */
+INLINE void mix_as(const Chunk *chunk, const Lane *weights, Lane *mixed, int64_t rows, bool integer,
+                   int dtype) {
+    memset(mixed, 0, rows * chunk->dims * sizeof(Lane));
+    ROLLED for (int64_t i = 0; i < chunk->num_pages; i++)
+        read_half_as(value_half(chunk, i), weights + i * PAGE / (integer + 1), CHUNK, mixed,
+                     chunk->dims, rows, integer, dtype);
+}
+
+#define WITH_KV_FORMAT(function, ...)                                           \
+    if (integer)                                                                \
+        WITH_KV_DTYPE(chunk->dtype, function(chunk, __VA_ARGS__, true, dtype))  \
+    else                                                                        \
+        WITH_KV_DTYPE(chunk->dtype, function(chunk, __VA_ARGS__, false, dtype))
+
+OUTLINE void unpack_chunk(const Chunk *chunk, Lane *keys, Lane *values, bool integer) {
+    WITH_KV_FORMAT(unpack_as, keys, values)
+}
+
+OUTLINE void score_chunk(const Chunk *chunk, const Lane *queries, Lane *scores, int64_t rows,
+                         bool integer) {
+    WITH_KV_FORMAT(score_as, queries, scores, rows)
+}
+
+OUTLINE void mix_chunk(const Chunk *chunk, const Lane *weights, Lane *mixed, int64_t rows,
+                       bool integer) {
+    WITH_KV_FORMAT(mix_as, weights, mixed, rows)
+}

@@ -1,0 +1,130 @@
+import json
+import shutil
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from despina.contract.errors import SetupError
+from despina.contract.settings import DecoderSettings
+from despina.contract.step import Span, StepPlan
+from despina.convert import SourceSettings, prepare
+from despina.kernels.library import supported_instruction_sets
+from despina.runners import open_runner
+from tests.support.tiny import tiny_checkpoint
+
+FOLDER = Path(__file__).parent.parent / "data/adapters"
+RECORDED = json.loads((FOLDER / "logits.json").read_text())
+IDS = RECORDED["token_ids"]
+BOTH = {name: str(FOLDER / name) for name in ("everywhere", "patterned")}
+QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
+
+
+def load(checkpoint, adapters, quantization="none", model_id="tiny"):
+    model = prepare(str(checkpoint), SourceSettings(quantization=quantization))
+    settings = DecoderSettings(lora_modules=adapters, kv_cache_dtype="float32")
+    return open_runner(
+        model.folder, model.manifest.model_copy(update={"model_id": model_id}), settings
+    )
+
+
+def logits(runner, *adapters, num_outputs=None):
+    spans = [
+        Span(IDS, 0, [2 * i, 2 * i + 1], num_outputs or len(IDS), adapter)
+        for i, adapter in enumerate(adapters)
+    ]
+    return np.split(runner.run(StepPlan(spans)).logits[:, :8], len(adapters))
+
+
+@pytest.mark.parametrize("isa", supported_instruction_sets())
+def test_adapters_share_a_batch_and_match_peft(tiny_model, monkeypatch, isa):
+    monkeypatch.setenv("DESPINA_ISA", isa)
+    runner = load(tiny_model, BOTH)
+    assert runner.info.adapters == ("everywhere", "patterned")
+    patterned, plain, everywhere = logits(runner, "patterned", None, "everywhere")
+    np.testing.assert_allclose(patterned, RECORDED["patterned"], atol=1e-3)
+    np.testing.assert_allclose(everywhere, RECORDED["everywhere"], atol=1e-3)
+    np.testing.assert_allclose(plain, logits(load(tiny_model, {}), None)[0], atol=1e-4)
+    assert min(np.abs(plain - adapted).max() for adapted in (patterned, everywhere)) > 0.05
+
+
+def test_a_gpt2_adapter_matches_peft(tmp_path):
+    runner = load(tiny_checkpoint(tmp_path, "gpt2"), {"gpt2": str(FOLDER / "gpt2")})
+    np.testing.assert_allclose(logits(runner, "gpt2")[0], RECORDED["gpt2"], atol=1e-3)
+
+
+def test_an_adapter_works_on_quantised_weights(tiny_model):
+    adapted, plain = logits(load(tiny_model, BOTH, "int8"), "everywhere", None)
+    expected = np.array(RECORDED["everywhere"])
+    assert np.linalg.norm(adapted - expected) < np.linalg.norm(plain - expected) / 4
+
+
+@pytest.mark.parametrize("quantization", ["none", "int8"])
+def test_an_adapter_gives_the_same_bits_in_any_batch(tiny_model, quantization):
+    runner = load(tiny_model, BOTH, quantization)
+    choices = ["everywhere", None, "patterned", "everywhere"]
+    for adapter, crowded in zip(choices, logits(runner, *choices, num_outputs=1), strict=True):
+        np.testing.assert_array_equal(crowded, logits(runner, adapter)[0][-1:])
+        decoded = runner.run(StepPlan([Span(IDS[-1:], len(IDS) - 1, [0, 1], 1, adapter)]))
+        np.testing.assert_array_equal(crowded, decoded.logits[:, :8])
+
+
+def edited(tmp_path, options=None, edit=dict):
+    folder = shutil.copytree(FOLDER / "everywhere", tmp_path / "edited")
+    config, weights = folder / "adapter_config.json", folder / "adapter_model.safetensors"
+    config.write_text(json.dumps(json.loads(config.read_text()) | (options or {})))
+    save_file(edit(load_file(FOLDER / "everywhere" / weights.name)), weights)
+    return {"edited": str(folder)}
+
+
+def test_bfloat16_factors_are_read(tiny_model, tmp_path):
+    adapters = edited(
+        tmp_path, edit=lambda t: {k: v.astype(ml_dtypes.bfloat16) for k, v in t.items()}
+    )
+    (found,) = logits(load(tiny_model, adapters), "edited")
+    assert np.linalg.norm(found - RECORDED["everywhere"]) < 0.01 * np.linalg.norm(found)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_dora": True},
+        {"peft_type": "IA3"},
+        {"bias": "all"},
+        {"init_lora_weights": "pissa"},
+        {"modules_to_save": ["lm_head"]},
+        {"an_option_of_the_future": 1},
+    ],
+)
+def test_an_unsupported_option_is_refused_by_name(tiny_model, tmp_path, options):
+    with pytest.raises(SetupError, match=f"sets '{next(iter(options))}'"):
+        load(tiny_model, edited(tmp_path, options))
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda t: t | {f"{QUERY}.lora_A.weight": np.ones((2, 64), "f4")}, "to have the shape"),
+        (lambda t: t | {f"{QUERY}.lora_A.weight": np.ones((3, 128), "f4")}, "of one rank"),
+        (lambda t: t | {f"{QUERY}.lora_A.weight": np.full((2, 128), np.nan, "f4")}, "NaN"),
+        (lambda t: t | {f"{QUERY}.lora_magnitude_vector": np.ones(2, "f4")}, "no LoRA factor"),
+        (lambda t: {k.replace("layers.1", "layers.9"): v for k, v in t.items()}, "no attention"),
+        (lambda t: {}, "holds no weights"),
+    ],
+)
+def test_weights_that_do_not_fit_are_refused(tiny_model, tmp_path, edit, message):
+    with pytest.raises(SetupError, match=message):
+        load(tiny_model, edited(tmp_path, edit=edit))
+
+
+def test_another_models_adapter_is_refused_but_a_mirrors_is_not(tiny_model):
+    assert load(tiny_model, BOTH, model_id="mirror/Tiny-Llama").info.adapters
+    with pytest.raises(SetupError, match="was trained on 'despina/tiny-llama'"):
+        load(tiny_model, BOTH, model_id="despina/other")
+
+
+def test_a_folder_with_no_adapter_is_refused(tiny_model, tmp_path):
+    with pytest.raises(SetupError, match=r"adapter_config\.json"):
+        load(tiny_model, {"empty": str(tmp_path)})
