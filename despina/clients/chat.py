@@ -88,8 +88,8 @@ class _Conversation:
         try:
             reply.show(self._server.chat({"model": self.model, "messages": messages, **options}))
         finally:
-            # What was shown is remembered, even if it was cut short.
-            if reply.text:
+            # A reply that began is remembered, even if it is empty or was cut short.
+            if reply.first_at:
                 self._messages = [*messages, {"role": "assistant", "content": reply.text}]
                 print(flush=True)
         _note(reply.summary())

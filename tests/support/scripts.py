@@ -10,6 +10,7 @@ _CLOCK_CALL = ["<tool_call>", '\n{"name": "clock",', ' "arguments": {}}\n', "</t
 SCRIPTS = {
     "/hello": "Hello there.",
     "/forever": ["tick", " tock", ...],
+    "/flood": ["wave " * 12, "surf " * 12, ...],
     "/count": [" 5 ", "6", " 7 8", " 9"],
     "/emoji": ["A ", b"\xf0\x9f", b"\x99\x82", "!"],
     "/separators": "one\u2028two\x85three",
