@@ -36,6 +36,7 @@ TOLERANCE = 0.02
 MAX_NOISE_RATIO = 1.25
 #: Without a cache, each token of the reply repeats the whole of a long prompt.
 LONG_PROMPT, REPLY_TO_LONG_PROMPT = 1000, 3
+PATIENCE = 1800
 MIN_SPEEDUP = 1.5
 
 
@@ -55,11 +56,13 @@ def greedy_replies(export, runner, cases):
         options |= {"return_token_ids": True, "return_softmax_probs": True}
         body = {"input_ids": case["prompt_ids"], "parameters": options}
         url = f"{server.triton_http_url}/v2/models/{triton_name(export.name)}/generate"
-        with urlopen(url, json.dumps(body).encode(), timeout=1800) as response:
+        with urlopen(url, json.dumps(body).encode(), timeout=PATIENCE) as response:
             answer = json.load(response)
         return answer["output_ids"], np.log(answer["softmax_probs"])
 
     flags = ("--headless", "--runner", runner, "--generation-config", "vllm", "--threads", 1)
+    # Without a cache, one step with all of these prompts is slow on a busy machine.
+    flags += ("--stall-timeout", PATIENCE)
     with Server(export, *flags) as server, ThreadPoolExecutor(len(cases)) as pool:
         return list(pool.map(reply, cases))
 
