@@ -21,15 +21,27 @@ def configured_threads(args: dict[str, str]) -> int | None:
 
 def answer(request: Any, run: Callable[[Tensors], Tensors]) -> Any:
     try:
-        outputs = run({tensor.name(): tensor.as_numpy() for tensor in request.inputs()})
-    except RequestError as error:
-        return _failure(error, pb_utils.TritonError.INVALID_ARG)
-    except SetupError as error:
-        return _failure(error, pb_utils.TritonError.UNAVAILABLE)
+        outputs = run(inputs_of(request))
     except Exception as error:  # One that escaped would fail the other requests as well.
-        return _failure(error, pb_utils.TritonError.INTERNAL)
+        return failure(error)
+    return success(outputs)
+
+
+def inputs_of(request: Any) -> Tensors:
+    return {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+
+
+def success(outputs: Tensors) -> Any:
     return pb_utils.InferenceResponse([pb_utils.Tensor(*item) for item in outputs.items()])
 
 
-def _failure(error: Exception, code: Any) -> Any:
+def failure(error: Exception) -> Any:
+    codes = pb_utils.TritonError
+    match error:
+        case RequestError():
+            code = codes.INVALID_ARG
+        case SetupError():
+            code = codes.UNAVAILABLE
+        case _:
+            code = codes.INTERNAL
     return pb_utils.InferenceResponse(error=pb_utils.TritonError(str(error), code))

@@ -17,7 +17,7 @@ class BlsModel:
 
     name: str
     #: For messages.
-    role: Literal["logits", "vision"] = "logits"
+    role: Literal["logits", "vision", "encoder"] = "logits"
 
     def run(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
         request = pb_utils.InferenceRequest(

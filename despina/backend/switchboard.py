@@ -3,20 +3,18 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from despina.backend.bls import BlsModel
 from despina.backend.direct import DirectCall
 from despina.backend.direct_inputs import read_direct_request
 from despina.backend.line import Line
 from despina.backend.logs import forward_logs
+from despina.backend.reading import read_call, read_settings
 from despina.backend.responder import Responder
 from despina.backend.watch import Watch
 from despina.contract import calls, tensors
-from despina.contract.errors import ErrorCode, RequestError, SetupError, explain, invalid
+from despina.contract.errors import ErrorCode, RequestError, SetupError, invalid
 from despina.contract.events import Failed
 from despina.contract.manifest import Manifest
-from despina.contract.settings import DecoderSettings
 from despina.decoder.model import open_model
 from despina.decoder.service import Decoder
 from despina.engine.engine import as_request_error
@@ -37,7 +35,7 @@ class Switchboard:
         try:
             inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
             if tensors.CALL in inputs:
-                self._serve_call(_read_call(inputs[tensors.CALL][0]), responder)
+                self._serve_call(read_call(inputs[tensors.CALL][0]), responder)
             else:
                 direct = read_direct_request(inputs, request.parameters())
                 call = DirectCall(direct, responder, self._decoder)
@@ -60,6 +58,8 @@ class Switchboard:
                 responder.send_events([*self._use_line(call)], final=True)
             case calls.Prefill() | calls.Load() | calls.Finish():
                 self._decoder.lend(call, responder.send_kv)
+            case calls.Embed() | calls.Abandon():
+                raise invalid("This model writes text, and gives no embeddings.")
             case _:
                 self._decoder.ask(call, lambda event: responder.send_events([event], final=True))
 
@@ -100,21 +100,4 @@ def open_switchboard(folder: Path, config: dict[str, Any]) -> Switchboard:
     manifest = Manifest.read(folder)
     logits = BlsModel(manifest.logits_model)
     vision = BlsModel(tensors.vision_name(manifest.model_id), "vision")
-    return Switchboard(Decoder(open_model(folder, _read_settings(config), logits, vision)))
-
-
-def _read_settings(config: dict[str, Any]) -> DecoderSettings:
-    # Names in capitals, such as EXECUTION_ENV_PATH, are the Python backend's own.
-    parameters = config.get("parameters", {}).items()
-    given = {name: value["string_value"] for name, value in parameters if not name.isupper()}
-    try:
-        return DecoderSettings.model_validate(given)
-    except ValidationError as error:
-        raise SetupError(f"In the decoder's config.pbtxt: {explain(error).message}") from error
-
-
-def _read_call(payload: bytes) -> calls.Call:
-    try:
-        return calls.CALL_ADAPTER.validate_json(payload)
-    except ValidationError as error:
-        raise explain(error) from None
+    return Switchboard(Decoder(open_model(folder, read_settings(config), logits, vision)))

@@ -11,6 +11,9 @@ broken stream. Every other call needs no line, and gets one response with a `Rep
 
 A `LeaseCall` comes from a decoder that has another compute its prompt. Its one response has the
 `despina_kv` tensor, empty except for `Load`, or is a Triton error.
+
+An embedder has no lines. It answers `Describe`, `GetStatus` and `Inspect` as a decoder does, so
+loading and supervision need not tell the two apart.
 """
 
 from typing import Annotated, Literal, Self
@@ -18,7 +21,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, Field, TypeAdapter, model_validator
 
 from despina.contract.chat import Image, Images, Message, Name
-from despina.contract.limits import MAX_MESSAGES
+from despina.contract.limits import MAX_EMBEDDED_INPUTS, MAX_MESSAGES
 from despina.contract.options import GenerationOptions, TokenIds
 
 PROTOCOL_VERSION = 1
@@ -117,6 +120,35 @@ class DropSession(BaseModel):
     session_id: Name
 
 
+class Shaping(BaseModel):
+    """How an input to an embedding model becomes its tokens."""
+
+    truncate_prompt_tokens: int | None = Field(
+        None, description="Cut each input to this many tokens; -1 is the model's limit."
+    )
+    truncation_side: Literal["left", "right"] = Field("right", description="The end that is cut.")
+    add_special_tokens: bool = Field(True, description="Add [CLS], [SEP] or the like if absent.")
+
+
+class Embed(BaseModel):
+    """To an embedder. Replies with `Embeddings`."""
+
+    op: Literal["embed"] = "embed"
+    id: Name
+    inputs: list[str | TokenIds] = Field(
+        min_length=1, max_length=MAX_EMBEDDED_INPUTS, fail_fast=True
+    )
+    shaping: Shaping = Shaping()
+    dimensions: int | None = Field(None, ge=1)
+
+
+class Abandon(BaseModel):
+    """Ends an `Embed` with `Failed(cancelled)`, if it is still in hand. Replies with a `Status`."""
+
+    op: Literal["abandon"] = "abandon"
+    id: Name
+
+
 class Prefill(BaseModel):
     """From another decoder: compute these whole blocks of a prompt, and keep them under a lease."""
 
@@ -149,7 +181,8 @@ class Finish(BaseModel):
 
 LeaseCall = Prefill | Load | Finish
 Query = Describe | GetStatus | Inspect | Tokenize | Detokenize | DropSession
-Call = Open | Close | Generate | Cancel | Query | LeaseCall
+EmbedderCall = Embed | Abandon
+Call = Open | Close | Generate | Cancel | Query | LeaseCall | EmbedderCall
 
 CALL_ADAPTER: TypeAdapter[Call] = TypeAdapter(Annotated[Call, Field(discriminator="op")])
 

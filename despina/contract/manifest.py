@@ -8,10 +8,12 @@
 <name>_logits/1/model.py
 <name>_logits/1/model.onnx     with its external data
 <name>_vision/...              a vision model's encoder, as `despina.contract.vision` describes
+
+An embedding model has the same first three files, and the rest as in `despina.contract.embedding`.
 """
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -24,28 +26,28 @@ GRAPH_FILE = "model.onnx"
 #: In the metadata of a graph built from a checkpoint, since the logits model has no manifest.
 CONTEXT_LENGTH_KEY = "despina.context_length"
 
+#: A decoder writes text, and an embedder gives vectors.
+ModelKind = Literal["decoder", "embedder"]
+#: For messages.
+KIND_NAMES: dict[ModelKind, str] = {
+    "decoder": "a model that writes text",
+    "embedder": "an embedding model",
+}
+
 
 class _Versioned(BaseModel):
     format_version: int
 
 
-class Manifest(_Versioned):
+class Header(_Versioned):
+    """The start of every manifest, and all of an embedder's."""
+
+    kind: ModelKind = "decoder"
     model_id: str
-    runner: Literal["paged", "stock", "bls"] = Field(description="What `--runner auto` picks.")
-    logits_model: str = Field(
-        pattern=r"^[^/.\x00][^/\x00]*$", description="The Triton model that holds the graph."
-    )
-    quantization: str
-    context_length: int
-    eos_token_ids: list[int]
-    generation_config: dict[str, Any] = Field(
-        {}, description="The model's generation_config.json, as it was."
-    )
-    vision: VisionFormat | None = Field(None, description="None for a model that reads only text.")
 
     @classmethod
-    def read(cls, folder: Path) -> "Manifest":
-        """Reads the manifest in a decoder's version folder."""
+    def read(cls, folder: Path) -> Self:
+        """Reads the manifest in a model's version folder."""
         path = folder / MANIFEST_FILE
         try:
             text = path.read_bytes()
@@ -59,6 +61,22 @@ class Manifest(_Versioned):
             f"{path} has format version {version}, but this Despina reads only up to "
             f"{FORMAT_VERSION}. Upgrade Despina."
         )
+
+
+class Manifest(Header):
+    """A decoder's."""
+
+    runner: Literal["paged", "stock", "bls"] = Field(description="What `--runner auto` picks.")
+    logits_model: str = Field(
+        pattern=r"^[^/.\x00][^/\x00]*$", description="The Triton model that holds the graph."
+    )
+    quantization: str
+    context_length: int
+    eos_token_ids: list[int]
+    generation_config: dict[str, Any] = Field(
+        {}, description="The model's generation_config.json, as it was."
+    )
+    vision: VisionFormat | None = Field(None, description="None for a model that reads only text.")
 
     def graph_path(self, folder: Path) -> Path:
         """Where the graph is, given the decoder's version folder."""

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from despina.contract.embedding import Pooling
 from despina.contract.errors import invalid
 
 
@@ -42,6 +43,25 @@ class Description(BaseModel):
             )
 
 
+class EmbedderDescription(BaseModel):
+    kind: Literal["embedder"]
+    protocol_version: int
+    model_id: str
+    max_model_len: int
+    dimensions: int
+    pooling: list[Pooling]
+    normalize: bool
+    quantization: str
+
+    @property
+    def adapters(self) -> list[str]:
+        return []
+
+
+#: What `Describe` is answered with.
+AnyDescription = Description | EmbedderDescription
+
+
 class Totals(BaseModel):
     """Counted since the decoder was loaded, for gateway and direct callers alike."""
 
@@ -58,19 +78,21 @@ class Totals(BaseModel):
 
 
 class Status(BaseModel):
+    """An embedder has no sessions, blocks or generated tokens, and leaves those at zero."""
+
     kind: Literal["status"]
     healthy: bool = Field(description="False when the engine has died or is stuck in a step.")
     num_running: int = Field(description="Requests, like `num_waiting`.")
     num_waiting: int
-    num_sessions: int
-    num_blocks: int
-    num_used_blocks: int = Field(description="Held by live requests.")
-    num_cached_blocks: int = Field(description="Held by none, but kept for their prefix.")
-    num_pinned_blocks: int = Field(description="Kept for good, for task prompts.")
-    block_size: int
-    block_bytes: int
-    tokens_per_second: float = Field(description="Generated, over the last few seconds.")
-    batch_utilization: float = Field(description="Running sequences over `--max-num-seqs`.")
+    num_sessions: int = 0
+    num_blocks: int = 0
+    num_used_blocks: int = Field(0, description="Held by live requests.")
+    num_cached_blocks: int = Field(0, description="Held by none, but kept for their prefix.")
+    num_pinned_blocks: int = Field(0, description="Kept for good, for task prompts.")
+    block_size: int = 0
+    block_bytes: int = 0
+    tokens_per_second: float = Field(0.0, description="Generated, over the last few seconds.")
+    batch_utilization: float = Field(0.0, description="Running sequences over `--max-num-seqs`.")
     totals: Totals
 
 
@@ -99,4 +121,10 @@ class Text(BaseModel):
     text: str
 
 
-Result = Description | Status | Inspection | Tokens | Text
+class Embeddings(BaseModel):
+    kind: Literal["embeddings"]
+    vectors: list[str] = Field(description="Each as the base64 of its little-endian float32s.")
+    prompt_tokens: int
+
+
+Result = AnyDescription | Status | Inspection | Tokens | Text | Embeddings

@@ -1,20 +1,35 @@
 """A decoder's settings. Each field is also a flag, a variable and a config key of that name.
 
 They reach the decoder as `parameters` in its config.pbtxt, each as its JSON or as bare text.
+An embedding model reads a few of them, in the same way.
 """
 
 import json
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
 
 from despina.contract.chat import SizeOptions
+from despina.contract.embedding import PoolerConfig
+from despina.contract.errors import SetupError
 from despina.contract.limits import MAX_IMAGES
+from despina.contract.manifest import KIND_NAMES, ModelKind
 from despina.contract.options import JsonText
 
 KvCacheDtype = Literal["auto", "float32", "float16", "int8", "fp8_e4m3", "fp8_e5m2"]
 
 Address = Annotated[str, Field(pattern=r"^[^\s/]+:\d{1,5}$")]
+
+#: All that an embedding model reads. A decoder reads every setting but `pooler_config`.
+EMBEDDER_SETTINGS = (
+    "threads",
+    "max_model_len",
+    "max_num_batched_tokens",
+    "max_queue_depth",
+    "stall_timeout",
+    "pooler_config",
+)
 
 _KV_DTYPE_SPELLINGS = {
     "f32": "float32",
@@ -135,6 +150,29 @@ class DecoderSettings(BaseModel):
     stall_timeout: float = Field(
         120, gt=0, description="Seconds in one step after which the engine counts as stuck."
     )
+    pooler_config: Annotated[PoolerConfig, JsonText] | None = Field(
+        None,
+        description="For an embedding model, JSON with any of `pooling_type`, `normalize` and "
+        "`dimensions`. Unset: as its files say.",
+    )
+
+    def unread_by(self, kind: ModelKind) -> list[str]:
+        """The settings that ask for something, and mean nothing to this kind of model."""
+        changed = self.model_dump(exclude_defaults=True)
+        if kind == "embedder":
+            return [name for name in changed if name not in EMBEDDER_SETTINGS]
+        return [name for name in changed if name == "pooler_config"]
+
+    def check_read_by(self, kind: ModelKind, model_id: str) -> None:
+        for name in self.unread_by(kind):
+            raise SetupError(
+                f"--{name.replace('_', '-')} means nothing for {model_id}, which is "
+                f"{KIND_NAMES[kind]}. Leave it out."
+            )
+
+    def without(self, names: Iterable[str]) -> Self:
+        kept = self.model_fields_set.difference(names)
+        return self.model_validate({name: getattr(self, name) for name in kept})
 
     def as_parameters(self) -> dict[str, str]:
         """The settings that were given, as `model_validate` reads them back."""

@@ -83,5 +83,9 @@ def logits_name(model_id: str) -> str:
     return f"{triton_name(model_id)}_logits"
 
 
+def encoder_name(model_id: str) -> str:
+    return f"{triton_name(model_id)}_encoder"
+
+
 def vision_name(model_id: str) -> str:
     return f"{triton_name(model_id)}_vision"

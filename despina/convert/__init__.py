@@ -1,6 +1,6 @@
 """From a hub id or a folder to a Triton model repository, without PyTorch."""
 
-from despina.convert.pipeline import default_model_id, prepare, write_repository
+from despina.convert.pipeline import default_model_id, prepare, prepare_decoder, write_repository
 from despina.convert.repository import PreparedModel, stamp
 from despina.convert.settings import SourceSettings
 
@@ -9,6 +9,7 @@ __all__ = [
     "SourceSettings",
     "default_model_id",
     "prepare",
+    "prepare_decoder",
     "stamp",
     "write_repository",
 ]

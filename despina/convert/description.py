@@ -34,21 +34,26 @@ def tokenizer_source(source: Source, settings: SourceSettings) -> Source:
     return open_source(settings.tokenizer, settings.model_copy(update={"revision": None}))
 
 
-def describe(
-    source: Source, settings: SourceSettings, facts: GraphFacts, model_id: str
-) -> Description:
+def tokenizer_files(source: Source, settings: SourceSettings, subfolder: str) -> dict[str, Path]:
+    """The tokenizer, its configs and any chat templates."""
     tokenizer_home = tokenizer_source(source, settings)
-    patterns = (_TOKENIZER, *_TOKENIZER_CONFIGS, *_TEMPLATES)
-    files = _find(tokenizer_home, facts.subfolder, patterns)
+    files = _find(tokenizer_home, subfolder, (_TOKENIZER, *_TOKENIZER_CONFIGS, *_TEMPLATES))
     if _TOKENIZER not in files:
         raise SetupError(
             f"{tokenizer_home.origin} has no {_TOKENIZER}. Name a hub id or folder that has one "
             "with --tokenizer, or save one with Transformers: "
             "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)."
         )
+    return files
+
+
+def describe(
+    source: Source, settings: SourceSettings, facts: GraphFacts, model_id: str
+) -> Description:
+    files = tokenizer_files(source, settings, facts.subfolder)
     # A bare graph has no configs, and then the tokenizer's model is the best guide.
     paths = _find(source, facts.subfolder, _MODEL_CONFIGS)
-    paths = paths or _find(tokenizer_home, facts.subfolder, _MODEL_CONFIGS)
+    paths = paths or _find(tokenizer_source(source, settings), facts.subfolder, _MODEL_CONFIGS)
     configs = {name: read_json_object(path) for name, path in paths.items()}
     manifest = Manifest(
         format_version=FORMAT_VERSION,

@@ -7,17 +7,21 @@ import logging
 from pathlib import Path
 
 from despina.contract.errors import SetupError, quoted
-from despina.contract.manifest import GRAPH_FILE, MANIFEST_FILE
+from despina.contract.manifest import FORMAT_VERSION, GRAPH_FILE, MANIFEST_FILE, Header
 from despina.contract.settings import DecoderSettings
 from despina.contract.tensors import logits_name, triton_name
 from despina.convert.cache import cached
 from despina.convert.description import describe, tokenizer_source
+from despina.convert.embedding.modules import MODULES_FILE
 from despina.convert.facts import GraphFacts
 from despina.convert.files import explained_disk_errors
 from despina.convert.repository import (
+    Prepared,
     PreparedModel,
     copy_model,
+    open_prepared,
     write_decoder,
+    write_embedder,
     write_logits,
     write_vision,
 )
@@ -32,7 +36,7 @@ _CHECKPOINT_FILES = {"model.safetensors", "model.safetensors.index.json"}
 _TRITON_SIGNS = (CONFIG_FILE, f"[0-9]*/{GRAPH_FILE}")
 
 
-def prepare(model: str, settings: SourceSettings) -> PreparedModel:
+def prepare(model: str, settings: SourceSettings) -> Prepared:
     """MODEL as a model repository, downloaded and converted only if that was not done before."""
     with explained_disk_errors(Path(model), "name another model"):
         path = local_path(model)
@@ -49,13 +53,21 @@ def prepare(model: str, settings: SourceSettings) -> PreparedModel:
         return _convert(model, settings)
 
 
+def prepare_decoder(model: str, settings: SourceSettings) -> PreparedModel:
+    """Like `prepare`, where only a model that writes text will do."""
+    prepared = prepare(model, settings)
+    if not isinstance(prepared, PreparedModel):
+        raise SetupError(f"{model} is an embedding model. Name one that writes text.")
+    return prepared
+
+
 def write_repository(
     model: str,
     settings: SourceSettings,
     out: Path,
     model_id: str | None = None,
     decoder_settings: DecoderSettings | None = None,
-) -> PreparedModel:
+) -> Prepared:
     """Writes MODEL into the repository `out`, leaving the other models there as they are."""
     prepared = prepare(model, settings)
     decoder_settings = decoder_settings or DecoderSettings()
@@ -71,7 +83,7 @@ def default_model_id(model: str) -> str:
         if path.is_file():
             return path.parent.name
         decoders = [] if (path / "config.json").exists() else _stored_decoders(path)
-        return PreparedModel.open(decoders[0]).model_id if len(decoders) == 1 else path.name
+        return open_prepared(decoders[0]).model_id if len(decoders) == 1 else path.name
 
 
 def _settings_for_file(path: Path, settings: SourceSettings) -> SourceSettings:
@@ -91,23 +103,23 @@ def _stored_decoders(path: Path) -> list[Path]:
     return sorted(manifest.parents[1] for manifest in manifests)
 
 
-def _open_stored(decoders: list[Path], settings: SourceSettings) -> PreparedModel:
+def _open_stored(decoders: list[Path], settings: SourceSettings) -> Prepared:
     if len(decoders) > 1:
         names = ", ".join(decoder.name for decoder in decoders)
         raise SetupError(
             f"{decoders[0].parent} holds several models ({names}). Name one, such as {decoders[0]}."
         )
-    prepared = PreparedModel.open(decoders[0].resolve())
-    for name in filter(None, [prepared.manifest.logits_model, prepared.vision_model]):
+    prepared = open_prepared(decoders[0].resolve())
+    for name in prepared.companions:
         if not (needed := prepared.repository / name).is_dir():
             raise SetupError(f"{decoders[0]} needs {needed} beside it. Copy the whole repository.")
-    if not prepared.owns_logits_model:
+    if isinstance(prepared, PreparedModel) and prepared.foreign_model:
         from despina.convert import imported
 
         return imported.prepare_attached(prepared, settings)
     reason = f"{decoders[0]} is already converted. Convert its source again, or leave that out."
     _refuse_options(settings, ["revision", "tokenizer", "logits_model"], reason)
-    if settings.quantization not in ("auto", prepared.manifest.quantization):
+    if settings.quantization not in ("auto", prepared.quantization):
         raise SetupError(f"--quantization {settings.quantization} cannot be applied: {reason}")
     return prepared
 
@@ -118,7 +130,7 @@ def _refuse_options(settings: SourceSettings, names: list[str], reason: str) -> 
             raise SetupError(f"--{name.replace('_', '-')} cannot be applied: {reason}")
 
 
-def _convert(model: str, settings: SourceSettings) -> PreparedModel:
+def _convert(model: str, settings: SourceSettings) -> Prepared:
     source = open_source(model, settings)
     reason = f"{source.origin} is not a Triton repository. Leave that out."
     _refuse_options(settings, ["logits_model"], reason)
@@ -137,11 +149,13 @@ def _convert(model: str, settings: SourceSettings) -> PreparedModel:
     )
     source.remember()
     tokenizer.remember()
-    return PreparedModel.open(repository / triton_name(model_id))
+    return open_prepared(repository / triton_name(model_id))
 
 
 def _is_checkpoint(source: Source, settings: SourceSettings) -> bool:
     """False for ONNX files. Anything else is refused here, before it is downloaded."""
+    if MODULES_FILE in source.files:
+        return False  # An embedding model, whose checkpoint we cannot read.
     suffixes = {Path(name).suffix for name in source.files}
     if settings.onnx_file is None and _CHECKPOINT_FILES.intersection(source.files):
         return True
@@ -195,6 +209,11 @@ def _build_imported(
     source: Source, settings: SourceSettings, model_id: str, repository: Path
 ) -> None:
     from despina.convert import imported
+    from despina.convert.embedding.importer import import_encoder, is_encoder
 
+    if is_encoder(source, settings):
+        header = Header(format_version=FORMAT_VERSION, kind="embedder", model_id=model_id)
+        import_encoder(source, settings, write_embedder(repository, header, {}))
+        return
     facts = imported.import_graph(source, settings, write_logits(repository, logits_name(model_id)))
     write_decoder(repository, describe(source, settings, facts, model_id))

@@ -1,4 +1,4 @@
-"""Writes a decoder and its logits model into a Triton model repository."""
+"""Writes a model, as the two or three Triton models that it is, into a model repository."""
 
 import fcntl
 import os
@@ -7,17 +7,20 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
+from despina.contract.embedding import EncoderFormat
 from despina.contract.errors import SetupError, quoted
-from despina.contract.manifest import MANIFEST_FILE, Manifest
+from despina.contract.manifest import MANIFEST_FILE, Header, Manifest, ModelKind
 from despina.contract.settings import DecoderSettings
-from despina.contract.tensors import logits_name, triton_name, vision_name
+from despina.contract.tensors import encoder_name, logits_name, triton_name, vision_name
 from despina.convert.description import Description
 from despina.convert.files import explained_disk_errors, files_under
 from despina.convert.templates import kind_of, read_config, write_model
 
 MAX_MODEL_ID_LENGTH = 200
 
+_KINDS = get_args(ModelKind)
 _SCRATCH = ".despina-partial"
 # Triton puts a version folder on Python's path, so code that is stored there could get run.
 _CODE_SUFFIXES = (".py", ".pyc", ".so")
@@ -42,9 +45,23 @@ class PreparedModel:
         return self.manifest.model_id
 
     @property
+    def quantization(self) -> str:
+        return self.manifest.quantization
+
+    @property
     def vision_model(self) -> str | None:
         """The Triton model that encodes its images, if it reads any."""
         return vision_name(self.model_id) if self.manifest.vision else None
+
+    @property
+    def companions(self) -> list[str]:
+        """The Triton models to load before it."""
+        return list(filter(None, [self.manifest.logits_model, self.vision_model]))
+
+    @property
+    def foreign_model(self) -> str | None:
+        """The companion that is the user's, and keeps its own name and files."""
+        return None if self.owns_logits_model else self.manifest.logits_model
 
     @property
     def owns_logits_model(self) -> bool:
@@ -52,35 +69,68 @@ class PreparedModel:
         return kind_of(self.repository / self.manifest.logits_model) == "logits"
 
 
-def stamp(
-    prepared: PreparedModel, into: Path, model_id: str, settings: DecoderSettings
-) -> PreparedModel:
+@dataclass(frozen=True)
+class PreparedEmbedder:
+    repository: Path
+    #: The embedder's version folder.
+    folder: Path
+    manifest: Header
+    foreign_model = None
+
+    @classmethod
+    def open(cls, embedder: Path) -> "PreparedEmbedder":
+        return cls(embedder.parent, embedder / "1", Header.read(embedder / "1"))
+
+    @property
+    def model_id(self) -> str:
+        return self.manifest.model_id
+
+    @property
+    def companions(self) -> list[str]:
+        return [encoder_name(self.model_id)]
+
+    @property
+    def quantization(self) -> str:
+        return EncoderFormat.read(self.encoder_folder).quantization
+
+    @property
+    def encoder_folder(self) -> Path:
+        return self.repository / encoder_name(self.model_id) / "1"
+
+
+Prepared = PreparedModel | PreparedEmbedder
+
+
+def open_prepared(model: Path) -> Prepared:
+    is_embedder = Header.read(model / "1").kind == "embedder"
+    return (PreparedEmbedder if is_embedder else PreparedModel).open(model)
+
+
+def stamp(prepared: Prepared, into: Path, model_id: str, settings: DecoderSettings) -> Prepared:
     """Lays a model into a run-time repository: its own name and settings, and links to the rest."""
     with staged(into) as scratch:
-        manifest = _lay(prepared, scratch, model_id, settings, _link)
-    foreign = into / manifest.logits_model
-    if not prepared.owns_logits_model and not foreign.exists():
-        _link(prepared.repository / manifest.logits_model, foreign)
-    return PreparedModel.open(into / triton_name(model_id))
+        _lay(prepared, scratch, model_id, settings, _link)
+    if (name := prepared.foreign_model) and not (into / name).exists():
+        _link(prepared.repository / name, into / name)
+    return open_prepared(into / triton_name(model_id))
 
 
-def copy_model(
-    prepared: PreparedModel, out: Path, model_id: str, settings: DecoderSettings
-) -> PreparedModel:
+def copy_model(prepared: Prepared, out: Path, model_id: str, settings: DecoderSettings) -> Prepared:
     """Like `stamp`, but `out` stands alone and can be moved to another machine."""
     with staged(out) as scratch:
-        manifest = _lay(prepared, scratch, model_id, settings, shutil.copyfile)
-        if not prepared.owns_logits_model:
-            name = manifest.logits_model
+        _lay(prepared, scratch, model_id, settings, shutil.copyfile)
+        if name := prepared.foreign_model:
             shutil.copytree(prepared.repository / name, scratch / name)
-    return PreparedModel.open(out / triton_name(model_id))
+    return open_prepared(out / triton_name(model_id))
 
 
 def write_decoder(
     repository: Path, description: Description, settings: DecoderSettings | None = None
 ) -> PreparedModel:
     parameters = settings.as_parameters() if settings else {}
-    folder = _new_decoder(repository, description.manifest, parameters)
+    if settings:
+        settings.check_read_by("decoder", description.manifest.model_id)
+    folder = _new_model(repository, description.manifest, parameters)
     _place_all(description.files, folder, shutil.copyfile)
     return PreparedModel(repository, folder, description.manifest)
 
@@ -96,6 +146,12 @@ def write_vision(repository: Path, model_id: str, threads: str | None = None) ->
     return write_model(repository / vision_name(model_id), "vision", parameters)
 
 
+def write_embedder(repository: Path, header: Header, parameters: dict[str, str]) -> Path:
+    """Makes an embedder and its encoder, and returns the folder that the graph belongs in."""
+    _new_model(repository, header, parameters)
+    return write_model(repository / encoder_name(header.model_id), "encoder", parameters)
+
+
 @contextmanager
 def staged(out: Path) -> Iterator[Path]:
     """Yields a scratch repository, whose models move into `out` if all goes well."""
@@ -105,8 +161,8 @@ def staged(out: Path) -> Iterator[Path]:
         (scratch / "new").mkdir(parents=True)
         try:
             yield scratch / "new"
-            # Logits models first, so that a Triton that polls never sees a decoder without one.
-            models = sorted((scratch / "new").iterdir(), key=lambda m: kind_of(m) == "decoder")
+            # Companions first, so that a Triton that polls never sees a model without them.
+            models = sorted((scratch / "new").iterdir(), key=lambda m: kind_of(m) in _KINDS)
             for model in models:
                 _check_replaceable(out / model.name, model)
             (scratch / "old").mkdir()
@@ -136,8 +192,8 @@ def _check_replaceable(old: Path, new: Path) -> None:
         return
     kind = kind_of(new)
     is_earlier_copy = kind is not None and kind_of(old) == kind
-    if is_earlier_copy and kind == "decoder" and (old / "1" / MANIFEST_FILE).exists():
-        is_earlier_copy = PreparedModel.open(old).model_id == PreparedModel.open(new).model_id
+    if is_earlier_copy and kind in _KINDS and (old / "1" / MANIFEST_FILE).exists():
+        is_earlier_copy = open_prepared(old).model_id == open_prepared(new).model_id
     if not is_earlier_copy:
         raise SetupError(
             f"{old} already holds another model. Choose another name with --served-model-name, "
@@ -146,12 +202,27 @@ def _check_replaceable(old: Path, new: Path) -> None:
 
 
 def _lay(
+    prepared: Prepared, repository: Path, model_id: str, settings: DecoderSettings, place: _Place
+) -> None:
+    settings.check_read_by(prepared.manifest.kind, model_id)
+    parameters = _stored_parameters(prepared) | settings.as_parameters()
+    if isinstance(prepared, PreparedEmbedder):
+        header = prepared.manifest.model_copy(update={"model_id": model_id})
+        encoder_folder = write_embedder(repository, header, parameters)
+        _place_all(_data_files(prepared.encoder_folder), encoder_folder, place)
+        if settings.pooler_config:  # Refuses now what would fail the load.
+            EncoderFormat.read(encoder_folder).overridden(settings.pooler_config)
+    else:
+        _lay_decoder(prepared, repository, model_id, parameters, place)
+
+
+def _lay_decoder(
     prepared: PreparedModel,
     repository: Path,
     model_id: str,
-    settings: DecoderSettings,
+    parameters: dict[str, str],
     place: _Place,
-) -> Manifest:
+) -> None:
     manifest = prepared.manifest.model_copy(update={"model_id": model_id})
     if prepared.owns_logits_model:
         manifest.logits_model = logits_name(model_id)
@@ -160,8 +231,7 @@ def _lay(
             f"{manifest.logits_model} is the name of the logits model. Give the decoder another "
             "with --served-model-name."
         )
-    parameters = _stored_parameters(prepared) | settings.as_parameters()
-    _place_all(_data_files(prepared.folder), _new_decoder(repository, manifest, parameters), place)
+    _place_all(_data_files(prepared.folder), _new_model(repository, manifest, parameters), place)
     if prepared.owns_logits_model:
         graph_files = _data_files(prepared.manifest.graph_path(prepared.folder).parent)
         graph_folder = write_logits(repository, manifest.logits_model, parameters.get("threads"))
@@ -170,22 +240,21 @@ def _lay(
         vision_files = _data_files(prepared.repository / prepared.vision_model / "1")
         vision_folder = write_vision(repository, model_id, parameters.get("threads"))
         _place_all(vision_files, vision_folder, place)
-    return manifest
 
 
-def _new_decoder(repository: Path, manifest: Manifest, parameters: dict[str, str]) -> Path:
+def _new_model(repository: Path, manifest: Header, parameters: dict[str, str]) -> Path:
     name = triton_name(manifest.model_id)
     if name.startswith(".") or not 0 < len(name) <= MAX_MODEL_ID_LENGTH:
         raise SetupError(
             f"{quoted(manifest.model_id)} cannot name a model. Give --served-model-name 1 to "
             f"{MAX_MODEL_ID_LENGTH} characters that do not start with a dot."
         )
-    folder = write_model(repository / name, "decoder", parameters)
+    folder = write_model(repository / name, manifest.kind, parameters)
     (folder / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=2) + "\n", "utf-8")
     return folder
 
 
-def _stored_parameters(prepared: PreparedModel) -> dict[str, str]:
+def _stored_parameters(prepared: Prepared) -> dict[str, str]:
     parameters = read_config(prepared.folder.parent).parameters
     known = DecoderSettings.model_fields
     return {name: value.string_value for name, value in parameters.items() if name in known}

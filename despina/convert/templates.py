@@ -9,7 +9,7 @@ from google.protobuf import text_format
 
 from despina.contract.errors import SetupError
 
-Kind = Literal["decoder", "logits", "vision"]
+Kind = Literal["decoder", "logits", "vision", "embedder", "encoder"]
 
 CONFIG_FILE = "config.pbtxt"
 _SCRIPT = Path("1/model.py")

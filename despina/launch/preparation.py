@@ -79,5 +79,5 @@ def with_draft_model(decoder: DecoderSettings, source: SourceSettings) -> Decode
     if decoder.spec_model is None:
         return decoder
     access = SourceSettings(hf_token=source.hf_token, download_dir=source.download_dir)
-    draft = convert.prepare(decoder.spec_model, access)
+    draft = convert.prepare_decoder(decoder.spec_model, access)
     return decoder.model_copy(update={"spec_model": str(draft.folder)})

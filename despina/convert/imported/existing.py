@@ -14,7 +14,7 @@ from despina.convert.files import digest, explained_disk_errors
 from despina.convert.imported.importer import context_length, find_hints
 from despina.convert.imported.recognise import recognise
 from despina.convert.imported.triton_model import TritonModel, find_logits_model, read_model
-from despina.convert.pipeline import prepare
+from despina.convert.pipeline import prepare_decoder
 from despina.convert.repository import PreparedModel, staged, stamp, write_decoder
 from despina.convert.settings import SourceSettings
 from despina.convert.source import FolderSource
@@ -96,7 +96,7 @@ def _decoder_id(model: TritonModel) -> str:
 def _host(model: TritonModel, graph: Path, settings: SourceSettings) -> PreparedModel:
     _require_tokenizer(model, settings)
     choice = {"onnx_file": graph.relative_to(model.folder).as_posix(), "logits_model": None}
-    return prepare(str(model.folder), settings.model_copy(update=choice))
+    return prepare_decoder(str(model.folder), settings.model_copy(update=choice))
 
 
 def _write_decoder(

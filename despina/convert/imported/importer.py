@@ -35,7 +35,7 @@ def import_graph(source: Source, settings: SourceSettings, graph_folder: Path) -
     path = source.fetch([graph_name]) / graph_name
     model = files.load_graph(path)
     signature = recognise(title, *files.declared_tensors(model), hints)
-    bits = _bits_to_quantize_to(title, quantization_of(model), settings.quantization)
+    bits = bits_to_quantize_to(title, quantization_of(model), settings.quantization)
     data = files.fetch_data(source, graph_name, model)
 
     is_candidate = has_group_query_attention(model)
@@ -73,7 +73,7 @@ def context_length(title: str, hints: Hints) -> int:
     return hints.context_length or _FALLBACK_CONTEXT_LENGTH
 
 
-def _bits_to_quantize_to(title: str, own: str, asked: str) -> Bits | None:
+def bits_to_quantize_to(title: str, own: str, asked: str) -> Bits | None:
     if asked in ("auto", own):
         return None
     if own != "none":

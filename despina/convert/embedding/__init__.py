@@ -1,0 +1,1 @@
+"""Embedding models, from an ONNX encoder and any files of sentence-transformers beside it."""

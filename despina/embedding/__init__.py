@@ -1,0 +1,6 @@
+"""Texts in, one vector each out. Nothing here knows that it runs inside Triton.
+
+An embedding model is two Triton models. The `Encoder` holds the graph behind Triton's dynamic
+batcher. The `Embedder` takes the gateway's calls and feeds it, and so can still say how it is while
+a long batch runs.
+"""

@@ -1,0 +1,150 @@
+"""Takes the gateway's calls. An `Embed` is checked whole, then sent to the encoder in pieces."""
+
+import base64
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from despina.contract import calls
+from despina.contract.errors import ErrorCode, RequestError, invalid
+from despina.contract.events import Event, Failed, Reply
+from despina.contract.limits import MAX_EMBEDDED_TOKENS
+from despina.contract.manifest import Header
+from despina.contract.replies import EmbedderDescription, Embeddings, Inspection, Result
+from despina.contract.settings import EMBEDDER_SETTINGS, DecoderSettings
+from despina.contract.tensors import encoder_name
+from despina.embedding.feeder import Feeder, check_wanted
+from despina.embedding.form import configured_form, tokens_per_run
+from despina.embedding.inputs import InputReader
+from despina.embedding.pooling import shorten
+from despina.runners.stock.signature import Graph
+
+_log = logging.getLogger(__name__)
+
+#: The encoder's `max_batch_size`.
+MAX_ROWS = 128
+
+Respond = Callable[[Event], None]
+
+
+class Embedder:
+    """`answer` never waits, and is only ever called by one thread."""
+
+    def __init__(self, folder: Path, settings: DecoderSettings, encoder: Graph) -> None:
+        self._model_id = Header.read(folder).model_id
+        encoder_folder = folder.parent.parent / encoder_name(self._model_id) / "1"
+        self._settings = settings
+        self._form = configured_form(encoder_folder, settings)
+        self._reader = InputReader(encoder_folder, self._form)
+        self._feeder = Feeder(encoder, settings.stall_timeout)
+        self._workers = ThreadPoolExecutor(settings.max_queue_depth, "embed")
+        #: For each request in hand, the flag that stops it.
+        self._stops: dict[str, threading.Event] = {}
+
+    def answer(self, call: calls.Call, respond: Respond) -> None:
+        try:
+            if isinstance(call, calls.Embed):
+                self._admit(call, respond)
+            else:
+                respond(Reply(type="reply", result=self._look_up(call)))
+        except RequestError as error:
+            respond(Failed.of("", error))
+
+    def close(self) -> None:
+        for stop in list(self._stops.values()):
+            stop.set()
+        self._workers.shutdown()
+
+    def _look_up(self, call: calls.Call) -> Result:
+        match call:
+            case calls.Describe():
+                return self._describe()
+            case calls.Inspect():
+                settings = self._settings.model_dump(mode="json", include=set(EMBEDDER_SETTINGS))
+                trace: dict[str, object] = {"traceEvents": []}
+                return Inspection(kind="inspection", settings=settings, sessions=[], trace=trace)
+            case calls.Abandon():
+                self._stops.get(call.id, threading.Event()).set()
+            case calls.GetStatus() | calls.DropSession():
+                pass
+            case _:
+                raise invalid(f"{self._model_id} is an embedding model, and writes no text.")
+        return self._feeder.status(num_requests=len(self._stops))
+
+    def _describe(self) -> EmbedderDescription:
+        return EmbedderDescription(
+            kind="embedder",
+            protocol_version=calls.PROTOCOL_VERSION,
+            model_id=self._model_id,
+            max_model_len=self._form.context_length,
+            dimensions=self._form.vector_length,
+            pooling=self._form.pooling,
+            normalize=self._form.normalize,
+            quantization=self._form.quantization,
+        )
+
+    def _admit(self, call: calls.Embed, respond: Respond) -> None:
+        if call.id in self._stops:
+            raise invalid("A request with this id is already in hand.")
+        if len(self._stops) >= (depth := self._settings.max_queue_depth):
+            raise RequestError(
+                ErrorCode.QUEUE_FULL,
+                f"The model already has {depth} requests. Try again shortly, or raise "
+                "--max-queue-depth.",
+            )
+        self._stops[call.id] = threading.Event()
+        self._workers.submit(self._serve, call, respond)
+
+    def _serve(self, call: calls.Embed, respond: Respond) -> None:
+        event: Event
+        try:
+            event = Reply(type="reply", result=self._embed(call, self._stops[call.id]))
+        except RequestError as error:
+            event = Failed.of(call.id, error)
+        except Exception:
+            _log.exception("An embedding request failed.")
+            failure = RequestError(ErrorCode.INTERNAL, "The model failed. Triton's log says why.")
+            event = Failed.of(call.id, failure)
+        del self._stops[call.id]
+        respond(event)
+
+    def _embed(self, call: calls.Embed, stop: threading.Event) -> Embeddings:
+        longest = self._form.vector_length
+        if (call.dimensions or 0) > longest:
+            raise invalid(f"This model's vectors have only {longest} dimensions.", "dimensions")
+        rows = self._read(call, stop)
+        encoded = [""] * len(rows)
+        for piece in _pieces(rows, tokens_per_run(self._settings)):
+            vectors = self._feeder.encode([rows[index] for index in piece], stop)
+            for index, vector in zip(piece, vectors, strict=True):
+                if call.dimensions and call.dimensions < longest:
+                    vector = shorten(vector, call.dimensions, self._form.normalize)
+                encoded[index] = base64.b64encode(vector.tobytes()).decode()
+        return Embeddings(kind="embeddings", vectors=encoded, prompt_tokens=sum(map(len, rows)))
+
+    def _read(self, call: calls.Embed, stop: threading.Event) -> list[list[int]]:
+        rows, num_tokens = [], 0
+        for index, given in enumerate(call.inputs):
+            check_wanted(stop)
+            rows.append(self._reader.read(given, call.shaping, f"Input {index}"))
+            num_tokens += len(rows[-1])
+            if num_tokens > MAX_EMBEDDED_TOKENS:
+                raise invalid(
+                    f"The inputs come to more than {MAX_EMBEDDED_TOKENS:,} tokens. Send them in "
+                    "several requests.",
+                    "input",
+                )
+        return rows
+
+
+def _pieces(rows: list[list[int]], max_tokens: int) -> Iterator[list[int]]:
+    """Indices of rows of like length. Other requests get their turn between two pieces."""
+    piece: list[int] = []
+    for index in sorted(range(len(rows)), key=lambda index: len(rows[index])):
+        if piece and (len(piece) == MAX_ROWS or (len(piece) + 1) * len(rows[index]) > max_tokens):
+            yield piece
+            piece = []
+        piece.append(index)
+    yield piece
