@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import IO
 
 #: A severity, a date, a time, a process id and a source line, then the message.
-_RECORD = re.compile(r"([IWE])\d{4} [\d:.]+ \d+ [\w.]+:\d+\] +(.*)")
+_RECORD = re.compile(r"([IWE])\d{4} [\d:.]+ \d+ [\w.]+:\d+\] *(.*)")
 _LEVELS = {"I": logging.INFO, "W": logging.WARNING, "E": logging.ERROR}
 _NOISE = re.compile(
     r"$|Signal \(15\) received"
