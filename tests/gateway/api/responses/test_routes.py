@@ -150,7 +150,7 @@ def test_a_silent_model_gives_an_empty_message(create):
     [
         ({"input": []}, "input"),
         ({"input": [{"type": "web_search_call"}]}, "input.0"),
-        ({"input": user([{"type": "input_image"}])}, "input.0.message.content"),
+        ({"input": user([{"type": "input_file"}])}, "input.0.message.content"),
         ({"background": True}, "background"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"n": 2}, "n"),
