@@ -150,7 +150,8 @@ def rotate(rows: NDArray[np.float32]) -> NDArray[np.float32]:
     matrix = np.ones((1, 1), np.float32)
     while len(matrix) < HADAMARD_SIZE:
         matrix = np.block([[matrix, matrix], [matrix, -matrix]])
-    return (rows.reshape(-1, HADAMARD_SIZE) @ (matrix / HADAMARD_SIZE**0.5)).reshape(rows.shape)
+    runs: NDArray[np.float32] = rows.reshape(-1, HADAMARD_SIZE) @ (matrix / HADAMARD_SIZE**0.5)
+    return runs.reshape(rows.shape)
 
 
 def tag_projection(node: NodeProto, modules: Mapping[str, int]) -> None:

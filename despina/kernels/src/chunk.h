@@ -5,7 +5,7 @@
 #include "kv_codec.h"
 #include "lane_product.h"
 
-enum { CHUNK_PAGES = CHUNK / PAGE, PREFETCH_HALVES = 3 };
+enum { CHUNK_PAGES = CHUNK / PAGE, PREFETCH_HALVES = 4 };
 
 /* The padding keeps a column of unpacked keys from falling into a few cache sets. */
 enum { KEY_STRIDE = CHUNK + 16 };
@@ -81,7 +81,7 @@ INLINE void read_half(Half half, const Lane *a, int64_t a_stride, Lane *out, int
         const char *stored = half.stored + column * size;
         _Pragma("GCC unroll 2")
         for (int64_t d = 0; d * per_lane < half.depth; d++, stored += per_lane * row_bytes) {
-            __builtin_prefetch(half.later);
+            __builtin_prefetch(half.later, 0, 2); /* to L2, which keeps more misses in flight */
             half.later += per_lane * LANES * size;
             Ints right = decode_lanes(stored, row_bytes, integer, dtype);
             if (!rows) AT(Ints, out + d * out_stride + column) = right;

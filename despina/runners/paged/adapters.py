@@ -40,7 +40,7 @@ def attach_adapters(
         for name, folder in folders.items()
     ]
     narrowed = _narrowed_tensors(graph)
-    feeds = {}
+    feeds: dict[str, Floats] = {}
     for node in projections:
         modules = {module: shapes[module] for module in schema.projection_modules(node)}
         joined = [_join(adapter, modules) for adapter in adapters]
