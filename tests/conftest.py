@@ -3,6 +3,7 @@ import os
 import hypothesis
 import pytest
 
+from tests.support.encoders import MINILM
 from tests.support.scripted import scripted_checkpoint
 from tests.support.scripts import SCRIPTS
 from tests.support.server import Server
@@ -56,6 +57,12 @@ def scripted_server(tmp_path_factory):
 def smollm_server():
     """Unquantised, so that it can be held to the recorded answers of Transformers."""
     with Server(SMOLLM, "--quantization", "none") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def minilm_server():
+    with Server(MINILM, "--max-queue-depth", 3, "--enable-debug-endpoints") as server:
         yield server
 
 

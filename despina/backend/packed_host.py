@@ -31,7 +31,7 @@ class PackedHost:
     def tensors(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
         """The inputs and the outputs, as `auto_complete_config` takes them."""
         matrix = {"data_type": "TYPE_INT64", "dims": [-1, -1]}
-        inputs = [
+        inputs: list[dict[str, Any]] = [
             {**matrix, "name": "input_ids"},
             {**matrix, "name": "attention_mask", "optional": True},
             {**matrix, "name": "position_ids", "optional": True},

@@ -102,9 +102,9 @@ Images = Annotated[list[Image], Field(max_length=MAX_IMAGES, fail_fast=True)]
 def _image_fields(part: Any) -> dict[str, Any] | None:
     match part:
         case {"type": "image_url", "image_url": dict(fields)}:
-            return part | fields
+            return {**part, **fields}
         case {"type": "image_url"}:
-            return part | {"url": part.get("image_url")}
+            return {**part, "url": part.get("image_url")}
         case {"type": "image_embeds"}:
             return dict(part)
     return None

@@ -1,26 +1,36 @@
 """The answers to a gateway's queries."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field
 
 from despina.contract.embedding import Pooling
 from despina.contract.errors import invalid
+from despina.contract.manifest import ModelKind
 
 
-class Description(BaseModel):
-    """All that a gateway on another host needs to know about a decoder."""
+class Described(BaseModel):
+    """What `Describe` is answered with, whatever the kind of model."""
 
-    kind: Literal["description"]
+    MODEL_KIND: ClassVar[ModelKind]
+
     protocol_version: int
     model_id: str
-    adapters: list[str]
+    adapters: list[str] = []
+    quantization: str
+    max_model_len: int
+
+
+class Description(Described):
+    """All that a gateway on another host needs to know about a decoder."""
+
+    MODEL_KIND = "decoder"
+
+    kind: Literal["description"]
     task_ids: list[str]
     runner: str
-    quantization: str
     kv_cache_dtype: str
     vocab_size: int
-    max_model_len: int
     max_output_tokens: int
     max_num_seqs: int
     max_queue_depth: int
@@ -43,23 +53,13 @@ class Description(BaseModel):
             )
 
 
-class EmbedderDescription(BaseModel):
+class EmbedderDescription(Described):
+    MODEL_KIND = "embedder"
+
     kind: Literal["embedder"]
-    protocol_version: int
-    model_id: str
-    max_model_len: int
     dimensions: int
     pooling: list[Pooling]
     normalize: bool
-    quantization: str
-
-    @property
-    def adapters(self) -> list[str]:
-        return []
-
-
-#: What `Describe` is answered with.
-AnyDescription = Description | EmbedderDescription
 
 
 class Totals(BaseModel):
@@ -127,4 +127,4 @@ class Embeddings(BaseModel):
     prompt_tokens: int
 
 
-Result = AnyDescription | Status | Inspection | Tokens | Text | Embeddings
+Result = Description | EmbedderDescription | Status | Inspection | Tokens | Text | Embeddings

@@ -37,7 +37,7 @@ class Encoder:
         if ("text_input" in inputs) == ("input_ids" in inputs):
             raise invalid("Give exactly one of text_input and input_ids.")
         is_text = "text_input" in inputs
-        givens = _texts(inputs) if is_text else _token_ids(inputs)
+        givens: Sequence[str | Row] = _texts(inputs) if is_text else _token_ids(inputs)
         limits = inputs.get("truncate_prompt_tokens")
         rows = []
         for index, given in enumerate(givens):

@@ -29,4 +29,6 @@ def pool(output: Vectors, form: EncoderFormat) -> Vectors:
 
 def shorten(vector: Vectors, length: int, normalize: bool) -> Vectors:
     vector = vector[:length]
-    return vector / np.float32(max(np.linalg.norm(vector), _LEAST_NORM)) if normalize else vector
+    if not normalize:
+        return vector
+    return vector / np.float32(max(float(np.linalg.norm(vector)), _LEAST_NORM))

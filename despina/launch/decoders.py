@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from despina.contract.errors import SetupError
-from despina.contract.replies import Description
+from despina.contract.replies import Described
 from despina.launch.failures import report_broken
 from despina.launch.preparation import ServedModel
 from despina.launch.triton import Triton, TritonError, TritonSettings
@@ -33,7 +33,7 @@ class Decoders:
         self._triton: Triton | None = None
         self._probe: _Probe | None = None
         #: The eager models that answered.
-        self.loaded: list[Description] = []
+        self.loaded: list[Described] = []
 
     def start(self) -> None:
         eager = [model for model in self._models if model.spec.eager]

@@ -1,7 +1,9 @@
 """All that `despina serve` was asked for, checked before anything starts."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
+from despina.contract.manifest import ModelKind
 from despina.launch import commands
 from despina.launch.models import ModelSpec, list_models
 from despina.launch.options import options_of
@@ -17,6 +19,7 @@ class Deployment:
     triton: TritonSettings
     gateway: GatewaySettings | None
     supervision: Supervision
+    _values: Values = field(repr=False)
 
     @classmethod
     def of(cls, values: Values) -> "Deployment":
@@ -27,11 +30,17 @@ class Deployment:
             _refuse_shared_ports(triton.ports)
             models = list_models(values, max_loaded=None)
             _refuse_lazy_models(models)
-            return cls(models, triton, None, supervision)
+            return cls(models, triton, None, supervision, values)
         address = {"triton_url": Given(triton.grpc_address, "--triton-host")}
         gateway = validate(GatewaySettings, values | address)
         _refuse_shared_ports(triton.ports | ({} if gateway.uds else {"--port": gateway.port}))
-        return cls(list_models(values, gateway.max_loaded_models), triton, gateway, supervision)
+        models = list_models(values, gateway.max_loaded_models)
+        return cls(models, triton, gateway, supervision, values)
+
+    def models_given(self, kinds: Mapping[str, ModelKind]) -> list[ModelSpec]:
+        """`models`, with the options and the KV budget dealt to those that can use them."""
+        max_loaded = self.gateway.max_loaded_models if self.gateway else None
+        return list_models(self._values, max_loaded, kinds)
 
 
 def _refuse_gateway_options(values: Values) -> None:

@@ -3,33 +3,46 @@
 import json
 import shlex
 
-from despina.contract.tensors import triton_name
+from despina.contract.manifest import ModelKind
+from despina.contract.replies import Described, Description
+from despina.contract.tensors import encoder_name, triton_name
 from despina.launch.triton import TritonSettings
 from despina_gateway.listening import url_of
 from despina_gateway.settings import GatewaySettings
 
 _QUESTION = "What is the capital of France?"
 _OPENING = "The capital of France is"
+_BODIES: dict[str, dict[str, object]] = {
+    "chat/completions": {"messages": [{"role": "user", "content": _QUESTION}], "max_tokens": 32},
+    "completions": {"prompt": _OPENING, "max_tokens": 32},
+    "embeddings": {"input": _QUESTION},
+}
+
+#: What any model of a kind answers. Whether one can chat is unknown until it is loaded.
+PLAIN_ROUTES: dict[ModelKind, str] = {"decoder": "completions", "embedder": "embeddings"}
 
 
-def gateway_greeting(settings: GatewaySettings, model_id: str, can_chat: bool) -> str:
+def example_route(model: Described) -> str:
+    can_chat = isinstance(model, Description) and model.has_chat_template
+    return "chat/completions" if can_chat else PLAIN_ROUTES[model.MODEL_KIND]
+
+
+def gateway_greeting(settings: GatewaySettings, model_id: str, route: str) -> str:
     url = url_of(settings)
-    words = ["curl", f"{url}/v1/{'chat/completions' if can_chat else 'completions'}"]
+    words = ["curl", f"{url}/v1/{route}"]
     if settings.uds:
         words += ["--unix-socket", str(settings.uds)]
     if settings.ssl_certfile:
         words += ["--cacert", str(settings.ssl_certfile)]
-    prompt = (
-        {"messages": [{"role": "user", "content": _QUESTION}]} if can_chat else {"prompt": _OPENING}
-    )
-    body = {"model": model_id, **prompt, "max_tokens": 32}
+    body = {"model": model_id, **_BODIES[route]}
     words += ["-H", "Content-Type: application/json", "-d", json.dumps(body)]
     key = ' -H "Authorization: Bearer $DESPINA_API_KEY"' if settings.api_key else ""
     return _greeting(str(settings.uds or url), shlex.join(words) + key)
 
 
-def headless_greeting(settings: TritonSettings, model_id: str) -> str:
-    url = f"http://{settings.http_address}/v2/models/{triton_name(model_id)}/generate"
+def headless_greeting(settings: TritonSettings, model: Described) -> str:
+    name_of = encoder_name if model.MODEL_KIND == "embedder" else triton_name
+    url = f"http://{settings.http_address}/v2/models/{name_of(model.model_id)}/generate"
     command = shlex.join(["curl", url, "-d", json.dumps({"text_input": _OPENING})])
     return _greeting(f"{settings.grpc_address} (gRPC) and {settings.http_address} (HTTP)", command)
 

@@ -1,5 +1,7 @@
 """Works out which models `despina serve` was asked for, and with what options."""
 
+import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -7,8 +9,9 @@ from typing import Any
 from pydantic import ByteSize
 
 from despina.contract.errors import SetupError, quoted
+from despina.contract.manifest import ModelKind
 from despina.contract.settings import DecoderSettings
-from despina.contract.tensors import logits_name, triton_name, vision_name
+from despina.contract.tensors import encoder_name, logits_name, triton_name, vision_name
 from despina.convert import default_model_id
 from despina.convert.settings import SourceSettings
 from despina.launch.commands import DECODER, SOURCE, Command
@@ -16,7 +19,7 @@ from despina.launch.config_files import read_table, values_of
 from despina.launch.options import Section
 from despina.launch.settings import ListedModel, ModelChoice
 from despina.launch.sources import interpret
-from despina.launch.values import UsageError, Values, validate
+from despina.launch.values import UsageError, Values, flag_of, validate
 from despina.machine import default_kv_bytes
 
 ENTRY = Section("A listed model", ListedModel)
@@ -24,6 +27,8 @@ ENTRY = Section("A listed model", ListedModel)
 _LISTING = Command("a listed model", "", (ENTRY, SOURCE, DECODER))
 _MAX_TRITON_NAME_LENGTH = 200
 _KV_BUDGET = "kv_cache_memory_bytes"
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -34,14 +39,18 @@ class ModelSpec:
     decoder: DecoderSettings
     aliases: tuple[str, ...] = ()
     eager: bool = True
+    #: The options that its own entry in a list of models gives.
+    own_options: frozenset[str] = frozenset()
 
     @property
     def triton_name(self) -> str:
         return triton_name(self.id)
 
 
-def list_models(values: Values, max_loaded: int | None) -> list[ModelSpec]:
-    """The first one is the default."""
+def list_models(
+    values: Values, max_loaded: int | None, kinds: Mapping[str, ModelKind] | None = None
+) -> list[ModelSpec]:
+    """`kinds`, by id, is known only after conversion. Until then each is taken for a decoder."""
     choice = validate(ModelChoice, values)
     shared = {name: given for name, given in values.items() if name != _KV_BUDGET}
     if choice.models_config:
@@ -54,10 +63,25 @@ def list_models(values: Values, max_loaded: int | None) -> list[ModelSpec]:
         specs = [_spec(ListedModel(path=choice.model, id=first, aliases=aliases), shared)]
     _refuse_collisions(specs)
     budget = validate(DecoderSettings, values).kv_cache_memory_bytes
-    if budget or len(specs) > 1:
-        specs = _divide_kv_budget(specs, budget or default_kv_bytes(), max_loaded)
+    sharers = specs
+    if kinds and len(set(kinds.values())) > 1:
+        specs = [_without_others_options(spec, kinds.get(spec.id, "decoder")) for spec in specs]
+        sharers = [spec for spec in specs if kinds.get(spec.id) != "embedder"]
+    # Where there are only embedders, they are given a budget that was asked for, and refuse it.
+    if budget or (len(specs) > 1 and set((kinds or {}).values()) != {"embedder"}):
+        divided = _divide_kv_budget(sharers, budget or default_kv_bytes(), max_loaded)
+        by_id = {spec.id: spec for spec in (*specs, *divided)}
+        specs = list(by_id.values())
     startable = [spec for spec in specs if spec.eager][:max_loaded]
     return [replace(spec, eager=spec in startable) for spec in specs]
+
+
+def _without_others_options(spec: ModelSpec, kind: ModelKind) -> ModelSpec:
+    """An option of the whole server passes by the models whose kind does not read it."""
+    unread = [name for name in spec.decoder.unread_by(kind) if name not in spec.own_options]
+    if unread:
+        log.info("Not applied to %s: %s.", spec.id, ", ".join(map(flag_of, unread)))
+    return replace(spec, decoder=spec.decoder.without(unread))
 
 
 def _divide_kv_budget(
@@ -120,7 +144,8 @@ def _listed_models(path: Path, shared: Values) -> list[ModelSpec]:
         own = interpret(_LISTING, values_of(entry, path, place))
         if "path" not in own:
             raise UsageError(f"There is no 'path' in {place}. Give a folder or a hub id.")
-        specs.append(_spec(validate(ListedModel, own), shared | own))
+        spec = _spec(validate(ListedModel, own), shared | own)
+        specs.append(replace(spec, own_options=frozenset(own)))
     return specs
 
 
@@ -137,7 +162,8 @@ def _refuse_collisions(specs: list[ModelSpec]) -> None:
                 f"The id {quoted(spec.id)} begins with a dot or has over "
                 f"{_MAX_TRITON_NAME_LENGTH} characters, so Triton cannot use it. Choose another."
             )
-        for name in (spec.triton_name, logits_name(spec.id), vision_name(spec.id)):
+        for name_of in (triton_name, logits_name, vision_name, encoder_name):
+            name = name_of(spec.id)
             if (owner := triton_owners.setdefault(name, spec.id)) != spec.id:
                 raise UsageError(
                     f"{quoted(owner)} and {quoted(spec.id)} would both be {name} in Triton. Give "

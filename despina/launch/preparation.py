@@ -2,14 +2,18 @@
 
 import multiprocessing
 import signal
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from despina import convert
+from despina.contract.manifest import ModelKind
 from despina.contract.settings import DecoderSettings
 from despina.convert.settings import SourceSettings
+from despina.launch.deployment import Deployment
 from despina.launch.failures import describe_failure
 from despina.launch.models import ModelSpec
 from despina.launch.processes import Watchdog
@@ -20,24 +24,32 @@ _SECONDS_TO_TIDY_UP = 5
 @dataclass(frozen=True)
 class ServedModel:
     spec: ModelSpec
-    #: The Triton model that holds its graph.
-    logits_model: str = ""
-    #: The one that encodes its images, if it reads any.
-    vision_model: str | None = None
+    kind: ModelKind = "decoder"
+    #: The Triton models to load before its own.
+    companions: tuple[str, ...] = ()
     #: Why it cannot be served.
     problem: str | None = None
 
-    @property
-    def companions(self) -> list[str]:
-        """The Triton models to load before its decoder."""
-        return list(filter(None, [self.logits_model, self.vision_model]))
+
+_Work = Callable[[ModelSpec], ServedModel]
 
 
-def prepare_model(spec: ModelSpec, repository: Path) -> ServedModel:
+def prepare_models(deployment: Deployment, repository: Path) -> list[ServedModel]:
+    """Several are all converted first, since each one's settings depend on the others' kinds."""
+    stamp = partial(_stamp, repository=repository)
+    if len(deployment.models) == 1:
+        return [_run_apart(stamp, deployment.models[0])]
+    converted = [_run_apart(_convert, spec) for spec in deployment.models]
+    broken = {model.spec.id: model for model in converted if model.problem}
+    specs = deployment.models_given({model.spec.id: model.kind for model in converted})
+    return [broken.get(spec.id) or _run_apart(stamp, spec) for spec in specs]
+
+
+def _run_apart(work: _Work, spec: ModelSpec) -> ServedModel:
     """Works in a process of its own, which takes a conversion's memory with it when it ends."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
-    worker = context.Process(target=_report, args=(sender, spec, repository))
+    worker = context.Process(target=_report, args=(sender, work, spec))
     worker.start()
     sender.close()
     watchdog = Watchdog('kill -s KILL "$1"', str(worker.pid))
@@ -56,22 +68,26 @@ def prepare_model(spec: ModelSpec, repository: Path) -> ServedModel:
     return served
 
 
-def _report(sender: Connection, spec: ModelSpec, repository: Path) -> None:
+def _report(sender: Connection, work: _Work, spec: ModelSpec) -> None:
     # Our parent passes these on as SIGTERM, and a second interruption would cut the tidying short.
     for number in (signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     with suppress(KeyboardInterrupt):
         try:
-            sender.send(_stamp(spec, repository))
+            sender.send(work(spec))
         except Exception as error:
             sender.send(ServedModel(spec, problem=describe_failure(error)))
+
+
+def _convert(spec: ModelSpec) -> ServedModel:
+    return ServedModel(spec, convert.prepare(spec.path, spec.source).manifest.kind)
 
 
 def _stamp(spec: ModelSpec, repository: Path) -> ServedModel:
     prepared = convert.prepare(spec.path, spec.source)
     decoder = with_draft_model(spec.decoder, spec.source)
     stamped = convert.stamp(prepared, repository, spec.id, decoder)
-    return ServedModel(spec, stamped.manifest.logits_model, stamped.vision_model)
+    return ServedModel(spec, stamped.manifest.kind, tuple(stamped.companions))
 
 
 def with_draft_model(decoder: DecoderSettings, source: SourceSettings) -> DecoderSettings:

@@ -10,8 +10,8 @@ from despina.launch.decoders import Decoders
 from despina.launch.deployment import Deployment
 from despina.launch.failures import report_broken
 from despina.launch.gateway import Gateway
-from despina.launch.greeting import gateway_greeting, headless_greeting
-from despina.launch.preparation import ServedModel, prepare_model
+from despina.launch.greeting import PLAIN_ROUTES, example_route, gateway_greeting, headless_greeting
+from despina.launch.preparation import ServedModel, prepare_models
 from despina.launch.processes import scratch_folder
 from despina.launch.supervisor import Service, supervise
 from despina.launch.triton import check_machine
@@ -44,24 +44,24 @@ def _start(deployment: Deployment, repository: Path, cleanup: ExitStack) -> list
     cleanup.callback(decoders.kill)
     if deployment.gateway is None:
         decoders.start()
-        print(headless_greeting(deployment.triton, decoders.loaded[0].model_id), flush=True)
+        print(headless_greeting(deployment.triton, decoders.loaded[0]), flush=True)
         return [decoders]
 
-    catalogue = [_entry(model, is_default=model is usable[0]) for model in models]
+    default = min(usable, key=lambda model: model.kind == "embedder")
+    catalogue = [_entry(model, is_default=model is default) for model in models]
     gateway = Gateway(Plan(settings=deployment.gateway, catalogue=catalogue))
     cleanup.callback(gateway.kill)
     gateway.start()
     decoders.start()
     _wait_until_ready(gateway)
-    # Whether a model that is not loaded yet can chat is unknown, but any can complete a text.
-    examples = [(loaded.model_id, loaded.has_chat_template) for loaded in decoders.loaded]
-    examples += [(model.spec.id, False) for model in usable if not model.spec.eager]
+    examples = [(loaded.model_id, example_route(loaded)) for loaded in decoders.loaded]
+    examples += [(m.spec.id, PLAIN_ROUTES[m.kind]) for m in usable if not m.spec.eager]
     print(gateway_greeting(deployment.gateway, *examples[0]), flush=True)
     return [gateway, decoders]
 
 
 def _prepare(deployment: Deployment, repository: Path) -> list[ServedModel]:
-    models = [prepare_model(spec, repository) for spec in deployment.models]
+    models = prepare_models(deployment, repository)
     problems = {model.spec.id: model.problem for model in models if model.problem}
     report_broken(problems, num_models=len(models))
     return models
@@ -75,8 +75,8 @@ def _entry(model: ServedModel, is_default: bool) -> CatalogueEntry:
         default=is_default,
         aliases=list(model.spec.aliases),
         adapters=list(model.spec.decoder.lora_modules),
-        logits_model=model.logits_model or None,
-        vision_model=model.vision_model,
+        kind=model.kind,
+        companions=list(model.companions),
         problem=model.problem,
     )
 

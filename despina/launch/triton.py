@@ -17,7 +17,7 @@ from despina.contract import tensors
 from despina.contract.calls import Describe, GetStatus, Query, encode_call
 from despina.contract.errors import SetupError
 from despina.contract.events import Reply, decode_events
-from despina.contract.replies import Description, Status
+from despina.contract.replies import Described, Status
 from despina.launch.installation import Installation
 from despina.launch.ports import bracketed, check_port, local_address
 from despina.launch.processes import Child, scratch_folder
@@ -134,11 +134,11 @@ class Triton:
         except TritonError as error:
             raise self._too_slow() if error.timed_out else _not_loaded(name, error) from error
 
-    def load_decoder(self, name: str) -> Description:
+    def load_decoder(self, name: str) -> Described:
         """Returns only after a real inference, as Triton's own readiness proves too little."""
         self.load(name)
         try:
-            return self._ask(name, Describe(), Description, self.settings.load_timeout)
+            return self._ask(name, Describe(), Described, self.settings.load_timeout)
         except TritonError as error:
             raise SetupError(f"{name} was loaded but does not answer: {error}") from error
 

@@ -8,7 +8,7 @@ from io import BytesIO
 from itertools import accumulate
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from despina.contract.chat import SizeOptions
 from despina.contract.errors import RequestError, invalid
@@ -57,7 +57,7 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
         raise
     except Image.DecompressionBombError:
         raise _too_large() from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise invalid(
             f"An image is damaged, or in none of these formats: {', '.join(_FORMATS)}."
         ) from None

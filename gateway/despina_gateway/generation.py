@@ -63,7 +63,7 @@ async def generate(
     generation = None
     refusal = RequestError(ErrorCode.CANCELLED, "The client has left.")
     try:
-        async with registry.use(model) as description:
+        async with registry.use(model, Description) as description:
             await fetch_images(request, description, http_request.app[SETTINGS])
             line = model.line()
             inbox = line.start(request)
@@ -88,7 +88,7 @@ async def ask(
 ) -> ResultT:
     registry = http_request.app[REGISTRY]
     model, _ = await registry.find(model_name)
-    async with registry.use(model) as description:
+    async with registry.use(model, Description) as description:
         if isinstance(query, Tokenize):
             await fetch_images(query.request, description, http_request.app[SETTINGS])
         return await model.ask(query, kind)
@@ -97,7 +97,7 @@ async def ask(
 async def describe(http_request: web.Request, model_name: str | None) -> Description:
     registry = http_request.app[REGISTRY]
     model, _ = await registry.find(model_name)
-    async with registry.use(model) as description:
+    async with registry.use(model, Description) as description:
         return description
 
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection
 
 from despina.contract.errors import ErrorCode, RequestError, quoted
-from despina.contract.replies import Description
+from despina.contract.replies import Described
 from despina_gateway.models import Model, describe
 from despina_gateway.triton.client import TritonClient
 
@@ -33,7 +33,7 @@ class Loader:
     def is_changing(self, model: Model) -> bool:
         return model.loading is not None or model is self._unloading
 
-    async def ensure_loaded(self, model: Model) -> Description:
+    async def ensure_loaded(self, model: Model) -> Described:
         """However many wait for a model, it is loaded once."""
         if model.description:
             return model.description
@@ -52,14 +52,14 @@ class Loader:
     async def unload(self, model: Model) -> None:
         await asyncio.shield(self._client.spawn(self._unload_in_turn(model)))
 
-    async def _load_in_turn(self, model: Model) -> Description:
+    async def _load_in_turn(self, model: Model) -> Described:
         try:
             async with self._lock:
                 return model.description or await self._load(model)
         finally:
             model.loading = None
 
-    async def _load(self, model: Model) -> Description:
+    async def _load(self, model: Model) -> Described:
         states = await self._client.model_states()
         if states.get(model.entry.triton_name) != "READY":
             await self._make_room()

@@ -5,15 +5,19 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from despina.contract.calls import PROTOCOL_VERSION, Describe, Query
-from despina.contract.errors import RequestError
-from despina.contract.replies import Description
+from despina.contract.calls import PROTOCOL_VERSION, Describe, Embed, Query
+from despina.contract.errors import RequestError, invalid, quoted
+from despina.contract.manifest import KIND_NAMES, ModelKind
+from despina.contract.replies import Described, Embeddings
 from despina_gateway.settings import CatalogueEntry
 from despina_gateway.triton.client import QUERY_SECONDS, ResultT, TritonClient, mismatched_versions
+from despina_gateway.triton.embedding import EmbedStream
 from despina_gateway.triton.line import Line
 
 #: A living decoder answers a question about itself far sooner, however busy it is.
 ANSWER_SECONDS = 4.0
+
+_ROUTES: dict[ModelKind, str] = {"decoder": "/v1/chat/completions", "embedder": "/v1/embeddings"}
 
 
 class Model:
@@ -23,10 +27,10 @@ class Model:
         self.entry = entry
         self.created_at = int(time.time())
         #: Set exactly while the model is loaded.
-        self.description: Description | None = None
+        self.description: Described | None = None
         #: Whether to load it, unasked, on connecting to Triton.
         self.is_wanted = entry.eager and not entry.problem
-        self.loading: asyncio.Task[Description] | None = None
+        self.loading: asyncio.Task[Described] | None = None
         self.problem = entry.problem
         self.failed_at = float("-inf")
         self.last_request_at: float | None = None
@@ -43,12 +47,22 @@ class Model:
     @property
     def triton_names(self) -> list[str]:
         """Its models in Triton, in the order of loading."""
-        entry = self.entry
-        return list(filter(None, [entry.logits_model, entry.vision_model, entry.triton_name]))
+        return [*self.entry.companions, self.entry.triton_name]
+
+    @property
+    def kind(self) -> ModelKind:
+        return self.description.MODEL_KIND if self.description else self.entry.kind
 
     @property
     def adapters(self) -> list[str]:
         return self.description.adapters if self.description else self.entry.adapters
+
+    def wrong_kind(self, wanted: ModelKind) -> RequestError:
+        return invalid(
+            f"{quoted(self.id)} is {KIND_NAMES[self.kind]}, but this route needs "
+            f"{KIND_NAMES[wanted]}. Name one in 'model', or call {_ROUTES[self.kind]}.",
+            "model",
+        )
 
     def forget_failure(self) -> None:
         self.problem, self.failed_at = self.entry.problem, float("-inf")
@@ -83,9 +97,13 @@ class Model:
     ) -> ResultT:
         return await self._client.ask(self.entry.triton_name, query, kind, timeout)
 
+    async def embed(self, call: Embed) -> Embeddings:
+        stream = EmbedStream(self._client, self.entry.triton_name, self._heartbeat_timeout)
+        return await stream.run(call)
 
-async def describe(client: TritonClient, triton_name: str) -> Description:
-    description = await client.ask(triton_name, Describe(), Description, ANSWER_SECONDS)
+
+async def describe(client: TritonClient, triton_name: str) -> Described:
+    description = await client.ask(triton_name, Describe(), Described, ANSWER_SECONDS)
     if description.protocol_version != PROTOCOL_VERSION:
         raise mismatched_versions(triton_name)
     return description

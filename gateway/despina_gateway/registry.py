@@ -5,11 +5,12 @@ import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from despina.contract.calls import GetStatus, Query
 from despina.contract.errors import ErrorCode, RequestError, quoted
-from despina.contract.replies import Description, Status
+from despina.contract.manifest import ModelKind
+from despina.contract.replies import Described, Status
 from despina_gateway.loader import Loader
 from despina_gateway.models import ANSWER_SECONDS, Model, describe
 from despina_gateway.settings import CatalogueEntry, GatewaySettings
@@ -17,6 +18,8 @@ from despina_gateway.triton import wire
 from despina_gateway.triton.client import ResultT, TritonClient
 
 logger = logging.getLogger(__name__)
+
+DescribedT = TypeVar("DescribedT", bound=Described)
 
 _MAX_NAMES_IN_ERROR = 10
 _CLOSE_SECONDS = 1.0
@@ -64,8 +67,11 @@ class Registry:
 
     @property
     def models(self) -> list[Model]:
-        """The default comes first."""
-        return sorted(self._models.values(), key=lambda model: not model.entry.default)
+        """The default comes first, and embedders last, since clients chat with the first listed."""
+        return sorted(
+            self._models.values(),
+            key=lambda model: (not model.entry.default, model.kind == "embedder"),
+        )
 
     @property
     def loaded_models(self) -> list[Model]:
@@ -77,13 +83,16 @@ class Registry:
             await self.survey()
         return self.models
 
-    async def find(self, name: str | None) -> Target:
-        if target := self._match(name):
+    async def find(self, name: str | None, kind: ModelKind = "decoder") -> Target:
+        """Without a name, the first model of that kind, or else the default."""
+        if target := self._match(name, kind):
             return target
         if self._discovers:
             await self.survey()
-        if target := self._match(name):
+        if target := self._match(name, kind):
             return target
+        if self._models and not name:
+            return Target(self.models[0])
         if not self._models:
             raise wire.unavailable("Triton has no decoder loaded yet")
         served = ", ".join(quoted(model.id) for model in self.models[:_MAX_NAMES_IN_ERROR])
@@ -94,11 +103,16 @@ class Registry:
         )
 
     @asynccontextmanager
-    async def use(self, model: Model) -> AsyncIterator[Description]:
+    async def use(self, model: Model, expected: type[DescribedT]) -> AsyncIterator[DescribedT]:
         """Loads the model if need be, and keeps it from being unloaded."""
+        # The kind of a model that could not be converted is unknown.
+        if model.kind != expected.MODEL_KIND and not model.entry.problem:
+            raise model.wrong_kind(expected.MODEL_KIND)
         model.last_request_at = time.time()
         with model.in_flight():
             description = await self.loader.ensure_loaded(model)
+            if not isinstance(description, expected):
+                raise model.wrong_kind(expected.MODEL_KIND)
             try:
                 yield description
             except RequestError as error:
@@ -170,6 +184,7 @@ class Registry:
         entry = CatalogueEntry(
             id=description.model_id,
             triton_name=triton_name,
+            kind=description.MODEL_KIND,
             eager=False,
             adapters=description.adapters,
         )
@@ -179,11 +194,14 @@ class Registry:
         self._models[entry.id] = Model(entry, self._client, self._settings.heartbeat_timeout)
         return self._models[entry.id]
 
-    def _match(self, name: str | None) -> Target | None:
+    def _match(self, name: str | None, kind: ModelKind) -> Target | None:
+        if not name:
+            fitting = (m for m in self.models if m.kind == kind and not m.entry.problem)
+            return next(map(Target, fitting), None)
         if name in self._models:
             return Target(self._models[name])
         for model in self.models:
-            if not name or name in model.entry.aliases:
+            if name in model.entry.aliases:
                 return Target(model)
             if name in model.adapters:
                 return Target(model, name)

@@ -18,6 +18,7 @@ from pydantic import (
     model_validator,
 )
 
+from despina.contract.manifest import ModelKind
 from despina.contract.settings import DecoderSettings
 
 #: Where prometheus_client keeps the metrics that several processes share.
@@ -162,8 +163,8 @@ class CatalogueEntry(BaseModel):
 
     id: str
     triton_name: str
-    logits_model: str | None = Field(None, description="Loaded and unloaded with the decoder.")
-    vision_model: str | None = Field(None, description="Likewise.")
+    kind: ModelKind = "decoder"
+    companions: list[str] = Field([], description="Triton models loaded before it, unloaded after.")
     eager: bool = Field(True, description="Load it at the start, and not on first use.")
     default: bool = Field(False, description="It serves requests that name no model.")
     aliases: list[str] = []

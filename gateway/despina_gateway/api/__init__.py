@@ -6,7 +6,7 @@ Each API is a translation in (a `GenerationBody`, to the one request type) and a
 
 from aiohttp import web
 
-from despina_gateway.api import chat, completions, openapi, page, tokens
+from despina_gateway.api import chat, completions, embeddings, openapi, page, tokens
 from despina_gateway.api.messages import routes as messages
 from despina_gateway.api.responses import routes as responses
 from despina_gateway.api.responses.store import ResponseStore
@@ -20,6 +20,7 @@ routes = [
     web.delete("/v1/responses/{response_id}", responses.delete_response),
     web.post("/v1/messages", messages.create_message),
     web.post("/v1/messages/count_tokens", messages.count_tokens),
+    web.post("/v1/embeddings", embeddings.create_embeddings),
     web.post("/tokenize", tokens.tokenize),
     web.post("/detokenize", tokens.detokenize),
     web.get("/openapi.json", openapi.get_openapi),

@@ -32,6 +32,7 @@ def _card(model: Model, name: str) -> dict[str, Any]:
         "object": "model",
         "created": model.created_at,
         "owned_by": "despina",
+        "task": "embed" if model.kind == "embedder" else "generate",
         "parent": model.id if name in model.adapters else None,
         "max_model_len": model.description.max_model_len if model.description else None,
     }

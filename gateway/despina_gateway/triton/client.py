@@ -5,17 +5,16 @@ from collections.abc import AsyncIterable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 import grpc
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from despina.contract import tensors
 from despina.contract.calls import Query
 from despina.contract.errors import ErrorCode, RequestError
 from despina.contract.events import Failed, Reply, decode_events
-from despina.contract.replies import Result
 from despina_gateway.triton import wire
 
-ResultT = TypeVar("ResultT", bound=Result)
+ResultT = TypeVar("ResultT", bound=BaseModel)
 
 QUERY_SECONDS = 60.0
 _CONTROL_SECONDS = 10.0

@@ -120,7 +120,8 @@ async function listModels() {
   problem.textContent = "";
   try {
     const { data } = await (await call("v1/models")).json();
-    model.replaceChildren(...data.map(({ id }) => new Option(id, id)));
+    const writers = data.filter(({ task }) => task !== "embed");
+    model.replaceChildren(...writers.map(({ id }) => new Option(id, id)));
     draft.focus();
   } catch (error) {
     problem.textContent = error.message;

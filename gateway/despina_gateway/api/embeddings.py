@@ -1,0 +1,107 @@
+"""POST /v1/embeddings."""
+
+import asyncio
+import base64
+from array import array
+from typing import Annotated, Any, ClassVar, Literal
+
+from aiohttp import web
+from pydantic import BaseModel, Field, Strict, model_validator
+
+from despina.contract.calls import Embed, Shaping
+from despina.contract.errors import invalid
+from despina.contract.limits import MAX_EMBEDDED_INPUTS, MAX_TOKEN_LIST
+from despina.contract.options import TokenId
+from despina.contract.replies import EmbedderDescription, Embeddings
+from despina_gateway.api.bodies import Body, expecting, read_body
+from despina_gateway.api.openapi import documented
+from despina_gateway.api.wire import json_reply, new_id
+from despina_gateway.state import REGISTRY
+
+# Writing more vectors than this as numbers takes long enough for other clients' streams to feel it.
+_MAX_INLINE_VECTORS = 16
+
+_Ids = Annotated[
+    list[Annotated[TokenId, Strict()]],
+    Field(min_length=1, max_length=MAX_TOKEN_LIST, fail_fast=True),
+]
+_Batch = Annotated[list[str | _Ids], Field(max_length=MAX_EMBEDDED_INPUTS, fail_fast=True)]
+_SHAPES = f"a string, a list of token ids, or a list of up to {MAX_EMBEDDED_INPUTS:,} of those"
+_POOLER = "start the server with --pooler-config"
+
+
+class EmbeddingRequest(Body, Shaping):
+    #: vLLM's fields that we cannot honour: the value that asks for nothing, and the cure.
+    UNSUPPORTED: ClassVar[dict[str, tuple[object, str]]] = {
+        "messages": (None, "send the text as 'input'"),
+        "normalize": (None, _POOLER),
+        "use_activation": (None, _POOLER),
+        "embed_dtype": ("float32", "vectors are float32"),
+        "endianness": ("native", "vectors are little-endian"),
+    }
+
+    input: Annotated[str | _Ids | _Batch, expecting(_SHAPES)]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1, description="Cut each vector to this length.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, fields: Any) -> Any:
+        for name, (usual, cure) in cls.UNSUPPORTED.items():
+            if fields.get(name) not in (None, usual):
+                raise invalid(f"'{name}' is not supported here: {cure}.", name)
+        return fields
+
+    def as_call(self) -> Embed:
+        is_one = isinstance(self.input, str) or isinstance(self.input[0], int)
+        inputs: Any = [self.input] if is_one else self.input
+        shaping = Shaping(**self.model_dump(include=set(Shaping.model_fields)))
+        # Checking a million ids a second time would hold up the event loop.
+        return Embed.model_construct(
+            id=new_id("embd-"), inputs=inputs, shaping=shaping, dimensions=self.dimensions
+        )
+
+
+class Embedding(BaseModel):
+    object: Literal["embedding"] = "embedding"
+    index: int
+    embedding: list[float] | str
+
+
+class EmbeddingUsage(BaseModel):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class EmbeddingList(BaseModel):
+    object: Literal["list"] = "list"
+    model: str
+    data: list[Embedding]
+    usage: EmbeddingUsage
+
+
+@documented(body=EmbeddingRequest, reply=EmbeddingList)
+async def create_embeddings(request: web.Request) -> web.StreamResponse:
+    """Returns a vector for each input."""
+    body = await read_body(request, EmbeddingRequest)
+    registry = request.app[REGISTRY]
+    model, _ = await registry.find(body.model, "embedder")
+    async with registry.use(model, EmbedderDescription):
+        result = await model.embed(body.as_call())
+    as_floats = body.encoding_format == "float"
+    if len(result.vectors) <= _MAX_INLINE_VECTORS:
+        return json_reply(_render(model.id, result, as_floats))
+    return json_reply(await asyncio.to_thread(_render, model.id, result, as_floats))
+
+
+def _render(model_id: str, result: Embeddings, as_floats: bool) -> bytes:
+    data = [
+        Embedding(index=index, embedding=_floats(vector) if as_floats else vector)
+        for index, vector in enumerate(result.vectors)
+    ]
+    usage = EmbeddingUsage(prompt_tokens=result.prompt_tokens, total_tokens=result.prompt_tokens)
+    return EmbeddingList(model=model_id, data=data, usage=usage).model_dump_json().encode()
+
+
+def _floats(vector: str) -> list[float]:
+    return array("f", base64.b64decode(vector)).tolist()
