@@ -26,10 +26,11 @@ _FLAGS = [
     *("-Wall", "-Wextra", "-Wno-unused-parameter"),
 ]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-_AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
+_AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+_VNNI = [*_AVX512, "-mavx512vnni"]
 #: Each `*.simd.c` is compiled once for each of the machine's builds.
 _BUILDS: dict[str, dict[str, list[str]]] = {
-    "x86_64": {"portable": [], "avx2": _AVX2, "avx512": _AVX512},
+    "x86_64": {"portable": [], "avx2": _AVX2, "avx512": _AVX512, "vnni": _VNNI},
     "aarch64": {"portable": []},
 }
 

@@ -8,7 +8,7 @@ from despina.contract.errors import SetupError, quoted
 from despina.kernels.compiler import LIBRARY
 
 #: In the order of the C enum. A CPU that runs one runs those before it.
-INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+INSTRUCTION_SETS = ("portable", "avx2", "avx512", "vnni")
 
 
 @functools.cache

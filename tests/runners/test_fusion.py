@@ -9,6 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from despina.contract.errors import SetupError
 from despina.kernels import schema
+from despina.kernels.library import INSTRUCTION_SETS
 from despina.runners.paged.fusion import fuse_matmuls
 from despina.runners.session import open_packed_session
 from tests.kernels.operators import BUILDS, make_model, normal, run_node
@@ -79,15 +80,20 @@ class Projection:
             None, {"x": self.x[rows], "skip": self.skip[rows]} | weights
         )
 
-    def expected(self):
+    def expected(self, isa):
         """The NumPy twin."""
         case = self.case
         x = self.x + self.skip if case.norm == "skip" else self.x
         if case.norm:
             x = x / np.sqrt((x * x).mean(-1, keepdims=True) + 0.1) * self.gains
         x = schema.rotate(x) if case.rotate else x
-        group = 128 if case.rotate and case.scales == "by_column" else case.block_size
-        x = np.hstack([as_int8(part) for part in np.hsplit(x, range(group, case.depth, group))])
+        build = INSTRUCTION_SETS[isa]
+        group = case.block_size if case.bits == 8 else min(case.block_size, 64)
+        if case.rotate and case.scales == "by_column" and build == "vnni":
+            group = 128
+        by_pairs = case.bits == 8 and build in ("avx2", "avx512")
+        groups = np.hsplit(x, range(group, case.depth, group))
+        x = np.hstack([as_int8(part, by_pairs) for part in groups])
         weights = (self.codes - 2 ** (case.bits - 1)) * self.scales[..., None]
         y = x @ weights.reshape(case.columns, -1)[:, : case.depth].T + case.bias * self.bias
         if not case.gate:
@@ -98,8 +104,9 @@ class Projection:
         return gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) * up
 
 
-def as_int8(x):
-    factor = np.float32(127) / np.abs(x).max(-1, keepdims=True)
+def as_int8(x, by_pairs):
+    bounded = np.hstack([x, x[:, ::2] + x[:, 1::2]]) if by_pairs else x
+    factor = np.float32(127) / np.abs(bounded).max(-1, keepdims=True)
     return np.rint(x.astype(np.float64) * factor) / factor
 
 
@@ -108,6 +115,7 @@ CASES = [
     Case(bits=4, bias=True),
     Case(depth=100, columns=37, scales="float32", norm="plain"),
     Case(depth=200, columns=5, bits=4, block_size=128, scales="float32"),
+    Case(depth=130, bits=4, block_size=256),
     Case(depth=20, columns=33, bits=4),
     Case(block_size=64, scales="by_column"),
     Case(depth=320, block_size=64, scales="by_column", rotate=True, norm="skip", gate="silu"),
@@ -121,7 +129,7 @@ CASES = [
 def test_matches_the_twin(isa, case):
     projection = Projection(case)
     y, *rest = projection.fused(isa)(np.s_[:])
-    expected = projection.expected()
+    expected = projection.expected(isa)
     errors = np.abs(y - expected).max(axis=1) / np.abs(expected).max()
     # A value on the edge between two int8 steps may fall either way, in the odd row.
     assert np.quantile(errors, 0.9) < 1e-5
@@ -150,10 +158,13 @@ def test_a_row_has_the_same_bits_in_any_batch(isa, case):
 
 
 @pytest.mark.parametrize("isa", BUILDS)
-def test_extreme_values_neither_saturate_nor_divide_by_zero(isa):
-    projection = Projection(Case())
-    projection.codes[:], projection.x[:] = 255, -3
-    expected = projection.expected()
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("pattern", [(-3, -3), (3, 3), (3, -3), (3, 0), (1.4, 1.6)])
+def test_extreme_values_neither_saturate_nor_divide_by_zero(isa, bits, pattern):
+    projection = Projection(Case(bits=bits, block_size=128))
+    projection.codes[::2], projection.codes[1::2] = 2**bits - 1, 0
+    projection.x[:, ::2], projection.x[:, 1::2] = pattern
+    expected = projection.expected(isa)
     projection.x[0] = expected[0] = 0
     np.testing.assert_allclose(projection.fused(isa)(np.s_[:])[0], expected, atol=1e-4)
 

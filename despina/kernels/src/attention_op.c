@@ -158,7 +158,7 @@ const Operator paged_attention = {
             FLOAT_ATTRIBUTE(AttentionConfig, scale),
             FLOAT_ATTRIBUTE(AttentionConfig, softcap),
             FLOAT_ATTRIBUTE(AttentionConfig, qk_norm_epsilon),
-            INT_ATTRIBUTE(AttentionConfig, isa, ISA_PORTABLE, ISA_AVX512),
+            INT_ATTRIBUTE(AttentionConfig, isa, ISA_PORTABLE, ISA_VNNI),
             INT_ATTRIBUTE(AttentionConfig, threads, 1, MAX_THREADS),
             INT_ATTRIBUTE(AttentionConfig, kv_dtype, KV_FLOAT32, KV_FP8_E5M2),
             INT_ATTRIBUTE(AttentionConfig, block_size, PAGE, 1 << 16),

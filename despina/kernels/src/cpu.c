@@ -16,9 +16,10 @@ int despina_best_isa(void) {
     if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has_all(b, bit_AVX2) ||
         !has_all(saved, SAVES_YMM))
         return ISA_PORTABLE;
-    bool has_avx512 = has_all(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) &&
-                      has_all(c, bit_AVX512VNNI) && has_all(saved, SAVES_ZMM);
-    return has_avx512 ? ISA_AVX512 : ISA_AVX2;
+    if (!has_all(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) ||
+        !has_all(saved, SAVES_ZMM))
+        return ISA_AVX2;
+    return has_all(c, bit_AVX512VNNI) ? ISA_VNNI : ISA_AVX512;
 }
 #else
 int despina_best_isa(void) { return ISA_PORTABLE; }

@@ -81,7 +81,7 @@ const Operator low_rank_update = {
     .config_size = sizeof(LowRankConfig),
     .attributes =
         (const Attribute[]){
-            INT_ATTRIBUTE(LowRankConfig, isa, ISA_PORTABLE, ISA_AVX512),
+            INT_ATTRIBUTE(LowRankConfig, isa, ISA_PORTABLE, ISA_VNNI),
             INT_ATTRIBUTE(LowRankConfig, threads, 1, MAX_THREADS),
             {0},
         },

@@ -16,6 +16,9 @@ enum { PANEL = 32, STEP_BYTES = 4 * PANEL, HADAMARD_SIZE = 64 };
 /* Groups and blocks are whole strips of this many values. */
 enum { STRIP = 32 };
 
+/* Half of this many products of a 4-bit weight and an int8 value still fit an int16. */
+enum { MAX_4_BIT_BLOCK = 64 };
+
 enum { GATE_NONE, GATE_SILU, GATE_GELU_TANH };
 
 typedef struct {

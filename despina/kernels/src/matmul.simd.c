@@ -59,8 +59,30 @@ INLINE void match_nibbles(int8_t *strip) {
     }
 }
 
+/* What becomes 127. If two neighbours add up to at most 128 too, then their products with any two
+ * weights fit an int16. That costs less than half a bit, where halving the range costs a whole. */
+INLINE float find_peak(const float *x, int64_t count, int64_t bits) {
+    Floats peaks = splat(1e-30f);
+    for (int64_t i = 0; i < count; i += LANES) {
+        Floats values = AT(Floats, x + i);
+        peaks = larger(peaks, absolute(values));
+        if (SUMS_PAIRS && bits == 8)
+            peaks = larger(peaks, absolute(values + swap_lanes(values, 1)));
+    }
+    return max_lanes(peaks);
+}
+
+/* `sums` are the rounded values, added up by their place in a vector. */
+INLINE int32_t cancel_zero_point(Floats sums, int64_t bits) {
+    if (bits == 8) return -128 * sum_lanes(sums);
+    int32_t whole = -8 * sum_lanes(sums);
+    if (!SUMS_PAIRS) return whole;
+    int32_t high = -8 * sum_lanes(choose((lane_numbers() & 4) != 0, sums, splat(0)));
+    return (uint16_t)(whole - high) | (uint32_t)high << 16;
+}
+
 INLINE GroupScale quantize_group(int8_t *strip, const float *x, int64_t count, int64_t bits) {
-    float largest = MAX(largest_magnitude(x, count), 1e-30f), factor = 127 / largest;
+    float peak = find_peak(x, count, bits), factor = 127 / peak;
     Floats sums = {0};
     for (const float *end = x + count; x < end; x += STRIP, strip += TILE * STRIP) {
         UNROLLED for (int i = 0; i < STRIP; i += LANES) {
@@ -70,7 +92,7 @@ INLINE GroupScale quantize_group(int8_t *strip, const float *x, int64_t count, i
         }
         if (bits == 4) match_nibbles(strip);
     }
-    return (GroupScale){largest * (1.0f / 127), sum_lanes(sums) * -(1 << (bits - 1))};
+    return (GroupScale){peak * (1.0f / 127), cancel_zero_point(sums, bits)};
 }
 
 static void quantize_row(const void *shared, int64_t row, int64_t worker) {
@@ -161,7 +183,8 @@ INLINE void add_group(Totals totals, const Group *group, int column, Prefetcher 
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < VECTORS; v++) {
             float *total = &totals[r][column + v * LANES];
-            Floats sum = CONVERT(sums[r][v], Floats);
+            Ints exact = SUMS_PAIRS && bits == 4 ? join_halves(sums[r][v]) : sums[r][v];
+            Floats sum = CONVERT(exact, Floats);
             if (blocked) sum *= block_scales[v];
             AT(Floats, total) = fused(sum, splat(group->row_scales[r].scale), AT(Floats, total));
         }

@@ -18,6 +18,7 @@ static OrtStatus *bind_weights(MatMulJob *job, const Tensor *weights) {
     int64_t num_blocks = job->padded_depth / config->block_size;
     REQUIRE(config->bits % 4 == 0 && config->scale_bytes % 2 == 0 &&
                 config->block_size % STRIP == 0 && config->group_size % STRIP == 0 &&
+                (config->bits == 8 || config->block_size <= MAX_4_BIT_BLOCK) &&
                 (config->group_size == config->block_size || (num_blocks == 1 && config->bits == 8)),
             "the bits, scales, blocks and groups do not fit together");
     REQUIRE(!config->rotate || config->depth % HADAMARD_SIZE == 0,
@@ -86,7 +87,7 @@ const Operator packed_matmul = {
     .config_size = sizeof(MatMulConfig),
     .attributes =
         (const Attribute[]){
-            INT_ATTRIBUTE(MatMulConfig, isa, ISA_PORTABLE, ISA_AVX512),
+            INT_ATTRIBUTE(MatMulConfig, isa, ISA_PORTABLE, ISA_VNNI),
             INT_ATTRIBUTE(MatMulConfig, threads, 1, MAX_THREADS),
             INT_ATTRIBUTE(MatMulConfig, offset, 0, INT64_MAX / 2),
             INT_ATTRIBUTE(MatMulConfig, depth, 1, MAX_WIDTH),

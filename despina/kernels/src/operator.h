@@ -22,11 +22,11 @@
 enum { MAX_RANK = 8, MAX_INPUTS = 12, MAX_THREADS = 1024, CACHE_LINE = 64 };
 
 /* Each kernel is compiled once for each of these. A CPU that runs one runs those before it. */
-enum { ISA_PORTABLE, ISA_AVX2, ISA_AVX512 };
+enum { ISA_PORTABLE, ISA_AVX2, ISA_AVX512, ISA_VNNI };
 
 #ifdef __x86_64__
-#define EACH_BUILD(name) name##_portable, name##_avx2, name##_avx512
-#define EACH_BUILD_ADDRESS(name) &name##_portable, &name##_avx2, &name##_avx512
+#define EACH_BUILD(name) name##_portable, name##_avx2, name##_avx512, name##_vnni
+#define EACH_BUILD_ADDRESS(name) &name##_portable, &name##_avx2, &name##_avx512, &name##_vnni
 #else
 #define EACH_BUILD(name) name##_portable
 #define EACH_BUILD_ADDRESS(name) &name##_portable

@@ -9,17 +9,25 @@
 
 #include "operator.h"
 
-#if defined(BUILD_avx512)
+#if defined(BUILD_vnni)
+#define LANES 16
+#define THIS_BUILD(name) name##_vnni
+#define X86(name) _mm512_##name
+#define SUMS_PAIRS 0
+#elif defined(BUILD_avx512)
 #define LANES 16
 #define THIS_BUILD(name) name##_avx512
 #define X86(name) _mm512_##name
+#define SUMS_PAIRS 1
 #elif defined(BUILD_avx2)
 #define LANES 8
 #define THIS_BUILD(name) name##_avx2
 #define X86(name) _mm256_##name
+#define SUMS_PAIRS 1
 #else
 #define LANES 4
 #define THIS_BUILD(name) name##_portable
+#define SUMS_PAIRS 0
 #endif
 
 #if defined(__x86_64__)
@@ -53,14 +61,16 @@ typedef int32_t Lane __attribute__((may_alias));
     (((struct __attribute__((packed, may_alias)) { Type value; } *)(pointer))->value)
 #define CONVERT(vector, Type) __builtin_convertvector(vector, Type)
 
-/* A load that GCC cannot repeat at each use, as it otherwise does when uses are few. */
-INLINE Ints load_once(const void *address) {
-    Ints x = AT(Ints, address);
+/* Keeps x in a register. GCC otherwise repeats a load at each use, and regroups a chain of integer
+ * sums until they spill. */
+INLINE Ints pinned(Ints x) {
 #ifdef X86
     __asm__("" : "+v"(x));
 #endif
     return x;
 }
+
+INLINE Ints load_once(const void *address) { return pinned(AT(Ints, address)); }
 
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 INLINE Ints splat_int(int32_t x) { return x + (Ints){0}; }
@@ -209,12 +219,12 @@ INLINE Floats from_shorts(Shorts shorts) {
 
 /* Adds to each lane of `sum` the dot product of the two int16 values in that lane of a and b. */
 INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
-#if LANES == 16
+#if defined(BUILD_vnni)
     /* With the intrinsic, GCC copies the sum to another register and back on every use. */
     __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
-#elif LANES == 8
-    return sum + (Ints)_mm256_madd_epi16((Native)a, (Native)b);
+#elif defined(X86)
+    return pinned(sum + (Ints)X86(madd_epi16)((Native)a, (Native)b));
 #elif defined(__aarch64__)
     int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
     return sum + vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
@@ -223,17 +233,28 @@ INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
 #endif
 }
 
-/* Likewise for four unsigned bytes of a and four signed bytes of b. `small` promises that a's are
- * under 128, so that no pair of products can saturate an int16. */
-INLINE Ints dot_bytes(Ints sum, Ints a, Ints b, bool small) {
-#if LANES == 16
+/* Each lane's two int16 values, added. */
+INLINE Ints join_halves(Ints x) {
+#ifdef X86
+    return (Ints)X86(madd_epi16)((Native)x, (Native)splat_int(0x10001));
+#else
+    return (x >> 16) + ((Ints)((Words)x << 16) >> 16);
+#endif
+}
+
+/* Like `dot_shorts`, for four unsigned bytes of a and four signed bytes of b.
+ *
+ * With SUMS_PAIRS, each pair of products passes through an int16, which it must fit. If a's bytes
+ * are `nibbles`, the sum even stays a pair of int16 values, which wrap, until `join_halves`. */
+INLINE Ints dot_bytes(Ints sum, Ints a, Ints b, bool nibbles) {
+#if defined(BUILD_vnni)
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
+#elif SUMS_PAIRS
+    Native pairs = X86(maddubs_epi16)((Native)a, (Native)b);
+    return pinned(nibbles ? (Ints)X86(add_epi16)((Native)sum, pairs)
+                          : sum + join_halves((Ints)pairs));
 #else
-#if LANES == 8
-    Ints ones = splat_int(0x10001);
-    if (small) return dot_shorts(sum, (Ints)_mm256_maddubs_epi16((Native)a, (Native)b), ones);
-#endif
     typedef int16_t Signed VECTOR(int16_t, 2 * LANES);
     typedef uint16_t Unsigned VECTOR(uint16_t, 2 * LANES);
     sum = dot_shorts(sum, a & 0x00ff00ff, (Ints)((Signed)((Unsigned)b << 8) >> 8));

@@ -12,7 +12,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper
 
-from despina.kernels import schema
+from despina.kernels import library, schema
 from despina.runners.memory import reserve
 from despina.runners.paged.packing import Matrix
 from despina.runners.paged.wiring import Node, Wiring, drop_unused_constants
@@ -21,7 +21,8 @@ from despina.runners.stored import attributes
 _WEIGHTS = "packed_weights"
 _NO_GATE, _SILU, _GELU_TANH = range(3)
 
-#: A rotated row has no outliers left, so this many of its values can share a scale.
+#: A rotated row has no outliers left, so this many of its values can share a scale. That pays only
+#: with VNNI. The other x86 builds need the precision for keeping pairs of products within int16.
 _ROTATED_GROUP_SIZE = 128
 
 
@@ -42,6 +43,7 @@ class _Fused:
     def node(self, offset: int, isa: int, threads: int) -> Node:
         matrix = self.matrix
         is_smooth = self.rotate and matrix.block_size > matrix.stored_block_size
+        has_long_groups = is_smooth and library.INSTRUCTION_SETS[isa] == "vnni"
         return helper.make_node(
             "PackedMatMul",
             [_WEIGHTS, self.source, self.skip, self.norm, self.bias],
@@ -56,7 +58,7 @@ class _Fused:
             bits=matrix.bits,
             block_size=matrix.block_size,
             scale_bytes=matrix.scales.itemsize,
-            group_size=_ROTATED_GROUP_SIZE if is_smooth else matrix.stored_block_size,
+            group_size=_ROTATED_GROUP_SIZE if has_long_groups else matrix.stored_block_size,
             rotate=int(self.rotate),
             gate=self.gate,
             epsilon=self.epsilon,

@@ -1,5 +1,6 @@
 """Lays `MatMulNBits` weights out in panels for our own matmul. kernels/src/matmul.h draws them."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from despina.runners.stored import attributes, read_tensor
 
 _PANEL = 32
 _STRIP = 32
+_MAX_4_BIT_BLOCK = 64
 _INT8_ACCURACY = 4
 
 
@@ -48,6 +50,10 @@ class Matrix:
                 "declares. Convert the model again."
             )
         values = _compact(read_tensor(graph, scales).reshape(shape["N"], -1), bits)
+        if bits == 4 and block_size > _MAX_4_BIT_BLOCK:
+            smaller = math.gcd(block_size, _MAX_4_BIT_BLOCK)
+            values = values.repeat(block_size // smaller, axis=1)[:, : -(-shape["K"] // smaller)]
+            block_size = smaller
         return cls(graph, codes, values, shape["K"], bits, block_size)
 
     @property
@@ -74,8 +80,9 @@ class Matrix:
         scales = blocks[..., :scale_bytes].view(self.scales.dtype)
         lanes = blocks[..., scale_bytes:].view(np.uint32).reshape(*blocks.shape[:2], -1, _PANEL)
         codes = read_tensor(self.graph, self.codes).view(np.uint32)
+        codes = codes.reshape(self.columns, -1, self._block_bytes // codes.itemsize)
         _fill_panels(scales, self.scales, gated)
-        _fill_panels(lanes, codes.reshape(self.columns, num_blocks, -1), gated)
+        _fill_panels(lanes, codes[:, :num_blocks], gated)
 
     @property
     def _block_bytes(self) -> int:

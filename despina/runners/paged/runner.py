@@ -33,7 +33,7 @@ class PagedRunner:
             model.graph.node,
             kv_dtype=kv_dtype,
             block_size=settings.block_size,
-            integer_math=is_quantized and kv_dtype != "float32",
+            integer_math=is_quantized and kv_dtype != "float32" and _gains_from_int16(isa),
             isa=isa,
             threads=threads,
         )
@@ -77,6 +77,11 @@ class PagedRunner:
         names = self.info.adapters
         ids = [NO_ADAPTER if span.adapter is None else names.index(span.adapter) for span in spans]
         return np.repeat(np.array(ids, np.int32), [len(span.token_ids) for span in spans])
+
+
+def _gains_from_int16(isa: int) -> bool:
+    """Without VNNI, AVX-512 multiplies int16 no faster than floats, which need no rounding."""
+    return library.INSTRUCTION_SETS[isa] != "avx512"
 
 
 def _pack_insets(spans: Sequence[Span], width: int) -> dict[str, NDArray[Any]]:
