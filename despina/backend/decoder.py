@@ -19,10 +19,10 @@ class TritonPythonModel:
         declared = {tensor["name"] for kind in ("input", "output") for tensor in stored[kind]}
         for spec in tensors.INPUTS:
             if spec.name not in declared:
-                config.add_input({**_declaration(spec), "optional": True})
+                config.add_input({**spec.declaration, "optional": True})
         for spec in tensors.OUTPUTS:
             if spec.name not in declared:
-                config.add_output(_declaration(spec))
+                config.add_output(spec.declaration)
         config.set_max_batch_size(0)
         config.set_model_transaction_policy({"decoupled": True})
         return config
@@ -42,7 +42,3 @@ class TritonPythonModel:
 
     def finalize(self) -> None:
         self._switchboard.close()
-
-
-def _declaration(spec: tensors.TensorSpec) -> dict[str, Any]:
-    return {"name": spec.name, "data_type": f"TYPE_{spec.datatype}", "dims": list(spec.dims)}

@@ -1,5 +1,6 @@
 """The two kinds of failure that users see: a request's, and a start-up's."""
 
+from collections.abc import Iterable
 from enum import StrEnum
 
 from pydantic import ValidationError
@@ -40,6 +41,14 @@ class SetupError(Exception):
 
 def invalid(message: str, param: str | None = None) -> RequestError:
     return RequestError(ErrorCode.INVALID_REQUEST, message, param)
+
+
+def check_token_ids(token_ids: Iterable[int], name: str, vocab_size: int) -> None:
+    if (largest := max(token_ids, default=0)) >= vocab_size:
+        raise invalid(
+            f"{name} holds the token id {largest}, but this model's ids end at {vocab_size - 1}.",
+            name,
+        )
 
 
 def quoted(text: str) -> str:

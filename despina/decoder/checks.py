@@ -1,9 +1,8 @@
 """Refuses options that this model cannot honour, or that cannot work together."""
 
-from collections.abc import Iterable
 from typing import Any
 
-from despina.contract.errors import ErrorCode, RequestError, invalid, quoted
+from despina.contract.errors import ErrorCode, RequestError, check_token_ids, invalid, quoted
 from despina.contract.limits import MAX_BEAMS, MAX_TENSOR_BYTES
 from despina.contract.options import GenerationOptions
 from despina.decoder.model import Model
@@ -131,7 +130,8 @@ def _check_against_model(options: GenerationOptions, model: Model) -> None:
         )
     if options.mm_processor_kwargs and model.images is None:
         raise invalid(
-            f"mm_processor_kwargs cannot be used with {description.model_id}, which reads only text.",
+            f"mm_processor_kwargs cannot be used with {description.model_id}, which reads "
+            "only text.",
             "mm_processor_kwargs",
         )
     if options.lora_name not in (None, *description.adapters):
@@ -140,14 +140,6 @@ def _check_against_model(options: GenerationOptions, model: Model) -> None:
     if options.task_id not in (None, *description.task_ids):
         message = _unknown("task", options.task_id, description.task_ids, "--task-prompts")
         raise invalid(message, "task_id")
-
-
-def check_token_ids(token_ids: Iterable[int], name: str, vocab_size: int) -> None:
-    if (largest := max(token_ids, default=0)) >= vocab_size:
-        raise invalid(
-            f"{name} holds the token id {largest}, but this model's ids end at {vocab_size - 1}.",
-            name,
-        )
 
 
 def _is_used(options: GenerationOptions, name: str) -> bool:

@@ -3,11 +3,11 @@
 from typing import TYPE_CHECKING
 
 from despina.contract.calls import GenerationRequest
-from despina.contract.errors import invalid
+from despina.contract.errors import check_token_ids, invalid
 from despina.contract.limits import MAX_TOKEN_LIST
 from despina.contract.options import GenerationOptions
 from despina.decoder import features
-from despina.decoder.checks import check_options, check_room, check_token_ids
+from despina.decoder.checks import check_options, check_room
 from despina.decoder.generation import Generation
 from despina.decoder.job import Job
 from despina.decoder.model import Model

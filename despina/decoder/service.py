@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from despina.contract import calls
-from despina.contract.errors import ErrorCode, RequestError
+from despina.contract.errors import ErrorCode, RequestError, check_token_ids
 from despina.contract.events import Failed, Reply
 from despina.contract.replies import Result, Text, Tokens
 from despina.decoder import reports
-from despina.decoder.checks import check_options, check_token_ids
+from despina.decoder.checks import check_options
 from despina.decoder.generation import Generation
 from despina.decoder.intake import prepare_prompt, take_in
 from despina.decoder.job import Job

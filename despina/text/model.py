@@ -11,7 +11,7 @@ from typing import Self
 
 from despina.contract.calls import GenerationRequest
 from despina.contract.chat import Message
-from despina.contract.errors import invalid
+from despina.contract.errors import check_token_ids, invalid
 from despina.contract.options import GenerationOptions
 from despina.contract.settings import DecoderSettings
 from despina.text.chat import Chat, ChatWriter
@@ -130,7 +130,9 @@ class TextModel:
     ) -> PreparedPrompt:
         """May be slow, so it belongs on a worker thread. The caller checks the exact length."""
         options = request.options
-        self.tokenizer.check_ids(options.end_think_token_ids or [], "end_think_token_ids")
+        check_token_ids(
+            options.end_think_token_ids or [], "end_think_token_ids", self.tokenizer.vocab_size
+        )
         encoder = PromptEncoder(self.tokenizer, options, max_prompt_tokens)
         tools, text = None, None
         if request.messages is None:

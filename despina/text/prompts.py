@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from despina.contract.chat import Message
-from despina.contract.errors import ErrorCode, RequestError, invalid
+from despina.contract.errors import ErrorCode, RequestError, check_token_ids, invalid
 from despina.contract.options import GenerationOptions
 from despina.text.chat import Chat, ChatWriter
 from despina.text.escaping import encode_rendered
@@ -40,7 +40,7 @@ class PromptEncoder:
         adds_bos = self._options.add_special_tokens
         prefix = [] if system_prompt is None else self._tokenizer.encode(system_prompt, adds_bos)
         if isinstance(prompt, list):
-            self._tokenizer.check_ids(prompt, "prompt")
+            check_token_ids(prompt, "prompt", self._tokenizer.vocab_size)
             return prefix + prompt
         if self._keeps_tail:
             prompt = prompt[-self._max_chars :]

@@ -114,13 +114,6 @@ class Tokenizer:
             self._bytes[token_id] = self._find_bytes(token_id)
         return self._bytes[token_id]
 
-    def check_ids(self, token_ids: Sequence[int], param: str) -> None:
-        if (largest := max(token_ids, default=0)) >= self.vocab_size:
-            last = self.vocab_size - 1
-            raise invalid(
-                f"{param} holds the token id {largest}, but the vocabulary ends at {last}.", param
-            )
-
     def _find_bytes(self, token_id: int) -> bytes:
         name = self._compiled.id_to_token(token_id)
         if name is None:

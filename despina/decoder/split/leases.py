@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from despina.contract.calls import Finish, LeaseCall, Load, Prefill
-from despina.contract.errors import ErrorCode, RequestError, invalid
-from despina.decoder.checks import check_token_ids
+from despina.contract.errors import ErrorCode, RequestError, check_token_ids, invalid
 from despina.decoder.loop import EngineLoop
 from despina.decoder.model import Model
 from despina.decoder.split.portable_kv import PortableKv
