@@ -77,6 +77,8 @@ class RunnerInfo:
     adapters: tuple[str, ...] = ()
     #: False where extra tokens in a step cost so much that drafts would only slow it down.
     verifies_cheaply: bool = True
+    #: About this many tokens' arithmetic takes as long as reading the weights, as any step must.
+    cheap_tokens: int = 8
 
 
 class Runner(Protocol):

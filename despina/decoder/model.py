@@ -173,7 +173,9 @@ def _engine(runner: Runner, settings: DecoderSettings, vocab_size: int) -> Engin
         caching=settings.enable_prefix_caching,
         max_sessions=settings.max_sessions,
     )
-    limits = StepLimits(settings.max_num_seqs, settings.max_num_batched_tokens)
+    limits = StepLimits(
+        settings.max_num_seqs, settings.max_num_batched_tokens, runner.info.cheap_tokens
+    )
     return Engine(runner, blocks, limits, vocab_size)
 
 

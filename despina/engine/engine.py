@@ -18,9 +18,6 @@ from despina.engine.trace import StepRecord
 
 logger = logging.getLogger(__name__)
 
-# A step is bound by reading the weights up to about this many tokens, so drafts that fit under
-# it are nearly free. Beyond it they would slow everyone down.
-_CHEAP_TOKENS = 18
 _NUM_TRACED_STEPS = 1024
 
 
@@ -37,6 +34,7 @@ class Engine:
         #: The last step found nothing to run, and so will the next unless something is changed.
         self.is_blocked = False
         self._runner = runner
+        self._cheap_tokens = limits.cheap_tokens
         self._vocab_size = vocab_size
         self._requests: dict[str, Request] = {}
 
@@ -86,7 +84,8 @@ class Engine:
 
     def _propose_drafts(self) -> None:
         running = self.scheduler.running
-        share = _CHEAP_TOKENS // max(1, len(running) + len(self.scheduler.waiting)) - 1
+        # Drafts within the cheap tokens are nearly free. Beyond them they slow everyone down.
+        share = self._cheap_tokens // max(1, len(running) + len(self.scheduler.waiting)) - 1
         for sequence in running:
             request = sequence.request
             # The step yields one token more than its draft.

@@ -18,10 +18,10 @@ from despina.engine.block_manager import BlockManager
 from despina.engine.request import Rank, Request, Sequence
 
 # The default budget. A lone prompt takes big steps. While replies stream, a step may grow only
-# in proportion to what it costs anyway, so that they keep their pace.
+# in proportion to what it costs anyway, the weights and the streams, so that they keep their pace.
 _TOKENS_WHEN_NONE_STREAM = 512
-_TOKENS_WHILE_STREAMING = 40
-_TOKENS_FOR_EACH_STREAM = 6
+_TOKENS_FOR_EACH_CHEAP_ONE = 2.5
+_TOKENS_FOR_EACH_STREAM = 5
 
 _by_rank = attrgetter("rank")
 
@@ -29,14 +29,16 @@ _by_rank = attrgetter("rank")
 @dataclass(frozen=True, slots=True)
 class StepLimits:
     max_num_seqs: int
-    max_num_batched_tokens: int | None = None
+    max_num_batched_tokens: int | None
+    cheap_tokens: int
 
     def token_budget(self, num_streaming: int) -> int:
         if self.max_num_batched_tokens is not None:
             return self.max_num_batched_tokens
         if not num_streaming:
             return _TOKENS_WHEN_NONE_STREAM
-        return _TOKENS_WHILE_STREAMING + _TOKENS_FOR_EACH_STREAM * num_streaming
+        base = int(_TOKENS_FOR_EACH_CHEAP_ONE * self.cheap_tokens)
+        return base + _TOKENS_FOR_EACH_STREAM * num_streaming
 
 
 class Turn(NamedTuple):

@@ -56,7 +56,7 @@ class ToyRunner:
 def toy_engine(num_blocks=64, block_size=4, seqs=8, budget=64, logits_of=toy_logits, **blocks):
     runner = ToyRunner(num_blocks, block_size, logits_of)
     manager = BlockManager(num_blocks, block_size, **blocks)
-    return Engine(runner, manager, StepLimits(seqs, budget), VOCAB_SIZE), runner
+    return Engine(runner, manager, StepLimits(seqs, budget, cheap_tokens=18), VOCAB_SIZE), runner
 
 
 def drain(engine, max_steps=20_000):

@@ -18,6 +18,8 @@ from despina.runners.paged.pool import lay_out_pool
 from despina.runners.session import open_packed_session
 from despina.runners.stored import read_graph
 
+_CHEAP_TOKENS = {"portable": 4, "avx2": 8, "avx512": 8, "vnni": 18}
+
 
 class PagedRunner:
     def __init__(
@@ -27,13 +29,15 @@ class PagedRunner:
         model = read_graph(graph)
         threads = settings.threads or available_cpus()
         isa = library.chosen_isa()
+        build = library.INSTRUCTION_SETS[isa]
         kv_dtype = "float16" if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
         is_quantized = any(node.op_type == "MatMulNBits" for node in model.graph.node)
         block_bytes = lay_out_pool(
             model.graph.node,
             kv_dtype=kv_dtype,
             block_size=settings.block_size,
-            integer_math=is_quantized and kv_dtype != "float32" and _gains_from_int16(isa),
+            # Without VNNI, AVX-512 multiplies int16 no faster than floats.
+            integer_math=is_quantized and kv_dtype != "float32" and build != "avx512",
             isa=isa,
             threads=threads,
         )
@@ -59,6 +63,7 @@ class PagedRunner:
             block_bytes=block_bytes,
             kv_cache_dtype=kv_dtype,
             adapters=tuple(settings.lora_modules),
+            cheap_tokens=_CHEAP_TOKENS[build],
         )
 
     def run(self, plan: StepPlan) -> StepResult:
@@ -77,11 +82,6 @@ class PagedRunner:
         names = self.info.adapters
         ids = [NO_ADAPTER if span.adapter is None else names.index(span.adapter) for span in spans]
         return np.repeat(np.array(ids, np.int32), [len(span.token_ids) for span in spans])
-
-
-def _gains_from_int16(isa: int) -> bool:
-    """Without VNNI, AVX-512 multiplies int16 no faster than floats, which need no rounding."""
-    return library.INSTRUCTION_SETS[isa] != "avx512"
 
 
 def _pack_insets(spans: Sequence[Span], width: int) -> dict[str, NDArray[Any]]:
