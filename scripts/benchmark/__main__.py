@@ -13,12 +13,12 @@ from pathlib import Path
 from scripts.benchmark import service
 from scripts.benchmark.compare import Peers, compare
 from scripts.benchmark.quality import quality
+from scripts.benchmark.tables import RESULTS
 from scripts.benchmark.workloads import WORKLOADS
 from tests.support.server import Server
 
 MODELS = "HuggingFaceTB/SmolLM2-{}-Instruct"
 BUILDS = {"360M, 8 bits": ("360M", 8), "360M, 4 bits": ("360M", 4), "1.7B, 8 bits": ("1.7B", 8)}
-RESULTS = Path("docs/performance.json")
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -34,6 +34,7 @@ class _Entry:
     contender: Contender
     scores: list[float]
     peak_bytes: int = 0
+    primed: list[str] | None = None
 
 
 def compare(model: str, bits: int, workload: Workload, peers: Peers, rounds: int) -> dict:
@@ -61,11 +62,8 @@ def compare(model: str, bits: int, workload: Workload, peers: Peers, rounds: int
             name: [_enter(stack, setting, starter, rng) for setting, starter in settings.items()]
             for name, settings in starters.items()
         }
-        prompts: list[str] = []
         for _ in range(rounds):
-            if not (prompts and workload.is_primed):
-                lengths = [workload.input_tokens] * workload.streams
-                prompts = [random_prompt(rng, length) for length in lengths]
+            prompts = [random_prompt(rng, workload.input_tokens) for _ in range(workload.streams)]
             for name, entries in field.items():
                 for entry in entries:
                     _run_round(entry, workload, prompts)
@@ -88,12 +86,13 @@ def _enter(stack: ExitStack, setting: str, starter, rng: random.Random) -> _Entr
 
 
 def _run_round(entry: _Entry, workload: Workload, prompts: list[str]) -> None:
-    if workload.is_primed and not entry.scores:
-        entry.contender.run(prompts, 1)
-    report = entry.contender.run(prompts, workload.output_tokens)
+    if workload.is_primed and not entry.primed:
+        entry.primed = entry.contender.prime(prompts)
+    report = entry.contender.run(entry.primed or prompts, workload.output_tokens)
     if report.output_tokens != workload.streams * workload.output_tokens:
         raise SystemExit(f"{report.model} gave {report.output_tokens} tokens, not all of them.")
     if not workload.is_primed and report.cached_tokens > report.input_tokens / 20:
         raise SystemExit(f"{report.model} had the prompts in its cache.")
     entry.scores.append(workload.score(report))
+    print(f"  {report.model}, {entry.setting}: {entry.scores[-1]:.1f}", flush=True)
     entry.peak_bytes = max(entry.peak_bytes, entry.contender.memory_bytes())

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import psutil
 
@@ -26,6 +27,17 @@ class Contender:
     #: Sends the prompts all at once, and asks for this many tokens from each.
     run: Callable[[list[str], int], Report]
     pids: list[int]
+    #: Computes a prompt once, and gives every slot a copy of its KV.
+    fill_slots: Callable[[str], None] | None = None
+
+    def prime(self, prompts: list[str]) -> list[str]:
+        """Fills the cache, and returns the prompts that it now holds. No two share their KV."""
+        if self.fill_slots is None:
+            self.run(prompts, 1)
+            return prompts
+        # That saves many minutes, and costs the same to decode.
+        self.fill_slots(prompts[0])
+        return prompts[:1] * len(prompts)
 
     def memory_bytes(self) -> int:
         return sum(psutil.Process(pid).memory_full_info().pss for pid in self.pids)
@@ -70,9 +82,19 @@ def llama_server(
         "--cache-ram": 0,
     }
     command = [program, *(str(word) for pair in flags.items() for word in pair)]
-    with _running(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+
+    def fill_slots(prompt: str) -> None:
+        _post(f"{url}/completion", prompt=prompt, n_predict=1, id_slot=0)
+        for slot in range(workload.streams):
+            _post(f"{url}/slots/{slot}?action={'restore' if slot else 'save'}", filename="kv")
+
+    silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with (
+        TemporaryDirectory() as folder,
+        _running([*command, "--slot-save-path", folder], **silent) as process,
+    ):
         wait_for(lambda: process.poll() is not None or _is_healthy(url))
-        yield Contender(over_http(url, temperature=0), [process.pid])
+        yield Contender(over_http(url, temperature=0), [process.pid], fill_slots)
 
 
 @contextmanager
@@ -101,6 +123,11 @@ def _running(command: list[object], **options: object) -> Iterator[subprocess.Po
             yield process
         finally:
             process.kill()
+
+
+def _post(url: str, **body: object) -> None:
+    headers = {"Content-Type": "application/json"}
+    urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers)).close()
 
 
 def _is_healthy(url: str) -> bool:

@@ -1,0 +1,108 @@
+"""The tables and the chart of docs/performance.md, made from docs/performance.json."""
+
+import json
+from pathlib import Path
+
+RESULTS = Path(__file__).resolve().parents[2] / "docs/performance.json"
+CHART = RESULTS.with_suffix(".svg")
+CONTENDERS = {"Despina": "#0b7285", "llama-server": "#e8a33d", "OpenVINO": "#9aa5b1"}
+HEADLINE = "360M, 8 bits"
+
+_SINGLE_FIGURES = {
+    "bandwidth": "One stream's tokens a second, against the limit that memory sets",
+    "overhead": "The crowd's tokens a second, and what serving costs",
+    "next_turn": "First token of a 2,000-token conversation",
+    "memory": "Summed PSS after the crowd",
+    "idle": "CPU when idle",
+    "warm_start": "Start with a converted model",
+}
+
+Table = tuple[list[str], list[list[str]]]
+
+
+def _results() -> dict:
+    return json.loads(RESULTS.read_text())
+
+
+def _builds() -> dict:
+    return {name: trials for name, trials in _results().items() if name != "service"}
+
+
+def _speeds(trials: dict) -> dict[str, list[float]]:
+    return {
+        workload: [results[name]["median"] for name in CONTENDERS]
+        for workload, results in trials.items()
+        if workload != "quality"
+    }
+
+
+def _speed_rows(trials: dict) -> list[list[str]]:
+    return [
+        [workload, *map(_number, speeds), *(f"{speeds[0] / each:.2f}" for each in speeds[1:])]
+        for workload, speeds in _speeds(trials).items()
+    ]
+
+
+_SPEED_HEADING = ["tokens a second", *CONTENDERS, "ratio to llama-server", "ratio to OpenVINO"]
+
+
+def headline() -> Table:
+    return _SPEED_HEADING, _speed_rows(_builds()[HEADLINE])
+
+
+def other_builds() -> Table:
+    others = {name: trials for name, trials in _builds().items() if name != HEADLINE}
+    rows = [[name, *row] for name, trials in others.items() for row in _speed_rows(trials)]
+    return ["model", *_SPEED_HEADING], rows
+
+
+def quality_and_memory() -> Table:
+    rows = []
+    for name, trials in _builds().items():
+        if kl := trials.get("quality"):
+            rows.append([name, "mean KL", *(f"{kl[each]:.4f}" for each in CONTENDERS)])
+        if crowd := trials.get("crowd"):
+            rows.append(
+                [name, "peak memory, MB", *(f"{crowd[each]['peak_mb']:,}" for each in CONTENDERS)]
+            )
+    return ["model", "", *CONTENDERS], rows
+
+
+def service(figure: str, label: str) -> Table:
+    results = _results()["service"][figure]
+    body = [[name, *map(_number, values.values())] for name, values in results.items()]
+    return [label, *next(iter(results.values()))], body
+
+
+def single_figures() -> Table:
+    results = _results()["service"]
+    return ["figure", "measured"], [
+        [label, "; ".join(f"{name}: {_number(value)}" for name, value in results[figure].items())]
+        for figure, label in _SINGLE_FIGURES.items()
+    ]
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def chart() -> str:
+    """One group of bars for each workload, each scaled to its own fastest."""
+    parts, y = [], 12
+    for workload, speeds in _speeds(_builds()[HEADLINE]).items():
+        parts.append(f'<text x="12" y="{y + 13}" font-weight="bold">{workload}</text>')
+        for (name, colour), speed in zip(CONTENDERS.items(), speeds, strict=True):
+            width = round(380 * speed / max(speeds))
+            parts += [
+                f'<text x="192" y="{y + 13}" text-anchor="end">{name}</text>',
+                f'<rect x="200" y="{y}" width="{width}" height="17" fill="{colour}"/>',
+                f'<text x="{206 + width}" y="{y + 13}">{_number(speed)}</text>',
+            ]
+            y += 20
+        y += 14
+    parts.append(f'<text x="200" y="{y + 6}">Tokens a second, SmolLM2-{HEADLINE}</text>')
+    opening = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="640" height="{y + 20}" '
+        'font-family="sans-serif" font-size="13">\n<rect width="100%" height="100%" fill="white"/>'
+    )
+    return "\n".join([opening, *parts, "</svg>\n"])
