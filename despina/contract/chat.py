@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
+from despina.contract.aliases import merge_aliases
 from despina.contract.limits import (
     MAX_IMAGE_EDGE,
     MAX_IMAGES,
@@ -24,10 +25,11 @@ class Input(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_absent(cls, fields: Any) -> Any:
+    def _drop_absent_and_repeated(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        return {name: value for name, value in fields.items() if value is not None and value != []}
+        given = {name: value for name, value in fields.items() if value is not None and value != []}
+        return merge_aliases(cls, given)
 
 
 Edge = Annotated[int, Field(ge=1, le=MAX_IMAGE_EDGE)]
@@ -82,7 +84,9 @@ class Image(Input):
 
     url: str | None = None
     detail: Literal["auto", "low", "high", "original"] = "auto"
-    preprocess_config: SizeOptions | None = None
+    preprocess_config: SizeOptions | None = Field(
+        None, validation_alias=AliasChoices("preprocess_config", "mm_preprocess_config")
+    )
     image_embeds: str | None = Field(None, description="A .npy file, in base64.")
     image_grid: tuple[int, int, int] | None = Field(None, description="Frames, rows and columns.")
     offset: int = Field(0, ge=0, description="How much of its message's text comes before it.")

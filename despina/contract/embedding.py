@@ -7,10 +7,19 @@
 """
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
+from despina.contract.aliases import merge_aliases
 from despina.contract.errors import SetupError
 
 FORMAT_FILE = "encoder.json"
@@ -30,6 +39,11 @@ class PoolerConfig(BaseModel):
         None, validation_alias=AliasChoices("normalize", "use_activation")
     )
     dimensions: int | None = Field(None, ge=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _merge_aliases(cls, fields: Any) -> Any:
+        return merge_aliases(cls, fields) if isinstance(fields, dict) else fields
 
 
 class EncoderFormat(BaseModel):

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
 
 from despina.contract import limits
+from despina.contract.aliases import names_by_field
 from despina.contract.chat import Input, Name, SizeOptions, Tool, ToolChoice
 from despina.contract.errors import RequestError
 from despina.contract.json_input import parse_json
@@ -239,8 +240,9 @@ class GenerationOptions(Input):
             for name in GUIDED_FIELDS
             if fields.get(name) not in (None, [])
         }
-        if guided and rest.get("structured_outputs"):
-            raise ValueError("give either structured_outputs or a guided_ field, not both")
+        for rival in names_by_field(cls)["structured_outputs"]:
+            if guided and rest.get(rival):
+                raise ValueError(f"give either {rival} or a guided_ field, not both")
         return {**rest, "structured_outputs": guided} if guided else rest
 
     def with_defaults(self, defaults: dict[str, Any]) -> Self:
@@ -253,10 +255,5 @@ GUIDED_FIELDS = frozenset({"guided_json", "guided_regex", "guided_choice", "guid
 
 #: Every spelling that `GenerationOptions` accepts. The gateway picks these out of a body.
 OPTION_NAMES = GUIDED_FIELDS.union(
-    GenerationOptions.model_fields,
-    *(
-        map(str, field.validation_alias.choices)
-        for field in GenerationOptions.model_fields.values()
-        if isinstance(field.validation_alias, AliasChoices)
-    ),
+    GenerationOptions.model_fields, *names_by_field(GenerationOptions).values()
 )

@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from despina.contract.aliases import agreed_value, names_by_field
 from despina.contract.chat import Input
 from despina.contract.errors import RequestError, explain, invalid
 from despina.contract.json_input import parse_json
@@ -77,6 +78,10 @@ def expecting(shapes: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
+def names_of_option(name: str) -> tuple[str, ...]:
+    return names_by_field(GenerationOptions).get(name, (name,))
+
+
 class Body(Input):
     model: str | None = Field(
         None, max_length=MAX_NAME_LENGTH, description="A model or adapter. Unset: the default."
@@ -120,6 +125,11 @@ class GenerationBody(Body):
 
     def translate(self, options: dict[str, Any]) -> None:
         """Adds to `options` what the route's own fields ask for. None means absent."""
+
+    def set_option(self, options: dict[str, Any], name: str, value: Any) -> None:
+        """From the route's own field for it, which the option's other names must not contradict."""
+        given = {each: options.pop(each) for each in names_of_option(name) if each in options}
+        options[name] = agreed_value({self.SPELLINGS.get(name, name): value} | given)
 
     def respell(self, error: RequestError) -> None:
         field = self.SPELLINGS.get((error.param or "").partition(".")[0])

@@ -10,7 +10,7 @@ from despina.contract.chat import Input
 from despina.contract.errors import RequestError, invalid
 from despina.contract.events import Accepted, Delta, Done, FinishReason, PromptScores, ScoredToken
 from despina.contract.options import Count
-from despina_gateway.api.bodies import GenerationBody
+from despina_gateway.api.bodies import GenerationBody, names_of_option
 from despina_gateway.api.fold import fold
 from despina_gateway.api.logprobs import PromptLogprobs, prompt_logprobs
 from despina_gateway.api.openai_fields import ResponseFormat
@@ -44,8 +44,9 @@ class ChoicesBody(GenerationBody):
 
     def translate(self, options: dict[str, Any]) -> None:
         if self.max_completion_tokens is not None:
-            options["max_tokens"] = self.max_completion_tokens
-        if self.best_of not in (None, options.get("n", 1)):
+            options |= dict.fromkeys(names_of_option("max_tokens"), self.max_completion_tokens)
+        n = next((options[name] for name in names_of_option("n") if name in options), 1)
+        if self.best_of not in (None, n):
             raise invalid("'best_of' must equal 'n'. To search, use 'num_beams'.", "best_of")
         if self.response_format:
             self.response_format.translate(options)

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from despina.contract.chat import Input, Tool
 from despina.contract.errors import invalid, quoted
 from despina.contract.options import GUIDED_FIELDS
-from despina_gateway.api.bodies import expecting
+from despina_gateway.api.bodies import expecting, names_of_option
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ToolMode = Literal["auto", "none", "required"]
@@ -36,7 +36,7 @@ class ResponseFormat(Input):
 
 
 def constrain(options: dict[str, Any], constraint: dict[str, Any], field: str) -> None:
-    for rival in GUIDED_FIELDS.union(["structured_outputs", "guided_decoding"]):
+    for rival in GUIDED_FIELDS.union(names_of_option("structured_outputs")):
         if rival in options:
             raise invalid(f"Give either '{field}' or '{rival}', not both.", field)
     options["structured_outputs"] = constraint

@@ -98,3 +98,31 @@ def test_no_value_of_any_field_is_a_server_error(scripted_server, path, data):
     status, reply = scripted_server.request("POST", path, valid | changes | {"max_tokens": 3})
     assert status in (200, 400, 404), reply
     assert status != 200 or isinstance(reply, dict) or '"error":{' not in reply
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (CHAT, {"max_tokens": 2, "max_new_tokens": 3}),
+        (CHAT, {"stream": False, "is_streaming": True}),
+        ("/v1/messages", {"max_tokens": 2, "max_new_tokens": 3}),
+        ("/v1/messages", {"stop_sequences": ["a"], "stop": ["b"], "max_tokens": 2}),
+        ("/v1/responses", {"max_output_tokens": 2, "max_tokens": 3}),
+        ("/v1/responses", {"max_output_tokens": 2, "max_new_tokens": 3}),
+    ],
+)
+def test_two_names_for_one_field_must_agree(scripted_server, path, fields):
+    first, second, *_ = fields
+    status, reply = scripted_server.post(path, **VALID[path][1], **fields)
+    assert status == 400
+    assert f"'{first}' and '{second}' are two names for one field" in reply["error"]["message"]
+    assert (
+        scripted_server.post(path, **VALID[path][1], **fields | {second: fields[first]})[0] == 200
+    )
+
+
+def test_an_options_alias_counts_wherever_its_usual_name_does(scripted_server):
+    fields = {"max_completion_tokens": 1, "max_new_tokens": 9}
+    fields |= {"num_return_sequences": 2, "best_of": 2}
+    _, reply = scripted_server.post(CHAT, messages=user("/hello"), **fields)
+    assert (len(reply["choices"]), reply["usage"]["completion_tokens"]) == (2, 2)

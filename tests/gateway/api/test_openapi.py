@@ -11,6 +11,7 @@ from schemathesis.specs.openapi.checks import content_type_conformance, response
 from despina_gateway import api
 from despina_gateway.api.chat_request import ChatRequest
 from despina_gateway.api.completions import CompletionRequest
+from despina_gateway.api.embeddings import EmbeddingRequest
 from despina_gateway.api.messages.request import MessagesRequest
 from despina_gateway.api.responses.request import ResponseRequest
 from despina_gateway.api.tokens import TokenizeRequest
@@ -67,3 +68,8 @@ def test_the_manual_names_every_route_and_field():
     for body in (ChatRequest, CompletionRequest, MessagesRequest, ResponseRequest, TokenizeRequest):
         names |= body.model_fields.keys() | body.UNSUPPORTED.keys()
     assert names - words == set()
+
+
+def test_the_page_on_embeddings_names_every_field():
+    page = (Path(__file__).parents[3] / "docs/embeddings.md").read_text(encoding="utf-8")
+    assert [name for name in EmbeddingRequest.model_fields if f"`{name}`" not in page] == []

@@ -219,7 +219,7 @@ class CountRequest(BlocksBody):
             offer_to_template(options, reasoning_effort=self.output_config.effort)
         if self.thinking:
             offer_to_template(options, enable_thinking=self.thinking.type != "disabled")
-            options.setdefault("thinking_token_budget", self.thinking.budget_tokens)
+            self.set_option(options, "thinking_token_budget", self.thinking.budget_tokens)
 
     def _ends_with_prefill(self) -> bool:
         last = self.messages[-1]
@@ -240,6 +240,6 @@ class MessagesRequest(CountRequest):
 
     def translate(self, options: dict[str, Any]) -> None:
         super().translate(options)
-        options["max_tokens"] = self.max_tokens
+        self.set_option(options, "max_tokens", self.max_tokens)
         if self.stop_sequences:
-            options["stop"] = self.stop_sequences
+            self.set_option(options, "stop", self.stop_sequences)

@@ -123,7 +123,7 @@ class ResponseRequest(BlocksBody):
     def translate(self, options: dict[str, Any]) -> None:
         super().translate(options)
         if self.max_output_tokens is not None:
-            options["max_tokens"] = self.max_output_tokens
+            self.set_option(options, "max_tokens", self.max_output_tokens)
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         options["logprobs"] = self.top_logprobs if wants_logprobs else None
         if self.text.format.type == "json_object":
