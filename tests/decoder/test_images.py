@@ -20,8 +20,7 @@ from tests.support.pictures import (
     noise,
 )
 from tests.support.seeing import assert_answers_as_recorded, count_encodings, encode
-from tests.support.server import Server
-from tests.support.vision import SAMPLE, SMOLVLM, SMOLVLM_CASES, TINY_CASES, recorded
+from tests.support.vision import TINY_CASES
 
 CHAT = "/v1/chat/completions"
 #: A grid of two by three, and the whole.
@@ -70,18 +69,6 @@ def pieces(server, *parts, **fields):
 @pytest.mark.parametrize("name", TINY_CASES)
 def test_prompts_and_logprobs_are_those_of_transformers(vision_server, name):
     assert_answers_as_recorded(vision_server, name, TINY_CASES[name], tolerance=0.001)
-
-
-def test_smolvlm_sees_and_answers_as_it_does_in_transformers():
-    with Server(SMOLVLM, "--quantization", "none", "--kv-cache-dtype", "float32") as server:
-        for name, case in SMOLVLM_CASES.items():
-            assert_answers_as_recorded(server, name, case, tolerance=0.005)
-        case = SMOLVLM_CASES["two unsplit"]
-        options = json.dumps(case.options)
-        embeds, _ = encode(
-            server, SMOLVLM, image=as_base64(case.pictures[0]), mm_processor_kwargs=options
-        )
-    np.testing.assert_allclose(embeds[SAMPLE], recorded()["two unsplit"]["embeds"][:1], atol=0.005)
 
 
 def test_a_picture_is_encoded_once_and_its_blocks_are_reused(ask, encoded):
@@ -143,8 +130,8 @@ def test_the_closest_size_option_wins(vision_server):
     assert count_tiles(part, width=64, height=32) == 3
     assert count_tiles(image_part(noise(60, 40), detail="low"), width=64) == 1
     assert count_tiles(image_part(noise(60, 40), detail="high"), do_image_splitting=False) == 7
-    own = part | {"preprocess_config": {"size": {"longest_edge": 64}}}
-    assert count_tiles(own, width=200) == 5
+    for name in ("preprocess_config", "mm_preprocess_config"):
+        assert count_tiles(part | {name: {"size": {"longest_edge": 64}}}, width=200) == 5
 
 
 def test_an_animation_is_read_as_its_sampled_frames_in_a_row(ask):

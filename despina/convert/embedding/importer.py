@@ -16,7 +16,7 @@ from despina.convert.embedding.modules import MODULES_FILE, Recipe, read_recipe
 from despina.convert.files import read_json_object
 from despina.convert.imported import files
 from despina.convert.imported.importer import bits_to_quantize_to, find_hints
-from despina.convert.imported.quantizer import quantization_of, quantize_graph
+from despina.convert.imported.quantizer import FLOAT_ACTIVATIONS, quantization_of, quantize_graph
 from despina.convert.settings import SourceSettings
 from despina.convert.source import Source
 from despina.runners.encoder import INPUT_NAMES, EncoderRunner
@@ -68,7 +68,8 @@ def import_encoder(source: Source, settings: SourceSettings, folder: Path) -> No
             shutil.copyfile(original, folder / name)
     data = files.fetch_data(source, graph_name, model)
     if bits := bits_to_quantize_to(title, quantization_of(model), settings.quantization):
-        quantize_graph(model, path, bits, num_logits=0, into=folder)
+        # 8-bit activations take MiniLM's cosine with its float32 vectors below 0.999.
+        quantize_graph(model, path, bits, 0, folder, FLOAT_ACTIVATIONS)
     else:
         files.lay_out({GRAPH_FILE: path, **data}, folder, may_link=True)
 

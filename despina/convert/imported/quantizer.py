@@ -19,8 +19,8 @@ _INT8_OPERATORS = {"MatMulInteger", "DynamicQuantizeMatMul", "DequantizeLinear",
 _PLAIN_GEMM = {"alpha": 1.0, "beta": 1.0, "transA": 0}
 _BLOCK_SIZE = 32
 _ROWS_AT_ONCE = 1024
-#: ONNX Runtime's level for 8-bit activations.
-_ACCURACY_LEVEL = 4
+#: ONNX Runtime's accuracy levels, which say in what type the activations are multiplied.
+FLOAT_ACTIVATIONS, INT8_ACTIVATIONS = 1, 4
 
 
 def quantization_of(model: ModelProto) -> str:
@@ -31,9 +31,16 @@ def quantization_of(model: ModelProto) -> str:
     return "int8" if any(node.op_type in _INT8_OPERATORS for node in nodes) else "none"
 
 
-def quantize_graph(model: ModelProto, path: Path, bits: Bits, num_logits: int, into: Path) -> None:
+def quantize_graph(
+    model: ModelProto,
+    path: Path,
+    bits: Bits,
+    num_logits: int,
+    into: Path,
+    accuracy_level: int = INT8_ACTIVATIONS,
+) -> None:
     """Changes `model`, which was read from `path`, and saves it in the folder `into`."""
-    quantizer = _Quantizer(model, path, bits, num_logits)
+    quantizer = _Quantizer(model, path, bits, num_logits, accuracy_level)
     for graph in list(all_graphs(model.graph))[::-1]:
         replace_items(graph.node, [new for node in graph.node for new in quantizer.convert(node)])
     if not quantizer.added:
@@ -52,9 +59,12 @@ def quantize_graph(model: ModelProto, path: Path, bits: Bits, num_logits: int, i
 
 
 class _Quantizer:
-    def __init__(self, model: ModelProto, path: Path, bits: Bits, num_logits: int) -> None:
+    def __init__(
+        self, model: ModelProto, path: Path, bits: Bits, num_logits: int, accuracy_level: int
+    ) -> None:
         graphs = list(all_graphs(model.graph))
         self._path, self._bits, self._num_logits = path, bits, num_logits
+        self._accuracy_level = accuracy_level
         self._weights = {
             tensor.name: tensor
             for graph in graphs
@@ -92,7 +102,7 @@ class _Quantizer:
             K=rows.shape[1],
             bits=form.bits,
             block_size=form.block_size,
-            accuracy_level=_ACCURACY_LEVEL,
+            accuracy_level=self._accuracy_level,
         )
         return [matmul, *(helper.make_node("Add", [product, b], node.output) for b in biases)]
 
