@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 _ROOT = Path("/")
@@ -13,6 +14,13 @@ def available_cpus(root: Path = _ROOT) -> int:
     A quota of 2.5 counts as 2, because threads that outrun it are all paused together.
     """
     return max(1, int(min([len(os.sched_getaffinity(0)), *_cpu_quotas(root)])))
+
+
+def bind_to_cpus(cpus: set[int]) -> None:
+    """Affinity belongs to a thread, and is passed on only to those that it starts later."""
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread.name), cpus)
 
 
 def memory_limit(root: Path = _ROOT) -> int:

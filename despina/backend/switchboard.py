@@ -1,5 +1,7 @@
 """Routes each Triton request: to a gateway's line, to a query, or to a direct generation."""
 
+import os
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +15,14 @@ from despina.backend.responder import Responder
 from despina.backend.watch import Watch
 from despina.contract import calls, tensors
 from despina.contract.errors import ErrorCode, RequestError, SetupError, invalid
-from despina.contract.events import Failed
+from despina.contract.events import Failed, Reply
 from despina.contract.manifest import Manifest
+from despina.contract.replies import Opened
+from despina.contract.settings import parse_cpus
 from despina.decoder.model import open_model
 from despina.decoder.service import Decoder
 from despina.engine.engine import as_request_error
+from despina.machine import bind_to_cpus
 
 _MAX_LINES = 4096
 
@@ -29,6 +34,7 @@ class Switchboard:
         self._decoder = decoder
         self._watch = Watch()
         self._lines: dict[str, Line] = {}
+        self._opened = Opened(kind="opened", instance_id=uuid.uuid4().hex)
 
     def receive(self, request: Any) -> None:
         responder = Responder(request)
@@ -70,7 +76,7 @@ class Switchboard:
         if len(self._lines) >= _MAX_LINES:
             raise RequestError(ErrorCode.QUEUE_FULL, f"{_MAX_LINES} lines are already open.")
         line = self._lines[name] = Line(responder, self._decoder)
-        responder.send_events([], final=False)
+        responder.send_events([Reply(type="reply", result=self._opened)], final=False)
         self._watch.add(line)
 
     def _use_line(self, call: calls.Generate | calls.Cancel | calls.Close) -> list[Failed]:
@@ -97,7 +103,17 @@ def open_switchboard(folder: Path, config: dict[str, Any]) -> Switchboard:
             "A decoder must have exactly one instance, since a cancel has to reach the engine "
             "that holds the request. Set the count in its config.pbtxt to 1."
         )
+    settings = read_settings(config)
+    if settings.cpus:
+        _bind(settings.cpus)
     manifest = Manifest.read(folder)
     logits = BlsModel(manifest.logits_model)
     vision = BlsModel(tensors.vision_name(manifest.model_id), "vision")
-    return Switchboard(Decoder(open_model(folder, read_settings(config), logits, vision)))
+    return Switchboard(Decoder(open_model(folder, settings, logits, vision)))
+
+
+def _bind(cpus: str) -> None:
+    """Before the model is opened, so that Linux takes its memory from these CPUs' node."""
+    if not parse_cpus(cpus) <= os.sched_getaffinity(0):
+        raise SetupError(f"--cpus {cpus} has CPUs that Triton may not use. Leave those out.")
+    bind_to_cpus(parse_cpus(cpus))

@@ -24,7 +24,7 @@ from despina.contract.chat import Image, Images, Message, Name
 from despina.contract.limits import MAX_EMBEDDED_INPUTS, MAX_MESSAGES
 from despina.contract.options import GenerationOptions, TokenIds
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 #: A line is never silent for longer than this while its decoder lives.
 HEARTBEAT_SECONDS = 1.0
@@ -54,6 +54,8 @@ class GenerationRequest(BaseModel):
 
 
 class Open(BaseModel):
+    """Its first response is a `Reply` with `Opened`."""
+
     op: Literal["open"] = "open"
     line: Name
 

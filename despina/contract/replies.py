@@ -62,6 +62,13 @@ class EmbedderDescription(Described):
     normalize: bool
 
 
+class Opened(BaseModel):
+    """The first event on a line."""
+
+    kind: Literal["opened"]
+    instance_id: str = Field(description="New at each load, so it tells replicas apart.")
+
+
 class Totals(BaseModel):
     """Counted since the decoder was loaded, for gateway and direct callers alike."""
 
@@ -127,4 +134,6 @@ class Embeddings(BaseModel):
     prompt_tokens: int
 
 
-Result = Description | EmbedderDescription | Status | Inspection | Tokens | Text | Embeddings
+Result = (
+    Description | EmbedderDescription | Opened | Status | Inspection | Tokens | Text | Embeddings
+)

@@ -5,10 +5,11 @@ An embedding model reads a few of them, in the same way.
 """
 
 import json
+import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
 
 from despina.contract.chat import SizeOptions
 from despina.contract.embedding import PoolerConfig
@@ -58,6 +59,33 @@ def _image_count(limit: Any) -> Any:
             return count
 
 
+def parse_cpus(text: str) -> set[int]:
+    """A list as Linux writes one: `0-3,8`."""
+    cpus: set[int] = set()
+    for part in text.split(",") if text else []:
+        bounds = re.fullmatch(r"\s*(\d{1,4})(?:-(\d{1,4}))?\s*", part)
+        span = range(int(bounds[1]), int(bounds[2] or bounds[1]) + 1) if bounds else None
+        if not span:
+            raise ValueError("write CPUs as numbers and rising ranges, such as 0-3,8")
+        cpus.update(span)
+    return cpus
+
+
+def _cpu_text(cpus: Any) -> Any:
+    """A config file may give a number, or a list."""
+    return ",".join(map(str, cpus if isinstance(cpus, list) else [cpus]))
+
+
+def _checked_cpus(text: str) -> str:
+    parse_cpus(text)
+    return text
+
+
+CpuList = Annotated[
+    str, Field(min_length=1), BeforeValidator(_cpu_text), AfterValidator(_checked_cpus)
+]
+
+
 class DecoderSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -66,6 +94,9 @@ class DecoderSettings(BaseModel):
     )
     threads: int | None = Field(
         None, ge=1, le=1024, description="Unset: the smaller of CPU affinity and the cgroup quota."
+    )
+    cpus: CpuList | None = Field(
+        None, description="Keep the decoder on these CPUs, such as 0-3,8. Ranks divide them."
     )
     kv_cache_dtype: Annotated[KvCacheDtype, BeforeValidator(_spell_kv_dtype)] = Field(
         "auto", description="auto is float16 on the paged runner, else the graph's own."

@@ -79,6 +79,10 @@ def triton_name(model_id: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]", "_", model_id)
 
 
+def rank_name(model_id: str, rank: int) -> str:
+    return f"{triton_name(model_id)}_rank{rank}" if rank else triton_name(model_id)
+
+
 def logits_name(model_id: str) -> str:
     return f"{triton_name(model_id)}_logits"
 

@@ -37,6 +37,7 @@ SOURCE = Section("Download and conversion", SourceSettings)
 DECODER = Section("Decoder", DecoderSettings)
 TRITON = Section("Triton", TritonSettings)
 SUPERVISION = Section("Processes", settings.Supervision)
+SCALING = Section("Scaling", settings.Scaling)
 GATEWAY = Section("Gateway", GatewaySettings)
 _NAMING = Section("Name", settings.Naming)
 _LOGGING = Section("Logging", settings.Logging)
@@ -48,9 +49,10 @@ SERVE = Command(
         MODELS,
         SOURCE,
         DECODER,
-        Section(GATEWAY.title, GatewaySettings, without=("triton_url",)),
+        Section(GATEWAY.title, GatewaySettings, without=("triton_url", "behind_proxy")),
         TRITON,
         SUPERVISION,
+        SCALING,
     ),
     positional="model",
 )

@@ -3,10 +3,11 @@
 import threading
 import time
 from contextlib import suppress
+from enum import Enum, auto
 from pathlib import Path
 
 from despina.contract.errors import SetupError
-from despina.contract.replies import Described
+from despina.contract.replies import Described, Status
 from despina.launch.failures import report_broken
 from despina.launch.preparation import ServedModel
 from despina.launch.triton import Triton, TritonError, TritonSettings
@@ -15,41 +16,73 @@ _SECONDS_BETWEEN_PROBES = 1.0
 _LEAST_PATIENCE_SECONDS = 3.0
 #: A probe may fail because its model is being unloaded, but not this often.
 _FAILED_PROBES_ALLOWED = 3
+#: A replica that is silent for this long gets no requests, long before it is restarted.
+_SILENT_SECONDS = 5.0
+#: The proxy checks a replica every second, and sends it requests until then.
+_NOTICE_SECONDS = 2.5
+
+
+class State(Enum):
+    DOWN = auto()
+    SERVING = auto()
+    DRAINING = auto()
 
 
 class Decoders:
     name = "Triton"
 
     def __init__(
-        self, repository: Path, settings: TritonSettings, models: list[ServedModel]
+        self,
+        repository: Path,
+        settings: TritonSettings,
+        models: list[ServedModel],
+        is_replica: bool,
     ) -> None:
         self._repository = repository
         self._settings = settings
         self._models = models
         self._patience = {
-            model.spec.triton_name: max(model.spec.decoder.stall_timeout, _LEAST_PATIENCE_SECONDS)
+            rank: max(model.spec.decoder.stall_timeout, _LEAST_PATIENCE_SECONDS)
             for model in models
+            for rank in model.ranks
         }
+        self._is_replica = is_replica
+        self._state = State.DOWN
         self._triton: Triton | None = None
         self._probe: _Probe | None = None
         #: The eager models that answered.
         self.loaded: list[Described] = []
 
+    @property
+    def state(self) -> State:
+        is_silent = self._state is State.SERVING and self._probe and not self._probe.is_answered
+        return State.DOWN if is_silent else self._state
+
+    @property
+    def queue_depth(self) -> int:
+        """Running and waiting requests, at the last probe."""
+        statuses = (
+            self._probe.statuses.values() if self._probe and self.state is not State.DOWN else []
+        )
+        return sum(status.num_running + status.num_waiting for status in statuses)
+
     def start(self) -> None:
         eager = [model for model in self._models if model.spec.eager]
         # Loaded before the ports open, so that a gateway never begins a second load of one.
-        names = [name for model in eager for name in (*model.companions, model.spec.triton_name)]
+        names = [name for model in eager for name in (*model.companions, *model.ranks)]
         self._triton = triton = Triton(self._repository, self._settings, preload=names)
         self.loaded, problems = [], {}
         for model in eager:
             try:
                 for name in model.companions:
                     triton.load(name)
-                self.loaded.append(triton.load_decoder(model.spec.triton_name))
+                descriptions = [triton.load_decoder(rank) for rank in model.ranks]
+                self.loaded.append(descriptions[0])
             except SetupError as error:
                 problems[model.spec.id] = str(error)
-        report_broken(problems, num_models=len(self._models))
+        report_broken(problems, len(self._models), needs_all=self._is_replica)
         self._probe = _Probe(triton, self._patience)
+        self._state = State.SERVING
 
     def fault(self) -> str | None:
         assert self._triton and self._probe
@@ -59,12 +92,17 @@ class Decoders:
         """Waits for those who call Triton directly, then stops it."""
         assert self._triton and self._probe
         self._probe.stop()
+        if self._is_replica and self.state is State.SERVING:
+            self._state = State.DRAINING
+            time.sleep(max(0, min(_NOTICE_SECONDS, deadline - time.monotonic())))
         with suppress(TritonError):
             while time.monotonic() < deadline and self._is_busy(self._triton, deadline):
                 time.sleep(0.1)
+        self._state = State.DOWN
         self._triton.stop()
 
     def kill(self) -> None:
+        self._state = State.DOWN
         if self._probe:
             self._probe.stop()
         if self._triton:
@@ -85,10 +123,16 @@ class _Probe:
 
     def __init__(self, triton: Triton, patience: dict[str, float]) -> None:
         self.fault: str | None = None
+        self.statuses: dict[str, Status] = {}
+        self._answered_at = time.monotonic()
         self._triton = triton
         self._patience = patience
         self._stopped = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
+
+    @property
+    def is_answered(self) -> bool:
+        return time.monotonic() - self._answered_at < _SILENT_SECONDS
 
     def stop(self) -> None:
         self._stopped.set()
@@ -106,7 +150,14 @@ class _Probe:
 
     def _find_stuck(self) -> str | None:
         loaded = self._triton.loaded_models(timeout=max(self._patience.values()))
-        for name in self._patience.keys() & loaded:
-            if not self._triton.status(name, timeout=self._patience[name]).healthy:
+        self.statuses = {
+            name: self._triton.status(name, timeout=self._patience[name])
+            for name in self._patience.keys() & loaded
+        }
+        for name, status in self.statuses.items():
+            if not status.healthy:
                 return f"has a stuck or failed engine in {name}"
+        # Lacking a model does not call for a restart, but a replica must serve them all.
+        if self.statuses.keys() == self._patience.keys():
+            self._answered_at = time.monotonic()
         return None

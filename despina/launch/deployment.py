@@ -7,7 +7,8 @@ from despina.contract.manifest import ModelKind
 from despina.launch import commands
 from despina.launch.models import ModelSpec, list_models
 from despina.launch.options import options_of
-from despina.launch.settings import Supervision
+from despina.launch.ranks import check_ranks
+from despina.launch.settings import Scaling, Supervision
 from despina.launch.triton import TritonSettings
 from despina.launch.values import Given, UsageError, Values, validate
 from despina_gateway.settings import GatewaySettings
@@ -19,23 +20,30 @@ class Deployment:
     triton: TritonSettings
     gateway: GatewaySettings | None
     supervision: Supervision
+    scaling: Scaling
     _values: Values = field(repr=False)
 
     @classmethod
     def of(cls, values: Values) -> "Deployment":
         supervision = validate(Supervision, values)
         triton = validate(TritonSettings, values)
+        scaling = validate(Scaling, values)
+        health = {"--health-port": scaling.health_port} if scaling.health_port else {}
         if supervision.headless:
             _refuse_gateway_options(values)
-            _refuse_shared_ports(triton.ports)
+            _refuse_shared_ports(triton.ports | health)
             models = list_models(values, max_loaded=None)
             _refuse_lazy_models(models)
-            return cls(models, triton, None, supervision, values)
+            check_ranks(models, scaling)
+            return cls(models, triton, None, supervision, scaling, values)
+        if health:
+            raise UsageError("--health-port needs --headless. A gateway has its own /health.")
         address = {"triton_url": Given(triton.grpc_address, "--triton-host")}
         gateway = validate(GatewaySettings, values | address)
         _refuse_shared_ports(triton.ports | ({} if gateway.uds else {"--port": gateway.port}))
         models = list_models(values, gateway.max_loaded_models)
-        return cls(models, triton, gateway, supervision, values)
+        check_ranks(models, scaling)
+        return cls(models, triton, gateway, supervision, scaling, values)
 
     def models_given(self, kinds: Mapping[str, ModelKind]) -> list[ModelSpec]:
         """`models`, with the options and the KV budget dealt to those that can use them."""

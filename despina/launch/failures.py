@@ -27,13 +27,15 @@ def describe_failure(error: Exception) -> str:
             return f"Unexpected {error!r}. --log-level debug shows where it came from."
 
 
-def report_broken(problems: dict[str, str], num_models: int) -> None:
+def report_broken(problems: dict[str, str], num_models: int, needs_all: bool = False) -> None:
     """A broken model stops the server only if no other is left. `problems` is by model id."""
+    reasons = "".join(f"\n  {model_id}: {problem}" for model_id, problem in problems.items())
+    if needs_all and 0 < len(problems) < num_models:
+        raise SetupError(f"A replica must serve all of its models.{reasons}")
     if len(problems) < num_models:
         for model_id, problem in problems.items():
             log.error("%s is not served. %s", quoted(model_id), problem)
     elif num_models == 1:
         raise SetupError(*problems.values())
     else:
-        reasons = "".join(f"\n  {model_id}: {problem}" for model_id, problem in problems.items())
         raise SetupError(f"None of the models can be served.{reasons}")

@@ -12,11 +12,14 @@ from pathlib import Path
 from despina import convert
 from despina.contract.manifest import ModelKind
 from despina.contract.settings import DecoderSettings
+from despina.contract.tensors import rank_name
 from despina.convert.settings import SourceSettings
 from despina.launch.deployment import Deployment
 from despina.launch.failures import describe_failure
 from despina.launch.models import ModelSpec
 from despina.launch.processes import Watchdog
+from despina.launch.ranks import rank_settings, stamp_rank
+from despina.launch.settings import Scaling
 
 _SECONDS_TO_TIDY_UP = 5
 
@@ -27,8 +30,14 @@ class ServedModel:
     kind: ModelKind = "decoder"
     #: The Triton models to load before its own.
     companions: tuple[str, ...] = ()
+    #: Its further decoders, with `--data-parallel-size`.
+    other_ranks: tuple[str, ...] = ()
     #: Why it cannot be served.
     problem: str | None = None
+
+    @property
+    def ranks(self) -> list[str]:
+        return [self.spec.triton_name, *self.other_ranks]
 
 
 _Work = Callable[[ModelSpec], ServedModel]
@@ -36,7 +45,7 @@ _Work = Callable[[ModelSpec], ServedModel]
 
 def prepare_models(deployment: Deployment, repository: Path) -> list[ServedModel]:
     """Several are all converted first, since each one's settings depend on the others' kinds."""
-    stamp = partial(_stamp, repository=repository)
+    stamp = partial(_stamp, repository=repository, scaling=deployment.scaling)
     if len(deployment.models) == 1:
         return [_run_apart(stamp, deployment.models[0])]
     converted = [_run_apart(_convert, spec) for spec in deployment.models]
@@ -83,11 +92,16 @@ def _convert(spec: ModelSpec) -> ServedModel:
     return ServedModel(spec, convert.prepare(spec.path, spec.source).manifest.kind)
 
 
-def _stamp(spec: ModelSpec, repository: Path) -> ServedModel:
+def _stamp(spec: ModelSpec, repository: Path, scaling: Scaling) -> ServedModel:
     prepared = convert.prepare(spec.path, spec.source)
     decoder = with_draft_model(spec.decoder, spec.source)
-    stamped = convert.stamp(prepared, repository, spec.id, decoder)
-    return ServedModel(spec, stamped.manifest.kind, tuple(stamped.companions))
+    kind = prepared.manifest.kind
+    first, *others = rank_settings(decoder, scaling) if kind == "decoder" else [decoder]
+    stamped = convert.stamp(prepared, repository, spec.id, first)
+    ranks = {rank_name(spec.id, rank): each for rank, each in enumerate(others, start=1)}
+    for name, settings in ranks.items():
+        stamp_rank(stamped.folder, name, settings)
+    return ServedModel(spec, kind, tuple(stamped.companions), tuple(ranks))
 
 
 def with_draft_model(decoder: DecoderSettings, source: SourceSettings) -> DecoderSettings:

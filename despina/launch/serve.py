@@ -11,11 +11,13 @@ from despina.launch.deployment import Deployment
 from despina.launch.failures import report_broken
 from despina.launch.gateway import Gateway
 from despina.launch.greeting import PLAIN_ROUTES, example_route, gateway_greeting, headless_greeting
+from despina.launch.health import serving_health
+from despina.launch.ports import check_port
 from despina.launch.preparation import ServedModel, prepare_models
 from despina.launch.processes import scratch_folder
 from despina.launch.supervisor import Service, supervise
 from despina.launch.triton import check_machine
-from despina.launch.values import Values
+from despina.launch.values import UsageError, Values
 from despina_gateway.listening import check_listening
 from despina_gateway.settings import CatalogueEntry, Plan
 
@@ -29,6 +31,8 @@ def serve(values: Values) -> None:
     deployment = Deployment.of(values)
     if deployment.gateway:
         check_listening(deployment.gateway)
+    if health_port := deployment.scaling.health_port:
+        check_port(deployment.triton.triton_host, health_port, "--health-port")
     check_machine(deployment.triton)
     with suppress(KeyboardInterrupt), scratch_folder() as repository, ExitStack() as cleanup:
         services = _start(deployment, repository, cleanup)
@@ -40,8 +44,11 @@ def serve(values: Values) -> None:
 def _start(deployment: Deployment, repository: Path, cleanup: ExitStack) -> list[Service]:
     models = _prepare(deployment, repository)
     usable = [model for model in models if not model.problem]
-    decoders = Decoders(repository, deployment.triton, usable)
+    health_port = deployment.scaling.health_port
+    decoders = Decoders(repository, deployment.triton, usable, is_replica=bool(health_port))
     cleanup.callback(decoders.kill)
+    if health_port:
+        cleanup.enter_context(serving_health(deployment.triton.triton_host, health_port, decoders))
     if deployment.gateway is None:
         decoders.start()
         print(headless_greeting(deployment.triton, decoders.loaded[0]), flush=True)
@@ -63,7 +70,12 @@ def _start(deployment: Deployment, repository: Path, cleanup: ExitStack) -> list
 def _prepare(deployment: Deployment, repository: Path) -> list[ServedModel]:
     models = prepare_models(deployment, repository)
     problems = {model.spec.id: model.problem for model in models if model.problem}
-    report_broken(problems, num_models=len(models))
+    report_broken(problems, len(models), needs_all=bool(deployment.scaling.health_port))
+    if deployment.scaling.binds_ranks and all(model.kind == "embedder" for model in models):
+        raise UsageError(
+            "--data-parallel-size and --numa-bind mean nothing for an embedding model. Give it "
+            "more cores with --threads."
+        )
     return models
 
 
@@ -71,6 +83,7 @@ def _entry(model: ServedModel, is_default: bool) -> CatalogueEntry:
     return CatalogueEntry(
         id=model.spec.id,
         triton_name=model.spec.triton_name,
+        other_ranks=list(model.other_ranks),
         eager=model.spec.eager,
         default=is_default,
         aliases=list(model.spec.aliases),

@@ -86,6 +86,20 @@ class Supervision(Logging):
     )
 
 
+class Scaling(Settings):
+    data_parallel_size: int = Field(
+        1, ge=1, le=256, description="Decoders of each model, each on CPUs of its own."
+    )
+    numa_bind: bool = Field(False, description="Keep each of them within one NUMA node.")
+    health_port: int | None = Field(
+        None, ge=1, le=65535, description="With --headless: be a replica, and serve /health here."
+    )
+
+    @property
+    def binds_ranks(self) -> bool:
+        return self.data_parallel_size > 1 or self.numa_bind
+
+
 class Destination(Settings):
     out: Path = Field(description="The model repository to write to. It may hold other models.")
 

@@ -1,8 +1,9 @@
 """How a route reaches a model: `generate` for a generation, `ask` for anything else."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 from aiohttp import web
@@ -12,9 +13,11 @@ from despina.contract.errors import ErrorCode, RequestError, invalid, quoted
 from despina.contract.events import Accepted, Delta, Done, Failed, PromptScores
 from despina.contract.replies import Description
 from despina_gateway.media import fetch_images
+from despina_gateway.models import Model
 from despina_gateway.observability.observer import Arrival, Observer
+from despina_gateway.replicas.failover import Failover
 from despina_gateway.sessions import SESSION_HEADER
-from despina_gateway.state import OBSERVERS, REGISTRY, REQUEST_ID, SESSIONS, SETTINGS
+from despina_gateway.state import METRICS, OBSERVERS, REGISTRY, REQUEST_ID, SESSIONS, SETTINGS
 from despina_gateway.triton.client import ResultT
 from despina_gateway.triton.inbox import Inbox
 
@@ -27,7 +30,7 @@ class Generation:
     model_id: str
     description: Description
     accepted: Accepted
-    _inbox: Inbox
+    _inbox: Inbox | Failover
     _observers: list[Observer]
     outcome: Done | RequestError | None = None
 
@@ -65,16 +68,12 @@ async def generate(
     try:
         async with registry.use(model, Description) as description:
             await fetch_images(request, description, http_request.app[SETTINGS])
-            line = model.line()
-            inbox = line.start(request)
-            try:
+            with _started(http_request.app, model, request) as inbox:
                 accepted = await _acceptance(inbox)
                 generation = Generation(
                     adapter or model.id, description, accepted, inbox, observers
                 )
                 yield generation
-            finally:
-                line.cancel(inbox)
     except RequestError as error:
         refusal = error
         raise
@@ -101,7 +100,28 @@ async def describe(http_request: web.Request, model_name: str | None) -> Descrip
         return description
 
 
-async def _acceptance(inbox: Inbox) -> Accepted:
+@contextmanager
+def _started(
+    app: web.Application, model: Model, request: GenerationRequest
+) -> Iterator[Inbox | Failover]:
+    if model.router.has_replicas:
+        load = partial(app[REGISTRY].loader.ensure_loaded, model)
+        count = app[METRICS].failovers.labels(model.id).inc
+        failover = Failover(request, model.router, load, app[SETTINGS], count)
+        try:
+            yield failover
+        finally:
+            failover.cancel()
+    else:
+        line = model.router.line(model.entry.triton_name)
+        inbox = line.start(request)
+        try:
+            yield inbox
+        finally:
+            line.cancel(inbox)
+
+
+async def _acceptance(inbox: Inbox | Failover) -> Accepted:
     event = await inbox.get()
     if isinstance(event, Failed):
         raise event.as_error()

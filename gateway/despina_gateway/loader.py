@@ -8,6 +8,8 @@ from collections.abc import Collection
 from despina.contract.errors import ErrorCode, RequestError, quoted
 from despina.contract.replies import Described
 from despina_gateway.models import Model, describe
+from despina_gateway.settings import GatewaySettings
+from despina_gateway.triton import wire
 from despina_gateway.triton.client import TritonClient
 
 logger = logging.getLogger(__name__)
@@ -22,11 +24,12 @@ class Loader:
     """Changes happen one at a time, in order of arrival, and outlive whoever asked for them."""
 
     def __init__(
-        self, client: TritonClient, models: Collection[Model], max_loaded: int | None
+        self, client: TritonClient, models: Collection[Model], settings: GatewaySettings
     ) -> None:
         self._client = client
         self._models = models
-        self._max_loaded = max_loaded
+        self._max_loaded = settings.max_loaded_models
+        self._can_load = not settings.behind_proxy
         self._lock = asyncio.Lock()
         self._unloading: Model | None = None
 
@@ -61,6 +64,8 @@ class Loader:
 
     async def _load(self, model: Model) -> Described:
         states = await self._client.model_states()
+        if not self._can_load:
+            return await self._find_loaded(model, states)
         if states.get(model.entry.triton_name) != "READY":
             await self._make_room()
             states = await self._client.model_states()
@@ -75,6 +80,13 @@ class Loader:
             raise _broken(model) from error
         model.problem, model.last_used = None, time.monotonic()
         logger.info("The model %s is loaded.", quoted(model.id))
+        return model.description
+
+    async def _find_loaded(self, model: Model, states: dict[str, str]) -> Described:
+        """A load through a proxy would reach only one replica."""
+        if states.get(model.entry.triton_name) != "READY":
+            raise wire.unavailable(f"A replica does not have the model {quoted(model.id)} loaded")
+        model.description = await describe(self._client, model.entry.triton_name)
         return model.description
 
     async def _make_room(self) -> None:
@@ -109,7 +121,7 @@ class Loader:
         model.description, model.is_wanted = None, False
         self._unloading = model
         try:
-            await model.close_lines()
+            await model.router.close_lines()
             states = await self._client.model_states()
             shared = {name for m in self._models if m.description for name in m.triton_names}
             for name in reversed(model.triton_names):

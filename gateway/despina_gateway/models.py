@@ -9,10 +9,10 @@ from despina.contract.calls import PROTOCOL_VERSION, Describe, Embed, Query
 from despina.contract.errors import RequestError, invalid, quoted
 from despina.contract.manifest import KIND_NAMES, ModelKind
 from despina.contract.replies import Described, Embeddings
-from despina_gateway.settings import CatalogueEntry
+from despina_gateway.replicas.router import Router
+from despina_gateway.settings import CatalogueEntry, GatewaySettings
 from despina_gateway.triton.client import QUERY_SECONDS, ResultT, TritonClient, mismatched_versions
 from despina_gateway.triton.embedding import EmbedStream
-from despina_gateway.triton.line import Line
 
 #: A living decoder answers a question about itself far sooner, however busy it is.
 ANSWER_SECONDS = 4.0
@@ -22,7 +22,7 @@ _ROUTES: dict[ModelKind, str] = {"decoder": "/v1/chat/completions", "embedder": 
 
 class Model:
     def __init__(
-        self, entry: CatalogueEntry, client: TritonClient, heartbeat_timeout: float
+        self, entry: CatalogueEntry, client: TritonClient, settings: GatewaySettings
     ) -> None:
         self.entry = entry
         self.created_at = int(time.time())
@@ -36,9 +36,9 @@ class Model:
         self.last_request_at: float | None = None
         self.last_used = 0.0
         self.num_in_flight = 0
+        self.router = Router(entry, client, settings)
         self._client = client
-        self._heartbeat_timeout = heartbeat_timeout
-        self._lines: dict[str, Line] = {}
+        self._heartbeat_timeout = settings.heartbeat_timeout
 
     @property
     def id(self) -> str:
@@ -47,7 +47,7 @@ class Model:
     @property
     def triton_names(self) -> list[str]:
         """Its models in Triton, in the order of loading."""
-        return [*self.entry.companions, self.entry.triton_name]
+        return [*self.entry.companions, *self.entry.ranks]
 
     @property
     def kind(self) -> ModelKind:
@@ -76,30 +76,15 @@ class Model:
             self.num_in_flight -= 1
             self.last_used = time.monotonic()
 
-    def line(self, affinity_key: str = "") -> Line:
-        """Generations with one key share a line, and so reach the same decoder through a proxy."""
-        line = self._lines.get(affinity_key)
-        if line is None or not line.is_open:
-            self._lines = {key: line for key, line in self._lines.items() if line.is_open}
-            line = Line(self._client, self.entry.triton_name, self._heartbeat_timeout)
-            self._lines[affinity_key] = line
-        return line
-
-    async def close_lines(self, reason: RequestError | None = None) -> None:
-        lines = list(self._lines.values())
-        for line in lines:
-            line.close(reason)
-        for line in lines:
-            await line.wait_closed()
-
     async def ask(
         self, query: Query, kind: type[ResultT], timeout: float = QUERY_SECONDS
     ) -> ResultT:
-        return await self._client.ask(self.entry.triton_name, query, kind, timeout)
+        return await self.router.anywhere(lambda rank: self._client.ask(rank, query, kind, timeout))
 
     async def embed(self, call: Embed) -> Embeddings:
-        stream = EmbedStream(self._client, self.entry.triton_name, self._heartbeat_timeout)
-        return await stream.run(call)
+        return await self.router.anywhere(
+            lambda rank: EmbedStream(self._client, rank, self._heartbeat_timeout).run(call)
+        )
 
 
 async def describe(client: TritonClient, triton_name: str) -> Described:

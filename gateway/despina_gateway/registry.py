@@ -13,6 +13,8 @@ from despina.contract.manifest import ModelKind
 from despina.contract.replies import Described, Status
 from despina_gateway.loader import Loader
 from despina_gateway.models import ANSWER_SECONDS, Model, describe
+from despina_gateway.replicas import proxy
+from despina_gateway.replicas.router import Place
 from despina_gateway.settings import CatalogueEntry, GatewaySettings
 from despina_gateway.triton import wire
 from despina_gateway.triton.client import ResultT, TritonClient
@@ -33,9 +35,9 @@ class Target(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """The state of every loaded model. `problem` says why no request could be served now."""
+    """The state of every loaded decoder. `problem` says why no request could be served now."""
 
-    statuses: dict[str, Status]
+    statuses: dict[Place, Status]
     problem: str | None
 
 
@@ -49,7 +51,7 @@ class Registry:
         self._is_starting = True
         self._surveying: asyncio.Task[None] | None = None
         self._models: dict[str, Model] = {}
-        self.loader = Loader(self._client, self._models.values(), settings.max_loaded_models)
+        self.loader = Loader(self._client, self._models.values(), settings)
         for entry in catalogue or []:
             self._add(entry)
         self._client.spawn(self._follow_triton())
@@ -57,12 +59,12 @@ class Registry:
     def interrupt(self) -> None:
         """Ends every generation with an error, for a shutdown that can wait no longer."""
         for model in self.models:
-            self._client.spawn(model.close_lines(wire.unavailable("The server is shutting down")))
+            self._client.spawn(model.router.stop())
 
     async def close(self) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(_CLOSE_SECONDS):
-                await asyncio.gather(*(model.close_lines() for model in self.models))
+                await asyncio.gather(*(model.router.stop() for model in self.models))
         await self._client.close()
 
     @property
@@ -121,25 +123,33 @@ class Registry:
                     self._client.spawn(self.survey())
                 raise
 
-    async def ask_all(self, query: Query, kind: type[ResultT]) -> dict[str, ResultT]:
-        """The answers of the loaded models, by id. One that gives none is left out."""
-        answers = {}
+    async def ask_all(self, query: Query, kind: type[ResultT]) -> dict[Place, ResultT]:
+        """The answers of all ranks and replicas. One that gives none is left out."""
+        is_proxy = self._settings.behind_proxy
+        replicas = await proxy.list_replicas(self._settings.triton_url) if is_proxy else proxy.NONE
+        asked = {p: model for model in self.loaded_models for p in model.router.places(replicas)}
 
-        async def ask(model: Model) -> None:
+        async def ask(place: Place) -> ResultT | None:
             with suppress(RequestError):
-                answers[model.id] = await model.ask(query, kind, ANSWER_SECONDS)
+                return await asked[place].router.ask_at(place, query, kind, ANSWER_SECONDS)
+            return None
 
-        await asyncio.gather(*map(ask, self.loaded_models))
-        return answers
+        answers = await asyncio.gather(*map(ask, asked))
+        return {place: answer for place, answer in zip(asked, answers, strict=True) if answer}
 
     async def read(self) -> Reading:
         """Asks every loaded decoder how it is, since Triton calls even a dead one ready."""
         try:
-            await self.survey()
+            # Replicas' models are fixed, and a survey could reach the one replica that is stuck.
+            if not (self._settings.behind_proxy and self.loaded_models):
+                await self.survey()
         except RequestError:
             return Reading({}, "The gateway has no connection to Triton.")
         models = self.loaded_models
-        statuses = await self.ask_all(GetStatus(), Status)
+        try:
+            statuses = await self.ask_all(GetStatus(), Status)
+        except RequestError as error:
+            return Reading({}, error.message)
         return Reading(statuses, self._problem(models, statuses))
 
     async def survey(self) -> None:
@@ -154,16 +164,18 @@ class Registry:
         ready = {name for name, state in states.items() if state == "READY"}
         for model, description in known.items():
             name = model.entry.triton_name
+            if self._discovers:  # Triton may have come back with fewer.
+                model.entry.other_ranks = [r for r in model.entry.other_ranks if r in ready]
             if self._discovers and name not in states:
                 del self._models[model.id]
             elif model.description is not description or self.loader.is_changing(model):
                 continue  # The loader has had a hand in it since, and knows better.
-            elif name not in ready:
+            elif not ready.issuperset(model.entry.ranks):
                 model.description = None
             elif not description:
                 await self._adopt(model)
         if self._discovers:
-            for name in sorted(ready - {model.entry.triton_name for model in known}):
+            for name in sorted(ready - {rank for model in known for rank in model.entry.ranks}):
                 await self._discover(name)
 
     async def _adopt(self, model: Model) -> None:
@@ -181,6 +193,9 @@ class Registry:
         except RequestError as error:
             logger.warning("Cannot serve %s. %s", quoted(triton_name), error.message)
             return
+        if model := self._models.get(description.model_id):
+            model.entry.other_ranks.append(triton_name)
+            return
         entry = CatalogueEntry(
             id=description.model_id,
             triton_name=triton_name,
@@ -191,7 +206,7 @@ class Registry:
         self._add(entry).description = description
 
     def _add(self, entry: CatalogueEntry) -> Model:
-        self._models[entry.id] = Model(entry, self._client, self._settings.heartbeat_timeout)
+        self._models[entry.id] = Model(entry, self._client, self._settings)
         return self._models[entry.id]
 
     def _match(self, name: str | None, kind: ModelKind) -> Target | None:
@@ -207,10 +222,12 @@ class Registry:
                 return Target(model, name)
         return None
 
-    def _problem(self, asked: list[Model], statuses: dict[str, Status]) -> str | None:
+    def _problem(self, asked: list[Model], statuses: dict[Place, Status]) -> str | None:
+        serving = {p.model_id for p, status in statuses.items() if status.healthy and p.is_serving}
         for model in asked:
-            status = statuses.get(model.id)
-            if model.description and not (status and status.healthy):
+            if model.description and model.id not in serving:
+                if model.router.has_replicas:
+                    return f"Every decoder of {quoted(model.id)} is dead, stuck or stopping."
                 return f"The decoder of {quoted(model.id)} is dead or stuck."
         if self._is_starting:
             return "The models are loading."

@@ -72,6 +72,15 @@ class GatewaySettings(BaseModel):
     heartbeat_timeout: float = Field(
         6, ge=2, description="Seconds of silence after which a decoder counts as dead."
     )
+    behind_proxy: bool = Field(
+        False, description="--triton-url is HAProxy with Despina's config, in front of replicas."
+    )
+    max_failovers: int = Field(
+        1, ge=0, le=8, description="Times that a request may move on from a rank or replica."
+    )
+    failover_timeout: float = Field(
+        30, ge=0, le=3600, description="Seconds that such a request waits for another decoder."
+    )
     max_loaded_models: int | None = Field(
         None, ge=1, description="Above this, the least recently used idle model is unloaded."
     )
@@ -155,6 +164,11 @@ class GatewaySettings(BaseModel):
                 "--max-loaded-models and --enable-admin-endpoints need --api-server-count 1, "
                 "since only a lone process knows that a model is idle"
             )
+        if self.behind_proxy and (self.max_loaded_models or self.enable_admin_endpoints):
+            raise ValueError(
+                "--max-loaded-models and --enable-admin-endpoints cannot go with --behind-proxy, "
+                "since every replica serves the same fixed models"
+            )
         return self
 
 
@@ -163,6 +177,7 @@ class CatalogueEntry(BaseModel):
 
     id: str
     triton_name: str
+    other_ranks: list[str] = Field([], description="Further decoders of it in the same Triton.")
     kind: ModelKind = "decoder"
     companions: list[str] = Field([], description="Triton models loaded before it, unloaded after.")
     eager: bool = Field(True, description="Load it at the start, and not on first use.")
@@ -170,6 +185,10 @@ class CatalogueEntry(BaseModel):
     aliases: list[str] = []
     adapters: list[str] = []
     problem: str | None = Field(None, description="Why it cannot be served, if that is known.")
+
+    @property
+    def ranks(self) -> list[str]:
+        return [self.triton_name, *self.other_ranks]
 
 
 class Worker(BaseModel):

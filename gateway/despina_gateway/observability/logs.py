@@ -11,6 +11,7 @@ from despina.contract.replies import Status, Totals
 from despina_gateway.observability.metrics import kv_usage
 from despina_gateway.observability.observer import Arrival
 from despina_gateway.registry import Registry
+from despina_gateway.replicas.router import Place
 from despina_gateway.settings import GatewaySettings
 
 logger = logging.getLogger(__name__)
@@ -51,18 +52,18 @@ class Transcript:
 
 
 async def log_load_summaries(registry: Registry, interval_seconds: float) -> None:
-    """Logs a line for each model that has worked since the last one, for ever."""
-    earlier: dict[str, Status] = {}
+    """Logs a line for each decoder that has worked since the last one, for ever."""
+    earlier: dict[Place, Status] = {}
     earlier_at = time.monotonic()
     while True:
         await asyncio.sleep(interval_seconds)
         statuses, now = (await registry.read()).statuses, time.monotonic()
-        for model_id, status in statuses.items():
-            before = earlier[model_id].totals if model_id in earlier else Totals()
+        for place, status in statuses.items():
+            before = earlier[place].totals if place in earlier else Totals()
             if status.totals.steps < before.steps:  # The decoder was loaded anew.
                 before = Totals()
             if status.totals != before:
-                logger.info("%s: %s", model_id, _summary(status, before, now - earlier_at))
+                logger.info("%s: %s", place.name, _summary(status, before, now - earlier_at))
         earlier, earlier_at = earlier | statuses, now
 
 

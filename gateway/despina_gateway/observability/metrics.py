@@ -23,6 +23,8 @@ from despina_gateway.registry import Reading
 from despina_gateway.settings import METRICS_DIR_VARIABLE
 
 _MODEL = "model_name"
+#: A sum over decoders would fall when one restarts, so each has its own series.
+_DECODER = (_MODEL, "engine")
 _GAP_BUCKETS = (0.005, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10)
 _WAIT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 _TOKEN_BUCKETS = tuple(step * 10**power for power in range(6) for step in (1, 2, 5))
@@ -37,6 +39,8 @@ _TOTALS = {
     "drafts_offered": ("vllm:spec_decode_num_draft_tokens", "Draft tokens offered."),
     "drafts_accepted": ("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted."),
     "steps": ("despina:engine_steps", "Runs of the model."),
+    "remote_prefills": ("despina:remote_prefills", "Prompts that a prefill peer computed."),
+    "remote_prefill_fallbacks": ("despina:remote_prefill_fallbacks", "Those finished locally."),
 }
 
 
@@ -82,6 +86,9 @@ class Metrics:
         self.failed = self._counter(
             "despina:request_failure", "Generations refused or failed.", _MODEL, "code"
         )
+        self.failovers = self._counter(
+            "despina:failovers", "Generations moved from a lost decoder.", _MODEL
+        )
         self.http_requests = self._counter(
             "http_requests", "HTTP requests answered.", "method", "handler", "status"
         )
@@ -111,14 +118,15 @@ class _EngineCollector(Collector):
         statuses, problem = self.reading
         yield GaugeMetricFamily("despina:healthy", "1 when /health is 200.", int(not problem))
         for name, (help, read) in _GAUGES.items():
-            gauge = GaugeMetricFamily(name, help, labels=[_MODEL])
-            for model_id, status in statuses.items():
-                gauge.add_metric([model_id], read(status))  # type: ignore[no-untyped-call]
+            gauge = GaugeMetricFamily(name, help, labels=_DECODER)
+            for place, status in statuses.items():
+                labels = [place.model_id, place.engine]
+                gauge.add_metric(labels, read(status))  # type: ignore[no-untyped-call]
             yield gauge
         for field, (name, help) in _TOTALS.items():
-            counter = CounterMetricFamily(name, help, labels=[_MODEL])
-            for model_id, status in statuses.items():
-                counter.add_metric([model_id], getattr(status.totals, field))
+            counter = CounterMetricFamily(name, help, labels=_DECODER)
+            for place, status in statuses.items():
+                counter.add_metric([place.model_id, place.engine], getattr(status.totals, field))
             yield counter
 
 
@@ -129,6 +137,7 @@ class Measurement:
         self._metrics = metrics
         self._model_id = arrival.model_id
         self._token_gap = metrics.token_gap.labels(arrival.model_id)
+        metrics.failovers.labels(arrival.model_id)  # A rate needs the zero before the first one.
         self._arrived_at = time.monotonic()
         self._last_delta_at: dict[int, float] = {}
 

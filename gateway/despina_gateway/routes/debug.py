@@ -15,13 +15,14 @@ async def get_config(request: web.Request) -> web.Response:
     """The settings of the gateway and of each loaded model."""
     registry = request.app[REGISTRY]
     inspections = await registry.ask_all(Inspect(), Inspection)
+    settings = {place.model_id: each.settings for place, each in reversed(inspections.items())}
     models = {
         model.id: {
             "description": model.description.model_dump(exclude={"kind"}),
-            "settings": inspections[model.id].settings,
+            "settings": settings[model.id],
         }
         for model in registry.models
-        if model.description and model.id in inspections
+        if model.description and model.id in settings
     }
     gateway = request.app[SETTINGS].model_dump(mode="json", exclude=_SECRET_SETTINGS)
     return web.json_response({"gateway": gateway, "models": models})
@@ -35,8 +36,8 @@ async def get_sessions(request: web.Request) -> web.Response:
         for session_id, last_used_at in request.app[SESSIONS].last_used_at.items()
     ]
     models = {
-        model_id: [use.model_dump() for use in inspection.sessions]
-        for model_id, inspection in inspections.items()
+        place.name: [use.model_dump() for use in inspection.sessions]
+        for place, inspection in inspections.items()
     }
     return web.json_response(
         {"active_sessions": len(sessions), "sessions": sessions, "models": models}
@@ -46,7 +47,7 @@ async def get_sessions(request: web.Request) -> web.Response:
 async def get_kv(request: web.Request) -> web.Response:
     """Each loaded model's KV pool and totals."""
     statuses = await request.app[REGISTRY].ask_all(GetStatus(), Status)
-    models = {name: status.model_dump(exclude={"kind"}) for name, status in statuses.items()}
+    models = {at.name: status.model_dump(exclude={"kind"}) for at, status in statuses.items()}
     return web.json_response({"models": models})
 
 

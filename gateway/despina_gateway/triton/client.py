@@ -1,7 +1,7 @@
 """One gRPC channel to Triton: its model control, and the calls that need no line."""
 
 import asyncio
-from collections.abc import AsyncIterable, Coroutine, Iterable
+from collections.abc import AsyncIterable, Coroutine, Iterable, Mapping
 from typing import Any, TypeVar
 
 import grpc
@@ -15,6 +15,8 @@ from despina.contract.events import Failed, Reply, decode_events
 from despina_gateway.triton import wire
 
 ResultT = TypeVar("ResultT", bound=BaseModel)
+#: gRPC metadata, by which a proxy chooses the replica.
+Metadata = Mapping[str, str] | None
 
 QUERY_SECONDS = 60.0
 _CONTROL_SECONDS = 10.0
@@ -77,14 +79,21 @@ class TritonClient:
     def stream(
         self,
         requests: Iterable[wire.InferRequest] | AsyncIterable[wire.InferRequest],
+        metadata: Metadata = None,
         timeout: float | None = None,
     ) -> Any:
-        return self._stub.ModelStreamInfer(requests, timeout=timeout)
+        pairs = tuple(metadata.items()) if metadata else None
+        return self._stub.ModelStreamInfer(requests, metadata=pairs, timeout=timeout)
 
     async def ask(
-        self, triton_name: str, query: Query, kind: type[ResultT], timeout: float = QUERY_SECONDS
+        self,
+        triton_name: str,
+        query: Query,
+        kind: type[ResultT],
+        timeout: float = QUERY_SECONDS,
+        metadata: Metadata = None,
     ) -> ResultT:
-        exchange = self.spawn(self._exchange(wire.pack(triton_name, query)))
+        exchange = self.spawn(self._exchange(wire.pack(triton_name, query), metadata))
         await asyncio.wait([exchange], timeout=timeout)
         if not exchange.done():
             raise wire.unavailable(f"The decoder gave no answer in {timeout:g} seconds")
@@ -99,9 +108,9 @@ class TritonClient:
                 raise failure.as_error()
         raise mismatched_versions(triton_name)
 
-    async def _exchange(self, request: wire.InferRequest) -> bytes:
+    async def _exchange(self, request: wire.InferRequest, metadata: Metadata) -> bytes:
         try:
-            stream = self.stream(iter([request]), timeout=QUERY_SECONDS)
+            stream = self.stream(iter([request]), metadata, timeout=QUERY_SECONDS)
             responses = [response async for response in stream]
         except grpc.RpcError as error:
             raise wire.unreachable() from error

@@ -19,8 +19,9 @@ from despina.contract.calls import (
 )
 from despina.contract.errors import ErrorCode, RequestError
 from despina.contract.events import Done, Failed, Reply, decode_events
+from despina.contract.replies import Opened
 from despina_gateway.triton import wire
-from despina_gateway.triton.client import TritonClient
+from despina_gateway.triton.client import Metadata, TritonClient
 from despina_gateway.triton.inbox import Inbox
 
 logger = logging.getLogger(__name__)
@@ -39,8 +40,17 @@ class Line:
     misses ticks, and does not blame the decoder for the silence.
     """
 
-    def __init__(self, client: TritonClient, triton_name: str, heartbeat_timeout: float) -> None:
-        self.is_open = True
+    def __init__(
+        self,
+        client: TritonClient,
+        triton_name: str,
+        heartbeat_timeout: float,
+        metadata: Metadata = None,
+    ) -> None:
+        self._closed_by: RequestError | None = None
+        self._instance_id = ""
+        self._is_answered = asyncio.Event()
+        self._is_standing_by = False
         self._triton_name = triton_name
         self._heartbeat_timeout = heartbeat_timeout
         self._name = uuid.uuid4().hex
@@ -51,9 +61,29 @@ class Line:
         self._num_idle_ticks = 0
         self._outbox: asyncio.Queue[wire.InferRequest | None] = asyncio.Queue()
         self._send(Open(line=self._name))
-        self._stream = client.stream(self._requests())
+        self._stream = client.stream(self._requests(), metadata)
         self._timer = asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, self._tick)
         self._reader = client.spawn(self._read())
+
+    @property
+    def is_open(self) -> bool:
+        return self._closed_by is None
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._inboxes
+
+    async def wait_open(self) -> str:
+        """The instance id of the decoder that has answered. Raises if none will."""
+        await self._is_answered.wait()
+        if self._closed_by:
+            raise RequestError(self._closed_by.code, self._closed_by.message)
+        return self._instance_id
+
+    def stand_by(self) -> None:
+        """Ends an unused line in the decoder, and so its heartbeats, but keeps the stream."""
+        self._is_standing_by = True
+        self._send(Close(line=self._name))
 
     def start(self, request: GenerationRequest) -> Inbox:
         generation_id = f"{self._name[:8]}-{next(self._numbers)}"
@@ -71,15 +101,17 @@ class Line:
         """Fails what is left and hangs up. The stream is still read to its end."""
         if not self.is_open:
             return
-        self.is_open = False
+        self._closed_by = reason or wire.unavailable("The model was stopped")
+        self._is_answered.set()
         for inbox in self._inboxes.values():
-            inbox.fail(reason or wire.unavailable("The model was stopped"))
+            inbox.fail(self._closed_by)
         self._inboxes.clear()
-        self._send(Close(line=self._name))
+        if not self._is_standing_by:
+            self._send(Close(line=self._name))
         self._outbox.put_nowait(None)
 
-    async def wait_closed(self) -> None:
-        await asyncio.wait([self._reader])
+    async def wait_closed(self, timeout: float | None = None) -> None:
+        await asyncio.wait([self._reader], timeout=timeout)
 
     def _send(self, call: Call, request_id: str = "") -> None:
         self._outbox.put_nowait(wire.pack(self._triton_name, call, request_id))
@@ -113,8 +145,10 @@ class Line:
         events = decode_events(payload)
         for event in events:
             if isinstance(event, Reply):
-                continue
-            if inbox := self._inboxes.get(event.id):
+                assert isinstance(event.result, Opened)
+                self._instance_id = event.result.instance_id
+                self._is_answered.set()
+            elif inbox := self._inboxes.get(event.id):
                 inbox.put(event, len(payload) // len(events))
                 if type(event) in (Done, Failed):
                     del self._inboxes[event.id]
@@ -123,8 +157,10 @@ class Line:
 
     def _tick(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, self._tick)
+        if self._is_standing_by and self.is_open:
+            return
         self._num_silent_ticks += 1
-        self._num_idle_ticks += not self._inboxes
+        self._num_idle_ticks += self.is_idle and self._is_answered.is_set()
         self._drop_lagging_readers()
         if self._num_silent_ticks * HEARTBEAT_SECONDS > self._heartbeat_timeout:
             logger.error("The decoder %s has stopped sending heartbeats.", self._triton_name)

@@ -17,6 +17,8 @@ from despina.contract.errors import ErrorCode, RequestError, invalid
 InferRequest = Any
 StreamResponse = Any
 
+TRY_AGAIN = " Try again shortly."
+
 # Each element of a BYTES tensor starts with its length.
 _LENGTH = struct.Struct("<I")
 
@@ -44,7 +46,7 @@ def unpack(response: StreamResponse) -> bytes:
 
 
 def unavailable(cause: str) -> RequestError:
-    return RequestError(ErrorCode.UNAVAILABLE, f"{cause.rstrip('.')}. Try again shortly.")
+    return RequestError(ErrorCode.UNAVAILABLE, f"{cause.rstrip('.')}.{TRY_AGAIN}")
 
 
 def unreachable() -> RequestError:

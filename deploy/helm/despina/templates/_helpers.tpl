@@ -1,0 +1,87 @@
+{{/* Each of these takes (list $ COMPONENT), which is triton, proxy or gateway. */}}
+
+{{- define "despina.name" -}}
+{{ (first .).Release.Name | trunc 54 | trimSuffix "-" }}-{{ last . }}
+{{- end }}
+
+{{- define "despina.selector" -}}
+app.kubernetes.io/name: despina
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "despina.metadata" -}}
+name: {{ include "despina.name" . }}
+namespace: {{ (first .).Release.Namespace | quote }}
+labels:
+  {{- include "despina.selector" . | nindent 2 }}
+  app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
+  app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
+{{- end }}
+
+{{/* A Deployment's spec, up to its containers. */}}
+{{- define "despina.deployment" -}}
+{{- $root := first . }}
+{{- $own := get $root.Values (last .) -}}
+strategy:
+  rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+selector:
+  matchLabels: {{- include "despina.selector" . | nindent 4 }}
+template:
+  metadata:
+    labels: {{- include "despina.selector" . | nindent 6 }}
+    annotations:
+      {{- if eq (last .) "proxy" }}
+      checksum/config: {{ $root.Files.Get "files/haproxy.cfg" | sha256sum | quote }}
+      {{- end }}
+      {{- range $key, $value := $own.podAnnotations }}
+      {{ $key }}: {{ $value | quote }}
+      {{- end }}
+  spec:
+    automountServiceAccountToken: false
+    # A Service's variables could be taken for Despina's options.
+    enableServiceLinks: false
+    terminationGracePeriodSeconds: {{ add $root.Values.shutdownTimeout 20 }}
+    imagePullSecrets: {{ toJson $root.Values.imagePullSecrets }}
+    nodeSelector: {{ toJson $own.nodeSelector }}
+    tolerations: {{ toJson $own.tolerations }}
+    topologySpreadConstraints:
+      - maxSkew: 1
+        topologyKey: kubernetes.io/hostname
+        whenUnsatisfiable: ScheduleAnyway
+        labelSelector:
+          matchLabels: {{- include "despina.selector" . | nindent 12 }}
+    securityContext:
+      runAsNonRoot: true
+      runAsUser: 10001
+      fsGroup: 10001
+      seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{- define "despina.container" -}}
+{{- $root := first . }}
+{{- $image := $root.Values.image -}}
+name: {{ last . }}
+{{- if eq (last .) "proxy" }}
+image: {{ $root.Values.proxy.image | quote }}
+{{- else }}
+{{- $repository := required "Set image.repository to where you have pushed Despina's image." $image.repository }}
+image: "{{ $repository }}:{{ $image.tag | default $root.Chart.AppVersion }}"
+imagePullPolicy: {{ $image.pullPolicy }}
+{{- with (get $root.Values (last .)).existingSecret }}
+envFrom:
+  - secretRef: {name: {{ quote . }}}
+{{- end }}
+{{- end }}
+resources: {{ toJson (get $root.Values (last .)).resources }}
+securityContext:
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL]}
+{{- end }}
+
+{{/* Requests keep coming until every node has seen the pod leave its Service. */}}
+{{- define "despina.linger" -}}
+lifecycle:
+  preStop:
+    exec: {command: [sleep, "5"]}
+{{- end }}

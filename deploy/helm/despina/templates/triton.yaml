@@ -1,0 +1,69 @@
+{{- $it := list . "triton" }}
+{{- $most := ternary .Values.autoscaling.maxReplicas .Values.triton.replicas .Values.autoscaling.enabled }}
+{{- if ge (int $most) (int .Values.proxy.maxReplicas) }}
+{{- fail "proxy.maxReplicas must be above the number of Triton replicas. Raise it." }}
+{{- end }}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "despina.metadata" $it | nindent 2 }}
+spec:
+  {{- if not .Values.autoscaling.enabled }}
+  replicas: {{ .Values.triton.replicas }}
+  {{- end }}
+  # The proxy finds a new pod through DNS, which may be cached for 30 seconds.
+  minReadySeconds: 35
+  progressDeadlineSeconds: {{ add .Values.triton.startupTimeout 120 }}
+  {{- include "despina.deployment" $it | nindent 2 }}
+      # The pause container then reaps what a restarted Triton leaves.
+      shareProcessNamespace: true
+      containers:
+        - {{- include "despina.container" $it | nindent 10 }}
+          args:
+            - serve
+            - {{ .Values.model | quote }}
+            - --headless
+            - --triton-host=0.0.0.0
+            - --health-port=8003
+            - --shutdown-timeout={{ .Values.shutdownTimeout }}
+            {{- range .Values.triton.args }}
+            - {{ quote . }}
+            {{- end }}
+          ports:
+            - {name: grpc, containerPort: 8001}
+            - {name: triton-metrics, containerPort: 8002}
+            - {name: health, containerPort: 8003}
+          startupProbe:
+            httpGet: {path: /health, port: health}
+            periodSeconds: 5
+            failureThreshold: {{ div .Values.triton.startupTimeout 5 | max 1 }}
+          readinessProbe:
+            httpGet: {path: /health, port: health}
+            periodSeconds: 5
+            timeoutSeconds: 4
+          # The launcher restarts a dead or stuck Triton itself, so only the launcher is probed.
+          livenessProbe:
+            tcpSocket: {port: health}
+            timeoutSeconds: 4
+          volumeMounts:
+            - {name: cache, mountPath: /cache}
+            - {name: shared-memory, mountPath: /dev/shm}
+      volumes:
+        - name: cache
+          {{- with .Values.triton.cache.existingClaim }}
+          persistentVolumeClaim: {claimName: {{ quote . }}}
+          {{- else }}
+          emptyDir: {sizeLimit: {{ quote .Values.triton.cache.sizeLimit }}}
+          {{- end }}
+        - name: shared-memory
+          emptyDir: {medium: Memory, sizeLimit: {{ quote .Values.triton.sharedMemory }}}
+---
+# Headless, so that its name has an address for each ready pod.
+apiVersion: v1
+kind: Service
+metadata: {{- include "despina.metadata" $it | nindent 2 }}
+spec:
+  clusterIP: None
+  selector: {{- include "despina.selector" $it | nindent 4 }}
+  ports:
+    - {name: grpc, port: 8001, targetPort: grpc}
+    - {name: health, port: 8003, targetPort: health}

@@ -1,0 +1,144 @@
+"""A generation that outlives its decoder, by running again on another with the same seed."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable
+from itertools import count
+
+from despina.contract.calls import GenerationRequest
+from despina.contract.errors import ErrorCode, RequestError
+from despina.contract.events import Accepted, Done, Failed, GenerationEvent
+from despina_gateway.replicas.affinity import affinity_key
+from despina_gateway.replicas.replay import Replay
+from despina_gateway.replicas.router import Router, Seat
+from despina_gateway.settings import GatewaySettings
+from despina_gateway.triton import wire
+
+logger = logging.getLogger(__name__)
+
+#: A new request is refused after this many decoders have not answered.
+_FIRST_TRIES = 4
+#: After these, the decoder that failed may have it again: the fault may have been the network's.
+_TRIES_ELSEWHERE = 8
+_RETRY_SECONDS = 0.2
+
+
+class Failover:
+    """Gives events as an `Inbox` does, except that cancelling `get` must end the generation.
+
+    `load` waits for the model, which is away for a while if Triton was restarted.
+    """
+
+    def __init__(
+        self,
+        request: GenerationRequest,
+        router: Router,
+        load: Callable[[], Awaitable[object]],
+        settings: GatewaySettings,
+        on_failover: Callable[[], None],
+    ) -> None:
+        self._request = request
+        self._router = router
+        self._load = load
+        self._settings = settings
+        self._on_failover = on_failover
+        self._key = affinity_key(request)
+        self._replay = Replay(request.options.return_incremental)
+        self._seed = request.options.seed
+        timeout_ms = request.options.timeout_ms
+        self._deadline = time.monotonic() + timeout_ms / 1000 if timeout_ms else math.inf
+        self._seat: Seat | None = None
+        self._num_failovers = 0
+        self._lost_instance: str | None = None
+        self._waits_until = -math.inf
+
+    async def get(self) -> GenerationEvent:
+        try:
+            return await self._next_event()
+        except RequestError as error:
+            return Failed.of("", error)
+
+    def cancel(self) -> None:
+        """Stops the generation, unless it has ended."""
+        if self._seat:
+            self._router.release(self._seat)
+            self._seat = None
+
+    async def _next_event(self) -> GenerationEvent:
+        while True:
+            seat = self._seat = self._seat or await self._find_seat()
+            event = await seat.inbox.get()
+            if isinstance(event, Failed):
+                self.cancel()
+                await self._recover(event.as_error(), seat)
+                continue
+            if isinstance(event, Accepted):
+                self._seed = event.seed
+            elif isinstance(event, Done):
+                self.cancel()
+                await self._router.wait_released(seat)
+            if news := self._replay.news(event):
+                return news
+
+    async def _recover(self, error: RequestError, seat: Seat) -> None:
+        """Raises, unless the generation is to run again."""
+        if error.code is ErrorCode.TIMEOUT:
+            raise self._too_late()
+        if error.code is ErrorCode.QUEUE_FULL and time.monotonic() < self._waits_until:
+            await asyncio.sleep(_RETRY_SECONDS)
+            return
+        if error.code is not ErrorCode.UNAVAILABLE or self._router.is_stopping:
+            raise error
+        if self._num_failovers == self._settings.max_failovers:
+            raise wire.unavailable(
+                f"The request has lost its decoder more often than --max-failovers "
+                f"{self._num_failovers} allows, and may itself be the cause. The last time: "
+                f"{error.message.removesuffix(wire.TRY_AGAIN)}"
+            )
+        logger.warning("A generation has lost its decoder, and moves to another.")
+        self._num_failovers += 1
+        self._lost_instance = seat.instance_id
+        self._waits_until = time.monotonic() + self._settings.failover_timeout
+        self._on_failover()
+
+    async def _find_seat(self) -> Seat:
+        limit = asyncio.timeout(None if self._deadline == math.inf else self._seconds_left)
+        try:
+            async with limit:
+                return await self._try_decoders()
+        except TimeoutError:
+            raise self._too_late() from None
+
+    async def _try_decoders(self) -> Seat:
+        for num_tries in count():
+            if self._router.is_stopping:
+                break
+            shunned = self._lost_instance if num_tries < _TRIES_ELSEWHERE else None
+            try:
+                await self._load()
+                return await self._router.seat(self._reissue(), self._key, num_tries, shunned)
+            except RequestError as error:
+                has_time = num_tries + 1 < _FIRST_TRIES or time.monotonic() < self._waits_until
+                if error.code is not ErrorCode.UNAVAILABLE or not has_time:
+                    raise
+            await asyncio.sleep(_RETRY_SECONDS if num_tries else 0)
+        raise wire.unavailable("The server is shutting down")
+
+    def _reissue(self) -> GenerationRequest:
+        """The request with the seed that it was given, and the time that it has left."""
+        changes = {} if self._seed is None else {"seed": self._seed}
+        if self._deadline < math.inf:
+            timeout_ms = self._request.options.timeout_ms
+            changes["timeout_ms"] = max(1, min(timeout_ms, round(self._seconds_left * 1000)))
+        options = self._request.options.model_copy(update=changes)
+        return self._request.model_copy(update={"options": options})
+
+    @property
+    def _seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def _too_late(self) -> RequestError:
+        message = f"The request ran past its timeout_ms of {self._request.options.timeout_ms:,}."
+        return RequestError(ErrorCode.TIMEOUT, message, "timeout_ms")

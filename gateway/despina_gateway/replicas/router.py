@@ -1,0 +1,172 @@
+"""Starts each of a model's generations on the decoder that its affinity key leads to.
+
+Behind a proxy every generation opens a stream of its own, its *ticket*, which the proxy places and
+counts as load. Its events still travel on the one line that the gateway has to that decoder, since
+a response for each token would cost four times as much. The first ticket becomes that line.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import NamedTuple
+
+from despina.contract.calls import GenerationRequest, Query
+from despina.contract.errors import ErrorCode, RequestError
+from despina_gateway.replicas import proxy
+from despina_gateway.replicas.affinity import by_preference
+from despina_gateway.settings import CatalogueEntry, GatewaySettings
+from despina_gateway.triton import wire
+from despina_gateway.triton.client import ResultT, TritonClient
+from despina_gateway.triton.inbox import Inbox
+from despina_gateway.triton.line import Line
+
+_HANG_UP_SECONDS = 0.25
+
+
+class Place(NamedTuple):
+    """One decoder of a model."""
+
+    model_id: str
+    #: HAProxy's name for its replica, or empty.
+    replica: str
+    rank: int
+    #: False while its replica is stopping.
+    is_serving: bool
+
+    @property
+    def engine(self) -> str:
+        """Its label in the metrics. As in vLLM, that is the rank."""
+        return f"{self.replica}/{self.rank}" if self.replica else str(self.rank)
+
+    @property
+    def name(self) -> str:
+        return self.model_id if self.engine == "0" else f"{self.model_id}@{self.engine}"
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A generation's place on a decoder."""
+
+    rank: str
+    instance_id: str
+    line: Line
+    ticket: Line | None
+    inbox: Inbox
+
+
+class Router:
+    def __init__(
+        self, entry: CatalogueEntry, client: TritonClient, settings: GatewaySettings
+    ) -> None:
+        #: Set when the gateway shuts down, so that nothing starts again.
+        self.is_stopping = False
+        self._entry = entry
+        self._client = client
+        self._settings = settings
+        self._loads: Counter[str] = Counter()
+        #: By rank, or behind a proxy by the decoder's instance id.
+        self._lines: dict[str, Line] = {}
+
+    @property
+    def has_replicas(self) -> bool:
+        return self._settings.behind_proxy or bool(self._entry.other_ranks)
+
+    def places(self, replicas: Mapping[str, bool]) -> list[Place]:
+        return [
+            Place(self._entry.id, replica, rank, is_serving)
+            for replica, is_serving in replicas.items()
+            for rank in range(len(self._entry.ranks))
+        ]
+
+    async def ask_at(
+        self, place: Place, query: Query, kind: type[ResultT], timeout: float
+    ) -> ResultT:
+        metadata = {proxy.REPLICA: place.replica} if place.replica else None
+        return await self._client.ask(self._entry.ranks[place.rank], query, kind, timeout, metadata)
+
+    async def anywhere(self, call: Callable[[str], Awaitable[ResultT]]) -> ResultT:
+        """For a call that any rank or replica can answer. It may fail over, like a generation."""
+        num_tries = self._settings.max_failovers + 1 if self.has_replicas else 1
+        for rank in islice(cycle(self._entry.ranks), num_tries):
+            try:
+                return await call(rank)
+            except RequestError as error:
+                if error.code is not ErrorCode.UNAVAILABLE:
+                    raise
+                failure = error
+        raise failure
+
+    def line(self, rank: str) -> Line:
+        """The line that all generations share on a Triton that is reached directly."""
+        line = self._lines.get(rank)
+        if line is None or not line.is_open:
+            line = self._keep(rank, Line(self._client, rank, self._settings.heartbeat_timeout))
+        return line
+
+    async def seat(
+        self, request: GenerationRequest, key: str, num_tries: int, shunned: str | None
+    ) -> Seat:
+        """Raises if no decoder but `shunned` answers, and has then sent the request to none."""
+        ranks = by_preference(key, {rank: self._loads[rank] for rank in self._entry.ranks})
+        rank = ranks[num_tries % len(ranks)]
+        # Another key leads the proxy to another replica.
+        ticket = self._ticket(rank, f"{key}-{num_tries}" if num_tries else key)
+        line = ticket or self.line(rank)
+        self._loads[rank] += 1
+        try:
+            instance_id = await line.wait_open()
+            if instance_id == shunned or self.is_stopping:
+                raise wire.unavailable("No other decoder answers")
+            if ticket:
+                line = self._shared_line(instance_id, ticket)
+            return Seat(rank, instance_id, line, ticket, line.start(request))
+        except BaseException:
+            self._give_back(rank, line, ticket)
+            raise
+
+    def release(self, seat: Seat) -> None:
+        """Cancels the generation, unless it has ended."""
+        seat.line.cancel(seat.inbox)
+        self._give_back(seat.rank, seat.line, seat.ticket)
+
+    async def wait_released(self, seat: Seat) -> None:
+        """Until the proxy has seen a ticket end, the next turn would be taken for added load."""
+        ending = [line for line in (seat.ticket, seat.line) if line and not line.is_open]
+        await asyncio.gather(*(line.wait_closed(_HANG_UP_SECONDS) for line in ending))
+
+    async def stop(self) -> None:
+        self.is_stopping = True
+        await self.close_lines(wire.unavailable("The server is shutting down"))
+
+    async def close_lines(self, reason: RequestError | None = None) -> None:
+        lines = list(self._lines.values())
+        for line in lines:
+            line.close(reason)
+        for line in lines:
+            await line.wait_closed()
+
+    def _ticket(self, rank: str, key: str) -> Line | None:
+        if not self._settings.behind_proxy:
+            return None
+        return Line(self._client, rank, self._settings.heartbeat_timeout, {proxy.AFFINITY: key})
+
+    def _shared_line(self, instance_id: str, ticket: Line) -> Line:
+        line = self._lines.get(instance_id)
+        if line is None or not line.is_open:
+            return self._keep(instance_id, ticket)
+        ticket.stand_by()
+        return line
+
+    def _keep(self, name: str, line: Line) -> Line:
+        self._lines = {name: kept for name, kept in self._lines.items() if kept.is_open}
+        self._lines[name] = line
+        return line
+
+    def _give_back(self, rank: str, line: Line, ticket: Line | None) -> None:
+        self._loads[rank] -= 1
+        # The proxy counts open streams, so none may linger.
+        for used in (ticket, line) if ticket else ():
+            if used.is_idle:
+                used.close()

@@ -1,0 +1,107 @@
+"""Checks the Helm chart and the replicas' compose file, with no cluster and no Docker engine.
+
+    .venv/bin/python scripts/check_chart.py
+
+It needs helm, kubernetes-validate (from PyPI, with Kubernetes' schemas) and docker-compose on PATH.
+"""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+
+from despina.launch.deployment import Deployment
+from despina.launch.flags import choose_command, read_flags
+from despina.launch.sources import gather
+from despina.launch.values import validate
+from despina_gateway.settings import GatewaySettings
+
+ROOT = Path(__file__).resolve().parent.parent
+CHART = ROOT / "deploy/helm/despina"
+TOOLS = ("helm", "kubernetes-validate", "docker-compose")
+
+IMAGE = {"image": {"repository": "example.org/despina"}}
+VARIANTS = {
+    "defaults": {},
+    "everything on": {
+        "imagePullSecrets": [{"name": "pull"}],
+        "autoscaling": {"enabled": True},
+        "triton": {
+            "args": ["--data-parallel-size", 2, "--max-num-seqs=32"],
+            "existingSecret": "hub",
+            "cache": {"existingClaim": "models"},
+            "nodeSelector": {"cpu": "one-kind"},
+            "tolerations": [{"key": "models", "operator": "Exists"}],
+        },
+        "gateway": {
+            "args": ["--max-failovers", 2],
+            "existingSecret": "keys",
+            "service": {"sessionAffinity": "ClientIP"},
+        },
+        "networkPolicy": {"grpcClients": [{"podSelector": {"matchLabels": {"app": "caller"}}}]},
+    },
+    "everything off": {"disruptionBudget": {"enabled": False}, "networkPolicy": {"enabled": False}},
+}
+
+
+def run(*command: object) -> str:
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"{command[0]} failed:\n{result.stdout}{result.stderr}")
+    return result.stdout
+
+
+def check_arguments(arguments: list[str]) -> None:
+    """Despina reads a container's command line as it would at the start."""
+    command = choose_command(arguments)
+    values = gather(command, read_flags(command, arguments[1:]), {})
+    if command.name == "serve":
+        Deployment.of(values)
+    else:
+        validate(GatewaySettings, values)
+
+
+def containers(objects: list[dict]) -> Iterator[dict]:
+    for each in objects:
+        if each["kind"] == "Deployment":
+            yield from each["spec"]["template"]["spec"]["containers"]
+
+
+def check_variant(name: str, values: dict, folder: Path) -> None:
+    values_file, rendered = folder / "values.yaml", folder / "rendered.yaml"
+    values_file.write_text(json.dumps(IMAGE | values))
+    run("helm", "lint", "--strict", CHART, "--values", values_file)
+    rendered.write_text(run("helm", "template", "despina", CHART, "--values", values_file))
+    objects = list(filter(None, yaml.safe_load_all(rendered.read_text())))
+    report = run("kubernetes-validate", "--strict", rendered)
+    # It only warns of an object for which it has no schema.
+    if report.count(" passed ") != len(objects):
+        sys.exit(f"Not every object of '{name}' was validated:\n{report}")
+    for container in containers(objects):
+        if "args" in container:
+            check_arguments(container["args"])
+    print(f"{name}: {len(objects)} objects are valid for Kubernetes {report.split()[-1]}")
+
+
+def check_compose() -> None:
+    file = ROOT / "docker-compose.replicas.yml"
+    services = json.loads(run("docker-compose", "-f", file, "config", "--format=json"))["services"]
+    if services["triton"].get("ports"):
+        sys.exit("Triton publishes a port, so --scale would fail.")
+    for name in ("triton", "gateway"):
+        check_arguments(services[name]["command"])
+    print(f"{file.name} is valid")
+
+
+if __name__ == "__main__":
+    if missing := [tool for tool in TOOLS if not shutil.which(tool)]:
+        sys.exit(f"Put {' and '.join(missing)} on PATH; see docs/scaling.md.")
+    with tempfile.TemporaryDirectory() as scratch:
+        for variant in VARIANTS.items():
+            check_variant(*variant, Path(scratch))
+    check_compose()

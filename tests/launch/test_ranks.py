@@ -1,0 +1,127 @@
+import asyncio
+import os
+
+import pytest
+
+from despina.contract.settings import DecoderSettings
+from despina.launch.ranks import Topology, rank_settings
+from despina.launch.settings import Scaling
+from despina.launch.values import UsageError
+from tests.support.direct import Direct
+from tests.support.gateway import Client, gateway_client
+from tests.support.server import Server, run_despina
+from tests.support.streams import Stream, later_turn_hits, wait_for_decoders
+
+RANKS = ("tiny", "tiny_rank1")
+
+
+@pytest.fixture
+def two_sockets(tmp_path):
+    """Four cores on each node, numbered as Linux does: CPU n + 8 is the hyperthread of CPU n."""
+    files = {"node/node0/cpulist": "0-3,8-11\n", "node/node1/cpulist": "4-7,12-15\n"}
+    files["node/node2/cpulist"] = "\n"  # Only memory.
+    for cpu in range(16):
+        files[f"cpu/cpu{cpu}/topology/thread_siblings_list"] = f"{cpu % 8},{cpu % 8 + 8}\n"
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    return Topology(Topology.read(set(range(16)), tmp_path).nodes, num_usable=16)
+
+
+@pytest.mark.parametrize(
+    ("size", "numa_bind", "cpus"),
+    [
+        (1, True, ["0,1,2,3,8,9,10,11"]),
+        (3, True, ["0,1,8,9", "4,5,6,7,12,13,14,15", "2,3,10,11"]),
+        (4, False, ["0,1,8,9", "2,3,10,11", "4,5,12,13", "6,7,14,15"]),
+    ],
+)
+def test_ranks_get_whole_cores_of_their_own_and_divide_the_pool(two_sockets, size, numa_bind, cpus):
+    scaling = Scaling(data_parallel_size=size, numa_bind=numa_bind)
+
+    ranks = rank_settings(DecoderSettings(kv_cache_memory_bytes=1200), scaling, two_sockets)
+
+    assert [rank.cpus for rank in ranks] == cpus
+    assert {rank.threads for rank in ranks} == {cpus[0].count(",") + 1}
+    assert {rank.kv_cache_memory_bytes for rank in ranks} == {1200 // size}
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ("-dp 2 --threads 1024", "Lower --data-parallel-size or --threads"),
+        ("-dp 256", "Lower --data-parallel-size or --threads"),
+        ("--cpus 3-1", "--cpus"),
+        ("--cpus 0-4095", "may use only"),
+        ("--health-port 9", "needs --headless"),
+        ("--headless --health-port 8001", "both 8001"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_anything_starts(plan, flags, complaint):
+    with pytest.raises(UsageError, match=complaint):
+        plan(flags)
+
+
+def test_a_rank_cannot_take_another_models_name(plan, tmp_path):
+    for name in RANKS:
+        (tmp_path / "models" / name).mkdir(parents=True)
+
+    with pytest.raises(UsageError, match="would both be tiny_rank1"):
+        plan("--models-dir models -dp 2")
+
+
+@pytest.mark.parametrize("flag", ["--enable-admin-endpoints", "--max-loaded-models=1"])
+def test_loading_on_demand_is_refused_behind_a_proxy(flag):
+    result = run_despina("gateway", "--behind-proxy", flag)
+
+    assert result.returncode == 2
+    assert "same fixed models" in result.stderr
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model):
+    with Server(tiny_model, "-dp", 2, "--numa-bind", "--enable-admin-endpoints") as server:
+        yield server
+
+
+def test_every_thread_of_a_rank_keeps_to_its_own_cpus(server):
+    first, second = (
+        {cpu for thread in server.stub(name).threads() for cpu in os.sched_getaffinity(thread.id)}
+        for name in RANKS
+    )
+
+    assert not first & second
+
+
+async def test_chats_spread_over_the_ranks_and_keep_to_their_own(server):
+    # A gateway of its own has to find the ranks in Triton.
+    async with gateway_client(server.grpc_address) as client:
+        hits = [hit for topic in range(12) for hit in await later_turn_hits(client, topic, 3)]
+
+        assert all(hits)
+        assert [card["id"] for card in (await client.get("/v1/models"))["data"]] == ["tiny"]
+        for engine, name in enumerate(RANKS):
+            generated = await client.metric("vllm:generation_tokens_total", engine=str(engine))
+            assert generated == Direct(server, name).status().totals.generation_tokens > 0
+
+
+async def test_replies_outlive_a_ranks_process_and_the_restart_of_triton(server):
+    cases = [
+        {"prompt": f"Tale {n}", "max_tokens": 1000, "temperature": 1, "seed": n} for n in (0, 1)
+    ]
+    async with Client(server.url) as client:
+        streams = await asyncio.gather(*(Stream.begin(client, **each) for each in cases))
+
+        for name in RANKS:
+            server.stub(name).kill()
+
+        for stream, fields in zip(streams, cases, strict=True):
+            outcome = await stream.outcome()
+            assert outcome.error is None
+            assert outcome.texts[0] == await client.text(ignore_eos=True, **fields)
+        assert await client.metric("despina:failovers_total") == 2
+
+        assert (await client.send("DELETE", "/v1/admin/models/tiny")).status == 200
+        await wait_for_decoders(client, 0)
+        _, index = server.request("POST", "/v2/repository/index", {}, server.triton_http_port)
+        assert "READY" not in {model.get("state") for model in index}
