@@ -1,4 +1,4 @@
-"""What the Triton models that give one response to each request have in common."""
+"""Triton's requests as tensors, and tensors or errors as its responses."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -7,10 +7,19 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
-from despina.contract.errors import RequestError, SetupError
+from despina.contract.errors import ErrorCode, RequestError, SetupError, as_request_error
 from despina.contract.settings import DecoderSettings
 
 Tensors = Mapping[str, NDArray[Any]]
+
+# /generate turns these into an HTTP status.
+_TRITON_CODES = {
+    ErrorCode.QUEUE_FULL: "UNAVAILABLE",
+    ErrorCode.UNAVAILABLE: "UNAVAILABLE",
+    ErrorCode.TIMEOUT: "UNAVAILABLE",
+    ErrorCode.CANCELLED: "CANCELLED",
+    ErrorCode.INTERNAL: "INTERNAL",
+}
 
 
 def configured_threads(args: dict[str, str]) -> int | None:
@@ -36,12 +45,9 @@ def success(outputs: Tensors) -> Any:
 
 
 def failure(error: Exception) -> Any:
-    codes = pb_utils.TritonError
-    match error:
-        case RequestError():
-            code = codes.INVALID_ARG
-        case SetupError():
-            code = codes.UNAVAILABLE
-        case _:
-            code = codes.INTERNAL
-    return pb_utils.InferenceResponse(error=pb_utils.TritonError(str(error), code))
+    """The message begins with our own code, since a gRPC stream drops Triton's."""
+    if isinstance(error, SetupError):
+        error = RequestError(ErrorCode.UNAVAILABLE, str(error))
+    error = as_request_error(error)
+    code = getattr(pb_utils.TritonError, _TRITON_CODES.get(error.code, "INVALID_ARG"))
+    return pb_utils.InferenceResponse(error=pb_utils.TritonError(f"{error.code}: {error}", code))

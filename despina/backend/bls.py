@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from despina.contract.errors import ErrorCode, RequestError
+from despina.contract.errors import ErrorCode, RequestError, invalid
 from despina.runners.stock.signature import Array
 
 
@@ -40,6 +40,9 @@ class BlsModel:
         return [tensors[name].as_numpy() for name in outputs]
 
     def _failure(self, reason: str) -> RequestError:
+        # A model of ours says so when it is the input that is at fault.
+        if reason.startswith(prefix := f"{ErrorCode.INVALID_REQUEST}: "):
+            return invalid(reason.removeprefix(prefix).strip())
         changed = ", and attach the decoder again if its tensors have changed"
         return RequestError(
             ErrorCode.UNAVAILABLE,

@@ -28,7 +28,8 @@ class DirectCall:
             self._responder.send(self._reply.take(), final=is_done)
 
     def tick(self) -> bool:
-        if self._responder.is_cancelled():
+        # A send that fails also finishes the responder, and leaves the job running.
+        if self._responder.is_finished or self._responder.is_cancelled():
             self._decoder.cancel(self.job)
             return False
-        return not self._responder.is_finished
+        return True

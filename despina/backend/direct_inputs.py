@@ -1,5 +1,6 @@
 """Reads a direct caller's tensors, which are those of Triton's vLLM backend and a few more."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from despina.contract.json_input import parse_json
 from despina.contract.limits import MAX_REQUEST_BYTES, MAX_TOKEN_LIST
 from despina.contract.options import GenerationOptions
 
-Inputs = dict[str, NDArray[Any]]
+Inputs = Mapping[str, NDArray[Any]]
 
 _PROMPT_INPUTS = ("text_input", "input_ids", "messages")
 _STREAM_FLAGS = TypeAdapter(dict[str, bool | None])

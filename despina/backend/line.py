@@ -57,4 +57,7 @@ class Line:
         # A stuck engine stays silent, so that the gateway fails its streams.
         if now - self._responder.last_sent_at >= _BEAT_SECONDS and self._decoder.is_healthy:
             self._responder.send_events([], final=False)
-        return self.is_open
+        if self.is_open:
+            return True
+        self.close()  # A send that failed has left its jobs running.
+        return False

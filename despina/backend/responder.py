@@ -1,26 +1,26 @@
 """The way back to the caller of one Triton request."""
 
+import logging
 import threading
 import time
-from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
+from despina.backend.answers import Tensors, failure, success
 from despina.contract import tensors
 from despina.contract.errors import ErrorCode, RequestError
 from despina.contract.events import Event, encode_events
 
-# A gRPC stream drops these, but /generate turns them into an HTTP status.
-_TRITON_CODES = {
-    ErrorCode.QUEUE_FULL: "UNAVAILABLE",
-    ErrorCode.UNAVAILABLE: "UNAVAILABLE",
-    ErrorCode.TIMEOUT: "UNAVAILABLE",
-    ErrorCode.CANCELLED: "CANCELLED",
-    ErrorCode.INTERNAL: "INTERNAL",
-}
+logger = logging.getLogger(__name__)
+
+_FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+_UNSENT = RequestError(
+    ErrorCode.UNAVAILABLE, "Triton could not take the reply. Its /dev/shm may be full."
+)
 
 
 class Responder:
@@ -39,9 +39,8 @@ class Responder:
         with self._lock:
             return self._sender is not None and bool(self._sender.is_cancelled())
 
-    def send(self, outputs: Mapping[str, NDArray[Any]], *, final: bool) -> None:
-        output_tensors = [pb_utils.Tensor(name, array) for name, array in outputs.items()]
-        self._send(pb_utils.InferenceResponse(output_tensors), final)
+    def send(self, outputs: Tensors, *, final: bool) -> None:
+        self._send(success(outputs), final)
 
     def send_events(self, events: list[Event], *, final: bool) -> None:
         self.send({tensors.EVENTS: np.array([encode_events(events)], object)}, final=final)
@@ -53,15 +52,20 @@ class Responder:
             self.send({tensors.KV: outcome}, final=True)
 
     def send_error(self, error: RequestError) -> None:
-        triton_code = getattr(pb_utils.TritonError, _TRITON_CODES.get(error.code, "INVALID_ARG"))
-        failure = pb_utils.TritonError(f"{error.code}: {error.message}", triton_code)
-        self._send(pb_utils.InferenceResponse(error=failure), final=True)
+        self._send(failure(error), final=True)
 
     def _send(self, response: Any, final: bool) -> None:
+        """Never raises, so that one caller's trouble cannot stop the engine's thread."""
         with self._lock:
             if (sender := self._sender) is None:
                 return
             if final:
                 self._sender = None
-            sender.send(response, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if final else 0)
+            try:
+                sender.send(response, _FINAL if final else 0)
+            except Exception:
+                logger.exception("A caller could not be answered")
+                self._sender = None
+                with suppress(Exception):
+                    sender.send(failure(_UNSENT), _FINAL)
             self.last_sent_at = time.monotonic()

@@ -5,6 +5,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from despina.backend.answers import inputs_of
 from despina.backend.bls import BlsModel
 from despina.backend.direct import DirectCall
 from despina.backend.direct_inputs import read_direct_request
@@ -14,14 +15,13 @@ from despina.backend.reading import read_call, read_settings
 from despina.backend.responder import Responder
 from despina.backend.watch import Watch
 from despina.contract import calls, tensors
-from despina.contract.errors import ErrorCode, RequestError, SetupError, invalid
+from despina.contract.errors import ErrorCode, RequestError, SetupError, as_request_error, invalid
 from despina.contract.events import Failed, Reply
 from despina.contract.manifest import Manifest
 from despina.contract.replies import Opened
 from despina.contract.settings import parse_cpus
 from despina.decoder.model import open_model
 from despina.decoder.service import Decoder
-from despina.engine.engine import as_request_error
 from despina.machine import bind_to_cpus
 
 _MAX_LINES = 4096
@@ -39,7 +39,7 @@ class Switchboard:
     def receive(self, request: Any) -> None:
         responder = Responder(request)
         try:
-            inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+            inputs = inputs_of(request)
             if tensors.CALL in inputs:
                 self._serve_call(read_call(inputs[tensors.CALL][0]), responder)
             else:

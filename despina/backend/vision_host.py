@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from despina.backend.answers import Tensors
 from despina.contract.chat import SizeOptions
-from despina.contract.errors import ErrorCode, RequestError, explain, invalid
+from despina.contract.errors import cancelled, explain, invalid
 from despina.contract.json_input import parse_json
 from despina.contract.limits import MAX_IMAGES, MAX_TENSOR_BYTES
 from despina.contract.manifest import GRAPH_FILE
@@ -40,7 +40,7 @@ class VisionHost:
         embeds = []
         for tile in tiles:
             if is_cancelled():
-                raise RequestError(ErrorCode.CANCELLED, "The request was cancelled.")
+                raise cancelled()
             embeds.append(self._runner.encode(tile))
         return {"image_embeds": np.stack(embeds), "image_grids": np.array(grids, np.int32)}
 

@@ -48,6 +48,9 @@ class GenerationRequest(BaseModel):
             raise ValueError("give exactly one of a prompt and messages")
         return self
 
+    def with_options(self, **changes: object) -> Self:
+        return self.model_copy(update={"options": self.options.model_copy(update=changes)})
+
     @property
     def all_images(self) -> list[Image]:
         return [*self.images, *(each for message in self.messages or [] for each in message.images)]

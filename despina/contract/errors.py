@@ -1,9 +1,12 @@
 """The two kinds of failure that users see: a request's, and a start-up's."""
 
+import logging
 from collections.abc import Iterable
 from enum import StrEnum
 
 from pydantic import ValidationError
+
+logger = logging.getLogger(__name__)
 
 _MAX_QUOTED_CHARS = 80
 
@@ -41,6 +44,23 @@ class SetupError(Exception):
 
 def invalid(message: str, param: str | None = None) -> RequestError:
     return RequestError(ErrorCode.INVALID_REQUEST, message, param)
+
+
+def cancelled() -> RequestError:
+    return RequestError(ErrorCode.CANCELLED, "The request was cancelled.")
+
+
+def timed_out(timeout_ms: int | None) -> RequestError:
+    message = f"The request ran past its timeout_ms of {timeout_ms:,}."
+    return RequestError(ErrorCode.TIMEOUT, message, "timeout_ms")
+
+
+def as_request_error(error: Exception) -> RequestError:
+    """Any other exception is a fault of ours, and is logged."""
+    if isinstance(error, RequestError):
+        return error
+    logger.error("A request failed", exc_info=error)
+    return RequestError(ErrorCode.INTERNAL, f"The model failed: {type(error).__name__}: {error}")
 
 
 def check_token_ids(token_ids: Iterable[int], name: str, vocab_size: int) -> None:

@@ -66,6 +66,7 @@ class Header(_Versioned):
 class Manifest(Header):
     """A decoder's."""
 
+    source_id: str = Field("", description="The hub id or folder name that it was made from.")
     runner: Literal["paged", "stock", "bls"] = Field(description="What `--runner auto` picks.")
     logits_model: str = Field(
         pattern=r"^[^/.\x00][^/\x00]*$", description="The Triton model that holds the graph."

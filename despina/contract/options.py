@@ -152,7 +152,11 @@ class GenerationOptions(Input):
     # The prompt
     add_special_tokens: bool = _option(True, "Let the tokenizer add BOS to a raw text prompt.")
     truncate_prompt_tokens: int | None = _option(
-        None, "Keep only the prompt's last k tokens; -1 keeps what fits.", ge=-1, lt=2**63
+        None,
+        "Keep only the prompt's last k tokens. -1 keeps what fits beside `max_tokens`, and at "
+        "least half the context.",
+        ge=-1,
+        lt=2**63,
     )
     task_id: Name | None = _option(None, "A system prompt from `--task-prompts`.")
     lora_name: Name | None = _option(

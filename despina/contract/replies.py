@@ -103,6 +103,11 @@ class Status(BaseModel):
     totals: Totals
 
 
+def session_prefix(session_id: str) -> str:
+    """Callers may choose their own ids, so even a short one is never shown whole."""
+    return session_id[: min(8, len(session_id) // 2)]
+
+
 class SessionUse(BaseModel):
     id_prefix: str
     num_blocks: int

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
 
+from despina.contract.addresses import Address
 from despina.contract.chat import SizeOptions
 from despina.contract.embedding import PoolerConfig
 from despina.contract.errors import SetupError
@@ -19,8 +20,6 @@ from despina.contract.manifest import KIND_NAMES, ModelKind
 from despina.contract.options import JsonText
 
 KvCacheDtype = Literal["auto", "float32", "float16", "int8", "fp8_e4m3", "fp8_e5m2"]
-
-Address = Annotated[str, Field(pattern=r"^[^\s/]+:\d{1,5}$")]
 
 #: All that an embedding model reads. A decoder reads every setting but `pooler_config`.
 EMBEDDER_SETTINGS = (
@@ -40,6 +39,21 @@ _KV_DTYPE_SPELLINGS = {
     "fp8": "fp8_e4m3",
     "fp8_e4m3fn": "fp8_e4m3",
 }
+
+
+def listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def split_words(value: Any) -> Any:
+    """Takes a list as people write one: JSON as vLLM has it, or separated by commas."""
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
+        value = value[0]
+    if not isinstance(value, str):
+        return value
+    if re.match(r"\s*\[(?![0-9a-f]*:)", value):  # An IPv6 address opens with a bracket too.
+        return json.loads(value)
+    return [word.strip() for word in value.split(",") if word.strip()]
 
 
 def _spell_kv_dtype(name: Any) -> Any:
@@ -133,7 +147,7 @@ class DecoderSettings(BaseModel):
         "holds a generation_config.json.",
     )
     override_generation_config: Annotated[dict[str, Any], JsonText] = Field(
-        {}, description="Sampling defaults as JSON, laid over those."
+        {}, description="Sampling defaults and `max_tokens` as JSON, laid over those."
     )
     chat_template: str | None = Field(None, description="A Jinja template, or a file with one.")
     default_chat_template_kwargs: Annotated[dict[str, Any], JsonText] = Field(
@@ -169,7 +183,7 @@ class DecoderSettings(BaseModel):
     spec_tokens: int | None = Field(
         None, ge=1, le=64, description="The longest draft. Unset: 16 by lookup, 4 by a model."
     )
-    prefill_peers: Annotated[list[Address], JsonText] = Field(
+    prefill_peers: Annotated[list[Address], BeforeValidator(split_words)] = Field(
         [], description="Tritons with the same model, as gRPC HOST:PORT, that compute long prompts."
     )
     prefill_min_tokens: int = Field(

@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+MAX_NAME_LENGTH = 200
+
 CALL = "despina_call"
 EVENTS = "despina_events"
 KV = "despina_kv"
@@ -81,6 +83,11 @@ def triton_name(model_id: str) -> str:
 
 def rank_name(model_id: str, rank: int) -> str:
     return f"{triton_name(model_id)}_rank{rank}" if rank else triton_name(model_id)
+
+
+def is_usable_name(name: str) -> bool:
+    """A Triton name is also a folder's, and must leave room for its companions' suffixes."""
+    return 0 < len(name) <= MAX_NAME_LENGTH and not name.startswith(".")
 
 
 def logits_name(model_id: str) -> str:

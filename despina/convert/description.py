@@ -58,6 +58,7 @@ def describe(
     manifest = Manifest(
         format_version=FORMAT_VERSION,
         model_id=model_id,
+        source_id=source.name,
         runner=facts.runner,
         logits_model=logits_name(model_id),
         quantization=facts.quantization,

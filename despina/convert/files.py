@@ -13,6 +13,9 @@ from despina.contract.errors import SetupError
 
 MAX_JSON_BYTES = 64 * 2**20
 
+#: Triton puts a version folder on Python's path, so code that is stored there could get run.
+CODE_SUFFIXES = (".py", ".pyc", ".so")
+
 
 def digest(value: object) -> str:
     """A short name for any JSON value."""

@@ -13,17 +13,20 @@ from despina.contract.embedding import EncoderFormat
 from despina.contract.errors import SetupError, quoted
 from despina.contract.manifest import MANIFEST_FILE, Header, Manifest, ModelKind
 from despina.contract.settings import DecoderSettings
-from despina.contract.tensors import encoder_name, logits_name, triton_name, vision_name
+from despina.contract.tensors import (
+    MAX_NAME_LENGTH,
+    encoder_name,
+    is_usable_name,
+    logits_name,
+    triton_name,
+    vision_name,
+)
 from despina.convert.description import Description
-from despina.convert.files import explained_disk_errors, files_under
+from despina.convert.files import CODE_SUFFIXES, explained_disk_errors, files_under
 from despina.convert.templates import kind_of, read_config, write_model
-
-MAX_MODEL_ID_LENGTH = 200
 
 _KINDS = get_args(ModelKind)
 _SCRATCH = ".despina-partial"
-# Triton puts a version folder on Python's path, so code that is stored there could get run.
-_CODE_SUFFIXES = (".py", ".pyc", ".so")
 
 #: Puts the first file at the second path.
 _Place = Callable[[Path, Path], object]
@@ -244,10 +247,10 @@ def _lay_decoder(
 
 def _new_model(repository: Path, manifest: Header, parameters: dict[str, str]) -> Path:
     name = triton_name(manifest.model_id)
-    if name.startswith(".") or not 0 < len(name) <= MAX_MODEL_ID_LENGTH:
+    if not is_usable_name(name):
         raise SetupError(
             f"{quoted(manifest.model_id)} cannot name a model. Give --served-model-name 1 to "
-            f"{MAX_MODEL_ID_LENGTH} characters that do not start with a dot."
+            f"{MAX_NAME_LENGTH} characters that do not start with a dot."
         )
     folder = write_model(repository / name, manifest.kind, parameters)
     (folder / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=2) + "\n", "utf-8")
@@ -264,7 +267,7 @@ def _data_files(folder: Path) -> dict[str, Path]:
     return {
         str(path.relative_to(folder)): path
         for path in files_under(folder)
-        if path.name != MANIFEST_FILE and path.suffix not in _CODE_SUFFIXES
+        if path.name != MANIFEST_FILE and path.suffix not in CODE_SUFFIXES
     }
 
 

@@ -15,6 +15,8 @@ from despina.convert.settings import SourceSettings
 MAX_FILES = 10_000
 _MAX_DEPTH = 3
 _SAMPLED_BYTES = 2**16
+#: Files that change beside a model, such as nohup.out, and must not cause a new conversion.
+_UNREAD_SUFFIXES = (".log", ".out", ".md", ".py", ".pyc", ".ipynb")
 
 
 class Source(ABC):
@@ -72,7 +74,8 @@ class FolderSource(Source):
 
     @cached_property
     def version(self) -> str:
-        return digest([[name, _fingerprint(self._folder / name)] for name in self.files])
+        names = [name for name in self.files if not name.endswith(_UNREAD_SUFFIXES)]
+        return digest([[name, _fingerprint(self._folder / name)] for name in names])
 
     def remember(self) -> None:
         """A folder is read afresh at each start."""

@@ -13,6 +13,8 @@ from despina.contract.settings import DecoderSettings
 
 # The keys that vLLM takes. The rest of the file is about Transformers' own loop.
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
+# Any other option needs checks that only a request's own get.
+_MAY_HAVE_DEFAULTS = (*_SAMPLING_KEYS[:-1], "frequency_penalty", "presence_penalty", "max_tokens")
 
 
 def sampling_defaults(manifest: Manifest, settings: DecoderSettings) -> dict[str, Any]:
@@ -43,4 +45,9 @@ def _validated(fields: dict[str, Any], origin: str) -> dict[str, Any]:
         options = GenerationOptions.model_validate(fields)
     except ValidationError as error:
         raise SetupError(f"In {origin}: {explain(error).message}") from error
+    for name in sorted(options.model_fields_set.difference(_MAY_HAVE_DEFAULTS)):
+        raise SetupError(
+            f"In {origin}: {name} cannot have a default. These can: "
+            f"{', '.join(_MAY_HAVE_DEFAULTS)}."
+        )
     return {name: getattr(options, name) for name in options.model_fields_set}

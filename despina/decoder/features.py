@@ -111,14 +111,13 @@ def _own_processors(options: GenerationOptions, prompt: PreparedPrompt) -> list[
 
 
 def _thinking_budget(budget: int, prompt: PreparedPrompt) -> ThinkingBudget:
-    start_ids, end_ids = prompt.start_think_token_ids, prompt.end_think_token_ids
-    if not (end_ids and (start_ids or prompt.starts_thinking)):
+    if (follower := prompt.new_thought_follower()) is None:
         raise invalid(
             "thinking_token_budget cannot be used with a model that has no think block. Set "
             "in_think_mode and end_think_token_ids, or start the server with --reasoning-parser.",
             "thinking_token_budget",
         )
-    return ThinkingBudget(budget, start_ids, end_ids, starts_thinking=prompt.starts_thinking)
+    return ThinkingBudget(budget, prompt.end_think_token_ids, follower)
 
 
 def _collectors(options: GenerationOptions) -> dict[str, Collector]:

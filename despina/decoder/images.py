@@ -11,7 +11,7 @@ from itertools import islice
 
 from despina.contract.calls import GenerationRequest
 from despina.contract.chat import Image, SizeOptions
-from despina.contract.errors import ErrorCode, RequestError, invalid
+from despina.contract.errors import RequestError, cancelled, invalid
 from despina.contract.settings import DecoderSettings
 from despina.contract.step import Inset
 from despina.contract.vision import Grid, VisionFormat
@@ -162,4 +162,4 @@ class ImageIntake:
 
 def _stop_unless(is_wanted: Callable[[], bool]) -> None:
     if not is_wanted():
-        raise RequestError(ErrorCode.CANCELLED, "The request was cancelled.")
+        raise cancelled()

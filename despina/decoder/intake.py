@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from despina.contract.calls import GenerationRequest
-from despina.contract.errors import check_token_ids, invalid
+from despina.contract.errors import ErrorCode, RequestError, check_token_ids, invalid
 from despina.contract.limits import MAX_TOKEN_LIST
 from despina.contract.options import GenerationOptions
 from despina.decoder import features
@@ -27,7 +27,7 @@ def take_in(job: Job, model: Model, spare_seed: int) -> tuple[Generation, "Place
     options = job.request.options.with_defaults({"seed": spare_seed, **model.sampling_defaults})
     asked = job.request.model_copy(update={"options": options})
 
-    prompt, images = prepare_prompt(asked, model, model.description.max_model_len)
+    prompt, images = _prepare_prompt(asked, model, model.description.max_model_len)
     prompt_ids = _fit_prompt(prompt.token_ids, asked, model)
     max_tokens = _max_tokens(asked, model, len(prompt_ids))
     check_room(options, model, len(prompt_ids), max_tokens)
@@ -50,8 +50,20 @@ def take_in(job: Job, model: Model, spare_seed: int) -> tuple[Generation, "Place
     return Generation(job, asked, request, prompt, model), images
 
 
-def prepare_prompt(
-    request: GenerationRequest, model: Model, max_prompt_tokens: int = MAX_TOKEN_LIST
+def tokenize(request: GenerationRequest, model: Model) -> list[int]:
+    """The whole prompt's tokens, whether or not they would fit the context."""
+    check_options(request.options, model)
+    if request.options.truncate_prompt_tokens is not None:
+        raise invalid("Tokenizing never truncates. Leave this out.", "truncate_prompt_tokens")
+    token_ids = _prepare_prompt(request, model, MAX_TOKEN_LIST)[0].token_ids
+    if len(token_ids) > MAX_TOKEN_LIST:
+        message = f"The text has more than {MAX_TOKEN_LIST:,} tokens. Send it in parts."
+        raise RequestError(ErrorCode.REQUEST_TOO_LARGE, message)
+    return token_ids
+
+
+def _prepare_prompt(
+    request: GenerationRequest, model: Model, max_prompt_tokens: int
 ) -> tuple[PreparedPrompt, "PlacedImages | None"]:
     model.description.check_image_count(num_images := len(request.all_images))
     task_id = request.options.task_id
@@ -69,7 +81,9 @@ def _fit_prompt(token_ids: list[int], request: GenerationRequest, model: Model) 
     field = "prompt" if request.messages is None else "messages"
     if (keep := options.truncate_prompt_tokens) is not None:
         if keep == -1:
-            keep = max(1, context - (1 if options.max_tokens is None else options.max_tokens))
+            # Clients often ask for a reply as long as the context, meaning "no limit".
+            wanted = 1 if options.max_tokens is None else options.max_tokens
+            keep = context - min(wanted, model.description.max_output_tokens, context // 2)
         if keep < len(token_ids) and request.all_images:
             raise invalid(
                 f"The prompt has {len(token_ids):,} tokens, and one with images is never cut. "

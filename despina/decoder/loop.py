@@ -8,11 +8,11 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 
-from despina.contract.errors import ErrorCode, RequestError
+from despina.contract.errors import ErrorCode, RequestError, as_request_error, timed_out
 from despina.contract.events import Failed, GenerationEvent
 from despina.decoder.generation import Generation
 from despina.decoder.job import Job, Sink
-from despina.engine.engine import Engine, as_request_error
+from despina.engine.engine import Engine
 from despina.engine.events import Ended, EngineEvent, PromptScored, TokenChosen
 
 logger = logging.getLogger(__name__)
@@ -142,8 +142,7 @@ class EngineLoop:
             self._alarms.pop(key)[1]()
 
     def _time_out(self, job: Job) -> None:
-        message = f"The request ran past its timeout_ms of {job.request.options.timeout_ms:,}."
-        self.fail(job, RequestError(ErrorCode.TIMEOUT, message, "timeout_ms"))
+        self.fail(job, timed_out(job.request.options.timeout_ms))
 
     def _deliver(self, events: list[EngineEvent]) -> None:
         by_request: defaultdict[str, deque[EngineEvent]] = defaultdict(deque)

@@ -7,20 +7,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from despina.contract.calls import PROTOCOL_VERSION
-from despina.contract.errors import RequestError, SetupError
+from despina.contract.errors import SetupError
 from despina.contract.manifest import Manifest
 from despina.contract.replies import Description
 from despina.contract.settings import DecoderSettings
-from despina.contract.step import Runner, RunnerInfo
+from despina.contract.step import RunnerInfo
 from despina.decoder.defaults import sampling_defaults
+from despina.decoder.engines import build_engine, open_draft_model, pin_task
 from despina.decoder.split.portable_kv import PortableKv, open_portable_kv
-from despina.engine.block_manager import BlockManager
 from despina.engine.draft_model import DraftModel
-from despina.engine.draws import Draws
 from despina.engine.engine import Engine
-from despina.engine.events import Ended
-from despina.engine.request import Request
-from despina.engine.scheduler import StepLimits
 from despina.engine.selftest import is_batch_invariant
 from despina.runners import open_runner
 from despina.runners.stock import Remote
@@ -33,8 +29,6 @@ logger = logging.getLogger(__name__)
 
 # A tokenizer may have been given a few tokens, such as padding, that its model never learned.
 _MAX_TOKENS_WITHOUT_LOGITS = 64
-_DRAFT_STEP_TOKENS = 64
-_DRAFT_SHARE_OF_POOL = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +70,7 @@ def open_model(
     info = runner.info
     vocab_size = min(text.tokenizer.vocab_size, info.num_logits)
     _check_vocabulary(text.tokenizer.vocab_size, info.num_logits)
-    engine = _engine(runner, settings, vocab_size)
+    engine = build_engine(runner, settings, vocab_size)
 
     portable_kv = open_portable_kv(runner, manifest.model_id, vocab_size)
     if settings.prefill_peers and portable_kv is None:
@@ -96,7 +90,7 @@ def open_model(
     if task_prefixes and not can_run:
         raise SetupError("--task-prompts are built at load, which the bls runner cannot do.")
     for task_id, prefixes in task_prefixes.items():
-        _pin_task(engine, task_id, prefixes, manifest.context_length)
+        pin_task(engine, task_id, prefixes, manifest.context_length)
 
     images = None
     # Only the paged runner can put an image's rows in the place of tokens.
@@ -136,7 +130,7 @@ def open_model(
         defaults,
         task_prefixes,
         engine.blocks.max_tokens,
-        _open_draft_model(settings, text, info, vocab_size),
+        open_draft_model(settings, text, info, vocab_size),
         portable_kv,
         images,
     )
@@ -164,21 +158,6 @@ def _check_vocabulary(num_tokens: int, num_logits: int) -> None:
         )
 
 
-def _engine(runner: Runner, settings: DecoderSettings, vocab_size: int) -> Engine:
-    if runner.info.num_blocks < 2:
-        raise SetupError("The KV pool is too small to use. Raise --kv-cache-memory-bytes.")
-    blocks = BlockManager(
-        runner.info.num_blocks,
-        runner.info.block_size,
-        caching=settings.enable_prefix_caching,
-        max_sessions=settings.max_sessions,
-    )
-    limits = StepLimits(
-        settings.max_num_seqs, settings.max_num_batched_tokens, runner.info.cheap_tokens
-    )
-    return Engine(runner, blocks, limits, vocab_size)
-
-
 def _max_model_len(settings: DecoderSettings, manifest: Manifest, pool_tokens: int) -> int:
     wanted = settings.max_model_len or manifest.context_length
     if wanted <= pool_tokens:
@@ -188,43 +167,3 @@ def _max_model_len(settings: DecoderSettings, manifest: Manifest, pool_tokens: i
         raise SetupError(f"{problem} Raise --kv-cache-memory-bytes, or lower --max-model-len.")
     logger.warning("%s That is now the limit; --kv-cache-memory-bytes raises it.", problem)
     return pool_tokens
-
-
-def _pin_task(engine: Engine, task_id: str, prefixes: list[list[int]], context: int) -> None:
-    for prefix in filter(None, prefixes):
-        if len(prefix) >= min(context, engine.blocks.max_tokens):
-            raise SetupError(
-                f"The task prompt {task_id!r} has {len(prefix):,} tokens, which leaves no room "
-                "in the context or the KV pool. Shorten it, or raise --kv-cache-memory-bytes."
-            )
-        engine.submit(request := Request(task_id, prefix, max_tokens=0, search=Draws()))
-        while engine.num_requests:
-            match engine.step():
-                case [Ended(error=RequestError() as error)]:
-                    raise SetupError(f"The task prompt {task_id!r} failed: {error.message}")
-        engine.blocks.pin(request)
-
-
-def _open_draft_model(
-    settings: DecoderSettings, text: TextModel, target: RunnerInfo, vocab_size: int
-) -> DraftModel | None:
-    if settings.spec_model is None:
-        return None
-    folder = Path(settings.spec_model)
-    manifest = Manifest.read(folder)
-    draft_settings = DecoderSettings(
-        threads=settings.threads,
-        kv_cache_memory_bytes=target.num_blocks * target.block_bytes // _DRAFT_SHARE_OF_POOL,
-        max_num_batched_tokens=_DRAFT_STEP_TOKENS,
-    )
-    ours = text.tokenizer
-    theirs = TextModel.load(folder, draft_settings, manifest.eos_token_ids).tokenizer
-    runner = open_runner(folder, manifest, draft_settings)
-    if min(theirs.vocab_size, runner.info.num_logits) < vocab_size or any(
-        ours.token_bytes(each) != theirs.token_bytes(each) for each in range(vocab_size)
-    ):
-        raise SetupError(
-            f"--spec-model {manifest.model_id} has another vocabulary than the model it would "
-            "draft for. Choose one of the same family."
-        )
-    return DraftModel(_engine(runner, draft_settings, vocab_size), manifest.context_length)

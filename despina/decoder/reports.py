@@ -2,11 +2,10 @@
 
 import time
 
-from despina.contract.replies import Inspection, SessionUse, Status
+from despina.contract.replies import Inspection, SessionUse, Status, session_prefix
 from despina.decoder.model import Model
 from despina.engine.trace import chrome_trace
 
-_SESSION_PREFIX_CHARS = 8
 # They can hold prompt text.
 _PRIVATE_SETTINGS = {"task_prompts", "chat_template", "default_chat_template_kwargs"}
 
@@ -41,9 +40,7 @@ def inspection(model: Model) -> Inspection:
         kind="inspection",
         settings=model.settings.model_dump(mode="json", exclude=_PRIVATE_SETTINGS),
         sessions=[
-            SessionUse(
-                id_prefix=name[: min(_SESSION_PREFIX_CHARS, len(name) // 2)], num_blocks=size
-            )
+            SessionUse(id_prefix=session_prefix(name), num_blocks=size)
             for name, size in model.engine.blocks.session_sizes().items()
         ],
         trace=chrome_trace(steps, steps[0].started_at if steps else 0),

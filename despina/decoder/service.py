@@ -8,19 +8,23 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from despina.contract import calls
-from despina.contract.errors import ErrorCode, RequestError, check_token_ids
+from despina.contract.errors import (
+    ErrorCode,
+    RequestError,
+    as_request_error,
+    cancelled,
+    check_token_ids,
+)
 from despina.contract.events import Failed, Reply
 from despina.contract.replies import Result, Text, Tokens
 from despina.decoder import reports
-from despina.decoder.checks import check_options
 from despina.decoder.generation import Generation
-from despina.decoder.intake import prepare_prompt, take_in
+from despina.decoder.intake import take_in, tokenize
 from despina.decoder.job import Job
 from despina.decoder.loop import EngineLoop
 from despina.decoder.model import Model
 from despina.decoder.split.leases import Answer, Leases
 from despina.decoder.split.transfers import Transfers
-from despina.engine.engine import as_request_error
 
 if TYPE_CHECKING:
     from despina.decoder.images import PlacedImages
@@ -59,8 +63,7 @@ class Decoder:
             self._workers_for(job.request).submit(self._take_in, job, self._seeds.getrandbits(53))
 
     def cancel(self, job: Job) -> None:
-        error = RequestError(ErrorCode.CANCELLED, "The request was cancelled.")
-        self._loop.post(lambda: self._loop.fail(job, error))
+        self._loop.post(lambda: self._loop.fail(job, cancelled()))
 
     def ask(self, query: calls.Query, answer: Callable[[Reply | Failed], None]) -> None:
         # These two must be answered even when the queue is full or the engine is stuck.
@@ -140,7 +143,8 @@ class Decoder:
             case calls.Describe():
                 return model.description
             case calls.GetStatus():
-                return reports.status(model, self._loop.num_jobs, self.is_healthy)
+                num_jobs = self._loop.num_jobs + len(self._leases)
+                return reports.status(model, num_jobs, self.is_healthy)
             case calls.Inspect():
                 return reports.inspection(model)
             case calls.DropSession(session_id=session_id):
@@ -149,9 +153,7 @@ class Decoder:
             case calls.Tokenize(request=calls.GenerationRequest(prompt="")):
                 return Tokens(kind="tokens", token_ids=[], pieces=[] if query.with_pieces else None)
             case calls.Tokenize(request=request):
-                check_options(request.options, model)
-                prompt, _ = prepare_prompt(request, model)
-                tokens = Tokens(kind="tokens", token_ids=prompt.token_ids)
+                tokens = Tokens(kind="tokens", token_ids=tokenize(request, model))
                 if query.with_pieces:
                     pieces = map(tokenizer.token_bytes, tokens.token_ids)
                     tokens.pieces = [piece.decode(errors="replace") for piece in pieces]

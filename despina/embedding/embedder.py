@@ -1,14 +1,13 @@
 """Takes the gateway's calls. An `Embed` is checked whole, then sent to the encoder in pieces."""
 
 import base64
-import logging
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from despina.contract import calls
-from despina.contract.errors import ErrorCode, RequestError, invalid
+from despina.contract.errors import ErrorCode, RequestError, as_request_error, invalid
 from despina.contract.events import Event, Failed, Reply
 from despina.contract.limits import MAX_EMBEDDED_TOKENS
 from despina.contract.manifest import Header
@@ -20,8 +19,6 @@ from despina.embedding.form import configured_form, tokens_per_run
 from despina.embedding.inputs import InputReader
 from despina.embedding.pooling import shorten
 from despina.runners.stock.signature import Graph
-
-_log = logging.getLogger(__name__)
 
 #: The encoder's `max_batch_size`.
 MAX_ROWS = 128
@@ -101,12 +98,8 @@ class Embedder:
         event: Event
         try:
             event = Reply(type="reply", result=self._embed(call, self._stops[call.id]))
-        except RequestError as error:
-            event = Failed.of(call.id, error)
-        except Exception:
-            _log.exception("An embedding request failed.")
-            failure = RequestError(ErrorCode.INTERNAL, "The model failed. Triton's log says why.")
-            event = Failed.of(call.id, failure)
+        except Exception as error:
+            event = Failed.of(call.id, as_request_error(error))
         del self._stops[call.id]
         respond(event)
 

@@ -4,7 +4,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from despina.contract.errors import ErrorCode, RequestError
+from despina.contract.errors import cancelled
 from despina.contract.replies import Status, Totals
 from despina.embedding.pooling import Vectors
 from despina.runners.encoder import pad
@@ -58,4 +58,4 @@ class Feeder:
 
 def check_wanted(stop: threading.Event) -> None:
     if stop.is_set():
-        raise RequestError(ErrorCode.CANCELLED, "The request was cancelled.")
+        raise cancelled()

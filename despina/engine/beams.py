@@ -6,6 +6,7 @@ logits waits for the others, so they need not run in the same step.
 
 import math
 from dataclasses import dataclass, field
+from itertools import filterfalse, islice
 from typing import NamedTuple
 
 from despina.engine.events import Finish, TokenChosen
@@ -62,8 +63,11 @@ class BeamSearch:
         for process in self.processors:
             process(logprobs, sequence.output_ids)
         # Enough that `width` of them go on, however many are stop tokens.
-        best = best_ids(logprobs, self.width + len(request.stop_token_ids))
-        token_ids = [int(each) for each in best if logprobs[each] > -math.inf]
+        best = best_ids(logprobs, self.width + len(request.stop_token_ids)).tolist()
+        going_on = islice(filterfalse(request.stop_token_ids.__contains__, best), self.width)
+        # A stop token below the first `width` could never finish a beam.
+        offered = dict.fromkeys([*best[: self.width], *going_on])
+        token_ids = [each for each in offered if logprobs[each] > -math.inf]
         length = len(sequence.output_ids) + 1
         return [
             _Path(

@@ -1,11 +1,10 @@
 """The engine: submit requests, then call `step` for their events. One thread drives it."""
 
-import logging
 import time
 from collections import deque
 from collections.abc import Iterator
 
-from despina.contract.errors import ErrorCode, RequestError, invalid
+from despina.contract.errors import RequestError, as_request_error, cancelled, invalid
 from despina.contract.replies import Totals
 from despina.contract.step import Runner, StepPlan
 from despina.engine.block_manager import BlockManager
@@ -15,8 +14,6 @@ from despina.engine.request import Request, Row, Sequence
 from despina.engine.scheduler import Scheduler, StepLimits, Turn
 from despina.engine.scores import score_tokens
 from despina.engine.trace import StepRecord
-
-logger = logging.getLogger(__name__)
 
 _NUM_TRACED_STEPS = 1024
 
@@ -54,8 +51,7 @@ class Engine:
         """Ends a request in whatever state it is. An id that has ended is ignored."""
         if (request := self._requests.get(request_id)) is None:
             return []
-        error = error or RequestError(ErrorCode.CANCELLED, "The request was cancelled.")
-        return [self._end(request, error)]
+        return [self._end(request, error or cancelled())]
 
     def stop_choice(self, request_id: str, choice: int) -> list[EngineEvent]:
         """Ends one choice for a reason that the engine cannot see, such as a stop string."""
@@ -181,10 +177,3 @@ class Engine:
             request.account.add_step(share)
         self.recent_steps.append(step)
         self.totals.steps += 1
-
-
-def as_request_error(error: Exception) -> RequestError:
-    if isinstance(error, RequestError):
-        return error
-    logger.error("A request failed", exc_info=error)
-    return RequestError(ErrorCode.INTERNAL, f"The model failed: {type(error).__name__}: {error}")

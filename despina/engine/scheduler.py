@@ -7,6 +7,7 @@ draft to verify are all the same case.
 
 import itertools
 from bisect import insort
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
@@ -111,16 +112,20 @@ class Scheduler:
 
         # Everyone seated is sure of one token, so a long prompt never silences a stream.
         num_spare = budget - len(seated)
-        turns = []
-        for sequence in seated:
-            turns.append(self._take_turn(sequence, 1 + num_spare))
-            num_spare -= len(turns[-1].span.token_ids) - 1
-
-        while num_spare and len(seated) < num_seats and (newcomer := self._admit_next(seated)):
-            seated.append(newcomer)
-            turns.append(self._take_turn(newcomer, num_spare))
-            num_spare -= len(turns[-1].span.token_ids)
-        return turns
+        turns, unserved, may_admit = [], deque(seated), True
+        # The spare tokens go by rank, so an urgent newcomer passes a prompt that is under way.
+        while True:
+            newcomer = self._next_waiting() if may_admit and len(seated) < num_seats else None
+            if newcomer and num_spare and not (unserved and unserved[0].rank < newcomer.rank):
+                if may_admit := self._make_room(newcomer, self.admit, seated):
+                    seated.append(newcomer)
+                    turns.append(self._take_turn(newcomer, num_spare))
+                    num_spare -= len(turns[-1].span.token_ids)
+            elif unserved:
+                turns.append(self._take_turn(unserved.popleft(), 1 + num_spare))
+                num_spare -= len(turns[-1].span.token_ids) - 1
+            else:
+                return turns
 
     def _seat_running(self, num_seats: int) -> list[Sequence]:
         seated: list[Sequence] = []
@@ -132,9 +137,8 @@ class Scheduler:
                 seated.append(sequence)
         return seated
 
-    def _admit_next(self, seated: list[Sequence]) -> Sequence | None:
-        sequence = next((each for each in self.waiting if each.is_ready), None)
-        return sequence if sequence and self._make_room(sequence, self.admit, seated) else None
+    def _next_waiting(self) -> Sequence | None:
+        return next((each for each in self.waiting if each.is_ready), None)
 
     def _grow(self, sequence: Sequence) -> bool:
         return self._blocks.grow(sequence, len(sequence.token_ids))

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from despina import convert
 from despina.clients import chat
@@ -16,7 +17,7 @@ from despina.launch.preparation import with_draft_model
 from despina.launch.serve import serve
 from despina.launch.sources import gather
 from despina.launch.values import UsageError, Values, validate
-from despina.machine import available_cpus
+from despina.machine import available_cpus, cache_dir
 from despina_gateway.settings import GatewaySettings, Plan
 
 
@@ -57,7 +58,14 @@ def _attach(values: Values) -> None:
 
 
 def _decoder(values: Values) -> DecoderSettings:
-    return with_draft_model(validate(DecoderSettings, values), validate(SourceSettings, values))
+    asked = validate(DecoderSettings, values)
+    decoder = with_draft_model(asked, validate(SourceSettings, values))
+    if decoder.spec_model and Path(decoder.spec_model).is_relative_to(cache_dir()):
+        raise UsageError(
+            "A stored model cannot keep its --spec-model in the cache, which may be deleted. Run "
+            f"despina convert {asked.spec_model} --out DIR, and give --spec-model DIR."
+        )
+    return decoder
 
 
 def _only_name(values: Values) -> str | None:

@@ -33,7 +33,7 @@ class Deployment:
             _refuse_gateway_options(values)
             _refuse_shared_ports(triton.ports | health)
             models = list_models(values, max_loaded=None)
-            _refuse_lazy_models(models)
+            _refuse_what_needs_a_gateway(models)
             check_ranks(models, scaling)
             return cls(models, triton, None, supervision, scaling, values)
         if health:
@@ -61,12 +61,17 @@ def _refuse_gateway_options(values: Values) -> None:
             )
 
 
-def _refuse_lazy_models(models: list[ModelSpec]) -> None:
+def _refuse_what_needs_a_gateway(models: list[ModelSpec]) -> None:
     for model in models:
         if not model.eager:
             raise UsageError(
                 f"{model.id} is not eager, but under --headless nothing would load it. Remove its "
                 "'eager' key."
+            )
+        if model.aliases:
+            raise UsageError(
+                f"{model.id} has other ids, but under --headless Triton knows only one. Give it "
+                "one --served-model-name, and no 'aliases'."
             )
 
 

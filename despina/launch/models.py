@@ -11,7 +11,14 @@ from pydantic import ByteSize
 from despina.contract.errors import SetupError, quoted
 from despina.contract.manifest import ModelKind
 from despina.contract.settings import DecoderSettings
-from despina.contract.tensors import encoder_name, logits_name, triton_name, vision_name
+from despina.contract.tensors import (
+    MAX_NAME_LENGTH,
+    encoder_name,
+    is_usable_name,
+    logits_name,
+    triton_name,
+    vision_name,
+)
 from despina.convert import default_model_id
 from despina.convert.settings import SourceSettings
 from despina.launch.commands import DECODER, SOURCE, Command
@@ -25,7 +32,6 @@ from despina.machine import default_kv_bytes
 ENTRY = Section("A listed model", ListedModel)
 
 _LISTING = Command("a listed model", "", (ENTRY, SOURCE, DECODER))
-_MAX_TRITON_NAME_LENGTH = 200
 _KV_BUDGET = "kv_cache_memory_bytes"
 
 log = logging.getLogger(__name__)
@@ -157,10 +163,10 @@ def _refuse_collisions(specs: list[ModelSpec]) -> None:
             if name in api_ids:
                 raise UsageError(f"Two models or adapters are named {quoted(name)}. Rename one.")
             api_ids.add(name)
-        if spec.triton_name.startswith(".") or len(spec.triton_name) > _MAX_TRITON_NAME_LENGTH:
+        if not is_usable_name(spec.triton_name):
             raise UsageError(
                 f"The id {quoted(spec.id)} begins with a dot or has over "
-                f"{_MAX_TRITON_NAME_LENGTH} characters, so Triton cannot use it. Choose another."
+                f"{MAX_NAME_LENGTH} characters, so Triton cannot use it. Choose another."
             )
         for name_of in (triton_name, logits_name, vision_name, encoder_name):
             name = name_of(spec.id)

@@ -5,8 +5,6 @@ import socket
 
 from despina.contract.errors import SetupError, quoted
 
-_LOOPBACK_FOR = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
-
 
 def check_port(host: str, port: int, flag: str) -> None:
     try:
@@ -24,12 +22,3 @@ def check_port(host: str, port: int, flag: str) -> None:
                 "--triton-host, such as 127.0.0.1 or 0.0.0.0."
             ) from error
         raise SetupError(f"{cause} with {flag}.") from error
-
-
-def bracketed(host: str) -> str:
-    return f"[{host}]" if ":" in host else host
-
-
-def local_address(host: str, port: int) -> str:
-    """How a client on this machine reaches a server that listens on `host`."""
-    return f"{bracketed(_LOOPBACK_FOR.get(host, host))}:{port}"

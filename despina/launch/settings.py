@@ -1,11 +1,12 @@
 """The launcher's own options. Each field is also a flag, a variable and a config key."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from despina.contract.chat import Name
+from despina.contract.settings import listed
 from despina_gateway.settings import GatewaySettings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -14,11 +15,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 ALTERNATIVES = (("model", "models_dir", "models_config"), ("served_model_name", "model_id"))
 
 
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-Names = Annotated[list[Name], BeforeValidator(_listed)]
+Names = Annotated[list[Name], BeforeValidator(listed)]
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 
 

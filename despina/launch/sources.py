@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from despina.launch import vllm_flags
-from despina.launch.commands import COMMANDS, Command
+from despina.launch.commands import COMMANDS, SOURCE, Command
 from despina.launch.config_files import read_table, values_of
 from despina.launch.options import VARIABLE_PREFIX
 from despina.launch.settings import ALTERNATIVES
@@ -42,7 +42,9 @@ def interpret(command: Command, source: Values) -> Values:
         for name, given in _translate(command, spelling, written).items():
             if name in values:
                 raise UsageError(f"Give {values[name].origin} or {given.origin}, not both.")
-            values[name] = respell(name, given, command.options[name].is_path)
+            # To a client, a model is an id on the server, whatever files are here.
+            is_id = name == "model" and SOURCE not in command.sections
+            values[name] = given if is_id else respell(name, given, command.options[name].is_path)
     for names in ALTERNATIVES:
         if len(origins := [values[name].origin for name in names if name in values]) > 1:
             raise UsageError(f"Give only one of {' and '.join(origins)}.")

@@ -135,6 +135,7 @@ _SPELLINGS: dict[str, Callable[[Given], Any]] = {
     "max_model_len": _context_length,
     "max_num_batched_tokens": _scaled_number,
     "kv_cache_memory_bytes": _scaled_number,
+    "max_stored_response_bytes": _scaled_number,
     "runner": _synonyms(generate="auto"),
     "log_level": _synonyms(trace="debug", warn="warning"),
     "quantization": _synonyms(),

@@ -33,4 +33,4 @@ def open_runner(
     from despina.runners.paged import PagedRunner
 
     graph = manifest.graph_path(folder)
-    return PagedRunner(graph, settings, manifest.context_length, manifest.model_id)
+    return PagedRunner(graph, settings, manifest.context_length, manifest.source_id)

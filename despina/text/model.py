@@ -1,10 +1,11 @@
 """A model's text side: from a request to its prompt, grammar and readers."""
 
+import codecs
 import hashlib
 import itertools
 import sys
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -32,10 +33,10 @@ class PreparedPrompt:
     """A request's prompt, and what its choices need. All that is slow has been done."""
 
     token_ids: list[int]
-    start_think_token_ids: list[int]
     end_think_token_ids: list[int]
     _tokenizer: Tokenizer
     _options: GenerationOptions
+    _think_format: ThinkFormat | None
     _thinking: Thinking | None
     _tools: ToolUse | None
     _constraint: Constraint | None
@@ -48,9 +49,19 @@ class PreparedPrompt:
         prompt = array("i", self.token_ids if self._tools else [])
         self._id_source = f"{self._options.seed} {hashlib.sha256(prompt).hexdigest()}"
 
-    @property
-    def starts_thinking(self) -> bool:
-        return self._thinking is not None and self._thinking.is_open
+    def new_thought_follower(self) -> Callable[[list[int]], bool] | None:
+        """Takes a reply's next tokens, and says if it is thinking. None if it never could be."""
+        if (form := self._think_format) is None:
+            return None
+        splitter = ThoughtSplitter(self._thinking or Thinking(form.start, form.end, is_open=False))
+        utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+        def is_thinking_after(token_ids: list[int]) -> bool:
+            for token_id in token_ids:
+                splitter.push(utf8.decode(self._tokenizer.token_bytes(token_id)))
+            return splitter.is_thinking
+
+        return is_thinking_after
 
     def new_constraint(self) -> Constraint | None:
         return self._constraint.fork() if self._constraint else None
@@ -148,14 +159,13 @@ class TextModel:
 
         think = self._think or (THINK if options.in_think_mode else None)
         thinking = self._thinking(request, text, think)
-        start_ids = self.tokenizer.encode_inner(think.start) if think else []
         end_ids = self.tokenizer.encode_inner(think.end) if think else []
         return PreparedPrompt(
             token_ids,
-            start_ids,
             options.end_think_token_ids or end_ids,
             self.tokenizer,
             options,
+            think,
             thinking,
             tools,
             self._grammars.compile(options.structured_outputs, tools, thinking),

@@ -44,7 +44,8 @@ class ReplyReader:
 
     @property
     def called_tools(self) -> bool:
-        return self._calls is not None and self._calls.num_calls > 0
+        """False if a stop has cut the last call short, since a client would try to run it."""
+        return self._calls is not None and self._calls.has_whole_calls
 
     def push(self, token_id: int, may_stop: bool = True) -> Piece:
         """Reads the next token. A stop that is completed while `may_stop` is false is passed by."""

@@ -110,6 +110,10 @@ class CallSplitter:
         self._arguments: _ObjectScanner | None = None
         self.num_calls = 0
 
+    @property
+    def has_whole_calls(self) -> bool:
+        return self.num_calls > 0 and self._arguments is None
+
     def push(self, text: str) -> tuple[str, list[ToolCallDelta]]:
         """The plain text and the parts of calls that this text adds."""
         self._held += text

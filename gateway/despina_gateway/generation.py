@@ -1,5 +1,7 @@
 """How a route reaches a model: `generate` for a generation, `ask` for anything else."""
 
+import asyncio
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
@@ -9,12 +11,13 @@ from typing import Self
 from aiohttp import web
 
 from despina.contract.calls import GenerationRequest, Query, Tokenize
-from despina.contract.errors import ErrorCode, RequestError, invalid, quoted
+from despina.contract.errors import ErrorCode, RequestError, invalid, quoted, timed_out
 from despina.contract.events import Accepted, Delta, Done, Failed, PromptScores
 from despina.contract.replies import Description
 from despina_gateway.media import fetch_images
 from despina_gateway.models import Model
 from despina_gateway.observability.observer import Arrival, Observer
+from despina_gateway.registry import Registry
 from despina_gateway.replicas.failover import Failover
 from despina_gateway.sessions import SESSION_HEADER
 from despina_gateway.state import METRICS, OBSERVERS, REGISTRY, REQUEST_ID, SESSIONS, SETTINGS
@@ -28,7 +31,6 @@ class Generation:
 
     #: The name for replies: the adapter's if the request named one, else the model's.
     model_id: str
-    description: Description
     accepted: Accepted
     _inbox: Inbox | Failover
     _observers: list[Observer]
@@ -66,13 +68,12 @@ async def generate(
     generation = None
     refusal = RequestError(ErrorCode.CANCELLED, "The client has left.")
     try:
+        request = await _load_in_time(registry, model, request)
         async with registry.use(model, Description) as description:
             await fetch_images(request, description, http_request.app[SETTINGS])
             with _started(http_request.app, model, request) as inbox:
                 accepted = await _acceptance(inbox)
-                generation = Generation(
-                    adapter or model.id, description, accepted, inbox, observers
-                )
+                generation = Generation(adapter or model.id, accepted, inbox, observers)
                 yield generation
     except RequestError as error:
         refusal = error
@@ -98,6 +99,21 @@ async def describe(http_request: web.Request, model_name: str | None) -> Descrip
     model, _ = await registry.find(model_name)
     async with registry.use(model, Description) as description:
         return description
+
+
+async def _load_in_time(
+    registry: Registry, model: Model, request: GenerationRequest
+) -> GenerationRequest:
+    """`timeout_ms` counts the wait for a lazy model. Returns the request with the time left."""
+    timeout_ms, began_at = request.options.timeout_ms, time.monotonic()
+    if model.description or not timeout_ms:
+        return request
+    try:
+        async with asyncio.timeout(timeout_ms / 1000), registry.use(model, Description):
+            left_ms = max(1, timeout_ms - round((time.monotonic() - began_at) * 1000))
+    except TimeoutError:
+        raise timed_out(timeout_ms) from None
+    return request.with_options(timeout_ms=left_ms)
 
 
 @contextmanager
@@ -134,12 +150,11 @@ def _with_adapter(request: GenerationRequest, adapter: str | None) -> Generation
         return request
     if request.options.lora_name not in (None, adapter):
         raise invalid(f"The model {quoted(adapter)} is already an adapter.", "lora_name")
-    options = request.options.model_copy(update={"lora_name": adapter})
-    return request.model_copy(update={"options": options})
+    return request.with_options(lora_name=adapter)
 
 
 def _with_session(http_request: web.Request, request: GenerationRequest) -> GenerationRequest:
-    session_id = http_request.headers.get(SESSION_HEADER) or request.session_id
+    session_id = http_request.headers.get(SESSION_HEADER)
     if not session_id:
         return request
     http_request.app[SESSIONS].touch(session_id)

@@ -6,6 +6,7 @@ import socket
 import ssl
 from pathlib import Path
 
+from despina.contract.addresses import local_address
 from despina.contract.errors import SetupError
 from despina_gateway.settings import GatewaySettings
 
@@ -19,8 +20,7 @@ def url_of(settings: GatewaySettings) -> str:
     scheme = "https" if settings.ssl_certfile else "http"
     if settings.uds:
         return f"{scheme}://localhost"
-    host = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{settings.port}"
+    return f"{scheme}://{local_address(settings.host, settings.port)}"
 
 
 def check_listening(settings: GatewaySettings) -> None:

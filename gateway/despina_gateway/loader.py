@@ -4,8 +4,9 @@ import asyncio
 import logging
 import time
 from collections.abc import Collection
+from contextlib import suppress
 
-from despina.contract.errors import ErrorCode, RequestError, quoted
+from despina.contract.errors import ErrorCode, RequestError, cancelled, quoted
 from despina.contract.replies import Described
 from despina_gateway.models import Model, describe
 from despina_gateway.settings import GatewaySettings
@@ -14,8 +15,6 @@ from despina_gateway.triton.client import TritonClient
 
 logger = logging.getLogger(__name__)
 
-#: A broken model is not tried again sooner, or its callers would keep Triton starting processes.
-_RETRY_SECONDS = 5.0
 _ROOM_SECONDS = 120.0
 _ROOM_POLL_SECONDS = 0.05
 
@@ -40,7 +39,7 @@ class Loader:
         """However many wait for a model, it is loaded once."""
         if model.description:
             return model.description
-        if model.entry.problem or time.monotonic() - model.failed_at < _RETRY_SECONDS:
+        if model.entry.problem or time.monotonic() < model.retry_at:
             raise _broken(model)
         model.loading = model.loading or self._client.spawn(self._load_in_turn(model))
         return await asyncio.shield(model.loading)
@@ -56,18 +55,19 @@ class Loader:
         await asyncio.shield(self._client.spawn(self._unload_in_turn(model)))
 
     async def _load_in_turn(self, model: Model) -> Described:
+        deadline = time.monotonic() + _ROOM_SECONDS
         try:
             async with self._lock:
-                return model.description or await self._load(model)
+                return model.description or await self._load(model, deadline)
         finally:
             model.loading = None
 
-    async def _load(self, model: Model) -> Described:
+    async def _load(self, model: Model, deadline: float) -> Described:
         states = await self._client.model_states()
         if not self._can_load:
             return await self._find_loaded(model, states)
         if states.get(model.entry.triton_name) != "READY":
-            await self._make_room()
+            await self._make_room(model, deadline)
             states = await self._client.model_states()
         try:
             for name in model.triton_names:
@@ -75,10 +75,14 @@ class Loader:
                     await self._client.load(name)
             model.description = await describe(self._client, model.entry.triton_name)
         except RequestError as error:
-            model.problem, model.failed_at = error.message, time.monotonic()
+            model.note_failure(error.message)
             logger.error("%s", _broken(model).message)
+            if self._max_loaded:  # Its companions would take room that is not counted.
+                with suppress(RequestError):
+                    await self._take_out_of_triton(model)
             raise _broken(model) from error
-        model.problem, model.last_used = None, time.monotonic()
+        model.forget_failure()
+        model.last_used = time.monotonic()
         logger.info("The model %s is loaded.", quoted(model.id))
         return model.description
 
@@ -89,12 +93,13 @@ class Loader:
         model.description = await describe(self._client, model.entry.triton_name)
         return model.description
 
-    async def _make_room(self) -> None:
-        deadline = time.monotonic() + _ROOM_SECONDS
+    async def _make_room(self, newcomer: Model, deadline: float) -> None:
         while self._max_loaded:
             loaded = [model for model in self._models if model.description]
             if len(loaded) < self._max_loaded:
                 return
+            if not newcomer.num_in_flight:
+                raise cancelled()
             if idle := [model for model in loaded if not model.num_in_flight]:
                 await self._unload(min(idle, key=lambda model: model.last_used))
             elif time.monotonic() < deadline:
@@ -122,14 +127,17 @@ class Loader:
         self._unloading = model
         try:
             await model.router.close_lines()
-            states = await self._client.model_states()
-            shared = {name for m in self._models if m.description for name in m.triton_names}
-            for name in reversed(model.triton_names):
-                if states.get(name) == "READY" and name not in shared:
-                    await self._client.unload(name)
+            await self._take_out_of_triton(model)
         finally:
             self._unloading = None
         logger.info("The model %s is unloaded.", quoted(model.id))
+
+    async def _take_out_of_triton(self, model: Model) -> None:
+        states = await self._client.model_states()
+        shared = {name for m in self._models if m.description for name in m.triton_names}
+        for name in reversed(model.triton_names):
+            if states.get(name) == "READY" and name not in shared:
+                await self._client.unload(name)
 
 
 def _broken(model: Model) -> RequestError:

@@ -16,6 +16,9 @@ from despina_gateway.triton.embedding import EmbedStream
 
 #: A living decoder answers a question about itself far sooner, however busy it is.
 ANSWER_SECONDS = 4.0
+# Each try of a broken model starts processes in Triton, and may evict a good model.
+_FIRST_RETRY_SECONDS = 5
+_LONGEST_RETRY_SECONDS = 300
 
 _ROUTES: dict[ModelKind, str] = {"decoder": "/v1/chat/completions", "embedder": "/v1/embeddings"}
 
@@ -32,7 +35,9 @@ class Model:
         self.is_wanted = entry.eager and not entry.problem
         self.loading: asyncio.Task[Described] | None = None
         self.problem = entry.problem
-        self.failed_at = float("-inf")
+        #: Loads that have failed in a row, and when the next may be tried.
+        self.num_failures = 0
+        self.retry_at = 0.0
         self.last_request_at: float | None = None
         self.last_used = 0.0
         self.num_in_flight = 0
@@ -65,7 +70,12 @@ class Model:
         )
 
     def forget_failure(self) -> None:
-        self.problem, self.failed_at = self.entry.problem, float("-inf")
+        self.problem, self.num_failures, self.retry_at = self.entry.problem, 0, 0.0
+
+    def note_failure(self, problem: str) -> None:
+        rest = min(_FIRST_RETRY_SECONDS * 2**self.num_failures, _LONGEST_RETRY_SECONDS)
+        self.problem, self.retry_at = problem, time.monotonic() + rest
+        self.num_failures += 1
 
     @contextmanager
     def in_flight(self) -> Iterator[None]:

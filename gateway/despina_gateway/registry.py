@@ -150,7 +150,11 @@ class Registry:
             statuses = await self.ask_all(GetStatus(), Status)
         except RequestError as error:
             return Reading({}, error.message)
-        return Reading(statuses, self._problem(models, statuses))
+        problem = self._problem(models, statuses)
+        # The replicas may have been given another model, and no request comes to say so.
+        if problem and self._settings.behind_proxy:
+            self._client.spawn(self.survey())
+        return Reading(statuses, problem)
 
     async def survey(self) -> None:
         """Catches up with loads and unloads that went to Triton directly."""
@@ -236,6 +240,8 @@ class Registry:
         return None
 
     async def _follow_triton(self) -> None:
+        if self._discovers:
+            logger.info("Connecting to Triton at %s.", self._settings.triton_url)
         while True:
             await self._client.wait_until_connected()
             await self._load_wanted_models()

@@ -3,10 +3,9 @@
 The command line imports this module, so it imports nothing heavy.
 """
 
-import json
 import socket
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -18,34 +17,20 @@ from pydantic import (
     model_validator,
 )
 
+from despina.contract.addresses import Address
 from despina.contract.manifest import ModelKind
-from despina.contract.settings import DecoderSettings
+from despina.contract.settings import DecoderSettings, listed, split_words
 
 #: Where prometheus_client keeps the metrics that several processes share.
 METRICS_DIR_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
-
-
-def _split_words(value: Any) -> Any:
-    """Takes a list as people write one: JSON as vLLM has it, or separated by commas."""
-    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
-        value = value[0]
-    if not isinstance(value, str):
-        return value
-    if value.lstrip().startswith("["):
-        return json.loads(value)
-    return [word.strip() for word in value.split(",") if word.strip()]
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
 
 
 def _as_prefix(path: str) -> str:
     return f"/{path.strip('/')}".rstrip("/")
 
 
-Words = Annotated[list[str], BeforeValidator(_split_words)]
-ApiKeys = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)]
+Words = Annotated[list[str], BeforeValidator(split_words)]
+ApiKeys = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(listed)]
 PathPrefix = Annotated[str, Field(pattern=r"^[A-Za-z0-9._~/-]*$"), AfterValidator(_as_prefix)]
 
 
@@ -68,7 +53,9 @@ class GatewaySettings(BaseModel):
     )
 
     # Triton and its models
-    triton_url: str = Field("127.0.0.1:8001", description="Triton's gRPC address, as HOST:PORT.")
+    triton_url: Address = Field(
+        "127.0.0.1:8001", description="Triton's gRPC address, as HOST:PORT."
+    )
     heartbeat_timeout: float = Field(
         6, ge=2, description="Seconds of silence after which a decoder counts as dead."
     )

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from despina.contract.errors import SetupError
-from despina.convert import SourceSettings, default_model_id, prepare
+from despina.convert import SourceSettings, default_model_id, prepare, write_repository
 from tests.support.tiny import tiny_checkpoint
 
 NORM = "model.norm.weight"
@@ -123,3 +123,14 @@ def test_code_in_a_model_is_never_run(tmp_path):
 @pytest.mark.parametrize("option", ["revision", "logits_model"])
 def test_an_option_that_does_not_apply_is_refused(model, option):
     assert f"--{option.replace('_', '-')}" in refusal(model, **{option: "x"})
+
+
+def test_a_log_beside_the_weights_causes_no_new_conversion(model):
+    first = prepare(str(model), SourceSettings())
+    (model / "nohup.out").write_text("Despina is ready")
+    assert prepare(str(model), SourceSettings()).folder == first.folder
+
+
+def test_a_renamed_model_remembers_what_its_adapters_must_be_trained_on(model, tmp_path):
+    written = write_repository(str(model), SourceSettings(), tmp_path / "out", "acme/chat")
+    assert (written.model_id, written.manifest.source_id) == ("acme/chat", "my model")

@@ -184,6 +184,8 @@ def test_truncation_keeps_the_end_of_the_prompt(tiny):
     assert tiny.generate([5, 6, 7], truncate_prompt_tokens=2)["prompt_token_ids"].tolist() == [6, 7]
     fitted = tiny.generate([5] * 3000, truncate_prompt_tokens=-1, max_tokens=8, ignore_eos=True)
     assert (len(fitted["prompt_token_ids"]), len(fitted["ids"])) == (2040, 8)
+    greedy_for_room = tiny.generate([5] * 29, truncate_prompt_tokens=-1, max_tokens=2048)
+    assert len(greedy_for_room["prompt_token_ids"]) == 29
 
 
 @pytest.mark.parametrize("hint", ["prediction", "sp_advice_prompt_token_ids", "sp_edit"])
@@ -244,6 +246,12 @@ def test_a_deadline_has_its_own_error_code(tiny):
     assert len(tiny.generate(PROMPT, max_tokens=2, timeout_ms=2**62)["ids"]) == 2
 
 
+def test_stop_tokens_that_no_beam_meets_change_nothing(tiny):
+    options = {"num_beams": 3, "n": 3, "max_tokens": 5, "allowed_token_ids": list(range(10, 60))}
+    beams = tiny.generate(PROMPT, **options)["choices"]
+    assert tiny.generate(PROMPT, **options, stop_token_ids=list(range(60, 200)))["choices"] == beams
+
+
 def test_use_beam_search_is_as_wide_as_n(tiny):
     beams = tiny.generate(PROMPT, num_beams=3, num_return_sequences=3)["choices"]
     assert tiny.generate(PROMPT, use_beam_search=True, n=3)["choices"] == beams
@@ -259,6 +267,8 @@ def test_use_beam_search_is_as_wide_as_n(tiny):
         ({"num_beams": 2, "n": 3}, "n may not exceed num_beams"),
         ({"length_penalty": 2}, "length_penalty .* num_beams"),
         ({"ignore_eos": True, "guided_regex": "a"}, "ignore_eos .* structured_outputs"),
+        ({"min_tokens": 9, "tool_choice": "required"}, "min_tokens .* tool_choice"),
+        ({"beam_width": 2, "guided_json": {"type": "integer"}}, "num_beams .* structured_outputs"),
         ({"force_disable_sp_run": True, "sp_edit": True}, "force_disable_sp_run .* sp_edit"),
         ({"select_tokens_id": [1]}, "select_tokens_id .* return_logits"),
         ({"min_tokens": 5, "max_tokens": 2}, "min_tokens .* max_tokens"),

@@ -97,6 +97,7 @@ def test_sampling_defaults_come_from_the_model_or_the_named_folder(tmp_path):
         ({"task_prompts": {"long": "word " * 3000}}, "'long' has .* tokens"),
         ({"spec_method": "draft_model"}, "needs a --spec-model"),
         ({"override_generation_config": {"temprature": 1}}, "Unknown field 'temprature'"),
+        ({"override_generation_config": {"n": 2}}, "n cannot have a default"),
         ({"generation_config": "/no/such/folder"}, "cannot be read"),
     ],
     ids=lambda value: str(value)[:40],

@@ -93,6 +93,13 @@ def test_a_request_that_ends_in_mid_transfer_frees_both_sides(decoder, prefiller
     assert ask(decoder, prompt(5, 300))["statistics"]["pd_sep"]
 
 
+def test_a_peers_backlog_shows_in_its_queue(decoder, prefiller):
+    with ThreadPoolExecutor() as pool:
+        replies = [pool.submit(ask, decoder, prompt(seed, 400)) for seed in (21, 22, 23)]
+        wait_for(lambda: status(prefiller).num_waiting)
+    assert all(reply.result()["statistics"]["pd_sep"] for reply in replies)
+
+
 def test_a_peer_with_another_kv_dtype_is_not_believed(model, prefiller):
     with decoding_from(model, prefiller, "--kv-cache-dtype", "int8") as decoder:
         reply = ask(decoder, prompt(6, 300))

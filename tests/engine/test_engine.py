@@ -73,6 +73,14 @@ def test_a_lower_priority_number_is_served_first():
     assert [each.request_id for each in events if isinstance(each, Ended)] == ["0", "1", "2"]
 
 
+def test_an_urgent_newcomer_passes_a_prompt_that_is_under_way():
+    engine, runner = toy_engine(budget=8)
+    engine.submit(greedy("long", [1] * 100, 1, priority=1))
+    engine.step()
+    run(engine, greedy("urgent", [2] * 5, 1))
+    assert sorted(runner.plans[1]) == [(0, 5), (8, 3)]
+
+
 def test_choices_share_one_prefill_and_differ():
     engine, runner = toy_engine()
     events = run(engine, Request("a", [1] * 10, 8, Draws(Sampler(temperature=2), [[]] * 3)))

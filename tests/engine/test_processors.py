@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -53,7 +55,13 @@ START, END = [1], [4, 5]
     ],
 )
 def test_thinking_ends_at_its_budget(starts_thinking, wishes, expected):
-    budget, output_ids = ThinkingBudget(3, START, END, starts_thinking=starts_thinking), []
+    said = START * starts_thinking
+
+    def is_thinking_after(token_ids):
+        said.extend(token_ids)
+        return START[0] in said and tuple(END) not in pairwise(said)
+
+    budget, output_ids = ThinkingBudget(3, END, is_thinking_after), []
     for wish in wishes:
         output_ids.append(int(np.argmax(processed(budget, output_ids, np.eye(6)[wish]))))
     assert output_ids == expected

@@ -116,7 +116,26 @@ async def test_an_adapter_is_chosen_by_the_models_name(fleet):
     assert reply["choices"][0]["text"] != await fleet.text(model="tuned")
 
 
-async def test_a_broken_model_says_why_and_stops_no_other(fleet):
+async def test_an_adapter_cannot_unload_its_model(fleet):
+    await fleet.text(model="tuned")
+
+    assert (await fleet.send("DELETE", "/v1/admin/models/pirate")).status == 400
+    assert "tuned" in await loaded(fleet)
+
+
+async def test_a_model_waits_for_room_only_within_its_requests_time(fleet):
+    streams = [await fleet.stream(**ENDLESS), await fleet.stream(model="tuned", n=64, **ENDLESS)]
+
+    response = await fleet.post(model="gpt2", timeout_ms=100)
+
+    assert (await response.json())["error"]["code"] == "timeout"
+    for stream in streams:
+        stream.close()
+    await fleet.wait_for_status(queue_depth=0)
+    assert await loaded(fleet) == {LONG, "tuned"}
+
+
+async def test_a_broken_model_says_why_and_stops_no_other(fleet, fleet_server):
     await fleet.text(model="tuned")
 
     response = await fleet.post(model="broken")
@@ -124,6 +143,7 @@ async def test_a_broken_model_says_why_and_stops_no_other(fleet):
     assert response.status == 503
     assert "--kv-cache-memory-bytes" in (await response.json())["error"]["message"]
     assert (await rows(fleet))["broken"]["problem"]
+    assert "broken_logits" not in loaded_in_triton(fleet_server)
     assert (await fleet.send("GET", "/health")).status == 200
     assert await fleet.text(model="tuned")
 

@@ -123,5 +123,15 @@ def test_a_decoder_that_cannot_load_is_one_message(tiny_model):
     )
 
 
+def test_a_stored_model_takes_its_draft_model_only_from_outside_the_cache(tiny_model, tmp_path):
+    def convert(*flags):
+        return run_despina("convert", tiny_model, *flags, cwd=tmp_path)
+
+    assert "--out DIR" in convert("--out", "main", "--spec-model", tiny_model).stderr
+    convert("--out", "draft")
+    convert("--out", "main", "--spec-model", "draft")
+    assert f"{tmp_path}/draft/tiny/1" in (tmp_path / "main/tiny/config.pbtxt").read_text()
+
+
 def test_wrong_usage_has_status_2():
     assert failure_of("--headless", "--port", 1)[0] == 2

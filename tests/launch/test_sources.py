@@ -6,7 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from despina.launch.commands import COMMANDS
+from despina.launch.flags import read_flags
 from despina.launch.settings import DEFAULT_MODEL
+from despina.launch.sources import gather
 from despina.launch.values import UsageError
 
 
@@ -115,6 +118,8 @@ def test_a_bad_file_is_refused_with_the_place(plan, name, text, message):
         ("--port 70000", "Invalid --port"),
         ("--port 8001", "--port and --triton-grpc-port are both 8001"),
         ("--triton-url h:1", "not an option of despina serve, but of despina gateway"),
+        ("--headless --served-model-name a b", "Triton knows only one"),
+        ("--prefill-peers http://peer:8001", "HOST:PORT"),
         ("--headless --api-key k", "--api-key is the gateway's"),
         ("--headless --no-enable-admin-endpoints", "--no-enable-admin-endpoints is the gateway's"),
         ("a/b --model c/d", "MODEL or its flag"),
@@ -148,6 +153,8 @@ def test_a_key_in_the_environment_is_not_dropped_by_headless(plan):
         ("--kv-cache-memory-bytes 1.5G", "kv_cache_memory_bytes", 3 * 2**29),
         ("--kv-cache-memory-bytes '500 MB'", "kv_cache_memory_bytes", 500_000_000),
         ("--kv-cache-dtype fp8_e4m3fn", "kv_cache_dtype", "fp8_e4m3"),
+        ("--prefill-peers a:1,[::1]:2", "prefill_peers", ["a:1", "[::1]:2"]),
+        ("--prefill-peers [::1]:2", "prefill_peers", ["[::1]:2"]),
         ("--runner generate", "runner", "auto"),
         ("--chat-template '{{ messages }}'", "chat_template", "{{ messages }}"),
         ("--generation-config vllm", "generation_config", "vllm"),
@@ -182,3 +189,17 @@ def test_paths_in_a_file_are_found_beside_it_and_then_here(plan, tmp_path):
     assert deployment.models[0].path == str(tmp_path / "etc/model")
     assert decoder(deployment).chat_template == str(tmp_path / "chat.jinja")
     assert deployment.gateway.uds == tmp_path / "etc/socket"
+
+
+def test_a_variable_gives_one_peer_or_a_size(plan):
+    deployment = plan(DESPINA_PREFILL_PEERS="peer:8001", DESPINA_MAX_STORED_RESPONSE_BYTES="1Mi")
+    assert decoder(deployment).prefill_peers == ["peer:8001"]
+    assert deployment.gateway.max_stored_response_bytes == 2**20
+
+
+@pytest.mark.parametrize("name", ["chat", "bench"])
+def test_a_clients_model_is_an_id_even_if_a_folder_has_that_name(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine").mkdir()
+    command = COMMANDS[name]
+    assert gather(command, read_flags(command, ["--model", "mine"]), {})["model"].value == "mine"

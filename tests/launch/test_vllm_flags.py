@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from despina.launch import vllm_flags
-from despina.launch.commands import SERVE
+from despina.launch.commands import COMMANDS, SERVE
 from despina.launch.values import UsageError, name_of
 
 FLAGS = (Path(__file__).parents[1] / "data/vllm_flags.txt").read_text().split()
@@ -39,8 +39,9 @@ def test_every_flag_is_ours_or_asks_for_what_we_do_or_stops_with_one_line(plan):
 
 
 def test_the_cures_name_options_that_exist():
+    known = OURS | COMMANDS["gateway"].options.keys()
     for rule in vllm_flags.rules().values():
-        assert {name_of(flag) for flag in re.findall(r"--[a-z-]+", rule.says)} <= OURS
+        assert {name_of(flag) for flag in re.findall(r"--[a-z-]+", rule.says)} <= known
 
 
 def test_a_usual_vllm_command_line_works(plan):

@@ -18,7 +18,7 @@ class Stream:
     @classmethod
     async def begin(cls, client, **fields):
         self = cls()
-        self.response = await client.stream(ignore_eos=True, **fields)
+        self.response = await client.stream(**{"ignore_eos": True} | fields)
         self._read = await self.response.content.readline()
         return self
 

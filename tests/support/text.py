@@ -73,7 +73,7 @@ def read(prompt, token_ids, truncated=False):
         if reply.stop:
             break
     reply.add(reader.finish(truncated))
-    assert reader.called_tools == bool(reply.calls)
+    assert reader.called_tools == (bool(reply.calls) and reply.calls[-1][1].endswith("}"))
     return reply
 
 

@@ -31,7 +31,7 @@ def model(request):
 )
 def test_a_think_block_goes_to_the_reasoning(model, thinking, text, reply):
     prompt = prepare(model, chat_template_kwargs={"thinking": thinking})
-    assert prompt.starts_thinking == (thinking == "open")
+    assert starts_thinking(prompt) == (thinking == "open")
     assert read(prompt, model.tokenizer.encode(text)) == reply
 
 
@@ -43,6 +43,21 @@ def test_where_tokens_end_makes_no_difference(tokens, is_open):
         return ["".join(column) for column in zip(*pieces, strict=True)]
 
     assert split(tokens) == split(["".join(tokens)]) == split("".join(tokens))
+
+
+def starts_thinking(prompt):
+    return prompt.new_thought_follower()([])
+
+
+@pytest.mark.parametrize(
+    ("text", "is_thinking"),
+    [(" <think>a", True), ("<think>a. </think>b", False), ("say <think>", False)],
+)
+def test_the_budget_sees_a_tag_however_its_tokens_spell_it(text, is_thinking):
+    model = text_model("marked", HERMES)
+    by_character = [each for char in text for each in model.tokenizer.encode(char)]
+    for token_ids in (model.tokenizer.encode(text), by_character):
+        assert prepare(model).new_thought_follower()(token_ids) == is_thinking
 
 
 def test_reasoning_streams_and_is_counted():
@@ -64,13 +79,13 @@ def test_a_raw_prompt_or_a_model_that_does_not_think_has_no_reasoning():
 def test_the_parser_can_be_named():
     prompt = prepare(text_model(reasoning_parser="mistral"))
     assert read(prompt, byte_ids("[THINK]a[/THINK]b")) == Reply("b", "a")
-    assert prompt.start_think_token_ids == byte_ids("[THINK]")
+    assert prompt.new_thought_follower()(byte_ids("[THINK]"))
     assert prompt.end_think_token_ids == byte_ids("[/THINK]")
 
 
 def test_a_continued_message_may_be_inside_its_think_block(model):
     messages = [*HELLO, {"role": "assistant", "content": "<think>so"}]
-    assert prepare(model, messages, continue_final_message=True).starts_thinking
+    assert starts_thinking(prepare(model, messages, continue_final_message=True))
 
 
 @pytest.mark.parametrize("end_ids", [byte_ids("\nDONE\n"), [1], [*byte_ids("\n!"), 1]])
@@ -79,7 +94,7 @@ def test_a_caller_can_say_which_tokens_end_the_thinking(end_ids):
     options = {"in_think_mode": True, "end_think_token_ids": end_ids}
     prompt = prepare(model, "raw", structured_outputs=YES_OR_NO, **options)
     token_ids = [*byte_ids("hm"), *end_ids, *byte_ids("no")]
-    assert (prompt.starts_thinking, prompt.end_think_token_ids) == (True, end_ids)
+    assert (starts_thinking(prompt), prompt.end_think_token_ids) == (True, end_ids)
     assert allows(model, prompt, token_ids)
     reply = read(prompt, token_ids)
     assert (reply.reasoning.strip(), reply.text) == ("hm", "no")

@@ -37,7 +37,6 @@ class Layout:
 
 @dataclass(frozen=True)
 class Family:
-    title: str
     layout: Layout = field(default_factory=Layout)
     #: rms_plus_one stores each weight less one.
     norm: Literal["rms", "rms_plus_one", "layer"] = "rms"
@@ -62,13 +61,12 @@ _QWEN_OPTIONS = {
     "use_sliding_window": False,
     "max_window_layers": 28,
 }
-_QWEN2 = Family("Qwen2", windowed_layers="from_max_window_layers", options=_QWEN_OPTIONS)
+_QWEN2 = Family(windowed_layers="from_max_window_layers", options=_QWEN_OPTIONS)
 
 #: By `model_type`.
 FAMILIES = {
-    "llama": Family("Llama"),
+    "llama": Family(),
     "mistral": Family(
-        "Mistral",
         options={
             "max_position_embeddings": 131072,
             "num_key_value_heads": 8,
@@ -78,12 +76,10 @@ FAMILIES = {
     "qwen2": _QWEN2,
     "qwen3": replace(
         _QWEN2,
-        title="Qwen3",
         layout=Layout(qk_norm=_QK_NORM),
         options=_QWEN_OPTIONS | {"head_dim": 128},
     ),
     "phi3": Family(
-        "Phi-3",
         Layout(qkv=("self_attn.qkv_proj",), mlp_input=("mlp.gate_up_proj",)),
         options={
             "max_position_embeddings": 4096,
@@ -94,7 +90,6 @@ FAMILIES = {
         },
     ),
     "gemma3_text": Family(
-        "Gemma 3",
         Layout(
             qk_norm=_QK_NORM,
             norm_after_attention="post_attention_layernorm",
@@ -119,7 +114,6 @@ FAMILIES = {
         spellings={"hidden_act": "hidden_activation"},
     ),
     "gpt2": Family(
-        "GPT-2",
         Layout(
             prefix="transformer.",
             embedding="transformer.wte",

@@ -11,7 +11,7 @@ from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto
 
 from despina.contract.errors import SetupError, quoted
 from despina.contract.manifest import GRAPH_FILE
-from despina.convert.files import damaged
+from despina.convert.files import CODE_SUFFIXES, damaged
 from despina.convert.imported.hints import GENAI_CONFIG, section
 from despina.convert.source import Source
 from despina.runners.stock.signature import ORIGINAL_GRAPH_FILE, SIGNATURE_FILE, Tensor
@@ -19,8 +19,6 @@ from despina.runners.stock.signature import ORIGINAL_GRAPH_FILE, SIGNATURE_FILE,
 #: Which file a folder with several means. Exporters give these names to the unquantised graph.
 _USUAL_NAMES = ("model.onnx", "decoder_model_merged.onnx", "decoder_model.onnx")
 _OUR_NAMES = (GRAPH_FILE, ORIGINAL_GRAPH_FILE, SIGNATURE_FILE)
-#: Triton puts the graph's folder on Python's path, where such a file could be imported.
-_CODE_SUFFIXES = (".py", ".pyc", ".so")
 
 
 def choose_graph(source: Source, wanted: str | None) -> str:
@@ -109,7 +107,7 @@ def fetch_data(source: Source, graph_name: str, model: ModelProto) -> dict[str, 
 def _data_name(source: Source, graph_name: str, location: str) -> str:
     path = PurePosixPath(location)
     is_outside = path.is_absolute() or ".." in path.parts
-    if is_outside or path.suffix in _CODE_SUFFIXES or str(path) in _OUR_NAMES:
+    if is_outside or path.suffix in CODE_SUFFIXES or str(path) in _OUR_NAMES:
         raise SetupError(
             f"{graph_name} keeps weights in {quoted(location)}, which is outside its folder or "
             "could be taken for code. Save it again with its data in model.onnx_data."

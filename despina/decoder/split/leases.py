@@ -11,11 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from despina.contract.calls import Finish, LeaseCall, Load, Prefill
-from despina.contract.errors import ErrorCode, RequestError, check_token_ids, invalid
+from despina.contract.errors import (
+    ErrorCode,
+    RequestError,
+    as_request_error,
+    check_token_ids,
+    invalid,
+)
 from despina.decoder.loop import EngineLoop
 from despina.decoder.model import Model
 from despina.decoder.split.portable_kv import PortableKv
-from despina.engine.engine import as_request_error
 from despina.engine.events import TokenChosen
 from despina.engine.request import Branches, Request, Row, Sequence
 
@@ -44,6 +49,9 @@ class Leases:
         self._loop = loop
         self._leases: dict[str, _Lease] = {}
         loop.after_step = self._answer_loads
+
+    def __len__(self) -> int:
+        return len(self._leases)
 
     def serve(self, call: LeaseCall, answer: Answer) -> None:
         try:

@@ -67,7 +67,10 @@ class Transfers:
         if not request.sequences or request.prompt_alternatives is not None or request.insets:
             return
         [sequence] = request.sequences
-        if not self._is_long(sequence) or not self._model.engine.scheduler.admit(sequence):
+        if not self._is_long(sequence):
+            return
+        if not self._model.engine.scheduler.admit(sequence):
+            self._model.engine.totals.remote_prefill_fallbacks += 1
             return
         size = self._block_size
         blocks = range(sequence.num_computed_tokens // size, sequence.next_output // size)

@@ -140,7 +140,8 @@ class GenerationBody(Body):
     def _gather_options(self) -> Self:
         others = self.model_extra or {}
         for name, reason in self.UNSUPPORTED.items():
-            if others.get(name, False) not in (False, ""):
+            # Not `in`, to which a count of 0 is False.
+            if (value := others.get(name, False)) is not False and value != "":
                 raise invalid(f"'{name}' is not supported here: {reason}.", name)
         options = {name: others[name] for name in OPTION_NAMES.intersection(others)}
         if not self.stream:

@@ -94,6 +94,7 @@ class ChoicesTranslation(Translation, Generic[ChoiceT]):
         self._header: dict[str, Any] = {"id": new_id(self.ID_PREFIX), "created": now()}
         self._unfolded: defaultdict[int, list[Delta]] = defaultdict(list)
         self._begun: set[int] = set()
+        self._prompt_facts: dict[int, dict[str, Any]] = {}
         self._endings: list[Done] = []
         self._num_output_tokens = 0
         self._num_held_scores = 0
@@ -161,11 +162,15 @@ class ChoicesTranslation(Translation, Generic[ChoiceT]):
         }
 
     def prompt_facts(self, prompt_index: int, num_top: int | None) -> dict[str, Any]:
-        ids = self.accepted[prompt_index].prompt_token_ids
-        return {
-            "prompt_token_ids": ids if self.options.return_token_ids else None,
-            "prompt_logprobs": prompt_logprobs(self.prompt_scores.get(prompt_index, []), num_top),
-        }
+        """Made once, though every choice of the prompt repeats them."""
+        if prompt_index not in self._prompt_facts:
+            ids = self.accepted[prompt_index].prompt_token_ids
+            scores = self.prompt_scores.get(prompt_index, [])
+            self._prompt_facts[prompt_index] = {
+                "prompt_token_ids": ids if self.options.return_token_ids else None,
+                "prompt_logprobs": prompt_logprobs(scores, num_top),
+            }
+        return self._prompt_facts[prompt_index]
 
     def _emit_delta(self, index: int, delta: Delta) -> None:
         self._num_output_tokens += len(delta.token_ids)

@@ -30,7 +30,8 @@ async def relay(
             raise
         translation.fail(error)
     if not translation.stream:
-        return json_reply(translation.whole())
+        # With many logprobs this takes seconds, which every stream would feel.
+        return await asyncio.to_thread(lambda: json_reply(translation.whole()))
     await stream.response.write_eof(translation.take_frames())
     return stream.response
 

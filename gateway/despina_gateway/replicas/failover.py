@@ -8,11 +8,11 @@ from collections.abc import Awaitable, Callable
 from itertools import count
 
 from despina.contract.calls import GenerationRequest
-from despina.contract.errors import ErrorCode, RequestError
+from despina.contract.errors import ErrorCode, RequestError, timed_out
 from despina.contract.events import Accepted, Done, Failed, GenerationEvent
 from despina_gateway.replicas.affinity import affinity_key
 from despina_gateway.replicas.replay import Replay
-from despina_gateway.replicas.router import Router, Seat
+from despina_gateway.replicas.router import RETRY_SECONDS, Router, Seat
 from despina_gateway.settings import GatewaySettings
 from despina_gateway.triton import wire
 
@@ -22,7 +22,6 @@ logger = logging.getLogger(__name__)
 _FIRST_TRIES = 4
 #: After these, the decoder that failed may have it again: the fault may have been the network's.
 _TRIES_ELSEWHERE = 8
-_RETRY_SECONDS = 0.2
 
 
 class Failover:
@@ -85,9 +84,9 @@ class Failover:
     async def _recover(self, error: RequestError, seat: Seat) -> None:
         """Raises, unless the generation is to run again."""
         if error.code is ErrorCode.TIMEOUT:
-            raise self._too_late()
+            raise timed_out(self._request.options.timeout_ms)
         if error.code is ErrorCode.QUEUE_FULL and time.monotonic() < self._waits_until:
-            await asyncio.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(RETRY_SECONDS)
             return
         if error.code is not ErrorCode.UNAVAILABLE or self._router.is_stopping:
             raise error
@@ -109,7 +108,7 @@ class Failover:
             async with limit:
                 return await self._try_decoders()
         except TimeoutError:
-            raise self._too_late() from None
+            raise timed_out(self._request.options.timeout_ms) from None
 
     async def _try_decoders(self) -> Seat:
         for num_tries in count():
@@ -123,7 +122,7 @@ class Failover:
                 has_time = num_tries + 1 < _FIRST_TRIES or time.monotonic() < self._waits_until
                 if error.code is not ErrorCode.UNAVAILABLE or not has_time:
                     raise
-            await asyncio.sleep(_RETRY_SECONDS if num_tries else 0)
+            await asyncio.sleep(RETRY_SECONDS if num_tries else 0)
         raise wire.unavailable("The server is shutting down")
 
     def _reissue(self) -> GenerationRequest:
@@ -132,13 +131,8 @@ class Failover:
         if self._deadline < math.inf:
             timeout_ms = self._request.options.timeout_ms
             changes["timeout_ms"] = max(1, min(timeout_ms, round(self._seconds_left * 1000)))
-        options = self._request.options.model_copy(update=changes)
-        return self._request.model_copy(update={"options": options})
+        return self._request.with_options(**changes)
 
     @property
     def _seconds_left(self) -> float:
         return self._deadline - time.monotonic()
-
-    def _too_late(self) -> RequestError:
-        message = f"The request ran past its timeout_ms of {self._request.options.timeout_ms:,}."
-        return RequestError(ErrorCode.TIMEOUT, message, "timeout_ms")

@@ -9,7 +9,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import cycle
 from typing import NamedTuple
 
 from despina.contract.calls import GenerationRequest, Query
@@ -22,6 +22,8 @@ from despina_gateway.triton.client import ResultT, TritonClient
 from despina_gateway.triton.inbox import Inbox
 from despina_gateway.triton.line import Line
 
+#: A dying replica closes its sockets one by one, so a try that came at once could meet it again.
+RETRY_SECONDS = 0.2
 _HANG_UP_SECONDS = 0.25
 
 
@@ -88,15 +90,15 @@ class Router:
 
     async def anywhere(self, call: Callable[[str], Awaitable[ResultT]]) -> ResultT:
         """For a call that any rank or replica can answer. It may fail over, like a generation."""
-        num_tries = self._settings.max_failovers + 1 if self.has_replicas else 1
-        for rank in islice(cycle(self._entry.ranks), num_tries):
+        ranks = cycle(self._entry.ranks)
+        for _ in range(self._settings.max_failovers if self.has_replicas else 0):
             try:
-                return await call(rank)
+                return await call(next(ranks))
             except RequestError as error:
                 if error.code is not ErrorCode.UNAVAILABLE:
                     raise
-                failure = error
-        raise failure
+            await asyncio.sleep(RETRY_SECONDS)
+        return await call(next(ranks))
 
     def line(self, rank: str) -> Line:
         """The line that all generations share on a Triton that is reached directly."""

@@ -4,6 +4,7 @@ from typing import Any
 
 from aiohttp import web
 
+from despina.contract.errors import invalid, quoted
 from despina_gateway.models import Model
 from despina_gateway.state import REGISTRY
 
@@ -26,7 +27,9 @@ async def load_model(request: web.Request) -> web.Response:
 async def unload_model(request: web.Request) -> web.Response:
     """Unloads an idle model. The next request for it loads it again."""
     registry = request.app[REGISTRY]
-    model, _ = await registry.find(request.match_info["id"])
+    model, adapter = await registry.find(request.match_info["id"])
+    if adapter:
+        raise invalid(f"{quoted(adapter)} is an adapter. It goes with {quoted(model.id)}.", "id")
     await registry.loader.unload(model)
     return web.json_response(_row(request, model))
 

@@ -3,12 +3,11 @@
 from aiohttp import web
 
 from despina.contract.calls import GetStatus, Inspect
-from despina.contract.replies import Inspection, Status
+from despina.contract.replies import Inspection, Status, session_prefix
 from despina_gateway.state import REGISTRY, SESSIONS, SETTINGS
 
 #: An endpoint's URL may hold a password.
 _SECRET_SETTINGS = {"api_key", "otlp_traces_endpoint"}
-_MAX_PREFIX_CHARS = 8
 
 
 async def get_config(request: web.Request) -> web.Response:
@@ -32,7 +31,7 @@ async def get_sessions(request: web.Request) -> web.Response:
     """The sessions, least recently used first, and the blocks that each model keeps for them."""
     inspections = await request.app[REGISTRY].ask_all(Inspect(), Inspection)
     sessions = [
-        {"id_prefix": _prefix(session_id), "last_used_at": int(last_used_at)}
+        {"id_prefix": session_prefix(session_id), "last_used_at": int(last_used_at)}
         for session_id, last_used_at in request.app[SESSIONS].last_used_at.items()
     ]
     models = {
@@ -58,11 +57,6 @@ async def get_trace(request: web.Request) -> web.Response:
     if not model.description:
         return web.json_response({"traceEvents": []})
     return web.json_response((await model.ask(Inspect(), Inspection)).trace)
-
-
-def _prefix(session_id: str) -> str:
-    """Callers may choose their own ids, so even a short one is never shown whole."""
-    return session_id[: min(_MAX_PREFIX_CHARS, len(session_id) // 2)]
 
 
 routes = [

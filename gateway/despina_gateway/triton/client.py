@@ -23,6 +23,8 @@ _CONTROL_SECONDS = 10.0
 _LOAD_SECONDS = 1800.0
 _UNLOAD_SECONDS = 60.0
 _UNLOAD_POLL_SECONDS = 0.05
+#: Longer than the longest back-off below, with its jitter.
+_RECONNECT_SECONDS = 0.3
 _MAX_MESSAGE_BYTES = 2**30
 
 _CHANNEL_OPTIONS = {
@@ -120,6 +122,9 @@ class TritonClient:
 
     async def model_states(self) -> dict[str, str]:
         """Each model of the repository, as READY, LOADING, UNLOADING, UNAVAILABLE or empty."""
+        # Triton may be up, and another gateway process have said so, since our last try.
+        if self._channel.get_state() is grpc.ChannelConnectivity.TRANSIENT_FAILURE:
+            await asyncio.sleep(_RECONNECT_SECONDS)
         index = await _control(self._stub.RepositoryIndex, service_pb2.RepositoryIndexRequest())
         # The index has a row for each version, and one that is ready speaks for its model.
         rows = sorted(index.models, key=lambda row: row.state == "READY")

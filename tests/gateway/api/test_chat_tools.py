@@ -50,6 +50,11 @@ def test_a_reply_that_only_calls_has_null_content(scripted_server):
     assert choice(scripted_server, "/weather")["message"]["content"] is None
 
 
+def test_a_call_that_a_stop_string_cuts_short_is_not_reported_as_made(scripted_server):
+    assert choice(scripted_server, "/weather")["finish_reason"] == "tool_calls"
+    assert choice(scripted_server, "/weather", stop="Oslo")["finish_reason"] == "stop"
+
+
 def test_tool_choice_is_enforced_against_the_models_will(scripted_server):
     clock = {"type": "function", "function": {"name": "clock"}}
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [clock]}}

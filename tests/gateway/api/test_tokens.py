@@ -23,3 +23,10 @@ def test_nothing_has_no_tokens(scripted_server):
 def test_bad_requests_are_refused(scripted_server):
     assert "exactly one" in refusal(scripted_server, "/tokenize")["message"]
     assert refusal(scripted_server, "/detokenize", tokens=[10**6])["param"] == "tokens"
+    cut = refusal(scripted_server, "/tokenize", prompt="a", truncate_prompt_tokens=1)
+    assert cut["param"] == "truncate_prompt_tokens"
+
+
+def test_more_tokens_than_a_list_may_hold_are_refused(scripted_server):
+    status, reply = scripted_server.post("/tokenize", prompt="\x01" * (2**20 + 1))
+    assert (status, reply["error"]["code"]) == (413, "request_too_large")

@@ -42,4 +42,5 @@ async def test_a_refusal_has_a_traceback_only_if_asked(gateway, caplog, asked):
     async with gateway(log_error_stack=asked) as client:
         await client.post(model="absent")
 
-    assert ("Traceback" in caplog.text) == asked
+    ours = [each for each in caplog.records if each.name.startswith("despina")]
+    assert any(record.exc_info for record in ours) == asked

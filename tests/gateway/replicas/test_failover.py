@@ -130,7 +130,7 @@ async def test_killing_a_replica_under_load_fails_no_request_and_changes_no_answ
     )
     outcomes = [await stream.outcome() for stream in streams]
 
-    assert {response.status for response in newcomers} == {200}
+    assert [await each.text() for each in newcomers if each.status != 200] == []
     assert {outcome.error for outcome in outcomes} == {None}
     assert await num_failovers(client) >= 3
     assert outcomes[: len(cases)] == await answers(client, cases)
@@ -191,7 +191,7 @@ async def test_a_rolling_restart_loses_nothing(fleet, client, long_model):
 
 
 async def test_a_frozen_replica_is_left_and_a_differing_replay_is_an_error(fleet, tmp_path):
-    """It comes last, since it gives one replica other weights."""
+    """It and the next come last, since they give the replicas other weights."""
     fleet.replicas[SECOND].close()
     fleet.launch(SECOND, tiny_checkpoint(tmp_path, seed=1, max_position_embeddings=65536), *FLAGS)
     async with gateway_client(fleet.address, behind_proxy=True, heartbeat_timeout=2) as client:
@@ -207,3 +207,13 @@ async def test_a_frozen_replica_is_left_and_a_differing_replay_is_an_error(fleet
 
         await eventually(is_taken_out)
         await client.wait_for_status(healthy=True, queue_depth=0)
+
+
+async def test_the_gateway_follows_replicas_to_another_model(fleet, tiny_model):
+    async with gateway_client(fleet.address, behind_proxy=True) as client:
+        await client.wait_for_status(loaded_models=["long"])
+        fleet.replicas.pop(SECOND).close()
+        fleet.replicas[FIRST].close()
+        fleet.launch(FIRST, tiny_model, "--threads", 1)
+
+        await client.wait_for_status(healthy=True, loaded_models=["tiny"])

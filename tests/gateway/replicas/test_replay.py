@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from despina.contract.errors import RequestError
-from despina.contract.events import Accepted, Delta, Done, Statistics
+from despina.contract.events import Accepted, Delta, Done, Statistics, ToolCallDelta
 from despina_gateway.replicas.replay import Replay
 
 ACCEPTED = Accepted(type="accepted", id="a", prompt_tokens=3, seed=7)
@@ -63,6 +63,19 @@ def test_however_runs_are_cut_and_wherever_they_break_the_client_gets_one_reply(
 def test_a_replay_that_differs_is_an_error(again):
     with pytest.raises(RequestError, match="different answer"):
         passed_on(ACCEPTED, delta("one"), *again)
+
+
+def test_a_tool_call_goes_on_where_it_broke():
+    opening = ToolCallDelta(index=0, id="call_1", name="clock")
+    first, second = (
+        delta("", token_ids=[token], tool_calls=[piece])
+        for token, piece in enumerate([opening, ToolCallDelta(index=0, arguments="{}")])
+    )
+    both = delta("", token_ids=[0, 1], tool_calls=first.tool_calls + second.tool_calls)
+
+    _, *deltas = passed_on(ACCEPTED, first, ACCEPTED, both)
+
+    assert [each.tool_calls for each in deltas] == [first.tool_calls, second.tool_calls]
 
 
 def test_a_choice_that_has_ended_cannot_go_on():

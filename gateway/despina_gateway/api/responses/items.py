@@ -3,10 +3,10 @@
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, TypeAdapter
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from despina.contract.chat import Content, FunctionCall, Input, Message, MixedContent, ToolCall
-from despina.contract.errors import invalid
+from despina.contract.errors import explain, invalid
 from despina.contract.limits import MAX_TOOLS
 
 _CHAT_PART_TYPES = {
@@ -111,9 +111,11 @@ def _assistant_turn(items: list[Item]) -> Message:
     ]
     if len(calls) > MAX_TOOLS:
         raise invalid(f"'input' has more than {MAX_TOOLS} function calls in a row.", "input")
-    return Message(
-        role="assistant",
-        content=[part for each in contents for part in ([each] if isinstance(each, str) else each)],
-        reasoning_content="\n".join(thoughts) or None,
-        tool_calls=calls,
-    )
+    parts = [part for each in contents for part in ([each] if isinstance(each, str) else each)]
+    reasoning = "\n".join(thoughts) or None
+    try:
+        return Message(
+            role="assistant", content=parts, reasoning_content=reasoning, tool_calls=calls
+        )
+    except ValidationError as error:  # Items within their limits may pass one when joined.
+        raise invalid(f"In 'input': {explain(error).message}", "input") from None
