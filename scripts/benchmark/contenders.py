@@ -40,7 +40,9 @@ class Contender:
         return prompts[:1] * len(prompts)
 
     def memory_bytes(self) -> int:
-        return sum(psutil.Process(pid).memory_full_info().pss for pid in self.pids)
+        uses = [psutil.Process(pid).memory_full_info() for pid in self.pids]
+        # PSS would halve the weights that a peer shares with its twin in another setting.
+        return uses[0].rss if len(uses) == 1 else sum(use.pss for use in uses)
 
 
 def over_http(url: str, **fields: object) -> Callable[[list[str], int], Report]:
