@@ -21,8 +21,8 @@ from despina.engine.request import Rank, Request, Sequence
 # The default budget. A lone prompt takes big steps. While replies stream, a step may grow only
 # in proportion to what it costs anyway, the weights and the streams, so that they keep their pace.
 _TOKENS_WHEN_NONE_STREAM = 512
-_TOKENS_FOR_EACH_CHEAP_ONE = 2.5
-_TOKENS_FOR_EACH_STREAM = 5
+_TOKENS_FOR_EACH_CHEAP_ONE = 2
+_TOKENS_FOR_EACH_STREAM = 4
 
 _by_rank = attrgetter("rank")
 
@@ -38,7 +38,7 @@ class StepLimits:
             return self.max_num_batched_tokens
         if not num_streaming:
             return _TOKENS_WHEN_NONE_STREAM
-        base = int(_TOKENS_FOR_EACH_CHEAP_ONE * self.cheap_tokens)
+        base = _TOKENS_FOR_EACH_CHEAP_ONE * self.cheap_tokens
         return base + _TOKENS_FOR_EACH_STREAM * num_streaming
 
 

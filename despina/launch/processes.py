@@ -72,11 +72,10 @@ class Child:
     def dead_children(self) -> set[int]:
         """Its children that have ended, but that it has not waited for."""
         with suppress(OSError):
-            lists = Path(f"/proc/{self.process.pid}/task").glob("*/children")
-            children = [int(pid) for file in lists for pid in file.read_bytes().split()]
-            return {
-                pid for pid in children if b"State:\tZ" in Path(f"/proc/{pid}/status").read_bytes()
-            }
+            threads = os.scandir(f"/proc/{self.process.pid}/task")
+            lists = [_read_proc(f"{thread.path}/children") for thread in list(threads)]
+            children = map(int, b" ".join(lists).split())
+            return {pid for pid in children if b"State:\tZ" in _read_proc(f"/proc/{pid}/status")}
         return set()
 
     def ask_to_stop(self) -> None:
@@ -94,6 +93,15 @@ class Child:
             if self.process.stdin:
                 with suppress(BrokenPipeError):
                     self.process.stdin.close()
+
+
+def _read_proc(path: str) -> bytes:
+    """With pathlib, looking at Triton's many threads was most of an idle server's CPU."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, 4096)
+    finally:
+        os.close(descriptor)
 
 
 def environment_with(**paths: str | Path) -> dict[str, str]:

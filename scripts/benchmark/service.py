@@ -125,15 +125,17 @@ class Service:
     def drafts(self) -> dict:
         text = " ".join(PROSE.read_text(encoding="utf-8").split()[:150])
         code = CODE.read_text(encoding="utf-8")
+        edit = f"Rename the class Rate to Meter. Give the whole file.\n```python\n{code}```"
         tasks = {
-            "copy": [f"Repeat this text exactly, and write nothing else:\n\n{text}"],
-            "edit": [f"Rename the class Rate to Meter. Give the whole file.\n```python\n{code}```"],
-            "free text": FREE_QUESTIONS,
+            "copy": [_asking(f"Repeat this text exactly, and write nothing else:\n\n{text}", 200)],
+            # Left to open its reply, this small model describes the file instead of editing it.
+            "edit": [_asking(edit, 200, opening=f"```python\n{code.splitlines()[0]}")],
+            "free text": [_asking(question, 96) for question in FREE_QUESTIONS],
         }
-        return {
-            name: self._medians(lambda questions=questions: self._draft_gain(questions))
-            for name, questions in tasks.items()
-        }
+        return {name: self.draft_gain(chats) for name, chats in tasks.items()}
+
+    def draft_gain(self, chats: list[dict]) -> dict:
+        return self._medians(lambda: self._time_drafts(chats))
 
     def grammar(self) -> dict:
         schema = {"structured_outputs": {"json": LONG_LIST}, "ignore_eos": False}
@@ -163,15 +165,14 @@ class Service:
 
         return {n: self._medians(lambda n=n: once(n)) for n in (256, 1000, 2000, 4000, 8000)}
 
-    def _draft_gain(self, questions: list[str]) -> dict:
+    def _time_drafts(self, chats: list[dict]) -> dict:
         seconds, texts = {True: 0.0, False: 0.0}, {True: [], False: []}
-        for question in questions:
+        for chat in chats:
             for is_off in (True, False):
                 began_at = time.perf_counter()
                 _, reply = self._server.post(
                     "/v1/chat/completions",
-                    messages=[{"role": "user", "content": question}],
-                    max_tokens=200 if len(questions) == 1 else 96,
+                    **chat,
                     temperature=0,
                     cache_salt=str(self._rng.random()),
                     force_disable_sp_run=is_off,
@@ -227,6 +228,20 @@ def warm_start(model: str, rounds: int) -> dict:
             return time.perf_counter() - began_at
 
     return {"seconds": round(statistics.median(once() for _ in range(rounds)), 2)}
+
+
+def draft_model(model: str, drafter: str, rounds: int) -> dict:
+    with Server(model, "--spec-model", drafter) as server:
+        chats = [_asking(question, 48) for question in FREE_QUESTIONS]
+        return Service(server, model, rounds).draft_gain(chats)
+
+
+def _asking(question: str, max_tokens: int, opening: str = "") -> dict:
+    messages = [{"role": "user", "content": question}]
+    if not opening:
+        return {"messages": messages, "max_tokens": max_tokens}
+    messages.append({"role": "assistant", "content": opening})
+    return {"messages": messages, "max_tokens": max_tokens, "continue_final_message": True}
 
 
 def _bare_throughput(runner: Runner, streams: int, prompt_len: int, num_tokens: int) -> float:
