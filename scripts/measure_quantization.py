@@ -1,4 +1,4 @@
-"""Measures how far quantised weights and KV move a model's predictions from float32.
+"""Measures how far quantised weights move a model's predictions from float32.
 
 python -m scripts.measure_quantization [MODEL [TEXT_FILE]]
 """
@@ -6,6 +6,7 @@ python -m scripts.measure_quantization [MODEL [TEXT_FILE]]
 import argparse
 from pathlib import Path
 
+import numpy as np
 from tokenizers import Tokenizer
 
 from despina.convert import PreparedModel, SourceSettings, prepare
@@ -20,10 +21,7 @@ def main() -> None:
     parser.add_argument("text", nargs="?", type=Path, default="tests/data/reference/prose.txt")
     arguments = parser.parse_args()
 
-    original = prepare(arguments.model, SourceSettings(quantization="none"))
-    tokenizer = Tokenizer.from_file(original.folder / "tokenizer.json").compile()
-    ids = tokenizer.encode(arguments.text.read_text(encoding="utf-8")).ids[:NUM_TOKENS]
-    exact = Forward(original, kv_cache_dtype="float32").logprobs(ids)
+    original, ids, exact = unquantized(arguments.model, arguments.text)
     print(f"{arguments.model}, {len(ids)} tokens")
     for settings in (SourceSettings(quantization="int8"), SourceSettings(quantization="int4")):
         prepared = prepare(arguments.model, settings)
@@ -34,9 +32,14 @@ def main() -> None:
             f"{settings.quantization}: mean KL {mean_kl(exact, logprobs):.4f}, same top token "
             f"{same:.1%}, {data_bytes(prepared) / 1e6:.0f} MB, {bits:.2f} bits a weight"
         )
-    for dtype in ("float16", "int8", "fp8_e4m3", "fp8_e5m2"):
-        logprobs = Forward(original, kv_cache_dtype=dtype).logprobs(ids)
-        print(f"float32 weights, {dtype} KV: mean KL {mean_kl(exact, logprobs):.6f}")
+
+
+def unquantized(model: str, text: Path) -> tuple[PreparedModel, list[int], np.ndarray]:
+    """The float32 model, the start of the text as its tokens, and its logprobs after each."""
+    original = prepare(model, SourceSettings(quantization="none"))
+    tokenizer = Tokenizer.from_file(original.folder / "tokenizer.json").compile()
+    ids = tokenizer.encode(text.read_text(encoding="utf-8")).ids[:NUM_TOKENS]
+    return original, ids, Forward(original, kv_cache_dtype="float32").logprobs(ids)
 
 
 def data_bytes(prepared: PreparedModel) -> int:

@@ -1,4 +1,6 @@
-"""Rewrites the tables in docs/ that come from the settings models.
+"""Rewrites the tables that come from the settings models and from the benchmark's results.
+
+Run it from the checkout's root, as `python -m scripts.update_docs`.
 
 A page asks for one with a line `<!-- table: NAME -->`, followed by a line `<!-- end -->`.
 """
@@ -16,8 +18,10 @@ from despina.contract.events import Statistics
 from despina.contract.options import GenerationOptions
 from despina.launch import commands, models, vllm_flags
 from despina.launch.options import Option, Section
+from scripts.benchmark import tables as benchmark
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
+PAGES = [DOCS.with_name("README.md"), *sorted(DOCS.glob("*.md"))]
 _MARKED = re.compile(r"^(<!-- table: (.+?) -->\n).*?^(<!-- end -->)$", re.DOTALL | re.MULTILINE)
 
 
@@ -106,6 +110,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "vLLM": _vllm,
     "generation options": _generation_options,
     "statistics": _statistics,
+    **{name: lambda make=make: table(*make()) for name, make in benchmark.TABLES.items()},
 }
 
 
@@ -114,7 +119,8 @@ def updated(page: str) -> str:
 
 
 if __name__ == "__main__":
-    for path in DOCS.glob("*.md"):
+    benchmark.CHART.write_text(benchmark.chart(), encoding="utf-8")
+    for path in PAGES:
         text = path.read_text(encoding="utf-8")
         if updated(text) != text:
             path.write_text(updated(text), encoding="utf-8")

@@ -1,13 +1,13 @@
 import pytest
 
 from despina.launch.commands import COMMANDS
-from scripts.update_docs import DOCS, updated
+from scripts.update_docs import DOCS, PAGES, updated
 
 
-@pytest.mark.parametrize("page", sorted(DOCS.glob("*.md")), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_generated_tables_are_current(page):
     text = page.read_text(encoding="utf-8")
-    assert updated(text) == text, "Run .venv/bin/python scripts/update_docs.py"
+    assert updated(text) == text, "Run .venv/bin/python -m scripts.update_docs"
 
 
 def test_every_option_is_described_and_documented():

@@ -8,10 +8,12 @@ import argparse
 import json
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
-from scripts.benchmark import service
+from scripts.benchmark import scaling, service
 from scripts.benchmark.compare import Peers, compare
+from scripts.benchmark.kv_dtypes import kv_dtypes
 from scripts.benchmark.quality import quality
 from scripts.benchmark.tables import RESULTS
 from scripts.benchmark.workloads import WORKLOADS
@@ -19,6 +21,15 @@ from tests.support.server import Server
 
 MODELS = "HuggingFaceTB/SmolLM2-{}-Instruct"
 BUILDS = {"360M, 8 bits": ("360M", 8), "360M, 4 bits": ("360M", 4), "1.7B, 8 bits": ("1.7B", 8)}
+DEFAULT_MODEL = MODELS.format("360M")
+#: The figures that start what they need. Each takes the number of rounds.
+OWN_SERVERS = {
+    "warm_start": partial(service.warm_start, DEFAULT_MODEL),
+    "draft_model": partial(service.draft_model, MODELS.format("1.7B"), MODELS.format("135M")),
+    "kv_dtypes": partial(kv_dtypes, DEFAULT_MODEL),
+    "replicas": partial(scaling.replicas, DEFAULT_MODEL),
+    "split": partial(scaling.split, DEFAULT_MODEL),
+}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -29,7 +40,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--builds", nargs="*", choices=BUILDS, default=list(BUILDS))
     trials = [*WORKLOADS, "quality"]
     parser.add_argument("--workloads", nargs="*", choices=trials, default=trials)
-    figures = ["warm_start", *service.FIGURES]
+    figures = [*service.FIGURES, *OWN_SERVERS]
     parser.add_argument("--figures", nargs="*", choices=figures, default=figures)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=RESULTS)
@@ -58,14 +69,14 @@ def main() -> None:
                 result = compare(MODELS.format(size), bits, WORKLOADS[name], peers, args.rounds)
             record(args.out, build, name, result)
 
-    model = MODELS.format("360M")
     if names := [name for name in service.FIGURES if name in args.figures]:
-        with Server(model) as server:
-            figures = service.Service(server, model, args.rounds)
+        with Server(DEFAULT_MODEL) as server:
+            figures = service.Service(server, DEFAULT_MODEL, args.rounds)
             for name in names:
                 record(args.out, "service", name, getattr(figures, name)())
-    if "warm_start" in args.figures:
-        record(args.out, "service", "warm_start", service.warm_start(model, args.rounds))
+    for name, figure in OWN_SERVERS.items():
+        if name in args.figures:
+            record(args.out, "service", name, figure(args.rounds))
     if args.out == RESULTS:
         subprocess.run([sys.executable, "-m", "scripts.update_docs"], check=True)
 

@@ -95,7 +95,7 @@ def llama_server(
         TemporaryDirectory() as folder,
         _running([*command, "--slot-save-path", folder], **silent) as process,
     ):
-        wait_for(lambda: process.poll() is not None or _is_healthy(url))
+        wait_for(lambda: process.poll() is not None or is_healthy(url))
         yield Contender(over_http(url, temperature=0), [process.pid], fill_slots)
 
 
@@ -132,7 +132,7 @@ def _post(url: str, **body: object) -> None:
     urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers)).close()
 
 
-def _is_healthy(url: str) -> bool:
+def is_healthy(url: str) -> bool:
     with suppress(OSError), urllib.request.urlopen(f"{url}/health", timeout=5):
         return True
     return False

@@ -9,23 +9,20 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from despina.convert import SourceSettings, prepare
 from despina.engine.scores import log_softmax
 from scripts.benchmark.compare import GGUF_TYPES, Peers
 from scripts.benchmark.service import PROSE
-from scripts.measure_quantization import NUM_TOKENS
+from scripts.measure_quantization import NUM_TOKENS, unquantized
 from tests.support.forward import Forward, mean_kl
 
 _SCORED = slice(NUM_TOKENS // 2, NUM_TOKENS - 1)
 
 
 def quality(model: str, bits: int, peers: Peers) -> dict:
-    original = prepare(model, SourceSettings(quantization="none"))
-    tokenizer = Tokenizer.from_file(original.folder / "tokenizer.json").compile()
-    token_ids = tokenizer.encode(PROSE.read_text(encoding="utf-8")).ids[:NUM_TOKENS]
-    exact = Forward(original, kv_cache_dtype="float32").logprobs(token_ids)[_SCORED]
+    _, token_ids, exact = unquantized(model, PROSE)
+    exact = exact[_SCORED]
     ours = Forward(prepare(model, SourceSettings(quantization=f"int{bits}"))).logprobs(token_ids)
     gguf = peers.gguf(model, GGUF_TYPES[bits])
     with TemporaryDirectory() as folder:

@@ -27,7 +27,7 @@ from tests.support.server import Server
 PROSE = Path("tests/data/reference/prose.txt")
 CODE = Path("despina/engine/rate.py")
 NO_DRAFTS = {"force_disable_sp_run": True}
-IDLE_SECONDS = 10
+IDLE_SECONDS = 20
 # It cannot be completed within the reply, so both sides of the comparison run equally long.
 LONG_LIST = {
     "type": "array",
@@ -57,6 +57,7 @@ class Service:
         def cpu_seconds() -> float:
             return sum(sum(process.cpu_times()[:2]) for process in self._server.processes)
 
+        time.sleep(1)  # Lets the start-up's own work end.
         before = cpu_seconds()
         time.sleep(IDLE_SECONDS)
         return {"percent of a core": 100 * (cpu_seconds() - before) / IDLE_SECONDS}
@@ -85,15 +86,9 @@ class Service:
 
     def gaps(self) -> dict:
         def once(streams: int) -> dict:
-            usual = self._send(self._prompts(streams, 32), 48).inter_token.p50
-            with ThreadPoolExecutor() as pool:
-                streaming = pool.submit(self._send, self._prompts(streams, 32), 128)
-                time.sleep(0.4 + 0.03 * streams)
-                self._send(self._prompts(1, 2000), 1)
-                longest = streaming.result().inter_token.max
-            return {"usual, ms": usual, "longest, ms": longest, "ratio": longest / usual}
+            return gaps_beside_a_long_prompt(self._server.url, self._rng, streams, 160, {})
 
-        return {f"{n} streams": self._medians(lambda n=n: once(n)) for n in (1, 4, 16)}
+        return {n: self._medians(lambda n=n: once(n)) for n in (1, 4, 16)}
 
     def overhead(self) -> dict:
         model = prepare(self._model, SourceSettings())
@@ -146,7 +141,7 @@ class Service:
             rates = [decode_rate(send(self._prompts(streams, 16), 64)) for send in (free, held)]
             return {"free": rates[0], "schema": rates[1], "percent": 100 * rates[1] / rates[0]}
 
-        return {f"{n} streams": self._medians(lambda n=n: once(n)) for n in (1, 16)}
+        return {n: self._medians(lambda n=n: once(n)) for n in (1, 16)}
 
     def streams(self) -> dict:
         def once(streams: int) -> dict:
@@ -202,8 +197,7 @@ class Service:
         return [random_prompt(self._rng, length) for _ in range(count)]
 
     def _medians(self, once: Callable[[], dict]) -> dict:
-        runs = [once() for _ in range(self._rounds)]
-        return {name: round(statistics.median(run[name] for run in runs), 2) for name in runs[0]}
+        return medians(once, self._rounds)
 
 
 #: In order: memory is read before the others fill the pool.
@@ -221,13 +215,37 @@ FIGURES = (
 )
 
 
+def medians(once: Callable[[], dict], rounds: int) -> dict:
+    runs = [once() for _ in range(rounds)]
+    return {name: round(statistics.median(run[name] for run in runs), 2) for name in runs[0]}
+
+
+def gaps_beside_a_long_prompt(
+    url: str, rng: random.Random, streams: int, num_tokens: int, fields: dict
+) -> dict:
+    # Greedy, since a sampled token is often half a character, which would count as a double gap.
+    send = over_http(url, temperature=0, extra_body=NO_DRAFTS | fields)
+    alone = send([random_prompt(rng, 32) for _ in range(streams)], 32)
+    with ThreadPoolExecutor() as pool:
+        streaming = pool.submit(send, [random_prompt(rng, 32) for _ in range(streams)], num_tokens)
+        time.sleep(1.25 * alone.time_to_first_token.max / 1000)
+        first_token = send([random_prompt(rng, 2000)], 1).time_to_first_token.max
+        usual, longest = alone.inter_token.p50, streaming.result().inter_token.max
+    return {
+        "usual gap, ms": usual,
+        "longest gap, ms": longest,
+        "ratio": longest / usual,
+        "the prompt's first token, ms": first_token,
+    }
+
+
 def warm_start(model: str, rounds: int) -> dict:
-    def once() -> float:
+    def once() -> dict:
         began_at = time.perf_counter()
         with Server(model):
-            return time.perf_counter() - began_at
+            return {"seconds": time.perf_counter() - began_at}
 
-    return {"seconds": round(statistics.median(once() for _ in range(rounds)), 2)}
+    return medians(once, rounds)
 
 
 def draft_model(model: str, drafter: str, rounds: int) -> dict:

@@ -1,6 +1,8 @@
 """The tables and the chart of docs/performance.md, made from docs/performance.json."""
 
 import json
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 RESULTS = Path(__file__).resolve().parents[2] / "docs/performance.json"
@@ -15,6 +17,7 @@ _SINGLE_FIGURES = {
     "memory": "Summed PSS after the crowd",
     "idle": "CPU when idle",
     "warm_start": "Start with a converted model",
+    "draft_model": "Free text from 1.7B, with 135M as its `--spec-model`",
 }
 
 Table = tuple[list[str], list[list[str]]]
@@ -74,16 +77,37 @@ def service(figure: str, label: str) -> Table:
     return [label, *next(iter(results.values()))], body
 
 
-def single_figures() -> Table:
+def single_figures(labels: dict[str, str]) -> Table:
     results = _results()["service"]
     return ["figure", "measured"], [
         [label, "; ".join(f"{name}: {_number(value)}" for name, value in results[figure].items())]
-        for figure, label in _SINGLE_FIGURES.items()
+        for figure, label in labels.items()
     ]
 
 
+#: By the name that a page asks for.
+TABLES: dict[str, Callable[[], Table]] = {
+    "headline": headline,
+    "other builds": other_builds,
+    "quality and memory": quality_and_memory,
+    "single figures": partial(single_figures, _SINGLE_FIGURES),
+    "replicas": partial(single_figures, {"replicas": "Output tokens a second"}),
+    "streams": partial(service, "streams", "streams"),
+    "lengths": partial(service, "lengths", "prompt tokens"),
+    "gaps": partial(service, "gaps", "streams"),
+    "drafts": partial(service, "drafts", "task"),
+    "grammar": partial(service, "grammar", "streams"),
+    "KV dtypes": partial(service, "kv_dtypes", "`--kv-cache-dtype`"),
+    "split": partial(service, "split", "the prompt is computed"),
+}
+
+
 def _number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return (
+        f"{value:,.0f}"
+        if abs(value) >= 100
+        else f"{float(f'{value:.3g}'):f}".rstrip("0").rstrip(".")
+    )
 
 
 def chart() -> str:
