@@ -76,7 +76,9 @@ class Loader:
             model.description = await describe(self._client, model.entry.triton_name)
         except RequestError as error:
             model.note_failure(error.message)
-            logger.error("%s", _broken(model).message)
+            # Otherwise the launcher has just tried the same, and says so itself.
+            if model.num_in_flight or not model.entry.eager:
+                logger.error("%s", _broken(model).message)
             if self._max_loaded:  # Its companions would take room that is not counted.
                 with suppress(RequestError):
                     await self._take_out_of_triton(model)

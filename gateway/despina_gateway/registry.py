@@ -257,5 +257,5 @@ class Registry:
         limit = self._settings.max_loaded_models
         for model in await self.current_models():
             if model.is_wanted and (not limit or len(self.loaded_models) < limit):
-                with suppress(RequestError):  # The loader has logged it, and the others go on.
+                with suppress(RequestError):  # It has been logged, and the others go on.
                     await self.loader.ensure_loaded(model)

@@ -26,7 +26,7 @@ def load(checkpoint, adapters, quantization="none", model_id="tiny"):
     model = prepare(str(checkpoint), SourceSettings(quantization=quantization))
     settings = DecoderSettings(lora_modules=adapters, kv_cache_dtype="float32")
     return open_runner(
-        model.folder, model.manifest.model_copy(update={"model_id": model_id}), settings
+        model.folder, model.manifest.model_copy(update={"source_id": model_id}), settings
     )
 
 
