@@ -1,6 +1,7 @@
 """The way back to the caller of one Triton request."""
 
 import logging
+import shutil
 import threading
 import time
 from contextlib import suppress
@@ -22,6 +23,18 @@ _UNSENT = RequestError(
     ErrorCode.UNAVAILABLE, "Triton could not take the reply. Its /dev/shm may be full."
 )
 
+_largest_response_bytes = 2**19
+
+
+def _has_room(num_bytes: int) -> bool:
+    """Triton's pool of shared memory grows to fit a response, and never shrinks."""
+    global _largest_response_bytes
+    if num_bytes > _largest_response_bytes:
+        if num_bytes > shutil.disk_usage("/dev/shm").free:
+            return False
+        _largest_response_bytes = num_bytes
+    return True
+
 
 class Responder:
     """Safe from any thread. After the final response it does nothing, as Triton demands."""
@@ -40,7 +53,11 @@ class Responder:
             return self._sender is not None and bool(self._sender.is_cancelled())
 
     def send(self, outputs: Tensors, *, final: bool) -> None:
-        self._send(success(outputs), final)
+        # Triton takes nothing after a final response, not even the news that it failed.
+        if final and not _has_room(sum(array.nbytes for array in outputs.values())):
+            self.send_error(_UNSENT)
+        else:
+            self._send(success(outputs), final)
 
     def send_events(self, events: list[Event], *, final: bool) -> None:
         self.send({tensors.EVENTS: np.array([encode_events(events)], object)}, final=final)
