@@ -1,20 +1,17 @@
 """Reads a direct caller's tensors, which are those of Triton's vLLM backend and a few more."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from numpy.typing import NDArray
 from pydantic import TypeAdapter, ValidationError
 
+from despina.backend.answers import Tensors
 from despina.backend.direct_images import attach_images
 from despina.contract.calls import GenerationRequest
 from despina.contract.errors import ErrorCode, RequestError, explain, invalid
 from despina.contract.json_input import parse_json
 from despina.contract.limits import MAX_REQUEST_BYTES, MAX_TOKEN_LIST
 from despina.contract.options import GenerationOptions
-
-Inputs = Mapping[str, NDArray[Any]]
 
 _PROMPT_INPUTS = ("text_input", "input_ids", "messages")
 _STREAM_FLAGS = TypeAdapter(dict[str, bool | None])
@@ -28,14 +25,14 @@ class DirectRequest:
     wanted: frozenset[str]
 
 
-def read_direct_request(inputs: Inputs, triton_parameters: str) -> DirectRequest:
+def read_direct_request(inputs: Tensors, triton_parameters: str) -> DirectRequest:
     try:
         return _read(inputs, _read_parameters(inputs, triton_parameters))
     except ValidationError as error:
         raise explain(error) from None
 
 
-def _read(inputs: Inputs, parameters: dict[str, Any]) -> DirectRequest:
+def _read(inputs: Tensors, parameters: dict[str, Any]) -> DirectRequest:
     flags = {name: parameters.pop(name, None) for name in ("stream", "is_streaming")}
     is_streamed = _flag(inputs, "stream", any(_STREAM_FLAGS.validate_python(flags).values()))
     # A chat's prompt is the template's work, and no part of the caller's text.
@@ -68,7 +65,7 @@ def _read(inputs: Inputs, parameters: dict[str, Any]) -> DirectRequest:
     return DirectRequest(request, is_streamed, wanted)
 
 
-def _read_parameters(inputs: Inputs, triton_parameters: str) -> dict[str, Any]:
+def _read_parameters(inputs: Tensors, triton_parameters: str) -> dict[str, Any]:
     if "sampling_parameters" not in inputs:
         parameters = parse_json(triton_parameters, "The request's parameters")
         return {name: value for name, value in parameters.items() if not name.startswith("triton_")}
@@ -78,7 +75,7 @@ def _read_parameters(inputs: Inputs, triton_parameters: str) -> dict[str, Any]:
     return parameters
 
 
-def _read_prompt(inputs: Inputs) -> dict[str, Any]:
+def _read_prompt(inputs: Tensors) -> dict[str, Any]:
     match [name for name in _PROMPT_INPUTS if name in inputs]:
         case ["text_input"]:
             return {"prompt": _text(inputs, "text_input")}
@@ -93,11 +90,11 @@ def _read_prompt(inputs: Inputs) -> dict[str, Any]:
     raise invalid("Give exactly one of text_input, input_ids and messages.")
 
 
-def _flag(inputs: Inputs, name: str, default: bool) -> bool:
+def _flag(inputs: Tensors, name: str, default: bool) -> bool:
     return bool(inputs[name][0]) if name in inputs else default
 
 
-def _text(inputs: Inputs, name: str) -> str:
+def _text(inputs: Tensors, name: str) -> str:
     data: bytes = inputs[name][0]
     if len(data) > MAX_REQUEST_BYTES:
         message = f"{name} has {len(data):,} bytes, and the limit is {MAX_REQUEST_BYTES:,}."

@@ -1,6 +1,5 @@
 """Refuses options that this model cannot honour, or that cannot work together."""
 
-from functools import partial
 from typing import Any
 
 from despina.contract.errors import ErrorCode, RequestError, check_token_ids, invalid, quoted
@@ -60,8 +59,8 @@ def check_options(options: GenerationOptions, model: Model) -> None:
         if _is_used(options, first) and _is_used(options, second):
             raise _conflict(first, second)
     # A grammar that requires a call also requires the end of the reply.
-    if options.tool_choice not in ("auto", "none"):
-        for name in filter(partial(_is_used, options), ("ignore_eos", "min_tokens")):
+    for name in ("ignore_eos", "min_tokens"):
+        if options.tool_choice not in ("auto", "none") and _is_used(options, name):
             raise _conflict(name, "tool_choice")
     if options.select_tokens_id and not options.return_logits:
         raise invalid("select_tokens_id slices the logits: set return_logits.", "select_tokens_id")

@@ -11,10 +11,11 @@ from despina.contract.manifest import Manifest
 from despina.contract.options import GenerationOptions
 from despina.contract.settings import DecoderSettings
 
+_SAMPLER_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 # The keys that vLLM takes. The rest of the file is about Transformers' own loop.
-_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
+_SAMPLING_KEYS = (*_SAMPLER_OPTIONS, "max_new_tokens")
 # Any other option needs checks that only a request's own get.
-_MAY_HAVE_DEFAULTS = (*_SAMPLING_KEYS[:-1], "frequency_penalty", "presence_penalty", "max_tokens")
+_MAY_HAVE_DEFAULTS = (*_SAMPLER_OPTIONS, "frequency_penalty", "presence_penalty", "max_tokens")
 
 
 def sampling_defaults(manifest: Manifest, settings: DecoderSettings) -> dict[str, Any]:

@@ -112,15 +112,18 @@ class Scheduler:
 
         # Everyone seated is sure of one token, so a long prompt never silences a stream.
         num_spare = budget - len(seated)
-        turns, unserved, may_admit = [], deque(seated), True
+        turns, unserved, newcomer = [], deque(seated), self._next_waiting()
         # The spare tokens go by rank, so an urgent newcomer passes a prompt that is under way.
         while True:
-            newcomer = self._next_waiting() if may_admit and len(seated) < num_seats else None
-            if newcomer and num_spare and not (unserved and unserved[0].rank < newcomer.rank):
-                if may_admit := self._make_room(newcomer, self.admit, seated):
-                    seated.append(newcomer)
-                    turns.append(self._take_turn(newcomer, num_spare))
-                    num_spare -= len(turns[-1].span.token_ids)
+            has_room = num_spare > 0 and len(seated) < num_seats
+            if newcomer and has_room and not (unserved and unserved[0].rank < newcomer.rank):
+                if not self._make_room(newcomer, self.admit, seated):
+                    newcomer = None  # Nobody behind it may pass it.
+                    continue
+                seated.append(newcomer)
+                turns.append(self._take_turn(newcomer, num_spare))
+                num_spare -= len(turns[-1].span.token_ids)
+                newcomer = self._next_waiting()
             elif unserved:
                 turns.append(self._take_turn(unserved.popleft(), 1 + num_spare))
                 num_spare -= len(turns[-1].span.token_ids) - 1

@@ -11,6 +11,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+from despina.launch.settings import DEFAULT_MODEL
 from scripts.benchmark import scaling, service
 from scripts.benchmark.compare import Peers, compare
 from scripts.benchmark.kv_dtypes import kv_dtypes
@@ -21,7 +22,6 @@ from tests.support.server import Server
 
 MODELS = "HuggingFaceTB/SmolLM2-{}-Instruct"
 BUILDS = {"360M, 8 bits": ("360M", 8), "360M, 4 bits": ("360M", 4), "1.7B, 8 bits": ("1.7B", 8)}
-DEFAULT_MODEL = MODELS.format("360M")
 #: The figures that start what they need. Each takes the number of rounds.
 OWN_SERVERS = {
     "warm_start": partial(service.warm_start, DEFAULT_MODEL),

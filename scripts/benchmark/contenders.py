@@ -45,15 +45,19 @@ class Contender:
         return uses[0].rss if len(uses) == 1 else sum(use.pss for use in uses)
 
 
+def run_load(settings: BenchSettings, prompts: list[str] | None = None) -> Report:
+    report = asyncio.run(measure(settings, prompts))
+    if report.errors:
+        raise SystemExit(f"A request failed: {report.errors[0]}")
+    return report
+
+
 def over_http(url: str, **fields: object) -> Callable[[list[str], int], Report]:
     def run(prompts: list[str], num_tokens: int) -> Report:
         settings = BenchSettings(
             url=url, streams=len(prompts), output_tokens=num_tokens, warmup=False, **fields
         )
-        report = asyncio.run(measure(settings, prompts))
-        if report.errors:
-            raise SystemExit(f"A request failed: {report.errors[0]}")
-        return report
+        return run_load(settings, prompts)
 
     return run
 

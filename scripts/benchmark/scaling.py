@@ -1,13 +1,11 @@
 """What a second core buys as a replica, and as a prefill peer. Every decoder has one core."""
 
-import asyncio
 import os
 import random
 from contextlib import ExitStack
 
-from despina.clients.bench.load import measure
 from despina.clients.bench.settings import BenchSettings
-from scripts.benchmark.contenders import is_healthy
+from scripts.benchmark.contenders import is_healthy, run_load
 from scripts.benchmark.service import gaps_beside_a_long_prompt, medians
 from tests.support.fleet import Fleet
 from tests.support.gateway import gateway_command
@@ -68,7 +66,4 @@ def _throughput(url: str, num_replicas: int) -> float:
     settings = BenchSettings(
         url=url, streams=streams, requests=requests, input_tokens=32, output_tokens=32
     )
-    report = asyncio.run(measure(settings))
-    if report.errors:
-        raise SystemExit(f"A request failed: {report.errors[0]}")
-    return report.output_tokens_per_second
+    return run_load(settings).output_tokens_per_second

@@ -1,6 +1,5 @@
 """What a user of the running server feels, beyond its throughput. Each figure is a median."""
 
-import asyncio
 import json
 import random
 import statistics
@@ -9,7 +8,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from despina.clients.bench.load import measure
 from despina.clients.bench.prompts import random_prompt
 from despina.clients.bench.report import Report
 from despina.clients.bench.settings import BenchSettings
@@ -19,7 +17,7 @@ from despina.convert import SourceSettings, prepare
 from despina.machine import available_cpus
 from despina.runners import open_runner
 from scripts.bench_runner import memory_bandwidth
-from scripts.benchmark.contenders import Contender, over_http
+from scripts.benchmark.contenders import Contender, over_http, run_load
 from scripts.benchmark.workloads import WORKLOADS, decode_rate
 from tests.support.direct import Direct
 from tests.support.server import Server
@@ -191,7 +189,7 @@ class Service:
             warmup=False,
             extra_body={"messages": messages},
         )
-        return asyncio.run(measure(settings, [""]))
+        return run_load(settings, [""])
 
     def _prompts(self, count: int, length: int) -> list[str]:
         return [random_prompt(self._rng, length) for _ in range(count)]

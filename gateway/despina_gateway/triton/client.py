@@ -99,15 +99,8 @@ class TritonClient:
         await asyncio.wait([exchange], timeout=timeout)
         if not exchange.done():
             raise wire.unavailable(f"The decoder gave no answer in {timeout:g} seconds")
-        try:
-            events = decode_events(exchange.result())
-        except ValidationError:
-            events = []
-        match events:
-            case [Reply(result=result)] if isinstance(result, kind):
-                return result
-            case [Failed() as failure]:
-                raise failure.as_error()
+        if isinstance(result := read_result(exchange.result(), triton_name), kind):
+            return result
         raise mismatched_versions(triton_name)
 
     async def _exchange(self, request: wire.InferRequest, metadata: Metadata) -> bytes:
@@ -148,6 +141,20 @@ class TritonClient:
                 return
             await asyncio.sleep(_UNLOAD_POLL_SECONDS)
         raise wire.unavailable(f"Triton is still unloading {triton_name}, which has other callers")
+
+
+def read_result(payload: bytes, triton_name: str) -> BaseModel:
+    """The one result that answers a call. Raises the failure that came in its place."""
+    try:
+        events = decode_events(payload)
+    except ValidationError:
+        events = []
+    match events:
+        case [Reply(result=result)]:
+            return result
+        case [Failed() as failure]:
+            raise failure.as_error()
+    raise mismatched_versions(triton_name)
 
 
 def mismatched_versions(triton_name: str) -> RequestError:

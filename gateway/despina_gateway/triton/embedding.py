@@ -5,17 +5,14 @@ and the `Abandon` follow on the same stream, so they reach the same replica, and
 """
 
 import asyncio
-from collections.abc import AsyncIterator
 
 import grpc
-from pydantic import ValidationError
 
 from despina.contract.calls import HEARTBEAT_SECONDS, Abandon, Embed, GetStatus
 from despina.contract.errors import RequestError
-from despina.contract.events import Failed, Reply, decode_events
 from despina.contract.replies import Embeddings, Status
 from despina_gateway.triton import wire
-from despina_gateway.triton.client import TritonClient, mismatched_versions
+from despina_gateway.triton.client import TritonClient, mismatched_versions, read_result
 
 
 class EmbedStream:
@@ -53,13 +50,9 @@ class EmbedStream:
                 self._outbox.put_nowait(wire.pack(self._triton_name, GetStatus()))
         raise wire.unavailable("The embedding model is dead or stuck")
 
-    async def _requests(self) -> AsyncIterator[wire.InferRequest]:
-        while (request := await self._outbox.get()) is not None:
-            yield request
-
     async def _read(self, outcomes: asyncio.Queue[Embeddings | RequestError]) -> None:
         try:
-            async for response in self._client.stream(self._requests()):
+            async for response in self._client.stream(wire.requests_from(self._outbox)):
                 if outcome := self._interpret(response):
                     outcomes.put_nowait(outcome)
         except grpc.RpcError:
@@ -69,18 +62,14 @@ class EmbedStream:
 
     def _interpret(self, response: wire.StreamResponse) -> Embeddings | RequestError | None:
         try:
-            events = decode_events(wire.unpack(response))
+            result = read_result(wire.unpack(response), self._triton_name)
         except RequestError as error:
             return error
-        except ValidationError:
-            events = []
-        match events:
-            case [Reply(result=Embeddings() as embeddings)]:
-                return embeddings
-            case [Reply(result=Status(healthy=healthy))]:
+        match result:
+            case Embeddings():
+                return result
+            case Status(healthy=healthy):
                 if healthy:
                     self._num_silent_ticks = 0
                 return None
-            case [Failed() as failure]:
-                return failure.as_error()
         return mismatched_versions(self._triton_name)

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import uuid
-from collections.abc import AsyncIterator
 from itertools import count
 
 import grpc
@@ -61,7 +60,7 @@ class Line:
         self._num_idle_ticks = 0
         self._outbox: asyncio.Queue[wire.InferRequest | None] = asyncio.Queue()
         self._send(Open(line=self._name))
-        self._stream = client.stream(self._requests(), metadata)
+        self._stream = client.stream(wire.requests_from(self._outbox), metadata)
         self._timer = asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, self._tick)
         self._reader = client.spawn(self._read())
 
@@ -115,10 +114,6 @@ class Line:
 
     def _send(self, call: Call, request_id: str = "") -> None:
         self._outbox.put_nowait(wire.pack(self._triton_name, call, request_id))
-
-    async def _requests(self) -> AsyncIterator[wire.InferRequest]:
-        while (request := await self._outbox.get()) is not None:
-            yield request
 
     async def _read(self) -> None:
         try:

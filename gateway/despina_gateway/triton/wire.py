@@ -4,7 +4,9 @@ The messages are built directly: tritonclient's wrappers would pass every step's
 NumPy object array.
 """
 
+import asyncio
 import struct
+from collections.abc import AsyncIterator
 from typing import Any
 
 from pydantic_core import PydanticSerializationError
@@ -35,6 +37,12 @@ def pack(triton_name: str, call: Call, request_id: str = "") -> InferRequest:
         outputs=[{"name": tensors.EVENTS}],
         raw_input_contents=[_LENGTH.pack(len(payload)) + payload],
     )
+
+
+async def requests_from(outbox: asyncio.Queue[InferRequest | None]) -> AsyncIterator[InferRequest]:
+    """The sending half of a stream, which None ends."""
+    while (request := await outbox.get()) is not None:
+        yield request
 
 
 def unpack(response: StreamResponse) -> bytes:
