@@ -11,13 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from despina.contract.settings import DecoderSettings
-from despina.contract.step import Runner, Span, StepPlan
 from despina.convert import prepare
 from despina.convert.settings import SourceSettings
 from despina.machine import available_cpus
+from despina.protocol.step import Runner, Span, StepPlan
 from despina.runners import open_runner
 from despina.runners.memory import reserve
+from despina.settings import DecoderSettings
 
 PREFILL_CHUNK = 512
 LONGEST = 2048

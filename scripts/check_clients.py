@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from despina.clients.chat_server import ChatServer
 from despina.clients.settings import ClientSettings
-from despina.contract.errors import SetupError
+from despina.errors import SetupError
 from despina.machine import cache_dir
 
 CHECKS = Path(__file__).resolve().with_name("clients")

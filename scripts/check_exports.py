@@ -16,7 +16,7 @@ from urllib.request import urlopen
 
 import numpy as np
 
-from despina.contract.tensors import triton_name
+from despina.protocol.tensors import triton_name
 from tests.support.exports import genai_logits
 from tests.support.server import Server, run_despina
 

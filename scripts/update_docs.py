@@ -14,10 +14,10 @@ from pathlib import Path
 from pydantic import AliasChoices
 from pydantic.fields import FieldInfo
 
-from despina.contract.events import Statistics
-from despina.contract.options import GenerationOptions
 from despina.launch import commands, models, vllm_flags
 from despina.launch.options import Option, Section
+from despina.protocol.events import Statistics
+from despina.protocol.options import GenerationOptions
 from scripts.benchmark import tables as benchmark
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"

@@ -7,8 +7,8 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
-from despina.contract.errors import ErrorCode, RequestError, SetupError, as_request_error
-from despina.contract.settings import DecoderSettings
+from despina.errors import ErrorCode, RequestError, SetupError, as_request_error
+from despina.settings import DecoderSettings
 
 Tensors = Mapping[str, NDArray[Any]]
 

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from despina.contract.errors import ErrorCode, RequestError, invalid
+from despina.errors import ErrorCode, RequestError, invalid
 from despina.runners.stock.signature import Array
 
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from despina.contract import tensors
+from despina.protocol import tensors
 
 # A worker that runs Python makes the engine's thread wait this long for the GIL after each run.
 _GIL_SWITCH_SECONDS = 0.001

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from despina.contract.calls import GenerationRequest
-from despina.contract.chat import Image
-from despina.contract.errors import ErrorCode, RequestError, invalid
-from despina.contract.limits import MAX_IMAGES, MAX_REQUEST_BYTES, MAX_TENSOR_BYTES
-from despina.contract.vision import Grid
+from despina.errors import ErrorCode, RequestError, invalid
+from despina.formats.vision import Grid
+from despina.protocol.calls import GenerationRequest
+from despina.protocol.chat import Image
+from despina.protocol.limits import MAX_IMAGES, MAX_REQUEST_BYTES, MAX_TENSOR_BYTES
 
 
 def attach_images(request: GenerationRequest, inputs: Mapping[str, NDArray[Any]]) -> None:

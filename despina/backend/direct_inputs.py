@@ -7,11 +7,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from despina.backend.answers import Tensors
 from despina.backend.direct_images import attach_images
-from despina.contract.calls import GenerationRequest
-from despina.contract.errors import ErrorCode, RequestError, explain, invalid
-from despina.contract.json_input import parse_json
-from despina.contract.limits import MAX_REQUEST_BYTES, MAX_TOKEN_LIST
-from despina.contract.options import GenerationOptions
+from despina.errors import ErrorCode, RequestError, explain, invalid
+from despina.protocol.calls import GenerationRequest
+from despina.protocol.json_input import parse_json
+from despina.protocol.limits import MAX_REQUEST_BYTES, MAX_TOKEN_LIST
+from despina.protocol.options import GenerationOptions
 
 _PROMPT_INPUTS = ("text_input", "input_ids", "messages")
 _STREAM_FLAGS = TypeAdapter(dict[str, bool | None])

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from despina.backend.direct_inputs import DirectRequest
-from despina.contract.events import (
+from despina.protocol.events import (
     Accepted,
     Delta,
     Done,

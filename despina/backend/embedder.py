@@ -9,11 +9,11 @@ from despina.backend.bls import BlsModel
 from despina.backend.logs import forward_logs
 from despina.backend.reading import read_call, read_settings
 from despina.backend.responder import Responder
-from despina.contract.errors import RequestError
-from despina.contract.events import Event
-from despina.contract.manifest import Header
-from despina.contract.tensors import encoder_name
 from despina.embedding.embedder import Embedder
+from despina.errors import RequestError
+from despina.formats.manifest import Header
+from despina.protocol.events import Event
+from despina.protocol.tensors import encoder_name
 
 
 class TritonPythonModel:

@@ -10,9 +10,9 @@ import numpy as np
 
 from despina.backend.answers import failure, inputs_of, success
 from despina.backend.reading import read_settings
-from despina.contract.errors import RequestError
 from despina.embedding.encoder import Encoder, Row
 from despina.embedding.pooling import Vectors
+from despina.errors import RequestError
 
 
 class TritonPythonModel:

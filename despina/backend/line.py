@@ -1,13 +1,13 @@
-"""The decoder's end of a gateway's line. `despina.contract.calls` describes the protocol."""
+"""The decoder's end of a gateway's line. `despina.protocol.calls` describes the protocol."""
 
 import time
 
 from despina.backend.responder import Responder
-from despina.contract.calls import HEARTBEAT_SECONDS, Generate
-from despina.contract.errors import invalid
-from despina.contract.events import Done, Failed, GenerationEvent
 from despina.decoder.job import Job
 from despina.decoder.service import Decoder
+from despina.errors import invalid
+from despina.protocol.calls import HEARTBEAT_SECONDS, Generate
+from despina.protocol.events import Done, Failed, GenerationEvent
 
 # Half the promised interval, which leaves room for a late tick.
 _BEAT_SECONDS = HEARTBEAT_SECONDS / 2

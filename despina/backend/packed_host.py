@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from despina.contract.errors import invalid
-from despina.contract.manifest import CONTEXT_LENGTH_KEY, GRAPH_FILE
-from despina.contract.settings import DecoderSettings
-from despina.contract.step import Floats, Runner, Span, StepPlan
+from despina.errors import invalid
+from despina.formats.manifest import CONTEXT_LENGTH_KEY, GRAPH_FILE
+from despina.protocol.step import Floats, Runner, Span, StepPlan
+from despina.settings import DecoderSettings
 
 MAX_TOKENS = 2**17
 MAX_LOGITS_BYTES = 256 * 2**20

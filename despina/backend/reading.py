@@ -4,9 +4,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from despina.contract import calls
-from despina.contract.errors import SetupError, explain
-from despina.contract.settings import DecoderSettings
+from despina.errors import SetupError, explain
+from despina.protocol import calls
+from despina.settings import DecoderSettings
 
 
 def read_settings(config: dict[str, Any]) -> DecoderSettings:

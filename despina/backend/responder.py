@@ -12,9 +12,9 @@ import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
 from despina.backend.answers import Tensors, failure, success
-from despina.contract import tensors
-from despina.contract.errors import ErrorCode, RequestError
-from despina.contract.events import Event, encode_events
+from despina.errors import ErrorCode, RequestError
+from despina.protocol import tensors
+from despina.protocol.events import Event, encode_events
 
 logger = logging.getLogger(__name__)
 

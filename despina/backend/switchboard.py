@@ -14,15 +14,15 @@ from despina.backend.logs import forward_logs
 from despina.backend.reading import read_call, read_settings
 from despina.backend.responder import Responder
 from despina.backend.watch import Watch
-from despina.contract import calls, tensors
-from despina.contract.errors import ErrorCode, RequestError, SetupError, as_request_error, invalid
-from despina.contract.events import Failed, Reply
-from despina.contract.manifest import Manifest
-from despina.contract.replies import Opened
-from despina.contract.settings import parse_cpus
 from despina.decoder.model import open_model
 from despina.decoder.service import Decoder
+from despina.errors import ErrorCode, RequestError, SetupError, as_request_error, invalid
+from despina.formats.manifest import Manifest
 from despina.machine import bind_to_cpus
+from despina.protocol import calls, tensors
+from despina.protocol.events import Failed, Reply
+from despina.protocol.replies import Opened
+from despina.settings import parse_cpus
 
 _MAX_LINES = 4096
 

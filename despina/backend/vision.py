@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from despina.backend.answers import answer, configured_threads
-from despina.contract import tensors
+from despina.protocol import tensors
 
 #: Where they compete for a core, a decoder's threads get three times the share of these.
 _NICENESS = 5

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from despina.backend.answers import Tensors
-from despina.contract.chat import SizeOptions
-from despina.contract.errors import cancelled, explain, invalid
-from despina.contract.json_input import parse_json
-from despina.contract.limits import MAX_IMAGES, MAX_TENSOR_BYTES
-from despina.contract.manifest import GRAPH_FILE
-from despina.contract.vision import FORMAT_FILE, Grid, VisionFormat
+from despina.errors import cancelled, explain, invalid
+from despina.formats.manifest import GRAPH_FILE
+from despina.formats.vision import FORMAT_FILE, Grid, VisionFormat
+from despina.protocol.chat import SizeOptions
+from despina.protocol.json_input import parse_json
+from despina.protocol.limits import MAX_IMAGES, MAX_TENSOR_BYTES
 from despina.runners.vision import VisionRunner
 from despina.vision.payloads import read_base64, read_data_url
 from despina.vision.tiling import Tile, Tiling

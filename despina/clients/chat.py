@@ -13,7 +13,7 @@ from pydantic import Field
 
 from despina.clients.chat_server import ChatServer, Chunk
 from despina.clients.settings import ClientSettings
-from despina.contract.errors import SetupError
+from despina.errors import SetupError
 
 _HELP = "/clear starts again. Ctrl-C stops a reply. Ctrl-D or /exit leaves."
 

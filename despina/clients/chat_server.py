@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from urllib.error import HTTPError
 
 from despina.clients.settings import ClientSettings
-from despina.contract.errors import SetupError
+from despina.errors import SetupError
 
 # A model that loads on first use may be silent for minutes.
 _TIMEOUT_SECONDS = 600

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from despina.contract.vision import VisionFormat
+from despina.formats.vision import VisionFormat
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from despina.contract.errors import SetupError
+from despina.errors import SetupError
 
 MAX_JSON_BYTES = 64 * 2**20
 

@@ -6,10 +6,6 @@ The converters are imported only when there is converting to do, to keep a warm 
 import logging
 from pathlib import Path
 
-from despina.contract.errors import SetupError, quoted
-from despina.contract.manifest import FORMAT_VERSION, GRAPH_FILE, MANIFEST_FILE, Header
-from despina.contract.settings import DecoderSettings
-from despina.contract.tensors import logits_name, triton_name
 from despina.convert.cache import cached
 from despina.convert.description import describe, tokenizer_source
 from despina.convert.embedding.modules import MODULES_FILE
@@ -28,6 +24,10 @@ from despina.convert.repository import (
 from despina.convert.settings import Quantization, SourceSettings
 from despina.convert.source import Source, local_path, open_source
 from despina.convert.templates import CONFIG_FILE
+from despina.errors import SetupError, quoted
+from despina.formats.manifest import FORMAT_VERSION, GRAPH_FILE, MANIFEST_FILE, Header
+from despina.protocol.tensors import logits_name, triton_name
+from despina.settings import DecoderSettings
 
 _log = logging.getLogger(__name__)
 

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
-from despina.contract.embedding import EncoderFormat
-from despina.contract.errors import SetupError, quoted
-from despina.contract.manifest import MANIFEST_FILE, Header, Manifest, ModelKind
-from despina.contract.settings import DecoderSettings
-from despina.contract.tensors import (
+from despina.convert.description import Description
+from despina.convert.files import CODE_SUFFIXES, explained_disk_errors, files_under
+from despina.convert.templates import kind_of, read_config, write_model
+from despina.errors import SetupError, quoted
+from despina.formats.embedding import EncoderFormat
+from despina.formats.manifest import MANIFEST_FILE, Header, Manifest, ModelKind
+from despina.protocol.tensors import (
     MAX_NAME_LENGTH,
     encoder_name,
     is_usable_name,
@@ -21,9 +23,7 @@ from despina.contract.tensors import (
     triton_name,
     vision_name,
 )
-from despina.convert.description import Description
-from despina.convert.files import CODE_SUFFIXES, explained_disk_errors, files_under
-from despina.convert.templates import kind_of, read_config, write_model
+from despina.settings import DecoderSettings
 
 _KINDS = get_args(ModelKind)
 _SCRATCH = ".despina-partial"

@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from despina.contract.errors import SetupError, quoted
 from despina.convert.files import digest, read_json_object
 from despina.convert.settings import SourceSettings
+from despina.errors import SetupError, quoted
 
 MAX_FILES = 10_000
 _MAX_DEPTH = 3

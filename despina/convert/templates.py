@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 from google.protobuf import text_format
 
-from despina.contract.errors import SetupError
+from despina.errors import SetupError
 
 Kind = Literal["decoder", "logits", "vision", "embedder", "encoder"]
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from despina.contract.errors import SetupError, explain
-from despina.contract.manifest import Manifest
-from despina.contract.options import GenerationOptions
-from despina.contract.settings import DecoderSettings
+from despina.errors import SetupError, explain
+from despina.formats.manifest import Manifest
+from despina.protocol.options import GenerationOptions
+from despina.settings import DecoderSettings
 
 _SAMPLER_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 # The keys that vLLM takes. The rest of the file is about Transformers' own loop.

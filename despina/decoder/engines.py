@@ -2,10 +2,6 @@
 
 from pathlib import Path
 
-from despina.contract.errors import RequestError, SetupError
-from despina.contract.manifest import Manifest
-from despina.contract.settings import DecoderSettings
-from despina.contract.step import Runner, RunnerInfo
 from despina.engine.block_manager import BlockManager
 from despina.engine.draft_model import DraftModel
 from despina.engine.draws import Draws
@@ -13,7 +9,11 @@ from despina.engine.engine import Engine
 from despina.engine.events import Ended
 from despina.engine.request import Request
 from despina.engine.scheduler import StepLimits
+from despina.errors import RequestError, SetupError
+from despina.formats.manifest import Manifest
+from despina.protocol.step import Runner, RunnerInfo
 from despina.runners import open_runner
+from despina.settings import DecoderSettings
 from despina.text import TextModel
 
 _DRAFT_STEP_TOKENS = 64

@@ -2,9 +2,6 @@
 
 import numpy as np
 
-from despina.contract.errors import invalid
-from despina.contract.options import GenerationOptions
-from despina.contract.step import Floats
 from despina.decoder.checks import beam_width
 from despina.decoder.model import Model
 from despina.engine import processors
@@ -15,6 +12,9 @@ from despina.engine.processors import LogitsProcessor
 from despina.engine.request import Drafter, Row, Search
 from despina.engine.sampler import Candidates, Sampler, TopP
 from despina.engine.thinking import ThinkingBudget
+from despina.errors import invalid
+from despina.protocol.options import GenerationOptions
+from despina.protocol.step import Floats
 from despina.text import PreparedPrompt
 
 _LOOKUP_DRAFT_LENGTH = 16

@@ -4,15 +4,6 @@ import math
 import time
 from itertools import takewhile
 
-from despina.contract.calls import GenerationRequest
-from despina.contract.events import (
-    LOWEST_LOGPROB,
-    Accepted,
-    Done,
-    GenerationEvent,
-    PromptScores,
-    Statistics,
-)
 from despina.decoder.choice import Choice
 from despina.decoder.job import Job
 from despina.decoder.model import Model
@@ -21,6 +12,15 @@ from despina.decoder.token_stops import PhraseTrie, TokenStops
 from despina.engine.events import PromptScored, TokenChosen
 from despina.engine.request import Request
 from despina.engine.trace import StepRecord, chrome_trace
+from despina.protocol.calls import GenerationRequest
+from despina.protocol.events import (
+    LOWEST_LOGPROB,
+    Accepted,
+    Done,
+    GenerationEvent,
+    PromptScores,
+    Statistics,
+)
 from despina.text import PreparedPrompt
 
 # Above this mean loss the perplexity would overflow a float32.

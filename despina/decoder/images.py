@@ -9,13 +9,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from despina.contract.calls import GenerationRequest
-from despina.contract.chat import Image, SizeOptions
-from despina.contract.errors import RequestError, cancelled, invalid
-from despina.contract.settings import DecoderSettings
-from despina.contract.step import Inset
-from despina.contract.vision import Grid, VisionFormat
+from despina.errors import RequestError, cancelled, invalid
+from despina.formats.vision import Grid, VisionFormat
+from despina.protocol.calls import GenerationRequest
+from despina.protocol.chat import Image, SizeOptions
+from despina.protocol.step import Inset
 from despina.runners.stock import Remote
+from despina.settings import DecoderSettings
 from despina.text import context_length_error
 from despina.text.images import picture_text
 from despina.text.tokenizer import Tokenizer

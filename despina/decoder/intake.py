@@ -2,16 +2,16 @@
 
 from typing import TYPE_CHECKING
 
-from despina.contract.calls import GenerationRequest
-from despina.contract.errors import ErrorCode, RequestError, check_token_ids, invalid
-from despina.contract.limits import MAX_TOKEN_LIST
-from despina.contract.options import GenerationOptions
 from despina.decoder import features
 from despina.decoder.checks import check_options, check_room
 from despina.decoder.generation import Generation
 from despina.decoder.job import Job
 from despina.decoder.model import Model
 from despina.engine.request import Account, Request
+from despina.errors import ErrorCode, RequestError, check_token_ids, invalid
+from despina.protocol.calls import GenerationRequest
+from despina.protocol.limits import MAX_TOKEN_LIST
+from despina.protocol.options import GenerationOptions
 from despina.text import PreparedPrompt, context_length_error
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from despina.contract.calls import GenerationRequest
-from despina.contract.events import GenerationEvent
+from despina.protocol.calls import GenerationRequest
+from despina.protocol.events import GenerationEvent
 
 _serials = itertools.count()
 

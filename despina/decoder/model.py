@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from despina.contract.calls import PROTOCOL_VERSION
-from despina.contract.errors import SetupError
-from despina.contract.manifest import Manifest
-from despina.contract.replies import Description
-from despina.contract.settings import DecoderSettings
-from despina.contract.step import RunnerInfo
 from despina.decoder.defaults import sampling_defaults
 from despina.decoder.engines import build_engine, open_draft_model, pin_task
 from despina.decoder.split.portable_kv import PortableKv, open_portable_kv
 from despina.engine.draft_model import DraftModel
 from despina.engine.engine import Engine
 from despina.engine.selftest import is_batch_invariant
+from despina.errors import SetupError
+from despina.formats.manifest import Manifest
+from despina.protocol.calls import PROTOCOL_VERSION
+from despina.protocol.replies import Description
+from despina.protocol.step import RunnerInfo
 from despina.runners import open_runner
 from despina.runners.stock import Remote
+from despina.settings import DecoderSettings
 from despina.text import TextModel
 
 if TYPE_CHECKING:

@@ -2,8 +2,8 @@
 
 from typing import TypeVar
 
-from despina.contract.events import LOWEST_LOGPROB, ScoredToken, TokenScore
 from despina.engine.scores import Score
+from despina.protocol.events import LOWEST_LOGPROB, ScoredToken, TokenScore
 from despina.text import Tokenizer
 
 Kind = TypeVar("Kind", bound=TokenScore)

@@ -7,16 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from despina.contract import calls
-from despina.contract.errors import (
-    ErrorCode,
-    RequestError,
-    as_request_error,
-    cancelled,
-    check_token_ids,
-)
-from despina.contract.events import Failed, Reply
-from despina.contract.replies import Result, Text, Tokens
 from despina.decoder import reports
 from despina.decoder.generation import Generation
 from despina.decoder.intake import take_in, tokenize
@@ -25,6 +15,16 @@ from despina.decoder.loop import EngineLoop
 from despina.decoder.model import Model
 from despina.decoder.split.leases import Answer, Leases
 from despina.decoder.split.transfers import Transfers
+from despina.errors import (
+    ErrorCode,
+    RequestError,
+    as_request_error,
+    cancelled,
+    check_token_ids,
+)
+from despina.protocol import calls
+from despina.protocol.events import Failed, Reply
+from despina.protocol.replies import Result, Text, Tokens
 
 if TYPE_CHECKING:
     from despina.decoder.images import PlacedImages

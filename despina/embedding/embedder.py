@@ -6,19 +6,19 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from despina.contract import calls
-from despina.contract.errors import ErrorCode, RequestError, as_request_error, invalid
-from despina.contract.events import Event, Failed, Reply
-from despina.contract.limits import MAX_EMBEDDED_TOKENS
-from despina.contract.manifest import Header
-from despina.contract.replies import EmbedderDescription, Embeddings, Inspection, Result
-from despina.contract.settings import EMBEDDER_SETTINGS, DecoderSettings
-from despina.contract.tensors import encoder_name
 from despina.embedding.feeder import Feeder, check_wanted
 from despina.embedding.form import configured_form, tokens_per_run
 from despina.embedding.inputs import InputReader
 from despina.embedding.pooling import shorten
+from despina.errors import ErrorCode, RequestError, as_request_error, invalid
+from despina.formats.manifest import Header
+from despina.protocol import calls
+from despina.protocol.events import Event, Failed, Reply
+from despina.protocol.limits import MAX_EMBEDDED_TOKENS
+from despina.protocol.replies import EmbedderDescription, Embeddings, Inspection, Result
+from despina.protocol.tensors import encoder_name
 from despina.runners.stock.signature import Graph
+from despina.settings import EMBEDDER_SETTINGS, DecoderSettings
 
 #: The encoder's `max_batch_size`.
 MAX_ROWS = 128

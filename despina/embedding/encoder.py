@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from despina.contract.calls import Shaping
-from despina.contract.errors import ErrorCode, RequestError, invalid
-from despina.contract.manifest import GRAPH_FILE
-from despina.contract.settings import DecoderSettings
 from despina.embedding.form import configured_form, tokens_per_run
 from despina.embedding.inputs import InputReader
 from despina.embedding.pooling import Vectors, pool
+from despina.errors import ErrorCode, RequestError, invalid
+from despina.formats.manifest import GRAPH_FILE
+from despina.protocol.calls import Shaping
 from despina.runners.encoder import EncoderRunner
+from despina.settings import DecoderSettings
 
 Row = list[int]
 

@@ -4,9 +4,9 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from despina.contract.errors import cancelled
-from despina.contract.replies import Status, Totals
 from despina.embedding.pooling import Vectors
+from despina.errors import cancelled
+from despina.protocol.replies import Status, Totals
 from despina.runners.encoder import pad
 from despina.runners.stock.signature import Graph
 

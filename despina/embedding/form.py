@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from despina.contract.embedding import EncoderFormat
-from despina.contract.settings import DecoderSettings
+from despina.formats.embedding import EncoderFormat
+from despina.settings import DecoderSettings
 
 _DEFAULT_TOKENS_PER_RUN = 1024
 

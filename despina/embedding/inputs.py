@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from despina.contract.calls import Shaping
-from despina.contract.embedding import EncoderFormat
-from despina.contract.errors import ErrorCode, RequestError, invalid
-from despina.contract.limits import MAX_EMBEDDED_CHARS
+from despina.errors import ErrorCode, RequestError, invalid
+from despina.formats.embedding import EncoderFormat
+from despina.protocol.calls import Shaping
+from despina.protocol.limits import MAX_EMBEDDED_CHARS
 from despina.text.tokenizer import Tokenizer
 
 _USUAL_MOST_CHARS_PER_TOKEN = 8

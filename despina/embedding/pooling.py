@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from despina.contract.embedding import EncoderFormat, Pooling
+from despina.formats.embedding import EncoderFormat, Pooling
 
 Vectors = NDArray[np.float32]
 

@@ -3,8 +3,8 @@
 import hashlib
 from array import array
 
-from despina.contract.step import insets_within
 from despina.engine.request import Request
+from despina.protocol.step import insets_within
 
 
 def extend_chain(

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from despina.contract.step import Floats
 from despina.engine.events import TokenChosen
 from despina.engine.processors import LogitsProcessor
 from despina.engine.request import Branches, Row, Sequence
 from despina.engine.sampler import Candidates, Sampler
 from despina.engine.scores import score_tokens
+from despina.protocol.step import Floats
 
 #: Takes something to return from the raw row or the final candidates. It must make a copy.
 Collector = Callable[[Row, Candidates], Floats]

@@ -4,9 +4,6 @@ import time
 from collections import deque
 from collections.abc import Iterator
 
-from despina.contract.errors import RequestError, as_request_error, cancelled, invalid
-from despina.contract.replies import Totals
-from despina.contract.step import Runner, StepPlan
 from despina.engine.block_manager import BlockManager
 from despina.engine.events import Ended, EngineEvent, PromptScored, TokenChosen
 from despina.engine.rate import Rate
@@ -14,6 +11,9 @@ from despina.engine.request import Request, Row, Sequence
 from despina.engine.scheduler import Scheduler, StepLimits, Turn
 from despina.engine.scores import score_tokens
 from despina.engine.trace import StepRecord
+from despina.errors import RequestError, as_request_error, cancelled, invalid
+from despina.protocol.replies import Totals
+from despina.protocol.step import Runner, StepPlan
 
 _NUM_TRACED_STEPS = 1024
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from despina.contract.errors import RequestError
-from despina.contract.step import Floats
 from despina.engine.scores import Score
+from despina.errors import RequestError
+from despina.protocol.step import Floats
 
 Finish = Literal["stop", "length"]
 

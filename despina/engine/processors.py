@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from despina.contract.step import Floats
+from despina.protocol.step import Floats
 
 LogitsProcessor = Callable[[Floats, list[int]], None]
 

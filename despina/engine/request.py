@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from despina.contract.step import Floats, Inset
 from despina.engine.events import Finish, TokenChosen
 from despina.engine.trace import StepRecord
+from despina.protocol.step import Floats, Inset
 
 
 class Row(NamedTuple):

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from despina.contract.errors import RequestError, invalid
-from despina.contract.step import Floats
 from despina.engine.scores import broken_logits_error
+from despina.errors import RequestError, invalid
+from despina.protocol.step import Floats
 
 # Colder than this, dividing by the temperature would overflow; the draw is greedy anyway.
 _COLDEST = 1e-5

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
-from despina.contract.replies import Totals
-from despina.contract.step import Span, insets_within
 from despina.engine.block_manager import BlockManager
 from despina.engine.request import Rank, Request, Sequence
+from despina.protocol.replies import Totals
+from despina.protocol.step import Span, insets_within
 
 # The default budget. A lone prompt takes big steps. While replies stream, a step may grow only
 # in proportion to what it costs anyway, the weights and the streams, so that they keep their pace.

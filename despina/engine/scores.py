@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from despina.contract.errors import ErrorCode, RequestError
-from despina.contract.step import Floats
+from despina.errors import ErrorCode, RequestError
+from despina.protocol.step import Floats
 
 
 class Score(NamedTuple):

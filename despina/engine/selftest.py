@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from despina.contract.step import Runner, Span, StepPlan
+from despina.protocol.step import Runner, Span, StepPlan
 
 _NUM_TOKENS = 24
 _FIRST_CHUNK = 5

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from despina.contract.step import Floats
+from despina.protocol.step import Floats
 
 
 class ThinkingBudget:

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 
-from despina.contract.errors import SetupError, quoted
+from despina.errors import SetupError, quoted
 from despina.kernels.compiler import LIBRARY
 
 #: In the order of the C enum. A CPU that runs one runs those before it.

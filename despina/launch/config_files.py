@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from despina.contract.errors import quoted
+from despina.errors import quoted
 from despina.launch.values import Given, UsageError, Values, name_of
 
 MAX_FILE_BYTES = 4 * 2**20

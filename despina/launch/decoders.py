@@ -6,11 +6,11 @@ from contextlib import suppress
 from enum import Enum, auto
 from pathlib import Path
 
-from despina.contract.errors import SetupError
-from despina.contract.replies import Described, Status
+from despina.errors import SetupError
 from despina.launch.failures import report_broken
 from despina.launch.preparation import ServedModel
 from despina.launch.triton import Triton, TritonError, TritonSettings
+from despina.protocol.replies import Described, Status
 
 _SECONDS_BETWEEN_PROBES = 1.0
 _LEAST_PATIENCE_SECONDS = 3.0

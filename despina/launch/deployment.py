@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from despina.contract.manifest import ModelKind
+from despina.formats.manifest import ModelKind
 from despina.launch import commands
 from despina.launch.models import ModelSpec, list_models
 from despina.launch.options import options_of

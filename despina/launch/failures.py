@@ -3,7 +3,7 @@
 import errno
 import logging
 
-from despina.contract.errors import SetupError, quoted
+from despina.errors import SetupError, quoted
 
 log = logging.getLogger(__name__)
 

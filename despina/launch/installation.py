@@ -9,7 +9,7 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
-from despina.contract.errors import SetupError
+from despina.errors import SetupError
 from despina.launch.processes import environment_with
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"

@@ -8,19 +8,10 @@ from typing import Any
 
 from pydantic import ByteSize
 
-from despina.contract.errors import SetupError, quoted
-from despina.contract.manifest import ModelKind
-from despina.contract.settings import DecoderSettings
-from despina.contract.tensors import (
-    MAX_NAME_LENGTH,
-    encoder_name,
-    is_usable_name,
-    logits_name,
-    triton_name,
-    vision_name,
-)
 from despina.convert import default_model_id
 from despina.convert.settings import SourceSettings
+from despina.errors import SetupError, quoted
+from despina.formats.manifest import ModelKind
 from despina.launch.commands import DECODER, SOURCE, Command
 from despina.launch.config_files import read_table, values_of
 from despina.launch.options import Section
@@ -28,6 +19,15 @@ from despina.launch.settings import ListedModel, ModelChoice
 from despina.launch.sources import interpret
 from despina.launch.values import UsageError, Values, flag_of, validate
 from despina.machine import default_kv_bytes
+from despina.protocol.tensors import (
+    MAX_NAME_LENGTH,
+    encoder_name,
+    is_usable_name,
+    logits_name,
+    triton_name,
+    vision_name,
+)
+from despina.settings import DecoderSettings
 
 ENTRY = Section("A listed model", ListedModel)
 

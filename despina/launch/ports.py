@@ -3,7 +3,7 @@
 import errno
 import socket
 
-from despina.contract.errors import SetupError, quoted
+from despina.errors import SetupError, quoted
 
 
 def check_port(host: str, port: int, flag: str) -> None:

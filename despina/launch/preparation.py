@@ -10,16 +10,16 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from despina import convert
-from despina.contract.manifest import ModelKind
-from despina.contract.settings import DecoderSettings
-from despina.contract.tensors import rank_name
 from despina.convert.settings import SourceSettings
+from despina.formats.manifest import ModelKind
 from despina.launch.deployment import Deployment
 from despina.launch.failures import describe_failure
 from despina.launch.models import ModelSpec
 from despina.launch.processes import Watchdog
 from despina.launch.ranks import rank_settings, stamp_rank
 from despina.launch.settings import Scaling
+from despina.protocol.tensors import rank_name
+from despina.settings import DecoderSettings
 
 _SECONDS_TO_TIDY_UP = 5
 

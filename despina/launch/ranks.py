@@ -7,14 +7,14 @@ from pathlib import Path
 
 from pydantic import ByteSize
 
-from despina.contract.errors import quoted
-from despina.contract.settings import DecoderSettings, parse_cpus
-from despina.contract.tensors import rank_name
 from despina.convert.templates import read_config, write_model
+from despina.errors import quoted
 from despina.launch.models import ModelSpec
 from despina.launch.settings import Scaling
 from despina.launch.values import UsageError
 from despina.machine import available_cpus, default_kv_bytes
+from despina.protocol.tensors import rank_name
+from despina.settings import DecoderSettings, parse_cpus
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from despina.contract.errors import SetupError
+from despina.errors import SetupError
 from despina.launch.decoders import Decoders
 from despina.launch.deployment import Deployment
 from despina.launch.failures import report_broken

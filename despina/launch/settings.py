@@ -5,8 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from despina.contract.chat import Name
-from despina.contract.settings import listed
+from despina.protocol.chat import Name
+from despina.settings import listed
 from despina_gateway.settings import GatewaySettings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

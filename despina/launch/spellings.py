@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from despina.contract.errors import quoted
+from despina.errors import quoted
 from despina.launch.values import Given, UsageError, Values
 
 _SCALED = re.compile(r"(\d+(?:\.\d+)?) ?([kmgt])(i?)", re.IGNORECASE)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import NoReturn, Protocol
 
-from despina.contract.errors import SetupError
+from despina.errors import SetupError
 
 _SECONDS_BETWEEN_CHECKS = 0.5
 _FIRST_BACKOFF_SECONDS = 0.5

@@ -13,16 +13,16 @@ from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from despina.contract import tensors
-from despina.contract.addresses import bracketed, local_address
-from despina.contract.calls import Describe, GetStatus, Query, encode_call
-from despina.contract.errors import SetupError
-from despina.contract.events import Reply, decode_events
-from despina.contract.replies import Described, Status
+from despina.errors import SetupError
 from despina.launch.installation import Installation
 from despina.launch.ports import check_port
 from despina.launch.processes import Child, scratch_folder
 from despina.launch.triton_log import TritonLog
+from despina.protocol import tensors
+from despina.protocol.addresses import bracketed, local_address
+from despina.protocol.calls import Describe, GetStatus, Query, encode_call
+from despina.protocol.events import Reply, decode_events
+from despina.protocol.replies import Described, Status
 
 Answer = TypeVar("Answer")
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from despina.contract.errors import RequestError
+from despina.errors import RequestError
 
 Settings = TypeVar("Settings", bound=BaseModel)
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from despina.contract.errors import SetupError
+from despina.errors import SetupError
 
 if TYPE_CHECKING:
-    from despina.contract.manifest import Manifest
-    from despina.contract.settings import DecoderSettings
-    from despina.contract.step import Runner
+    from despina.formats.manifest import Manifest
+    from despina.protocol.step import Runner
     from despina.runners.stock import Remote
+    from despina.settings import DecoderSettings
 
 
 def open_runner(

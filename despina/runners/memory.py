@@ -7,9 +7,9 @@ import mmap
 import numpy as np
 from numpy.typing import NDArray
 
-from despina.contract.errors import SetupError
-from despina.contract.settings import DecoderSettings
+from despina.errors import SetupError
 from despina.machine import default_kv_bytes
+from despina.settings import DecoderSettings
 
 MAX_BLOCKS = 2**20
 _HUGE_PAGE = 2 * 2**20

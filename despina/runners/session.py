@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx
 import onnxruntime as ort
 
-from despina.contract.errors import SetupError
+from despina.errors import SetupError
 from despina.kernels import library
 from despina.machine import available_cpus
 from despina.runners.stored import data_file

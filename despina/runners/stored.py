@@ -8,7 +8,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from despina.contract.errors import SetupError, quoted
+from despina.errors import SetupError, quoted
 
 
 def read_graph(graph: Path) -> onnx.ModelProto:

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from despina.contract.step import Floats
-from despina.contract.vision import EMBEDS, PIXELS
+from despina.formats.vision import EMBEDS, PIXELS
 from despina.kernels import library
 from despina.machine import available_cpus
+from despina.protocol.step import Floats
 from despina.runners.paged.fusion import fuse_matmuls
 from despina.runners.session import open_packed_session
 from despina.runners.stored import read_graph

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from despina.contract.chat import Message
-from despina.contract.errors import RequestError, SetupError, invalid, quoted
-from despina.contract.options import GenerationOptions
-from despina.contract.settings import DecoderSettings
+from despina.errors import RequestError, SetupError, invalid, quoted
+from despina.protocol.chat import Message
+from despina.protocol.options import GenerationOptions
+from despina.settings import DecoderSettings
 from despina.text import conversation
 from despina.text.conversation import Turn
 from despina.text.escaping import Escape, escape_within

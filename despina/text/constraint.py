@@ -11,8 +11,8 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from despina.contract.errors import RequestError, invalid, quoted
-from despina.contract.options import StructuredOutputs
+from despina.errors import RequestError, invalid, quoted
+from despina.protocol.options import StructuredOutputs
 from despina.text.grammar import Part, answer_part, arguments_part, reply_grammar
 from despina.text.thinking import Thinking
 from despina.text.tokenizer import Tokenizer

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from despina.contract.errors import SetupError
+from despina.errors import SetupError
 
 
 def read_text(path: Path) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from despina.contract.errors import SetupError, quoted
+from despina.errors import SetupError, quoted
 
 #: JSON's whitespace, as a pattern that Python and llguidance read alike.
 SPACE = r"[ \t\r\n]"

@@ -7,9 +7,9 @@ from typing import Any
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
-from despina.contract.chat import Function
-from despina.contract.errors import invalid, quoted
-from despina.contract.options import StructuredOutputs
+from despina.errors import invalid, quoted
+from despina.protocol.chat import Function
+from despina.protocol.options import StructuredOutputs
 from despina.text.formats import SPACE, loosely, spell_name
 from despina.text.thinking import BEFORE_THOUGHT, MAX_NEWLINES_AFTER_THOUGHT, Thinking
 from despina.text.tool_calls import ToolUse

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
-from despina.contract.chat import Message
-from despina.contract.errors import RequestError, SetupError
-from despina.contract.vision import Grid
+from despina.errors import RequestError, SetupError
+from despina.formats.vision import Grid
+from despina.protocol.chat import Message
 from despina.text.escaping import Escape
 from despina.text.template import Template
 from despina.text.tokenizer import Tokenizer

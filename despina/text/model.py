@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from despina.contract.calls import GenerationRequest
-from despina.contract.chat import Message
-from despina.contract.errors import check_token_ids, invalid
-from despina.contract.options import GenerationOptions
-from despina.contract.settings import DecoderSettings
+from despina.errors import check_token_ids, invalid
+from despina.protocol.calls import GenerationRequest
+from despina.protocol.chat import Message
+from despina.protocol.options import GenerationOptions
+from despina.settings import DecoderSettings
 from despina.text.chat import Chat, ChatWriter
 from despina.text.constraint import Constraint, GrammarCompiler
 from despina.text.formats import THINK, ThinkFormat, think_format, tool_formats

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from despina.contract.chat import Message
-from despina.contract.errors import ErrorCode, RequestError, check_token_ids, invalid
-from despina.contract.options import GenerationOptions
+from despina.errors import ErrorCode, RequestError, check_token_ids, invalid
+from despina.protocol.chat import Message
+from despina.protocol.options import GenerationOptions
 from despina.text.chat import Chat, ChatWriter
 from despina.text.escaping import encode_rendered
 from despina.text.tokenizer import Tokenizer

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Container
 from dataclasses import dataclass, field
 
-from despina.contract.events import ToolCallDelta
+from despina.protocol.events import ToolCallDelta
 from despina.text.stops import StopFilter
 from despina.text.thinking import ThoughtSplitter
 from despina.text.tokenizer import Tokenizer

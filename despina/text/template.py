@@ -13,7 +13,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from despina.contract.errors import SetupError, invalid, quoted
+from despina.errors import SetupError, invalid, quoted
 from despina.text.files import read_config, read_text
 
 _MAX_REASON_CHARS = 300

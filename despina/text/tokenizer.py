@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import tokenizers
 
-from despina.contract.errors import SetupError, invalid
+from despina.errors import SetupError, invalid
 from despina.text.files import read_config
 
 _TOKEN_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from despina.contract.chat import Function, NamedToolChoice
-from despina.contract.errors import invalid, quoted
-from despina.contract.events import ToolCallDelta
-from despina.contract.options import GenerationOptions
+from despina.errors import invalid, quoted
+from despina.protocol.chat import Function, NamedToolChoice
+from despina.protocol.events import ToolCallDelta
+from despina.protocol.options import GenerationOptions
 from despina.text.formats import SPACE, ToolFormat, loosely, spell_name
 from despina.text.stops import Words
 

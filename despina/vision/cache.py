@@ -6,8 +6,8 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
-from despina.contract.step import Floats, Inset
-from despina.contract.vision import Grid
+from despina.formats.vision import Grid
+from despina.protocol.step import Floats, Inset
 
 
 @dataclass(eq=False)

@@ -7,8 +7,8 @@ from urllib.parse import unquote_to_bytes
 import numpy as np
 from numpy.lib import format as npy
 
-from despina.contract.errors import invalid
-from despina.contract.step import Floats
+from despina.errors import invalid
+from despina.protocol.step import Floats
 
 _URL_SAFE_LETTERS = bytes.maketrans(b"-_", b"+/")
 _FLOAT16_MAX = 65504

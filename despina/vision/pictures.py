@@ -10,8 +10,8 @@ from itertools import accumulate
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from despina.contract.chat import SizeOptions
-from despina.contract.errors import RequestError, invalid
+from despina.errors import RequestError, invalid
+from despina.protocol.chat import SizeOptions
 
 #: A 64-megapixel photo fits.
 MAX_PIXELS = 70_000_000

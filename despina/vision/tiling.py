@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from despina.contract.chat import SizeOptions
-from despina.contract.limits import MAX_IMAGE_EDGE
-from despina.contract.vision import Grid, VisionFormat
+from despina.formats.vision import Grid, VisionFormat
+from despina.protocol.chat import SizeOptions
+from despina.protocol.limits import MAX_IMAGE_EDGE
 from despina.vision.pictures import is_animation, read_frames
 
 #: [size, size, 3]

@@ -2,7 +2,7 @@
 
 import sys
 
-from despina.contract.errors import SetupError
+from despina.errors import SetupError
 from despina_gateway.main import run
 from despina_gateway.settings import Plan
 

@@ -6,8 +6,8 @@ from functools import partial
 
 from aiohttp import web
 
-from despina.contract.errors import SetupError
-from despina.contract.limits import MAX_REQUEST_BYTES
+from despina.errors import SetupError
+from despina.protocol.limits import MAX_REQUEST_BYTES
 from despina_gateway import api
 from despina_gateway.errors import render_errors
 from despina_gateway.middleware.access import add_request_id, record_access

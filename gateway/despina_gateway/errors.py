@@ -7,8 +7,8 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from despina.contract.errors import ErrorCode, RequestError, invalid, quoted
-from despina.contract.limits import MAX_REQUEST_BYTES
+from despina.errors import ErrorCode, RequestError, invalid, quoted
+from despina.protocol.limits import MAX_REQUEST_BYTES
 from despina_gateway.state import REQUEST_ID, SETTINGS, route_path
 
 logger = logging.getLogger(__name__)

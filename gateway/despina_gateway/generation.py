@@ -10,10 +10,10 @@ from typing import Self
 
 from aiohttp import web
 
-from despina.contract.calls import GenerationRequest, Query, Tokenize
-from despina.contract.errors import ErrorCode, RequestError, invalid, quoted, timed_out
-from despina.contract.events import Accepted, Delta, Done, Failed, PromptScores
-from despina.contract.replies import Description
+from despina.errors import ErrorCode, RequestError, invalid, quoted, timed_out
+from despina.protocol.calls import GenerationRequest, Query, Tokenize
+from despina.protocol.events import Accepted, Delta, Done, Failed, PromptScores
+from despina.protocol.replies import Description
 from despina_gateway.media import fetch_images
 from despina_gateway.models import Model
 from despina_gateway.observability.observer import Arrival, Observer

@@ -6,8 +6,8 @@ import socket
 import ssl
 from pathlib import Path
 
-from despina.contract.addresses import local_address
-from despina.contract.errors import SetupError
+from despina.errors import SetupError
+from despina.protocol.addresses import local_address
 from despina_gateway.settings import GatewaySettings
 
 logger = logging.getLogger(__name__)

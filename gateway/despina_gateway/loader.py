@@ -6,8 +6,8 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 
-from despina.contract.errors import ErrorCode, RequestError, cancelled, quoted
-from despina.contract.replies import Described
+from despina.errors import ErrorCode, RequestError, cancelled, quoted
+from despina.protocol.replies import Described
 from despina_gateway.models import Model, describe
 from despina_gateway.settings import GatewaySettings
 from despina_gateway.triton import wire

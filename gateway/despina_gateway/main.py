@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from despina.contract.errors import SetupError
+from despina.errors import SetupError
 from despina_gateway import listening
 from despina_gateway.settings import GatewaySettings, Plan
 

@@ -7,11 +7,11 @@ from http import HTTPStatus
 import aiohttp
 from yarl import URL
 
-from despina.contract.calls import GenerationRequest
-from despina.contract.chat import Image
-from despina.contract.errors import RequestError, invalid, quoted
-from despina.contract.limits import MAX_REQUEST_BYTES
-from despina.contract.replies import Description
+from despina.errors import RequestError, invalid, quoted
+from despina.protocol.calls import GenerationRequest
+from despina.protocol.chat import Image
+from despina.protocol.limits import MAX_REQUEST_BYTES
+from despina.protocol.replies import Description
 from despina_gateway.settings import GatewaySettings
 
 #: For all of a request's images together: as much as it could have brought in base64.

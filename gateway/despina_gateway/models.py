@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from despina.contract.calls import PROTOCOL_VERSION, Describe, Embed, Query
-from despina.contract.errors import RequestError, invalid, quoted
-from despina.contract.manifest import KIND_NAMES, ModelKind
-from despina.contract.replies import Described, Embeddings
+from despina.errors import RequestError, invalid, quoted
+from despina.formats.manifest import KIND_NAMES, ModelKind
+from despina.protocol.calls import PROTOCOL_VERSION, Describe, Embed, Query
+from despina.protocol.replies import Described, Embeddings
 from despina_gateway.replicas.router import Router
 from despina_gateway.settings import CatalogueEntry, GatewaySettings
 from despina_gateway.triton.client import QUERY_SECONDS, ResultT, TritonClient, mismatched_versions

@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple, TypeVar
 
-from despina.contract.calls import GetStatus, Query
-from despina.contract.errors import ErrorCode, RequestError, quoted
-from despina.contract.manifest import ModelKind
-from despina.contract.replies import Described, Status
+from despina.errors import ErrorCode, RequestError, quoted
+from despina.formats.manifest import ModelKind
+from despina.protocol.calls import GetStatus, Query
+from despina.protocol.replies import Described, Status
 from despina_gateway.loader import Loader
 from despina_gateway.models import ANSWER_SECONDS, Model, describe
 from despina_gateway.replicas import proxy

@@ -4,8 +4,8 @@ import secrets
 import time
 from collections import OrderedDict
 
-from despina.contract.errors import invalid
-from despina.contract.limits import MAX_NAME_LENGTH
+from despina.errors import invalid
+from despina.protocol.limits import MAX_NAME_LENGTH
 
 SESSION_HEADER = "X-Session-Id"
 

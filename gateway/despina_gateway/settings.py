@@ -17,9 +17,9 @@ from pydantic import (
     model_validator,
 )
 
-from despina.contract.addresses import Address
-from despina.contract.manifest import ModelKind
-from despina.contract.settings import DecoderSettings, listed, split_words
+from despina.formats.manifest import ModelKind
+from despina.protocol.addresses import Address
+from despina.settings import DecoderSettings, listed, split_words
 
 #: Where prometheus_client keeps the metrics that several processes share.
 METRICS_DIR_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"

@@ -9,7 +9,7 @@ from asyncio.subprocess import PIPE, Process
 from contextlib import suppress
 from pathlib import Path
 
-from despina.contract.errors import SetupError
+from despina.errors import SetupError
 from despina_gateway.listening import open_unix_socket
 from despina_gateway.settings import METRICS_DIR_VARIABLE, Plan, Worker
 

@@ -2,9 +2,9 @@
 
 import statistics
 
-from despina.contract.settings import DecoderSettings
 from despina.convert import SourceSettings, prepare
 from despina.runners import open_runner
+from despina.settings import DecoderSettings
 from scripts.bench_runner import decode_rate, prefill
 from scripts.benchmark.service import PROSE
 from scripts.measure_quantization import unquantized

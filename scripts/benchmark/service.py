@@ -11,11 +11,11 @@ from pathlib import Path
 from despina.clients.bench.prompts import random_prompt
 from despina.clients.bench.report import Report
 from despina.clients.bench.settings import BenchSettings
-from despina.contract.settings import DecoderSettings
-from despina.contract.step import Runner, Span, StepPlan
 from despina.convert import SourceSettings, prepare
 from despina.machine import available_cpus
+from despina.protocol.step import Runner, Span, StepPlan
 from despina.runners import open_runner
+from despina.settings import DecoderSettings
 from scripts.bench_runner import memory_bandwidth
 from scripts.benchmark.contenders import Contender, over_http, run_load
 from scripts.benchmark.workloads import WORKLOADS, decode_rate

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import onnx
 import pytest
 
-from despina.contract.settings import DecoderSettings
 from despina.convert import SourceSettings, prepare, stamp
 from despina.convert.imported import add_decoder
 from despina.launch.triton import Triton
+from despina.settings import DecoderSettings
 from tests.support.exports import (
     EXPORTS,
     TOKENIZER,

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from despina.backend.packed_host import PackedHost
-from despina.contract.errors import RequestError
 from despina.convert import SourceSettings, prepare
+from despina.errors import RequestError
 from tests.support.tiny import tiny_checkpoint
 
 

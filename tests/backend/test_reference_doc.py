@@ -1,8 +1,8 @@
 import re
 from pathlib import Path
 
-from despina.contract import tensors
-from despina.contract.errors import ErrorCode
+from despina.errors import ErrorCode
+from despina.protocol import tensors
 
 PAGE = (Path(__file__).parents[2] / "docs/grpc.md").read_text(encoding="utf-8")
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from despina.contract.errors import SetupError
 from despina.convert import SourceSettings, prepare
 from despina.convert.cache import cached
+from despina.errors import SetupError
 from tests.support.forward import Forward
 from tests.support.server import wait_for
 from tests.support.tiny import tiny_checkpoint

@@ -3,8 +3,8 @@ import shutil
 import pytest
 from huggingface_hub import constants
 
-from despina.contract.errors import SetupError
 from despina.convert import SourceSettings, prepare
+from despina.errors import SetupError
 from tests.support.hub import MODEL
 from tests.support.tiny import tiny_checkpoint
 

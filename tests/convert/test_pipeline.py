@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from despina.contract.errors import SetupError
 from despina.convert import SourceSettings, default_model_id, prepare, write_repository
+from despina.errors import SetupError
 from tests.support.tiny import tiny_checkpoint
 
 NORM = "model.norm.weight"

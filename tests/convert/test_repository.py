@@ -3,10 +3,10 @@ import shutil
 
 import pytest
 
-from despina.contract.errors import SetupError
-from despina.contract.settings import DecoderSettings
 from despina.convert import SourceSettings, default_model_id, prepare, stamp, write_repository
 from despina.convert.templates import read_config
+from despina.errors import SetupError
+from despina.settings import DecoderSettings
 from tests.support.forward import Forward
 from tests.support.tiny import tiny_checkpoint
 

@@ -5,15 +5,15 @@ import threading
 
 import pytest
 
-from despina.contract.calls import GenerationRequest
-from despina.contract.errors import ErrorCode
-from despina.contract.events import Done, Failed
-from despina.contract.settings import DecoderSettings
 from despina.convert import SourceSettings, prepare
 from despina.decoder.job import Job
 from despina.decoder.model import open_model
 from despina.decoder.service import Decoder
+from despina.errors import ErrorCode
+from despina.protocol.calls import GenerationRequest
+from despina.protocol.events import Done, Failed
 from despina.runners.vision import VisionRunner
+from despina.settings import DecoderSettings
 from tests.support.pictures import asking, noise
 from tests.support.server import PATIENCE, wait_for
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from despina.contract.errors import SetupError
-from despina.contract.settings import DecoderSettings
 from despina.convert import SourceSettings, prepare
 from despina.decoder.model import open_model
+from despina.errors import SetupError
+from despina.settings import DecoderSettings
 from tests.support.direct import Direct, Refused
 from tests.support.server import Server
 from tests.support.tiny import tiny_checkpoint

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from despina.contract.errors import RequestError
-from despina.contract.settings import DecoderSettings
 from despina.convert import SourceSettings, prepare
 from despina.embedding.encoder import Encoder
+from despina.errors import RequestError
+from despina.settings import DecoderSettings
 from tests.support.encoders import WORDS, tiny_encoder, token_vectors, unit
 
 

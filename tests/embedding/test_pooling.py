@@ -1,10 +1,10 @@
 import pytest
 
-from despina.contract.calls import Shaping
-from despina.contract.embedding import EncoderFormat
 from despina.convert import SourceSettings, prepare
 from despina.embedding.inputs import InputReader
 from despina.embedding.pooling import pool
+from despina.formats.embedding import EncoderFormat
+from despina.protocol.calls import Shaping
 from despina.runners.encoder import EncoderRunner
 from tests.support.encoders import MINILM, REFERENCE, tiny_encoder
 

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from despina.contract.errors import ErrorCode, RequestError
-from despina.contract.step import Inset, StepResult
 from despina.engine.draws import Draws
 from despina.engine.events import Ended, TokenChosen
 from despina.engine.request import Request
 from despina.engine.sampler import Sampler
 from despina.engine.selftest import is_batch_invariant
+from despina.errors import ErrorCode, RequestError
+from despina.protocol.step import Inset, StepResult
 from tests.support.toy_runner import VOCAB_SIZE, ToyRunner, drain, tokens_of, toy_engine, toy_logits
 
 

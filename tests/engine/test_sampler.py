@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from despina.contract.errors import RequestError
 from despina.engine.sampler import Candidates, Sampler, TopP
 from despina.engine.scores import best_ids, score_tokens
+from despina.errors import RequestError
 
 
 def by_sorting(logits, temperature, top_k, top_p, min_p):

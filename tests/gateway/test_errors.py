@@ -2,8 +2,8 @@ import io
 
 import pytest
 
-from despina.contract.errors import ErrorCode, RequestError
-from despina.contract.limits import MAX_REQUEST_BYTES
+from despina.errors import ErrorCode, RequestError
+from despina.protocol.limits import MAX_REQUEST_BYTES
 from despina_gateway.errors import anthropic_error, openai_error, status_of
 
 

@@ -5,7 +5,7 @@ import aiohttp
 import pytest
 import trustme
 
-from despina.contract.errors import SetupError
+from despina.errors import SetupError
 from despina_gateway.listening import check_listening, url_of
 from despina_gateway.settings import GatewaySettings
 from tests.support.gateway import Client, running_gateway

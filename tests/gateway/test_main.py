@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from despina.contract.errors import SetupError
+from despina.errors import SetupError
 from despina_gateway.main import configure_logging
 from despina_gateway.settings import GatewaySettings, Plan
 from tests.support.gateway import Client, gateway_command

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from despina.contract.errors import SetupError
+from despina.errors import SetupError
 from despina.launch.values import UsageError
 from despina.machine import default_kv_bytes
 

@@ -3,10 +3,10 @@ import os
 
 import pytest
 
-from despina.contract.settings import DecoderSettings
 from despina.launch.ranks import Topology, rank_settings
 from despina.launch.settings import Scaling
 from despina.launch.values import UsageError
+from despina.settings import DecoderSettings
 from tests.support.direct import Direct
 from tests.support.gateway import Client, gateway_client
 from tests.support.server import Server, run_despina

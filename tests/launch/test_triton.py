@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from despina.contract.errors import SetupError
+from despina.errors import SetupError
 from despina.launch.failures import describe_failure
 from despina.launch.installation import Installation
 from despina.launch.triton import Triton, check_machine

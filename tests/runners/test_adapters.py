@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from despina.contract.errors import SetupError
-from despina.contract.settings import DecoderSettings
-from despina.contract.step import Span, StepPlan
 from despina.convert import SourceSettings, prepare
+from despina.errors import SetupError
 from despina.kernels.library import supported_instruction_sets
+from despina.protocol.step import Span, StepPlan
 from despina.runners import open_runner
+from despina.settings import DecoderSettings
 from tests.support.tiny import tiny_checkpoint
 
 FOLDER = Path(__file__).parent.parent / "data/adapters"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from despina.contract.errors import SetupError
+from despina.errors import SetupError
 from despina.kernels import schema
 from despina.kernels.library import INSTRUCTION_SETS
 from despina.runners.paged.fusion import fuse_matmuls

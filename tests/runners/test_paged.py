@@ -3,13 +3,13 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from despina.contract.errors import SetupError
-from despina.contract.settings import DecoderSettings
-from despina.contract.step import Span, StepPlan
 from despina.convert import SourceSettings, prepare
+from despina.errors import SetupError
 from despina.kernels.library import supported_instruction_sets
+from despina.protocol.step import Span, StepPlan
 from despina.runners import open_runner
 from despina.runners.stored import data_file
+from despina.settings import DecoderSettings
 
 IDS = np.random.default_rng(0).integers(3, 250, 150).tolist()
 TABLE = list(range(10))

@@ -8,9 +8,9 @@ import numpy as np
 from tritonclient.grpc import InferenceServerClient, InferInput
 from tritonclient.utils import np_to_triton_dtype
 
-from despina.contract.calls import GetStatus, encode_call
-from despina.contract.events import decode_events
-from despina.contract.tensors import triton_name
+from despina.protocol.calls import GetStatus, encode_call
+from despina.protocol.events import decode_events
+from despina.protocol.tensors import triton_name
 from tests.support.server import PATIENCE
 
 

@@ -13,10 +13,10 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from despina.contract.settings import DecoderSettings
-from despina.contract.step import Span, StepPlan
 from despina.convert import SourceSettings, prepare
+from despina.protocol.step import Span, StepPlan
 from despina.runners import open_runner
+from despina.settings import DecoderSettings
 
 EXPORTS = Path(__file__).parents[1] / "data" / "exports"
 TOKENIZER = EXPORTS / "tokenizer"

@@ -15,7 +15,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from socketserver import BaseRequestHandler, UDPServer
 
-from despina.contract.errors import RequestError
+from despina.errors import RequestError
 from despina_gateway.replicas.proxy import list_replicas
 from tests.support.ports import free_ports
 from tests.support.server import Server, wait_for

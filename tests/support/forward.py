@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from despina.contract.settings import DecoderSettings
-from despina.contract.step import Span, StepPlan
+from despina.protocol.step import Span, StepPlan
 from despina.runners import open_runner
+from despina.settings import DecoderSettings
 
 
 class Forward:

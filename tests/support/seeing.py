@@ -3,7 +3,7 @@
 import numpy as np
 from tritonclient.grpc import InferenceServerClient
 
-from despina.contract.tensors import vision_name
+from despina.protocol.tensors import vision_name
 from tests.support.direct import tensor
 from tests.support.vision import fingerprint, recorded
 

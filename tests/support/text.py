@@ -8,8 +8,8 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from despina.contract.calls import GenerationRequest
-from despina.contract.settings import DecoderSettings
+from despina.protocol.calls import GenerationRequest
+from despina.settings import DecoderSettings
 from despina.text import TextModel
 from tests.support.text_cases import PLAIN, RECORDING, write_folder
 from tests.support.tiny_tokenizer import EOS_ID

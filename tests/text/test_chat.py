@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from despina.contract.errors import RequestError
+from despina.errors import RequestError
 from tests.support.text import HELLO, prepare, prompt_text, recording, text_model
 from tests.support.text_cases import CHATS, HERMES, MISTRAL, ROUND_TRIP, WEATHER
 

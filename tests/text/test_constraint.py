@@ -5,7 +5,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from despina.contract.errors import RequestError
+from despina.errors import RequestError
 from tests.support.text import allows, babble, byte_ids, prepare, read, text_model
 from tests.support.tiny_tokenizer import EOS_ID
 

@@ -1,8 +1,8 @@
 import pytest
 
-from despina.contract.calls import GenerationRequest
-from despina.contract.errors import SetupError
-from despina.contract.settings import DecoderSettings
+from despina.errors import SetupError
+from despina.protocol.calls import GenerationRequest
+from despina.settings import DecoderSettings
 from despina.text import TextModel
 from despina.text.tokenizer import Tokenizer
 from tests.support.pictures import asking, image_part

@@ -1,6 +1,6 @@
 import pytest
 
-from despina.contract.errors import ErrorCode, RequestError
+from despina.errors import ErrorCode, RequestError
 from tests.support.text import HELLO, prepare, prompt_text, text_model
 from tests.support.text_cases import LLAMA, WEATHER
 

@@ -6,7 +6,7 @@ from huggingface_hub import snapshot_download
 from hypothesis import given
 from hypothesis import strategies as st
 
-from despina.contract.settings import DecoderSettings
+from despina.settings import DecoderSettings
 from despina.text import TextModel
 from tests.support.text import Reply, byte_ids, prepare, read, text_model
 from tests.support.text_cases import RECORDING

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from despina.contract.errors import RequestError, SetupError
-from despina.contract.settings import DecoderSettings
+from despina.errors import RequestError, SetupError
+from despina.settings import DecoderSettings
 from despina.text import TextModel
 from tests.support.text import prepare, prompt_text, text_model
 from tests.support.text_cases import HERMES, WEATHER, write_folder

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from despina.contract.errors import SetupError
+from despina.errors import SetupError
 from despina.text import Tokenizer
 from tests.support.text import recording, text_model
 from tests.support.text_cases import PLAIN, TEXTS, TOKENIZERS, write_folder

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from despina.contract.errors import RequestError
-from despina.contract.options import GenerationOptions
+from despina.errors import RequestError
+from despina.protocol.options import GenerationOptions
 from despina.text import Piece, formats
 from despina.text.tool_calls import CallSplitter, ToolUse
 from tests.support import text_cases

@@ -4,7 +4,7 @@ from urllib.parse import quote
 import numpy as np
 import pytest
 
-from despina.contract.errors import RequestError
+from despina.errors import RequestError
 from despina.vision.payloads import read_data_url, read_embeds
 from tests.support.pictures import as_embeds
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from despina.contract.chat import SizeOptions
-from despina.contract.errors import ErrorCode, RequestError
+from despina.errors import ErrorCode, RequestError
+from despina.protocol.chat import SizeOptions
 from despina.vision.pictures import read_frames
 from tests.support.pictures import BLUE, RED, WHITE, as_animation, as_file, noise, shapes
 

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from despina.contract.chat import SizeOptions
-from despina.contract.vision import VisionFormat
+from despina.formats.vision import VisionFormat
+from despina.protocol.chat import SizeOptions
 from despina.vision.tiling import Tiling
 from tests.support.pictures import as_animation, as_file, noise
 from tests.support.vision import PHOTO_SIZES, TINY_CASES, fingerprint, recorded

@@ -4,7 +4,7 @@ import asyncio
 
 from despina.clients.bench.load import measure
 from despina.clients.bench.settings import BenchSettings
-from despina.contract.errors import SetupError
+from despina.errors import SetupError
 
 
 def run(settings: BenchSettings) -> None:

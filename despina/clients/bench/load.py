@@ -12,7 +12,7 @@ from despina.clients.bench.prompts import random_prompt
 from despina.clients.bench.report import Report
 from despina.clients.bench.settings import BenchSettings
 from despina.clients.bench.timing import ReplyError, Timing
-from despina.contract.errors import SetupError
+from despina.errors import SetupError
 
 _WARMUP_TOKENS = 8
 _MAX_ERROR_BYTES = 500

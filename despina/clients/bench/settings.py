@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from despina.clients.settings import ClientSettings
-from despina.contract.options import JsonText
+from despina.protocol.options import JsonText
 
 
 class BenchSettings(ClientSettings):

@@ -3,7 +3,6 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from despina.contract.manifest import GRAPH_FILE
 from despina.convert.checkpoint.architecture import Architecture
 from despina.convert.checkpoint.calibration import Samples, collect_samples
 from despina.convert.checkpoint.graph import Transformer
@@ -11,6 +10,7 @@ from despina.convert.checkpoint.weights import Weights
 from despina.convert.checkpoint.writer import GraphWriter
 from despina.convert.settings import Quantization
 from despina.convert.source import Source
+from despina.formats.manifest import GRAPH_FILE
 
 
 def write_graph(

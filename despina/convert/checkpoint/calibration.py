@@ -12,9 +12,9 @@ import numpy as np
 from ml_dtypes import bfloat16
 from tqdm import trange
 
-from despina.contract.settings import DecoderSettings
-from despina.contract.step import Floats, Span, StepPlan
+from despina.protocol.step import Floats, Span, StepPlan
 from despina.runners.paged import PagedRunner
+from despina.settings import DecoderSettings
 
 _NUM_SEQUENCES = 32
 _LENGTH = 64

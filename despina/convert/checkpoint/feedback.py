@@ -8,7 +8,6 @@ that sum holds only its own error and those already made, so it can aim to cance
 
 import numpy as np
 
-from despina.contract.step import Floats
 from despina.convert.checkpoint.quantize import (
     Format,
     Quantized,
@@ -16,6 +15,7 @@ from despina.convert.checkpoint.quantize import (
     round_to_levels,
     search_scales,
 )
+from despina.protocol.step import Floats
 
 #: Errors are made up for within this many columns, which keeps the cost linear in the weights.
 _GROUP_SIZE = 512

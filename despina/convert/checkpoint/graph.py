@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 from onnx import NodeProto, helper
 
-from despina.contract.step import Floats
 from despina.convert.checkpoint.architecture import Architecture, Layer
 from despina.convert.checkpoint.calibration import Samples
 from despina.convert.checkpoint.matrices import Matrix, store_matrix
@@ -17,6 +16,7 @@ from despina.convert.checkpoint.rope import Rope
 from despina.convert.checkpoint.weights import Weights
 from despina.convert.checkpoint.writer import MICROSOFT, GraphWriter
 from despina.kernels import schema
+from despina.protocol.step import Floats
 
 
 class _Stream(NamedTuple):

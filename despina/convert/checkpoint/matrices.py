@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto, helper
 
-from despina.contract.step import Floats
 from despina.convert.checkpoint.feedback import FeedbackRounding
 from despina.convert.checkpoint.quantize import Format, quantize
 from despina.convert.checkpoint.writer import MICROSOFT, Extent, GraphWriter
 from despina.kernels import schema
+from despina.protocol.step import Floats
 
 #: Lets `MatMulNBits` round its input to 8 bits, block by block.
 _INT8_ACCURACY = 4

@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from despina.contract.step import Floats
 from despina.kernels import schema
+from despina.protocol.step import Floats
 
 Bits = Literal[4, 8]
 

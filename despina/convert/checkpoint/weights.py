@@ -10,11 +10,11 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
-from despina.contract.errors import SetupError, quoted
-from despina.contract.step import Floats
 from despina.convert.checkpoint.families import Layout
 from despina.convert.files import damaged
 from despina.convert.source import Source
+from despina.errors import SetupError, quoted
+from despina.protocol.step import Floats
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"

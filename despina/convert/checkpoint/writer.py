@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from despina.contract.manifest import CONTEXT_LENGTH_KEY, GRAPH_FILE
+from despina.formats.manifest import CONTEXT_LENGTH_KEY, GRAPH_FILE
 from despina.kernels import schema
 
 MICROSOFT = "com.microsoft"

@@ -6,10 +6,10 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from despina.contract.embedding import Pooling
-from despina.contract.errors import SetupError, quoted
 from despina.convert.files import damaged
 from despina.convert.source import Source
+from despina.errors import SetupError, quoted
+from despina.formats.embedding import Pooling
 
 MODULES_FILE = "modules.json"
 

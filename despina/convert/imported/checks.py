@@ -8,16 +8,16 @@ from tempfile import NamedTemporaryFile
 import numpy as np
 from onnx import AttributeProto, ModelProto
 
-from despina.contract.errors import SetupError
-from despina.contract.settings import DecoderSettings
-from despina.contract.step import Runner, RunnerInfo, Span, StepPlan
 from despina.convert.imported.files import load_graph
 from despina.convert.imported.rewrite import NotRewritable
+from despina.errors import SetupError
+from despina.protocol.step import Runner, RunnerInfo, Span, StepPlan
 from despina.runners.paged import PagedRunner
 from despina.runners.stock.abilities import agree, trial_token_ids
 from despina.runners.stock.local import LocalGraph
 from despina.runners.stock.runner import StockRunner
 from despina.runners.stock.signature import Array, Signature
+from despina.settings import DecoderSettings
 
 _BLOCK_SIZE = 16
 _NUM_BLOCKS = 3

@@ -4,9 +4,6 @@ import dataclasses
 import logging
 from pathlib import Path
 
-from despina.contract.errors import SetupError
-from despina.contract.settings import DecoderSettings
-from despina.contract.tensors import triton_name
 from despina.convert.cache import cached
 from despina.convert.description import describe, tokenizer_source
 from despina.convert.facts import GraphFacts
@@ -19,6 +16,9 @@ from despina.convert.repository import PreparedModel, staged, stamp, write_decod
 from despina.convert.settings import SourceSettings
 from despina.convert.source import FolderSource
 from despina.convert.templates import read_config
+from despina.errors import SetupError
+from despina.protocol.tensors import triton_name
+from despina.settings import DecoderSettings
 
 logger = logging.getLogger(__name__)
 

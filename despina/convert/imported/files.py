@@ -9,11 +9,11 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto
 
-from despina.contract.errors import SetupError, quoted
-from despina.contract.manifest import GRAPH_FILE
 from despina.convert.files import CODE_SUFFIXES, damaged
 from despina.convert.imported.hints import GENAI_CONFIG, section
 from despina.convert.source import Source
+from despina.errors import SetupError, quoted
+from despina.formats.manifest import GRAPH_FILE
 from despina.runners.stock.signature import ORIGINAL_GRAPH_FILE, SIGNATURE_FILE, Tensor
 
 #: Which file a folder with several means. Exporters give these names to the unquantised graph.

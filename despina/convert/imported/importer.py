@@ -6,8 +6,6 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-from despina.contract.errors import SetupError
-from despina.contract.manifest import GRAPH_FILE
 from despina.convert.checkpoint.quantize import Bits
 from despina.convert.description import tokenizer_source
 from despina.convert.facts import GraphFacts
@@ -19,6 +17,8 @@ from despina.convert.imported.recognise import recognise
 from despina.convert.imported.rewrite import NotRewritable, has_group_query_attention, rewrite
 from despina.convert.settings import SourceSettings
 from despina.convert.source import Source
+from despina.errors import SetupError
+from despina.formats.manifest import GRAPH_FILE
 from despina.runners.stock.signature import ORIGINAL_GRAPH_FILE, Array, Signature
 
 logger = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import get_args
 
-from despina.contract.errors import SetupError, quoted
 from despina.convert.imported.hints import Hints
+from despina.errors import SetupError, quoted
 from despina.runners.stock.signature import Past, Role, Signature, Tensor
 
 ROLES: dict[str, Role] = {role: role for role in get_args(Role)} | {

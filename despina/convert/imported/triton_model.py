@@ -9,11 +9,11 @@ import numpy as np
 from tritonclient.grpc.model_config_pb2 import DataType, ModelConfig, ModelInput
 from tritonclient.utils import triton_to_np_dtype
 
-from despina.contract.errors import SetupError, quoted
-from despina.contract.manifest import GRAPH_FILE, MANIFEST_FILE
 from despina.convert.imported.files import declared_tensors, load_graph
 from despina.convert.imported.recognise import ROLES
 from despina.convert.templates import CONFIG_FILE, read_config
+from despina.errors import SetupError, quoted
+from despina.formats.manifest import GRAPH_FILE, MANIFEST_FILE
 from despina.runners.stock.signature import Tensor
 
 logger = logging.getLogger(__name__)

@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
-from despina.contract.chat import Edge
-from despina.contract.errors import SetupError, explain
-from despina.contract.vision import VisionFormat
 from despina.convert.checkpoint.architecture import Architecture, read_architecture
 from despina.convert.checkpoint.config import Positive, invalid_config
 from despina.convert.checkpoint.families import Layout
 from despina.convert.source import Source
+from despina.errors import SetupError, explain
+from despina.formats.vision import VisionFormat
+from despina.protocol.chat import Edge
 
 MODEL_TYPE = "idefics3"
 ENCODER = "model.vision_model."

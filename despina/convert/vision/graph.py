@@ -9,8 +9,6 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, helper
 
-from despina.contract.step import Floats
-from despina.contract.vision import EMBEDS, FORMAT_FILE, PIXELS
 from despina.convert.checkpoint.matrices import FloatMatrix, Matrix, QuantizedMatrix, store_matrix
 from despina.convert.checkpoint.weights import Weights
 from despina.convert.checkpoint.writer import MICROSOFT, GraphWriter
@@ -22,6 +20,8 @@ from despina.convert.vision.architecture import (
     ENCODER_LAYOUT,
     VisionArchitecture,
 )
+from despina.formats.vision import EMBEDS, FORMAT_FILE, PIXELS
+from despina.protocol.step import Floats
 
 
 def write_vision_graph(

@@ -10,19 +10,19 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from despina.contract.calls import Finish, LeaseCall, Load, Prefill
-from despina.contract.errors import (
+from despina.decoder.loop import EngineLoop
+from despina.decoder.model import Model
+from despina.decoder.split.portable_kv import PortableKv
+from despina.engine.events import TokenChosen
+from despina.engine.request import Branches, Request, Row, Sequence
+from despina.errors import (
     ErrorCode,
     RequestError,
     as_request_error,
     check_token_ids,
     invalid,
 )
-from despina.decoder.loop import EngineLoop
-from despina.decoder.model import Model
-from despina.decoder.split.portable_kv import PortableKv
-from despina.engine.events import TokenChosen
-from despina.engine.request import Branches, Request, Row, Sequence
+from despina.protocol.calls import Finish, LeaseCall, Load, Prefill
 
 Answer = Callable[[NDArray[np.uint8] | RequestError], None]
 

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from despina.contract import tensors
-from despina.contract.calls import Finish, LeaseCall, encode_call
-from despina.contract.errors import ErrorCode, RequestError
+from despina.errors import ErrorCode, RequestError
+from despina.protocol import tensors
+from despina.protocol.calls import Finish, LeaseCall, encode_call
 
 Ask = Callable[[LeaseCall], NDArray[np.uint8]]
 

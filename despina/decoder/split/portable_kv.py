@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from despina.contract.step import Runner, Span, StepPlan
+from despina.protocol.step import Runner, Span, StepPlan
 from despina.runners.paged.runner import PagedRunner
 
 _PIECE_BYTES = 4 * 2**20

@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from despina.contract.calls import Load, Prefill
-from despina.contract.tensors import triton_name
 from despina.decoder.generation import Generation
 from despina.decoder.loop import EngineLoop
 from despina.decoder.model import Model
 from despina.decoder.split.portable_kv import PortableKv
 from despina.engine.request import Sequence
+from despina.protocol.calls import Load, Prefill
+from despina.protocol.tensors import triton_name
 
 if TYPE_CHECKING:
     from despina.decoder.split.peer import Peer

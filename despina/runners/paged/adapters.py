@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from despina.contract.errors import quoted
-from despina.contract.step import Floats
+from despina.errors import quoted
 from despina.kernels import schema
+from despina.protocol.step import Floats
 from despina.runners.paged.peft import Adapter, Factors
 from despina.runners.paged.wiring import Node, Wiring
 from despina.runners.stored import attributes

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from despina.contract.errors import SetupError
+from despina.errors import SetupError
 from despina.runners.paged.wiring import Wiring
 from despina.runners.stored import attributes, read_tensor
 

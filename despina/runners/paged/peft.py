@@ -13,8 +13,8 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-from despina.contract.errors import SetupError, quoted
-from despina.contract.step import Floats
+from despina.errors import SetupError, quoted
+from despina.protocol.step import Floats
 
 MAX_RANK = 1024
 _CONFIG_FILE = "adapter_config.json"

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from despina.contract.settings import DecoderSettings
-from despina.contract.step import RunnerInfo, Span, StepPlan, StepResult
 from despina.kernels import library, schema
 from despina.machine import available_cpus
+from despina.protocol.step import RunnerInfo, Span, StepPlan, StepResult
 from despina.runners.memory import count_blocks, reserve
 from despina.runners.paged.adapters import ADAPTER_IDS, NO_ADAPTER, attach_adapters
 from despina.runners.paged.fusion import fuse_matmuls
 from despina.runners.paged.pool import lay_out_pool
 from despina.runners.session import open_packed_session
 from despina.runners.stored import read_graph
+from despina.settings import DecoderSettings
 
 _CHEAP_TOKENS = {"portable": 4, "avx2": 8, "avx512": 8, "vnni": 18}
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from despina.contract.step import Span
+from despina.protocol.step import Span
 from despina.runners.stock.driver import Driver, Padding
 from despina.runners.stock.past import PastPool
 from despina.runners.stock.signature import Array, Graph, Signature

@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 import numpy as np
 
-from despina.contract.step import Span
+from despina.protocol.step import Span
 from despina.runners.stock.past import PastPool
 from despina.runners.stock.signature import Array, Graph, Role, Signature
 

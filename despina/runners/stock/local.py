@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from despina.contract.manifest import GRAPH_FILE
+from despina.formats.manifest import GRAPH_FILE
 from despina.runners.stock.signature import ORIGINAL_GRAPH_FILE, Array
 
 

@@ -3,16 +3,16 @@
 import logging
 from pathlib import Path
 
-from despina.contract.errors import SetupError
-from despina.contract.manifest import Manifest
-from despina.contract.settings import DecoderSettings
-from despina.contract.step import RunnerInfo
+from despina.errors import SetupError
+from despina.formats.manifest import Manifest
 from despina.machine import memory_limit
+from despina.protocol.step import RunnerInfo
 from despina.runners.memory import count_blocks
 from despina.runners.stock.local import LocalGraph, imported_graph
 from despina.runners.stock.past import token_bytes
 from despina.runners.stock.runner import StockRunner
 from despina.runners.stock.signature import SIGNATURE_FILE, Graph, Signature
+from despina.settings import DecoderSettings
 
 logger = logging.getLogger(__name__)
 

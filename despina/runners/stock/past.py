@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from despina.contract.step import Span
+from despina.protocol.step import Span
 from despina.runners.memory import reserve
 from despina.runners.stock.signature import Array, Past
 

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from despina.contract.step import RunnerInfo, Span, StepPlan, StepResult
+from despina.protocol.step import RunnerInfo, Span, StepPlan, StepResult
 from despina.runners.stock.abilities import Abilities, discover
 from despina.runners.stock.driver import Driver, Padding, Rows
 from despina.runners.stock.past import PastPool, end_of, token_bytes

@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
-from despina.contract.errors import SetupError
+from despina.errors import SetupError
 
 SIGNATURE_FILE = "signature.json"
 #: Beside a graph that was rewritten for the paged runner, the graph as it came.

@@ -4,8 +4,8 @@ from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
-from despina.contract.errors import invalid
-from despina.contract.events import Delta, Done, ScoredToken, Statistics, ToolCallDelta
+from despina.errors import invalid
+from despina.protocol.events import Delta, Done, ScoredToken, Statistics, ToolCallDelta
 from despina_gateway.api.bodies import GenerationBody
 from despina_gateway.api.translation import Progress, Translation
 

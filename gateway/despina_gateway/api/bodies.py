@@ -16,12 +16,12 @@ from pydantic import (
     model_validator,
 )
 
-from despina.contract.aliases import agreed_value, names_by_field
-from despina.contract.chat import Input
-from despina.contract.errors import RequestError, explain, invalid
-from despina.contract.json_input import parse_json
-from despina.contract.limits import MAX_NAME_LENGTH, MAX_REQUEST_BYTES
-from despina.contract.options import OPTION_NAMES, GenerationOptions
+from despina.aliases import agreed_value, names_by_field
+from despina.errors import RequestError, explain, invalid
+from despina.protocol.chat import Input
+from despina.protocol.json_input import parse_json
+from despina.protocol.limits import MAX_NAME_LENGTH, MAX_REQUEST_BYTES
+from despina.protocol.options import OPTION_NAMES, GenerationOptions
 from despina_gateway.state import SETTINGS
 
 ModelT = TypeVar("ModelT", bound=BaseModel)

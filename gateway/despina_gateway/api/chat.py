@@ -5,7 +5,7 @@ from typing import Any, Literal
 from aiohttp import web
 from pydantic import BaseModel, Field
 
-from despina.contract.events import Delta, ToolCallDelta
+from despina.protocol.events import Delta, ToolCallDelta
 from despina_gateway.api.bodies import read_body
 from despina_gateway.api.chat_request import ChatRequest
 from despina_gateway.api.choices import Choice, ChoicesTranslation, Envelope, PromptFacts

@@ -6,10 +6,10 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel, Field
 
-from despina.contract.chat import Input
-from despina.contract.errors import RequestError, invalid
-from despina.contract.events import Accepted, Delta, Done, FinishReason, PromptScores, ScoredToken
-from despina.contract.options import Count
+from despina.errors import RequestError, invalid
+from despina.protocol.chat import Input
+from despina.protocol.events import Accepted, Delta, Done, FinishReason, PromptScores, ScoredToken
+from despina.protocol.options import Count
 from despina_gateway.api.bodies import GenerationBody, names_of_option
 from despina_gateway.api.fold import fold
 from despina_gateway.api.logprobs import PromptLogprobs, prompt_logprobs

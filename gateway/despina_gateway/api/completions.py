@@ -5,11 +5,11 @@ from typing import Annotated, Any, ClassVar, Literal
 from aiohttp import web
 from pydantic import BeforeValidator, Field
 
-from despina.contract.calls import GenerationRequest
-from despina.contract.errors import invalid
-from despina.contract.events import Accepted, Delta, ScoredToken
-from despina.contract.limits import MAX_CHOICES
-from despina.contract.options import TokenIds
+from despina.errors import invalid
+from despina.protocol.calls import GenerationRequest
+from despina.protocol.events import Accepted, Delta, ScoredToken
+from despina.protocol.limits import MAX_CHOICES
+from despina.protocol.options import TokenIds
 from despina_gateway.api.bodies import expecting, read_body
 from despina_gateway.api.choices import (
     Choice,

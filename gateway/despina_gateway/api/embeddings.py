@@ -8,11 +8,11 @@ from typing import Annotated, Any, ClassVar, Literal
 from aiohttp import web
 from pydantic import BaseModel, Field, Strict, model_validator
 
-from despina.contract.calls import Embed, Shaping
-from despina.contract.errors import invalid
-from despina.contract.limits import MAX_EMBEDDED_INPUTS, MAX_TOKEN_LIST
-from despina.contract.options import TokenId
-from despina.contract.replies import EmbedderDescription, Embeddings
+from despina.errors import invalid
+from despina.protocol.calls import Embed, Shaping
+from despina.protocol.limits import MAX_EMBEDDED_INPUTS, MAX_TOKEN_LIST
+from despina.protocol.options import TokenId
+from despina.protocol.replies import EmbedderDescription, Embeddings
 from despina_gateway.api.bodies import Body, expecting, read_body
 from despina_gateway.api.openapi import documented
 from despina_gateway.api.wire import json_reply, new_id

@@ -2,7 +2,7 @@
 
 from itertools import groupby
 
-from despina.contract.events import Delta, ToolCallDelta
+from despina.protocol.events import Delta, ToolCallDelta
 
 
 def fold(deltas: list[Delta]) -> Delta:

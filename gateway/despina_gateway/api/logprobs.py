@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, Field
 
-from despina.contract.events import ScoredToken, TokenScore
+from despina.protocol.events import ScoredToken, TokenScore
 
 
 class TopLogprob(BaseModel):

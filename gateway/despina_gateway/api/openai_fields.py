@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from despina.contract.chat import Input, Tool
-from despina.contract.errors import invalid, quoted
-from despina.contract.options import GUIDED_FIELDS
+from despina.errors import invalid, quoted
+from despina.protocol.chat import Input, Tool
+from despina.protocol.options import GUIDED_FIELDS
 from despina_gateway.api.bodies import expecting, names_of_option
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]

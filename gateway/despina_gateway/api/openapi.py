@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
 from despina import __version__
-from despina.contract.options import GenerationOptions
+from despina.protocol.options import GenerationOptions
 from despina_gateway.api.bodies import GenerationBody
 from despina_gateway.state import SETTINGS
 

@@ -4,8 +4,8 @@ import asyncio
 
 from aiohttp import web
 
-from despina.contract.calls import GenerationRequest
-from despina.contract.errors import RequestError
+from despina.errors import RequestError
+from despina.protocol.calls import GenerationRequest
 from despina_gateway.api.bodies import GenerationBody
 from despina_gateway.api.sse import EventStream
 from despina_gateway.api.translation import Translation

@@ -5,9 +5,9 @@ from typing import Self
 from aiohttp import web
 from pydantic import BaseModel, Field, model_validator
 
-from despina.contract.calls import Detokenize, GenerationRequest, Tokenize
-from despina.contract.options import TokenIds
-from despina.contract.replies import Text, Tokens
+from despina.protocol.calls import Detokenize, GenerationRequest, Tokenize
+from despina.protocol.options import TokenIds
+from despina.protocol.replies import Text, Tokens
 from despina_gateway.api.bodies import Body, GenerationBody, read_body
 from despina_gateway.api.chat_request import Messages
 from despina_gateway.api.openapi import documented

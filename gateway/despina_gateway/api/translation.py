@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_json
 
-from despina.contract.errors import RequestError
-from despina.contract.events import Accepted, Delta, Done, PromptScores
+from despina.errors import RequestError
+from despina.protocol.events import Accepted, Delta, Done, PromptScores
 
 Progress = PromptScores | Delta | Done
 

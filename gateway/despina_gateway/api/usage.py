@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, Field
 
-from despina.contract.events import Statistics
+from despina.protocol.events import Statistics
 
 
 class PromptTokensDetails(BaseModel):

@@ -8,7 +8,7 @@ import uuid
 from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
-from despina.contract.errors import quoted
+from despina.errors import quoted
 from despina_gateway.errors import CLIENT_LEFT
 from despina_gateway.state import METRICS, REQUEST_ID, SETTINGS, route_path
 

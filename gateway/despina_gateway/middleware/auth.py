@@ -6,7 +6,7 @@ import hmac
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from despina.contract.errors import ErrorCode, RequestError
+from despina.errors import ErrorCode, RequestError
 from despina_gateway.state import route_path
 
 _PUBLIC_PATHS = ("/", "/health")

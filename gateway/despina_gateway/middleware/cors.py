@@ -3,7 +3,7 @@
 from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
-from despina.contract.errors import invalid
+from despina.errors import invalid
 from despina_gateway.middleware.access import REQUEST_ID_HEADER
 from despina_gateway.state import SETTINGS
 

@@ -5,9 +5,9 @@ import logging
 import time
 from collections import defaultdict
 
-from despina.contract.errors import RequestError
-from despina.contract.events import Delta, Done
-from despina.contract.replies import Status, Totals
+from despina.errors import RequestError
+from despina.protocol.events import Delta, Done
+from despina.protocol.replies import Status, Totals
 from despina_gateway.observability.metrics import kv_usage
 from despina_gateway.observability.observer import Arrival
 from despina_gateway.registry import Registry

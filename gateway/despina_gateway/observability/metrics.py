@@ -15,9 +15,9 @@ from prometheus_client.metrics import disable_created_metrics
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
-from despina.contract.errors import ErrorCode, RequestError
-from despina.contract.events import Delta, Done, Statistics
-from despina.contract.replies import Status
+from despina.errors import ErrorCode, RequestError
+from despina.protocol.events import Delta, Done, Statistics
+from despina.protocol.replies import Status
 from despina_gateway.observability.observer import Arrival
 from despina_gateway.registry import Reading
 from despina_gateway.settings import METRICS_DIR_VARIABLE

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
-from despina.contract.calls import GenerationRequest
-from despina.contract.errors import RequestError
-from despina.contract.events import Delta, Done
+from despina.errors import RequestError
+from despina.protocol.calls import GenerationRequest
+from despina.protocol.events import Delta, Done
 
 
 class Arrival(NamedTuple):

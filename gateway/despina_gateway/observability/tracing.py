@@ -11,8 +11,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace import SpanKind, StatusCode, Tracer
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from despina.contract.errors import RequestError
-from despina.contract.events import Delta, Done
+from despina.errors import RequestError
+from despina.protocol.events import Delta, Done
 from despina_gateway.observability.observer import Arrival
 
 #: Also bounds how long a collector that is down can delay the gateway's exit.

@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Mapping
 
-from despina.contract.calls import GenerationRequest
+from despina.protocol.calls import GenerationRequest
 
 _PROMPT_CHARS = 1024
 _PROMPT_IDS = 256

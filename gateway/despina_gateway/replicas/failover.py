@@ -7,9 +7,9 @@ import time
 from collections.abc import Awaitable, Callable
 from itertools import count
 
-from despina.contract.calls import GenerationRequest
-from despina.contract.errors import ErrorCode, RequestError, timed_out
-from despina.contract.events import Accepted, Done, Failed, GenerationEvent
+from despina.errors import ErrorCode, RequestError, timed_out
+from despina.protocol.calls import GenerationRequest
+from despina.protocol.events import Accepted, Done, Failed, GenerationEvent
 from despina_gateway.replicas.affinity import affinity_key
 from despina_gateway.replicas.replay import Replay
 from despina_gateway.replicas.router import RETRY_SECONDS, Router, Seat

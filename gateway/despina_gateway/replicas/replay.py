@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from despina.contract.errors import ErrorCode, RequestError
-from despina.contract.events import Accepted, Delta, Done, PromptScores, ScoredToken
+from despina.errors import ErrorCode, RequestError
+from despina.protocol.events import Accepted, Delta, Done, PromptScores, ScoredToken
 
 Event = Accepted | PromptScores | Delta | Done
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from itertools import cycle
 from typing import NamedTuple
 
-from despina.contract.calls import GenerationRequest, Query
-from despina.contract.errors import ErrorCode, RequestError
+from despina.errors import ErrorCode, RequestError
+from despina.protocol.calls import GenerationRequest, Query
 from despina_gateway.replicas import proxy
 from despina_gateway.replicas.affinity import by_preference
 from despina_gateway.settings import CatalogueEntry, GatewaySettings

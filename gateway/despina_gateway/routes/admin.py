@@ -4,7 +4,7 @@ from typing import Any
 
 from aiohttp import web
 
-from despina.contract.errors import invalid, quoted
+from despina.errors import invalid, quoted
 from despina_gateway.models import Model
 from despina_gateway.state import REGISTRY
 

@@ -2,8 +2,8 @@
 
 from aiohttp import web
 
-from despina.contract.calls import GetStatus, Inspect
-from despina.contract.replies import Inspection, Status, session_prefix
+from despina.protocol.calls import GetStatus, Inspect
+from despina.protocol.replies import Inspection, Status, session_prefix
 from despina_gateway.state import REGISTRY, SESSIONS, SETTINGS
 
 #: An endpoint's URL may hold a password.

@@ -2,9 +2,9 @@
 
 from aiohttp import web
 
-from despina.contract.calls import DropSession
-from despina.contract.errors import ErrorCode, RequestError
-from despina.contract.replies import Status
+from despina.errors import ErrorCode, RequestError
+from despina.protocol.calls import DropSession
+from despina.protocol.replies import Status
 from despina_gateway.state import REGISTRY, SESSIONS
 
 

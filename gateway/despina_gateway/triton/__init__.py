@@ -1,1 +1,1 @@
-"""The gateway's side of the protocol in `despina.contract.calls`."""
+"""The gateway's side of the protocol in `despina.protocol.calls`."""

@@ -8,10 +8,10 @@ import grpc
 from pydantic import BaseModel, ValidationError
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from despina.contract import tensors
-from despina.contract.calls import Query
-from despina.contract.errors import ErrorCode, RequestError
-from despina.contract.events import Failed, Reply, decode_events
+from despina.errors import ErrorCode, RequestError
+from despina.protocol import tensors
+from despina.protocol.calls import Query
+from despina.protocol.events import Failed, Reply, decode_events
 from despina_gateway.triton import wire
 
 ResultT = TypeVar("ResultT", bound=BaseModel)

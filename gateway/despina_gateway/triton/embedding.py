@@ -8,9 +8,9 @@ import asyncio
 
 import grpc
 
-from despina.contract.calls import HEARTBEAT_SECONDS, Abandon, Embed, GetStatus
-from despina.contract.errors import RequestError
-from despina.contract.replies import Embeddings, Status
+from despina.errors import RequestError
+from despina.protocol.calls import HEARTBEAT_SECONDS, Abandon, Embed, GetStatus
+from despina.protocol.replies import Embeddings, Status
 from despina_gateway.triton import wire
 from despina_gateway.triton.client import TritonClient, mismatched_versions, read_result
 

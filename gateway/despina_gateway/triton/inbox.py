@@ -3,8 +3,8 @@
 import asyncio
 from collections import deque
 
-from despina.contract.errors import RequestError
-from despina.contract.events import Failed, GenerationEvent
+from despina.errors import RequestError
+from despina.protocol.events import Failed, GenerationEvent
 
 
 class Inbox:

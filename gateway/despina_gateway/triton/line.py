@@ -7,7 +7,8 @@ from itertools import count
 
 import grpc
 
-from despina.contract.calls import (
+from despina.errors import ErrorCode, RequestError
+from despina.protocol.calls import (
     HEARTBEAT_SECONDS,
     Call,
     Cancel,
@@ -16,9 +17,8 @@ from despina.contract.calls import (
     GenerationRequest,
     Open,
 )
-from despina.contract.errors import ErrorCode, RequestError
-from despina.contract.events import Done, Failed, Reply, decode_events
-from despina.contract.replies import Opened
+from despina.protocol.events import Done, Failed, Reply, decode_events
+from despina.protocol.replies import Opened
 from despina_gateway.triton import wire
 from despina_gateway.triton.client import Metadata, TritonClient
 from despina_gateway.triton.inbox import Inbox

@@ -12,9 +12,9 @@ from typing import Any
 from pydantic_core import PydanticSerializationError
 from tritonclient.grpc import service_pb2
 
-from despina.contract import tensors
-from despina.contract.calls import Call, encode_call
-from despina.contract.errors import ErrorCode, RequestError, invalid
+from despina.errors import ErrorCode, RequestError, invalid
+from despina.protocol import tensors
+from despina.protocol.calls import Call, encode_call
 
 InferRequest = Any
 StreamResponse = Any

@@ -4,7 +4,7 @@ import pytest
 
 from despina.clients.bench.load import measure
 from despina.clients.bench.settings import BenchSettings
-from despina.contract.errors import SetupError
+from despina.errors import SetupError
 from tests.support.ports import free_ports
 from tests.support.server import run_despina
 

@@ -1,7 +1,7 @@
 import pytest
 
-from despina.contract.errors import SetupError
 from despina.convert.checkpoint.architecture import read_architecture
+from despina.errors import SetupError
 
 LLAMA = {
     "model_type": "llama",

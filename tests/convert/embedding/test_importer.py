@@ -4,11 +4,11 @@ import shutil
 import numpy as np
 import pytest
 
-from despina.contract.embedding import EncoderFormat
-from despina.contract.errors import SetupError
-from despina.contract.settings import DecoderSettings
 from despina.convert import SourceSettings, prepare, prepare_decoder, write_repository
 from despina.embedding.encoder import Encoder
+from despina.errors import SetupError
+from despina.formats.embedding import EncoderFormat
+from despina.settings import DecoderSettings
 from tests.support.encoders import MINILM, REFERENCE, cosine, tiny_encoder, token_vectors, unit
 
 POOLED = {

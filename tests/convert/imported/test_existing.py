@@ -3,13 +3,13 @@ import shutil
 import pytest
 from tokenizers import Tokenizer
 
-from despina.contract.errors import SetupError
-from despina.contract.settings import DecoderSettings
 from despina.convert import SourceSettings, prepare
 from despina.convert.imported import add_decoder
 from despina.convert.templates import read_config
+from despina.errors import SetupError
 from despina.runners import open_runner
 from despina.runners.stock.signature import Signature
+from despina.settings import DecoderSettings
 from tests.support.exports import EXPORTS, TOKENIZER, completions, export_folder, logprob_error
 from tests.support.server import Server, run_despina
 from tests.support.user_repository import add_python_model, contents, onnx_repository

@@ -5,10 +5,10 @@ import onnx
 import pytest
 from onnx import helper
 
-from despina.contract.errors import SetupError
-from despina.contract.settings import DecoderSettings
 from despina.convert import SourceSettings, prepare, write_repository
+from despina.errors import SetupError
 from despina.runners import open_runner
+from despina.settings import DecoderSettings
 from tests.support.exports import (
     EXPORTS,
     TOKENIZER,

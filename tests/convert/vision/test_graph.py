@@ -4,10 +4,10 @@ import shutil
 import numpy as np
 import pytest
 
-from despina.contract.errors import SetupError
-from despina.contract.settings import DecoderSettings
 from despina.convert import SourceSettings, prepare, write_repository
+from despina.errors import SetupError
 from despina.runners.vision import VisionRunner
+from despina.settings import DecoderSettings
 from tests.support.pictures import noise
 
 TILE = np.asarray(noise(32, 32))

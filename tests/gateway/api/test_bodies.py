@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from despina.contract.limits import MAX_REQUEST_BYTES
-from despina.contract.options import OPTION_NAMES
+from despina.protocol.limits import MAX_REQUEST_BYTES
+from despina.protocol.options import OPTION_NAMES
 from despina_gateway.api.chat_request import ChatRequest
 from despina_gateway.api.completions import CompletionRequest
 from despina_gateway.api.messages.request import MessagesRequest

@@ -1,6 +1,6 @@
 from collections import Counter
 
-from despina.contract.calls import GenerationRequest
+from despina.protocol.calls import GenerationRequest
 from despina_gateway.replicas.affinity import affinity_key, by_preference
 
 SYSTEM = {"role": "system", "content": "Be brief."}

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from despina.contract.errors import RequestError
-from despina.contract.events import Accepted, Delta, Done, Statistics, ToolCallDelta
+from despina.errors import RequestError
+from despina.protocol.events import Accepted, Delta, Done, Statistics, ToolCallDelta
 from despina_gateway.replicas.replay import Replay
 
 ACCEPTED = Accepted(type="accepted", id="a", prompt_tokens=3, seed=7)

@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from despina.contract.calls import GenerationRequest
-from despina.contract.errors import ErrorCode, RequestError
-from despina.contract.events import Done, Failed
+from despina.errors import ErrorCode, RequestError
+from despina.protocol.calls import GenerationRequest
+from despina.protocol.events import Done, Failed
 from despina_gateway.triton import line as line_module
 from despina_gateway.triton.client import TritonClient
 from despina_gateway.triton.line import Line

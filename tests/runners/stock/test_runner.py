@@ -3,8 +3,8 @@ import onnx
 import pytest
 from onnx import helper
 
-from despina.contract.errors import SetupError
-from despina.contract.step import Span, StepPlan
+from despina.errors import SetupError
+from despina.protocol.step import Span, StepPlan
 from despina.runners.stock.local import LocalGraph
 from tests.support.exports import (
     constant,

@@ -5,8 +5,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 from pydantic_core import from_json
 
-from despina.contract.errors import RequestError
-from despina.contract.events import Accepted, ScoredToken
+from despina.errors import RequestError
+from despina.protocol.events import Accepted, ScoredToken
 from despina_gateway.api.blocks import Block, BlocksTranslation
 from despina_gateway.api.messages.request import MessagesRequest
 from despina_gateway.api.wire import new_id

@@ -4,8 +4,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from despina.contract.calls import GenerationRequest
-from despina.contract.chat import (
+from despina.errors import invalid
+from despina.protocol.calls import GenerationRequest
+from despina.protocol.chat import (
     Content,
     Function,
     FunctionCall,
@@ -16,9 +17,8 @@ from despina.contract.chat import (
     Tool,
     ToolCall,
 )
-from despina.contract.errors import invalid
-from despina.contract.limits import MAX_MESSAGES, MAX_STOPS, MAX_TOOLS
-from despina.contract.options import Count, Phrase
+from despina.protocol.limits import MAX_MESSAGES, MAX_STOPS, MAX_TOOLS
+from despina.protocol.options import Count, Phrase
 from despina_gateway.api.blocks import BlocksBody
 from despina_gateway.api.bodies import expecting
 from despina_gateway.api.openai_fields import Effort, constrain, offer_to_template

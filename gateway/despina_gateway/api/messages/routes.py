@@ -3,8 +3,8 @@
 from aiohttp import web
 from pydantic import BaseModel
 
-from despina.contract.calls import Tokenize
-from despina.contract.replies import Tokens
+from despina.protocol.calls import Tokenize
+from despina.protocol.replies import Tokens
 from despina_gateway.api.bodies import read_body
 from despina_gateway.api.messages.reply import AssistantMessage, MessageTranslation
 from despina_gateway.api.messages.request import CountRequest, MessagesRequest

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
-from despina.contract.chat import Content, FunctionCall, Input, Message, MixedContent, ToolCall
-from despina.contract.errors import explain, invalid
-from despina.contract.limits import MAX_TOOLS
+from despina.errors import explain, invalid
+from despina.protocol.chat import Content, FunctionCall, Input, Message, MixedContent, ToolCall
+from despina.protocol.limits import MAX_TOOLS
 
 _CHAT_PART_TYPES = {
     "input_text": "text",

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from despina.contract.events import Statistics
+from despina.protocol.events import Statistics
 from despina_gateway.api.logprobs import TokenLogprob
 from despina_gateway.api.responses.request import (
     FunctionTool,

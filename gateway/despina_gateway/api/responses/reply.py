@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from despina.contract.errors import RequestError
-from despina.contract.events import Accepted, ScoredToken
+from despina.errors import RequestError
+from despina.protocol.events import Accepted, ScoredToken
 from despina_gateway.api.blocks import Block, BlocksTranslation
 from despina_gateway.api.logprobs import token_logprobs
 from despina_gateway.api.responses.objects import (

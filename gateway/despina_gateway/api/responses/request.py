@@ -4,11 +4,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from despina.contract.calls import GenerationRequest
-from despina.contract.chat import Function, Input, Message, Name, Tool
-from despina.contract.errors import invalid
-from despina.contract.limits import MAX_MESSAGES, MAX_TOOLS
-from despina.contract.options import Count
+from despina.errors import invalid
+from despina.protocol.calls import GenerationRequest
+from despina.protocol.chat import Function, Input, Message, Name, Tool
+from despina.protocol.limits import MAX_MESSAGES, MAX_TOOLS
+from despina.protocol.options import Count
 from despina_gateway.api.blocks import BlocksBody
 from despina_gateway.api.bodies import expecting
 from despina_gateway.api.openai_fields import (

@@ -5,8 +5,8 @@ from typing import Any
 
 from aiohttp import web
 
-from despina.contract.errors import ErrorCode, RequestError, invalid, quoted
-from despina.contract.limits import MAX_REQUEST_BYTES
+from despina.errors import ErrorCode, RequestError, invalid, quoted
+from despina.protocol.limits import MAX_REQUEST_BYTES
 from despina_gateway.api.bodies import read_body
 from despina_gateway.api.openapi import documented
 from despina_gateway.api.relay import relay

@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
 
-from despina.contract import limits
-from despina.contract.aliases import names_by_field
-from despina.contract.chat import Input, Name, SizeOptions, Tool, ToolChoice
-from despina.contract.errors import RequestError
-from despina.contract.json_input import parse_json
+from despina.aliases import names_by_field
+from despina.errors import RequestError
+from despina.protocol import limits
+from despina.protocol.chat import Input, Name, SizeOptions, Tool, ToolChoice
+from despina.protocol.json_input import parse_json
 
 
 def _as_list(value: Any) -> Any:

@@ -11,13 +11,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
 
-from despina.contract.addresses import Address
-from despina.contract.chat import SizeOptions
-from despina.contract.embedding import PoolerConfig
-from despina.contract.errors import SetupError
-from despina.contract.limits import MAX_IMAGES
-from despina.contract.manifest import KIND_NAMES, ModelKind
-from despina.contract.options import JsonText
+from despina.errors import SetupError
+from despina.formats.embedding import PoolerConfig
+from despina.formats.manifest import KIND_NAMES, ModelKind
+from despina.protocol.addresses import Address
+from despina.protocol.chat import SizeOptions
+from despina.protocol.limits import MAX_IMAGES
+from despina.protocol.options import JsonText
 
 KvCacheDtype = Literal["auto", "float32", "float16", "int8", "fp8_e4m3", "fp8_e5m2"]
 

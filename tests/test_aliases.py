@@ -1,10 +1,10 @@
 import pytest
 from pydantic import ValidationError
 
-from despina.contract.chat import Message
-from despina.contract.embedding import PoolerConfig
-from despina.contract.errors import explain
-from despina.contract.options import GenerationOptions, StructuredOutputs
+from despina.errors import explain
+from despina.formats.embedding import PoolerConfig
+from despina.protocol.chat import Message
+from despina.protocol.options import GenerationOptions, StructuredOutputs
 
 ASSISTANT = {"role": "assistant"}
 #: The model, its other fields, a field, two names for it, and two values.

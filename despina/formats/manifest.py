@@ -7,9 +7,9 @@
 <name>_logits/config.pbtxt     the logits model, unless the decoder uses one of the user's
 <name>_logits/1/model.py
 <name>_logits/1/model.onnx     with its external data
-<name>_vision/...              a vision model's encoder, as `despina.contract.vision` describes
+<name>_vision/...              a vision model's encoder, as `despina.formats.vision` describes
 
-An embedding model has the same first three files, and the rest as in `despina.contract.embedding`.
+An embedding model has the same first three files, and the rest as in `despina.formats.embedding`.
 """
 
 from pathlib import Path
@@ -17,8 +17,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from despina.contract.errors import SetupError
-from despina.contract.vision import VisionFormat
+from despina.errors import SetupError
+from despina.formats.vision import VisionFormat
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "despina.json"

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from despina.contract.aliases import merge_aliases
-from despina.contract.limits import (
+from despina.aliases import merge_aliases
+from despina.protocol.limits import (
     MAX_IMAGE_EDGE,
     MAX_IMAGES,
     MAX_NAME_LENGTH,

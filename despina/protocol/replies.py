@@ -4,9 +4,9 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field
 
-from despina.contract.embedding import Pooling
-from despina.contract.errors import invalid
-from despina.contract.manifest import ModelKind
+from despina.errors import invalid
+from despina.formats.embedding import Pooling
+from despina.formats.manifest import ModelKind
 
 
 class Described(BaseModel):

@@ -4,8 +4,8 @@ import json
 import math
 from typing import Any
 
-from despina.contract.errors import ErrorCode, RequestError, invalid, quoted
-from despina.contract.limits import MAX_JSON_DEPTH, MAX_REQUEST_BYTES, MAX_TOKEN_LIST
+from despina.errors import ErrorCode, RequestError, invalid, quoted
+from despina.protocol.limits import MAX_JSON_DEPTH, MAX_REQUEST_BYTES, MAX_TOKEN_LIST
 
 #: Bytes alone do not bound the work: 32 MiB of `[],` would be ten million lists.
 MAX_JSON_VALUES = 2 * MAX_TOKEN_LIST

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from despina.contract.errors import ErrorCode, RequestError
-from despina.contract.replies import Result
+from despina.errors import ErrorCode, RequestError
+from despina.protocol.replies import Result
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from despina.contract.errors import ErrorCode, RequestError
-from despina.contract.json_input import MAX_JSON_VALUES, parse_json
-from despina.contract.limits import MAX_JSON_DEPTH, MAX_REQUEST_BYTES
+from despina.errors import ErrorCode, RequestError
+from despina.protocol.json_input import MAX_JSON_VALUES, parse_json
+from despina.protocol.limits import MAX_JSON_DEPTH, MAX_REQUEST_BYTES
 
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(-1e300, 1e300) | st.text(),

@@ -19,8 +19,8 @@ from pydantic import (
     model_validator,
 )
 
-from despina.contract.aliases import merge_aliases
-from despina.contract.errors import SetupError
+from despina.aliases import merge_aliases
+from despina.errors import SetupError
 
 FORMAT_FILE = "encoder.json"
 

@@ -1,1 +1,0 @@
-"""The types that the other packages exchange. This package imports none of them."""

@@ -1,0 +1,1 @@
+"""The requests, events and step plans that the other packages exchange."""
