@@ -3,9 +3,9 @@
 from despina.backend.direct_inputs import DirectRequest
 from despina.backend.direct_outputs import DirectReply
 from despina.backend.responder import Responder
-from despina.decoder.job import Job
-from despina.decoder.service import Decoder
 from despina.protocol.events import Done, Failed, GenerationEvent
+from despina.serving.job import Job
+from despina.serving.service import Decoder
 
 
 class DirectCall:

@@ -3,11 +3,11 @@
 import time
 
 from despina.backend.responder import Responder
-from despina.decoder.job import Job
-from despina.decoder.service import Decoder
 from despina.errors import invalid
 from despina.protocol.calls import HEARTBEAT_SECONDS, Generate
 from despina.protocol.events import Done, Failed, GenerationEvent
+from despina.serving.job import Job
+from despina.serving.service import Decoder
 
 # Half the promised interval, which leaves room for a late tick.
 _BEAT_SECONDS = HEARTBEAT_SECONDS / 2

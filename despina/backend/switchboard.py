@@ -14,14 +14,14 @@ from despina.backend.logs import forward_logs
 from despina.backend.reading import read_call, read_settings
 from despina.backend.responder import Responder
 from despina.backend.watch import Watch
-from despina.decoder.model import open_model
-from despina.decoder.service import Decoder
 from despina.errors import ErrorCode, RequestError, SetupError, as_request_error, invalid
 from despina.formats.manifest import Manifest
 from despina.machine import bind_to_cpus
 from despina.protocol import calls, tensors
 from despina.protocol.events import Failed, Reply
 from despina.protocol.replies import Opened
+from despina.serving.model import open_model
+from despina.serving.service import Decoder
 from despina.settings import parse_cpus
 
 _MAX_LINES = 4096

@@ -4,7 +4,6 @@ import time
 from collections import deque
 from collections.abc import Iterator
 
-from despina.engine.block_manager import BlockManager
 from despina.engine.events import Ended, EngineEvent, PromptScored, TokenChosen
 from despina.engine.rate import Rate
 from despina.engine.request import Request, Row, Sequence
@@ -12,6 +11,7 @@ from despina.engine.scheduler import Scheduler, StepLimits, Turn
 from despina.engine.scores import score_tokens
 from despina.engine.trace import StepRecord
 from despina.errors import RequestError, as_request_error, cancelled, invalid
+from despina.kv_cache.manager import BlockManager
 from despina.protocol.replies import Totals
 from despina.protocol.step import Runner, StepPlan
 

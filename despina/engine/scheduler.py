@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
-from despina.engine.block_manager import BlockManager
 from despina.engine.request import Rank, Request, Sequence
+from despina.kv_cache.manager import BlockManager
 from despina.protocol.replies import Totals
 from despina.protocol.step import Span, insets_within
 

@@ -8,10 +8,10 @@ import zlib
 
 import numpy as np
 
-from despina.engine.block_manager import BlockManager
 from despina.engine.engine import Engine
 from despina.engine.events import TokenChosen
 from despina.engine.scheduler import StepLimits
+from despina.kv_cache.manager import BlockManager
 from despina.protocol.step import RunnerInfo, StepResult
 
 VOCAB_SIZE = 12

@@ -2,9 +2,9 @@
 
 import time
 
-from despina.decoder.model import Model
 from despina.engine.trace import chrome_trace
 from despina.protocol.replies import Inspection, SessionUse, Status, session_prefix
+from despina.serving.model import Model
 
 # They can hold prompt text.
 _PRIVATE_SETTINGS = {"task_prompts", "chat_template", "default_chat_template_kwargs"}

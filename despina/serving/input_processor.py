@@ -2,20 +2,20 @@
 
 from typing import TYPE_CHECKING
 
-from despina.decoder import features
-from despina.decoder.checks import check_options, check_room
-from despina.decoder.generation import Generation
-from despina.decoder.job import Job
-from despina.decoder.model import Model
 from despina.engine.request import Account, Request
 from despina.errors import ErrorCode, RequestError, check_token_ids, invalid
 from despina.protocol.calls import GenerationRequest
 from despina.protocol.limits import MAX_TOKEN_LIST
 from despina.protocol.options import GenerationOptions
+from despina.serving import features
+from despina.serving.checks import check_options, check_room
+from despina.serving.job import Job
+from despina.serving.model import Model
+from despina.serving.output_processor import Generation
 from despina.text import PreparedPrompt, context_length_error
 
 if TYPE_CHECKING:
-    from despina.decoder.images import PlacedImages
+    from despina.serving.images import PlacedImages
 
 #: OpenAI's completions and vLLM both stop a raw prompt here unless they are told otherwise.
 _DEFAULT_COMPLETION_TOKENS = 16

@@ -6,13 +6,13 @@ import threading
 import pytest
 
 from despina.convert import SourceSettings, prepare
-from despina.decoder.job import Job
-from despina.decoder.model import open_model
-from despina.decoder.service import Decoder
 from despina.errors import ErrorCode
 from despina.protocol.calls import GenerationRequest
 from despina.protocol.events import Done, Failed
 from despina.runners.vision import VisionRunner
+from despina.serving.job import Job
+from despina.serving.model import open_model
+from despina.serving.service import Decoder
 from despina.settings import DecoderSettings
 from tests.support.pictures import asking, noise
 from tests.support.server import PATIENCE, wait_for

@@ -3,9 +3,9 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 
-from despina.engine.block_hashes import extend_chain
-from despina.engine.block_pool import BlockPool
 from despina.engine.request import Request, Sequence
+from despina.kv_cache.hashes import extend_chain
+from despina.kv_cache.pool import BlockPool
 
 
 class BlockManager:

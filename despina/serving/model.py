@@ -6,9 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from despina.decoder.defaults import sampling_defaults
-from despina.decoder.engines import build_engine, open_draft_model, pin_task
-from despina.decoder.split.portable_kv import PortableKv, open_portable_kv
 from despina.engine.draft_model import DraftModel
 from despina.engine.engine import Engine
 from despina.engine.selftest import is_batch_invariant
@@ -19,11 +16,14 @@ from despina.protocol.replies import Description
 from despina.protocol.step import RunnerInfo
 from despina.runners import open_runner
 from despina.runners.stock import Remote
+from despina.serving.defaults import sampling_defaults
+from despina.serving.engines import build_engine, open_draft_model, pin_task
+from despina.serving.kv_transfer.portable_kv import PortableKv, open_portable_kv
 from despina.settings import DecoderSettings
 from despina.text import TextModel
 
 if TYPE_CHECKING:
-    from despina.decoder.images import ImageIntake
+    from despina.serving.images import ImageIntake
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ def open_model(
     images = None
     # Only the paged runner can put an image's rows in the place of tokens.
     if manifest.vision and vision_model and info.name == "paged":
-        from despina.decoder.images import ImageIntake  # It brings in Pillow.
+        from despina.serving.images import ImageIntake  # It brings in Pillow.
 
         images = ImageIntake(manifest.vision, text.tokenizer, settings, vision_model)
 

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from despina.engine.block_manager import BlockManager
 from despina.engine.draft_model import DraftModel
 from despina.engine.draws import Draws
 from despina.engine.engine import Engine
@@ -11,6 +10,7 @@ from despina.engine.request import Request
 from despina.engine.scheduler import StepLimits
 from despina.errors import RequestError, SetupError
 from despina.formats.manifest import Manifest
+from despina.kv_cache.manager import BlockManager
 from despina.protocol.step import Runner, RunnerInfo
 from despina.runners import open_runner
 from despina.settings import DecoderSettings

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from despina.convert import SourceSettings, prepare
-from despina.decoder.model import open_model
 from despina.errors import SetupError
+from despina.serving.model import open_model
 from despina.settings import DecoderSettings
 from tests.support.direct import Direct, Refused
 from tests.support.server import Server

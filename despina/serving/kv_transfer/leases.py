@@ -10,9 +10,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from despina.decoder.loop import EngineLoop
-from despina.decoder.model import Model
-from despina.decoder.split.portable_kv import PortableKv
 from despina.engine.events import TokenChosen
 from despina.engine.request import Branches, Request, Row, Sequence
 from despina.errors import (
@@ -23,6 +20,9 @@ from despina.errors import (
     invalid,
 )
 from despina.protocol.calls import Finish, LeaseCall, Load, Prefill
+from despina.serving.kv_transfer.portable_kv import PortableKv
+from despina.serving.loop import EngineLoop
+from despina.serving.model import Model
 
 Answer = Callable[[NDArray[np.uint8] | RequestError], None]
 

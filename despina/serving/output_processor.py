@@ -4,11 +4,6 @@ import math
 import time
 from itertools import takewhile
 
-from despina.decoder.choice import Choice
-from despina.decoder.job import Job
-from despina.decoder.model import Model
-from despina.decoder.scoring import scored_token, unscored_token
-from despina.decoder.token_stops import PhraseTrie, TokenStops
 from despina.engine.events import PromptScored, TokenChosen
 from despina.engine.request import Request
 from despina.engine.trace import StepRecord, chrome_trace
@@ -21,6 +16,11 @@ from despina.protocol.events import (
     PromptScores,
     Statistics,
 )
+from despina.serving.choice import Choice
+from despina.serving.job import Job
+from despina.serving.model import Model
+from despina.serving.scoring import scored_token, unscored_token
+from despina.serving.token_stops import PhraseTrie, TokenStops
 from despina.text import PreparedPrompt
 
 # Above this mean loss the perplexity would overflow a float32.

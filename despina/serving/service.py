@@ -7,14 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from despina.decoder import reports
-from despina.decoder.generation import Generation
-from despina.decoder.intake import take_in, tokenize
-from despina.decoder.job import Job
-from despina.decoder.loop import EngineLoop
-from despina.decoder.model import Model
-from despina.decoder.split.leases import Answer, Leases
-from despina.decoder.split.transfers import Transfers
 from despina.errors import (
     ErrorCode,
     RequestError,
@@ -25,9 +17,17 @@ from despina.errors import (
 from despina.protocol import calls
 from despina.protocol.events import Failed, Reply
 from despina.protocol.replies import Result, Text, Tokens
+from despina.serving import reports
+from despina.serving.input_processor import take_in, tokenize
+from despina.serving.job import Job
+from despina.serving.kv_transfer.leases import Answer, Leases
+from despina.serving.kv_transfer.transfers import Transfers
+from despina.serving.loop import EngineLoop
+from despina.serving.model import Model
+from despina.serving.output_processor import Generation
 
 if TYPE_CHECKING:
-    from despina.decoder.images import PlacedImages
+    from despina.serving.images import PlacedImages
 
 # More than the cores need, so that one slow grammar does not keep other prompts waiting.
 _NUM_WORKERS = 4

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from despina.decoder.model import Model
 from despina.errors import ErrorCode, RequestError, check_token_ids, invalid, quoted
 from despina.protocol.limits import MAX_BEAMS, MAX_TENSOR_BYTES
 from despina.protocol.options import GenerationOptions
+from despina.serving.model import Model
 
 # Beams are ranked, not drawn, and nothing may follow a single line of text.
 _NOT_WITH_BEAMS = (

@@ -15,16 +15,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from despina.decoder.generation import Generation
-from despina.decoder.loop import EngineLoop
-from despina.decoder.model import Model
-from despina.decoder.split.portable_kv import PortableKv
 from despina.engine.request import Sequence
 from despina.protocol.calls import Load, Prefill
 from despina.protocol.tensors import triton_name
+from despina.serving.kv_transfer.portable_kv import PortableKv
+from despina.serving.loop import EngineLoop
+from despina.serving.model import Model
+from despina.serving.output_processor import Generation
 
 if TYPE_CHECKING:
-    from despina.decoder.split.peer import Peer
+    from despina.serving.kv_transfer.peer import Peer
 
 logger = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ class Transfers:
 
     def _route_to(self, address: str) -> _Route:
         # Importing gRPC costs time and memory that a decoder without peers need not spend.
-        from despina.decoder.split.peer import Peer
+        from despina.serving.kv_transfer.peer import Peer
 
         return _Route(address, Peer(address, triton_name(self._model.description.model_id)))
 

@@ -2,8 +2,6 @@
 
 import numpy as np
 
-from despina.decoder.checks import beam_width
-from despina.decoder.model import Model
 from despina.engine import processors
 from despina.engine.beams import BeamSearch
 from despina.engine.drafters import EditCursor, OwnTokens, Paced, Reference
@@ -15,6 +13,8 @@ from despina.engine.thinking import ThinkingBudget
 from despina.errors import invalid
 from despina.protocol.options import GenerationOptions
 from despina.protocol.step import Floats
+from despina.serving.checks import beam_width
+from despina.serving.model import Model
 from despina.text import PreparedPrompt
 
 _LOOKUP_DRAFT_LENGTH = 16

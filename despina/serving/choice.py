@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from despina.decoder.scoring import scored_token
-from despina.decoder.token_stops import TokenStops
 from despina.engine.events import Finish, TokenChosen
 from despina.protocol.events import LOWEST_LOGPROB, Delta, FinishReason, ToolCallDelta
 from despina.protocol.options import GenerationOptions
+from despina.serving.scoring import scored_token
+from despina.serving.token_stops import TokenStops
 from despina.text import Piece, ReplyReader, Tokenizer
 
 

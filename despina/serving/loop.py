@@ -8,12 +8,12 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 
-from despina.decoder.generation import Generation
-from despina.decoder.job import Job, Sink
 from despina.engine.engine import Engine
 from despina.engine.events import Ended, EngineEvent, PromptScored, TokenChosen
 from despina.errors import ErrorCode, RequestError, as_request_error, timed_out
 from despina.protocol.events import Failed, GenerationEvent
+from despina.serving.job import Job, Sink
+from despina.serving.output_processor import Generation
 
 logger = logging.getLogger(__name__)
 

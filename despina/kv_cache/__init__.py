@@ -1,0 +1,1 @@
+"""Which blocks hold whose state. It deals in integers; runners own the tensors."""
