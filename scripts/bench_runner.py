@@ -12,12 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from despina.convert import prepare
-from despina.convert.settings import SourceSettings
 from despina.machine import available_cpus
 from despina.protocol.step import Runner, Span, StepPlan
 from despina.runners import open_runner
 from despina.runners.memory import reserve
 from despina.settings import DecoderSettings
+from despina.sources.settings import SourceSettings
 
 PREFILL_CHUNK = 512
 LONGEST = 2048

@@ -2,7 +2,7 @@
 
 from despina.convert.pipeline import default_model_id, prepare, prepare_decoder, write_repository
 from despina.convert.repository import PreparedModel, stamp
-from despina.convert.settings import SourceSettings
+from despina.sources.settings import SourceSettings
 
 __all__ = [
     "PreparedModel",

@@ -14,10 +14,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from despina.convert.files import digest, explained_disk_errors, files_under, flush_to_disk
 from despina.formats.manifest import FORMAT_VERSION
 from despina.machine import cache_dir
 from despina.protocol.tensors import triton_name
+from despina.sources.files import digest, explained_disk_errors, files_under, flush_to_disk
 
 _log = logging.getLogger(__name__)
 

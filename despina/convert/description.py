@@ -8,12 +8,12 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from despina.convert.facts import GraphFacts
-from despina.convert.files import damaged, read_json_object
-from despina.convert.settings import SourceSettings
-from despina.convert.source import Source, open_source
 from despina.errors import SetupError
 from despina.formats.manifest import FORMAT_VERSION, Manifest
 from despina.protocol.tensors import logits_name
+from despina.sources.files import damaged, read_json_object
+from despina.sources.settings import SourceSettings
+from despina.sources.source import Source, open_source
 
 _TOKENIZER = "tokenizer.json"
 _TOKENIZER_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json")

@@ -10,7 +10,6 @@ from despina.convert.cache import cached
 from despina.convert.description import describe, tokenizer_source
 from despina.convert.embedding.modules import MODULES_FILE
 from despina.convert.facts import GraphFacts
-from despina.convert.files import explained_disk_errors
 from despina.convert.repository import (
     Prepared,
     PreparedModel,
@@ -21,13 +20,14 @@ from despina.convert.repository import (
     write_logits,
     write_vision,
 )
-from despina.convert.settings import Quantization, SourceSettings
-from despina.convert.source import Source, local_path, open_source
 from despina.convert.templates import CONFIG_FILE
 from despina.errors import SetupError, quoted
 from despina.formats.manifest import FORMAT_VERSION, GRAPH_FILE, MANIFEST_FILE, Header
 from despina.protocol.tensors import logits_name, triton_name
 from despina.settings import DecoderSettings
+from despina.sources.files import explained_disk_errors
+from despina.sources.settings import Quantization, SourceSettings
+from despina.sources.source import Source, local_path, open_source
 
 _log = logging.getLogger(__name__)
 
@@ -184,8 +184,8 @@ def _build_checkpoint(
     source: Source, settings: SourceSettings, model_id: str, repository: Path
 ) -> None:
     from despina.convert.checkpoint import write_graph
-    from despina.convert.checkpoint.architecture import read_architecture
-    from despina.convert.vision import read_vision_architecture, write_vision_graph
+    from despina.models.architecture import read_architecture
+    from despina.models.vision import read_vision_architecture, write_vision_graph
 
     quantization: Quantization = (
         "int8" if settings.quantization == "auto" else settings.quantization

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import get_args
 
 from despina.convert.description import Description
-from despina.convert.files import CODE_SUFFIXES, explained_disk_errors, files_under
 from despina.convert.templates import kind_of, read_config, write_model
 from despina.errors import SetupError, quoted
 from despina.formats.embedding import EncoderFormat
@@ -24,6 +23,7 @@ from despina.protocol.tensors import (
     vision_name,
 )
 from despina.settings import DecoderSettings
+from despina.sources.files import CODE_SUFFIXES, explained_disk_errors, files_under
 
 _KINDS = get_args(ModelKind)
 _SCRATCH = ".despina-partial"

@@ -9,7 +9,6 @@ from pathlib import Path
 from despina import convert
 from despina.clients import chat
 from despina.clients.bench.settings import BenchSettings
-from despina.convert.settings import SourceSettings
 from despina.launch import settings
 from despina.launch.flags import choose_command, read_flags
 from despina.launch.preparation import with_draft_model
@@ -18,6 +17,7 @@ from despina.launch.sources import gather
 from despina.launch.values import UsageError, Values, validate
 from despina.machine import available_cpus, cache_dir
 from despina.settings import DecoderSettings
+from despina.sources.settings import SourceSettings
 from despina_gateway.settings import GatewaySettings, Plan
 
 

@@ -5,11 +5,11 @@ from functools import cached_property
 
 from despina.clients.bench.settings import BenchSettings
 from despina.clients.chat import ChatSettings
-from despina.convert.settings import SourceSettings
 from despina.launch import settings
 from despina.launch.options import Option, Section, options_of
 from despina.launch.triton import TritonSettings
 from despina.settings import DecoderSettings
+from despina.sources.settings import SourceSettings
 from despina_gateway.settings import GatewaySettings
 
 

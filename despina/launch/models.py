@@ -9,7 +9,6 @@ from typing import Any
 from pydantic import ByteSize
 
 from despina.convert import default_model_id
-from despina.convert.settings import SourceSettings
 from despina.errors import SetupError, quoted
 from despina.formats.manifest import ModelKind
 from despina.launch.commands import DECODER, SOURCE, Command
@@ -28,6 +27,7 @@ from despina.protocol.tensors import (
     vision_name,
 )
 from despina.settings import DecoderSettings
+from despina.sources.settings import SourceSettings
 
 ENTRY = Section("A listed model", ListedModel)
 

@@ -10,7 +10,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from despina import convert
-from despina.convert.settings import SourceSettings
 from despina.formats.manifest import ModelKind
 from despina.launch.deployment import Deployment
 from despina.launch.failures import describe_failure
@@ -20,6 +19,7 @@ from despina.launch.ranks import rank_settings, stamp_rank
 from despina.launch.settings import Scaling
 from despina.protocol.tensors import rank_name
 from despina.settings import DecoderSettings
+from despina.sources.settings import SourceSettings
 
 _SECONDS_TO_TIDY_UP = 5
 

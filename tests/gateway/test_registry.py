@@ -5,8 +5,8 @@ import asyncio
 import psutil
 
 from despina.convert import prepare
-from despina.convert.settings import SourceSettings
 from despina.launch.triton import Triton
+from despina.sources.settings import SourceSettings
 from despina_gateway import models
 from tests.support.gateway import gateway_client, last_event
 from tests.support.ports import triton_on_free_ports

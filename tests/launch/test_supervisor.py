@@ -13,7 +13,7 @@ import pytest
 from filelock import FileLock
 
 from despina import convert
-from despina.convert.settings import SourceSettings
+from despina.sources.settings import SourceSettings
 from tests.support.server import Server, is_alive, wait_for
 
 GREEDY = {"prompt": "Once", "temperature": 0, "ignore_eos": True}

@@ -10,17 +10,17 @@ import numpy as np
 
 from despina.convert.description import tokenizer_files
 from despina.convert.embedding.modules import MODULES_FILE, Recipe, read_recipe
-from despina.convert.files import read_json_object
 from despina.convert.imported import files
 from despina.convert.imported.importer import bits_to_quantize_to, find_hints
 from despina.convert.imported.quantizer import FLOAT_ACTIVATIONS, quantization_of, quantize_graph
-from despina.convert.settings import SourceSettings
-from despina.convert.source import Source
 from despina.errors import SetupError, quoted
 from despina.formats.embedding import FORMAT_FILE, EncoderFormat
 from despina.formats.manifest import GRAPH_FILE
 from despina.runners.encoder import INPUT_NAMES, EncoderRunner
 from despina.runners.stock.signature import Tensor
+from despina.sources.files import read_json_object
+from despina.sources.settings import SourceSettings
+from despina.sources.source import Source
 from despina.text.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)

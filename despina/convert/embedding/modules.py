@@ -6,10 +6,10 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from despina.convert.files import damaged
-from despina.convert.source import Source
 from despina.errors import SetupError, quoted
 from despina.formats.embedding import Pooling
+from despina.sources.files import damaged
+from despina.sources.source import Source
 
 MODULES_FILE = "modules.json"
 

@@ -7,18 +7,18 @@ from pathlib import Path
 from despina.convert.cache import cached
 from despina.convert.description import describe, tokenizer_source
 from despina.convert.facts import GraphFacts
-from despina.convert.files import digest, explained_disk_errors
 from despina.convert.imported.importer import context_length, find_hints
 from despina.convert.imported.recognise import recognise
 from despina.convert.imported.triton_model import TritonModel, find_logits_model, read_model
 from despina.convert.pipeline import prepare_decoder
 from despina.convert.repository import PreparedModel, staged, stamp, write_decoder
-from despina.convert.settings import SourceSettings
-from despina.convert.source import FolderSource
 from despina.convert.templates import read_config
 from despina.errors import SetupError
 from despina.protocol.tensors import triton_name
 from despina.settings import DecoderSettings
+from despina.sources.files import digest, explained_disk_errors
+from despina.sources.settings import SourceSettings
+from despina.sources.source import FolderSource
 
 logger = logging.getLogger(__name__)
 

@@ -9,12 +9,12 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto
 
-from despina.convert.files import CODE_SUFFIXES, damaged
 from despina.convert.imported.hints import GENAI_CONFIG, section
-from despina.convert.source import Source
 from despina.errors import SetupError, quoted
 from despina.formats.manifest import GRAPH_FILE
 from despina.runners.stock.signature import ORIGINAL_GRAPH_FILE, SIGNATURE_FILE, Tensor
+from despina.sources.files import CODE_SUFFIXES, damaged
+from despina.sources.source import Source
 
 #: Which file a folder with several means. Exporters give these names to the unquantised graph.
 _USUAL_NAMES = ("model.onnx", "decoder_model_merged.onnx", "decoder_model.onnx")

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
-from despina.convert.source import Source
+from despina.sources.source import Source
 
 GENAI_CONFIG = "genai_config.json"
 

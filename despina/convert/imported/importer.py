@@ -6,7 +6,6 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-from despina.convert.checkpoint.quantize import Bits
 from despina.convert.description import tokenizer_source
 from despina.convert.facts import GraphFacts
 from despina.convert.imported import files
@@ -15,11 +14,12 @@ from despina.convert.imported.hints import Hints, read_hints
 from despina.convert.imported.quantizer import quantization_of, quantize_graph
 from despina.convert.imported.recognise import recognise
 from despina.convert.imported.rewrite import NotRewritable, has_group_query_attention, rewrite
-from despina.convert.settings import SourceSettings
-from despina.convert.source import Source
 from despina.errors import SetupError
 from despina.formats.manifest import GRAPH_FILE
+from despina.models.quantization.rtn import Bits
 from despina.runners.stock.signature import ORIGINAL_GRAPH_FILE, Array, Signature
+from despina.sources.settings import SourceSettings
+from despina.sources.source import Source
 
 logger = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from despina.convert.checkpoint.quantize import Bits, Format, quantize
-from despina.convert.checkpoint.writer import MICROSOFT
 from despina.convert.imported.files import all_graphs, external_tensors, replace_items
 from despina.errors import SetupError
 from despina.formats.manifest import GRAPH_FILE
+from despina.models.quantization.rtn import Bits, Format, quantize
+from despina.models.writer import MICROSOFT
 from despina.runners.stock.signature import Array
 from despina.runners.stored import attributes, read_tensor
 

@@ -3,14 +3,14 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from despina.convert.checkpoint.architecture import Architecture
-from despina.convert.checkpoint.calibration import Samples, collect_samples
-from despina.convert.checkpoint.graph import Transformer
-from despina.convert.checkpoint.weights import Weights
-from despina.convert.checkpoint.writer import GraphWriter
-from despina.convert.settings import Quantization
-from despina.convert.source import Source
 from despina.formats.manifest import GRAPH_FILE
+from despina.models.architecture import Architecture
+from despina.models.graph import Transformer
+from despina.models.quantization.calibration import Samples, collect_samples
+from despina.models.readers.safetensors import Weights
+from despina.models.writer import GraphWriter
+from despina.sources.settings import Quantization
+from despina.sources.source import Source
 
 
 def write_graph(

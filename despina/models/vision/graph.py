@@ -9,19 +9,19 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, helper
 
-from despina.convert.checkpoint.matrices import FloatMatrix, Matrix, QuantizedMatrix, store_matrix
-from despina.convert.checkpoint.weights import Weights
-from despina.convert.checkpoint.writer import MICROSOFT, GraphWriter
-from despina.convert.settings import Quantization
-from despina.convert.source import Source
-from despina.convert.vision.architecture import (
+from despina.formats.vision import EMBEDS, FORMAT_FILE, PIXELS
+from despina.models.quantization.matrices import FloatMatrix, Matrix, QuantizedMatrix, store_matrix
+from despina.models.readers.safetensors import Weights
+from despina.models.vision.architecture import (
     CONNECTOR,
     ENCODER,
     ENCODER_LAYOUT,
     VisionArchitecture,
 )
-from despina.formats.vision import EMBEDS, FORMAT_FILE, PIXELS
+from despina.models.writer import MICROSOFT, GraphWriter
 from despina.protocol.step import Floats
+from despina.sources.settings import Quantization
+from despina.sources.source import Source
 
 
 def write_vision_graph(

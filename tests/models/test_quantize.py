@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from despina.convert.checkpoint.feedback import FeedbackRounding
-from despina.convert.checkpoint.quantize import Format, quantize
 from despina.kernels import schema
+from despina.models.quantization.gptq import FeedbackRounding
+from despina.models.quantization.rtn import Format, quantize
 
 
 def normal(seed, *shape):

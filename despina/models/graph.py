@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from onnx import NodeProto, helper
 
-from despina.convert.checkpoint.architecture import Architecture, Layer
-from despina.convert.checkpoint.calibration import Samples
-from despina.convert.checkpoint.matrices import Matrix, store_matrix
-from despina.convert.checkpoint.rope import Rope
-from despina.convert.checkpoint.weights import Weights
-from despina.convert.checkpoint.writer import MICROSOFT, GraphWriter
 from despina.kernels import schema
+from despina.models.architecture import Architecture, Layer
+from despina.models.quantization.calibration import Samples
+from despina.models.quantization.matrices import Matrix, store_matrix
+from despina.models.readers.safetensors import Weights
+from despina.models.rope import Rope
+from despina.models.writer import MICROSOFT, GraphWriter
 from despina.protocol.step import Floats
 
 

@@ -10,11 +10,11 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
-from despina.convert.checkpoint.families import Layout
-from despina.convert.files import damaged
-from despina.convert.source import Source
 from despina.errors import SetupError, quoted
+from despina.models.families import Layout
 from despina.protocol.step import Floats
+from despina.sources.files import damaged
+from despina.sources.source import Source
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"

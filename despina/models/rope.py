@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
-from despina.convert.checkpoint.config import (
+from despina.models.config import (
     Config,
     LayerType,
     Positive,

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto, helper
 
-from despina.convert.checkpoint.feedback import FeedbackRounding
-from despina.convert.checkpoint.quantize import Format, quantize
-from despina.convert.checkpoint.writer import MICROSOFT, Extent, GraphWriter
 from despina.kernels import schema
+from despina.models.quantization.gptq import FeedbackRounding
+from despina.models.quantization.rtn import Format, quantize
+from despina.models.writer import MICROSOFT, Extent, GraphWriter
 from despina.protocol.step import Floats
 
 #: Lets `MatMulNBits` round its input to 8 bits, block by block.

@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from despina.convert.files import digest, read_json_object
-from despina.convert.settings import SourceSettings
 from despina.errors import SetupError, quoted
+from despina.sources.files import digest, read_json_object
+from despina.sources.settings import SourceSettings
 
 MAX_FILES = 10_000
 _MAX_DEPTH = 3
@@ -97,7 +97,7 @@ def local_path(model: str) -> Path | None:
 
 def open_source(model: str, settings: SourceSettings) -> Source:
     """A path that names a file stands for the folder that holds it."""
-    from despina.convert.hub import HubSource
+    from despina.sources.hub import HubSource
 
     path = local_path(model)
     if path is None:

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
-from despina.convert.checkpoint.families import FAMILIES, Family
 from despina.errors import SetupError, quoted
+from despina.models.families import FAMILIES, Family
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 LayerType = Literal["full_attention", "sliding_attention"]

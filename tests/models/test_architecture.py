@@ -1,7 +1,7 @@
 import pytest
 
-from despina.convert.checkpoint.architecture import read_architecture
 from despina.errors import SetupError
+from despina.models.architecture import read_architecture
 
 LLAMA = {
     "model_type": "llama",

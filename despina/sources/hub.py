@@ -11,11 +11,11 @@ from tempfile import NamedTemporaryFile
 
 from pydantic import BaseModel, ValidationError
 
-from despina.convert.files import digest, explained_disk_errors, files_under
-from despina.convert.settings import SourceSettings
-from despina.convert.source import Source
 from despina.errors import SetupError, quoted
 from despina.machine import cache_dir
+from despina.sources.files import digest, explained_disk_errors, files_under
+from despina.sources.settings import SourceSettings
+from despina.sources.source import Source
 
 _log = logging.getLogger(__name__)
 

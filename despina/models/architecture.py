@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from despina.convert.checkpoint.config import (
+from despina.models.config import (
     Config,
     LayerType,
     find_family,
@@ -13,8 +13,8 @@ from despina.convert.checkpoint.config import (
     read_config,
     unsupported,
 )
-from despina.convert.checkpoint.families import Family
-from despina.convert.checkpoint.rope import Rope, read_rope
+from despina.models.families import Family
+from despina.models.rope import Rope, read_rope
 
 _log = logging.getLogger(__name__)
 

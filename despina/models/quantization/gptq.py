@@ -8,7 +8,7 @@ that sum holds only its own error and those already made, so it can aim to cance
 
 import numpy as np
 
-from despina.convert.checkpoint.quantize import (
+from despina.models.quantization.rtn import (
     Format,
     Quantized,
     reciprocal,

@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
-from despina.convert.checkpoint.architecture import Architecture, read_architecture
-from despina.convert.checkpoint.config import Positive, invalid_config
-from despina.convert.checkpoint.families import Layout
-from despina.convert.source import Source
 from despina.errors import SetupError, explain
 from despina.formats.vision import VisionFormat
+from despina.models.architecture import Architecture, read_architecture
+from despina.models.config import Positive, invalid_config
+from despina.models.families import Layout
 from despina.protocol.chat import Edge
+from despina.sources.source import Source
 
 MODEL_TYPE = "idefics3"
 ENCODER = "model.vision_model."

@@ -1,0 +1,1 @@
+"""From a model's config and weights to the packed graph."""

@@ -1,0 +1,1 @@
+"""Rounding weights to 8 or 4 bits."""

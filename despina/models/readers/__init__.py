@@ -1,0 +1,1 @@
+"""Each reader gives one kind of file's tensors, by name."""
