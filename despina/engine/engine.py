@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from despina.engine.events import Ended, EngineEvent, PromptScored, TokenChosen
 from despina.engine.rate import Rate
 from despina.engine.request import Request, Row, Sequence
-from despina.engine.scheduler import Scheduler, StepLimits, Turn
+from despina.engine.scheduler import ScheduledSequence, Scheduler, StepLimits
 from despina.engine.scores import score_tokens
 from despina.engine.trace import StepRecord
 from despina.errors import RequestError, as_request_error, cancelled, invalid
@@ -89,7 +89,7 @@ class Engine:
             if request.drafter is not None and sequence.is_decoding and length > 0:
                 sequence.draft_ids = request.drafter.propose(sequence, length)
 
-    def _run(self, turns: list[Turn]) -> list[list[Row] | Exception]:
+    def _run(self, turns: list[ScheduledSequence]) -> list[list[Row] | Exception]:
         """Each turn's rows. If the batch fails, each is run alone to find whose fault it is."""
         wants_hidden_states = any(turn.sequence.request.wants_hidden_states for turn in turns)
         try:
@@ -105,7 +105,9 @@ class Engine:
         )
         return [[next(rows) for _ in range(turn.span.num_outputs)] for turn in turns]
 
-    def _settle(self, turn: Turn, outcome: list[Row] | Exception) -> Iterator[EngineEvent]:
+    def _settle(
+        self, turn: ScheduledSequence, outcome: list[Row] | Exception
+    ) -> Iterator[EngineEvent]:
         """Applies a turn's outcome. Whatever goes wrong ends its request and no other."""
         request = turn.sequence.request
         if turn.sequence not in request.sequences:
@@ -120,11 +122,11 @@ class Engine:
             if not request.sequences:
                 yield self._end(request)
 
-    def _advance(self, turn: Turn, rows: list[Row]) -> Iterator[EngineEvent]:
+    def _advance(self, turn: ScheduledSequence, rows: list[Row]) -> Iterator[EngineEvent]:
         sequence, request = turn.sequence, turn.sequence.request
         draft_ids, sequence.draft_ids = deque(sequence.draft_ids), []
         sequence.num_computed_tokens += len(turn.span.token_ids) - len(draft_ids)
-        request.account.drafts_offered += len(draft_ids)
+        request.stats.drafts_offered += len(draft_ids)
         self.totals.drafts_offered += len(draft_ids)
 
         num_scored = min(len(rows), len(request.prompt_ids) - 1 - sequence.next_output)
@@ -138,7 +140,7 @@ class Engine:
             if draft_ids.popleft() != sequence.token_ids[-1]:
                 break
             sequence.num_computed_tokens += 1
-            request.account.drafts_accepted += 1
+            request.stats.drafts_accepted += 1
             self.totals.drafts_accepted += 1
         self.blocks.publish(sequence)
 
@@ -166,7 +168,7 @@ class Engine:
         del self._requests[request.id]
         return Ended(request.id, error)
 
-    def _record(self, turns: list[Turn], names: list[str], started_at: float) -> None:
+    def _record(self, turns: list[ScheduledSequence], names: list[str], started_at: float) -> None:
         step = StepRecord("step", started_at, time.monotonic())
         shares: dict[Request, StepRecord] = {}
         for (sequence, span), name in zip(turns, names, strict=True):
@@ -174,6 +176,6 @@ class Engine:
             shares[sequence.request] = share.counting(len(span.token_ids))
             step = step.counting(len(span.token_ids))
         for request, share in shares.items():
-            request.account.add_step(share)
+            request.stats.add_step(share)
         self.recent_steps.append(step)
         self.totals.steps += 1

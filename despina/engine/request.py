@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from despina.engine.events import Finish, TokenChosen
 from despina.engine.trace import StepRecord
-from despina.protocol.step import Floats, Inset
+from despina.protocol.step import Floats, PromptEmbeds
 
 
 class Row(NamedTuple):
@@ -38,7 +38,7 @@ class Drafter(Protocol):
 
 
 @dataclass(slots=True)
-class Account:
+class RequestStats:
     """What a request has cost so far. Times are `time.monotonic()`."""
 
     was_admitted: bool = False
@@ -73,13 +73,13 @@ class Request:
     #: If set, the prompt is scored too, with this many alternatives for each token.
     prompt_alternatives: int | None = None
     wants_hidden_states: bool = False
-    insets: list[Inset] = field(default_factory=list)
+    prompt_embeds: list[PromptEmbeds] = field(default_factory=list)
     adapter: str | None = None
     cache_salt: str | None = None
     session_id: str | None = None
     priority: int = 0
 
-    account: Account = field(default_factory=Account)
+    stats: RequestStats = field(default_factory=RequestStats)
     sequences: list[Sequence] = field(default_factory=list)
 
     def finish_after(self, token_id: int, num_output_tokens: int) -> Finish | None:
@@ -88,7 +88,7 @@ class Request:
         return "length" if num_output_tokens >= self.max_tokens else None
 
 
-class Rank(NamedTuple):
+class SchedulingKey(NamedTuple):
     """The lower rank is served first, and may take the higher one's blocks."""
 
     priority: int
@@ -101,7 +101,7 @@ class Sequence:
     """One line of tokens: a choice, or a beam."""
 
     request: Request
-    rank: Rank
+    scheduling_key: SchedulingKey
     token_ids: list[int]
     #: The first position whose logits are still wanted. A cache hit must stop short of it.
     next_output: int

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
-from despina.engine.request import Rank, Request, Sequence
+from despina.engine.request import Request, SchedulingKey, Sequence
 from despina.kv_cache.manager import BlockManager
 from despina.protocol.replies import Totals
-from despina.protocol.step import Span, insets_within
+from despina.protocol.step import Span, embeds_within
 
 # The default budget. A lone prompt takes big steps. While replies stream, a step may grow only
 # in proportion to what it costs anyway, the weights and the streams, so that they keep their pace.
@@ -24,7 +24,7 @@ _TOKENS_WHEN_NONE_STREAM = 512
 _TOKENS_FOR_EACH_CHEAP_ONE = 2
 _TOKENS_FOR_EACH_STREAM = 4
 
-_by_rank = attrgetter("rank")
+_in_order = attrgetter("scheduling_key")
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +42,7 @@ class StepLimits:
         return base + _TOKENS_FOR_EACH_STREAM * num_streaming
 
 
-class Turn(NamedTuple):
+class ScheduledSequence(NamedTuple):
     sequence: Sequence
     span: Span
 
@@ -62,24 +62,24 @@ class Scheduler:
         is_scored = request.prompt_alternatives is not None
         sequence = Sequence(
             request,
-            Rank(request.priority, serial, serial),
+            SchedulingKey(request.priority, serial, serial),
             request.prompt_ids.copy(),
             next_output=0 if is_scored else len(request.prompt_ids) - 1,
         )
         request.sequences.append(sequence)
-        insort(self.waiting, sequence, key=_by_rank)
+        insort(self.waiting, sequence, key=_in_order)
 
     def fork(self, parent: Sequence) -> Sequence:
         child = Sequence(
             parent.request,
-            parent.rank._replace(sequence_serial=next(self._serials)),
+            parent.scheduling_key._replace(sequence_serial=next(self._serials)),
             parent.token_ids.copy(),
             parent.next_output,
             parent.output_ids.copy(),
         )
         self._blocks.share(parent, child)
         parent.request.sequences.append(child)
-        insort(self._queue_of(child), child, key=_by_rank)
+        insort(self._queue_of(child), child, key=_in_order)
         return child
 
     def retire(self, sequence: Sequence) -> None:
@@ -92,19 +92,19 @@ class Scheduler:
         if not self._blocks.admit(sequence):
             return False
         self.waiting.remove(sequence)
-        insort(self.running, sequence, key=_by_rank)
+        insort(self.running, sequence, key=_in_order)
 
-        account = sequence.request.account
-        if not account.was_admitted:
-            account.was_admitted = True
-            account.cached_tokens = sequence.num_computed_tokens
+        stats = sequence.request.stats
+        if not stats.was_admitted:
+            stats.was_admitted = True
+            stats.cached_tokens = sequence.num_computed_tokens
             self._totals.prompt_tokens += len(sequence.token_ids)
             self._totals.prefix_cache_queries += len(sequence.token_ids)
             self._totals.prefix_cache_hits += sequence.num_computed_tokens
-        account.recomputed_tokens += max(0, sequence.num_lost_tokens - sequence.num_computed_tokens)
+        stats.recomputed_tokens += max(0, sequence.num_lost_tokens - sequence.num_computed_tokens)
         return True
 
-    def schedule(self) -> list[Turn]:
+    def schedule(self) -> list[ScheduledSequence]:
         """Plans a step, and takes the blocks that it will write to."""
         budget = self._limits.token_budget(sum(each.is_decoding for each in self.running))
         num_seats = min(budget, self._limits.max_num_seqs)
@@ -116,7 +116,11 @@ class Scheduler:
         # The spare tokens go by rank, so an urgent newcomer passes a prompt that is under way.
         while True:
             has_room = num_spare > 0 and len(seated) < num_seats
-            if newcomer and has_room and not (unserved and unserved[0].rank < newcomer.rank):
+            if (
+                newcomer
+                and has_room
+                and not (unserved and unserved[0].scheduling_key < newcomer.scheduling_key)
+            ):
                 if not self._make_room(newcomer, self.admit, seated):
                     newcomer = None  # Nobody behind it may pass it.
                     continue
@@ -152,7 +156,7 @@ class Scheduler:
         """Preempts from the back until the blocks can be had. The first in rank always gets on."""
         while not take_blocks(sequence):
             victim = next((each for each in reversed(self.running) if each not in seated), None)
-            if victim is None or victim.rank <= sequence.rank:
+            if victim is None or victim.scheduling_key <= sequence.scheduling_key:
                 return False
             self._preempt(victim)
         return True
@@ -162,11 +166,11 @@ class Scheduler:
         sequence.draft_ids = []
         self.running.remove(sequence)
         self._blocks.release(sequence)
-        insort(self.waiting, sequence, key=_by_rank)
-        sequence.request.account.preemptions += 1
+        insort(self.waiting, sequence, key=_in_order)
+        sequence.request.stats.preemptions += 1
         self._totals.preemptions += 1
 
-    def _take_turn(self, sequence: Sequence, max_tokens: int) -> Turn:
+    def _take_turn(self, sequence: Sequence, max_tokens: int) -> ScheduledSequence:
         start = sequence.num_computed_tokens
         token_ids = sequence.token_ids[start : start + max_tokens]
         draft_ids = sequence.draft_ids[: max_tokens - len(token_ids)]
@@ -177,9 +181,11 @@ class Scheduler:
         token_ids += draft_ids
         request, end = sequence.request, start + len(token_ids)
         num_outputs = max(0, end - sequence.next_output)
-        insets = insets_within(request.insets, start, end)
-        span = Span(token_ids, start, sequence.block_table, num_outputs, request.adapter, insets)
-        return Turn(sequence, span)
+        prompt_embeds = embeds_within(request.prompt_embeds, start, end)
+        span = Span(
+            token_ids, start, sequence.block_table, num_outputs, request.adapter, prompt_embeds
+        )
+        return ScheduledSequence(sequence, span)
 
     def _queue_of(self, sequence: Sequence) -> list[Sequence]:
         return self.running if sequence.block_table else self.waiting

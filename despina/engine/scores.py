@@ -12,7 +12,7 @@ from despina.protocol.step import Floats
 class Score(NamedTuple):
     token_id: int
     logprob: float
-    rank: int
+    scheduling_key: int
     #: The likeliest tokens with their logprobs, best first.
     top: list[tuple[int, float]]
 

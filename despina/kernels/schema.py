@@ -37,8 +37,8 @@ SEQUENCE_STARTS = "sequence_starts"
 BLOCK_TABLES = "block_tables"
 OUTPUT_ROWS = "output_rows"
 KV_POOL = "kv_pool"
-INSET_TOKENS = "inset_tokens"
-INSET_ROWS = "inset_rows"
+EMBEDS_TOKENS = "inset_tokens"
+EMBEDS_ROWS = "inset_rows"
 LOGITS = "logits"
 HIDDEN_STATES = "hidden_states"
 
@@ -61,10 +61,10 @@ def graph_inputs() -> list[ValueInfoProto]:
     ]
 
 
-def inset_inputs(hidden_size: int) -> list[ValueInfoProto]:
+def prompt_embeds_inputs(hidden_size: int) -> list[ValueInfoProto]:
     return [
-        helper.make_tensor_value_info(INSET_TOKENS, TensorProto.INT64, ["insets", 1]),
-        helper.make_tensor_value_info(INSET_ROWS, TensorProto.FLOAT, ["insets", hidden_size]),
+        helper.make_tensor_value_info(EMBEDS_TOKENS, TensorProto.INT64, ["insets", 1]),
+        helper.make_tensor_value_info(EMBEDS_ROWS, TensorProto.FLOAT, ["insets", hidden_size]),
     ]
 
 

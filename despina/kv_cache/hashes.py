@@ -4,7 +4,7 @@ import hashlib
 from array import array
 
 from despina.engine.request import Request
-from despina.protocol.step import insets_within
+from despina.protocol.step import embeds_within
 
 
 def extend_chain(
@@ -16,9 +16,11 @@ def extend_chain(
         before = (
             hashes[-1] if hashes else _digest(ascii((request.adapter, request.cache_salt)).encode())
         )
-        insets = [(each.start, each.digest) for each in insets_within(request.insets, start, end)]
+        prompt_embeds = [
+            (each.start, each.digest) for each in embeds_within(request.prompt_embeds, start, end)
+        ]
         tokens = array("i", token_ids[start:end]).tobytes()
-        hashes.append(_digest(before + tokens + ascii(insets).encode()))
+        hashes.append(_digest(before + tokens + ascii(prompt_embeds).encode()))
 
 
 def _digest(data: bytes) -> bytes:

@@ -43,7 +43,7 @@ class Family:
     gated_mlp: bool = True
     scales_embeddings: bool = False
     #: Whether rows from another source, such as an image's, may stand in for tokens' embeddings.
-    takes_insets: bool = False
+    takes_prompt_embeds: bool = False
     #: Which layers use `sliding_window` when the config has no `layer_types`.
     windowed_layers: Literal["all", "from_max_window_layers", "all_but_every_nth"] = "all"
     #: The options that `Config` reads for this family beyond the common ones, and Transformers'

@@ -111,9 +111,9 @@ class Transformer:
             shape = (self._config.max_position_embeddings, width)
             table = self._table(f"{module}.weight", shape, quantized=False)
             rows = writer.op("Add", [rows, table.look_up(schema.POSITIONS, module)], "embeddings")
-        if self._family.takes_insets:
-            writer.inputs += schema.inset_inputs(width)
-            rows = writer.op("ScatterND", [rows, schema.INSET_TOKENS, schema.INSET_ROWS], "inset")
+        if self._family.takes_prompt_embeds:
+            writer.inputs += schema.prompt_embeds_inputs(width)
+            rows = writer.op("ScatterND", [rows, schema.EMBEDS_TOKENS, schema.EMBEDS_ROWS], "inset")
         return rows
 
     def _attention(self, stream: _Stream, prefix: str, layer: Layer, is_last: bool) -> _Stream:

@@ -11,7 +11,7 @@ Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True, slots=True)
-class Inset:
+class PromptEmbeds:
     """Embeddings, such as an image's, that take the place of the tokens from `start` on."""
 
     start: int
@@ -19,16 +19,18 @@ class Inset:
     #: Equal for equal rows. It keeps apart the cached blocks of prompts with the same tokens.
     digest: bytes
 
-    def within(self, start: int, end: int) -> "Inset | None":
+    def within(self, start: int, end: int) -> "PromptEmbeds | None":
         """The part that lies in these positions."""
         first, last = max(start, self.start), min(end, self.start + len(self.rows))
         if first >= last:
             return None
-        return Inset(first, self.rows[first - self.start : last - self.start], self.digest)
+        return PromptEmbeds(first, self.rows[first - self.start : last - self.start], self.digest)
 
 
-def insets_within(insets: Sequence[Inset], start: int, end: int) -> list[Inset]:
-    return [part for inset in insets if (part := inset.within(start, end))]
+def embeds_within(
+    prompt_embeds: Sequence[PromptEmbeds], start: int, end: int
+) -> list[PromptEmbeds]:
+    return [part for embeds in prompt_embeds if (part := embeds.within(start, end))]
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +46,7 @@ class Span:
     num_outputs: int
     adapter: str | None = None
     #: Each lies wholly inside the span. Their `start` is a position, like the span's own.
-    insets: Sequence[Inset] = ()
+    prompt_embeds: Sequence[PromptEmbeds] = ()
 
 
 @dataclass(frozen=True, slots=True)

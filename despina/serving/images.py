@@ -13,7 +13,7 @@ from despina.errors import RequestError, cancelled, invalid
 from despina.formats.vision import Grid, VisionFormat
 from despina.protocol.calls import GenerationRequest
 from despina.protocol.chat import Image, SizeOptions
-from despina.protocol.step import Inset
+from despina.protocol.step import PromptEmbeds
 from despina.runners.stock import Remote
 from despina.settings import DecoderSettings
 from despina.text import context_length_error
@@ -47,7 +47,7 @@ class PlacedImages:
     def are_encoded(self) -> bool:
         return all(picture.encoding.is_complete for picture in self._pictures)
 
-    def embed(self, is_wanted: Callable[[], bool]) -> list[Inset]:
+    def embed(self, is_wanted: Callable[[], bool]) -> list[PromptEmbeds]:
         for picture in self._pictures:
             try:
                 self._encode(picture, is_wanted)

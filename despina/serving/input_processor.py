@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from despina.engine.request import Account, Request
+from despina.engine.request import Request, RequestStats
 from despina.errors import ErrorCode, RequestError, check_token_ids, invalid
 from despina.protocol.calls import GenerationRequest
 from despina.protocol.limits import MAX_TOKEN_LIST
@@ -45,7 +45,7 @@ def take_in(job: Job, model: Model, spare_seed: int) -> tuple[Generation, "Place
         cache_salt=options.cache_salt,
         session_id=asked.session_id,
         priority=_priority(options, model),
-        account=Account(timeline=[] if options.gen_timeline else None),
+        stats=RequestStats(timeline=[] if options.gen_timeline else None),
     )
     return Generation(job, asked, request, prompt, model), images
 

@@ -95,7 +95,7 @@ class Generation:
         for choice in self._choices:
             choice.finish("length")
         done = Done(type="done", id=self.job.id, statistics=self._statistics(), loss=self._loss())
-        if (steps := self.request.account.timeline) is not None:
+        if (steps := self.request.stats.timeline) is not None:
             queue = StepRecord("queue", self.job.received_at, steps[0].started_at)
             done.timeline = chrome_trace([queue, *steps], self.job.received_at)
         return [*self.take_news(), done]
@@ -112,27 +112,27 @@ class Generation:
         return self._losses if self._options.calculate_loss else None
 
     def _statistics(self) -> Statistics:
-        account, now = self.request.account, time.monotonic()
+        stats, now = self.request.stats, time.monotonic()
 
         def elapsed_ms(moment: float | None) -> float:
             return round(((moment or now) - self.job.received_at) * 1000, 3)
 
         return Statistics(
             prompt_tokens=len(self.request.prompt_ids),
-            cached_tokens=account.cached_tokens,
+            cached_tokens=stats.cached_tokens,
             task_prefix_tokens=self._num_task_tokens(),
             output_tokens=sum(choice.num_tokens for choice in self._choices),
             reasoning_tokens=sum(choice.reader.reasoning_tokens for choice in self._choices),
             total_ms=elapsed_ms(now),
-            wait_ms=elapsed_ms(account.first_step_at),
+            wait_ms=elapsed_ms(stats.first_step_at),
             first_token_ms=elapsed_ms(self._first_token_at),
-            steps=account.steps,
-            preemptions=account.preemptions,
-            recomputed_tokens=account.recomputed_tokens,
-            drafts_offered=account.drafts_offered,
-            drafts_accepted=account.drafts_accepted,
-            pd_sep=account.transfer_seconds is not None,
-            transfer_ms=round((account.transfer_seconds or 0) * 1000, 3),
+            steps=stats.steps,
+            preemptions=stats.preemptions,
+            recomputed_tokens=stats.recomputed_tokens,
+            drafts_offered=stats.drafts_offered,
+            drafts_accepted=stats.drafts_accepted,
+            pd_sep=stats.transfer_seconds is not None,
+            transfer_ms=round((stats.transfer_seconds or 0) * 1000, 3),
             global_request_id=self._options.global_request_id,
         )
 

@@ -14,7 +14,7 @@ def scored_token(score: Score, tokenizer: Tokenizer) -> ScoredToken:
         _spelled(TokenScore, tokenizer, token_id, logprob, rank)
         for rank, (token_id, logprob) in enumerate(score.top, start=1)
     ]
-    token = _spelled(ScoredToken, tokenizer, score.token_id, score.logprob, score.rank)
+    token = _spelled(ScoredToken, tokenizer, score.token_id, score.logprob, score.scheduling_key)
     token.top = top
     return token
 
@@ -24,7 +24,11 @@ def unscored_token(token_id: int, tokenizer: Tokenizer) -> ScoredToken:
 
 
 def _spelled(
-    kind: type[Kind], tokenizer: Tokenizer, token_id: int, logprob: float | None, rank: int | None
+    kind: type[Kind],
+    tokenizer: Tokenizer,
+    token_id: int,
+    logprob: float | None,
+    rank: int | None,
 ) -> Kind:
     utf8 = tokenizer.token_bytes(token_id)
     return kind(

@@ -115,7 +115,9 @@ class Decoder:
         job = generation.job
         with self._failing(job):
             if images:
-                generation.request.insets = images.embed(is_wanted=lambda: self._loop.has(job))
+                generation.request.prompt_embeds = images.embed(
+                    is_wanted=lambda: self._loop.has(job)
+                )
             self._loop.post(lambda: self._start(generation))
 
     @contextmanager

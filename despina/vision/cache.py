@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 from despina.formats.vision import Grid
-from despina.protocol.step import Floats, Inset
+from despina.protocol.step import Floats, PromptEmbeds
 
 
 @dataclass(eq=False)
@@ -16,7 +16,7 @@ class Encoding:
 
     grid: Grid
     #: Each starts at 0, until a prompt gives it a place.
-    tiles: list[Inset] = field(default_factory=list)
+    tiles: list[PromptEmbeds] = field(default_factory=list)
     #: Held by whoever is adding tiles.
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -26,7 +26,7 @@ class Encoding:
 
     def add(self, rows: Floats) -> None:
         # Named by its values, so the prefix cache also knows it in another file or as embeds.
-        self.tiles.append(Inset(0, rows, hashlib.sha256(rows.data).digest()))
+        self.tiles.append(PromptEmbeds(0, rows, hashlib.sha256(rows.data).digest()))
 
 
 class EncodingCache:

@@ -4,13 +4,13 @@ import pytest
 from despina.engine.draft_model import DraftModel
 from despina.engine.drafters import EditCursor, OwnTokens, Paced, Reference
 from despina.engine.draws import Draws
-from despina.engine.request import Rank, Request, Sequence
+from despina.engine.request import Request, SchedulingKey, Sequence
 from tests.support.toy_runner import VOCAB_SIZE, drain, tokens_of, toy_engine
 
 
 def sequence_of(prompt, output):
     request = Request("a", prompt, 99, Draws())
-    return Sequence(request, Rank(0, 0, 0), prompt + output, 0, output)
+    return Sequence(request, SchedulingKey(0, 0, 0), prompt + output, 0, output)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_a_cursor_keeps_its_place_where_the_reference_repeats_itself():
 def generate(drafter, logits_of, count=60):
     engine, _ = toy_engine(logits_of=logits_of)
     engine.submit(request := Request("a", [0], count, Draws(), drafter=drafter))
-    return tokens_of(drain(engine), "a"), request.account
+    return tokens_of(drain(engine), "a"), request.stats
 
 
 def counting(token_ids, adapter):
@@ -54,10 +54,10 @@ def counting(token_ids, adapter):
 
 
 def test_drafts_grow_while_they_are_right():
-    tokens, account = generate(Paced([OwnTokens()], 16), counting)
+    tokens, stats = generate(Paced([OwnTokens()], 16), counting)
     assert tokens == [1, 2, 3, 4, 0] * 12
-    assert account.steps <= 13
-    assert account.drafts_accepted == account.drafts_offered == 60 - account.steps
+    assert stats.steps <= 13
+    assert stats.drafts_accepted == stats.drafts_offered == 60 - stats.steps
 
 
 def test_drafts_rest_while_they_are_wrong():
@@ -65,15 +65,15 @@ def test_drafts_rest_while_they_are_wrong():
         def propose(self, sequence, max_tokens):
             return [9] * max_tokens
 
-    tokens, account = generate(Paced([AlwaysWrong()], 16), counting)
+    tokens, stats = generate(Paced([AlwaysWrong()], 16), counting)
     assert tokens == [1, 2, 3, 4, 0] * 12
-    assert account.drafts_accepted == 0
-    assert 0 < account.drafts_offered < 30
+    assert stats.drafts_accepted == 0
+    assert 0 < stats.drafts_offered < 30
 
 
 def test_a_draft_model_that_agrees_saves_steps_and_holds_no_blocks():
     small, _ = toy_engine(logits_of=counting)
-    tokens, account = generate(Paced([DraftModel(small, 1000)], 4), counting)
+    tokens, stats = generate(Paced([DraftModel(small, 1000)], 4), counting)
     assert tokens == [1, 2, 3, 4, 0] * 12
-    assert account.steps <= 14
+    assert stats.steps <= 14
     assert small.blocks.pool.num_held == 0

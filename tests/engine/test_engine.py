@@ -7,7 +7,7 @@ from despina.engine.request import Request
 from despina.engine.sampler import Sampler
 from despina.engine.selftest import is_batch_invariant
 from despina.errors import ErrorCode, RequestError
-from despina.protocol.step import Inset, StepResult
+from despina.protocol.step import PromptEmbeds, StepResult
 from tests.support.toy_runner import VOCAB_SIZE, ToyRunner, drain, tokens_of, toy_engine, toy_logits
 
 
@@ -101,8 +101,8 @@ def test_a_small_pool_preempts_and_counts_what_it_cost():
     older, younger = greedy("older", [1] * 4, 16), greedy("younger", [2] * 4, 16)
     events = run(engine, older, younger)
     assert tokens_of(events, "younger") == plain_loop([2] * 4, 16)
-    assert (older.account.preemptions, older.account.recomputed_tokens) == (0, 0)
-    assert (younger.account.preemptions, younger.account.recomputed_tokens) == (1, 12)
+    assert (older.stats.preemptions, older.stats.recomputed_tokens) == (0, 0)
+    assert (younger.stats.preemptions, younger.stats.recomputed_tokens) == (1, 12)
 
 
 @pytest.mark.parametrize(
@@ -113,19 +113,19 @@ def test_what_a_repeated_prompt_finds_in_the_cache(fields, cached):
     engine, _ = toy_engine()
     run(engine, greedy("first", range(12)))
     run(engine, again := greedy("again", range(12), **fields))
-    assert again.account.cached_tokens == cached
+    assert again.stats.cached_tokens == cached
 
 
-def test_an_inset_replaces_its_tokens_and_keeps_their_blocks_apart():
+def test_prompt_embeds_replace_their_tokens_and_keep_their_blocks_apart():
     def with_picture(value):
         rows = np.full((6, 1), value, np.float32)
-        return greedy("a", [1] * 14, insets=[Inset(5, rows, bytes([value]))])
+        return greedy("a", [1] * 14, prompt_embeds=[PromptEmbeds(5, rows, bytes([value]))])
 
     engine, _ = toy_engine(budget=3)
     for value, cached in [(7, 0), (8, 4), (7, 12)]:
         events = run(engine, request := with_picture(value))
         assert tokens_of(events, "a") == plain_loop([1] * 5 + [value] * 6 + [1] * 3, 6)
-        assert request.account.cached_tokens == cached
+        assert request.stats.cached_tokens == cached
 
 
 @pytest.mark.parametrize(("keep", "cached"), [(None, 0), ("session", 8), ("pin", 8), ("drop", 0)])
@@ -140,7 +140,7 @@ def test_a_session_or_a_pin_outlasts_other_cached_blocks(keep, cached):
     for token_id in range(2, 8):
         run(engine, greedy("other", [token_id] * 9, 1))
     run(engine, again := greedy("again", [1] * 9, 1))
-    assert again.account.cached_tokens == cached
+    assert again.stats.cached_tokens == cached
 
 
 def test_a_session_gives_way_to_a_request_that_needs_the_whole_pool():

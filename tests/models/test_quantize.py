@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from despina.kernels import schema
-from despina.models.quantization.gptq import FeedbackRounding
+from despina.models.quantization.gptq import Gptq
 from despina.models.quantization.rtn import Format, quantize
 
 
@@ -13,7 +13,7 @@ def normal(seed, *shape):
 def restored(rows, bits, inputs=None):
     """The weights that `MatMulNBits` would read, by its specification."""
     form = Format.choose(bits, rows.shape[1])
-    codes, scales = quantize(rows, form) if inputs is None else FeedbackRounding(inputs, form)(rows)
+    codes, scales = quantize(rows, form) if inputs is None else Gptq(inputs, form)(rows)
     assert np.array_equal(scales, scales.astype(np.float16))
     if form.bits == 4:
         codes = np.stack([codes & 15, codes >> 4], axis=-1)

@@ -34,8 +34,8 @@ class ToyRunner:
         size = self.info.block_size
         for span in plan.spans:
             inputs = dict(enumerate(span.token_ids, span.start))
-            for inset in span.insets:
-                inputs.update(enumerate(map(int, inset.rows[:, 0]), inset.start))
+            for embeds in span.prompt_embeds:
+                inputs.update(enumerate(map(int, embeds.rows[:, 0]), embeds.start))
             for position, token_id in inputs.items():
                 block = self.slots[span.block_table[position // size]]
                 block[position % size] = (token_id, span.adapter)

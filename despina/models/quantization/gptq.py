@@ -23,7 +23,7 @@ _GROUP_SIZE = 512
 _DAMPING = 0.1
 
 
-class FeedbackRounding:
+class Gptq:
     def __init__(self, inputs: Floats, form: Format) -> None:
         """`inputs` has one row for each sample of what the matrix is multiplied with."""
         self._form = form

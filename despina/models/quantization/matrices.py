@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from onnx import NodeProto, helper
 
 from despina.kernels import schema
-from despina.models.quantization.gptq import FeedbackRounding
+from despina.models.quantization.gptq import Gptq
 from despina.models.quantization.rtn import Format, quantize
 from despina.models.writer import MICROSOFT, Extent, GraphWriter
 from despina.protocol.step import Floats
@@ -117,7 +117,7 @@ def store_matrix(
         parts = (quantize(rows, form) for rows in read_rows(_FEW_ROWS))
     else:
         form = Format.choose(4, shape[1])
-        rounding = FeedbackRounding(inputs, form)
+        rounding = Gptq(inputs, form)
         parts = (rounding(rows) for rows in read_rows(_MANY_ROWS))
     scales = []
 

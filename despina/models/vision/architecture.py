@@ -126,4 +126,4 @@ def _text_architecture(config: _Config, origin: str) -> Architecture:
         final_norm=f"{_TEXT_MODEL}norm",
         foreign=(ENCODER, CONNECTOR),
     )
-    return replace(text, family=replace(text.family, layout=layout, takes_insets=True))
+    return replace(text, family=replace(text.family, layout=layout, takes_prompt_embeds=True))

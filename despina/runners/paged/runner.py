@@ -53,7 +53,7 @@ class PagedRunner:
         self._session = open_packed_session(model, graph, threads)
         widths = {output.name: output.shape[-1] for output in self._session.get_outputs()}
         inputs = {each.name: each.shape for each in self._session.get_inputs()}
-        self._inset_width = inputs[schema.INSET_ROWS][1] if schema.INSET_ROWS in inputs else None
+        self._embeds_width = inputs[schema.EMBEDS_ROWS][1] if schema.EMBEDS_ROWS in inputs else None
         self.info = RunnerInfo(
             name="paged",
             num_logits=widths[schema.LOGITS],
@@ -69,8 +69,8 @@ class PagedRunner:
     def run(self, plan: StepPlan) -> StepResult:
         outputs = [schema.LOGITS, *([schema.HIDDEN_STATES] if plan.wants_hidden_states else [])]
         feeds = _pack(plan.spans) | self._feeds
-        if self._inset_width:
-            feeds |= _pack_insets(plan.spans, self._inset_width)
+        if self._embeds_width:
+            feeds |= _pack_prompt_embeds(plan.spans, self._embeds_width)
         if self.info.adapters:
             feeds[ADAPTER_IDS] = self._adapter_ids(plan.spans)
         return StepResult(*self._session.run(outputs, feeds))
@@ -84,19 +84,19 @@ class PagedRunner:
         return np.repeat(np.array(ids, np.int32), [len(span.token_ids) for span in spans])
 
 
-def _pack_insets(spans: Sequence[Span], width: int) -> dict[str, NDArray[Any]]:
+def _pack_prompt_embeds(spans: Sequence[Span], width: int) -> dict[str, NDArray[Any]]:
     tokens: list[int] = []
     rows = [np.empty((0, width), np.float32)]
     num_earlier = 0
     for span in spans:
-        for inset in span.insets:
-            first = num_earlier + inset.start - span.start
-            tokens.extend(range(first, first + len(inset.rows)))
-            rows.append(inset.rows)
+        for embeds in span.prompt_embeds:
+            first = num_earlier + embeds.start - span.start
+            tokens.extend(range(first, first + len(embeds.rows)))
+            rows.append(embeds.rows)
         num_earlier += len(span.token_ids)
     return {
-        schema.INSET_TOKENS: np.array(tokens, np.int64).reshape(-1, 1),
-        schema.INSET_ROWS: np.concatenate(rows),
+        schema.EMBEDS_TOKENS: np.array(tokens, np.int64).reshape(-1, 1),
+        schema.EMBEDS_ROWS: np.concatenate(rows),
     }
 
 

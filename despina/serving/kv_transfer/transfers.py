@@ -64,7 +64,11 @@ class Transfers:
         if not (self._routes and kv and generation.job.request.options.can_use_pd_separation):
             return
         # A peer sends no logits, and is sent no embeddings.
-        if not request.sequences or request.prompt_alternatives is not None or request.insets:
+        if (
+            not request.sequences
+            or request.prompt_alternatives is not None
+            or request.prompt_embeds
+        ):
             return
         [sequence] = request.sequences
         if not self._is_long(sequence):
@@ -146,7 +150,7 @@ class Transfers:
             route.rests_until = time.monotonic() + _REST_SECONDS
             logger.warning("Prefill on %s failed, so it runs here: %s", route.address, failure)
         if sequence.num_computed_tokens == transfer.blocks.stop * self._block_size:
-            sequence.request.account.transfer_seconds = time.monotonic() - transfer.began_at
+            sequence.request.stats.transfer_seconds = time.monotonic() - transfer.began_at
             totals.remote_prefills += 1
         elif sequence.request.sequences:
             totals.remote_prefill_fallbacks += 1
