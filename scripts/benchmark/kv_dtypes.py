@@ -5,9 +5,9 @@ import statistics
 from despina.convert import SourceSettings, prepare
 from despina.runners import open_runner
 from despina.settings import DecoderSettings
-from scripts.bench_runner import decode_rate, prefill
+from scripts.benchmark.quantization import unquantized
+from scripts.benchmark.runner import decode_rate, prefill
 from scripts.benchmark.service import PROSE
-from scripts.measure_quantization import unquantized
 from tests.support.forward import Forward, mean_kl
 
 DTYPES = ("float32", "float16", "int8", "fp8_e4m3", "fp8_e5m2")

@@ -13,8 +13,8 @@ import numpy as np
 from despina.convert import SourceSettings, prepare
 from despina.engine.scores import log_softmax
 from scripts.benchmark.compare import GGUF_TYPES, Peers
+from scripts.benchmark.quantization import NUM_TOKENS, unquantized
 from scripts.benchmark.service import PROSE
-from scripts.measure_quantization import NUM_TOKENS, unquantized
 from tests.support.forward import Forward, mean_kl
 
 _SCORED = slice(NUM_TOKENS // 2, NUM_TOKENS - 1)

@@ -16,8 +16,8 @@ from despina.machine import available_cpus
 from despina.protocol.step import Runner, Span, StepPlan
 from despina.runners import open_runner
 from despina.settings import DecoderSettings
-from scripts.bench_runner import memory_bandwidth
 from scripts.benchmark.contenders import Contender, over_http, run_load
+from scripts.benchmark.runner import memory_bandwidth
 from scripts.benchmark.workloads import WORKLOADS, decode_rate
 from tests.support.direct import Direct
 from tests.support.server import Server

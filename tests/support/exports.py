@@ -1,6 +1,6 @@
 """Tiny exports by Optimum and onnxruntime-genai, and Transformers' answers for the same weights.
 
-scripts/make_exports.sh remakes them. An export is named for its model, then for its kind.
+scripts/references/make_exports.sh remakes them. An export is named for its model and its kind.
 """
 
 import json

@@ -1,5 +1,5 @@
 /* The few entries of ONNX Runtime's append-only C ABI that we use. Its wheel ships no header.
- * scripts/check_ort_abi.py compares every slot, offset and constant here with the real one. */
+ * scripts/checks/ort_abi.py compares every slot, offset and constant here with the real one. */
 #pragma once
 
 #include <stddef.h>

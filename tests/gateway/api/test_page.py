@@ -1,4 +1,4 @@
-"""scripts/check_clients.py drives the page in a browser."""
+"""scripts/clients/run.py drives the page in a browser."""
 
 import re
 import urllib.request

@@ -1,7 +1,7 @@
 """Runs the heavier third-party clients against a running server.
 
     despina serve &
-    python scripts/check_clients.py [--url URL] [CLIENT ...]
+    python scripts/clients/run.py [--url URL] [CLIENT ...]
 
 Each client is installed once, in an environment of its own. The checks are in scripts/clients/,
 and expect a chat model at least as able as SmolLM2-360M-Instruct.
@@ -21,7 +21,7 @@ from despina.clients.settings import ClientSettings
 from despina.errors import SetupError
 from despina.machine import cache_dir
 
-CHECKS = Path(__file__).resolve().with_name("clients")
+CHECKS = Path(__file__).resolve().parent
 TIMEOUT_SECONDS = 900
 
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-OUT = Path(__file__).parent.parent / "tests/data/reference/generation-options.json"
+OUT = Path(__file__).parents[2] / "tests/data/reference/generation-options.json"
 QUESTION = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
 GREETING = "<|im_start|>user\nSay hello.<|im_end|>\n<|im_start|>assistant\n"
 

@@ -2,7 +2,7 @@
 
 Run it from the checkout's root, in an environment of its own that has transformers:
 
-    python -m scripts.record_text_tokens
+    python -m scripts.references.record_text_tokens
 """
 
 import json

@@ -12,7 +12,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Pooling
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-OUT = Path(__file__).resolve().parent.parent / "tests/data/reference/embeddings.json"
+OUT = Path(__file__).resolve().parents[2] / "tests/data/reference/embeddings.json"
 
 TEXTS = [
     "What is the capital of France?",

@@ -1,8 +1,8 @@
 #!/bin/sh
 # Exports models to ONNX with Optimum and onnxruntime-genai, in an environment of their own.
 #
-#   scripts/make_exports.sh real DIR    SmolLM2-135M-Instruct and distilgpt2, for check_exports.py
-#   scripts/make_exports.sh tiny DIR    the fixtures in tests/data/exports
+#   scripts/references/make_exports.sh real DIR    SmolLM2-135M-Instruct and distilgpt2, for checks/exports.py
+#   scripts/references/make_exports.sh tiny DIR    the fixtures in tests/data/exports
 #
 # Those tools need PyTorch. Name a CPU build, as a wheel or a requirement, in TORCH.
 set -eu

@@ -1,8 +1,8 @@
 """Serves real ONNX exports through Triton, and checks their answers and their speed.
 
-scripts/make_exports.sh real DIR
-python -m scripts.check_exports answers DIR
-python -m scripts.check_exports speed DIR
+scripts/references/make_exports.sh real DIR
+python -m scripts.checks.exports answers DIR
+python -m scripts.checks.exports speed DIR
 """
 
 import argparse
@@ -20,7 +20,7 @@ from despina.protocol.tensors import triton_name
 from tests.support.exports import genai_logits
 from tests.support.server import Server, run_despina
 
-REFERENCES = Path(__file__).parents[1] / "tests/data/reference"
+REFERENCES = Path(__file__).parents[2] / "tests/data/reference"
 GENAI_BUILD = "smollm2-genai-int4"
 REFERENCE_FILES = {
     "distilgpt2-with-past": "distilgpt2.json",

@@ -2,7 +2,7 @@
 
 Run it from the checkout's root, in an environment of its own that has torch, transformers and peft:
 
-    python -m scripts.record_adapters
+    python -m scripts.references.record_adapters
 """
 
 import json

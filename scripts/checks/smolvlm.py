@@ -2,7 +2,7 @@
 
 Run it from the checkout's root:
 
-    .venv/bin/python -m scripts.check_smolvlm
+    .venv/bin/python -m scripts.checks.smolvlm
 """
 
 import json

@@ -1,6 +1,6 @@
 """Measures how far quantised weights move a model's predictions from float32.
 
-python -m scripts.measure_quantization [MODEL [TEXT_FILE]]
+python -m scripts.benchmark.quantization [MODEL [TEXT_FILE]]
 """
 
 import argparse

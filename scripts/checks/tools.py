@@ -1,6 +1,6 @@
 """Counts how often a served model uses tools well when the choice is its own.
 
-    python scripts/try_tools.py http://127.0.0.1:8080
+    python scripts/checks/tools.py http://127.0.0.1:8080
 
 The wording of the tool prompt was not tuned on these requests. Keep it so.
 """

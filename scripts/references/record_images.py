@@ -2,7 +2,7 @@
 
 Run it from the checkout's root, in an environment of its own with torch, transformers and pillow:
 
-    python -m scripts.record_images
+    python -m scripts.references.record_images
 """
 
 import json
@@ -14,7 +14,7 @@ import torch
 import transformers
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from scripts.record_family_logits import rounded
+from scripts.references.record_family_logits import rounded
 from tests.support import vision
 from tests.support.pictures import noise
 

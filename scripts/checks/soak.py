@@ -1,6 +1,6 @@
 """The soak: overloads a real server with mixed requests, and abandons a third of them.
 
-    python -m scripts.soak [--requests 5000] [--model ID]
+    python -m scripts.checks.soak [--requests 5000] [--model ID]
 
 It passes if every answer equals that of the same request run alone, every KV block comes back,
 no process is restarted, and memory is flat after the warm-up.

@@ -1,6 +1,6 @@
 """Times the paged runner alone: no sampling, Triton or gateway.
 
-python scripts/bench_runner.py [MODEL] [--quantization int4] [--kv-cache-dtype int8]
+python -m scripts.benchmark.runner [MODEL] [--quantization int4] [--kv-cache-dtype int8]
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
 Run it from the checkout's root, in an environment of its own that has torch and transformers:
 
-    python -m scripts.record_family_logits
+    python -m scripts.references.record_family_logits
 """
 
 import json

@@ -1,6 +1,6 @@
 """Checks the Helm chart and the replicas' compose file, with no cluster and no Docker engine.
 
-    .venv/bin/python scripts/check_chart.py
+    .venv/bin/python scripts/checks/chart.py
 
 It needs helm, kubernetes-validate (from PyPI, with Kubernetes' schemas) and docker-compose on PATH.
 """
@@ -21,7 +21,7 @@ from despina.launch.sources import gather
 from despina.launch.values import validate
 from despina_gateway.settings import GatewaySettings
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 CHART = ROOT / "deploy/helm/despina"
 TOOLS = ("helm", "kubernetes-validate", "docker-compose")
 

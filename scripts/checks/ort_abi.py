@@ -1,7 +1,7 @@
 """Checks our short ONNX Runtime header against the real one, which conda-forge's package has.
 
 micromamba create -p ort --no-deps -c conda-forge onnxruntime-cpp
-python scripts/check_ort_abi.py ort/include/onnxruntime/core/session/onnxruntime_c_api.h
+python scripts/checks/ort_abi.py ort/include/onnxruntime/core/session/onnxruntime_c_api.h
 """
 
 import argparse
@@ -10,7 +10,7 @@ import subprocess
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-OURS = Path(__file__).parent.parent / "despina/kernels/src/ort_abi.h"
+OURS = Path(__file__).parents[2] / "despina/kernels/src/ort_abi.h"
 CONSTANTS = {
     "TYPE_FLOAT": "ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT",
     "TYPE_UINT8": "ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8",
