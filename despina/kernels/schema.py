@@ -10,16 +10,24 @@ One run computes the new tokens of many sequences, laid end to end:
     kv_pool          uint8 [pool_blocks, bytes]   every layer's keys and values, updated in place
     inset_tokens     int64 [insets, 1]            optional: tokens whose embeddings are replaced...
     inset_rows       float [insets, hidden]       ...by these, such as an image's
+    state_sources    int32 [sequences]            in hybrids: the slot with the state so far
+    state_targets    int32 [tokens]               in hybrids: the slot for the state after a token
 
     logits           float [rows, vocabulary]
     hidden_states    float [rows, hidden]         optional: what the output head reads
 
 A stored graph says nothing about the inside of the pool. Its dtype, block size and layout are
-chosen at load, from the graph's `PagedAttention` nodes.
+chosen at load, from the graph's `PagedAttention` nodes and from `state_shapes`.
+
+A recurrent operator reads one slot and writes others, so a step can be run again. A sequence that
+starts at position 0 starts from zeros, and its source is not read. A target of -1 keeps nothing.
+Each sequence's last token has a target, no two targets are the same, and none is also a source.
 """
 
 import json
+import math
 from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +38,9 @@ PAGED_ATTENTION = "PagedAttention"
 ROTARY_ANGLES = "RotaryAngles"
 HADAMARD = "Hadamard"
 HADAMARD_SIZE = 64
+SHORT_CONV = "ShortConv"
+GATED_DELTA_SCAN = "GatedDeltaScan"
+MAMBA2_SCAN = "Mamba2Scan"
 
 INPUT_IDS = "input_ids"
 POSITIONS = "positions"
@@ -39,10 +50,15 @@ OUTPUT_ROWS = "output_rows"
 KV_POOL = "kv_pool"
 EMBEDS_TOKENS = "inset_tokens"
 EMBEDS_ROWS = "inset_rows"
+STATE_SOURCES = "state_sources"
+STATE_TARGETS = "state_targets"
 LOGITS = "logits"
 HIDDEN_STATES = "hidden_states"
 
 _MODULES_KEY = "despina.modules"
+_STATE_INPUTS = (KV_POOL, POSITIONS, SEQUENCE_STARTS, STATE_SOURCES, STATE_TARGETS)
+#: A scan keeps a head's state in panels of this many value columns.
+_STATE_PANEL = 32
 
 
 def opset() -> OperatorSetIdProto:
@@ -65,6 +81,13 @@ def prompt_embeds_inputs(hidden_size: int) -> list[ValueInfoProto]:
     return [
         helper.make_tensor_value_info(EMBEDS_TOKENS, TensorProto.INT64, ["insets", 1]),
         helper.make_tensor_value_info(EMBEDS_ROWS, TensorProto.FLOAT, ["insets", hidden_size]),
+    ]
+
+
+def state_inputs() -> list[ValueInfoProto]:
+    return [
+        helper.make_tensor_value_info(STATE_SOURCES, TensorProto.INT32, ["sequences"]),
+        helper.make_tensor_value_info(STATE_TARGETS, TensorProto.INT32, ["tokens"]),
     ]
 
 
@@ -134,6 +157,138 @@ def paged_attention(
         softcap=float(softcap or 0),
         qk_norm_epsilon=float(qk_norm_epsilon),
     )
+
+
+def short_conv(
+    rows: str,
+    output: str,
+    *,
+    weight: str,
+    bias: str = "",
+    channels: int,
+    taps: int,
+    first_column: int = 0,
+    gated: bool = False,
+) -> NodeProto:
+    """A causal convolution of each channel with itself. `output` is [tokens, channels].
+
+    `weight` is [taps, channels], and its last tap is the token's own. The channels are the columns
+    of `rows` from `first_column` on, and the result is `silu(conv(x))`. If `gated`, those columns
+    are [b | c | x], each `channels` wide, and the result is `c * conv(b * x)`.
+    """
+    return helper.make_node(
+        SHORT_CONV,
+        [*_STATE_INPUTS, rows, weight, bias],
+        [output],
+        name=output,
+        domain=DOMAIN,
+        channels=channels,
+        taps=taps,
+        first_column=first_column,
+        gated=int(gated),
+    )
+
+
+@dataclass(frozen=True)
+class ScanShape:
+    """Each head has a [key_size, value_size] state. Neighbours share their queries and keys.
+
+    Mamba-2 says C, B and x for queries, keys and values, and groups for key heads.
+    """
+
+    num_heads: int
+    num_key_heads: int
+    key_size: int
+    value_size: int
+
+    @property
+    def key_width(self) -> int:
+        return self.num_key_heads * self.key_size
+
+    @property
+    def value_width(self) -> int:
+        return self.num_heads * self.value_size
+
+    @property
+    def conv_channels(self) -> int:
+        return 2 * self.key_width + self.value_width
+
+
+def gated_delta_scan(
+    projected: str,
+    convolved: str,
+    output: str,
+    shape: ScanShape,
+    *,
+    decay_rate: str,
+    step_bias: str,
+    norm: str,
+    epsilon: float,
+) -> NodeProto:
+    """The gated delta rule. `convolved` rows are [q | k | v]; `projected` are [q|k|v | z | b | a].
+
+    With q and k scaled to unit length, each token does this for each head:
+
+        state *= exp(-decay_rate * softplus(a + step_bias))
+        state += outer(k, sigmoid(b) * (v - k @ state))
+        output = rms_norm(q @ state / sqrt(key_size)) * norm * silu(z)
+
+    `decay_rate` and `step_bias` are [num_heads], and `norm` is [num_heads * value_size].
+    """
+    return helper.make_node(
+        GATED_DELTA_SCAN,
+        [*_STATE_INPUTS, projected, convolved, decay_rate, step_bias, norm],
+        [output],
+        name=output,
+        domain=DOMAIN,
+        epsilon=float(epsilon),
+        **asdict(shape),
+    )
+
+
+def mamba2_scan(
+    projected: str,
+    convolved: str,
+    output: str,
+    shape: ScanShape,
+    *,
+    decay_rate: str,
+    step_bias: str,
+    norm: str,
+    skip: str,
+    epsilon: float,
+    step_limits: tuple[float, float] = (0, math.inf),
+) -> NodeProto:
+    """Mamba-2's scan. `convolved` rows are [v | k | q]; `projected` rows are [z | v|k|q | a].
+
+        step = clip(softplus(a + step_bias), *step_limits)
+        state = exp(-decay_rate * step) * state + outer(k, step * v)
+        output = rms_norm((q @ state + skip * v) * silu(z)) * norm
+
+    The RMS is over all the heads that share a key. `skip` is [num_heads].
+    """
+    return helper.make_node(
+        MAMBA2_SCAN,
+        [*_STATE_INPUTS, projected, convolved, decay_rate, step_bias, norm, skip],
+        [output],
+        name=output,
+        domain=DOMAIN,
+        epsilon=float(epsilon),
+        min_step=float(step_limits[0]),
+        max_step=float(step_limits[1]),
+        **asdict(shape),
+    )
+
+
+def state_shapes(node: NodeProto) -> tuple[tuple[int, ...], ...]:
+    """The float32 arrays that a node keeps in a slot, end to end from its `pool_offset`."""
+    size = {attribute.name: attribute.i for attribute in node.attribute}
+    if node.op_type == SHORT_CONV:
+        return ((size["taps"] - 1, size["channels"]),)
+    if node.op_type in (GATED_DELTA_SCAN, MAMBA2_SCAN):
+        num_panels = math.ceil(size["value_size"] / _STATE_PANEL)
+        return ((size["num_heads"], num_panels, size["key_size"], _STATE_PANEL),)
+    return ()
 
 
 def hadamard(source: str, output: str) -> NodeProto:
