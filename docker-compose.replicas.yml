@@ -13,7 +13,7 @@ services:
       test:
         - CMD
         - python3
-        - -c
+        - -Ic
         - import urllib.request as r; r.build_opener(r.ProxyHandler({})).open("http://127.0.0.1:8003/health")
 
   proxy:

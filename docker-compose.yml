@@ -14,6 +14,8 @@ services:
     command: [serve, --headless, --triton-host, 0.0.0.0]
     environment:
       DESPINA_MODEL: ${DESPINA_MODEL:-}
+      # Nothing outside the container needs Triton's HTTP port. See SECURITY.md.
+      DESPINA_TRITON_HTTP_HOST: ${DESPINA_TRITON_HTTP_HOST:-127.0.0.1}
       HF_TOKEN: ${HF_TOKEN:-}
     shm_size: 1g
     volumes:
@@ -25,7 +27,7 @@ services:
       test:
         - CMD
         - python3
-        - -c
+        - -Ic
         - import urllib.request as r; r.build_opener(r.ProxyHandler({})).open("http://127.0.0.1:8000/v2/health/ready")
       interval: 5s
       timeout: 5s
@@ -46,7 +48,7 @@ services:
       test:
         - CMD
         - python3
-        - -c
+        - -Ic
         - import urllib.request as r; r.build_opener(r.ProxyHandler({})).open("http://127.0.0.1:8080/health")
       interval: 5s
       timeout: 5s

@@ -9,7 +9,7 @@ fail() {
 }
 
 is_supported() {
-    "$1" -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))' 2>/dev/null
+    "$1" -I -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))' 2>/dev/null
 }
 
 find_python() {
@@ -31,7 +31,7 @@ find_python() {
 
 make_environment() {
     python=$(find_python)
-    "$python" -m venv --clear "$venv" ||
+    "$python" -I -m venv --clear "$venv" ||
         fail "$python cannot make an environment. On Debian and Ubuntu: apt install python3-venv"
 }
 

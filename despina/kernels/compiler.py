@@ -17,7 +17,7 @@ _PACKAGE = Path(__file__).parent.parent
 LIBRARY = _PACKAGE / "kernels/libdespina_kernels.so"
 LIBRARIES = {
     LIBRARY: sorted(_PACKAGE.glob("kernels/src/*.c")),
-    _PACKAGE / "launch/utf8_locale.so": [_PACKAGE / "launch/utf8_locale.c"],
+    **{source.with_suffix(".so"): [source] for source in _PACKAGE.glob("launch/*.c")},
 }
 
 _FLAGS = [
@@ -44,7 +44,7 @@ def system_compiler() -> list[str] | None:
 
 def zig_compiler(machine: str) -> list[str]:
     """The compiler in the `ziglang` package. Naming a target stops it tuning for this CPU."""
-    return [sys.executable, "-m", "ziglang", "cc", "-target", f"{machine}-linux-gnu.2.28"]
+    return [sys.executable, "-P", "-m", "ziglang", "cc", "-target", f"{machine}-linux-gnu.2.28"]
 
 
 def build_all(machine: str = platform.machine()) -> None:

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from despina.errors import SetupError
 from despina.launch.processes import environment_with
+from despina.machine import cache_dir
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _STUB = "triton_python_backend_stub"
-_UTF8_LOCALE = Path(__file__).with_name("utf8_locale.so")
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,12 @@ class Installation:
         installation._check()
         return installation
 
-    def link_into(self, folder: Path) -> dict[str, str]:
+    @property
+    def working_folder(self) -> Path:
+        """Triton's Python imports from its working folder first, so that is never the user's."""
+        return self.server.parent
+
+    def link_into(self, folder: Path, is_restricted: bool) -> dict[str, str]:
         """Makes `folder` a backend directory for this Python, and returns its environment."""
         (folder / "python").mkdir(parents=True)
         for backend in self._backends.iterdir():
@@ -44,9 +49,10 @@ class Installation:
                 (folder / backend.name).symlink_to(backend)
         for file in {*(self._backends / "python").iterdir(), self._stub}:
             (folder / "python" / file.name).symlink_to(file)
-        # LD_PRELOAD cannot hold a path with a space.
-        (folder / _UTF8_LOCALE.name).symlink_to(_UTF8_LOCALE)
-        return self._environment(LD_PRELOAD=str(folder / _UTF8_LOCALE.name))
+        preloads = ["utf8_locale.so", *(["load_by_name.so"] if is_restricted else [])]
+        for name in preloads:  # Linked, since LD_PRELOAD cannot hold a path with a space.
+            (folder / name).symlink_to(_own_library(name))
+        return self._environment(LD_PRELOAD=":".join(str(folder / name) for name in preloads))
 
     def _environment(self, **paths: str) -> dict[str, str]:
         """The stub takes its packages from the first `python3` on PATH."""
@@ -54,8 +60,13 @@ class Installation:
         if self._is_embedded:
             bundled = self._backends.parents[2] / "nvidia_pytriton.libs"
             paths["LD_LIBRARY_PATH"] = f"{bundled}:{_libpython_folder()}"
-        # ONNX Runtime has the cores. Idle BLAS threads would spin beside it.
-        return environment_with(**paths) | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+        return environment_with(**paths) | {
+            # ONNX Runtime has the cores. Idle BLAS threads would spin beside it.
+            "OPENBLAS_NUM_THREADS": "1",
+            "OMP_NUM_THREADS": "1",
+            # As the user gave it, it may be relative to our working folder.
+            "DESPINA_CACHE_DIR": str(cache_dir()),
+        }
 
     @property
     def _backends(self) -> Path:
@@ -102,8 +113,24 @@ class Installation:
 
     def _try(self, *command: str) -> subprocess.CompletedProcess[str]:
         return subprocess.run(
-            command, env=self._environment(), capture_output=True, text=True, errors="replace"
+            command,
+            cwd=self.working_folder,
+            env=self._environment(),
+            capture_output=True,
+            text=True,
+            errors="replace",
         )
+
+
+def _own_library(name: str) -> Path:
+    """The loader would only warn of a missing one, and carry on without it."""
+    library = Path(__file__).with_name(name)
+    if not library.exists():
+        raise SetupError(
+            f"{library} has not been built. Install Despina again, or in a checkout run "
+            "python -m despina.kernels.compiler."
+        )
+    return library
 
 
 def _embedded_server() -> Path:

@@ -1,12 +1,13 @@
 """Triton's addresses, checked before anything slow begins."""
 
 import errno
+import ipaddress
 import socket
 
 from despina.errors import SetupError, quoted
 
 
-def check_port(host: str, port: int, flag: str) -> None:
+def check_port(host: str, port: int, flag: str, host_flag: str = "--triton-host") -> None:
     try:
         family, *_, address = socket.getaddrinfo(host or None, port, flags=socket.AI_PASSIVE)[0]
         socket.create_server(address, family=family).close()
@@ -19,6 +20,11 @@ def check_port(host: str, port: int, flag: str) -> None:
         else:
             raise SetupError(
                 f"{quoted(host)} is not an address of this machine. Choose one with "
-                "--triton-host, such as 127.0.0.1 or 0.0.0.0."
+                f"{host_flag}, such as 127.0.0.1 or 0.0.0.0."
             ) from error
         raise SetupError(f"{cause} with {flag}.") from error
+
+
+def is_loopback(host: str) -> bool:
+    found = socket.getaddrinfo(host or None, 0, flags=socket.AI_PASSIVE)
+    return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)

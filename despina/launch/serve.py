@@ -16,7 +16,7 @@ from despina.launch.ports import check_port
 from despina.launch.preparation import ServedModel, prepare_models
 from despina.launch.processes import scratch_folder
 from despina.launch.supervisor import Service, supervise
-from despina.launch.triton import check_machine
+from despina.launch.triton import check_machine, warn_if_exposed
 from despina.launch.values import UsageError, Values
 from despina_gateway.listening import check_listening
 from despina_gateway.settings import CatalogueEntry, Plan
@@ -34,6 +34,7 @@ def serve(values: Values) -> None:
     if health_port := deployment.scaling.health_port:
         check_port(deployment.triton.triton_host, health_port, "--health-port")
     check_machine(deployment.triton)
+    warn_if_exposed(deployment.triton)
     with suppress(KeyboardInterrupt), scratch_folder() as repository, ExitStack() as cleanup:
         services = _start(deployment, repository, cleanup)
         with suppress(KeyboardInterrupt):

@@ -2,7 +2,9 @@
 
 import http.client
 import json
+import logging
 import re
+import secrets
 import shutil
 import subprocess
 import time
@@ -15,7 +17,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from despina.errors import SetupError
 from despina.launch.installation import Installation
-from despina.launch.ports import check_port
+from despina.launch.ports import check_port, is_loopback
 from despina.launch.processes import Child, scratch_folder
 from despina.launch.triton_log import TritonLog
 from despina.protocol import tensors
@@ -30,6 +32,14 @@ _SHARED_MEMORY = Path("/dev/shm")
 _MIN_SHARED_MEMORY_BYTES = 16 * 2**20
 _SECONDS_TO_EXIT = 5
 _SECONDS_TO_ANSWER = 10
+#: What no documented caller needs. A gateway lists and loads models over gRPC, so that group
+#: stays open there, and load_by_name.c narrows it.
+_RESTRICTED_OVER_GRPC = "shared-memory,trace,logging"
+_RESTRICTED_OVER_HTTP = f"{_RESTRICTED_OVER_GRPC},model-repository"
+#: Triton names the header when it refuses a call, so the name points to the cure.
+_KEY_HEADER = "despina-needs-triton-unrestricted"
+
+log = logging.getLogger(__name__)
 
 
 class TritonSettings(BaseModel):
@@ -39,9 +49,17 @@ class TritonSettings(BaseModel):
         None, description="A tritonserver with the Python backend. Unset: the embedded one."
     )
     triton_host: str = Field("127.0.0.1", description="Where Triton listens. It has no API key.")
+    triton_http_host: str | None = Field(
+        None, description="Where Triton's HTTP port listens. Unset: --triton-host."
+    )
     triton_http_port: int = Field(8000, ge=1, le=65535, description="Triton's HTTP port.")
     triton_grpc_port: int = Field(8001, ge=1, le=65535, description="Triton's gRPC port.")
     triton_metrics_port: int = Field(8002, ge=1, le=65535, description="Triton's metrics port.")
+    triton_unrestricted: bool = Field(
+        False,
+        description="Open Triton's shared memory, trace, logging and model repository APIs. "
+        "Whoever reaches Triton can then run code on this machine.",
+    )
     triton_verbose: bool = Field(False, description="Show all of Triton's own log.")
     load_timeout: float = Field(
         600,
@@ -51,8 +69,12 @@ class TritonSettings(BaseModel):
     )
 
     @property
+    def http_host(self) -> str:
+        return self.triton_host if self.triton_http_host is None else self.triton_http_host
+
+    @property
     def http_address(self) -> str:
-        return local_address(self.triton_host, self.triton_http_port)
+        return local_address(self.http_host, self.triton_http_port)
 
     @property
     def grpc_address(self) -> str:
@@ -78,7 +100,10 @@ class TritonError(Exception):
 def check_machine(settings: TritonSettings) -> Installation:
     """Raises `SetupError` for whatever would keep Triton from starting."""
     for flag, port in settings.ports.items():
-        check_port(settings.triton_host, port, flag)
+        if flag == "--triton-http-port" and settings.triton_http_host is not None:
+            check_port(settings.triton_http_host, port, flag, "--triton-http-host")
+        else:
+            check_port(settings.triton_host, port, flag)
     free = shutil.disk_usage(_SHARED_MEMORY).free if _SHARED_MEMORY.is_dir() else 0
     if free < _MIN_SHARED_MEMORY_BYTES:
         raise SetupError(
@@ -86,6 +111,17 @@ def check_machine(settings: TritonSettings) -> Installation:
             "free. Make room there; in a container, set --shm-size or shm_size to 1g."
         )
     return Installation.find(settings.tritonserver)
+
+
+def warn_if_exposed(settings: TritonSettings) -> None:
+    if not is_loopback(settings.http_host):
+        log.warning(
+            "Triton's HTTP port is open to other machines, with no API key%s. Unless they need "
+            "it, add --triton-http-host 127.0.0.1. SECURITY.md says more.",
+            "" if settings.tritonserver else ", and the embedded Triton lacks security fixes",
+        )
+    if settings.triton_unrestricted and not is_loopback(settings.triton_host):
+        log.warning("With --triton-unrestricted, whoever reaches Triton can run code here.")
 
 
 class Triton:
@@ -99,14 +135,18 @@ class Triton:
     ) -> None:
         self.settings = settings
         self._dead_stubs: set[int] = set()
+        self._key = secrets.token_hex(16)
         installation = check_machine(settings)
         with ExitStack() as cleanup:
             folder = cleanup.enter_context(scratch_folder())
-            environment = installation.link_into(folder / "backends")
+            environment = installation.link_into(
+                folder / "backends", not settings.triton_unrestricted
+            )
             (folder / "models").symlink_to(repository.absolute())
             self.child = Child(
-                [str(installation.server), *_arguments(folder, settings, preload)],
+                [str(installation.server), *_arguments(folder, settings, preload, self._key)],
                 leftovers=str(_SHARED_MEMORY / folder.name),
+                cwd=installation.working_folder,
                 env=environment,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -201,7 +241,7 @@ class Triton:
         connection = http.client.HTTPConnection(self.settings.http_address, timeout=timeout)
         try:
             with closing(connection):
-                connection.request("POST", path, json.dumps(body))
+                connection.request("POST", path, json.dumps(body), {_KEY_HEADER: self._key})
                 response = connection.getresponse()
                 answer = json.loads(response.read().decode(errors="replace") or "{}")
         except (OSError, http.client.HTTPException, ValueError) as error:
@@ -218,8 +258,14 @@ def _not_loaded(name: str, error: TritonError) -> SetupError:
     return SetupError(ours[1] if ours else f"Triton could not load {name}: {reason}")
 
 
-def _arguments(folder: Path, settings: TritonSettings, preload: Sequence[str]) -> list[str]:
+def _arguments(
+    folder: Path, settings: TritonSettings, preload: Sequence[str], key: str
+) -> list[str]:
     host = settings.triton_host
+    restrictions = [
+        f"--http-restricted-api={_RESTRICTED_OVER_HTTP}:{_KEY_HEADER}={key}",
+        f"--grpc-restricted-protocol={_RESTRICTED_OVER_GRPC}:{_KEY_HEADER}={key}",
+    ]
     return [
         f"--model-repository={folder / 'models'}",
         "--model-control-mode=explicit",
@@ -229,12 +275,13 @@ def _arguments(folder: Path, settings: TritonSettings, preload: Sequence[str]) -
         f"--backend-config=python,shm-region-prefix-name={folder.name}",
         f"--backend-config=python,shm-default-byte-size={2**20}",
         "--pinned-memory-pool-byte-size=0",
-        f"--http-address={host}",
+        f"--http-address={settings.http_host}",
         f"--http-port={settings.triton_http_port}",
         f"--grpc-address={bracketed(host)}",
         f"--grpc-port={settings.triton_grpc_port}",
         f"--metrics-address={host}",
         f"--metrics-port={settings.triton_metrics_port}",
+        *([] if settings.triton_unrestricted else restrictions),
         "--allow-gpu-metrics=false",
         "--allow-sagemaker=false",
         "--allow-vertex-ai=false",

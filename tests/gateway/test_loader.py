@@ -59,8 +59,7 @@ async def loaded(client):
 
 
 def loaded_in_triton(server):
-    _, index = server.request("POST", "/v2/repository/index", {}, server.triton_http_port)
-    return {model["name"] for model in index if model.get("state") == "READY"}
+    return server.loaded_in_triton()
 
 
 async def test_models_and_adapters_are_listed_without_being_loaded(fleet):

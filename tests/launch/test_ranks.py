@@ -123,5 +123,4 @@ async def test_replies_outlive_a_ranks_process_and_the_restart_of_triton(server)
 
         assert (await client.send("DELETE", "/v1/admin/models/tiny")).status == 200
         await wait_for_decoders(client, 0)
-        _, index = server.request("POST", "/v2/repository/index", {}, server.triton_http_port)
-        assert "READY" not in {model.get("state") for model in index}
+        assert server.loaded_in_triton() == set()

@@ -52,6 +52,18 @@ def test_awkward_and_relative_paths_reach_the_decoder(tmp_path):
     assert reply["choices"][0]["message"]["content"]
 
 
+def test_nothing_in_the_working_folder_is_executed(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    for module in ("jinja2", "despina", "despina_gateway", "llguidance", "json", "sitecustomize"):
+        (folder / f"{module}.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    # A grammar of this size is first tried in a process of its own.
+    choices = {"choice": [f"word number {number}" for number in range(300)]}
+
+    with Server(".", "--threads", 1, "--api-server-count", 2, cwd=folder) as server:
+        assert server.post("/v1/completions", prompt="Hi", structured_outputs=choices)[0] == 200
+    assert not (tmp_path / "ran").exists()
+
+
 def test_a_converted_repository_is_served_headless_to_a_separate_gateway(tiny_model, tmp_path):
     converted = run_despina(
         "convert", tiny_model, "--out", "out", "--model-id", "a/b", cwd=tmp_path
@@ -62,9 +74,10 @@ def test_a_converted_repository_is_served_headless_to_a_separate_gateway(tiny_mo
         assert not server.gateways
         assert run_printed_command(server)["text_output"].startswith("The capital of France is")
         flags = ["--port", str(server.port), "--triton-url", server.grpc_address]
-        with subprocess.Popen([DESPINA, "gateway", *flags]) as gateway:
+        with subprocess.Popen([DESPINA, "gateway", "--enable-admin-endpoints", *flags]) as gateway:
             try:
                 wait_for(server.is_healthy)
+                assert server.request("DELETE", "/v1/admin/models/a/b")[0] == 200
                 assert server.post("/v1/completions", prompt="Hi")[1]["model"] == "a/b"
             finally:
                 gateway.terminate()

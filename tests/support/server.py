@@ -16,6 +16,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
+import tritonclient.grpc
 
 from tests.support.ports import free_ports
 
@@ -137,6 +138,11 @@ class Server:
     def stub(self, triton_name):
         """The Python process of one Triton model."""
         return self._find(f"/{triton_name}/1/model.py")[0]
+
+    def loaded_in_triton(self):
+        with tritonclient.grpc.InferenceServerClient(self.grpc_address) as client:
+            index = client.get_model_repository_index()
+        return {model.name for model in index.models if model.state == "READY"}
 
     def get(self, path):
         return self.request("GET", path)

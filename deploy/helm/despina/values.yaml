@@ -22,6 +22,8 @@ triton:
   resources:
     limits: {cpu: 4, memory: 8Gi}
   sharedMemory: 1Gi
+  # Open Triton's HTTP port, 8000, to other pods. Read SECURITY.md first.
+  exposeHttp: false
   # Seconds for the first download and conversion.
   startupTimeout: 1800
   cache:
@@ -85,6 +87,8 @@ networkPolicy:
   enabled: true
   # NetworkPolicy peers, besides the gateway, that may call Triton's gRPC through the proxy.
   grpcClients: []
+  # With triton.exposeHttp, the peers that may call it.
+  httpClients: []
   # Peers that may read the Triton pods' metrics.
   scrapers:
     - namespaceSelector:

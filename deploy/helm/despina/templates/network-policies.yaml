@@ -1,5 +1,5 @@
 {{- if .Values.networkPolicy.enabled }}
-# Triton has no API key. Its HTTP port, which can unload a model, is open to nobody.
+# Triton has no API key, so each of its ports is open only to those who need it.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {{- include "despina.metadata" (list . "triton") | nindent 2 }}
@@ -12,6 +12,10 @@ spec:
         - podSelector:
             matchLabels: {{- include "despina.selector" (list . "proxy") | nindent 14 }}
       ports: [{port: grpc}, {port: health}]
+    {{- with and .Values.triton.exposeHttp .Values.networkPolicy.httpClients }}
+    - from: {{ toJson . }}
+      ports: [{port: http}]
+    {{- end }}
     {{- with .Values.networkPolicy.scrapers }}
     - from: {{ toJson . }}
       ports: [{port: triton-metrics}, {port: health}]

@@ -23,12 +23,16 @@ spec:
             - {{ .Values.model | quote }}
             - --headless
             - --triton-host=0.0.0.0
+            - --triton-http-host={{ ternary "0.0.0.0" "127.0.0.1" .Values.triton.exposeHttp }}
             - --health-port=8003
             - --shutdown-timeout={{ .Values.shutdownTimeout }}
             {{- range .Values.triton.args }}
             - {{ quote . }}
             {{- end }}
           ports:
+            {{- if .Values.triton.exposeHttp }}
+            - {name: http, containerPort: 8000}
+            {{- end }}
             - {name: grpc, containerPort: 8001}
             - {name: triton-metrics, containerPort: 8002}
             - {name: health, containerPort: 8003}
@@ -65,5 +69,8 @@ spec:
   clusterIP: None
   selector: {{- include "despina.selector" $it | nindent 4 }}
   ports:
+    {{- if .Values.triton.exposeHttp }}
+    - {name: http, port: 8000, targetPort: http}
+    {{- end }}
     - {name: grpc, port: 8001, targetPort: grpc}
     - {name: health, port: 8003, targetPort: health}

@@ -1,0 +1,96 @@
+"""What Triton's ports offer, and to whom."""
+
+import logging
+
+import psutil
+import pytest
+import tritonclient.grpc
+from tritonclient.utils import InferenceServerException
+
+from despina.launch.triton import Triton, TritonSettings, warn_if_exposed
+from tests.support.ports import triton_on_free_ports
+
+GRPC_CALLS = {
+    "shared memory": lambda client: client.get_system_shared_memory_status(),
+    "trace": lambda client: client.get_trace_settings(),
+    "logging": lambda client: client.get_log_settings(),
+}
+
+
+@pytest.fixture
+def client(tiny_server):
+    with tritonclient.grpc.InferenceServerClient(tiny_server.grpc_address) as client:
+        yield client
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        "GET /v2/systemsharedmemory/status",
+        "GET /v2/trace/setting",
+        "GET /v2/models/tiny/trace/setting",
+        "GET /v2/logging",
+        "POST /v2/repository/models/absent/load",
+        "POST /v2/repository/models/absent/unload",
+    ],
+)
+def test_http_routes_that_no_caller_needs_are_locked(tiny_server, route):
+    status, reply = tiny_server.request(*route.split(), port=tiny_server.triton_http_port)
+    assert status == 403 and "triton-unrestricted" in reply
+
+
+@pytest.mark.parametrize("route", ["health/ready", "models/tiny/config", "models/tiny/stats"])
+def test_the_other_http_routes_are_open(tiny_server, route):
+    assert tiny_server.request("GET", f"/v2/{route}", port=tiny_server.triton_http_port)[0] == 200
+
+
+@pytest.mark.parametrize("call", GRPC_CALLS)
+def test_grpc_calls_that_no_caller_needs_are_locked(client, call):
+    with pytest.raises(InferenceServerException, match="triton-unrestricted"):
+        GRPC_CALLS[call](client)
+
+
+@pytest.mark.parametrize(
+    ("name", "extras"),
+    [
+        ("absent", {"config": "{}"}),
+        ("absent", {"config": "{}", "files": {"file:1/notes.txt": b""}}),
+        ("nested/absent", {}),
+        (".absent", {}),
+    ],
+)
+def test_a_load_may_only_name_a_model_of_the_repository(client, name, extras):
+    with pytest.raises(InferenceServerException, match=r"may only name .* --triton-unrestricted"):
+        client.load_model(name, **extras)
+
+
+def test_one_flag_opens_the_rest_and_another_places_the_http_port(tmp_path):
+    settings = triton_on_free_ports(triton_unrestricted=True, triton_http_host="127.0.0.2")
+    with (
+        Triton(tmp_path, settings) as triton,
+        tritonclient.grpc.InferenceServerClient(settings.grpc_address) as client,
+    ):
+        for call in GRPC_CALLS.values():
+            call(client)
+        with pytest.raises(InferenceServerException, match="failed to load 'absent'"):
+            client.load_model("absent", config="{}")
+        sockets = psutil.Process(triton.child.process.pid).net_connections()
+    hosts = {each.laddr.port: each.laddr.ip for each in sockets if each.status == "LISTEN"}
+    assert hosts[settings.triton_http_port] == "127.0.0.2"
+    assert hosts[settings.triton_metrics_port] == "127.0.0.1"
+
+
+@pytest.mark.parametrize(
+    ("settings", "warnings"),
+    [
+        ({}, []),
+        ({"triton_host": "localhost", "triton_unrestricted": True}, []),
+        ({"triton_host": "0.0.0.0", "triton_http_host": "::1"}, []),
+        ({"triton_host": "0.0.0.0"}, ["--triton-http-host 127.0.0.1"]),
+        ({"triton_host": "", "triton_unrestricted": True}, ["security fixes", "can run code"]),
+    ],
+)
+def test_an_address_beyond_loopback_is_warned_of(settings, warnings, caplog):
+    with caplog.at_level(logging.WARNING):
+        warn_if_exposed(TritonSettings(**settings))
+    assert all(words in line for words, line in zip(warnings, caplog.messages, strict=True))
