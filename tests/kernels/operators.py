@@ -31,3 +31,11 @@ def run_node(node, feeds, threads=2):
 
 def normal(rng, *shape):
     return rng.standard_normal(shape, np.float32)
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def silu(x):
+    return x * sigmoid(x)

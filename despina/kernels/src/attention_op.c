@@ -146,7 +146,7 @@ const Operator paged_attention = {
     .input_types = {TYPE_UINT8, TYPE_INT64, TYPE_INT32, TYPE_INT32, TYPE_FLOAT, TYPE_FLOAT,
                     TYPE_FLOAT, TYPE_FLOAT, TYPE_FLOAT, TYPE_FLOAT, TYPE_FLOAT},
     .num_required_inputs = QUERY + 1,
-    .num_outputs = 1,
+    .output_types = {TYPE_FLOAT},
     .config_size = sizeof(AttentionConfig),
     .attributes =
         (const Attribute[]){
@@ -195,7 +195,7 @@ const Operator rotary_angles = {
     .name = "RotaryAngles",
     .input_types = {TYPE_INT64, TYPE_FLOAT},
     .num_required_inputs = 2,
-    .num_outputs = 2,
+    .output_types = {TYPE_FLOAT, TYPE_FLOAT},
     .config_size = sizeof(RotaryConfig),
     .attributes = (const Attribute[]){FLOAT_ATTRIBUTE(RotaryConfig, factor), {0}},
     .compute = compute_angles,

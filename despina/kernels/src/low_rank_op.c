@@ -77,7 +77,7 @@ const Operator low_rank_update = {
     .name = "LowRankUpdate",
     .input_types = {TYPE_FLOAT, TYPE_FLOAT, TYPE_INT32, TYPE_FLOAT, TYPE_INT64},
     .num_required_inputs = RANKS + 1,
-    .num_outputs = 1,
+    .output_types = {TYPE_FLOAT},
     .config_size = sizeof(LowRankConfig),
     .attributes =
         (const Attribute[]){

@@ -36,11 +36,9 @@ static OrtStatus *bind_rows(MatMulJob *job, const Tensor *inputs, OrtKernelConte
     const MatMulConfig *config = &job->config;
     REQUIRE(last_axis(&inputs[INPUT]) == config->depth, "the input must be %ld wide",
             config->depth);
-    int64_t sizes[] = {
-        [SKIP] = inputs[INPUT].size, [NORM] = config->depth, [BIAS] = config->columns};
-    for (int i = SKIP; i <= BIAS; i++)
-        REQUIRE(!inputs[i].rank || inputs[i].size == sizes[i], "input %d must have %ld values", i,
-                sizes[i]);
+    TRY(require_size(inputs, SKIP, inputs[INPUT].size));
+    TRY(require_size(inputs, NORM, config->depth));
+    TRY(require_size(inputs, BIAS, config->columns));
     job->rows = inputs[INPUT].size / config->depth;
     job->input = inputs[INPUT].data;
     job->skip = inputs[SKIP].data;
@@ -83,7 +81,7 @@ const Operator packed_matmul = {
     .name = "PackedMatMul",
     .input_types = {TYPE_UINT8, TYPE_FLOAT, TYPE_FLOAT, TYPE_FLOAT, TYPE_FLOAT},
     .num_required_inputs = INPUT + 1,
-    .num_outputs = 2,
+    .output_types = {TYPE_FLOAT, TYPE_FLOAT},
     .config_size = sizeof(MatMulConfig),
     .attributes =
         (const Attribute[]){
@@ -120,7 +118,7 @@ const Operator hadamard = {
     .name = "Hadamard",
     .input_types = {TYPE_FLOAT},
     .num_required_inputs = 1,
-    .num_outputs = 1,
+    .output_types = {TYPE_FLOAT},
     .attributes = (const Attribute[]){{0}},
     .compute = compute_hadamard,
 };

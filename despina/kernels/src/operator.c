@@ -7,9 +7,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-extern const Operator paged_attention, rotary_angles, packed_matmul, hadamard, low_rank_update;
-static const Operator *const OPERATORS[] = {&paged_attention, &rotary_angles, &packed_matmul,
-                                            &hadamard, &low_rank_update};
+extern const Operator paged_attention, rotary_angles, packed_matmul, hadamard, low_rank_update,
+    short_conv, gated_delta_scan, mamba2_scan;
+static const Operator *const OPERATORS[] = {
+    &paged_attention, &rotary_angles, &packed_matmul,    &hadamard,
+    &low_rank_update, &short_conv,    &gated_delta_scan, &mamba2_scan,
+};
 enum { NUM_OPERATORS = sizeof OPERATORS / sizeof *OPERATORS };
 
 #define DECLARE(slot, result, name, parameters) result(*name) parameters;
@@ -55,6 +58,19 @@ static OrtStatus *read_input(OrtKernelContext *context, size_t index, Tensor *te
     OrtStatus *status = read_shape(shape, tensor);
     ort.ReleaseTensorTypeAndShapeInfo(shape);
     return status ? status : ort.GetTensorMutableData((OrtValue *)value, &tensor->data);
+}
+
+OrtStatus *require_size(const Tensor *inputs, int index, int64_t size) {
+    REQUIRE(!inputs[index].rank || inputs[index].size == size, "input %d must have %ld values",
+            index, size);
+    return NULL;
+}
+
+OrtStatus *require_rows(const Tensor *inputs, int index, int64_t rows, int64_t width) {
+    const Tensor *input = &inputs[index];
+    REQUIRE(!input->rank || (last_axis(input) == width && input->size == rows * width),
+            "input %d must be [%ld, %ld]", index, rows, width);
+    return NULL;
 }
 
 OrtStatus *make_output(OrtKernelContext *context, size_t index, const Tensor *like, int64_t width,
@@ -138,19 +154,21 @@ static const char *get_name(const OrtCustomOp *op) { return unwrap(op)->name; }
 static const char *get_provider(const OrtCustomOp *op) { return "CPUExecutionProvider"; }
 static int input_type(const OrtCustomOp *op, size_t i) { return unwrap(op)->input_types[i]; }
 static int input_memory(const OrtCustomOp *op, size_t i) { return DEFAULT_MEMORY; }
-static size_t num_outputs(const OrtCustomOp *op) { return unwrap(op)->num_outputs; }
-static int output_type(const OrtCustomOp *op, size_t i) { return TYPE_FLOAT; }
+static int output_type(const OrtCustomOp *op, size_t i) { return unwrap(op)->output_types[i]; }
 static int output_need(const OrtCustomOp *op, size_t i) { return i ? OPTIONAL : REQUIRED; }
 
 static int input_need(const OrtCustomOp *op, size_t i) {
     return i < unwrap(op)->num_required_inputs ? REQUIRED : OPTIONAL;
 }
 
-static size_t num_inputs(const OrtCustomOp *op) {
+static size_t count_types(const int *types) {
     size_t count = 0;
-    while (input_type(op, count)) count++;
+    while (types[count]) count++;
     return count;
 }
+
+static size_t num_inputs(const OrtCustomOp *op) { return count_types(unwrap(op)->input_types); }
+static size_t num_outputs(const OrtCustomOp *op) { return count_types(unwrap(op)->output_types); }
 
 static OrtStatus *read_attribute(const OrtKernelInfo *info, const Attribute *field, void *value) {
     if (field->is_float) return ort.KernelInfoGetAttribute_float(info, field->name, value);

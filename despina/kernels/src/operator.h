@@ -19,7 +19,7 @@
 
 #define REQUIRE(condition, ...) TRY((condition) ? NULL : fail(__VA_ARGS__))
 
-enum { MAX_RANK = 8, MAX_INPUTS = 12, MAX_THREADS = 1024, CACHE_LINE = 64 };
+enum { MAX_RANK = 8, MAX_INPUTS = 16, MAX_OUTPUTS = 2, MAX_THREADS = 1024, CACHE_LINE = 64 };
 
 /* Each kernel is compiled once for each of these. A CPU that runs one runs those before it. */
 enum { ISA_PORTABLE, ISA_AVX2, ISA_AVX512, ISA_VNNI };
@@ -55,7 +55,7 @@ typedef struct {
     const char *name;
     int input_types[MAX_INPUTS + 1]; /* ends with 0 */
     size_t num_required_inputs;
-    size_t num_outputs; /* all float */
+    int output_types[MAX_OUTPUTS + 1]; /* likewise */
     size_t config_size;
     const Attribute *attributes; /* ends with an entry that has no name */
     OrtStatus *(*compute)(const void *config, const Tensor *inputs, OrtKernelContext *context);
@@ -67,6 +67,10 @@ OrtStatus *require_isa(int64_t isa);
 static inline int64_t last_axis(const Tensor *tensor) {
     return tensor->rank ? tensor->shape[tensor->rank - 1] : 0;
 }
+
+/* Both name the input in their error. An optional input may also be left out. */
+OrtStatus *require_size(const Tensor *inputs, int index, int64_t size);
+OrtStatus *require_rows(const Tensor *inputs, int index, int64_t rows, int64_t width);
 
 /* Allocates an output with the shape of `like`, but for its last axis. */
 OrtStatus *make_output(OrtKernelContext *context, size_t index, const Tensor *like, int64_t width,

@@ -124,7 +124,42 @@ INLINE float max_lanes(Floats x) {
 #endif
 }
 
-/* Both take a whole number of vectors. */
+/* For the end of a row: only `count` lanes touch memory, and the others load as zeros. */
+INLINE Floats load_some(const float *values, int64_t count) {
+    if (count >= LANES) return AT(Floats, values);
+    float padded[LANES] = {0};
+    memcpy(padded, values, count * sizeof(float));
+    return AT(Floats, padded);
+}
+
+INLINE void store_some(float *values, Floats x, int64_t count) {
+    if (count >= LANES) {
+        AT(Floats, values) = x;
+    } else {
+        Floats spilled = x;
+        memcpy(values, &spilled, count * sizeof(float));
+    }
+}
+
+INLINE void prefetch_floats(const float *values, int count) {
+    UNROLLED for (int i = 0; i < count; i += CACHE_LINE / sizeof(float))
+        __builtin_prefetch(values + i, 0, 2);
+}
+
+/* Writes whole vectors that are not needed soon. An ordinary store would first read its line. */
+INLINE void copy_past_cache(float *target, const float *source, int64_t count) {
+#ifdef X86
+    if ((uintptr_t)target % sizeof(Floats) == 0) {
+        for (int64_t i = 0; i < count; i += LANES)
+            X86(stream_ps)(target + i, AT(Floats, source + i));
+        _mm_sfence();
+        return;
+    }
+#endif
+    memcpy(target, source, count * sizeof(float));
+}
+
+/* Takes a whole number of vectors. */
 INLINE float largest_magnitude(const float *values, int64_t count) {
     Floats largest = {0};
     for (int64_t i = 0; i < count; i += LANES)
@@ -134,8 +169,10 @@ INLINE float largest_magnitude(const float *values, int64_t count) {
 
 INLINE float sum_of_squares(const float *values, int64_t count) {
     Floats sums = {0};
-    for (int64_t i = 0; i < count; i += LANES)
-        sums = fused(AT(Floats, values + i), AT(Floats, values + i), sums);
+    for (int64_t i = 0; i < count; i += LANES) {
+        Floats x = load_some(values + i, count - i);
+        sums = fused(x, x, sums);
+    }
     return sum_lanes(sums);
 }
 
