@@ -12,8 +12,8 @@ from despina_gateway import api
 from despina_gateway.errors import render_errors
 from despina_gateway.middleware.access import add_request_id, record_access
 from despina_gateway.middleware.auth import require_api_key
-from despina_gateway.middleware.cors import add_cors_headers, answer_preflight
 from despina_gateway.middleware.forwarding import Forwarder
+from despina_gateway.middleware.origins import allow_origins, refuse_other_sites
 from despina_gateway.observability.logs import Transcript, log_load_summaries
 from despina_gateway.observability.metrics import Measurement, Metrics
 from despina_gateway.observability.observer import ObserverFactory
@@ -21,7 +21,7 @@ from despina_gateway.registry import Registry
 from despina_gateway.routes import admin, debug, models, sessions, status
 from despina_gateway.sessions import Sessions
 from despina_gateway.settings import GatewaySettings, Plan
-from despina_gateway.state import METRICS, OBSERVERS, REGISTRY, SESSIONS, SETTINGS
+from despina_gateway.state import METRICS, OBSERVERS, PRIMARY_SOCKET, REGISTRY, SESSIONS, SETTINGS
 
 
 def create_app(plan: Plan, registry: Registry) -> web.Application:
@@ -31,15 +31,19 @@ def create_app(plan: Plan, registry: Registry) -> web.Application:
     app[REGISTRY] = registry
     app[SESSIONS] = Sessions(settings.max_sessions)
     app[METRICS] = Metrics()
-    if plan.worker and not plan.is_primary:
-        forwarder = Forwarder(plan.worker.primary_socket)
-        app.middlewares.append(forwarder.forward)
-        app.cleanup_ctx.append(forwarder.lifetime)
     if plan.is_primary and not settings.disable_log_stats:
         app.cleanup_ctx.append(_load_summaries)
     _add_middlewares(app, settings)
+    if plan.worker and plan.is_primary:
+        app[PRIMARY_SOCKET] = str(plan.worker.primary_socket)
+    elif plan.worker:
+        forwarder = Forwarder(plan.worker.primary_socket)
+        app.middlewares.append(forwarder.forward)
+        app.cleanup_ctx.append(forwarder.lifetime)
     _add_observers(app, settings)
     _add_routes(app, settings)
+    if settings.allowed_origins:
+        allow_origins(app, settings)
     api.setup(app)
     return app
 
@@ -48,11 +52,9 @@ def _add_middlewares(app: web.Application, settings: GatewaySettings) -> None:
     """The outermost comes first."""
     app.middlewares.extend([record_access, render_errors])
     app.on_response_prepare.append(add_request_id)
-    if settings.allowed_origins:
-        app.middlewares.append(answer_preflight)
-        app.on_response_prepare.append(add_cors_headers)
-    if settings.api_key:
-        app.middlewares.append(require_api_key(settings.api_key))
+    # A page that has no key can do nothing with a server that wants one.
+    guard = require_api_key(settings.api_key) if settings.api_key else refuse_other_sites
+    app.middlewares.append(guard)
 
 
 def _add_observers(app: web.Application, settings: GatewaySettings) -> None:

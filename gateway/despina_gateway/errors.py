@@ -28,6 +28,7 @@ _RENDERINGS = {
     ErrorCode.INVALID_REQUEST: _Rendering(400, _INVALID, _INVALID),
     ErrorCode.CONTEXT_LENGTH_EXCEEDED: _Rendering(400, _INVALID, _INVALID),
     ErrorCode.INVALID_API_KEY: _Rendering(401, _INVALID, "authentication_error"),
+    ErrorCode.FORBIDDEN: _Rendering(403, _INVALID, "permission_error"),
     ErrorCode.MODEL_NOT_FOUND: _Rendering(404, _INVALID, "not_found_error"),
     ErrorCode.NOT_FOUND: _Rendering(404, _INVALID, "not_found_error"),
     ErrorCode.CONFLICT: _Rendering(409, _INVALID, _INVALID),
@@ -92,6 +93,12 @@ def _as_request_error(request: web.Request, exception: Exception) -> RequestErro
             return exception
         case web.HTTPNotFound():
             return RequestError(ErrorCode.NOT_FOUND, f"There is no route {quoted(request.path)}.")
+        case web.HTTPForbidden():
+            return RequestError(
+                ErrorCode.FORBIDDEN,
+                "This origin, method or header is not in --allowed-origins, --allowed-methods or "
+                "--allowed-headers.",
+            )
         case web.HTTPRequestEntityTooLarge():
             return RequestError(
                 ErrorCode.REQUEST_TOO_LARGE,

@@ -29,7 +29,13 @@ def _as_prefix(path: str) -> str:
     return f"/{path.strip('/')}".rstrip("/")
 
 
+def _as_origin(text: str) -> str:
+    """As a browser writes it, though it was copied from the address bar."""
+    return text.lower().removesuffix("/") if not text.endswith("//") else text
+
+
 Words = Annotated[list[str], BeforeValidator(split_words)]
+Origins = Annotated[list[Annotated[str, AfterValidator(_as_origin)]], BeforeValidator(split_words)]
 ApiKeys = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(listed)]
 PathPrefix = Annotated[str, Field(pattern=r"^[A-Za-z0-9._~/-]*$"), AfterValidator(_as_prefix)]
 
@@ -100,7 +106,7 @@ class GatewaySettings(BaseModel):
     )
     ssl_ciphers: str | None = Field(None, description="An OpenSSL cipher list for TLS 1.2.")
     enable_ssl_refresh: bool = Field(False, description="Reload the TLS files when they change.")
-    allowed_origins: Words = Field([], description="Origins that browsers may call from, or *.")
+    allowed_origins: Origins = Field([], description="Origins that browsers may call from, or *.")
     allowed_methods: Words = Field(["*"], description="Methods that those origins may use.")
     allowed_headers: Words = Field(["*"], description="Headers that those origins may send.")
     allow_credentials: bool = Field(False, description="Let those origins send credentials.")

@@ -13,6 +13,8 @@ REGISTRY = web.AppKey("registry", Registry)
 SESSIONS = web.AppKey("sessions", Sessions)
 METRICS = web.AppKey("metrics", Metrics)
 OBSERVERS = web.AppKey("observers", list[ObserverFactory])
+#: Only in the first of several processes.
+PRIMARY_SOCKET = web.AppKey("primary_socket", str)
 
 REQUEST_ID = web.RequestKey("request_id", str)
 

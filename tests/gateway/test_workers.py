@@ -16,7 +16,8 @@ def workers_of(process):
 @pytest.fixture
 async def pair(narrow_server, narrow):
     """A gateway of two processes, and for each a client whose one connection ends there."""
-    with gateway_command(narrow_server.grpc_address, "--api-server-count", 2) as (process, url):
+    flags = ("--api-server-count", 2, "--allowed-origins", "https://app.example")
+    with gateway_command(narrow_server.grpc_address, *flags) as (process, url):
         workers = workers_of(process)
         async with Client(url) as first, Client(url) as second:
             for client, other in zip((first, second), reversed(workers), strict=True):
@@ -38,6 +39,15 @@ async def test_two_processes_act_as_one_gateway(pair):
     assert (await last_event(stream))["choices"][0]["finish_reason"] == "length"
     assert (await first.get("/v1/status"))["active_sessions"] == 2
     assert (await first.send("DELETE", f"/v1/sessions/{session['id']}")).status == 200
+
+    rebound = f"evil.example:{first.url.rpartition(':')[2]}"
+    for client in (first, second):
+        for origin, status in ((f"http://{rebound}", 403), ("https://app.example", 200)):
+            headers = {"Host": rebound, "Origin": origin, "X-Request-Id": "r1"}
+            response = await client.send("POST", "/v1/sessions", headers=headers)
+            assert (response.status, response.headers["Request-Id"]) == (status, "r1")
+        assert response.headers.getall("Access-Control-Allow-Origin") == [origin]
+    assert await first.metric("http_requests_total", handler="/v1/sessions") == 5
 
     body = {"input": "Hello", "max_output_tokens": 16}
     stored = await (await first.send("POST", "/v1/responses", json=body)).json()

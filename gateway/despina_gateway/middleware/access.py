@@ -10,18 +10,19 @@ from aiohttp.typedefs import Handler
 
 from despina.errors import quoted
 from despina_gateway.errors import CLIENT_LEFT
-from despina_gateway.state import METRICS, REQUEST_ID, SETTINGS, route_path
+from despina_gateway.state import METRICS, PRIMARY_SOCKET, REQUEST_ID, SETTINGS, route_path
 
 logger = logging.getLogger(__name__)
 
-REQUEST_ID_HEADER = "X-Request-Id"
+#: As OpenAI's and Anthropic's SDKs read it. A caller may choose the id with the first.
+REQUEST_ID_HEADERS = ("X-Request-Id", "Request-Id")
 
 _USABLE_ID = re.compile(r"[!-~]{1,128}")
 
 
 @web.middleware
 async def record_access(request: web.Request, handler: Handler) -> web.StreamResponse:
-    given_id = request.headers.get(REQUEST_ID_HEADER, "")
+    given_id = request.headers.get(REQUEST_ID_HEADERS[0], "")
     request[REQUEST_ID] = given_id if _USABLE_ID.fullmatch(given_id) else uuid.uuid4().hex
     started_at = time.monotonic()
     status = CLIENT_LEFT
@@ -30,12 +31,14 @@ async def record_access(request: web.Request, handler: Handler) -> web.StreamRes
         status = response.status
         return response
     finally:
-        _record(request, status, time.monotonic() - started_at)
+        # The process that passed a request on has recorded it.
+        if request.get_extra_info("sockname") != request.app.get(PRIMARY_SOCKET, False):
+            _record(request, status, time.monotonic() - started_at)
 
 
 async def add_request_id(request: web.Request, response: web.StreamResponse) -> None:
     if REQUEST_ID in request:
-        response.headers[REQUEST_ID_HEADER] = request[REQUEST_ID]
+        response.headers.update(dict.fromkeys(REQUEST_ID_HEADERS, request[REQUEST_ID]))
 
 
 def _record(request: web.Request, status: int, seconds: float) -> None:

@@ -23,7 +23,8 @@ def require_api_key(keys: list[str]) -> Middleware:
             for offer in _offered_keys(request)
             for digest in digests
         ]
-        if any(matches) or route_path(request) in _PUBLIC_PATHS:
+        # A browser sends no key with its preflight, which is all that OPTIONS is used for.
+        if any(matches) or route_path(request) in _PUBLIC_PATHS or request.method == "OPTIONS":
             return await handler(request)
         raise RequestError(
             ErrorCode.INVALID_API_KEY,

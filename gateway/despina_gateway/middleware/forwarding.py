@@ -12,11 +12,16 @@ from aiohttp.typedefs import Handler
 from yarl import URL
 
 from despina_gateway.errors import hang_up
+from despina_gateway.middleware.access import REQUEST_ID_HEADERS
 from despina_gateway.sessions import SESSION_HEADER
-from despina_gateway.state import route_path
+from despina_gateway.state import REQUEST_ID, route_path
 
 _STATEFUL_PATHS = ("/v1/responses", "/v1/sessions", "/v1/status", "/v1/debug")
-_HOP_HEADERS = {"connection", "content-encoding", "content-length", "expect", "transfer-encoding"}
+#: Each process writes these for itself.
+_HOP_HEADERS = (
+    *("connection", "content-encoding", "content-length", "expect", "transfer-encoding"),
+    *("access-control-", "x-request-id"),
+)
 
 
 class Forwarder:
@@ -40,7 +45,7 @@ class Forwarder:
             async with self._session.request(
                 request.method,
                 URL(f"http://primary{request.rel_url}", encoded=True),
-                headers=_end_to_end(request.headers),
+                headers=_end_to_end(request.headers) | {REQUEST_ID_HEADERS[0]: request[REQUEST_ID]},
                 data=request.content if request.body_exists else None,
             ) as reply:
                 return await _relay(reply, request)
@@ -57,4 +62,4 @@ async def _relay(reply: aiohttp.ClientResponse, request: web.Request) -> web.Str
 
 
 def _end_to_end(headers: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in headers.items() if name.lower() not in _HOP_HEADERS}
+    return {k: value for k, value in headers.items() if not k.lower().startswith(_HOP_HEADERS)}

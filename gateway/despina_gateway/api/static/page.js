@@ -11,7 +11,7 @@ let messages = [];
 let running = null;
 
 async function call(path, options = {}) {
-  const headers = { "Content-Type": "application/json" };
+  const headers = { "Content-Type": "application/json", "X-Despina-Page": "1" };
   if (key.value) headers.Authorization = `Bearer ${key.value.trim()}`;
   const response = await fetch(root + path, { ...options, headers });
   if (response.ok) return response;
