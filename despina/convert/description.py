@@ -59,6 +59,7 @@ def describe(
         format_version=FORMAT_VERSION,
         model_id=model_id,
         source_id=source.name,
+        model_type=str(configs.get("config.json", {}).get("model_type", "")),
         runner=facts.runner,
         logits_model=logits_name(model_id),
         quantization=facts.quantization,

@@ -67,6 +67,7 @@ class Manifest(Header):
     """A decoder's."""
 
     source_id: str = Field("", description="The hub id or folder name that it was made from.")
+    model_type: str = Field("", description="From config.json. It decides how to tokenize.")
     runner: Literal["paged", "stock", "bls"] = Field(description="What `--runner auto` picks.")
     logits_model: str = Field(
         pattern=r"^[^/.\x00][^/\x00]*$", description="The Triton model that holds the graph."

@@ -63,7 +63,9 @@ def open_model(
     _check_settings(settings, manifest)
     defaults = sampling_defaults(manifest, settings)
     image_token_id = manifest.vision.image_token_id if manifest.vision else None
-    text = TextModel.load(folder, settings, manifest.eos_token_ids, image_token_id)
+    text = TextModel.load(
+        folder, settings, manifest.eos_token_ids, image_token_id, manifest.model_type
+    )
     # This holds the GIL for a while: better beside the runner's loading than beside a stream.
     threading.Thread(target=text.warm_up, name="warm-up").start()
     runner = open_runner(folder, manifest, settings, remote)

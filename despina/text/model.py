@@ -115,9 +115,10 @@ class TextModel:
         settings: DecoderSettings,
         eos_token_ids: Sequence[int],
         image_token_id: int | None = None,
+        model_type: str = "",
     ) -> Self:
         tool_formats(settings.tool_call_parser)  # A wrong name is an error even with no template.
-        tokenizer = Tokenizer.load(folder)
+        tokenizer = Tokenizer.load(folder, model_type)
         templates = find_templates(folder, settings.chat_template)
         if image_token_id is not None:
             templates = for_images(templates, tokenizer, image_token_id)

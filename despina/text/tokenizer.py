@@ -9,12 +9,17 @@ from pathlib import Path
 from typing import Any, Self
 
 import tokenizers
+from pydantic_core import to_json
 
 from despina.errors import SetupError, invalid
 from despina.text.files import read_config
+from despina.text.tokenizer_config import (
+    MATCHING_FLAGS,
+    apply_config,
+    named_tokens,
+    read_tokenizer_config,
+)
 
-_TOKEN_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
-_MATCHING_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies write a visible byte as itself, and the others as U+0100 onwards.
@@ -28,7 +33,7 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
 class Tokenizer:
     """Safe to share between threads. Encoding releases the GIL."""
 
-    def __init__(self, spec: tokenizers.Tokenizer, named_tokens: dict[str, str]) -> None:
+    def __init__(self, spec: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
         self._spec = spec
         self._compiled = spec.compile()
         self._added = self._compiled.added_tokens
@@ -36,9 +41,9 @@ class Tokenizer:
         decoder = spec.decoder.__getstate__() if spec.decoder else b""
         self._is_byte_level = b'"ByteLevel"' in decoder
         self._has_byte_fallback = b'"ByteFallback"' in decoder
+        self._splits_special_tokens = bool(config.get("split_special_tokens"))
 
-        #: `bos_token` and its kin, which templates use.
-        self.named_tokens = named_tokens
+        self.named_tokens = named_tokens(config)
         self.special_tokens = {
             token_id: token.content for token_id, token in self._added.items() if token.special
         }
@@ -49,29 +54,27 @@ class Tokenizer:
         self.longest_token_chars = max(len(name) for name in names if name)
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
+    def load(cls, folder: Path, model_type: str = "") -> Self:
         path = folder / "tokenizer.json"
         if not path.exists():
             raise SetupError(f"{folder} has no tokenizer.json. Copy the model's own into it.")
-        config = read_config(folder / "special_tokens_map.json")
-        config |= read_config(folder / "tokenizer_config.json")
+        spec, config = read_config(path), read_tokenizer_config(folder)
         # The library's worker pool would compete with the model's threads.
         tokenizers.set_max_threads(1)
         try:
-            spec = tokenizers.Tokenizer.from_file(path)
-            spec.truncation = spec.padding = None
-            named = _named_tokens(config)
-            tokenizer = cls(spec, named)
-            if missing := tokenizer._missing_tokens(config):
-                spec.add_tokens(missing)
-                return cls(spec, named)
-        except (OSError, ValueError) as error:
+            apply_config(spec, config, model_type)
+            spec |= {"truncation": None, "padding": None}
+            return cls(tokenizers.Tokenizer.from_str(to_json(spec).decode()), config)
+        except (KeyError, TypeError, ValueError) as error:
             raise SetupError(f"Cannot load {path}: {error}. Download it again.") from None
-        return tokenizer
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """The spelling of a special token gives that token."""
-        return self._compiled.encode(_checked(text), add_special_tokens=add_special_tokens).ids
+        """The spelling of a special token gives that token, unless the config says otherwise."""
+        return self._compiled.encode(
+            _checked(text),
+            add_special_tokens=add_special_tokens,
+            encode_special_tokens=self._splits_special_tokens,
+        ).ids
 
     def encode_inner(self, text: str) -> list[int]:
         """Encodes text from the middle of a reply, where SentencePiece adds no space before it."""
@@ -142,10 +145,7 @@ class Tokenizer:
         aliases = {token_id: f"<{secret}{token_id}>" for token_id in self.special_tokens}
         spec = copy.copy(self._spec)
         spec.add_tokens(
-            [
-                _added_token(alias, self._added[token_id].__getstate__(), special=False)
-                for token_id, alias in aliases.items()
-            ]
+            [_alias_token(alias, self._added[token_id]) for token_id, alias in aliases.items()]
         )
         twin = spec.compile()
         twin_ids = {token.content: token_id for token_id, token in twin.added_tokens.items()}
@@ -155,19 +155,6 @@ class Tokenizer:
             {twin_ids[alias]: token_id for token_id, alias in aliases.items()},
         )
 
-    def _missing_tokens(self, config: dict[str, Any]) -> list[tokenizers.AddedToken]:
-        """The tokens that the config adds and `tokenizer.json` does not."""
-        listed = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda row: int(row[0]))
-        wanted = {
-            entry["content"]: _added_token(entry["content"], entry, entry.get("special", False))
-            for _, entry in listed
-        }
-        for content in self.named_tokens.values():
-            if self._compiled.token_to_id(content) is not None:
-                wanted.setdefault(content, tokenizers.AddedToken(content, special=True))
-        present = {token.content for token in self._added.values()}
-        return [token for content, token in wanted.items() if content not in present]
-
 
 def any_of(words: Iterable[str]) -> re.Pattern[str]:
     """Finds and captures any of the words, the longest first."""
@@ -175,18 +162,9 @@ def any_of(words: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"({choices or '(?!)'})")
 
 
-def _added_token(content: str, entry: dict[str, Any], special: bool) -> tokenizers.AddedToken:
-    flags = {flag: bool(entry.get(flag)) for flag in _MATCHING_FLAGS}
-    return tokenizers.AddedToken(content, special=special, **flags)
-
-
-def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
-    named = {}
-    for role in _TOKEN_ROLES:
-        match config.get(f"{role}_token"):
-            case str(content) | {"content": str(content)} if content:
-                named[f"{role}_token"] = content
-    return named
+def _alias_token(alias: str, original: tokenizers.AddedToken) -> tokenizers.AddedToken:
+    flags = {flag: getattr(original, flag) for flag in MATCHING_FLAGS}
+    return tokenizers.AddedToken(alias, special=False, **flags)
 
 
 def _checked(text: str) -> str:

@@ -11,7 +11,16 @@ from tempfile import TemporaryDirectory
 
 import transformers
 
-from tests.support.text_cases import CHATS, PLAIN, RECORDING, TEXTS, TOKENIZERS, write_folder
+from tests.support.text_cases import (
+    CHATS,
+    CONFIG_TEXTS,
+    CONFIGS,
+    PLAIN,
+    RECORDING,
+    TEXTS,
+    TOKENIZERS,
+    write_folder,
+)
 
 
 def load(tokenizer, template):
@@ -29,6 +38,13 @@ def record_texts(name):
     ]
 
 
+def record_config(tokenizer, model_type, keys):
+    with TemporaryDirectory() as folder:
+        write_folder(Path(folder), tokenizer, PLAIN, **keys)
+        (Path(folder) / "config.json").write_text(json.dumps({"model_type": model_type}))
+        return transformers.AutoTokenizer.from_pretrained(folder)(list(CONFIG_TEXTS))["input_ids"]
+
+
 def record_chat(tokenizer, template, messages, arguments):
     arguments = {"add_generation_prompt": True, **arguments}
     return load(tokenizer, template).apply_chat_template(messages, return_dict=False, **arguments)
@@ -38,6 +54,7 @@ if __name__ == "__main__":
     recording = {
         "method": f"transformers {transformers.__version__}",
         "texts": {name: record_texts(name) for name in TOKENIZERS},
+        "configs": {name: record_config(*case) for name, case in CONFIGS.items()},
         "chats": {name: record_chat(*case) for name, case in CHATS.items()},
     }
     RECORDING.write_text(json.dumps(recording, separators=(",", ":")) + "\n")

@@ -6,7 +6,11 @@ The templates were written for these tests. Each has the habits of one family of
 import json
 from pathlib import Path
 
-from tests.support.tiny_tokenizer import byte_level_tokenizer, sentencepiece_tokenizer
+from tests.support.tiny_tokenizer import (
+    SPECIAL_TOKENS,
+    byte_level_tokenizer,
+    sentencepiece_tokenizer,
+)
 
 RECORDING = Path(__file__).parents[1] / "data" / "reference" / "text.json"
 
@@ -99,6 +103,25 @@ def _padded():
     return byte_level_tokenizer() | {"truncation": truncation, "padding": padding}
 
 
+def _wordpiece():
+    words = [*SPECIAL_TOKENS, "hi", "Hi", "the", "naive", "naïve", "中", "##中"]
+    model = {
+        "type": "WordPiece",
+        "unk_token": words[0],
+        "continuing_subword_prefix": "##",
+        "max_input_chars_per_word": 100,
+        "vocab": {word: index for index, word in enumerate(words)},
+    }
+    flags = {"clean_text": True, "handle_chinese_chars": True, "lowercase": True}
+    return byte_level_tokenizer() | {
+        "normalizer": {"type": "BertNormalizer", "strip_accents": None, **flags},
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "post_processor": {"type": "BertProcessing", "sep": [words[0], 0], "cls": [words[0], 0]},
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
+        "model": model,
+    }
+
+
 TOKENIZERS = {
     "bytes": byte_level_tokenizer,
     "marked": _marked,
@@ -108,9 +131,47 @@ TOKENIZERS = {
 }
 
 
-def write_folder(folder, tokenizer, template):
+_LLAMA = {"tokenizer_class": "LlamaTokenizer", "unk_token": "<|endoftext|>"}
+_GPT2 = {"tokenizer_class": "GPT2TokenizerFast"}
+_BERT = {"tokenizer_class": "BertTokenizer"} | {
+    f"{role}_token": "<|endoftext|>" for role in ("unk", "sep", "pad", "cls", "mask")
+}
+_STRIPPING = {"content": "<|im_start|>", "lstrip": True, "normalized": False, "special": True}
+
+#: By name: the tokenizer, the model's type, and keys of `tokenizer_config.json`.
+CONFIGS = {
+    "not legacy": ("sentencepiece", "llama", _LLAMA | {"legacy": False}),
+    "legacy": ("sentencepiece", "llama", _LLAMA | {"legacy": True}),
+    "legacy unset": ("sentencepiece", "llama", _LLAMA),
+    "legacy on metaspace": ("metaspace", "llama", _LLAMA | {"legacy": True}),
+    "legacy and bytes": ("bytes", "llama", _LLAMA | {"legacy": True}),
+    **{
+        f"not legacy in {model_type}": ("sentencepiece", model_type, _LLAMA | {"legacy": False})
+        for model_type in ("mistral", "phi3")
+    },
+    "no prefix space": ("sentencepiece", "llama", _LLAMA | {"add_prefix_space": False}),
+    "bos and eos": (
+        "sentencepiece",
+        "llama",
+        _LLAMA | {"add_bos_token": False, "add_eos_token": True},
+    ),
+    "prefix space": ("bytes", "gpt2", _GPT2 | {"add_prefix_space": True}),
+    "prefix space with no class": ("bytes", "llama", {"add_prefix_space": True}),
+    "split special tokens": ("bytes", "llama", {"split_special_tokens": True}),
+    "flags": ("bytes", "llama", {"added_tokens_decoder": {"1": _STRIPPING}}),
+    "additional tokens": ("bytes", "llama", {"additional_special_tokens": ["user", "<|user|>"]}),
+    "named tokens": ("bytes", "llama", {"pad_token": "<|user|>", "image_token": "one"}),
+    "extra tokens": ("bytes", "llama", {"extra_special_tokens": {"role_token": "<|user|>"}}),
+    "cased": ("wordpiece", "bert", _BERT | {"do_lower_case": False}),
+    "accents": ("wordpiece", "bert", _BERT | {"strip_accents": False}),
+    "chinese": ("wordpiece", "bert", _BERT | {"tokenize_chinese_chars": False}),
+}
+CONFIG_TEXTS = ("Hi<|im_end|>\n<|user|>", " the <|im_start|>user one<|im_end|> naïve 中中")
+
+
+def write_folder(folder, tokenizer, template, **keys):
     """`<|extra|>` is a special token that only the config knows of."""
-    spec = TOKENIZERS[tokenizer]()
+    spec = (TOKENIZERS | {"wordpiece": _wordpiece})[tokenizer]()
     added = {token["id"]: token for token in spec["added_tokens"]}
     added[len(spec["model"]["vocab"])] = added[0] | {"content": "<|extra|>"}
     config = {
@@ -119,6 +180,7 @@ def write_folder(folder, tokenizer, template):
         "eos_token": {"__type": "AddedToken"} | _without_id(added[2]),
         "added_tokens_decoder": {index: _without_id(token) for index, token in added.items()},
         "chat_template": template,
+        **keys,
     }
     (folder / "tokenizer.json").write_text(json.dumps(spec))
     (folder / "tokenizer_config.json").write_text(json.dumps(config))

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from despina.errors import SetupError
 from despina.text import Tokenizer
 from tests.support.text import recording, text_model
-from tests.support.text_cases import PLAIN, TEXTS, TOKENIZERS, write_folder
+from tests.support.text_cases import CONFIG_TEXTS, CONFIGS, PLAIN, TEXTS, TOKENIZERS, write_folder
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)
@@ -14,6 +14,13 @@ def test_texts_are_encoded_and_decoded_as_in_transformers(name):
     for text, recorded in zip(TEXTS, recording()["texts"][name], strict=True):
         assert tokenizer.encode(text) == recorded["ids"]
         assert tokenizer.decode(recorded["ids"]) == recorded["decoded"]
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_the_configs_keys_mean_what_they_do_in_transformers(tmp_path, name):
+    spec, model_type, keys = CONFIGS[name]
+    tokenizer = Tokenizer.load(write_folder(tmp_path, spec, PLAIN, **keys), model_type)
+    assert list(map(tokenizer.encode, CONFIG_TEXTS)) == recording()["configs"][name]
 
 
 @pytest.mark.parametrize("name", ["bytes", "sentencepiece", "metaspace"])
