@@ -28,6 +28,7 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,6 +42,11 @@ HADAMARD_SIZE = 64
 SHORT_CONV = "ShortConv"
 GATED_DELTA_SCAN = "GatedDeltaScan"
 MAMBA2_SCAN = "Mamba2Scan"
+ROUTER = "Router"
+EXPERTS = "Experts"
+
+#: In the order of the C enum.
+ACTIVATIONS = ("none", "relu_squared", "silu_gate", "gelu_tanh_gate", "clamped_silu_gate")
 
 INPUT_IDS = "input_ids"
 POSITIONS = "positions"
@@ -289,6 +295,120 @@ def state_shapes(node: NodeProto) -> tuple[tuple[int, ...], ...]:
         num_panels = math.ceil(size["value_size"] / _STATE_PANEL)
         return ((size["num_heads"], num_panels, size["key_size"], _STATE_PANEL),)
     return ()
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a token's scores become its `top_k` experts, and each one's share of the result."""
+
+    num_experts: int
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    #: Divides the chosen scores by their sum plus `epsilon`.
+    renormalize: bool = True
+    epsilon: float = 0.0
+    #: Only experts in the `top_groups` groups with the best two scores may be chosen.
+    num_groups: int = 1
+    top_groups: int = 1
+
+
+def router(
+    rows: str,
+    shares: str,
+    ids: str,
+    routing: Routing,
+    *,
+    weight: str,
+    bias: str = "",
+    choice_bias: str = "",
+    gains: str = "",
+) -> NodeProto:
+    """Gives float `shares` and int32 `ids`, each [tokens, top_k], with the best expert first.
+
+    The scores come from `rows @ weight.T + bias`. `choice_bias` counts only for choosing, and
+    `gains` multiply the final shares. All three are [num_experts].
+    """
+    return helper.make_node(
+        ROUTER,
+        [rows, weight, bias, choice_bias, gains],
+        [shares, ids],
+        name=shares,
+        domain=DOMAIN,
+        num_experts=routing.num_experts,
+        top_k=routing.top_k,
+        scoring=["softmax", "sigmoid"].index(routing.scoring),
+        renormalize=int(routing.renormalize),
+        epsilon=float(routing.epsilon),
+        num_groups=routing.num_groups,
+        top_groups=routing.top_groups,
+    )
+
+
+@dataclass(frozen=True)
+class Activation:
+    """A gate takes two values for each result: the first half of a row, and the second.
+
+    The clamped gate is `g * sigmoid(alpha * g) * (u + 1)`, where g and |u| are at most `limit`.
+    """
+
+    kind: str = "none"
+    alpha: float = 0.0
+    limit: float = 0.0
+
+    @property
+    def has_gate(self) -> bool:
+        return self.kind.endswith("_gate")
+
+
+@dataclass(frozen=True)
+class ExpertMatrices:
+    """The names of every expert's [columns, depth] matrix, end to end, and of their biases.
+
+    With `scales`, the values are codes in the layout of `MatMulNBits`. Otherwise they are floats.
+    """
+
+    values: str
+    bias: str = ""
+    scales: str = ""
+    bits: int = 32
+    block_size: int = 0
+    #: Whether the rows are stored as `rotate` gives them.
+    rotated: bool = False
+
+
+def experts(
+    rows: str,
+    shares: str,
+    ids: str,
+    output: str,
+    *,
+    up: ExpertMatrices,
+    down: ExpertMatrices,
+    num_experts: int,
+    width: int,
+    inner_width: int,
+    activation: Activation,
+) -> NodeProto:
+    """The sum, over a token's experts, of `share * down(activation(up(row)))`."""
+    formats: dict[str, Any] = {
+        f"{name}_{field}": int(getattr(matrices, field))
+        for name, matrices in (("up", up), ("down", down))
+        for field in ("bits", "block_size", "rotated")
+    }
+    return helper.make_node(
+        EXPERTS,
+        [rows, shares, ids, up.bias, down.bias, up.values, down.values, up.scales, down.scales],
+        [output],
+        name=output,
+        domain=DOMAIN,
+        num_experts=num_experts,
+        width=width,
+        inner_width=inner_width,
+        activation=activation.kind,
+        alpha=float(activation.alpha),
+        limit=float(activation.limit),
+        **formats,
+    )
 
 
 def hadamard(source: str, output: str) -> NodeProto:

@@ -39,3 +39,9 @@ def sigmoid(x):
 
 def silu(x):
     return x * sigmoid(x)
+
+
+def as_int8(x, by_pairs):
+    bounded = np.hstack([x, x[:, ::2] + x[:, 1::2]]) if by_pairs else x
+    factor = np.float32(127) / np.abs(bounded).max(-1, keepdims=True)
+    return np.rint(x.astype(np.float64) * factor) / factor

@@ -12,7 +12,7 @@ from despina.kernels import schema
 from despina.kernels.library import INSTRUCTION_SETS
 from despina.runners.paged.fusion import fuse_matmuls
 from despina.runners.session import open_packed_session
-from tests.kernels.operators import BUILDS, make_model, normal, run_node
+from tests.kernels.operators import BUILDS, as_int8, make_model, normal, run_node
 
 MICROSOFT = "com.microsoft"
 
@@ -104,12 +104,6 @@ class Projection:
         return gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) * up
 
 
-def as_int8(x, by_pairs):
-    bounded = np.hstack([x, x[:, ::2] + x[:, 1::2]]) if by_pairs else x
-    factor = np.float32(127) / np.abs(bounded).max(-1, keepdims=True)
-    return np.rint(x.astype(np.float64) * factor) / factor
-
-
 CASES = [
     Case(),
     Case(bits=4, bias=True),
@@ -120,6 +114,7 @@ CASES = [
     Case(block_size=64, scales="by_column"),
     Case(depth=320, block_size=64, scales="by_column", rotate=True, norm="skip", gate="silu"),
     Case(columns=42, bits=4, block_size=64, rotate=True, norm="plain", gate="gelu"),
+    Case(columns=42, bias=True, gate="silu"),
     Case(depth=16384, columns=32),  # several bands
 ]
 

@@ -1,4 +1,4 @@
-/* PackedMatMul: y = gate(rotate(norm(x + skip)) . W + bias), where all but x and W are optional.
+/* PackedMatMul: y = activate(rotate(norm(x + skip)) . W + bias); all but x and W are optional.
  * It exists only at run time; runners/paged/packing.py lays W out:
  *
  *   weights  [panel][block]            a panel is 32 columns: with a gate, 16 gates then 16 ups
@@ -19,25 +19,51 @@ enum { STRIP = 32 };
 /* Half of this many products of a 4-bit weight and an int8 value still fit an int16. */
 enum { MAX_4_BIT_BLOCK = 64 };
 
-enum { GATE_NONE, GATE_SILU, GATE_GELU_TANH };
+/* A band of quantised rows stays in a core's L2 cache while every panel passes over it. */
+enum { BAND_BYTES = 320 << 10 };
+
+/* In the order of `schema.ACTIVATIONS`. */
+enum { NO_ACTIVATION, RELU_SQUARED, SILU_GATE, GELU_TANH_GATE, CLAMPED_SILU_GATE };
 
 typedef struct {
-    int64_t isa, threads, offset;
+    int64_t kind;
+    float alpha, limit; /* of the clamped gate */
+} Activation;
+
+static inline bool has_gate(const Activation *activation) { return activation->kind >= SILU_GATE; }
+
+/* The outputs that one panel gives. */
+static inline int64_t panel_width(const Activation *activation) {
+    return has_gate(activation) ? PANEL / 2 : PANEL;
+}
+
+typedef struct {
     int64_t depth, columns; /* the widths of x and y */
-    int64_t bits, block_size, scale_bytes, group_size;
-    int64_t rotate, gate;
-    float epsilon;
-} MatMulConfig;
+    Activation activation;
+    int64_t offset, bits, block_size, scale_bytes, group_size, rotate;
+} PackedMatrix;
+
+#define SHAPE_ATTRIBUTES(Config, m) \
+    INT_ATTRIBUTE(Config, m.depth, 1, MAX_WIDTH), INT_ATTRIBUTE(Config, m.columns, 1, MAX_WIDTH)
+#define ACTIVATION_ATTRIBUTES(Config, m)                                         \
+    INT_ATTRIBUTE(Config, m.activation.kind, NO_ACTIVATION, CLAMPED_SILU_GATE), \
+        FLOAT_ATTRIBUTE(Config, m.activation.alpha), FLOAT_ATTRIBUTE(Config, m.activation.limit)
+#define PACKING_ATTRIBUTES(Config, m)                                                       \
+    INT_ATTRIBUTE(Config, m.offset, 0, INT64_MAX / 2), INT_ATTRIBUTE(Config, m.bits, 4, 8), \
+        INT_ATTRIBUTE(Config, m.block_size, STRIP, MAX_WIDTH),                              \
+        INT_ATTRIBUTE(Config, m.scale_bytes, 2, 4),                                         \
+        INT_ATTRIBUTE(Config, m.group_size, STRIP, 1 << 14), INT_ATTRIBUTE(Config, m.rotate, 0, 1)
 
 typedef struct {
     float scale;
     int32_t bias; /* cancels the weights' zero point */
 } GroupScale;
 
+/* `weights` and `bias` may hold several experts' matrices, end to end. */
 typedef struct {
-    MatMulConfig config;
-    int64_t rows, padded_depth, num_groups;
-    int64_t num_panels, panel_bytes, num_tiles, num_bands;
+    PackedMatrix matrix;
+    float epsilon;
+    int64_t padded_depth, num_groups, num_panels, panel_bytes;
     const uint8_t *weights;
     const float *input, *skip, *norm, *bias;
     float *output, *sum;
@@ -46,9 +72,29 @@ typedef struct {
     float *staging;     /* [worker][padded_depth] */
 } MatMulJob;
 
+/* Checks `job->matrix` against the weights, and works out the sizes that follow from it. */
+OrtStatus *bind_weights(MatMulJob *job, const Tensor *weights, int64_t num_experts);
+
+/* `rows` is a whole number of tiles. */
+void take_matmul_scratch(MatMulJob *job, Arena *arena, int64_t rows, int64_t threads);
+
+static inline const uint8_t *find_panel(const MatMulJob *job, int64_t expert, int64_t panel) {
+    return job->weights + (expert * job->num_panels + panel) * job->panel_bytes;
+}
+
+/* Quantised rows, from a tile's edge on, times one panel. */
+typedef struct {
+    int64_t first_row, rows, expert, panel;
+    const uint8_t *next; /* the panel to fetch meanwhile */
+    float *output;
+    int64_t output_stride;
+} Piece;
+
 typedef struct {
     int64_t tile_rows;
-    Task *quantize_row, *multiply_panel;
+    void (*quantize_row)(const MatMulJob *job, int64_t input_row, int64_t row, int64_t worker);
+    void (*copy_row)(const MatMulJob *job, int64_t source, int64_t target);
+    void (*multiply_piece)(const MatMulJob *job, const Piece *piece);
     void (*rotate)(float *values, int64_t count);
 } MatMulKernels;
 

@@ -1,7 +1,6 @@
 /* Quantised matrix products. Each row is rounded alone, sums within a group are exact integers,
  * and groups are added in order, so a row's result is the same in any batch. */
-#include "matmul.h"
-#include "simd.h"
+#include "activation.h"
 
 /* Rows that share each load of the weights: two vectors of sums each fill the registers. */
 enum { TILE = LANES == 16 ? 12 : 4, VECTORS = 2 };
@@ -30,7 +29,7 @@ static void rotate(float *values, int64_t count) {
 }
 
 static void prepare_row(const MatMulJob *job, int64_t row, float *restrict x) {
-    int64_t depth = job->config.depth, start = row * depth;
+    int64_t depth = job->matrix.depth, start = row * depth;
     const float *input = job->input + start;
     if (job->skip)
         for (int64_t i = 0; i < depth; i++)
@@ -40,10 +39,10 @@ static void prepare_row(const MatMulJob *job, int64_t row, float *restrict x) {
     for (int64_t i = depth; i < job->padded_depth; i++) x[i] = 0;
     if (job->norm) {
         float mean = sum_of_squares(x, job->padded_depth) / depth;
-        float factor = 1 / sqrtf(mean + job->config.epsilon);
+        float factor = 1 / sqrtf(mean + job->epsilon);
         for (int64_t i = 0; i < depth; i++) x[i] = x[i] * factor * job->norm[i];
     }
-    if (job->config.rotate) rotate(x, depth);
+    if (job->matrix.rotate) rotate(x, depth);
 }
 
 /* A lane of 4-bit weights has the even values in its low nibbles and the odd ones in its high. */
@@ -95,17 +94,31 @@ INLINE GroupScale quantize_group(int8_t *strip, const float *x, int64_t count, i
     return (GroupScale){peak * (1.0f / 127), cancel_zero_point(sums, bits)};
 }
 
-static void quantize_row(const void *shared, int64_t row, int64_t worker) {
-    const MatMulJob *job = shared;
-    int64_t depth = job->padded_depth, group_size = job->config.group_size;
-    int64_t slot = row % TILE, first_row = row - slot;
+INLINE int8_t *strips_of(const MatMulJob *job, int64_t row) {
+    return job->quantized + (row - row % TILE) * job->padded_depth + row % TILE * STRIP;
+}
+
+INLINE GroupScale *scales_of(const MatMulJob *job, int64_t row) {
+    return job->scales + (row - row % TILE) * job->num_groups + row % TILE;
+}
+
+static void quantize_row(const MatMulJob *job, int64_t input_row, int64_t row, int64_t worker) {
+    int64_t depth = job->padded_depth, group_size = job->matrix.group_size;
     float *x = job->staging + worker * depth;
-    prepare_row(job, row, x);
-    int8_t *strips = job->quantized + first_row * depth + slot * STRIP;
-    GroupScale *scale = job->scales + first_row * job->num_groups + slot;
+    prepare_row(job, input_row, x);
+    int8_t *strips = strips_of(job, row);
+    GroupScale *scale = scales_of(job, row);
     for (int64_t k = 0; k < depth; k += group_size, scale += TILE)
         *scale = quantize_group(strips + k * TILE, x + k, MIN(group_size, depth - k),
-                                job->config.bits);
+                                job->matrix.bits);
+}
+
+static void copy_row(const MatMulJob *job, int64_t source, int64_t target) {
+    int8_t *strips = strips_of(job, target), *source_strips = strips_of(job, source);
+    GroupScale *scales = scales_of(job, target), *source_scales = scales_of(job, source);
+    for (int64_t i = 0, end = job->padded_depth * TILE; i < end; i += STRIP * TILE)
+        memcpy(strips + i, source_strips + i, STRIP);
+    for (int64_t i = 0; i < job->num_groups * TILE; i += TILE) scales[i] = source_scales[i];
 }
 
 /* One tile of rows times one panel of columns */
@@ -192,7 +205,7 @@ INLINE void add_group(Totals totals, const Group *group, int column, Prefetcher 
 
 INLINE void sum_groups(Totals totals, const MatMulJob *job, int64_t tile, const uint8_t *panel,
                        Prefetcher prefetcher, int rows, int bits, bool blocked) {
-    int64_t scale_bytes = job->config.scale_bytes, group_strips = job->config.group_size / STRIP;
+    int64_t scale_bytes = job->matrix.scale_bytes, group_strips = job->matrix.group_size / STRIP;
     Group group = {
         .x = job->quantized + tile * TILE * job->padded_depth,
         .row_scales = job->scales + tile * TILE * job->num_groups,
@@ -238,78 +251,55 @@ INLINE void sum_rows(Totals totals, const MatMulJob *job, int64_t tile, const ui
 
 OUTLINE void multiply_tile(Totals totals, const MatMulJob *job, int64_t tile, const uint8_t *panel,
                            Prefetcher prefetcher, int64_t rows) {
-    if (job->config.bits == 4)
+    if (job->matrix.bits == 4)
         sum_rows(totals, job, tile, panel, prefetcher, rows, 4, true);
-    else if (job->config.block_size < job->padded_depth)
+    else if (job->matrix.block_size < job->padded_depth)
         sum_rows(totals, job, tile, panel, prefetcher, rows, 8, true);
     else
         sum_rows(totals, job, tile, panel, prefetcher, rows, 8, false);
 }
 
-INLINE void apply_gate(float *totals, int64_t gate) {
-    for (int c = 0; c < PANEL / 2; c += LANES) {
-        Floats x = AT(Floats, totals + c), z = x;
-        if (gate == GATE_GELU_TANH) z *= fused(x * x, splat(0.0713548163f), splat(1.59576912f));
-        AT(Floats, totals + c) = x * sigmoid(z) * AT(Floats, totals + PANEL / 2 + c);
-    }
-}
-
-INLINE void store_tile(Totals totals, const MatMulJob *job, int64_t tile, int64_t panel,
-                       int64_t rows, int width) {
-    int64_t columns = job->config.columns, first = panel * width;
-    int64_t count = MIN(width, columns - first);
-    float *output = job->output + tile * TILE * columns + first;
-    ROLLED for (int64_t r = 0; r < rows; r++, output += columns) {
-        if (width < PANEL) apply_gate(totals[r], job->config.gate);
-        if (job->bias)
-            for (int64_t c = 0; c < count; c++) totals[r][c] += job->bias[first + c];
-        if (count == width)
-            for (int c = 0; c < width; c += LANES)
-                AT(Floats, output + c) = AT(Floats, &totals[r][c]);
-        else
-            memcpy(output, totals[r], count * sizeof(float));
-    }
-}
-
 enum { PREFETCH_BYTES = 4096 };
 
 /* A lone tile streams the weights from memory. Several share the fetching of the next panel, each
- * by its part of the band's rows. */
-static Prefetcher plan_prefetch(const MatMulJob *job, const uint8_t *panel, int64_t rows_before,
-                                int64_t rows, int64_t band_rows) {
-    if (rows == band_rows) return (Prefetcher){panel + PREFETCH_BYTES, CACHE_LINE};
-    int64_t done = job->panel_bytes * rows_before / band_rows;
-    return (Prefetcher){panel + job->panel_bytes + done, CEIL_DIV(CACHE_LINE * rows, band_rows)};
+ * by its part of the piece's rows. */
+static Prefetcher plan_prefetch(const MatMulJob *job, const Piece *piece, const uint8_t *panel,
+                                int64_t rows_before, int64_t rows) {
+    if (rows == piece->rows && piece->next == panel + job->panel_bytes)
+        return (Prefetcher){panel + PREFETCH_BYTES, CACHE_LINE};
+    return (Prefetcher){piece->next + job->panel_bytes * rows_before / piece->rows,
+                        CEIL_DIV(CACHE_LINE * rows, piece->rows)};
 }
 
 /* Each row's part is on a line of its own, so storing to them cold would stall the core. */
-static void prefetch_output(const MatMulJob *job, int64_t tile, int64_t panel, int64_t rows) {
-    int64_t width = job->config.gate ? PANEL / 2 : PANEL, columns = job->config.columns;
-    const float *output = job->output + tile * TILE * columns + panel * width;
-    ROLLED for (int64_t r = 0; r < rows; r++, output += columns) {
+static void prefetch_output(const float *output, int64_t stride, int64_t rows, int64_t count) {
+    ROLLED for (int64_t r = 0; r < rows; r++, output += stride) {
         __builtin_prefetch(output, 1, 2);
-        __builtin_prefetch(output + width - 1, 1, 2);
+        __builtin_prefetch(output + count - 1, 1, 2);
     }
 }
 
-static void multiply_panel(const void *shared, int64_t item, int64_t worker) {
-    const MatMulJob *job = shared;
-    int64_t band = item / job->num_panels, index = item % job->num_panels;
-    int64_t first = band * job->num_tiles / job->num_bands;
-    int64_t end = (band + 1) * job->num_tiles / job->num_bands;
-    int64_t band_rows = MIN(end * TILE, job->rows) - first * TILE;
-    const uint8_t *panel = job->weights + index * job->panel_bytes;
-    for (int64_t tile = first; tile < end; tile++) {
+static void multiply_piece(const MatMulJob *job, const Piece *piece) {
+    const Activation activation = job->matrix.activation;
+    int64_t width = panel_width(&activation), columns = job->matrix.columns;
+    int64_t count = MIN(width, columns - piece->panel * width), stride = piece->output_stride;
+    int64_t column = piece->expert * (PANEL / width) * columns + piece->panel * width;
+    const float *bias = job->bias ? job->bias + column : NULL;
+    const uint8_t *panel = find_panel(job, piece->expert, piece->panel);
+    for (int64_t done = 0; done < piece->rows; done += TILE) {
         _Alignas(CACHE_LINE) Totals totals;
-        int64_t rows = MIN(TILE, job->rows - tile * TILE);
-        prefetch_output(job, tile, index, rows);
-        Prefetcher prefetcher = plan_prefetch(job, panel, (tile - first) * TILE, rows, band_rows);
-        multiply_tile(totals, job, tile, panel, prefetcher, rows);
-        if (job->config.gate)
-            store_tile(totals, job, tile, index, rows, PANEL / 2);
-        else
-            store_tile(totals, job, tile, index, rows, PANEL);
+        int64_t rows = MIN(TILE, piece->rows - done);
+        float *output = piece->output + done * stride;
+        prefetch_output(output, stride, rows, count);
+        multiply_tile(totals, job, (piece->first_row + done) / TILE, panel,
+                      plan_prefetch(job, piece, panel, done, rows), rows);
+        ROLLED for (int64_t r = 0; r < rows; r++, output += stride)
+            if (count == PANEL && !bias && !activation.kind)
+                memcpy(output, totals[r], sizeof totals[r]);
+            else
+                finish_row(output, totals[r], count, &activation, bias, columns);
     }
 }
 
-const MatMulKernels THIS_BUILD(matmul_kernels) = {TILE, quantize_row, multiply_panel, rotate};
+const MatMulKernels THIS_BUILD(matmul_kernels) = {TILE, quantize_row, copy_row, multiply_piece,
+                                                  rotate};

@@ -4,77 +4,113 @@
 #include "matmul.h"
 
 enum { WEIGHTS, INPUT, SKIP, NORM, BIAS };
-enum { MAX_WIDTH = 1 << 24, FEW_ROWS = 2 };
-
-/* A band of quantised rows stays in a core's L2 cache while every panel passes over it. */
-enum { BAND_BYTES = 320 << 10 };
 
 static const MatMulKernels *const BUILDS[] = {EACH_BUILD_ADDRESS(matmul_kernels)};
 
-static OrtStatus *bind_weights(MatMulJob *job, const Tensor *weights) {
-    const MatMulConfig *config = &job->config;
-    job->padded_depth = ROUND_UP(config->depth, config->block_size);
-    job->num_groups = CEIL_DIV(job->padded_depth, config->group_size);
-    int64_t num_blocks = job->padded_depth / config->block_size;
-    REQUIRE(config->bits % 4 == 0 && config->scale_bytes % 2 == 0 &&
-                config->block_size % STRIP == 0 && config->group_size % STRIP == 0 &&
-                (config->bits == 8 || config->block_size <= MAX_4_BIT_BLOCK) &&
-                (config->group_size == config->block_size || (num_blocks == 1 && config->bits == 8)),
+typedef struct {
+    int64_t isa, threads;
+    PackedMatrix matrix;
+    float epsilon;
+} MatMulConfig;
+
+typedef struct {
+    MatMulJob job;
+    const MatMulKernels *kernels;
+    int64_t rows, num_tiles, num_bands;
+} Plan;
+
+OrtStatus *bind_weights(MatMulJob *job, const Tensor *weights, int64_t num_experts) {
+    const PackedMatrix *matrix = &job->matrix;
+    job->padded_depth = ROUND_UP(matrix->depth, matrix->block_size);
+    job->num_groups = CEIL_DIV(job->padded_depth, matrix->group_size);
+    int64_t num_blocks = job->padded_depth / matrix->block_size;
+    bool spans_groups = num_blocks == 1 && matrix->bits == 8;
+    REQUIRE(matrix->bits % 4 == 0 && matrix->scale_bytes % 2 == 0 &&
+                matrix->block_size % STRIP == 0 && matrix->group_size % STRIP == 0 &&
+                (matrix->bits == 8 || matrix->block_size <= MAX_4_BIT_BLOCK) &&
+                (matrix->group_size == matrix->block_size || spans_groups),
             "the bits, scales, blocks and groups do not fit together");
-    REQUIRE(!config->rotate || config->depth % HADAMARD_SIZE == 0,
+    REQUIRE(!matrix->rotate || matrix->depth % HADAMARD_SIZE == 0,
             "a rotated input must be a multiple of %d wide", HADAMARD_SIZE);
-    job->num_panels = CEIL_DIV(config->columns, config->gate ? PANEL / 2 : PANEL);
+    job->num_panels = CEIL_DIV(matrix->columns, panel_width(&matrix->activation));
     job->panel_bytes =
-        PANEL * (num_blocks * config->scale_bytes + job->padded_depth * config->bits / 8);
-    REQUIRE(config->offset + job->num_panels * job->panel_bytes <= weights->size,
+        PANEL * (num_blocks * matrix->scale_bytes + job->padded_depth * matrix->bits / 8);
+    REQUIRE(matrix->offset + num_experts * job->num_panels * job->panel_bytes <= weights->size,
             "the packed weights are too short");
-    job->weights = (const uint8_t *)weights->data + config->offset;
+    job->weights = (const uint8_t *)weights->data + matrix->offset;
     return NULL;
 }
 
+void take_matmul_scratch(MatMulJob *job, Arena *arena, int64_t rows, int64_t threads) {
+    job->staging = take(arena, threads * job->padded_depth * sizeof(float));
+    job->quantized = take(arena, rows * job->padded_depth);
+    job->scales = take(arena, rows * job->num_groups * sizeof(GroupScale));
+}
+
 static OrtStatus *bind_rows(MatMulJob *job, const Tensor *inputs, OrtKernelContext *context) {
-    const MatMulConfig *config = &job->config;
-    REQUIRE(last_axis(&inputs[INPUT]) == config->depth, "the input must be %ld wide",
-            config->depth);
+    const PackedMatrix *matrix = &job->matrix;
+    REQUIRE(last_axis(&inputs[INPUT]) == matrix->depth, "the input must be %ld wide",
+            matrix->depth);
     TRY(require_size(inputs, SKIP, inputs[INPUT].size));
-    TRY(require_size(inputs, NORM, config->depth));
-    TRY(require_size(inputs, BIAS, config->columns));
-    job->rows = inputs[INPUT].size / config->depth;
+    TRY(require_size(inputs, NORM, matrix->depth));
+    TRY(require_size(inputs, BIAS, (has_gate(&matrix->activation) ? 2 : 1) * matrix->columns));
     job->input = inputs[INPUT].data;
     job->skip = inputs[SKIP].data;
     job->norm = inputs[NORM].data;
     job->bias = inputs[BIAS].data;
-    if (inputs[SKIP].rank) TRY(make_output(context, 1, &inputs[INPUT], config->depth, &job->sum));
-    return make_output(context, 0, &inputs[INPUT], config->columns, &job->output);
+    if (inputs[SKIP].rank) TRY(make_output(context, 1, &inputs[INPUT], matrix->depth, &job->sum));
+    return make_output(context, 0, &inputs[INPUT], matrix->columns, &job->output);
 }
 
-static OrtStatus *plan(MatMulJob *job, int64_t tile_rows) {
-    job->num_tiles = CEIL_DIV(job->rows, tile_rows);
-    size_t quantized = job->num_tiles * tile_rows * job->padded_depth;
-    size_t scales = job->num_tiles * tile_rows * job->num_groups * sizeof(GroupScale);
-    size_t staging = job->config.threads * job->padded_depth * sizeof(float);
-    job->num_bands = CEIL_DIV(quantized, BAND_BYTES);
-    char *scratch;
-    TRY(borrow_scratch(staging + quantized + scales, &scratch));
-    job->staging = (float *)scratch;
-    job->quantized = (int8_t *)scratch + staging;
-    job->scales = (GroupScale *)(scratch + staging + quantized);
+static OrtStatus *plan_bands(Plan *plan, int64_t threads) {
+    plan->num_tiles = CEIL_DIV(plan->rows, plan->kernels->tile_rows);
+    int64_t rows = plan->num_tiles * plan->kernels->tile_rows;
+    plan->num_bands = CEIL_DIV(rows * plan->job.padded_depth, BAND_BYTES);
+    Arena sizes = {0}, scratch = {0};
+    take_matmul_scratch(&plan->job, &sizes, rows, threads);
+    TRY(borrow_scratch(sizes.used, &scratch.memory));
+    take_matmul_scratch(&plan->job, &scratch, rows, threads);
     return NULL;
+}
+
+static void quantize_row(const void *shared, int64_t row, int64_t worker) {
+    const Plan *plan = shared;
+    plan->kernels->quantize_row(&plan->job, row, row, worker);
+}
+
+static void multiply_panel(const void *shared, int64_t item, int64_t worker) {
+    const Plan *plan = shared;
+    const MatMulJob *job = &plan->job;
+    int64_t band = item / job->num_panels, panel = item % job->num_panels;
+    int64_t tile = plan->kernels->tile_rows, columns = job->matrix.columns;
+    int64_t first = band * plan->num_tiles / plan->num_bands * tile;
+    int64_t end = (band + 1) * plan->num_tiles / plan->num_bands * tile;
+    Piece piece = {
+        .first_row = first,
+        .rows = MIN(end, plan->rows) - first,
+        .panel = panel,
+        .next = find_panel(job, 0, panel + 1),
+        .output = job->output + first * columns + panel * panel_width(&job->matrix.activation),
+        .output_stride = columns,
+    };
+    plan->kernels->multiply_piece(job, &piece);
 }
 
 static OrtStatus *compute_matmul(const void *attributes, const Tensor *inputs,
                                  OrtKernelContext *context) {
     const MatMulConfig *config = attributes;
     TRY(require_isa(config->isa));
-    const MatMulKernels *kernels = BUILDS[config->isa];
-    MatMulJob job = {.config = *config};
-    TRY(bind_weights(&job, &inputs[WEIGHTS]));
-    TRY(bind_rows(&job, inputs, context));
-    TRY(plan(&job, kernels->tile_rows));
-    int64_t quantizers = job.rows > FEW_ROWS ? config->threads : 1;
-    TRY(run_parallel(context, quantizers, kernels->quantize_row, &job, job.rows));
-    return run_parallel(context, config->threads, kernels->multiply_panel, &job,
-                        job.num_bands * job.num_panels);
+    Plan plan = {
+        .job = {.matrix = config->matrix, .epsilon = config->epsilon},
+        .kernels = BUILDS[config->isa],
+        .rows = inputs[INPUT].size / config->matrix.depth,
+    };
+    TRY(bind_weights(&plan.job, &inputs[WEIGHTS], 1));
+    TRY(bind_rows(&plan.job, inputs, context));
+    TRY(plan_bands(&plan, config->threads));
+    TRY(run_for_rows(context, config->threads, quantize_row, &plan, plan.rows));
+    return run_parallel(context, config->threads, multiply_panel, &plan,
+                        plan.num_bands * plan.job.num_panels);
 }
 
 const Operator packed_matmul = {
@@ -85,17 +121,10 @@ const Operator packed_matmul = {
     .config_size = sizeof(MatMulConfig),
     .attributes =
         (const Attribute[]){
-            INT_ATTRIBUTE(MatMulConfig, isa, ISA_PORTABLE, ISA_VNNI),
-            INT_ATTRIBUTE(MatMulConfig, threads, 1, MAX_THREADS),
-            INT_ATTRIBUTE(MatMulConfig, offset, 0, INT64_MAX / 2),
-            INT_ATTRIBUTE(MatMulConfig, depth, 1, MAX_WIDTH),
-            INT_ATTRIBUTE(MatMulConfig, columns, 1, MAX_WIDTH),
-            INT_ATTRIBUTE(MatMulConfig, bits, 4, 8),
-            INT_ATTRIBUTE(MatMulConfig, block_size, STRIP, MAX_WIDTH),
-            INT_ATTRIBUTE(MatMulConfig, scale_bytes, 2, 4),
-            INT_ATTRIBUTE(MatMulConfig, group_size, STRIP, 1 << 14),
-            INT_ATTRIBUTE(MatMulConfig, rotate, 0, 1),
-            INT_ATTRIBUTE(MatMulConfig, gate, GATE_NONE, GATE_GELU_TANH),
+            TARGET_ATTRIBUTES(MatMulConfig),
+            SHAPE_ATTRIBUTES(MatMulConfig, matrix),
+            ACTIVATION_ATTRIBUTES(MatMulConfig, matrix),
+            PACKING_ATTRIBUTES(MatMulConfig, matrix),
             FLOAT_ATTRIBUTE(MatMulConfig, epsilon),
             {0},
         },

@@ -8,10 +8,10 @@
 #include <stdlib.h>
 
 extern const Operator paged_attention, rotary_angles, packed_matmul, hadamard, low_rank_update,
-    short_conv, gated_delta_scan, mamba2_scan;
+    short_conv, gated_delta_scan, mamba2_scan, router, float_experts, packed_experts;
 static const Operator *const OPERATORS[] = {
-    &paged_attention, &rotary_angles, &packed_matmul,    &hadamard,
-    &low_rank_update, &short_conv,    &gated_delta_scan, &mamba2_scan,
+    &paged_attention, &rotary_angles, &packed_matmul, &hadamard, &low_rank_update, &short_conv,
+    &gated_delta_scan, &mamba2_scan, &router, &float_experts, &packed_experts,
 };
 enum { NUM_OPERATORS = sizeof OPERATORS / sizeof *OPERATORS };
 

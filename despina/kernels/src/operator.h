@@ -20,6 +20,7 @@
 #define REQUIRE(condition, ...) TRY((condition) ? NULL : fail(__VA_ARGS__))
 
 enum { MAX_RANK = 8, MAX_INPUTS = 16, MAX_OUTPUTS = 2, MAX_THREADS = 1024, CACHE_LINE = 64 };
+enum { MAX_WIDTH = 1 << 24 };
 
 /* Each kernel is compiled once for each of these. A CPU that runs one runs those before it. */
 enum { ISA_PORTABLE, ISA_AVX2, ISA_AVX512, ISA_VNNI };
@@ -51,6 +52,11 @@ typedef struct {
 #define INT_ATTRIBUTE(Config, field, min, max) {#field, offsetof(Config, field), false, min, max}
 #define FLOAT_ATTRIBUTE(Config, field) {#field, offsetof(Config, field), true, 0, 0}
 
+/* Which build runs, and on how many threads. The runner adds them at load. */
+#define TARGET_ATTRIBUTES(Config)                       \
+    INT_ATTRIBUTE(Config, isa, ISA_PORTABLE, ISA_VNNI), \
+        INT_ATTRIBUTE(Config, threads, 1, MAX_THREADS)
+
 typedef struct {
     const char *name;
     int input_types[MAX_INPUTS + 1]; /* ends with 0 */
@@ -79,9 +85,27 @@ OrtStatus *make_output(OrtKernelContext *context, size_t index, const Tensor *li
 /* Cache-aligned memory that is the calling thread's until it next asks. */
 OrtStatus *borrow_scratch(size_t bytes, char **scratch);
 
+/* Hands out cache-aligned parts of `memory`. While that is null, it only adds up their sizes. */
+typedef struct {
+    char *memory;
+    size_t used;
+} Arena;
+
+static inline void *take(Arena *arena, size_t bytes) {
+    char *part = arena->memory ? arena->memory + arena->used : NULL;
+    arena->used += ROUND_UP(bytes, CACHE_LINE);
+    return part;
+}
+
 /* No two calls that overlap in time have the same `worker`, which is under `threads`. */
 typedef void Task(const void *job, int64_t item, int64_t worker);
 
 /* Shares items out over ONNX Runtime's threads. A worker mostly gets neighbours, in order. */
 OrtStatus *run_parallel(OrtKernelContext *context, int64_t threads, Task *task, const void *job,
                         int64_t num_items);
+
+/* For light work on each row: a row or two is done before another thread could start on it. */
+static inline OrtStatus *run_for_rows(OrtKernelContext *context, int64_t threads, Task *task,
+                                      const void *job, int64_t num_rows) {
+    return run_parallel(context, num_rows > 2 ? threads : 1, task, job, num_rows);
+}

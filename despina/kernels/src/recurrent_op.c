@@ -4,15 +4,13 @@
 enum { POOL, POSITIONS, STARTS, SOURCES, TARGETS, ROWS };
 enum { CONV_WEIGHT = ROWS + 1, CONV_BIAS };
 enum { CONVOLVED = ROWS + 1, DECAY_RATE, STEP_BIAS, NORM, SKIP };
-enum { MAX_HEADS = 1 << 12, MAX_WIDTH = 1 << 24, FEW_TOKENS = 2 };
+enum { MAX_HEADS = 1 << 12 };
 
 static const RecurrentKernels *const BUILDS[] = {EACH_BUILD_ADDRESS(recurrent_kernels)};
 
 #define STATE_INPUT_TYPES TYPE_UINT8, TYPE_INT64, TYPE_INT32, TYPE_INT32, TYPE_INT32
-#define STATE_ATTRIBUTES(Config)                        \
-    INT_ATTRIBUTE(Config, isa, ISA_PORTABLE, ISA_VNNI), \
-        INT_ATTRIBUTE(Config, threads, 1, MAX_THREADS), \
-        INT_ATTRIBUTE(Config, pool_offset, 0, INT64_MAX / 2)
+#define STATE_ATTRIBUTES(Config) \
+    TARGET_ATTRIBUTES(Config), INT_ATTRIBUTE(Config, pool_offset, 0, INT64_MAX / 2)
 
 /* Slots */
 
@@ -176,11 +174,10 @@ static OrtStatus *compute_scan(const ScanConfig *config, const Tensor *inputs,
     TRY(make_output(context, 0, &inputs[ROWS], config->num_heads * config->value_size,
                     &job.output));
     int64_t num_tokens = job.states.num_tokens;
-    int64_t helpers = num_tokens > FEW_TOKENS ? config->threads : 1;
-    TRY(run_parallel(context, helpers, kernels->prepare_token, &job, num_tokens));
+    TRY(run_for_rows(context, config->threads, kernels->prepare_token, &job, num_tokens));
     TRY(run_parallel(context, config->threads, kernels->scan_panel, &job,
                      all_panels * job.states.num_sequences));
-    return run_parallel(context, helpers, kernels->finish_token, &job, num_tokens);
+    return run_for_rows(context, config->threads, kernels->finish_token, &job, num_tokens);
 }
 
 static OrtStatus *compute_delta(const void *config, const Tensor *inputs,

@@ -1,11 +1,16 @@
-"""Swaps each `MatMulNBits` for our `PackedMatMul`, which also takes over the nodes around it.
+"""Swaps a stored graph's matmuls and experts for the operators that run them, and packs weights.
 
-norm and residual sum -> Hadamard -> MatMulNBits -> Split -> activation(gate) * up
+A `PackedMatMul` also takes over the nodes around its `MatMulNBits`:
+
+    norm and residual sum -> Hadamard -> MatMulNBits -> Split -> activation(gate) * up
 """
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -19,7 +24,6 @@ from despina.runners.paged.wiring import Node, Wiring, drop_unused_constants
 from despina.runners.stored import attributes
 
 _WEIGHTS = "packed_weights"
-_NO_GATE, _SILU, _GELU_TANH = range(3)
 
 #: A rotated row has no outliers left, so this many of its values can share a scale. That pays only
 #: with VNNI. The other x86 builds need the precision for keeping pairs of products within int16.
@@ -27,41 +31,58 @@ _ROTATED_GROUP_SIZE = 128
 
 
 @dataclass
-class _Fused:
-    matrix: Matrix
-    source: str
-    output: str
-    bias: str
-    absorbed: list[Node] = field(default_factory=list)
-    skip: str = ""
-    sum: str = ""
-    norm: str = ""
-    epsilon: float = 0.0
-    rotate: bool = False
-    gate: int = _NO_GATE
+class _Product:
+    """One matmul of a node: `PackedMatrix` in kernels/src/matmul.h."""
 
-    def node(self, offset: int, isa: int, threads: int) -> Node:
-        matrix = self.matrix
+    depth: int
+    #: Of the output, which with a gate is half as wide as the matrix.
+    columns: int
+    #: None for float32 experts, which are read where they are stored.
+    matrix: Matrix | None = None
+    rotate: bool = False
+    activation: schema.Activation = field(default_factory=schema.Activation)
+    offset: int = 0
+
+    def attributes(self, isa: int) -> dict[str, Any]:
+        described = {
+            "depth": self.depth,
+            "columns": self.columns,
+            "activation.kind": schema.ACTIVATIONS.index(self.activation.kind),
+            "activation.alpha": self.activation.alpha,
+            "activation.limit": self.activation.limit,
+        }
+        if not (matrix := self.matrix):
+            return described
         is_smooth = self.rotate and matrix.block_size > matrix.stored_block_size
         has_long_groups = is_smooth and library.INSTRUCTION_SETS[isa] == "vnni"
+        return described | {
+            "offset": self.offset,
+            "bits": matrix.bits,
+            "block_size": matrix.block_size,
+            "scale_bytes": matrix.scales.itemsize,
+            "group_size": _ROTATED_GROUP_SIZE if has_long_groups else matrix.stored_block_size,
+            "rotate": int(self.rotate),
+        }
+
+
+@dataclass
+class _Swap:
+    """A node to be made, and the stored nodes that it replaces."""
+
+    replaced: list[Node]
+    op_type: str
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    attributes: dict[str, Any]
+    products: dict[str, _Product] = field(default_factory=dict)
+
+    def node(self, isa: int, threads: int) -> Node:
+        described: dict[str, Any] = self.attributes | {"isa": isa, "threads": threads}
+        for name, product in self.products.items():
+            described |= {f"{name}.{key}": value for key, value in product.attributes(isa).items()}
+        name = f"{self.outputs[0]}.packed"
         return helper.make_node(
-            "PackedMatMul",
-            [_WEIGHTS, self.source, self.skip, self.norm, self.bias],
-            [self.output, self.sum] if self.skip else [self.output],
-            name=f"{self.output}.packed",
-            domain=schema.DOMAIN,
-            isa=isa,
-            threads=threads,
-            offset=offset,
-            depth=matrix.depth,
-            columns=matrix.columns // 2 if self.gate else matrix.columns,
-            bits=matrix.bits,
-            block_size=matrix.block_size,
-            scale_bytes=matrix.scales.itemsize,
-            group_size=_ROTATED_GROUP_SIZE if has_long_groups else matrix.stored_block_size,
-            rotate=int(self.rotate),
-            gate=self.gate,
-            epsilon=self.epsilon,
+            self.op_type, self.inputs, self.outputs, name, domain=schema.DOMAIN, **described
         )
 
 
@@ -70,42 +91,95 @@ def fuse_matmuls(
 ) -> dict[str, NDArray[np.uint8]]:
     """Rewrites `graph`, which was read from `path`. Returns what each run must now be fed too."""
     wiring = Wiring(graph)
-    plans = [
-        _plan(node, matrix, wiring)
-        for node in graph.node
-        if (matrix := Matrix.read(node, wiring, path))
-    ]
-    if not plans:
+    swaps = [swap for node in graph.node if (swap := _plan_swap(node, wiring, path))]
+    if not swaps:
         return {}
-    offsets = np.cumsum([0, *(plan.matrix.packed_bytes() for plan in plans)]).tolist()
-    weights = reserve(offsets.pop())
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(_pack, plans, np.split(weights, offsets[1:])))
-
-    absorbed = {node.output[0] for plan in plans for node in plan.absorbed}
-    nodes = [node for node in graph.node if node.output[0] not in absorbed]
-    nodes += [plan.node(offset, isa, threads) for plan, offset in zip(plans, offsets, strict=True)]
+    feeds = _pack([product for swap in swaps for product in swap.products.values()], threads)
+    replaced = {node.output[0] for swap in swaps for node in swap.replaced}
+    nodes = [node for node in graph.node if node.output[0] not in replaced]
+    nodes += [swap.node(isa, threads) for swap in swaps]
     graph.ClearField("node")
     graph.node.extend(nodes)  # ONNX Runtime puts them in order.
-    graph.input.append(helper.make_tensor_value_info(_WEIGHTS, onnx.TensorProto.UINT8, ["bytes"]))
+    graph.input.extend(
+        helper.make_tensor_value_info(name, onnx.TensorProto.UINT8, ["bytes"]) for name in feeds
+    )
     drop_unused_constants(graph)
+    return feeds
+
+
+def _pack(products: Sequence[_Product], threads: int) -> dict[str, NDArray[np.uint8]]:
+    """Lays every quantised matrix out in one allocation, and sets its product's offset."""
+    sizes = [product.matrix.packed_bytes() if product.matrix else 0 for product in products]
+    if not any(sizes):
+        return {}
+    weights = reserve(sum(sizes))
+
+    def pack(product: _Product, size: int, end: int) -> None:
+        product.offset = end - size
+        if product.matrix:
+            product.matrix.pack(weights[product.offset : end], product.activation.has_gate)
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(pack, products, sizes, accumulate(sizes)))
     return {_WEIGHTS: weights}
 
 
-def _pack(plan: _Fused, target: NDArray[np.uint8]) -> None:
-    plan.matrix.pack(target, gated=plan.gate != _NO_GATE)
+def _plan_swap(node: Node, wiring: Wiring, path: Path) -> _Swap | None:
+    if node.op_type == schema.ROUTER:
+        return _Swap([node], node.op_type, node.input, node.output, attributes(node))
+    if node.op_type == schema.EXPERTS:
+        return _plan_experts(node, wiring, path)
+    matrix = Matrix.of_matmul(node, wiring, path)
+    return _plan_matmul(node, matrix, wiring) if matrix else None
 
 
-def _plan(matmul: Node, matrix: Matrix, wiring: Wiring) -> _Fused:
-    bias = "".join(matmul.input[5:6])
-    plan = _Fused(matrix, matmul.input[0], matmul.output[0], bias, [matmul])
+def _plan_experts(node: Node, wiring: Wiring, path: Path) -> _Swap:
+    stored = attributes(node)
+    count, width, inner_width = stored["num_experts"], stored["width"], stored["inner_width"]
+    activation = schema.Activation(stored["activation"].decode(), stored["alpha"], stored["limit"])
+    products = {
+        "up": _Product(width, inner_width, activation=activation),
+        "down": _Product(inner_width, width),
+    }
+    rows_and_biases, values, scales = node.input[:5], node.input[5:7], node.input[7:9]
+    op_type, weights = ("PackedExperts", [_WEIGHTS]) if any(scales) else ("FloatExperts", values)
+    for (name, product), *tensors in zip(products.items(), values, scales, strict=True):
+        if any(scales):
+            codes, scale = (wiring.constants[tensor] for tensor in tensors)
+            shape = count, product.columns * (1 + product.activation.has_gate), product.depth
+            bits, block_size = stored[f"{name}_bits"], stored[f"{name}_block_size"]
+            product.matrix = Matrix.read(path, codes, scale, shape, bits, block_size)
+            product.rotate = bool(stored[f"{name}_rotated"])
+    inputs = [*rows_and_biases, *weights]
+    return _Swap([node], op_type, inputs, node.output, {"num_experts": count}, products)
+
+
+@dataclass
+class _Fused:
+    """A matmul, and as much of its surroundings as it has absorbed so far."""
+
+    product: _Product
+    source: str
+    output: str
+    absorbed: list[Node]
+    skip: str = ""
+    sum: str = ""
+    norm: str = ""
+    epsilon: float = 0.0
+
+
+def _plan_matmul(matmul: Node, matrix: Matrix, wiring: Wiring) -> _Swap:
+    product = _Product(matrix.depth, matrix.columns, matrix)
+    plan = _Fused(product, matmul.input[0], matmul.output[0], [matmul])
     if rotation := wiring.private_maker(plan.source, schema.HADAMARD):
-        plan.source, plan.rotate = rotation.input[0], True
+        plan.source, product.rotate = rotation.input[0], True
         plan.absorbed.append(rotation)
     _absorb_norm(plan, wiring)
-    if not bias:
-        _absorb_gate(plan, wiring)
-    return plan
+    _absorb_gate(plan, wiring)
+    inputs = [_WEIGHTS, plan.source, plan.skip, plan.norm, "".join(matmul.input[5:6])]
+    outputs = [plan.output, plan.sum] if plan.skip else [plan.output]
+    epsilon = {"epsilon": plan.epsilon}
+    return _Swap(plan.absorbed, "PackedMatMul", inputs, outputs, epsilon, {"matrix": product})
 
 
 def _absorb_norm(plan: _Fused, wiring: Wiring) -> None:
@@ -133,15 +207,17 @@ def _absorb_gate(plan: _Fused, wiring: Wiring) -> None:
     kind, activation = _find_activation(gate, wiring)
     product = wiring.only_reader(up, "Mul")
     if activation and product and wiring.readers(activation[-1].output[0]) == [product]:
-        plan.output, plan.gate = product.output[0], kind
+        plan.output = product.output[0]
+        plan.product.activation = schema.Activation(kind)
+        plan.product.columns //= 2
         plan.absorbed += [split, *activation, product]
 
 
-def _find_activation(source: str, wiring: Wiring) -> tuple[int, list[Node]]:
+def _find_activation(source: str, wiring: Wiring) -> tuple[str, list[Node]]:
     readers = wiring.readers(source)
     match [node.op_type for node in readers]:
         case ["Gelu"] if attributes(readers[0]) == {"approximate": b"tanh"}:
-            return _GELU_TANH, readers
+            return "gelu_tanh_gate", readers
         case ["Sigmoid", "Mul"] if wiring.readers(readers[0].output[0]) == readers[1:]:
-            return _SILU, readers
-    return _NO_GATE, []
+            return "silu_gate", readers
+    return "none", []

@@ -21,17 +21,20 @@ _INT8_ACCURACY = 4
 
 @dataclass(frozen=True)
 class Matrix:
-    """A stored matrix. At 8 bits, a column that repeats one scale counts as a single block."""
+    """A stored matrix, or those of several experts end to end.
+
+    At 8 bits, a column that repeats one scale counts as a single block.
+    """
 
     graph: Path
     codes: onnx.TensorProto
-    scales: NDArray[Any]  # [columns, blocks], in the narrowest float that holds them exactly
+    scales: NDArray[Any]  # [experts, columns, blocks], in the narrowest float that is exact
     depth: int
     bits: int
     stored_block_size: int
 
     @classmethod
-    def read(cls, node: onnx.NodeProto, wiring: Wiring, graph: Path) -> "Matrix | None":
+    def of_matmul(cls, node: onnx.NodeProto, wiring: Wiring, graph: Path) -> "Matrix | None":
         """None for a node that is left to ONNX Runtime, such as one with zero points."""
         if node.op_type != "MatMulNBits" or any(node.input[3:5]):
             return None
@@ -42,27 +45,41 @@ class Matrix:
         bits, block_size = shape["bits"], shape["block_size"]
         if bits not in (4, 8) or block_size % _STRIP or shape["accuracy_level"] != _INT8_ACCURACY:
             return None
-        num_blocks = shape["N"] * -(-shape["K"] // block_size)
-        sizes = np.prod(scales.dims), np.prod(codes.dims)
+        return cls.read(graph, codes, scales, (1, shape["N"], shape["K"]), bits, block_size)
+
+    @classmethod
+    def read(
+        cls,
+        graph: Path,
+        codes: onnx.TensorProto,
+        scales: onnx.TensorProto,
+        shape: tuple[int, int, int],
+        bits: int,
+        block_size: int,
+    ) -> "Matrix":
+        """`shape` is the number of experts, and each one's columns and depth."""
+        num_experts, columns, depth = shape
+        num_blocks = num_experts * columns * -(-depth // block_size)
+        sizes = math.prod(scales.dims), math.prod(codes.dims)
         if sizes != (num_blocks, num_blocks * block_size * bits // 8):
             raise SetupError(
-                f"The weights of {node.name} in {graph} do not have the shape that the node "
+                f"The weights {codes.name} in {graph} do not have the shape that their node "
                 "declares. Convert the model again."
             )
-        values = _compact(read_tensor(graph, scales).reshape(shape["N"], -1), bits)
+        values = _compact(read_tensor(graph, scales).reshape(num_experts, columns, -1), bits)
         if bits == 4 and block_size > _MAX_4_BIT_BLOCK:
             smaller = math.gcd(block_size, _MAX_4_BIT_BLOCK)
-            values = values.repeat(block_size // smaller, axis=1)[:, : -(-shape["K"] // smaller)]
+            values = values.repeat(block_size // smaller, axis=-1)[..., : -(-depth // smaller)]
             block_size = smaller
-        return cls(graph, codes, values, shape["K"], bits, block_size)
+        return cls(graph, codes, values, depth, bits, block_size)
 
     @property
     def columns(self) -> int:
-        return len(self.scales)
+        return int(self.scales.shape[1])
 
     @property
     def block_size(self) -> int:
-        is_single = self.scales.shape[1] == 1
+        is_single = self.scales.shape[-1] == 1
         return (
             self.depth + -self.depth % self.stored_block_size
             if is_single
@@ -70,19 +87,23 @@ class Matrix:
         )
 
     def packed_bytes(self) -> int:
-        column_bytes = self.scales.shape[1] * (self.scales.itemsize + self._block_bytes)
-        return int(-(-self.columns // _PANEL) * _PANEL * column_bytes)
+        num_experts, columns, num_blocks = self.scales.shape
+        column_bytes = num_blocks * (self.scales.itemsize + self._block_bytes)
+        return int(num_experts * -(-columns // _PANEL) * _PANEL * column_bytes)
 
     def pack(self, target: NDArray[np.uint8], gated: bool) -> None:
-        """With `gated`, each panel takes half its columns from each half of the matrix."""
-        num_blocks, scale_bytes = self.scales.shape[1], _PANEL * self.scales.itemsize
-        blocks = target.reshape(-1, num_blocks, scale_bytes + _PANEL * self._block_bytes)
+        """With `gated`, each panel takes half its columns from each half of a matrix."""
+        num_experts, columns, num_blocks = self.scales.shape
+        scale_bytes = _PANEL * self.scales.itemsize
+        block_bytes = scale_bytes + _PANEL * self._block_bytes
+        blocks = target.reshape(num_experts, -1, num_blocks, block_bytes)
         scales = blocks[..., :scale_bytes].view(self.scales.dtype)
-        lanes = blocks[..., scale_bytes:].view(np.uint32).reshape(*blocks.shape[:2], -1, _PANEL)
+        lanes = blocks[..., scale_bytes:].view(np.uint32).reshape(*blocks.shape[:3], -1, _PANEL)
         codes = read_tensor(self.graph, self.codes).view(np.uint32)
-        codes = codes.reshape(self.columns, -1, self._block_bytes // codes.itemsize)
-        _fill_panels(scales, self.scales, gated)
-        _fill_panels(lanes, codes[:, :num_blocks], gated)
+        codes = codes.reshape(num_experts, columns, -1, self._block_bytes // codes.itemsize)
+        for expert in range(num_experts):
+            _fill_panels(scales[expert], self.scales[expert], gated)
+            _fill_panels(lanes[expert], codes[expert, :, :num_blocks], gated)
 
     @property
     def _block_bytes(self) -> int:
@@ -90,8 +111,8 @@ class Matrix:
 
 
 def _compact(scales: NDArray[np.float32], bits: int) -> NDArray[Any]:
-    if bits == 8 and (scales == scales[:, :1]).all():
-        return np.array(scales[:, :1])
+    if bits == 8 and (scales == scales[..., :1]).all():
+        return np.array(scales[..., :1])
     with np.errstate(over="ignore"):
         halves = np.array(scales, np.float16)
     return halves if (halves == scales).all() else scales
