@@ -130,7 +130,7 @@ class Transformer:
             scale=(config.query_pre_attn_scalar or head_size) ** -0.5,
             rotary=self._rotary_angles(layer.rope) if layer.rope else None,
             window=layer.window,
-            qk_norm=self._qk_norm(prefix),
+            head_norms=(*(self._qk_norm(prefix) or ("", "")), ""),
             qk_norm_epsilon=config.rms_norm_eps,
         )
         attended = self._writer.add(node)

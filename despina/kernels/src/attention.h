@@ -46,8 +46,8 @@ typedef struct {
     int64_t dims, group_size, page_bytes, block_bytes, rotary_size;
     char *pool; /* this layer's part of block 0 */
     const int64_t *positions;
-    Rows queries, keys, values;
-    const float *cos, *sin, *query_norm, *key_norm;
+    Rows queries, keys, values; /* no keys or values where another layer has written them */
+    const float *cos, *sin, *query_norm, *key_norm, *value_norm, *sinks;
     float *output;
     const int32_t **block_table_of_token;
     Tile *tiles;
@@ -65,6 +65,10 @@ extern const AttentionKernels EACH_BUILD(attention_kernels);
 
 static inline int64_t element_bytes(int64_t kv_dtype) {
     return kv_dtype == KV_FLOAT32 ? 4 : kv_dtype == KV_FLOAT16 ? 2 : 1;
+}
+
+static inline int64_t first_visible(const AttentionJob *job, int64_t position) {
+    return job->config.window ? MAX(0, position + 1 - job->config.window) : 0;
 }
 
 static inline char *find_page(const AttentionJob *job, const int32_t *block_table, int64_t kv_head,

@@ -75,6 +75,10 @@ static void start_row(const Workspace *w, int64_t row, int64_t token, int64_t he
     memset(w->totals + row * job->dims, 0, job->dims * sizeof(float));
     w->rows[row] =
         (RowState){.max_score = -1e30f, .query_scale = scale, .position = job->positions[token]};
+    if (job->sinks) { /* as if the row had already seen one token, whose value is zero */
+        w->rows[row].max_score = job->sinks[head] * LOG2_E;
+        w->rows[row].weight_sums[0] = 1;
+    }
 }
 
 /* A row's view of a chunk. Slots outside [first, end) may hold anything, even NaN. A `plain` view

@@ -3,7 +3,8 @@
 
 #include "attention.h"
 
-enum { POOL, POSITIONS, STARTS, TABLES, QUERY, KEY, VALUE, COS, SIN, QUERY_NORM, KEY_NORM };
+enum { POOL, POSITIONS, STARTS, TABLES, QUERY, KEY, VALUE, COS, SIN,
+       QUERY_NORM, KEY_NORM, VALUE_NORM, SINKS };
 enum { MAX_HEADS = 1024, MAX_POSITION = 1 << 30, FEW_TOKENS = 2 };
 
 static OrtStatus *bind_pool(AttentionJob *job, const Tensor *pool) {
@@ -36,25 +37,31 @@ static OrtStatus *bind_qkv(AttentionJob *job, const Tensor *inputs) {
         TRY(bind_rows(&job->keys, &inputs[KEY], num_tokens, kv_width));
         return bind_rows(&job->values, &inputs[VALUE], num_tokens, kv_width);
     }
+    if (last_axis(&inputs[QUERY]) == query_width)
+        return bind_rows(&job->queries, &inputs[QUERY], num_tokens, query_width);
     TRY(bind_rows(&job->queries, &inputs[QUERY], num_tokens, query_width + 2 * kv_width));
     job->keys = (Rows){job->queries.data + query_width, job->queries.stride};
     job->values = (Rows){job->keys.data + kv_width, job->queries.stride};
     return NULL;
 }
 
-static OrtStatus *bind_rotary_and_norms(AttentionJob *job, const Tensor *inputs) {
+static OrtStatus *bind_options(AttentionJob *job, const Tensor *inputs) {
     int64_t head_size = job->config.head_size;
     job->rotary_size = last_axis(&inputs[COS]);
     REQUIRE(2 * job->rotary_size <= head_size && inputs[SIN].size == inputs[COS].size &&
                 inputs[COS].size == inputs[POSITIONS].size * job->rotary_size,
             "cos and sin must both be [tokens, at most %ld]", head_size / 2);
-    for (int norm = QUERY_NORM; norm <= KEY_NORM; norm++)
+    for (int norm = QUERY_NORM; norm <= VALUE_NORM; norm++)
         REQUIRE(!inputs[norm].rank || inputs[norm].size == head_size,
                 "a norm's weight must be [%ld]", head_size);
+    REQUIRE(!inputs[SINKS].rank || inputs[SINKS].size == job->config.num_heads,
+            "sinks must be [%ld]", job->config.num_heads);
     job->cos = inputs[COS].data;
     job->sin = inputs[SIN].data;
     job->query_norm = inputs[QUERY_NORM].data;
     job->key_norm = inputs[KEY_NORM].data;
+    job->value_norm = inputs[VALUE_NORM].data;
+    job->sinks = inputs[SINKS].data;
     return NULL;
 }
 
@@ -72,7 +79,7 @@ static OrtStatus *plan_sequence(AttentionJob *job, const Tensor *inputs, int64_t
     int64_t num_blocks = CEIL_DIV(start + end - first, job->config.block_size);
     REQUIRE(num_blocks <= table_width, "sequence %ld needs %ld blocks, but its table has %ld",
             sequence, num_blocks, table_width);
-    for (int64_t i = 0; i < num_blocks; i++)
+    for (int64_t i = first_visible(job, start) / job->config.block_size; i < num_blocks; i++)
         REQUIRE(table[i] >= 0 && table[i] < inputs[POOL].shape[0],
                 "block %d is outside the pool of %ld", table[i], inputs[POOL].shape[0]);
 
@@ -131,20 +138,21 @@ static OrtStatus *compute_attention(const void *attributes, const Tensor *inputs
     };
     TRY(bind_pool(&job, &inputs[POOL]));
     TRY(bind_qkv(&job, inputs));
-    TRY(bind_rotary_and_norms(&job, inputs));
+    TRY(bind_options(&job, inputs));
     TRY(reserve_scratch(&job, kernels, num_tokens));
     TRY(plan(&job, inputs));
     TRY(make_output(context, 0, &inputs[QUERY], config->num_heads * config->head_size,
                     &job.output));
     int64_t writers = num_tokens > FEW_TOKENS ? config->threads : 1;
-    TRY(run_parallel(context, writers, kernels->write_token, &job, num_tokens));
+    if (job.keys.data) TRY(run_parallel(context, writers, kernels->write_token, &job, num_tokens));
     return run_parallel(context, config->threads, kernels->attend_tile, &job, job.num_tiles);
 }
 
 const Operator paged_attention = {
     .name = "PagedAttention",
     .input_types = {TYPE_UINT8, TYPE_INT64, TYPE_INT32, TYPE_INT32, TYPE_FLOAT, TYPE_FLOAT,
-                    TYPE_FLOAT, TYPE_FLOAT, TYPE_FLOAT, TYPE_FLOAT, TYPE_FLOAT},
+                    TYPE_FLOAT, TYPE_FLOAT, TYPE_FLOAT, TYPE_FLOAT, TYPE_FLOAT, TYPE_FLOAT,
+                    TYPE_FLOAT},
     .num_required_inputs = QUERY + 1,
     .output_types = {TYPE_FLOAT},
     .config_size = sizeof(AttentionConfig),

@@ -17,10 +17,6 @@ typedef struct {
     const float *scales[CHUNK_PAGES];
 } Chunk;
 
-static int64_t first_visible(const AttentionJob *job, int64_t position) {
-    return job->config.window ? MAX(0, position + 1 - job->config.window) : 0;
-}
-
 static int64_t first_chunk(const AttentionJob *job, const Tile *tile) {
     return first_visible(job, job->positions[tile->first_token]) / CHUNK * CHUNK;
 }
@@ -29,11 +25,19 @@ static int64_t end_of(const AttentionJob *job, const Tile *tile) {
     return job->positions[tile->first_token] + tile->num_tokens;
 }
 
+/* A chunk may begin before the window, where the blocks have been freed. Zeros stand in there. */
+static const char *page_to_read(const AttentionJob *job, const Tile *tile, int64_t position) {
+    static _Alignas(CACHE_LINE) float zeros[2 * PAGE * (MAX_HEAD_SIZE + 1)];
+    if (position / PAGE < first_visible(job, job->positions[tile->first_token]) / PAGE)
+        return (const char *)zeros;
+    return find_page(job, tile->block_table, tile->kv_head, position);
+}
+
 static void find_chunk(Chunk *chunk, const AttentionJob *job, const Tile *tile, int64_t start) {
     int64_t count = MIN(CHUNK, end_of(job, tile) - start), pages = CEIL_DIV(count, PAGE);
     *chunk = (Chunk){start, count, pages, job->dims, job->config.kv_dtype, {0}, {0}};
     for (int64_t i = 0; i < pages; i++) {
-        const char *page = find_page(job, tile->block_table, tile->kv_head, start + i * PAGE);
+        const char *page = page_to_read(job, tile, start + i * PAGE);
         chunk->halves[i] = page;
         chunk->halves[pages + i] = page + PAGE * job->dims * element_bytes(chunk->dtype);
         chunk->scales[i] = page_scales(job, page);
@@ -44,8 +48,8 @@ static void find_chunk(Chunk *chunk, const AttentionJob *job, const Tile *tile, 
     if (start >= end_of(job, tile) && tile + 1 < job->tiles + job->num_tiles)
         start = first_chunk(job, ++tile);
     for (int64_t i = 0; i < PREFETCH_HALVES; i++)
-        chunk->halves[2 * pages + i] = find_page(job, tile->block_table, tile->kv_head,
-                                                 MIN(start + i * PAGE, end_of(job, tile) - 1));
+        chunk->halves[2 * pages + i] =
+            page_to_read(job, tile, MIN(start + i * PAGE, end_of(job, tile) - 1));
 }
 
 INLINE Floats key_scales(const Chunk *chunk, uint32_t slot) {

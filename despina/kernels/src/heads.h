@@ -46,6 +46,7 @@ INLINE void write_head(const AttentionJob *job, int64_t token, int64_t kv_head, 
     norm_and_rotate(head, job, job->key_norm, token);
     scales[slot] = store_head(page + slot * size, PAGE, head, dims, dtype);
     copy_head(head, job, job->values, token, kv_head);
+    if (job->value_norm) normalize(head, job->value_norm, job);
     scales[PAGE + slot] = store_head(page + (PAGE + slot) * dims * size, 1, head, dims, dtype);
 }
 
