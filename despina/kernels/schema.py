@@ -133,21 +133,26 @@ def paged_attention(
     rotary_interleaved: bool = False,
     window: int | None = None,
     softcap: float | None = None,
-    qk_norm: tuple[str, str] | None = None,
+    head_norms: tuple[str, str, str] = ("", "", ""),
     qk_norm_epsilon: float = 1e-6,
+    sinks: str = "",
+    kv_source: str | None = None,
 ) -> NodeProto:
     """Causal attention that first writes the new keys and values into the pool.
 
     `qkv` is one float tensor whose rows are [queries | keys | values], or those three apart. Any
     leading axes that multiply to `tokens` will do, and `output` has the same ones.
-    `qk_norm` names two [head_size] weights, for an RMS norm of each query head and each key head.
+    With `kv_source`, the name of an earlier such node, `qkv` holds only queries. Nothing is
+    written, and they attend to that node's keys and values.
+    `head_norms` names [head_size] weights, for an RMS norm of each query, key and value head.
     `rotary` names each token's cosines and sines, [tokens, n]. After the norm they turn the first
     2n values of a head: value i with i + n, or with its neighbour if `rotary_interleaved`.
     `window` counts the tokens that a token sees, itself included.
     Scores are `scale * q . k` (by default 1 / sqrt(head_size)), then `softcap * tanh(s / softcap)`.
+    `sinks` names a score for each head, which joins its softmax and has no value.
     """
     query, key, value = (qkv, "", "") if isinstance(qkv, str) else qkv
-    optional = [key, value, *(rotary or ("", "")), *(qk_norm or ("", ""))]
+    optional = [key, value, *(rotary or ("", "")), *head_norms, sinks]
     return helper.make_node(
         PAGED_ATTENTION,
         [KV_POOL, POSITIONS, SEQUENCE_STARTS, BLOCK_TABLES, query, *optional],
@@ -162,6 +167,7 @@ def paged_attention(
         window=window or 0,
         softcap=float(softcap or 0),
         qk_norm_epsilon=float(qk_norm_epsilon),
+        kv_source=kv_source,
     )
 
 

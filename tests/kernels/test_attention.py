@@ -29,6 +29,7 @@ class Layer:
     window: int | None = None
     softcap: float | None = None
     norm: bool = False
+    sinks: bool = False
     packed: bool = True
     block_size: int = 16
     dtype: str = "float32"
@@ -44,7 +45,8 @@ class Attention:
         self.layer = layer
         rng = np.random.default_rng(0)
         self.qkv = normal(rng, 3, LONGEST, layer.heads + 2 * layer.kv_heads, layer.size)
-        self.norms = 1 + normal(rng, 2, layer.size) / 4
+        self.norms = 1 + normal(rng, 3, layer.size) / 4
+        self.sinks = 3 * normal(rng, layer.heads)
         angles = normal(rng, LONGEST, layer.rotary)
         self.cos, self.sin = np.cos(angles), np.sin(angles)
         self.node = schema.paged_attention(
@@ -57,7 +59,8 @@ class Attention:
             rotary_interleaved=layer.interleaved,
             window=layer.window,
             softcap=layer.softcap,
-            qk_norm=("q_norm", "k_norm") if layer.norm else None,
+            head_norms=("q_norm", "k_norm", "v_norm") if layer.norm else ("", "", ""),
+            sinks="sinks" if layer.sinks else "",
         )
         block_bytes = lay_out_pool(
             [self.node],
@@ -84,6 +87,8 @@ class Attention:
             "sin": self.sin[positions],
             "q_norm": self.norms[0],
             "k_norm": self.norms[1],
+            "v_norm": self.norms[2],
+            "sinks": self.sinks,
             "kv_pool": self.pool,
             "positions": positions,
             "sequence_starts": np.cumsum([0, *(e - s for _, s, e in spans)], dtype=np.int32),
@@ -101,20 +106,23 @@ class Attention:
         q, k = self.norm_and_rotate(q, self.norms[0]), self.norm_and_rotate(k, self.norms[1])
         k, v = (
             np.repeat(as_stored(x, layer.dtype), layer.heads // layer.kv_heads, 1).swapaxes(0, 1)
-            for x in (k, v)
+            for x in (k, self.norm(v, self.norms[2]))
         )
         scores = q[start:].swapaxes(0, 1) @ k.swapaxes(1, 2) / np.sqrt(layer.size)
         if layer.softcap:
             scores = layer.softcap * np.tanh(scores / layer.softcap)
         age = np.arange(start, end)[:, None] - np.arange(end)
         weights = np.exp(scores) * ((age >= 0) & (age < (layer.window or end)))
-        mixed = weights @ v / weights.sum(-1, keepdims=True)
+        sunk = np.exp(self.sinks)[:, None, None] if layer.sinks else 0
+        mixed = weights @ v / (weights.sum(-1, keepdims=True) + sunk)
         return mixed.swapaxes(0, 1).reshape(end - start, -1)
 
+    def norm(self, x, weight):
+        rms = np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6)
+        return x / rms * weight if self.layer.norm else x
+
     def norm_and_rotate(self, x, weight):
-        n = self.layer.rotary
-        if self.layer.norm:
-            x = x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * weight
+        n, x = self.layer.rotary, self.norm(x, weight)
         a, b = (
             np.s_[0 : 2 * n : 2, 1 : 2 * n : 2] if self.layer.interleaved else np.s_[:n, n : 2 * n]
         )
@@ -157,6 +165,7 @@ LAYERS = [
     Layer(heads=2, kv_heads=1, size=256, window=131, softcap=1.5),
     Layer(heads=1, kv_heads=1, size=512),
     Layer(heads=5, kv_heads=1, size=38, rotary=19, norm=True),
+    Layer(heads=6, kv_heads=3, size=32, window=20, sinks=True),
 ]
 
 
@@ -178,6 +187,28 @@ def test_bits_do_not_depend_on_chunks_batch_threads_or_block_size(isa, dtype, in
     for start, end in pairwise(cuts):
         rows = crowded.run((0, start, end), (1, 0, 5))
         np.testing.assert_array_equal(rows[: end - start], whole[start:end])
+
+
+@pytest.mark.parametrize("isa", BUILDS)
+@pytest.mark.parametrize(("dtype", "integer"), MODES[:2] + MODES[-4:-2])
+@pytest.mark.parametrize("window", [5, 70])
+def test_blocks_before_the_window_may_be_freed(isa, dtype, integer, window):
+    layer = Layer(rotary=32, window=window, dtype=dtype, integer=integer, isa=isa)
+    whole, freeing = Attention(layer).run((0, 0, LONGEST)), Attention(layer)
+    for start, end in pairwise([0, 90, 156, 157, 230, 299, 300]):
+        unseen = freeing.tables[0, : max(0, start + 1 - window) // layer.block_size]
+        freeing.pool[unseen[unseen >= 0]] = 0xFF
+        unseen[:] = -1
+        np.testing.assert_array_equal(freeing.run((0, start, end)), whole[start:end])
+
+
+def test_queries_alone_read_what_is_in_the_pool_and_write_nothing():
+    attention = Attention(Layer(rotary=32))
+    expected, feeds = attention.run((0, 0, 150)), attention.feeds([(0, 0, 150)])
+    written = attention.pool.copy()
+    [found] = run_node(attention.node, feeds | {"qkv": feeds["qkv"][:, : 6 * 64].copy()})
+    np.testing.assert_array_equal(found, expected)
+    np.testing.assert_array_equal(attention.pool, written)
 
 
 @pytest.mark.parametrize("isa", BUILDS)
@@ -204,10 +235,11 @@ def test_integer_math_does_not_overflow_on_equal_extremes(isa):
         ("qkv", lambda x: x[1:], "queries, keys or values"),
         ("cos", lambda x: x[1:], "cos and sin"),
         ("k_norm", lambda x: x[1:], "norm's weight"),
+        ("sinks", lambda x: x[1:], "sinks must be"),
     ],
 )
 def test_bad_input_is_an_error_that_leaves_the_pool_alone(name, spoil, message):
-    attention = Attention(Layer(rotary=32, norm=True))
+    attention = Attention(Layer(rotary=32, norm=True, sinks=True))
     feeds = attention.feeds([(0, 0, 20), (1, 0, 3)])
     with pytest.raises(Exception, match=message):
         run_node(attention.node, feeds | {name: spoil(feeds[name])})
