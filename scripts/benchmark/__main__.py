@@ -1,4 +1,4 @@
-"""Compares Despina with llama-server and OpenVINO, and measures the running server.
+"""Compares Despina with its peers, and measures the running server.
 
 Run it from the checkout's root, on an otherwise idle machine. docs/performance.md has the method.
 Results are merged into docs/performance.json, from which the page's tables and chart are made.
@@ -16,12 +16,20 @@ from scripts.benchmark import scaling, service
 from scripts.benchmark.compare import Peers, compare
 from scripts.benchmark.kv_dtypes import kv_dtypes
 from scripts.benchmark.quality import quality
-from scripts.benchmark.tables import RESULTS
+from scripts.benchmark.tables import HYBRID, MIXTURE, RESULTS
 from scripts.benchmark.workloads import WORKLOADS
 from tests.support.server import Server
 
 MODELS = "HuggingFaceTB/SmolLM2-{}-Instruct"
-BUILDS = {"360M, 8 bits": ("360M", 8), "360M, 4 bits": ("360M", 4), "1.7B, 8 bits": ("1.7B", 8)}
+#: scripts/benchmark/random_hybrid.py makes this folder, beside the GGUF files.
+RANDOM_HYBRID = "qwen3_5-0.8B-random"
+BUILDS = {
+    "360M, 8 bits": (MODELS.format("360M"), 8),
+    "360M, 4 bits": (MODELS.format("360M"), 4),
+    "1.7B, 8 bits": (MODELS.format("1.7B"), 8),
+    MIXTURE: ("ibm-granite/granite-3.1-1b-a400m-instruct", 8),
+    HYBRID: (RANDOM_HYBRID, 8),
+}
 #: The figures that start what they need. Each takes the number of rounds.
 OWN_SERVERS = {
     "warm_start": partial(service.warm_start, DEFAULT_MODEL),
@@ -35,6 +43,9 @@ OWN_SERVERS = {
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--llama-server", type=Path, help="compiled for this CPU")
+    parser.add_argument("--ik-llama-server", type=Path, help="ik_llama.cpp's, likewise")
+    modes = Peers.flash_attention
+    parser.add_argument("--flash-attention", nargs="+", choices=modes, default=modes)
     parser.add_argument("--openvino-python", type=Path, help="a Python with openvino-genai")
     parser.add_argument("--gguf-dir", type=Path, help="holds SmolLM2-360M-Instruct-Q8_0.gguf etc.")
     parser.add_argument("--builds", nargs="*", choices=BUILDS, default=list(BUILDS))
@@ -45,8 +56,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=RESULTS)
     args = parser.parse_args()
-    if args.builds and not (args.llama_server and args.openvino_python and args.gguf_dir):
-        parser.error("give the peers' three paths, or an empty --builds to run only Despina")
+    if args.builds and not args.gguf_dir:
+        parser.error(
+            "give --gguf-dir and the peers' paths, or an empty --builds to run only Despina"
+        )
     return args
 
 
@@ -59,14 +72,23 @@ def record(path: Path, section: str, name: str, result: dict) -> None:
 
 def main() -> None:
     args = parse_arguments()
-    peers = Peers(args.llama_server, args.openvino_python, args.gguf_dir)
     for build in args.builds:
-        size, bits = BUILDS[build]
+        model, bits = BUILDS[build]
+        model = str(args.gguf_dir / model) if model == RANDOM_HYBRID else model
+        peers = Peers(
+            args.gguf_dir,
+            args.llama_server,
+            args.ik_llama_server,
+            None if build in (MIXTURE, HYBRID) else args.openvino_python,
+            tuple(args.flash_attention),
+        )
         for name in args.workloads:
-            if name == "quality":
-                result = quality(MODELS.format(size), bits, peers)
+            if name != "quality":
+                result = compare(model, bits, WORKLOADS[name], peers, args.rounds)
+            elif build != HYBRID:
+                result = quality(model, bits, peers)
             else:
-                result = compare(MODELS.format(size), bits, WORKLOADS[name], peers, args.rounds)
+                continue  # Random weights have no quality to lose.
             record(args.out, build, name, result)
 
     if names := [name for name in service.FIGURES if name in args.figures]:

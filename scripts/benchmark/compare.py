@@ -17,9 +17,14 @@ _WARMUP_TOKENS = 16
 
 @dataclass(frozen=True)
 class Peers:
-    llama_server: Path
-    openvino_python: Path
+    """A peer without a path is left out."""
+
     gguf_dir: Path
+    llama_server: Path | None = None
+    ik_llama_server: Path | None = None
+    openvino_python: Path | None = None
+    #: The settings that llama.cpp tries.
+    flash_attention: tuple[str, ...] = ("on", "off")
 
     def gguf(self, model: str, kind: str) -> Path:
         path = self.gguf_dir / f"{model.rpartition('/')[2]}-{kind}.gguf"
@@ -39,24 +44,7 @@ class _Entry:
 
 def compare(model: str, bits: int, workload: Workload, peers: Peers, rounds: int) -> dict:
     """A peer runs the first round in each of its settings, and the others in its best one."""
-    gguf, rng = peers.gguf(model, GGUF_TYPES[bits]), random.Random(0)
-    # Its default, and all of a long prompt in one step.
-    batch_sizes = (256, 2048) if workload.streams * workload.input_tokens > 256 else (256,)
-    starters = {
-        "Despina": {"defaults": contenders.despina(model, bits)},
-        "llama-server": {
-            f"flash attention {mode}": contenders.llama_server(
-                peers.llama_server, gguf, workload, mode
-            )
-            for mode in ("on", "off")
-        },
-        "OpenVINO": {
-            f"{size} batched tokens": contenders.openvino(
-                peers.openvino_python, gguf, workload, size
-            )
-            for size in batch_sizes[: 1 if workload.is_primed else None]
-        },
-    }
+    starters, rng = _starters(model, bits, workload, peers), random.Random(0)
     with ExitStack() as stack:
         field = {
             name: [_enter(stack, setting, starter, rng) for setting, starter in settings.items()]
@@ -77,6 +65,28 @@ def compare(model: str, bits: int, workload: Workload, peers: Peers, rounds: int
         }
         for name, [best] in field.items()
     }
+
+
+def _starters(model: str, bits: int, workload: Workload, peers: Peers) -> dict[str, dict]:
+    gguf = peers.gguf(model, GGUF_TYPES[bits])
+    starters = {"Despina": {"defaults": contenders.despina(model, bits)}}
+    if program := peers.llama_server:
+        starters["llama-server"] = {
+            f"flash attention {mode}": contenders.llama_server(program, gguf, workload, mode)
+            for mode in peers.flash_attention
+        }
+    if program := peers.ik_llama_server:
+        starters["ik_llama.cpp"] = {
+            "-fa on -rtr": contenders.llama_server(program, gguf, workload, "on", "-rtr")
+        }
+    if python := peers.openvino_python:
+        # Its default, and all of a long prompt in one step.
+        has_long_prompts = workload.streams * workload.input_tokens > 256 and not workload.is_primed
+        starters["OpenVINO"] = {
+            f"{size} batched tokens": contenders.openvino(python, gguf, workload, size)
+            for size in ((256, 2048) if has_long_prompts else (256,))
+        }
+    return starters
 
 
 def _enter(stack: ExitStack, setting: str, starter, rng: random.Random) -> _Entry:

@@ -71,9 +71,9 @@ def despina(model: str, bits: int) -> Iterator[Contender]:
 
 @contextmanager
 def llama_server(
-    program: Path, gguf: Path, workload: Workload, flash_attention: str
+    program: Path, gguf: Path, workload: Workload, flash_attention: str, *more_flags: str
 ) -> Iterator[Contender]:
-    """Greedy, which is its cheapest sampling."""
+    """llama.cpp's server, or ik_llama.cpp's. Greedy, which is their cheapest sampling."""
     [port] = free_ports(1)
     url = f"http://127.0.0.1:{port}"
     slot_tokens = -(-(workload.input_tokens + workload.output_tokens + 1) // 256) * 256
@@ -97,7 +97,7 @@ def llama_server(
     silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with (
         TemporaryDirectory() as folder,
-        _running([*command, "--slot-save-path", folder], **silent) as process,
+        _running([*command, *more_flags, "--slot-save-path", folder], **silent) as process,
     ):
         wait_for(lambda: process.poll() is not None or is_healthy(url))
         yield Contender(over_http(url, temperature=0), [process.pid], fill_slots)

@@ -1,6 +1,6 @@
 """How far each contender's predictions are from the unquantised model's, as mean KL.
 
-llama.cpp's tool scores only the second half of a text, so that half is scored for all three.
+llama.cpp's tool scores only the second half of a text, so that half is scored for all.
 """
 
 import re
@@ -25,14 +25,16 @@ def quality(model: str, bits: int, peers: Peers) -> dict:
     exact = exact[_SCORED]
     ours = Forward(prepare(model, SourceSettings(quantization=f"int{bits}"))).logprobs(token_ids)
     gguf = peers.gguf(model, GGUF_TYPES[bits])
+    results = {"Despina": mean_kl(exact, ours[_SCORED])}
     with TemporaryDirectory() as folder:
-        theirs = _openvino_logprobs(peers.openvino_python, gguf, token_ids, Path(folder))
-        llama_kl = _llama_kl(peers.llama_server, peers.gguf(model, "F16"), gguf, Path(folder))
-    return {
-        "Despina": round(mean_kl(exact, ours[_SCORED]), 4),
-        "llama-server": round(llama_kl, 4),
-        "OpenVINO": round(mean_kl(exact, theirs[_SCORED]), 4),
-    }
+        if server := peers.llama_server:
+            results["llama-server"] = _llama_kl(
+                server, peers.gguf(model, "F16"), gguf, Path(folder)
+            )
+        if python := peers.openvino_python:
+            theirs = _openvino_logprobs(python, gguf, token_ids, Path(folder))
+            results["OpenVINO"] = mean_kl(exact, theirs[_SCORED])
+    return {name: round(kl, 4) for name, kl in results.items()}
 
 
 def _openvino_logprobs(python: Path, gguf: Path, token_ids: list[int], folder: Path) -> np.ndarray:

@@ -8,8 +8,15 @@ from pathlib import Path
 
 RESULTS = Path(__file__).resolve().parents[2] / "docs/performance.json"
 CHART = RESULTS.with_suffix(".svg")
-CONTENDERS = {"Despina": "#0b7285", "llama-server": "#e8a33d", "OpenVINO": "#9aa5b1"}
+CONTENDERS = {
+    "Despina": "#0b7285",
+    "llama-server": "#e8a33d",
+    "ik_llama.cpp": "#b5651d",
+    "OpenVINO": "#9aa5b1",
+}
 HEADLINE = "360M, 8 bits"
+MIXTURE = "Granite 1B-A400M, 8 bits"
+HYBRID = "qwen3_5 0.8B, 8 bits"
 
 _SINGLE_FIGURES = {
     "bandwidth": "One stream's tokens a second, against the limit that memory sets",
@@ -32,44 +39,57 @@ def _builds() -> dict:
     return {name: trials for name, trials in _results().items() if name != "service"}
 
 
-def _speeds(trials: dict) -> dict[str, list[float]]:
+def _speeds(trials: dict) -> dict[str, dict[str, float]]:
     return {
-        workload: [results[name]["median"] for name in CONTENDERS]
+        workload: {name: result["median"] for name, result in results.items()}
         for workload, results in trials.items()
         if workload != "quality"
     }
 
 
-def _speed_rows(trials: dict) -> list[list[str]]:
-    return [
-        [workload, *map(_number, speeds), *(f"{speeds[0] / each:.2f}" for each in speeds[1:])]
-        for workload, speeds in _speeds(trials).items()
+def _present(results: list[dict]) -> list[str]:
+    return [name for name in CONTENDERS if any(name in each for each in results)]
+
+
+def speeds(builds: list[str]) -> Table:
+    """A cell is empty where a peer did not run."""
+    measured = {
+        (build, workload): results
+        for build in builds
+        for workload, results in _speeds(_builds().get(build, {})).items()
+    }
+    names = _present(list(measured.values()))
+    rows = [
+        [
+            *labels,
+            *(_number(each[name]) if name in each else "" for name in names),
+            *(f"{each['Despina'] / each[name]:.2f}" if name in each else "" for name in names[1:]),
+        ]
+        for labels, each in measured.items()
     ]
-
-
-_SPEED_HEADING = ["tokens a second", *CONTENDERS, "ratio to llama-server", "ratio to OpenVINO"]
+    return ["model", "tokens a second", *names, *(f"ratio to {name}" for name in names[1:])], rows
 
 
 def headline() -> Table:
-    return _SPEED_HEADING, _speed_rows(_builds()[HEADLINE])
+    heading, rows = speeds([HEADLINE])
+    return heading[1:], [row[1:] for row in rows]
 
 
 def other_builds() -> Table:
-    others = {name: trials for name, trials in _builds().items() if name != HEADLINE}
-    rows = [[name, *row] for name, trials in others.items() for row in _speed_rows(trials)]
-    return ["model", *_SPEED_HEADING], rows
+    return speeds([name for name in _builds() if name not in (HEADLINE, MIXTURE, HYBRID)])
 
 
 def quality_and_memory() -> Table:
-    rows = []
-    for name, trials in _builds().items():
+    cells = {}
+    for build, trials in _builds().items():
         if kl := trials.get("quality"):
-            rows.append([name, "mean KL", *(f"{kl[each]:.4f}" for each in CONTENDERS)])
+            cells[build, "mean KL"] = {name: f"{value:.4f}" for name, value in kl.items()}
         if crowd := trials.get("crowd"):
-            rows.append(
-                [name, "peak memory, MB", *(f"{crowd[each]['peak_mb']:,}" for each in CONTENDERS)]
-            )
-    return ["model", "", *CONTENDERS], rows
+            peaks = {name: f"{result['peak_mb']:,}" for name, result in crowd.items()}
+            cells[build, "peak memory, MB"] = peaks
+    names = _present(list(cells.values()))
+    rows = [[*labels, *(each.get(name, "") for name in names)] for labels, each in cells.items()]
+    return ["model", "", *names], rows
 
 
 def service(figure: str, label: str) -> Table:
@@ -90,6 +110,7 @@ def single_figures(labels: dict[str, str]) -> Table:
 TABLES: dict[str, Callable[[], Table]] = {
     "headline": headline,
     "other builds": other_builds,
+    "mixtures and hybrids": partial(speeds, [MIXTURE, HYBRID]),
     "quality and memory": quality_and_memory,
     "single figures": partial(single_figures, _SINGLE_FIGURES),
     "replicas": partial(single_figures, {"replicas": "Output tokens a second"}),
@@ -111,10 +132,10 @@ def _number(value: float) -> str:
 def chart() -> str:
     """One group of bars for each workload, each scaled to its own fastest."""
     parts, y = [], 12
-    for workload, speeds in _speeds(_builds()[HEADLINE]).items():
+    for workload, results in _speeds(_builds()[HEADLINE]).items():
         parts.append(f'<text x="12" y="{y + 13}" font-weight="bold">{workload}</text>')
-        for (name, colour), speed in zip(CONTENDERS.items(), speeds, strict=True):
-            width = round(380 * speed / max(speeds))
+        for name, speed in results.items():
+            width, colour = round(380 * speed / max(results.values())), CONTENDERS[name]
             parts += [
                 f'<text x="192" y="{y + 13}" text-anchor="end">{name}</text>',
                 f'<rect x="200" y="{y}" width="{width}" height="17" fill="{colour}"/>',
