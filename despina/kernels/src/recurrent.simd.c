@@ -24,8 +24,8 @@ static void find_taps(const ConvJob *job, int64_t token, Tap *taps) {
 }
 
 INLINE void convolve(const ConvJob *job, const Tap *taps, int64_t token, float *target,
-                     int64_t channel, int64_t count) {
-    int64_t channels = job->config.channels, num_taps = job->config.taps;
+                     int64_t channel, int64_t count, int64_t num_taps) {
+    int64_t channels = job->config.channels;
     Floats sum = job->bias ? load_some(job->bias + channel, count) : splat(0);
     for (int64_t i = 0; i < num_taps; i++) {
         Floats x = taps[i].values ? load_some(taps[i].values + channel, count) : splat(0);
@@ -42,13 +42,20 @@ static void convolve_band(const void *shared, int64_t item, int64_t worker) {
     const ConvJob job = *(const ConvJob *)shared;
     int64_t token = item % job.states.num_tokens;
     int64_t channel = item / job.states.num_tokens * CONV_BAND;
-    int64_t end = MIN(channel + CONV_BAND, job.config.channels);
+    int64_t end = MIN(channel + CONV_BAND, job.config.channels), num_taps = job.config.taps;
     Tap taps[MAX_TAPS];
     find_taps(&job, token, taps);
     float *target = target_state(&job.states, token);
-    for (; channel + LANES <= end; channel += LANES)
-        convolve(&job, taps, token, target, channel, LANES);
-    if (channel < end) convolve(&job, taps, token, target, channel, end - channel);
+    const float *next_row = job.rows + (token + 1) * job.row_width;
+    for (; channel + LANES <= end; channel += LANES) {
+        prefetch_floats(next_row + channel, LANES);
+        prefetch_floats(job.output + (token + 1) * job.config.channels + channel, LANES);
+        if (num_taps == 4 && !target) /* most of any prompt, so it has a loop of its own */
+            convolve(&job, taps, token, NULL, channel, LANES, 4);
+        else
+            convolve(&job, taps, token, target, channel, LANES, num_taps);
+    }
+    if (channel < end) convolve(&job, taps, token, target, channel, end - channel, num_taps);
 }
 
 /* Before a scan: what a token's panels share */
@@ -105,25 +112,37 @@ INLINE PanelRow recall(const float *state, const float *key, int64_t key_size) {
     return sum;
 }
 
-/* after = decay * before + outer(key, update), and returns query @ after. The delta rule gets what
- * the next key recalls from the same pass, summed as `recall` does. */
-INLINE PanelRow advance(const float *before, float *after, const float *query, int64_t key_size,
-                        float decay, PanelRow update, const float *next_key, PanelRow *recalled,
-                        bool is_first) {
-    const float *key = query + key_size;
+/* One token's work on one panel: after = decay * before + outer(key, update). */
+typedef struct {
+    const float *before, *query, *key;
+    float *after, decay;
+    int64_t key_size;
+    PanelRow update;
+} Pass;
+
+/* Returns query @ after. The delta rule also wants `recall` of the next key, from the same loads.
+ * A span's last pass instead writes straight to the pool, and fetches the `upcoming` panel. */
+INLINE PanelRow advance(const Pass *pass, PanelRow *recalled, bool is_last, const float *upcoming) {
+    const float *next_key = pass->key + 2 * pass->key_size;
     PanelRow read = {0}, next = {0};
-    for (int64_t i = 0; i < key_size; i++, before += STATE_PANEL, after += STATE_PANEL) {
-        /* A span's first token reads the pool, where the next item's panel follows this one. */
-        if (is_first) prefetch_floats(before + key_size * STATE_PANEL, STATE_PANEL);
-        Floats k = splat(key[i]), q = splat(query[i]), next_k = splat(recalled ? next_key[i] : 0);
+    for (int64_t i = 0; i < pass->key_size; i++) {
+        if (is_last) prefetch_floats(upcoming + i * STATE_PANEL, STATE_PANEL);
+        Floats key = splat(pass->key[i]), query = splat(pass->query[i]);
+        Floats following = splat(recalled ? next_key[i] : 0);
         UNROLLED for (int v = 0; v < WIDTH; v++) {
-            Floats state = fused(k, update.part[v], AT(Floats, before + v * LANES) * decay);
-            AT(Floats, after + v * LANES) = state;
-            read.part[v] = fused(state, q, read.part[v]);
-            if (recalled) next.part[v] = fused(state, next_k, next.part[v]);
+            int64_t place = i * STATE_PANEL + v * LANES;
+            Floats state =
+                fused(key, pass->update.part[v], AT(Floats, pass->before + place) * pass->decay);
+            if (is_last)
+                store_past_cache(pass->after + place, state);
+            else
+                AT(Floats, pass->after + place) = state;
+            read.part[v] = fused(state, query, read.part[v]);
+            if (recalled) next.part[v] = fused(state, following, next.part[v]);
         }
     }
     if (recalled) *recalled = next;
+    if (is_last) finish_stores();
     return read;
 }
 
@@ -134,56 +153,73 @@ INLINE void copy_row(void *target, const void *source, int64_t count) {
         memcpy(target, source, count * sizeof(float));
 }
 
-INLINE void scan_span(const ScanJob *job, int64_t sequence, int64_t head, int64_t panel,
-                      float *state, bool is_delta) {
-    const ScanConfig *config = &job->config;
-    int64_t first = job->states.starts[sequence], end = job->states.starts[sequence + 1];
-    int64_t size = config->key_size, panel_size = size * STATE_PANEL;
-    int64_t place = (head * job->num_panels + panel) * panel_size;
-    int64_t column = head * config->value_size + panel * STATE_PANEL;
-    int64_t count = MIN(STATE_PANEL, config->value_size - panel * STATE_PANEL);
-    int64_t width = config->num_heads * config->value_size;
-    int64_t key_head = head / (config->num_heads / config->num_key_heads);
-    const float *query =
-        job->queries_and_keys + (key_head * job->states.num_tokens + first) * 2 * size;
-    const float *source = source_state(&job->states, sequence);
-    const float *before = source ? source + place : memset(state, 0, panel_size * sizeof(float));
-    PanelRow recalled = is_delta ? recall(before, query + size, size) : (PanelRow){0};
+/* One work item. `source` is null for zeros, and for an empty span. */
+typedef struct {
+    int64_t head, panel, first, end, place;
+    const float *source;
+} Item;
 
-    for (int64_t token = first; token < end; token++, query += 2 * size) {
-        Step step = job->prepared_steps[head * job->states.num_tokens + token];
-        PanelRow value = {0}, update, read;
+/* Heads are the outer loop, so that each thread's share has a part of every long span. */
+static Item find_item(const ScanJob *job, int64_t index) {
+    const States *states = &job->states;
+    int64_t span = index / job->num_panels, sequence = span % states->num_sequences;
+    Item item = {.head = span / states->num_sequences, .panel = index % job->num_panels};
+    item.first = states->starts[sequence];
+    item.end = states->starts[sequence + 1];
+    item.place = (item.head * job->num_panels + item.panel) * job->config.key_size * STATE_PANEL;
+    const float *source = item.first < item.end ? source_state(states, sequence) : NULL;
+    item.source = source ? source + item.place : NULL;
+    return item;
+}
+
+INLINE void scan_span(const ScanJob *job, const Item *item, float *state, const float *upcoming,
+                      bool is_delta) {
+    const ScanConfig *config = &job->config;
+    int64_t size = config->key_size, panel_bytes = size * STATE_PANEL * sizeof(float);
+    int64_t column = item->head * config->value_size + item->panel * STATE_PANEL;
+    int64_t count = MIN(STATE_PANEL, config->value_size - item->panel * STATE_PANEL);
+    int64_t width = config->num_heads * config->value_size, num_tokens = job->states.num_tokens;
+    int64_t key_head = item->head / (config->num_heads / config->num_key_heads);
+    const float *queries = job->queries_and_keys + key_head * num_tokens * 2 * size;
+    const float *before = item->source ? item->source : memset(state, 0, panel_bytes);
+    PanelRow recalled = {0};
+    if (is_delta) recalled = recall(before, queries + (2 * item->first + 1) * size, size);
+
+    for (int64_t token = item->first; token < item->end; token++, before = state) {
+        Step step = job->prepared_steps[item->head * num_tokens + token];
+        const float *query = queries + 2 * token * size;
+        Pass pass = {before, query, query + size, state, step.decay, .key_size = size};
+        PanelRow value = {0}, read;
         copy_row(&value, row_of(job->values, token) + column, count);
         prefetch_floats(row_of(job->values, token + 2) + column, STATE_PANEL);
         prefetch_floats(job->output + (token + 2) * width + column, STATE_PANEL);
         UNROLLED for (int v = 0; v < WIDTH; v++)
-            update.part[v] = (value.part[v] - recalled.part[v] * step.decay) * step.strength;
-        const float *next_key = token + 1 < end ? query + 3 * size : query;
-        PanelRow *next = is_delta ? &recalled : NULL;
-        if (token == first)
-            read = advance(before, state, query, size, step.decay, update, next_key, next, true);
-        else
-            read = advance(state, state, query, size, step.decay, update, next_key, next, false);
+            pass.update.part[v] = (value.part[v] - recalled.part[v] * step.decay) * step.strength;
+        float *target = target_state(&job->states, token);
+        if (token + 1 == item->end) {
+            pass.after = target + item->place;
+            read = advance(&pass, NULL, true, upcoming);
+        } else {
+            read = advance(&pass, is_delta ? &recalled : NULL, false, NULL);
+            if (target) memcpy(target + item->place, state, panel_bytes);
+        }
         if (!is_delta)
             UNROLLED for (int v = 0; v < WIDTH; v++)
-                read.part[v] += value.part[v] * job->skip[head];
+                read.part[v] += value.part[v] * job->skip[item->head];
         copy_row(job->output + token * width + column, &read, count);
-        float *target = target_state(&job->states, token);
-        if (target) copy_past_cache(target + place, state, panel_size);
     }
 }
 
-/* Heads are the outer loop, so that each thread's share has a part of every long span. */
-static void scan_panel(const void *shared, int64_t item, int64_t worker) {
+static void scan_panel(const void *shared, int64_t index, int64_t worker) {
     const ScanJob *job = shared;
-    int64_t panel = item % job->num_panels, span = item / job->num_panels;
-    int64_t sequence = span % job->states.num_sequences, head = span / job->states.num_sequences;
-    if (job->states.starts[sequence] == job->states.starts[sequence + 1]) return;
+    Item item = find_item(job, index), next = find_item(job, index + 1);
+    if (item.first == item.end) return;
     float *state = job->panels + worker * job->config.key_size * STATE_PANEL;
+    const float *upcoming = next.source ? next.source : state;
     if (job->is_delta)
-        scan_span(job, sequence, head, panel, state, true);
+        scan_span(job, &item, state, upcoming, true);
     else
-        scan_span(job, sequence, head, panel, state, false);
+        scan_span(job, &item, state, upcoming, false);
 }
 
 /* After a scan: the gate and the norm */

@@ -146,17 +146,19 @@ INLINE void prefetch_floats(const float *values, int count) {
         __builtin_prefetch(values + i, 0, 2);
 }
 
-/* Writes whole vectors that are not needed soon. An ordinary store would first read its line. */
-INLINE void copy_past_cache(float *target, const float *source, int64_t count) {
+/* For values that are not needed soon: an ordinary store would first read its cache line. Other
+ * threads may see them only after `finish_stores`. */
+INLINE void store_past_cache(float *target, Floats x) {
 #ifdef X86
-    if ((uintptr_t)target % sizeof(Floats) == 0) {
-        for (int64_t i = 0; i < count; i += LANES)
-            X86(stream_ps)(target + i, AT(Floats, source + i));
-        _mm_sfence();
-        return;
-    }
+    if ((uintptr_t)target % sizeof x == 0) return X86(stream_ps)(target, x);
 #endif
-    memcpy(target, source, count * sizeof(float));
+    AT(Floats, target) = x;
+}
+
+INLINE void finish_stores(void) {
+#ifdef X86
+    _mm_sfence();
+#endif
 }
 
 /* Takes a whole number of vectors. */
