@@ -15,8 +15,8 @@ from despina.errors import SetupError
 from despina.formats.embedding import PoolerConfig
 from despina.formats.manifest import KIND_NAMES, ModelKind
 from despina.protocol.addresses import Address
-from despina.protocol.chat import SizeOptions
 from despina.protocol.limits import MAX_IMAGES
+from despina.protocol.messages import SizeOptions
 from despina.protocol.options import JsonText
 
 KvCacheDtype = Literal["auto", "float32", "float16", "int8", "fp8_e4m3", "fp8_e5m2"]

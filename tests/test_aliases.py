@@ -3,7 +3,7 @@ from pydantic import ValidationError
 
 from despina.errors import explain
 from despina.formats.embedding import PoolerConfig
-from despina.protocol.chat import Message
+from despina.protocol.messages import Message
 from despina.protocol.options import GenerationOptions, StructuredOutputs
 
 ASSISTANT = {"role": "assistant"}

@@ -30,7 +30,7 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         # Triton first imports this file in a throwaway process, only to complete the config.
         # Importing the engine there would double the start-up time.
-        from despina.backend.switchboard import open_switchboard
+        from despina.backend.dispatcher import open_switchboard
 
         sys.setswitchinterval(_GIL_SWITCH_SECONDS)
         folder = Path(args["model_repository"]) / args["model_version"]

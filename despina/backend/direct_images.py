@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from despina.errors import ErrorCode, RequestError, invalid
 from despina.formats.vision import Grid
 from despina.protocol.calls import GenerationRequest
-from despina.protocol.chat import Image
 from despina.protocol.limits import MAX_IMAGES, MAX_REQUEST_BYTES, MAX_TENSOR_BYTES
+from despina.protocol.messages import Image
 
 
 def attach_images(request: GenerationRequest, inputs: Mapping[str, NDArray[Any]]) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from despina.backend.answers import Tensors
 from despina.backend.direct_images import attach_images
+from despina.backend.triton_api import Tensors
 from despina.errors import ErrorCode, RequestError, explain, invalid
 from despina.protocol.calls import GenerationRequest
 from despina.protocol.json_input import parse_json

@@ -5,9 +5,9 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from despina.backend.answers import answer, configured_threads
 from despina.backend.hosting import GraphHost, is_hosted
 from despina.backend.packed_host import PackedHost
+from despina.backend.triton_api import answer, configured_threads
 
 
 class TritonPythonModel:

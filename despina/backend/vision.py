@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from despina.backend.answers import answer, configured_threads
+from despina.backend.triton_api import answer, configured_threads
 from despina.protocol import tensors
 
 #: Where they compete for a core, a decoder's threads get three times the share of these.

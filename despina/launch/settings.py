@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from despina.protocol.chat import Name
+from despina.protocol.messages import Name
 from despina.settings import listed
 from despina_gateway.settings import GatewaySettings
 

@@ -20,8 +20,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, TypeAdapter, model_validator
 
-from despina.protocol.chat import Image, Images, Message, Name
 from despina.protocol.limits import MAX_EMBEDDED_INPUTS, MAX_MESSAGES
+from despina.protocol.messages import Image, Images, Message, Name
 from despina.protocol.options import GenerationOptions, TokenIds
 
 PROTOCOL_VERSION = 2

@@ -7,8 +7,8 @@ from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_val
 from despina.aliases import names_by_field
 from despina.errors import RequestError
 from despina.protocol import limits
-from despina.protocol.chat import Input, Name, SizeOptions, Tool, ToolChoice
 from despina.protocol.json_input import parse_json
+from despina.protocol.messages import Input, Name, SizeOptions, Tool, ToolChoice
 
 
 def _as_list(value: Any) -> Any:

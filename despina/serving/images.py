@@ -12,7 +12,7 @@ from itertools import islice
 from despina.errors import RequestError, cancelled, invalid
 from despina.formats.vision import Grid, VisionFormat
 from despina.protocol.calls import GenerationRequest
-from despina.protocol.chat import Image, SizeOptions
+from despina.protocol.messages import Image, SizeOptions
 from despina.protocol.step import PromptEmbeds
 from despina.runners.stock import Remote
 from despina.settings import DecoderSettings

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from despina.errors import RequestError, SetupError, invalid, quoted
-from despina.protocol.chat import Message
+from despina.protocol.messages import Message
 from despina.protocol.options import GenerationOptions
 from despina.settings import DecoderSettings
 from despina.text import conversation

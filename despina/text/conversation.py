@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from despina.protocol.chat import Message, ToolCall
+from despina.protocol.messages import Message, ToolCall
 from despina.text.escaping import Escape, escape_within
 from despina.text.images import marked_text
 from despina.text.tool_calls import short_id

@@ -8,7 +8,7 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from despina.errors import invalid, quoted
-from despina.protocol.chat import Function
+from despina.protocol.messages import Function
 from despina.protocol.options import StructuredOutputs
 from despina.text.formats import SPACE, loosely, spell_name
 from despina.text.thinking import BEFORE_THOUGHT, MAX_NEWLINES_AFTER_THOUGHT, Thinking

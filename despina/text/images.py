@@ -11,7 +11,7 @@ from typing import Any
 
 from despina.errors import RequestError, SetupError
 from despina.formats.vision import Grid
-from despina.protocol.chat import Message
+from despina.protocol.messages import Message
 from despina.text.escaping import Escape
 from despina.text.template import Template
 from despina.text.tokenizer import Tokenizer

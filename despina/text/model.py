@@ -12,7 +12,7 @@ from typing import Self
 
 from despina.errors import check_token_ids, invalid
 from despina.protocol.calls import GenerationRequest
-from despina.protocol.chat import Message
+from despina.protocol.messages import Message
 from despina.protocol.options import GenerationOptions
 from despina.settings import DecoderSettings
 from despina.text.chat import Chat, ChatWriter

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from despina.errors import ErrorCode, RequestError, check_token_ids, invalid
-from despina.protocol.chat import Message
+from despina.protocol.messages import Message
 from despina.protocol.options import GenerationOptions
 from despina.text.chat import Chat, ChatWriter
 from despina.text.escaping import encode_rendered

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from despina.errors import invalid, quoted
-from despina.protocol.chat import Function, NamedToolChoice
 from despina.protocol.events import ToolCallDelta
+from despina.protocol.messages import Function, NamedToolChoice
 from despina.protocol.options import GenerationOptions
 from despina.text.formats import SPACE, ToolFormat, loosely, spell_name
 from despina.text.stops import Words

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from despina.errors import RequestError, invalid
-from despina.protocol.chat import SizeOptions
+from despina.protocol.messages import SizeOptions
 
 #: A 64-megapixel photo fits.
 MAX_PIXELS = 70_000_000

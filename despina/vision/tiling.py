@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from despina.formats.vision import Grid, VisionFormat
-from despina.protocol.chat import SizeOptions
 from despina.protocol.limits import MAX_IMAGE_EDGE
+from despina.protocol.messages import SizeOptions
 from despina.vision.pictures import is_animation, read_frames
 
 #: [size, size, 3]

@@ -9,6 +9,7 @@ from aiohttp import web
 from despina.errors import SetupError
 from despina.protocol.limits import MAX_REQUEST_BYTES
 from despina_gateway import api
+from despina_gateway.api import admin, debug, models, sessions, status
 from despina_gateway.errors import render_errors
 from despina_gateway.middleware.access import add_request_id, record_access
 from despina_gateway.middleware.auth import require_api_key
@@ -18,7 +19,6 @@ from despina_gateway.observability.logs import Transcript, log_load_summaries
 from despina_gateway.observability.metrics import Measurement, Metrics
 from despina_gateway.observability.observer import ObserverFactory
 from despina_gateway.registry import Registry
-from despina_gateway.routes import admin, debug, models, sessions, status
 from despina_gateway.sessions import Sessions
 from despina_gateway.settings import GatewaySettings, Plan
 from despina_gateway.state import METRICS, OBSERVERS, PRIMARY_SOCKET, REGISTRY, SESSIONS, SETTINGS

@@ -18,7 +18,7 @@ from despina_gateway.media import fetch_images
 from despina_gateway.models import Model
 from despina_gateway.observability.observer import Arrival, Observer
 from despina_gateway.registry import Registry
-from despina_gateway.replicas.failover import Failover
+from despina_gateway.routing.failover import Failover
 from despina_gateway.sessions import SESSION_HEADER
 from despina_gateway.state import METRICS, OBSERVERS, REGISTRY, REQUEST_ID, SESSIONS, SETTINGS
 from despina_gateway.triton.client import ResultT

@@ -9,8 +9,8 @@ from yarl import URL
 
 from despina.errors import RequestError, invalid, quoted
 from despina.protocol.calls import GenerationRequest
-from despina.protocol.chat import Image
 from despina.protocol.limits import MAX_REQUEST_BYTES
+from despina.protocol.messages import Image
 from despina.protocol.replies import Description
 from despina_gateway.settings import GatewaySettings
 

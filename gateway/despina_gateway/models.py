@@ -9,7 +9,7 @@ from despina.errors import RequestError, invalid, quoted
 from despina.formats.manifest import KIND_NAMES, ModelKind
 from despina.protocol.calls import PROTOCOL_VERSION, Describe, Embed, Query
 from despina.protocol.replies import Described, Embeddings
-from despina_gateway.replicas.router import Router
+from despina_gateway.routing.router import Router
 from despina_gateway.settings import CatalogueEntry, GatewaySettings
 from despina_gateway.triton.client import QUERY_SECONDS, ResultT, TritonClient, mismatched_versions
 from despina_gateway.triton.embedding import EmbedStream

@@ -13,8 +13,8 @@ from despina.protocol.calls import GetStatus, Query
 from despina.protocol.replies import Described, Status
 from despina_gateway.loader import Loader
 from despina_gateway.models import ANSWER_SECONDS, Model, describe
-from despina_gateway.replicas import proxy
-from despina_gateway.replicas.router import Place
+from despina_gateway.routing import proxy
+from despina_gateway.routing.router import Place
 from despina_gateway.settings import CatalogueEntry, GatewaySettings
 from despina_gateway.triton import wire
 from despina_gateway.triton.client import ResultT, TritonClient

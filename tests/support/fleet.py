@@ -16,7 +16,7 @@ from pathlib import Path
 from socketserver import BaseRequestHandler, UDPServer
 
 from despina.errors import RequestError
-from despina_gateway.replicas.proxy import list_replicas
+from despina_gateway.routing.proxy import list_replicas
 from tests.support.ports import free_ports
 from tests.support.server import Server, wait_for
 

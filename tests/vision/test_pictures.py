@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from despina.errors import ErrorCode, RequestError
-from despina.protocol.chat import SizeOptions
+from despina.protocol.messages import SizeOptions
 from despina.vision.pictures import read_frames
 from tests.support.pictures import BLUE, RED, WHITE, as_animation, as_file, noise, shapes
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from despina.formats.vision import VisionFormat
-from despina.protocol.chat import SizeOptions
+from despina.protocol.messages import SizeOptions
 from despina.vision.tiling import Tiling
 from tests.support.pictures import as_animation, as_file, noise
 from tests.support.vision import PHOTO_SIZES, TINY_CASES, fingerprint, recorded

@@ -10,7 +10,7 @@ from despina.formats.vision import VisionFormat
 from despina.models.architecture import Architecture, read_architecture
 from despina.models.config import Positive, invalid_config
 from despina.models.families import Layout
-from despina.protocol.chat import Edge
+from despina.protocol.messages import Edge
 from despina.sources.source import Source
 
 MODEL_TYPE = "idefics3"

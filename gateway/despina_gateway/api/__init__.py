@@ -6,14 +6,14 @@ Each API is a translation in (a `GenerationBody`, to the one request type) and a
 
 from aiohttp import web
 
-from despina_gateway.api import chat, completions, embeddings, openapi, page, tokens
+from despina_gateway.api import chat_completions, completions, embeddings, openapi, page, tokens
 from despina_gateway.api.messages import routes as messages
 from despina_gateway.api.responses import routes as responses
 from despina_gateway.api.responses.store import ResponseStore
 from despina_gateway.state import SETTINGS
 
 routes = [
-    web.post("/v1/chat/completions", chat.create_chat_completion),
+    web.post("/v1/chat/completions", chat_completions.create_chat_completion),
     web.post("/v1/completions", completions.create_completion),
     web.post("/v1/responses", responses.create_response),
     web.get("/v1/responses/{response_id}", responses.get_response),

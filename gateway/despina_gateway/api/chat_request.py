@@ -6,12 +6,12 @@ from pydantic import Field
 
 from despina.errors import invalid
 from despina.protocol.calls import GenerationRequest
-from despina.protocol.chat import Content, Input, Message, NamedToolChoice, Tool
 from despina.protocol.limits import MAX_MESSAGES, MAX_TOOLS
+from despina.protocol.messages import Content, Input, Message, NamedToolChoice, Tool
 from despina.protocol.options import Count
-from despina_gateway.api.bodies import expecting
-from despina_gateway.api.choices import ChoicesBody
-from despina_gateway.api.openai_fields import (
+from despina_gateway.translation.bodies import expecting
+from despina_gateway.translation.choices import ChoicesBody
+from despina_gateway.translation.openai_fields import (
     Effort,
     ToolMode,
     Verbosity,

@@ -10,18 +10,18 @@ from despina.protocol.calls import GenerationRequest
 from despina.protocol.events import Accepted, Delta, ScoredToken
 from despina.protocol.limits import MAX_CHOICES
 from despina.protocol.options import TokenIds
-from despina_gateway.api.bodies import expecting, read_body
-from despina_gateway.api.choices import (
+from despina_gateway.api.openapi import documented
+from despina_gateway.translation.bodies import expecting, read_body
+from despina_gateway.translation.choices import (
     Choice,
     ChoicesBody,
     ChoicesTranslation,
     Envelope,
     PromptFacts,
 )
-from despina_gateway.api.logprobs import LegacyLogprobs, legacy_logprobs, text_offsets
-from despina_gateway.api.openapi import documented
-from despina_gateway.api.relay import relay
-from despina_gateway.api.wire import Omitted
+from despina_gateway.translation.logprobs import LegacyLogprobs, legacy_logprobs, text_offsets
+from despina_gateway.translation.relay import relay
+from despina_gateway.translation.wire import Omitted
 
 MAX_PROMPTS = MAX_CHOICES
 MAX_TOTAL_CHOICES = 1024

@@ -13,10 +13,10 @@ from despina.protocol.calls import Embed, Shaping
 from despina.protocol.limits import MAX_EMBEDDED_INPUTS, MAX_TOKEN_LIST
 from despina.protocol.options import TokenId
 from despina.protocol.replies import EmbedderDescription, Embeddings
-from despina_gateway.api.bodies import Body, expecting, read_body
 from despina_gateway.api.openapi import documented
-from despina_gateway.api.wire import json_reply, new_id
 from despina_gateway.state import REGISTRY
+from despina_gateway.translation.bodies import Body, expecting, read_body
+from despina_gateway.translation.wire import json_reply, new_id
 
 # Writing more vectors than this as numbers takes long enough for other clients' streams to feel it.
 _MAX_INLINE_VECTORS = 16

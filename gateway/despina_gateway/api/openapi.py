@@ -12,8 +12,8 @@ from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
 from despina import __version__
 from despina.protocol.options import GenerationOptions
-from despina_gateway.api.bodies import GenerationBody
 from despina_gateway.state import SETTINGS
+from despina_gateway.translation.bodies import GenerationBody
 
 HandlerT = TypeVar("HandlerT")
 Schema = dict[str, Any]

@@ -8,11 +8,11 @@ from pydantic import BaseModel, Field, model_validator
 from despina.protocol.calls import Detokenize, GenerationRequest, Tokenize
 from despina.protocol.options import TokenIds
 from despina.protocol.replies import Text, Tokens
-from despina_gateway.api.bodies import Body, GenerationBody, read_body
 from despina_gateway.api.chat_request import Messages
 from despina_gateway.api.openapi import documented
-from despina_gateway.api.wire import json_reply
 from despina_gateway.generation import ask, describe
+from despina_gateway.translation.bodies import Body, GenerationBody, read_body
+from despina_gateway.translation.wire import json_reply
 
 
 class TokenizeRequest(GenerationBody):

@@ -11,7 +11,7 @@ from despina.protocol.replies import Status, Totals
 from despina_gateway.observability.metrics import kv_usage
 from despina_gateway.observability.observer import Arrival
 from despina_gateway.registry import Registry
-from despina_gateway.replicas.router import Place
+from despina_gateway.routing.router import Place
 from despina_gateway.settings import GatewaySettings
 
 logger = logging.getLogger(__name__)

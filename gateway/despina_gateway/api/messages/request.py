@@ -6,7 +6,8 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from despina.errors import invalid
 from despina.protocol.calls import GenerationRequest
-from despina.protocol.chat import (
+from despina.protocol.limits import MAX_MESSAGES, MAX_STOPS, MAX_TOOLS
+from despina.protocol.messages import (
     Content,
     Function,
     FunctionCall,
@@ -17,11 +18,10 @@ from despina.protocol.chat import (
     Tool,
     ToolCall,
 )
-from despina.protocol.limits import MAX_MESSAGES, MAX_STOPS, MAX_TOOLS
 from despina.protocol.options import Count, Phrase
-from despina_gateway.api.blocks import BlocksBody
-from despina_gateway.api.bodies import expecting
-from despina_gateway.api.openai_fields import Effort, constrain, offer_to_template
+from despina_gateway.translation.blocks import BlocksBody
+from despina_gateway.translation.bodies import expecting
+from despina_gateway.translation.openai_fields import Effort, constrain, offer_to_template
 
 
 class TextInput(Input):

@@ -5,13 +5,13 @@ from pydantic import BaseModel
 
 from despina.protocol.calls import Tokenize
 from despina.protocol.replies import Tokens
-from despina_gateway.api.bodies import read_body
 from despina_gateway.api.messages.reply import AssistantMessage, MessageTranslation
 from despina_gateway.api.messages.request import CountRequest, MessagesRequest
 from despina_gateway.api.openapi import documented
-from despina_gateway.api.relay import relay
-from despina_gateway.api.wire import json_reply
 from despina_gateway.generation import ask
+from despina_gateway.translation.bodies import read_body
+from despina_gateway.translation.relay import relay
+from despina_gateway.translation.wire import json_reply
 
 
 class TokenCount(BaseModel):

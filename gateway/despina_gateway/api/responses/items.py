@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from despina.errors import explain, invalid
-from despina.protocol.chat import Content, FunctionCall, Input, Message, MixedContent, ToolCall
 from despina.protocol.limits import MAX_TOOLS
+from despina.protocol.messages import Content, FunctionCall, Input, Message, MixedContent, ToolCall
 
 _CHAT_PART_TYPES = {
     "input_text": "text",

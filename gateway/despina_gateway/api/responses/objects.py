@@ -5,13 +5,13 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from despina.protocol.events import Statistics
-from despina_gateway.api.logprobs import TokenLogprob
 from despina_gateway.api.responses.request import (
     FunctionTool,
     ReasoningSettings,
     ResponseToolChoice,
     TextSettings,
 )
+from despina_gateway.translation.logprobs import TokenLogprob
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
 

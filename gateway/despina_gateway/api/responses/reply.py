@@ -6,8 +6,6 @@ from typing import Any
 
 from despina.errors import RequestError
 from despina.protocol.events import Accepted, ScoredToken
-from despina_gateway.api.blocks import Block, BlocksTranslation
-from despina_gateway.api.logprobs import token_logprobs
 from despina_gateway.api.responses.objects import (
     FunctionCallOutput,
     IncompleteDetails,
@@ -22,8 +20,10 @@ from despina_gateway.api.responses.objects import (
     ResponseUsage,
 )
 from despina_gateway.api.responses.request import ResponseRequest
-from despina_gateway.api.wire import new_id, now
 from despina_gateway.errors import openai_error
+from despina_gateway.translation.blocks import Block, BlocksTranslation
+from despina_gateway.translation.logprobs import token_logprobs
+from despina_gateway.translation.wire import new_id, now
 
 _REPEATED_FIELDS = set(Response.model_fields).intersection(ResponseRequest.model_fields) - {"model"}
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "tool_call": "fc"}

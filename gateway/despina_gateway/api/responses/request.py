@@ -6,12 +6,13 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from despina.errors import invalid
 from despina.protocol.calls import GenerationRequest
-from despina.protocol.chat import Function, Input, Message, Name, Tool
 from despina.protocol.limits import MAX_MESSAGES, MAX_TOOLS
+from despina.protocol.messages import Function, Input, Message, Name, Tool
 from despina.protocol.options import Count
-from despina_gateway.api.blocks import BlocksBody
-from despina_gateway.api.bodies import expecting
-from despina_gateway.api.openai_fields import (
+from despina_gateway.api.responses.items import InputItem, Item, as_messages
+from despina_gateway.translation.blocks import BlocksBody
+from despina_gateway.translation.bodies import expecting
+from despina_gateway.translation.openai_fields import (
     Effort,
     ToolMode,
     Verbosity,
@@ -19,7 +20,6 @@ from despina_gateway.api.openai_fields import (
     constrain,
     set_effort,
 )
-from despina_gateway.api.responses.items import InputItem, Item, as_messages
 
 
 class FunctionTool(Input):

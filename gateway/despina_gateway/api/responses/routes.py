@@ -7,15 +7,15 @@ from aiohttp import web
 
 from despina.errors import ErrorCode, RequestError, invalid, quoted
 from despina.protocol.limits import MAX_REQUEST_BYTES
-from despina_gateway.api.bodies import read_body
 from despina_gateway.api.openapi import documented
-from despina_gateway.api.relay import relay
 from despina_gateway.api.responses.items import ITEMS, Item, ItemReference
 from despina_gateway.api.responses.objects import DeletedResponse, Response
 from despina_gateway.api.responses.reply import ResponseTranslation, response_id_of
 from despina_gateway.api.responses.request import ResponseRequest
 from despina_gateway.api.responses.store import ResponseStore, Stored
-from despina_gateway.api.wire import json_reply
+from despina_gateway.translation.bodies import read_body
+from despina_gateway.translation.relay import relay
+from despina_gateway.translation.wire import json_reply
 
 STORE = web.AppKey("response_store", ResponseStore)
 

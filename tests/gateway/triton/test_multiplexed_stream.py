@@ -5,9 +5,9 @@ import pytest
 from despina.errors import ErrorCode, RequestError
 from despina.protocol.calls import GenerationRequest
 from despina.protocol.events import Done, Failed
-from despina_gateway.triton import line as line_module
+from despina_gateway.triton import multiplexed_stream
 from despina_gateway.triton.client import TritonClient
-from despina_gateway.triton.line import Line
+from despina_gateway.triton.multiplexed_stream import Line
 from tests.support.gateway import ENDLESS
 
 
@@ -31,7 +31,7 @@ async def ending_of(inbox):
 async def test_an_unread_generation_is_dropped_and_the_idle_line_closes(
     client, narrow, monkeypatch
 ):
-    monkeypatch.setattr(line_module, "MAX_UNREAD_BYTES", 1000)
+    monkeypatch.setattr(multiplexed_stream, "MAX_UNREAD_BYTES", 1000)
     line = Line(client, "long", heartbeat_timeout=30)
     unread = line.start(request(**ENDLESS))
 

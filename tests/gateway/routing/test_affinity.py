@@ -1,7 +1,7 @@
 from collections import Counter
 
 from despina.protocol.calls import GenerationRequest
-from despina_gateway.replicas.affinity import affinity_key, by_preference
+from despina_gateway.routing.affinity import affinity_key, by_preference
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 

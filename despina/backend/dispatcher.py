@@ -5,7 +5,6 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from despina.backend.answers import inputs_of
 from despina.backend.bls import BlsModel
 from despina.backend.direct import DirectCall
 from despina.backend.direct_inputs import read_direct_request
@@ -13,6 +12,7 @@ from despina.backend.line import Line
 from despina.backend.logs import forward_logs
 from despina.backend.reading import read_call, read_settings
 from despina.backend.responder import Responder
+from despina.backend.triton_api import inputs_of
 from despina.backend.watch import Watch
 from despina.errors import ErrorCode, RequestError, SetupError, as_request_error, invalid
 from despina.formats.manifest import Manifest

@@ -6,13 +6,13 @@ from aiohttp import web
 from pydantic import BaseModel, Field
 
 from despina.protocol.events import Delta, ToolCallDelta
-from despina_gateway.api.bodies import read_body
 from despina_gateway.api.chat_request import ChatRequest
-from despina_gateway.api.choices import Choice, ChoicesTranslation, Envelope, PromptFacts
-from despina_gateway.api.logprobs import ChatLogprobs, token_logprobs
 from despina_gateway.api.openapi import documented
-from despina_gateway.api.relay import relay
-from despina_gateway.api.wire import Omitted
+from despina_gateway.translation.bodies import read_body
+from despina_gateway.translation.choices import Choice, ChoicesTranslation, Envelope, PromptFacts
+from despina_gateway.translation.logprobs import ChatLogprobs, token_logprobs
+from despina_gateway.translation.relay import relay
+from despina_gateway.translation.wire import Omitted
 
 
 class CalledFunction(BaseModel):

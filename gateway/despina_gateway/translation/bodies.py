@@ -18,9 +18,9 @@ from pydantic import (
 
 from despina.aliases import agreed_value, names_by_field
 from despina.errors import RequestError, explain, invalid
-from despina.protocol.chat import Input
 from despina.protocol.json_input import parse_json
 from despina.protocol.limits import MAX_NAME_LENGTH, MAX_REQUEST_BYTES
+from despina.protocol.messages import Input
 from despina.protocol.options import OPTION_NAMES, GenerationOptions
 from despina_gateway.state import SETTINGS
 

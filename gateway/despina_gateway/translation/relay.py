@@ -6,11 +6,11 @@ from aiohttp import web
 
 from despina.errors import RequestError
 from despina.protocol.calls import GenerationRequest
-from despina_gateway.api.bodies import GenerationBody
-from despina_gateway.api.sse import EventStream
-from despina_gateway.api.translation import Translation
-from despina_gateway.api.wire import json_reply
 from despina_gateway.generation import generate
+from despina_gateway.translation.bodies import GenerationBody
+from despina_gateway.translation.sse import EventStream
+from despina_gateway.translation.translation import Translation
+from despina_gateway.translation.wire import json_reply
 
 
 async def relay(

@@ -10,9 +10,9 @@ from itertools import count
 from despina.errors import ErrorCode, RequestError, timed_out
 from despina.protocol.calls import GenerationRequest
 from despina.protocol.events import Accepted, Done, Failed, GenerationEvent
-from despina_gateway.replicas.affinity import affinity_key
-from despina_gateway.replicas.replay import Replay
-from despina_gateway.replicas.router import RETRY_SECONDS, Router, Seat
+from despina_gateway.routing.affinity import affinity_key
+from despina_gateway.routing.replay import Replay
+from despina_gateway.routing.router import RETRY_SECONDS, Router, Seat
 from despina_gateway.settings import GatewaySettings
 from despina_gateway.triton import wire
 

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from despina.errors import invalid, quoted
-from despina.protocol.chat import Input, Tool
+from despina.protocol.messages import Input, Tool
 from despina.protocol.options import GUIDED_FIELDS
-from despina_gateway.api.bodies import expecting, names_of_option
+from despina_gateway.translation.bodies import expecting, names_of_option
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ToolMode = Literal["auto", "none", "required"]

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from despina.errors import RequestError
 from despina.protocol.events import Accepted, Delta, Done, Statistics, ToolCallDelta
-from despina_gateway.replicas.replay import Replay
+from despina_gateway.routing.replay import Replay
 
 ACCEPTED = Accepted(type="accepted", id="a", prompt_tokens=3, seed=7)
 DONE = Done(type="done", id="a", statistics=Statistics(prompt_tokens=3))

@@ -7,17 +7,17 @@ from typing import Any, ClassVar, Generic, TypeVar
 from pydantic import BaseModel, Field
 
 from despina.errors import RequestError, invalid
-from despina.protocol.chat import Input
 from despina.protocol.events import Accepted, Delta, Done, FinishReason, PromptScores, ScoredToken
+from despina.protocol.messages import Input
 from despina.protocol.options import Count
-from despina_gateway.api.bodies import GenerationBody, names_of_option
-from despina_gateway.api.fold import fold
-from despina_gateway.api.logprobs import PromptLogprobs, prompt_logprobs
-from despina_gateway.api.openai_fields import ResponseFormat
-from despina_gateway.api.translation import Progress, Translation
-from despina_gateway.api.usage import RunningUsage, Timings, Usage, total_usage
-from despina_gateway.api.wire import Omitted, new_id, now
 from despina_gateway.errors import openai_error
+from despina_gateway.translation.bodies import GenerationBody, names_of_option
+from despina_gateway.translation.fold import fold
+from despina_gateway.translation.logprobs import PromptLogprobs, prompt_logprobs
+from despina_gateway.translation.openai_fields import ResponseFormat
+from despina_gateway.translation.translation import Progress, Translation
+from despina_gateway.translation.usage import RunningUsage, Timings, Usage, total_usage
+from despina_gateway.translation.wire import Omitted, new_id, now
 
 #: Logprobs, with their alternatives, that one request may make the gateway hold at once.
 MAX_HELD_SCORES = 2**20

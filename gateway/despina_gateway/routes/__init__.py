@@ -1,1 +1,0 @@
-"""The routes that generate nothing, one module for each resource."""
