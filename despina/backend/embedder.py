@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from despina.backend.bls import BlsModel
-from despina.backend.logs import forward_logs
-from despina.backend.reading import read_call, read_settings
 from despina.backend.responder import Responder
+from despina.backend.triton_api import forward_logs, read_settings
 from despina.embedding.embedder import Embedder
 from despina.errors import RequestError
 from despina.formats.manifest import Header
+from despina.protocol.calls import decode_call
 from despina.protocol.events import Event
 from despina.protocol.tensors import encoder_name
 
@@ -28,7 +28,7 @@ class TritonPythonModel:
         for request in requests:
             responder = Responder(request)
             try:
-                call = read_call(request.inputs()[0].as_numpy()[0])
+                call = decode_call(request.inputs()[0].as_numpy()[0])
             except RequestError as error:
                 responder.send_error(error)
             else:

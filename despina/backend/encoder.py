@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from despina.backend.reading import read_settings
-from despina.backend.triton_api import failure, inputs_of, success
+from despina.backend.triton_api import failure, inputs_of, read_settings, success
 from despina.embedding.encoder import Encoder, Row
 from despina.embedding.pooling import Vectors
 from despina.errors import RequestError

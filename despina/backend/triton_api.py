@@ -1,13 +1,15 @@
-"""Triton's requests as tensors, and tensors or errors as its responses."""
+"""What our models take from Triton's Python backend: settings, tensors, responses and its log."""
 
 import json
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
+from pydantic import ValidationError
 
-from despina.errors import ErrorCode, RequestError, SetupError, as_request_error
+from despina.errors import ErrorCode, RequestError, SetupError, as_request_error, explain
 from despina.settings import DecoderSettings
 
 Tensors = Mapping[str, NDArray[Any]]
@@ -20,6 +22,16 @@ _TRITON_CODES = {
     ErrorCode.CANCELLED: "CANCELLED",
     ErrorCode.INTERNAL: "INTERNAL",
 }
+
+
+def read_settings(config: dict[str, Any]) -> DecoderSettings:
+    # Names in capitals, such as EXECUTION_ENV_PATH, are the Python backend's own.
+    parameters = config.get("parameters", {}).items()
+    given = {name: value["string_value"] for name, value in parameters if not name.isupper()}
+    try:
+        return DecoderSettings.model_validate(given)
+    except ValidationError as error:
+        raise SetupError(f"In the model's config.pbtxt: {explain(error).message}") from error
 
 
 def configured_threads(args: dict[str, str]) -> int | None:
@@ -51,3 +63,20 @@ def failure(error: Exception) -> Any:
     error = as_request_error(error)
     code = getattr(pb_utils.TritonError, _TRITON_CODES.get(error.code, "INVALID_ARG"))
     return pb_utils.InferenceResponse(error=pb_utils.TritonError(f"{error.code}: {error}", code))
+
+
+class _TritonHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.ERROR:
+            pb_utils.Logger.log_error(self.format(record))
+        elif record.levelno >= logging.WARNING:
+            pb_utils.Logger.log_warn(self.format(record))
+        else:
+            pb_utils.Logger.log_info(self.format(record))
+
+
+def forward_logs() -> None:
+    logger = logging.getLogger("despina")
+    logger.handlers = [_TritonHandler()]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False

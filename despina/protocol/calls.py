@@ -18,13 +18,14 @@ loading and supervision need not tell the two apart.
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, Field, TypeAdapter, model_validator
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError, model_validator
 
+from despina.errors import explain
 from despina.protocol.limits import MAX_EMBEDDED_INPUTS, MAX_MESSAGES
 from despina.protocol.messages import Image, Images, Message, Name
 from despina.protocol.options import GenerationOptions, TokenIds
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 
 #: A line is never silent for longer than this while its decoder lives.
 HEARTBEAT_SECONDS = 1.0
@@ -189,10 +190,17 @@ Query = Describe | GetStatus | Inspect | Tokenize | Detokenize | DropSession
 EmbedderCall = Embed | Abandon
 Call = Open | Close | Generate | Cancel | Query | LeaseCall | EmbedderCall
 
-CALL_ADAPTER: TypeAdapter[Call] = TypeAdapter(Annotated[Call, Field(discriminator="op")])
+_CALLS: TypeAdapter[Call] = TypeAdapter(Annotated[Call, Field(discriminator="op")])
 
 
 def encode_call(call: Call) -> bytes:
     # Unset options must stay unset, so that the model's own defaults can fill them.
     call.model_fields_set.add("op")
-    return CALL_ADAPTER.dump_json(call, exclude_unset=True)
+    return _CALLS.dump_json(call, exclude_unset=True)
+
+
+def decode_call(payload: bytes) -> Call:
+    try:
+        return _CALLS.validate_json(payload)
+    except ValidationError as error:
+        raise explain(error) from None

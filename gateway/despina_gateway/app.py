@@ -8,8 +8,21 @@ from aiohttp import web
 
 from despina.errors import SetupError
 from despina.protocol.limits import MAX_REQUEST_BYTES
-from despina_gateway import api
-from despina_gateway.api import admin, debug, models, sessions, status
+from despina_gateway.api import (
+    admin,
+    chat_completions,
+    completions,
+    debug,
+    embeddings,
+    messages,
+    models,
+    openapi,
+    page,
+    responses,
+    sessions,
+    status,
+    tokens,
+)
 from despina_gateway.errors import render_errors
 from despina_gateway.middleware.access import add_request_id, record_access
 from despina_gateway.middleware.auth import require_api_key
@@ -31,6 +44,7 @@ def create_app(plan: Plan, registry: Registry) -> web.Application:
     app[REGISTRY] = registry
     app[SESSIONS] = Sessions(settings.max_sessions)
     app[METRICS] = Metrics()
+    app.cleanup_ctx.append(responses.open_store)
     if plan.is_primary and not settings.disable_log_stats:
         app.cleanup_ctx.append(_load_summaries)
     _add_middlewares(app, settings)
@@ -44,7 +58,6 @@ def create_app(plan: Plan, registry: Registry) -> web.Application:
     _add_routes(app, settings)
     if settings.allowed_origins:
         allow_origins(app, settings)
-    api.setup(app)
     return app
 
 
@@ -76,11 +89,12 @@ def _add_observers(app: web.Application, settings: GatewaySettings) -> None:
 
 
 def _add_routes(app: web.Application, settings: GatewaySettings) -> None:
-    routes = [*api.routes, *status.routes, *models.routes, *sessions.routes]
-    if settings.enable_admin_endpoints:
-        routes += admin.routes
-    if settings.enable_debug_endpoints:
-        routes += debug.routes
+    resources = [chat_completions, completions, responses, messages, embeddings, tokens]
+    resources += [models, sessions, status, openapi, page]
+    resources += [admin] * settings.enable_admin_endpoints + [
+        debug
+    ] * settings.enable_debug_endpoints
+    routes = [route for resource in resources for route in resource.routes]
     # Some proxies strip their prefix and some do not.
     for prefix in dict.fromkeys(["", settings.root_path]):
         app.add_routes(web.RouteDef(r.method, prefix + r.path, r.handler, r.kwargs) for r in routes)

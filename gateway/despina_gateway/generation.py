@@ -22,7 +22,7 @@ from despina_gateway.routing.failover import Failover
 from despina_gateway.sessions import SESSION_HEADER
 from despina_gateway.state import METRICS, OBSERVERS, REGISTRY, REQUEST_ID, SESSIONS, SETTINGS
 from despina_gateway.triton.client import ResultT
-from despina_gateway.triton.inbox import Inbox
+from despina_gateway.triton.multiplexed_stream import Inbox
 
 
 @dataclass

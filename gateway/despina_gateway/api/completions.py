@@ -21,7 +21,7 @@ from despina_gateway.translation.choices import (
 )
 from despina_gateway.translation.logprobs import LegacyLogprobs, legacy_logprobs, text_offsets
 from despina_gateway.translation.relay import relay
-from despina_gateway.translation.wire import Omitted
+from despina_gateway.translation.replies import Omitted
 
 MAX_PROMPTS = MAX_CHOICES
 MAX_TOTAL_CHOICES = 1024
@@ -142,3 +142,6 @@ async def create_completion(request: web.Request) -> web.StreamResponse:
     """Continues one prompt, or several."""
     body = await read_body(request, CompletionRequest)
     return await relay(request, body, body.calls(), _CompletionTranslation(body))
+
+
+routes = [web.post("/v1/completions", create_completion)]

@@ -16,7 +16,7 @@ from despina.protocol.replies import EmbedderDescription, Embeddings
 from despina_gateway.api.openapi import documented
 from despina_gateway.state import REGISTRY
 from despina_gateway.translation.bodies import Body, expecting, read_body
-from despina_gateway.translation.wire import json_reply, new_id
+from despina_gateway.translation.replies import json_reply, new_id
 
 # Writing more vectors than this as numbers takes long enough for other clients' streams to feel it.
 _MAX_INLINE_VECTORS = 16
@@ -105,3 +105,6 @@ def _render(model_id: str, result: Embeddings, as_floats: bool) -> bytes:
 
 def _floats(vector: str) -> list[float]:
     return array("f", base64.b64decode(vector)).tolist()
+
+
+routes = [web.post("/v1/embeddings", create_embeddings)]

@@ -120,3 +120,6 @@ def _schemas() -> Schema:
             allowed = {name: options[name] for name in options if name not in body.UNSUPPORTED}
             schemas[body.__name__]["properties"] = allowed | schemas[body.__name__]["properties"]
     return schemas
+
+
+routes = [web.get("/openapi.json", get_openapi)]

@@ -34,3 +34,6 @@ def _page() -> tuple[str, str]:
 
 def _hash(source: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+
+routes = [web.get("/", get_page)]

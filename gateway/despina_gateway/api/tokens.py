@@ -8,11 +8,11 @@ from pydantic import BaseModel, Field, model_validator
 from despina.protocol.calls import Detokenize, GenerationRequest, Tokenize
 from despina.protocol.options import TokenIds
 from despina.protocol.replies import Text, Tokens
-from despina_gateway.api.chat_request import Messages
+from despina_gateway.api.chat_completions import Messages
 from despina_gateway.api.openapi import documented
 from despina_gateway.generation import ask, describe
 from despina_gateway.translation.bodies import Body, GenerationBody, read_body
-from despina_gateway.translation.wire import json_reply
+from despina_gateway.translation.replies import json_reply
 
 
 class TokenizeRequest(GenerationBody):
@@ -65,3 +65,6 @@ async def detokenize(request: web.Request) -> web.StreamResponse:
     body = await read_body(request, DetokenizeRequest)
     text = await ask(request, body.model, Detokenize(token_ids=body.tokens), Text)
     return json_reply(Detokenized(prompt=text.text))
+
+
+routes = [web.post("/tokenize", tokenize), web.post("/detokenize", detokenize)]

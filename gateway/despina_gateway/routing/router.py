@@ -19,8 +19,7 @@ from despina_gateway.routing.affinity import by_preference
 from despina_gateway.settings import CatalogueEntry, GatewaySettings
 from despina_gateway.triton import wire
 from despina_gateway.triton.client import ResultT, TritonClient
-from despina_gateway.triton.inbox import Inbox
-from despina_gateway.triton.multiplexed_stream import Line
+from despina_gateway.triton.multiplexed_stream import Inbox, Line
 
 #: A dying replica closes its sockets one by one, so a try that came at once could meet it again.
 RETRY_SECONDS = 0.2

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 from despina.errors import invalid
 from despina.protocol.events import Delta, Done, ScoredToken, Statistics, ToolCallDelta
 from despina_gateway.translation.bodies import GenerationBody
-from despina_gateway.translation.translation import Progress, Translation
+from despina_gateway.translation.replies import Progress, Translation
 
 BlockKind = Literal["reasoning", "text", "tool_call"]
 

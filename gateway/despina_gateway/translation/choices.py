@@ -7,7 +7,15 @@ from typing import Any, ClassVar, Generic, TypeVar
 from pydantic import BaseModel, Field
 
 from despina.errors import RequestError, invalid
-from despina.protocol.events import Accepted, Delta, Done, FinishReason, PromptScores, ScoredToken
+from despina.protocol.events import (
+    Accepted,
+    Delta,
+    Done,
+    FinishReason,
+    PromptScores,
+    ScoredToken,
+    Statistics,
+)
 from despina.protocol.messages import Input
 from despina.protocol.options import Count
 from despina_gateway.errors import openai_error
@@ -15,9 +23,7 @@ from despina_gateway.translation.bodies import GenerationBody, names_of_option
 from despina_gateway.translation.fold import fold
 from despina_gateway.translation.logprobs import PromptLogprobs, prompt_logprobs
 from despina_gateway.translation.openai_fields import ResponseFormat
-from despina_gateway.translation.translation import Progress, Translation
-from despina_gateway.translation.usage import RunningUsage, Timings, Usage, total_usage
-from despina_gateway.translation.wire import Omitted, new_id, now
+from despina_gateway.translation.replies import Omitted, Progress, Translation, new_id, now
 
 #: Logprobs, with their alternatives, that one request may make the gateway hold at once.
 MAX_HELD_SCORES = 2**20
@@ -50,6 +56,52 @@ class ChoicesBody(GenerationBody):
             raise invalid("'best_of' must equal 'n'. To search, use 'num_beams'.", "best_of")
         if self.response_format:
             self.response_format.translate(options)
+
+
+class PromptTokensDetails(BaseModel):
+    cached_tokens: int
+
+
+class CompletionTokensDetails(BaseModel):
+    reasoning_tokens: int
+    accepted_prediction_tokens: int
+    rejected_prediction_tokens: int
+
+
+class RunningUsage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+
+
+class Usage(RunningUsage):
+    prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails
+
+
+class Timings(Statistics):
+    seed: int = Field(description="Sending this as `seed` repeats the reply.")
+
+
+def total_usage(accounts: list[Statistics], predicted: bool) -> Usage:
+    """`predicted` says that the drafts came from the caller's `prediction`."""
+    prompt_tokens = sum(account.prompt_tokens for account in accounts)
+    output_tokens = sum(account.output_tokens for account in accounts)
+    offered = sum(account.drafts_offered for account in accounts) if predicted else 0
+    accepted = sum(account.drafts_accepted for account in accounts) if predicted else 0
+    return Usage(
+        prompt_tokens=prompt_tokens,
+        completion_tokens=output_tokens,
+        total_tokens=prompt_tokens + output_tokens,
+        prompt_tokens_details=PromptTokensDetails(
+            cached_tokens=sum(account.cached_tokens for account in accounts)
+        ),
+        completion_tokens_details=CompletionTokensDetails(
+            reasoning_tokens=sum(account.reasoning_tokens for account in accounts),
+            accepted_prediction_tokens=accepted,
+            rejected_prediction_tokens=offered - accepted,
+        ),
+    )
 
 
 class Choice(BaseModel):

@@ -1,16 +1,22 @@
 """The one path that every generation route takes, streamed or not."""
 
 import asyncio
+import time
 
 from aiohttp import web
 
 from despina.errors import RequestError
 from despina.protocol.calls import GenerationRequest
 from despina_gateway.generation import generate
+from despina_gateway.state import SETTINGS
 from despina_gateway.translation.bodies import GenerationBody
-from despina_gateway.translation.sse import EventStream
-from despina_gateway.translation.translation import Translation
-from despina_gateway.translation.wire import json_reply
+from despina_gateway.translation.replies import Translation, json_reply
+
+_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",  # Else nginx holds the events back.
+}
 
 
 async def relay(
@@ -20,7 +26,7 @@ async def relay(
     translation: Translation,
 ) -> web.StreamResponse:
     """Runs `calls` side by side. No header is sent until the decoder has accepted them all."""
-    stream = EventStream(request)
+    stream = _EventStream(request)
     try:
         await _Relay(request, body.model, calls, translation, stream).run()
         translation.finish()
@@ -36,6 +42,31 @@ async def relay(
     return stream.response
 
 
+class _EventStream:
+    """A response made of server-sent events."""
+
+    def __init__(self, request: web.Request) -> None:
+        self.response = web.StreamResponse(headers=_HEADERS)
+        self._request = request
+        self._written_at = time.monotonic()
+
+    async def open(self) -> None:
+        await self.response.prepare(self._request)
+
+    async def write(self, frames: bytes) -> None:
+        if frames:
+            self._written_at = time.monotonic()
+            await self.response.write(frames)
+
+    async def keep_alive(self) -> None:
+        """Fills the stream's silences with comments, until it is cancelled."""
+        interval = self._request.app[SETTINGS].sse_keepalive_interval
+        while interval:
+            await asyncio.sleep(self._written_at + interval - time.monotonic())
+            if time.monotonic() >= self._written_at + interval:
+                await self.write(b": keep-alive\n\n")
+
+
 class _Relay:
     def __init__(
         self,
@@ -43,7 +74,7 @@ class _Relay:
         model: str | None,
         calls: list[GenerationRequest],
         translation: Translation,
-        stream: EventStream,
+        stream: _EventStream,
     ) -> None:
         self._request = request
         self._model = model

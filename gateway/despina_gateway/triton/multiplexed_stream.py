@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import uuid
+from collections import deque
 from itertools import count
 
 import grpc
@@ -17,11 +18,10 @@ from despina.protocol.calls import (
     GenerationRequest,
     Open,
 )
-from despina.protocol.events import Done, Failed, Reply, decode_events
+from despina.protocol.events import Done, Failed, GenerationEvent, Reply, decode_events
 from despina.protocol.replies import Opened
 from despina_gateway.triton import wire
 from despina_gateway.triton.client import Metadata, TritonClient
-from despina_gateway.triton.inbox import Inbox
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +30,37 @@ MAX_UNREAD_BYTES = 2**20
 
 #: An open line keeps Triton from unloading its model, so an unused one is soon closed.
 _MAX_IDLE_TICKS = 2
+
+
+class Inbox:
+    """Putting never waits, so one slow reader cannot hold up its line."""
+
+    def __init__(self, generation_id: str) -> None:
+        self.generation_id = generation_id
+        self.num_unread_bytes = 0
+        self._events: deque[tuple[GenerationEvent, int]] = deque()
+        self._has_events = asyncio.Event()
+
+    def put(self, event: GenerationEvent, num_bytes: int = 0) -> None:
+        self._events.append((event, num_bytes))
+        self.num_unread_bytes += num_bytes
+        self._has_events.set()
+
+    def fail(self, error: RequestError) -> None:
+        self.put(Failed.of(self.generation_id, error))
+
+    def discard_unread(self) -> None:
+        self._events.clear()
+        self.num_unread_bytes = 0
+
+    async def get(self) -> GenerationEvent:
+        """Cancelling this loses no event."""
+        while not self._events:
+            self._has_events.clear()
+            await self._has_events.wait()
+        event, num_bytes = self._events.popleft()
+        self.num_unread_bytes -= num_bytes
+        return event
 
 
 class Line:

@@ -9,7 +9,7 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
 
 from despina_gateway import api
-from despina_gateway.api.chat_request import ChatRequest
+from despina_gateway.api.chat_completions import ChatRequest
 from despina_gateway.api.completions import CompletionRequest
 from despina_gateway.api.embeddings import EmbeddingRequest
 from despina_gateway.api.messages.request import MessagesRequest

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from despina.protocol.limits import MAX_REQUEST_BYTES
 from despina.protocol.options import OPTION_NAMES
-from despina_gateway.api.chat_request import ChatRequest
+from despina_gateway.api.chat_completions import ChatRequest
 from despina_gateway.api.completions import CompletionRequest
 from despina_gateway.api.messages.request import MessagesRequest
 from despina_gateway.api.responses.request import ResponseRequest

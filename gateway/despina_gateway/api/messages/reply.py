@@ -10,7 +10,7 @@ from despina.protocol.events import Accepted, ScoredToken
 from despina_gateway.api.messages.request import MessagesRequest
 from despina_gateway.errors import anthropic_error
 from despina_gateway.translation.blocks import Block, BlocksTranslation
-from despina_gateway.translation.wire import new_id
+from despina_gateway.translation.replies import new_id
 
 StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
 

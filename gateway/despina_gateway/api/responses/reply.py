@@ -23,7 +23,7 @@ from despina_gateway.api.responses.request import ResponseRequest
 from despina_gateway.errors import openai_error
 from despina_gateway.translation.blocks import Block, BlocksTranslation
 from despina_gateway.translation.logprobs import token_logprobs
-from despina_gateway.translation.wire import new_id, now
+from despina_gateway.translation.replies import new_id, now
 
 _REPEATED_FIELDS = set(Response.model_fields).intersection(ResponseRequest.model_fields) - {"model"}
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "tool_call": "fc"}

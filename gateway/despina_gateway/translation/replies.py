@@ -1,15 +1,37 @@
-"""The way out: from a decoder's events to one API's reply."""
+"""The way out: from a decoder's events to one API's reply, and the parts that replies share."""
 
+import secrets
+import time
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel
+from aiohttp import web
+from pydantic import BaseModel, Field
 from pydantic_core import to_json
 
 from despina.errors import RequestError
 from despina.protocol.events import Accepted, Delta, Done, PromptScores
 
 Progress = PromptScores | Delta | Done
+
+
+T = TypeVar("T")
+
+#: A field that is left out of the JSON when it is None.
+Omitted = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(16)
+
+
+def now() -> int:
+    return int(time.time())
+
+
+def json_reply(body: BaseModel | bytes) -> web.Response:
+    data = body if isinstance(body, bytes) else body.model_dump_json().encode()
+    return web.Response(body=data, content_type="application/json")
 
 
 class Translation(ABC):
