@@ -30,15 +30,15 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         # Triton first imports this file in a throwaway process, only to complete the config.
         # Importing the engine there would double the start-up time.
-        from despina.backend.dispatcher import open_switchboard
+        from despina.backend.dispatcher import open_dispatcher
 
         sys.setswitchinterval(_GIL_SWITCH_SECONDS)
         folder = Path(args["model_repository"]) / args["model_version"]
-        self._switchboard = open_switchboard(folder, json.loads(args["model_config"]))
+        self._dispatcher = open_dispatcher(folder, json.loads(args["model_config"]))
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            self._switchboard.receive(request)
+            self._dispatcher.receive(request)
 
     def finalize(self) -> None:
-        self._switchboard.close()
+        self._dispatcher.close()

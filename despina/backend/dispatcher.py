@@ -1,4 +1,4 @@
-"""Routes each Triton request: to a gateway's line, to a query, or to a direct generation."""
+"""Routes each Triton request: to a gateway's stream, to a query, or to a direct generation."""
 
 import os
 import time
@@ -24,14 +24,14 @@ from despina.serving.model import open_model
 from despina.serving.service import Decoder
 from despina.settings import parse_cpus
 
-_MAX_LINES = 4096
-
-
+_MAX_STREAMS = 4096
 # Half the promised interval, which leaves room for a late tick.
 _BEAT_SECONDS = HEARTBEAT_SECONDS / 2
 
 
-class Line:
+class StreamSink:
+    """The decoder's end of a gateway's multiplexed stream; see `despina.protocol.calls`."""
+
     def __init__(self, responder: Responder, decoder: Decoder) -> None:
         self._responder = responder
         self._decoder = decoder
@@ -44,10 +44,10 @@ class Line:
 
     def generate(self, call: Generate) -> None:
         if call.id in self._jobs:
-            raise invalid("A generation with this id is still running on the line.")
+            raise invalid("A generation with this id is still running on the stream.")
         job = self._jobs[call.id] = Job(call.id, call.request, self)
         self._decoder.generate(job)
-        # The watch may have closed the line just before the job was listed.
+        # The watch may have closed the stream just before the job was listed.
         if not self.is_open:
             self.cancel(call.id)
 
@@ -81,13 +81,13 @@ class Line:
         return False
 
 
-class Switchboard:
+class Dispatcher:
     """`receive` is only ever called by Triton's one execute thread."""
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
         self._watch = Watch()
-        self._lines: dict[str, Line] = {}
+        self._streams: dict[str, StreamSink] = {}
         self._opened = Opened(kind="opened", instance_id=uuid.uuid4().hex)
 
     def receive(self, request: Any) -> None:
@@ -107,15 +107,15 @@ class Switchboard:
     def close(self) -> None:
         self._watch.close()
         self._decoder.close()
-        for line in self._lines.values():
-            line.close()
+        for stream in self._streams.values():
+            stream.close()
 
     def _serve_call(self, call: calls.Call, responder: Responder) -> None:
         match call:
             case calls.Open():
-                self._open_line(call.line, responder)
+                self._open_stream(call.stream, responder)
             case calls.Generate() | calls.Cancel() | calls.Close():
-                responder.send_events([*self._use_line(call)], final=True)
+                responder.send_events([*self._use_stream(call)], final=True)
             case calls.Prefill() | calls.Load() | calls.Finish():
                 self._decoder.lend(call, responder.send_kv)
             case calls.Embed() | calls.Abandon():
@@ -123,33 +123,33 @@ class Switchboard:
             case _:
                 self._decoder.ask(call, lambda event: responder.send_events([event], final=True))
 
-    def _open_line(self, name: str, responder: Responder) -> None:
-        self._lines = {name: line for name, line in self._lines.items() if line.is_open}
-        if name in self._lines:
-            raise invalid("A line of this name is already open.")
-        if len(self._lines) >= _MAX_LINES:
-            raise RequestError(ErrorCode.QUEUE_FULL, f"{_MAX_LINES} lines are already open.")
-        line = self._lines[name] = Line(responder, self._decoder)
+    def _open_stream(self, name: str, responder: Responder) -> None:
+        self._streams = {name: stream for name, stream in self._streams.items() if stream.is_open}
+        if name in self._streams:
+            raise invalid("A stream of this name is already open.")
+        if len(self._streams) >= _MAX_STREAMS:
+            raise RequestError(ErrorCode.QUEUE_FULL, f"{_MAX_STREAMS} streams are already open.")
+        stream = self._streams[name] = StreamSink(responder, self._decoder)
         responder.send_events([Reply(type="reply", result=self._opened)], final=False)
-        self._watch.add(line)
+        self._watch.add(stream)
 
-    def _use_line(self, call: calls.Generate | calls.Cancel | calls.Close) -> list[Failed]:
-        line = self._lines.get(call.line)
-        if line is None or not line.is_open:
+    def _use_stream(self, call: calls.Generate | calls.Cancel | calls.Close) -> list[Failed]:
+        stream = self._streams.get(call.stream)
+        if stream is None or not stream.is_open:
             # The model was loaded again under the gateway. There is nothing to cancel or close.
             error = RequestError(ErrorCode.UNAVAILABLE, "The model was restarted. Try again.")
             return [Failed.of(call.id, error)] if isinstance(call, calls.Generate) else []
         match call:
             case calls.Generate():
-                line.generate(call)
+                stream.generate(call)
             case calls.Cancel():
-                line.cancel(call.id)
+                stream.cancel(call.id)
             case calls.Close():
-                line.close()
+                stream.close()
         return []
 
 
-def open_switchboard(folder: Path, config: dict[str, Any]) -> Switchboard:
+def open_dispatcher(folder: Path, config: dict[str, Any]) -> Dispatcher:
     """`folder` is the decoder's version folder, and `config` its model config."""
     forward_logs()
     if sum(group["count"] for group in config["instance_group"]) != 1:
@@ -163,7 +163,7 @@ def open_switchboard(folder: Path, config: dict[str, Any]) -> Switchboard:
     manifest = Manifest.read(folder)
     logits = BlsModel(manifest.logits_model)
     vision = BlsModel(tensors.vision_name(manifest.model_id), "vision")
-    return Switchboard(Decoder(open_model(folder, settings, logits, vision)))
+    return Dispatcher(Decoder(open_model(folder, settings, logits, vision)))
 
 
 def _bind(cpus: str) -> None:

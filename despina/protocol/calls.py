@@ -3,16 +3,16 @@
 Each call is one Triton request whose `despina_call` tensor holds the call as JSON. Each response
 holds a JSON list of events in its `despina_events` tensor.
 
-Generations share a *line*: one gRPC stream, on which the gateway first sends `Open`. The responses
-to that one request carry the events of all the line's generations, a whole engine step at a time,
+Generations are multiplexed on one gRPC stream, on which the gateway first sends `Open`. The
+responses to that one request carry the events of all its generations, an engine step at a time,
 which costs a quarter of what a response for each token does. `Generate` and `Cancel` are answered
 at once with an empty list. `Close` cancels what is left and ends the `Open` request; so does a
-broken stream. Every other call needs no line, and gets one response with a `Reply` or `Failed`.
+broken stream. Every other call stands alone, and gets one response with a `Reply` or `Failed`.
 
 A `LeaseCall` comes from a decoder that has another compute its prompt. Its one response has the
 `despina_kv` tensor, empty except for `Load`, or is a Triton error.
 
-An embedder has no lines. It answers `Describe`, `GetStatus` and `Inspect` as a decoder does, so
+An embedder takes no `Open`. It answers `Describe`, `GetStatus` and `Inspect` as a decoder does, so
 loading and supervision need not tell the two apart.
 """
 
@@ -27,7 +27,7 @@ from despina.protocol.options import GenerationOptions, TokenIds
 
 PROTOCOL_VERSION = 3
 
-#: A line is never silent for longer than this while its decoder lives.
+#: A stream is never silent for longer than this while its decoder lives.
 HEARTBEAT_SECONDS = 1.0
 
 
@@ -61,19 +61,19 @@ class Open(BaseModel):
     """Its first response is a `Reply` with `Opened`."""
 
     op: Literal["open"] = "open"
-    line: Name
+    stream: Name
 
 
 class Close(BaseModel):
     op: Literal["close"] = "close"
-    line: Name
+    stream: Name
 
 
 class Generate(BaseModel):
-    """Starts a generation. On the line it ends with exactly one `Done` or `Failed`."""
+    """Starts a generation. On the stream it ends with exactly one `Done` or `Failed`."""
 
     op: Literal["generate"] = "generate"
-    line: Name
+    stream: Name
     id: Name
     request: GenerationRequest
 
@@ -82,7 +82,7 @@ class Cancel(BaseModel):
     """Ends a generation with `Failed(cancelled)`. Harmless if it has already ended."""
 
     op: Literal["cancel"] = "cancel"
-    line: Name
+    stream: Name
     id: Name
 
 

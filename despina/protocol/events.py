@@ -92,7 +92,7 @@ class Delta(BaseModel):
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = Field(None, description="The caller's stop that matched.")
     tensors: dict[str, Any] | None = Field(
-        None, exclude=True, description="Arrays for a direct caller. They never cross a line."
+        None, exclude=True, description="Arrays for a direct caller. They are never encoded."
     )
 
 

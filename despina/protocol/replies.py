@@ -63,7 +63,7 @@ class EmbedderDescription(Described):
 
 
 class Opened(BaseModel):
-    """The first event on a line."""
+    """The first event on a stream."""
 
     kind: Literal["opened"]
     instance_id: str = Field(description="New at each load, so it tells replicas apart.")

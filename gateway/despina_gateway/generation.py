@@ -15,10 +15,10 @@ from despina.protocol.calls import GenerationRequest, Query, Tokenize
 from despina.protocol.events import Accepted, Delta, Done, Failed, PromptScores
 from despina.protocol.replies import Description
 from despina_gateway.media import fetch_images
-from despina_gateway.models import Model
 from despina_gateway.observability.observer import Arrival, Observer
 from despina_gateway.registry import Registry
 from despina_gateway.routing.failover import Failover
+from despina_gateway.served_model import ServedModel
 from despina_gateway.sessions import SESSION_HEADER
 from despina_gateway.state import METRICS, OBSERVERS, REGISTRY, REQUEST_ID, SESSIONS, SETTINGS
 from despina_gateway.triton.client import ResultT
@@ -26,7 +26,7 @@ from despina_gateway.triton.multiplexed_stream import Inbox
 
 
 @dataclass
-class Generation:
+class AcceptedGeneration:
     """An accepted generation. Iterating gives its events up to `Done`, or raises its failure."""
 
     #: The name for replies: the adapter's if the request named one, else the model's.
@@ -58,7 +58,7 @@ class Generation:
 @asynccontextmanager
 async def generate(
     http_request: web.Request, model_name: str | None, request: GenerationRequest
-) -> AsyncIterator[Generation]:
+) -> AsyncIterator[AcceptedGeneration]:
     """Enters once the decoder has accepted the request. Leaving early cancels the generation."""
     registry = http_request.app[REGISTRY]
     model, adapter = await registry.find(model_name)
@@ -73,7 +73,7 @@ async def generate(
             await fetch_images(request, description, http_request.app[SETTINGS])
             with _started(http_request.app, model, request) as inbox:
                 accepted = await _acceptance(inbox)
-                generation = Generation(adapter or model.id, accepted, inbox, observers)
+                generation = AcceptedGeneration(adapter or model.id, accepted, inbox, observers)
                 yield generation
     except RequestError as error:
         refusal = error
@@ -102,7 +102,7 @@ async def describe(http_request: web.Request, model_name: str | None) -> Descrip
 
 
 async def _load_in_time(
-    registry: Registry, model: Model, request: GenerationRequest
+    registry: Registry, model: ServedModel, request: GenerationRequest
 ) -> GenerationRequest:
     """`timeout_ms` counts the wait for a lazy model. Returns the request with the time left."""
     timeout_ms, began_at = request.options.timeout_ms, time.monotonic()
@@ -118,7 +118,7 @@ async def _load_in_time(
 
 @contextmanager
 def _started(
-    app: web.Application, model: Model, request: GenerationRequest
+    app: web.Application, model: ServedModel, request: GenerationRequest
 ) -> Iterator[Inbox | Failover]:
     if model.router.has_replicas:
         load = partial(app[REGISTRY].loader.ensure_loaded, model)
@@ -129,12 +129,12 @@ def _started(
         finally:
             failover.cancel()
     else:
-        line = model.router.line(model.entry.triton_name)
-        inbox = line.start(request)
+        stream = model.router.stream(model.entry.triton_name)
+        inbox = stream.start(request)
         try:
             yield inbox
         finally:
-            line.cancel(inbox)
+            stream.cancel(inbox)
 
 
 async def _acceptance(inbox: Inbox | Failover) -> Accepted:

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from despina.errors import ErrorCode, RequestError, cancelled, quoted
 from despina.protocol.replies import Described
-from despina_gateway.models import Model, describe
+from despina_gateway.served_model import ServedModel, describe
 from despina_gateway.settings import GatewaySettings
 from despina_gateway.triton import wire
 from despina_gateway.triton.client import TritonClient
@@ -23,19 +23,19 @@ class Loader:
     """Changes happen one at a time, in order of arrival, and outlive whoever asked for them."""
 
     def __init__(
-        self, client: TritonClient, models: Collection[Model], settings: GatewaySettings
+        self, client: TritonClient, models: Collection[ServedModel], settings: GatewaySettings
     ) -> None:
         self._client = client
         self._models = models
         self._max_loaded = settings.max_loaded_models
         self._can_load = not settings.behind_proxy
         self._lock = asyncio.Lock()
-        self._unloading: Model | None = None
+        self._unloading: ServedModel | None = None
 
-    def is_changing(self, model: Model) -> bool:
+    def is_changing(self, model: ServedModel) -> bool:
         return model.loading is not None or model is self._unloading
 
-    async def ensure_loaded(self, model: Model) -> Described:
+    async def ensure_loaded(self, model: ServedModel) -> Described:
         """However many wait for a model, it is loaded once."""
         if model.description:
             return model.description
@@ -44,17 +44,17 @@ class Loader:
         model.loading = model.loading or self._client.spawn(self._load_in_turn(model))
         return await asyncio.shield(model.loading)
 
-    async def load(self, model: Model) -> None:
+    async def load(self, model: ServedModel) -> None:
         """An operator's load, which does not wait out an earlier failure."""
         model.forget_failure()
         with model.in_flight():
             await self.ensure_loaded(model)
         model.is_wanted = True
 
-    async def unload(self, model: Model) -> None:
+    async def unload(self, model: ServedModel) -> None:
         await asyncio.shield(self._client.spawn(self._unload_in_turn(model)))
 
-    async def _load_in_turn(self, model: Model) -> Described:
+    async def _load_in_turn(self, model: ServedModel) -> Described:
         deadline = time.monotonic() + _ROOM_SECONDS
         try:
             async with self._lock:
@@ -62,7 +62,7 @@ class Loader:
         finally:
             model.loading = None
 
-    async def _load(self, model: Model, deadline: float) -> Described:
+    async def _load(self, model: ServedModel, deadline: float) -> Described:
         states = await self._client.model_states()
         if not self._can_load:
             return await self._find_loaded(model, states)
@@ -88,14 +88,14 @@ class Loader:
         logger.info("The model %s is loaded.", quoted(model.id))
         return model.description
 
-    async def _find_loaded(self, model: Model, states: dict[str, str]) -> Described:
+    async def _find_loaded(self, model: ServedModel, states: dict[str, str]) -> Described:
         """A load through a proxy would reach only one replica."""
         if states.get(model.entry.triton_name) != "READY":
             raise wire.unavailable(f"A replica does not have the model {quoted(model.id)} loaded")
         model.description = await describe(self._client, model.entry.triton_name)
         return model.description
 
-    async def _make_room(self, newcomer: Model, deadline: float) -> None:
+    async def _make_room(self, newcomer: ServedModel, deadline: float) -> None:
         while self._max_loaded:
             loaded = [model for model in self._models if model.description]
             if len(loaded) < self._max_loaded:
@@ -113,7 +113,7 @@ class Loader:
                     "one. Try again shortly, or raise --max-loaded-models.",
                 )
 
-    async def _unload_in_turn(self, model: Model) -> None:
+    async def _unload_in_turn(self, model: ServedModel) -> None:
         async with self._lock:
             if model.num_in_flight:
                 raise RequestError(
@@ -123,18 +123,18 @@ class Loader:
                 )
             await self._unload(model)
 
-    async def _unload(self, model: Model) -> None:
+    async def _unload(self, model: ServedModel) -> None:
         # From here on a new request waits for its turn to load the model again.
         model.description, model.is_wanted = None, False
         self._unloading = model
         try:
-            await model.router.close_lines()
+            await model.router.close_streams()
             await self._take_out_of_triton(model)
         finally:
             self._unloading = None
         logger.info("The model %s is unloaded.", quoted(model.id))
 
-    async def _take_out_of_triton(self, model: Model) -> None:
+    async def _take_out_of_triton(self, model: ServedModel) -> None:
         states = await self._client.model_states()
         shared = {name for m in self._models if m.description for name in m.triton_names}
         for name in reversed(model.triton_names):
@@ -142,7 +142,7 @@ class Loader:
                 await self._client.unload(name)
 
 
-def _broken(model: Model) -> RequestError:
+def _broken(model: ServedModel) -> RequestError:
     return RequestError(
         ErrorCode.UNAVAILABLE, f"The model {quoted(model.id)} cannot be loaded. {model.problem}"
     )

@@ -12,9 +12,9 @@ from despina.formats.manifest import ModelKind
 from despina.protocol.calls import GetStatus, Query
 from despina.protocol.replies import Described, Status
 from despina_gateway.loader import Loader
-from despina_gateway.models import ANSWER_SECONDS, Model, describe
 from despina_gateway.routing import proxy
 from despina_gateway.routing.router import Place
+from despina_gateway.served_model import ANSWER_SECONDS, ServedModel, describe
 from despina_gateway.settings import CatalogueEntry, GatewaySettings
 from despina_gateway.triton import wire
 from despina_gateway.triton.client import ResultT, TritonClient
@@ -30,7 +30,7 @@ _CLOSE_SECONDS = 1.0
 class Target(NamedTuple):
     """What the `model` of a request means."""
 
-    model: Model
+    model: ServedModel
     adapter: str | None = None
 
 
@@ -50,7 +50,7 @@ class Registry:
         self._discovers = catalogue is None
         self._is_starting = True
         self._surveying: asyncio.Task[None] | None = None
-        self._models: dict[str, Model] = {}
+        self._models: dict[str, ServedModel] = {}
         self.loader = Loader(self._client, self._models.values(), settings)
         for entry in catalogue or []:
             self._add(entry)
@@ -68,7 +68,7 @@ class Registry:
         await self._client.close()
 
     @property
-    def models(self) -> list[Model]:
+    def models(self) -> list[ServedModel]:
         """The default comes first, and embedders last, since clients chat with the first listed."""
         return sorted(
             self._models.values(),
@@ -76,10 +76,10 @@ class Registry:
         )
 
     @property
-    def loaded_models(self) -> list[Model]:
+    def loaded_models(self) -> list[ServedModel]:
         return [model for model in self.models if model.description]
 
-    async def current_models(self) -> list[Model]:
+    async def current_models(self) -> list[ServedModel]:
         """`models` after a survey, or as they were last seen if Triton is away."""
         with suppress(RequestError):
             await self.survey()
@@ -105,7 +105,9 @@ class Registry:
         )
 
     @asynccontextmanager
-    async def use(self, model: Model, expected: type[DescribedT]) -> AsyncIterator[DescribedT]:
+    async def use(
+        self, model: ServedModel, expected: type[DescribedT]
+    ) -> AsyncIterator[DescribedT]:
         """Loads the model if need be, and keeps it from being unloaded."""
         # The kind of a model that could not be converted is unknown.
         if model.kind != expected.MODEL_KIND and not model.entry.problem:
@@ -182,7 +184,7 @@ class Registry:
             for name in sorted(ready - {rank for model in known for rank in model.entry.ranks}):
                 await self._discover(name)
 
-    async def _adopt(self, model: Model) -> None:
+    async def _adopt(self, model: ServedModel) -> None:
         try:
             model.description = await describe(self._client, model.entry.triton_name)
             model.problem = None
@@ -209,8 +211,8 @@ class Registry:
         )
         self._add(entry).description = description
 
-    def _add(self, entry: CatalogueEntry) -> Model:
-        self._models[entry.id] = Model(entry, self._client, self._settings)
+    def _add(self, entry: CatalogueEntry) -> ServedModel:
+        self._models[entry.id] = ServedModel(entry, self._client, self._settings)
         return self._models[entry.id]
 
     def _match(self, name: str | None, kind: ModelKind) -> Target | None:
@@ -226,7 +228,7 @@ class Registry:
                 return Target(model, name)
         return None
 
-    def _problem(self, asked: list[Model], statuses: dict[Place, Status]) -> str | None:
+    def _problem(self, asked: list[ServedModel], statuses: dict[Place, Status]) -> str | None:
         serving = {p.model_id for p, status in statuses.items() if status.healthy and p.is_serving}
         for model in asked:
             if model.description and model.id not in serving:

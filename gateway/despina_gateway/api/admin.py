@@ -5,7 +5,7 @@ from typing import Any
 from aiohttp import web
 
 from despina.errors import invalid, quoted
-from despina_gateway.models import Model
+from despina_gateway.served_model import ServedModel
 from despina_gateway.state import REGISTRY
 
 
@@ -34,7 +34,7 @@ async def unload_model(request: web.Request) -> web.Response:
     return web.json_response(_row(request, model))
 
 
-def _row(request: web.Request, model: Model) -> dict[str, Any]:
+def _row(request: web.Request, model: ServedModel) -> dict[str, Any]:
     return {
         "id": model.id,
         "loaded": model.description is not None,

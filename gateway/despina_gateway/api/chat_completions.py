@@ -14,11 +14,11 @@ from despina.protocol.options import Count
 from despina_gateway.api.openapi import documented
 from despina_gateway.translation.bodies import expecting, read_body
 from despina_gateway.translation.choices import (
-    Choice,
     ChoicesBody,
     ChoicesTranslation,
     Envelope,
     PromptFacts,
+    ReplyChoice,
 )
 from despina_gateway.translation.logprobs import ChatLogprobs, token_logprobs
 from despina_gateway.translation.openai_fields import (
@@ -134,7 +134,7 @@ class ChatMessage(ChatDelta):
     refusal: None = None
 
 
-class ChatChoice(Choice):
+class ChatChoice(ReplyChoice):
     message: Omitted[ChatMessage] = Field(None, description="In a plain reply.")
     delta: Omitted[ChatDelta] = Field(None, description="In a stream.")
     logprobs: ChatLogprobs | None

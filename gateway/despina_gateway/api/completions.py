@@ -13,11 +13,11 @@ from despina.protocol.options import TokenIds
 from despina_gateway.api.openapi import documented
 from despina_gateway.translation.bodies import expecting, read_body
 from despina_gateway.translation.choices import (
-    Choice,
     ChoicesBody,
     ChoicesTranslation,
     Envelope,
     PromptFacts,
+    ReplyChoice,
 )
 from despina_gateway.translation.logprobs import LegacyLogprobs, legacy_logprobs, text_offsets
 from despina_gateway.translation.relay import relay
@@ -76,7 +76,7 @@ class CompletionRequest(ChoicesBody):
                 raise invalid(f"'{name}' cannot go with several prompts. Send each alone.", name)
 
 
-class CompletionChoice(PromptFacts, Choice):
+class CompletionChoice(PromptFacts, ReplyChoice):
     text: str
     reasoning: Omitted[str] = None
     logprobs: LegacyLogprobs | None

@@ -4,7 +4,7 @@ from typing import Any
 
 from aiohttp import web
 
-from despina_gateway.models import Model
+from despina_gateway.served_model import ServedModel
 from despina_gateway.state import REGISTRY
 
 
@@ -26,7 +26,7 @@ async def get_model(request: web.Request) -> web.Response:
     return web.json_response(_card(model, name))
 
 
-def _card(model: Model, name: str) -> dict[str, Any]:
+def _card(model: ServedModel, name: str) -> dict[str, Any]:
     return {
         "id": name,
         "object": "model",

@@ -1,8 +1,8 @@
 """Starts each of a model's generations on the decoder that its affinity key leads to.
 
 Behind a proxy every generation opens a stream of its own, its *ticket*, which the proxy places and
-counts as load. Its events still travel on the one line that the gateway has to that decoder, since
-a response for each token would cost four times as much. The first ticket becomes that line.
+counts as load. Its events still travel on the gateway's one shared stream to that decoder, since a
+response for each token would cost four times as much. The first ticket becomes that stream.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from despina_gateway.routing.affinity import by_preference
 from despina_gateway.settings import CatalogueEntry, GatewaySettings
 from despina_gateway.triton import wire
 from despina_gateway.triton.client import ResultT, TritonClient
-from despina_gateway.triton.multiplexed_stream import Inbox, Line
+from despina_gateway.triton.multiplexed_stream import Inbox, MultiplexedStream
 
 #: A dying replica closes its sockets one by one, so a try that came at once could meet it again.
 RETRY_SECONDS = 0.2
@@ -52,8 +52,8 @@ class Seat:
 
     rank: str
     instance_id: str
-    line: Line
-    ticket: Line | None
+    stream: MultiplexedStream
+    ticket: MultiplexedStream | None
     inbox: Inbox
 
 
@@ -68,7 +68,7 @@ class Router:
         self._settings = settings
         self._loads: Counter[str] = Counter()
         #: By rank, or behind a proxy by the decoder's instance id.
-        self._lines: dict[str, Line] = {}
+        self._streams: dict[str, MultiplexedStream] = {}
 
     @property
     def has_replicas(self) -> bool:
@@ -99,12 +99,14 @@ class Router:
             await asyncio.sleep(RETRY_SECONDS)
         return await call(next(ranks))
 
-    def line(self, rank: str) -> Line:
-        """The line that all generations share on a Triton that is reached directly."""
-        line = self._lines.get(rank)
-        if line is None or not line.is_open:
-            line = self._keep(rank, Line(self._client, rank, self._settings.heartbeat_timeout))
-        return line
+    def stream(self, rank: str) -> MultiplexedStream:
+        """The stream that all generations share on a Triton that is reached directly."""
+        stream = self._streams.get(rank)
+        if stream is None or not stream.is_open:
+            stream = self._keep(
+                rank, MultiplexedStream(self._client, rank, self._settings.heartbeat_timeout)
+            )
+        return stream
 
     async def seat(
         self, request: GenerationRequest, key: str, num_tries: int, shunned: str | None
@@ -114,60 +116,64 @@ class Router:
         rank = ranks[num_tries % len(ranks)]
         # Another key leads the proxy to another replica.
         ticket = self._ticket(rank, f"{key}-{num_tries}" if num_tries else key)
-        line = ticket or self.line(rank)
+        stream = ticket or self.stream(rank)
         self._loads[rank] += 1
         try:
-            instance_id = await line.wait_open()
+            instance_id = await stream.wait_open()
             if instance_id == shunned or self.is_stopping:
                 raise wire.unavailable("No other decoder answers")
             if ticket:
-                line = self._shared_line(instance_id, ticket)
-            return Seat(rank, instance_id, line, ticket, line.start(request))
+                stream = self._shared_stream(instance_id, ticket)
+            return Seat(rank, instance_id, stream, ticket, stream.start(request))
         except BaseException:
-            self._give_back(rank, line, ticket)
+            self._give_back(rank, stream, ticket)
             raise
 
     def release(self, seat: Seat) -> None:
         """Cancels the generation, unless it has ended."""
-        seat.line.cancel(seat.inbox)
-        self._give_back(seat.rank, seat.line, seat.ticket)
+        seat.stream.cancel(seat.inbox)
+        self._give_back(seat.rank, seat.stream, seat.ticket)
 
     async def wait_released(self, seat: Seat) -> None:
         """Until the proxy has seen a ticket end, the next turn would be taken for added load."""
-        ending = [line for line in (seat.ticket, seat.line) if line and not line.is_open]
-        await asyncio.gather(*(line.wait_closed(_HANG_UP_SECONDS) for line in ending))
+        ending = [stream for stream in (seat.ticket, seat.stream) if stream and not stream.is_open]
+        await asyncio.gather(*(stream.wait_closed(_HANG_UP_SECONDS) for stream in ending))
 
     async def stop(self) -> None:
         self.is_stopping = True
-        await self.close_lines(wire.unavailable("The server is shutting down"))
+        await self.close_streams(wire.unavailable("The server is shutting down"))
 
-    async def close_lines(self, reason: RequestError | None = None) -> None:
-        lines = list(self._lines.values())
-        for line in lines:
-            line.close(reason)
-        for line in lines:
-            await line.wait_closed()
+    async def close_streams(self, reason: RequestError | None = None) -> None:
+        streams = list(self._streams.values())
+        for stream in streams:
+            stream.close(reason)
+        for stream in streams:
+            await stream.wait_closed()
 
-    def _ticket(self, rank: str, key: str) -> Line | None:
+    def _ticket(self, rank: str, key: str) -> MultiplexedStream | None:
         if not self._settings.behind_proxy:
             return None
-        return Line(self._client, rank, self._settings.heartbeat_timeout, {proxy.AFFINITY: key})
+        return MultiplexedStream(
+            self._client, rank, self._settings.heartbeat_timeout, {proxy.AFFINITY: key}
+        )
 
-    def _shared_line(self, instance_id: str, ticket: Line) -> Line:
-        line = self._lines.get(instance_id)
-        if line is None or not line.is_open:
+    def _shared_stream(self, instance_id: str, ticket: MultiplexedStream) -> MultiplexedStream:
+        stream = self._streams.get(instance_id)
+        if stream is None or not stream.is_open:
             return self._keep(instance_id, ticket)
         ticket.stand_by()
-        return line
+        return stream
 
-    def _keep(self, name: str, line: Line) -> Line:
-        self._lines = {name: kept for name, kept in self._lines.items() if kept.is_open}
-        self._lines[name] = line
-        return line
+    def _keep(self, name: str, stream: MultiplexedStream) -> MultiplexedStream:
+        self._streams = {name: kept for name, kept in self._streams.items() if kept.is_open}
+        self._streams[name] = stream
+        return stream
 
-    def _give_back(self, rank: str, line: Line, ticket: Line | None) -> None:
+    def _give_back(
+        self, rank: str, stream: MultiplexedStream, ticket: MultiplexedStream | None
+    ) -> None:
         self._loads[rank] -= 1
         # The proxy counts open streams, so none may linger.
-        for used in (ticket, line) if ticket else ():
+        for used in (ticket, stream) if ticket else ():
             if used.is_idle:
                 used.close()

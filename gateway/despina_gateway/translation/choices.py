@@ -104,7 +104,7 @@ def total_usage(accounts: list[Statistics], predicted: bool) -> Usage:
     )
 
 
-class Choice(BaseModel):
+class ReplyChoice(BaseModel):
     index: int
     finish_reason: FinishReason | None
     stop_reason: Omitted[str | int] = Field(None, description="The caller's stop that matched.")
@@ -128,7 +128,7 @@ class Envelope(BaseModel):
     timeline: Omitted[dict[str, Any]] = None
 
 
-ChoiceT = TypeVar("ChoiceT", bound=Choice)
+ChoiceT = TypeVar("ChoiceT", bound=ReplyChoice)
 
 
 class ChoicesTranslation(Translation, Generic[ChoiceT]):

@@ -1,4 +1,4 @@
-"""One gRPC channel to Triton: its model control, and the calls that need no line."""
+"""One gRPC channel to Triton: its model control, and the calls that stand alone."""
 
 import asyncio
 from collections.abc import AsyncIterable, Coroutine, Iterable, Mapping

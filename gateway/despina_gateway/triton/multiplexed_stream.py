@@ -1,4 +1,4 @@
-"""A line: one gRPC stream that carries the events of many generations, a step at a time."""
+"""One gRPC stream that carries the events of many generations, a step at a time."""
 
 import asyncio
 import logging
@@ -28,12 +28,12 @@ logger = logging.getLogger(__name__)
 #: How far a reader may fall behind, in bytes of JSON: about ten thousand plain tokens.
 MAX_UNREAD_BYTES = 2**20
 
-#: An open line keeps Triton from unloading its model, so an unused one is soon closed.
+#: An open stream keeps Triton from unloading its model, so an unused one is soon closed.
 _MAX_IDLE_TICKS = 2
 
 
 class Inbox:
-    """Putting never waits, so one slow reader cannot hold up its line."""
+    """One generation's unread events. Putting never waits, so a slow reader holds up nobody."""
 
     def __init__(self, generation_id: str) -> None:
         self.generation_id = generation_id
@@ -63,7 +63,7 @@ class Inbox:
         return event
 
 
-class Line:
+class MultiplexedStream:
     """Every generation that is started here ends with `Done` or `Failed`, unless it is cancelled.
 
     Time is counted in ticks of the event loop's timer. A gateway that was itself held up then
@@ -90,8 +90,8 @@ class Line:
         self._num_silent_ticks = 0
         self._num_idle_ticks = 0
         self._outbox: asyncio.Queue[wire.InferRequest | None] = asyncio.Queue()
-        self._send(Open(line=self._name))
-        self._stream = client.stream(wire.requests_from(self._outbox), metadata)
+        self._send(Open(stream=self._name))
+        self._call = client.stream(wire.requests_from(self._outbox), metadata)
         self._timer = asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, self._tick)
         self._reader = client.spawn(self._read())
 
@@ -111,13 +111,13 @@ class Line:
         return self._instance_id
 
     def stand_by(self) -> None:
-        """Ends an unused line in the decoder, and so its heartbeats, but keeps the stream."""
+        """Closes it in the decoder, which ends its heartbeats, but keeps the gRPC call open."""
         self._is_standing_by = True
-        self._send(Close(line=self._name))
+        self._send(Close(stream=self._name))
 
     def start(self, request: GenerationRequest) -> Inbox:
         generation_id = f"{self._name[:8]}-{next(self._numbers)}"
-        self._send(Generate(line=self._name, id=generation_id, request=request), generation_id)
+        self._send(Generate(stream=self._name, id=generation_id, request=request), generation_id)
         self._num_idle_ticks = 0
         inbox = self._inboxes[generation_id] = Inbox(generation_id)
         return inbox
@@ -125,7 +125,7 @@ class Line:
     def cancel(self, inbox: Inbox) -> None:
         """Stops the generation, unless it has ended. Its inbox gets nothing more."""
         if self._inboxes.pop(inbox.generation_id, None):
-            self._send(Cancel(line=self._name, id=inbox.generation_id))
+            self._send(Cancel(stream=self._name, id=inbox.generation_id))
 
     def close(self, reason: RequestError | None = None) -> None:
         """Fails what is left and hangs up. The stream is still read to its end."""
@@ -137,7 +137,7 @@ class Line:
             inbox.fail(self._closed_by)
         self._inboxes.clear()
         if not self._is_standing_by:
-            self._send(Close(line=self._name))
+            self._send(Close(stream=self._name))
         self._outbox.put_nowait(None)
 
     async def wait_closed(self, timeout: float | None = None) -> None:
@@ -148,7 +148,7 @@ class Line:
 
     async def _read(self) -> None:
         try:
-            async for response in self._stream:
+            async for response in self._call:
                 self._num_silent_ticks = 0
                 self._receive(response)
         except grpc.RpcError:
@@ -191,7 +191,7 @@ class Line:
         if self._num_silent_ticks * HEARTBEAT_SECONDS > self._heartbeat_timeout:
             logger.error("The decoder %s has stopped sending heartbeats.", self._triton_name)
             self.close(wire.unavailable("The decoder has stopped responding"))
-            self._stream.cancel()
+            self._call.cancel()
         elif self._num_idle_ticks > _MAX_IDLE_TICKS:
             self.close()
 

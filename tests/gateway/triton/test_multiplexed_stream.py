@@ -7,7 +7,7 @@ from despina.protocol.calls import GenerationRequest
 from despina.protocol.events import Done, Failed
 from despina_gateway.triton import multiplexed_stream
 from despina_gateway.triton.client import TritonClient
-from despina_gateway.triton.multiplexed_stream import Line
+from despina_gateway.triton.multiplexed_stream import MultiplexedStream
 from tests.support.gateway import ENDLESS
 
 
@@ -28,42 +28,42 @@ async def ending_of(inbox):
     return event
 
 
-async def test_an_unread_generation_is_dropped_and_the_idle_line_closes(
+async def test_an_unread_generation_is_dropped_and_the_idle_stream_closes(
     client, narrow, monkeypatch
 ):
     monkeypatch.setattr(multiplexed_stream, "MAX_UNREAD_BYTES", 1000)
-    line = Line(client, "long", heartbeat_timeout=30)
-    unread = line.start(request(**ENDLESS))
+    stream = MultiplexedStream(client, "long", heartbeat_timeout=30)
+    unread = stream.start(request(**ENDLESS))
 
-    assert isinstance(await ending_of(line.start(request())), Done)
-    await line.wait_closed()
+    assert isinstance(await ending_of(stream.start(request())), Done)
+    await stream.wait_closed()
 
     assert "not being read" in (await unread.get()).message
     await narrow.wait_for_status(queue_depth=0, kv_blocks_used=0)
 
 
 async def test_a_call_that_the_decoder_cannot_read_fails_alone(client):
-    line = Line(client, "long", heartbeat_timeout=30)
+    stream = MultiplexedStream(client, "long", heartbeat_timeout=30)
     unreadable = GenerationRequest.model_construct(prompt=[-1])
 
-    endings = await asyncio.gather(*(ending_of(line.start(r)) for r in (request(), unreadable)))
+    endings = await asyncio.gather(*(ending_of(stream.start(r)) for r in (request(), unreadable)))
 
     assert [type(ending) for ending in endings] == [Done, Failed]
-    line.close()
-    await line.wait_closed()
+    stream.close()
+    await stream.wait_closed()
 
 
 async def test_broken_unicode_is_refused_before_it_is_sent(client):
-    line = Line(client, "long", heartbeat_timeout=30)
+    stream = MultiplexedStream(client, "long", heartbeat_timeout=30)
 
     with pytest.raises(RequestError, match="Unicode"):
-        line.start(request(chat_template_kwargs={"name": "\ud800"}))
-    line.close()
-    await line.wait_closed()
+        stream.start(request(chat_template_kwargs={"name": "\ud800"}))
+    stream.close()
+    await stream.wait_closed()
 
 
-async def test_a_line_to_a_model_that_is_not_loaded_fails_at_once(client):
-    line = Line(client, "absent", heartbeat_timeout=300)
+async def test_a_stream_to_a_model_that_is_not_loaded_fails_at_once(client):
+    stream = MultiplexedStream(client, "absent", heartbeat_timeout=300)
 
-    assert (await ending_of(line.start(request()))).code is ErrorCode.UNAVAILABLE
-    await line.wait_closed()
+    assert (await ending_of(stream.start(request()))).code is ErrorCode.UNAVAILABLE
+    await stream.wait_closed()

@@ -23,7 +23,7 @@ _LONGEST_RETRY_SECONDS = 300
 _ROUTES: dict[ModelKind, str] = {"decoder": "/v1/chat/completions", "embedder": "/v1/embeddings"}
 
 
-class Model:
+class ServedModel:
     def __init__(
         self, entry: CatalogueEntry, client: TritonClient, settings: GatewaySettings
     ) -> None:
