@@ -1,9 +1,7 @@
 """Reads a direct caller's tensors, which are those of Triton's vLLM backend and a few more."""
 
-import base64
 from collections.abc import Iterator
 from dataclasses import dataclass
-from io import BytesIO
 from typing import Any
 
 import numpy as np
@@ -18,6 +16,7 @@ from despina.protocol.json_input import parse_json
 from despina.protocol.limits import MAX_IMAGES, MAX_REQUEST_BYTES, MAX_TENSOR_BYTES, MAX_TOKEN_LIST
 from despina.protocol.messages import Image
 from despina.protocol.options import GenerationOptions
+from despina.vision.payloads import TensorImage
 
 _PROMPT_INPUTS = ("text_input", "input_ids", "messages")
 _STREAM_FLAGS = TypeAdapter(dict[str, bool | None])
@@ -143,8 +142,8 @@ def _embeddings(tiles: NDArray[Any], grid_rows: NDArray[Any]) -> Iterator[Image]
     if sum(counts) != len(tiles) or not all(grid.is_possible for grid in grids):
         raise invalid("image_grids does not fit image_embeds. Send both as the vision model gave.")
     for grid, own_tiles in zip(grids, np.split(tiles, np.cumsum(counts)[:-1]), strict=True):
-        np.save(file := BytesIO(), own_tiles)
-        yield Image(image_embeds=base64.b64encode(file.getbuffer()).decode(), image_grid=grid)
+        # A copy, since the tensor is in Triton's shared memory.
+        yield TensorImage.model_construct(tiles=own_tiles.copy(), image_grid=grid)
 
 
 def _check_size(name: str, num_images: int, num_bytes: int, max_bytes: int) -> None:

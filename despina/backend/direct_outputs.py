@@ -17,6 +17,8 @@ from despina.protocol.events import (
     GenerationEvent,
     PromptScores,
     ScoredToken,
+    fold,
+    ranked_logprobs,
 )
 from despina.serving.job import Job
 from despina.serving.service import Decoder
@@ -61,7 +63,6 @@ class DirectReply:
         self._num_input_tokens = 0
         self._said_once: Outputs = {}
         self._deltas: list[list[Delta]] = [[] for _ in range(self._options.n)]
-        # What a choice's latest delta said stays true in the responses that follow.
         self._latest = [Delta(type="delta", id="", cumulative_logprob=0)] * self._options.n
 
     @property
@@ -88,37 +89,42 @@ class DirectReply:
                     self._said_once["timeline"] = _strings([json.dumps(event.timeline)])
 
     def take(self) -> Outputs:
-        outputs = {**self._by_choice(), **self._by_token(), **self._said_once}
+        choices = [self._fold(choice) for choice in range(self._options.n)]
+        outputs = {**self._by_choice(choices), **self._by_token(), **self._said_once}
         self._deltas, self._said_once = [[] for _ in self._deltas], {}
         return outputs
 
-    def _by_choice(self) -> Outputs:
-        options, wanted, choices, latest = self._options, self._wanted, self._deltas, self._latest
-        texts = choices if options.return_incremental else [[delta] for delta in latest]
-        outputs = {
-            "text_output": _strings(self._prefix + "".join(d.text for d in each) for each in texts)
-        }
-        if any(delta.reasoning for deltas in choices for delta in deltas):
-            outputs["reasoning_output"] = _strings(
-                "".join(delta.reasoning for delta in deltas) for deltas in choices
-            )
+    def _fold(self, choice: int) -> Delta:
+        """What a choice's latest delta said of its state stays true while it says nothing."""
+        latest = self._latest[choice]
+        state = latest.model_dump(include={"type", "id", "finish_reason", "cumulative_logprob"})
+        folded = fold(self._deltas[choice] or [Delta(**state)])
+        if not self._options.return_incremental:
+            folded.text = latest.text
+        return folded
+
+    def _by_choice(self, choices: list[Delta]) -> Outputs:
+        options, wanted = self._options, self._wanted
+        outputs = {"text_output": _strings(self._prefix + choice.text for choice in choices)}
+        if any(choice.reasoning for choice in choices):
+            outputs["reasoning_output"] = _strings(choice.reasoning for choice in choices)
         if options.tools:
             outputs["tool_calls"] = _strings(map(_tool_calls_json, choices))
         if "finish_reason" in wanted:
             # vLLM's backend writes "None" for a choice that goes on.
-            outputs["finish_reason"] = _strings(str(delta.finish_reason) for delta in latest)
+            outputs["finish_reason"] = _strings(str(choice.finish_reason) for choice in choices)
         if options.return_cum_log_probs:
-            sums = [delta.cumulative_logprob for delta in latest]
+            sums = [choice.cumulative_logprob for choice in choices]
             outputs["cumulative_logprob"] = np.array(sums, np.float32)
         if "logprobs" in wanted:
-            scored = ([token for d in each for token in d.logprobs or []] for each in choices)
             outputs["logprobs"] = _strings(
-                "null" if options.logprobs is None else _logprobs_json(tokens) for tokens in scored
+                "null" if options.logprobs is None else _logprobs_json(choice.logprobs or [])
+                for choice in choices
             )
         if "num_input_tokens" in wanted:
             outputs["num_input_tokens"] = np.array([self._num_input_tokens], np.uint32)
         if "num_output_tokens" in wanted:
-            counts = [sum(len(delta.token_ids) for delta in deltas) for deltas in choices]
+            counts = [len(choice.token_ids) for choice in choices]
             outputs["num_output_tokens"] = np.array(counts, np.uint32)
         return outputs
 
@@ -145,24 +151,8 @@ def _strings(texts: Iterable[str]) -> NDArray[Any]:
 
 
 def _logprobs_json(tokens: list[ScoredToken]) -> str:
-    """vLLM's shape: for each position, an object keyed by token id, the chosen token first."""
-    positions = [
-        None
-        if token.logprob is None
-        else {
-            each.token_id: {"logprob": each.logprob, "rank": each.rank, "decoded_token": each.text}
-            for each in (token, *token.top)
-        }
-        for token in tokens
-    ]
-    return json.dumps(positions)
+    return json.dumps(ranked_logprobs(tokens), default=dict)
 
 
-def _tool_calls_json(deltas: list[Delta]) -> str:
-    calls: dict[int, dict[str, Any]] = {}
-    for part in (part for delta in deltas for part in delta.tool_calls or []):
-        if part.index in calls:
-            calls[part.index]["arguments"] += part.arguments
-        else:
-            calls[part.index] = part.model_dump(exclude_none=True)
-    return json.dumps(list(calls.values()))
+def _tool_calls_json(choice: Delta) -> str:
+    return json.dumps([call.model_dump(exclude_none=True) for call in choice.tool_calls or []])

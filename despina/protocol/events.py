@@ -4,6 +4,7 @@
 folded.
 """
 
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
@@ -27,6 +28,28 @@ class TokenScore(BaseModel):
 
 class ScoredToken(TokenScore):
     top: list[TokenScore] = Field([], description="The likeliest tokens here, best first.")
+
+
+class RankedLogprob(BaseModel):
+    logprob: float | None
+    rank: int | None
+    decoded_token: str
+
+
+#: vLLM's shape: for each position, its token and then its rivals, by id. A prompt's first is None.
+RankedLogprobs = list[dict[int, RankedLogprob] | None]
+
+
+def ranked_logprobs(tokens: list[ScoredToken], num_top: int | None = None) -> RankedLogprobs:
+    def ranked(token: ScoredToken) -> dict[int, RankedLogprob]:
+        return {
+            score.token_id: RankedLogprob(
+                logprob=score.logprob, rank=score.rank, decoded_token=score.text
+            )
+            for score in [token, *token.top[:num_top]]
+        }
+
+    return [None if token.logprob is None else ranked(token) for token in tokens]
 
 
 class ToolCallDelta(BaseModel):
@@ -94,6 +117,32 @@ class Delta(BaseModel):
     tensors: dict[str, Any] | None = Field(
         None, exclude=True, description="Arrays for a direct caller. They are never encoded."
     )
+
+
+def fold(deltas: list[Delta]) -> Delta:
+    """One choice's deltas as the single delta that says it all."""
+    calls = [piece for delta in deltas for piece in delta.tool_calls or []]
+    logprobs = [token for delta in deltas for token in delta.logprobs or []]
+    probabilities = [value for delta in deltas for value in delta.softmax_probs or []]
+    return deltas[-1].model_copy(
+        update={
+            "token_ids": [token_id for delta in deltas for token_id in delta.token_ids],
+            "text": "".join(delta.text for delta in deltas),
+            "reasoning": "".join(delta.reasoning for delta in deltas),
+            "tool_calls": _fold_calls(calls) or None,
+            "logprobs": logprobs or None,
+            "softmax_probs": probabilities or None,
+        }
+    )
+
+
+def _fold_calls(pieces: list[ToolCallDelta]) -> list[ToolCallDelta]:
+    """A call's pieces are never interleaved with another's."""
+    calls = [list(call) for _, call in groupby(pieces, key=lambda piece: piece.index)]
+    return [
+        call[0].model_copy(update={"arguments": "".join(piece.arguments for piece in call)})
+        for call in calls
+    ]
 
 
 class Done(BaseModel):

@@ -137,7 +137,7 @@ class ImageIntake:
 
     def _read_embeds(self, image: Image) -> Encoding:
         tile_shape = (self._form.tokens_per_tile, self._form.hidden_size)
-        tiles = read_embeds(image.image_embeds or "", tile_shape)
+        tiles = read_embeds(image, tile_shape)
         encoding = Encoding(Grid(*image.image_grid or (1, 0, 0)))
         if not encoding.grid.is_possible or encoding.grid.num_tiles != len(tiles):
             raise invalid(

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from despina.errors import RequestError
+from despina.protocol.messages import Image
 from despina.vision.payloads import read_data_url, read_embeds
 from tests.support.pictures import as_embeds
 
@@ -44,7 +45,7 @@ def test_anything_else_is_no_data_url(url):
 @pytest.mark.parametrize("order", "CF")
 def test_embeds_may_be_floats_of_any_layout(dtype, order):
     values = np.arange(24).reshape(2, 3, 4)
-    read = read_embeds(as_embeds(values.astype(dtype, order=order)), (3, 4))
+    read = read_embeds(Image(image_embeds=as_embeds(values.astype(dtype, order=order))), (3, 4))
     np.testing.assert_array_equal(read, values.astype(np.float32), strict=True)
 
 
@@ -64,4 +65,4 @@ def test_embeds_may_be_floats_of_any_layout(dtype, order):
 )
 def test_bad_embeds_are_refused(text, says):
     with pytest.raises(RequestError, match=says):
-        read_embeds(text, (3, 4))
+        read_embeds(Image(image_embeds=text), (3, 4))

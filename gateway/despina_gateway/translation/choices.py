@@ -13,15 +13,16 @@ from despina.protocol.events import (
     Done,
     FinishReason,
     PromptScores,
+    RankedLogprobs,
     ScoredToken,
     Statistics,
+    fold,
+    ranked_logprobs,
 )
 from despina.protocol.messages import Input
 from despina.protocol.options import Count
 from despina_gateway.errors import openai_error
 from despina_gateway.translation.bodies import GenerationBody, names_of_option
-from despina_gateway.translation.fold import fold
-from despina_gateway.translation.logprobs import PromptLogprobs, prompt_logprobs
 from despina_gateway.translation.openai_fields import ResponseFormat
 from despina_gateway.translation.replies import Omitted, Progress, Translation, new_id, now
 
@@ -115,7 +116,7 @@ class ReplyChoice(BaseModel):
 
 class PromptFacts(BaseModel):
     prompt_token_ids: Omitted[list[int]] = None
-    prompt_logprobs: Omitted[PromptLogprobs] = None
+    prompt_logprobs: Omitted[RankedLogprobs] = None
 
 
 class Envelope(BaseModel):
@@ -220,7 +221,7 @@ class ChoicesTranslation(Translation, Generic[ChoiceT]):
             scores = self.prompt_scores.get(prompt_index, [])
             self._prompt_facts[prompt_index] = {
                 "prompt_token_ids": ids if self.options.return_token_ids else None,
-                "prompt_logprobs": prompt_logprobs(scores, num_top),
+                "prompt_logprobs": None if num_top is None else ranked_logprobs(scores, num_top),
             }
         return self._prompt_facts[prompt_index]
 

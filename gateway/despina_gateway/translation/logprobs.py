@@ -1,4 +1,4 @@
-"""Scored tokens, in the three shapes that clients read."""
+"""Scored tokens, in the two shapes of OpenAI's APIs."""
 
 from pydantic import BaseModel, Field
 
@@ -25,16 +25,6 @@ class LegacyLogprobs(BaseModel):
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float | None] | None]
     text_offset: list[int] = Field(description="Where each token starts in the choice's text.")
-
-
-class RankedLogprob(BaseModel):
-    logprob: float | None
-    rank: int | None
-    decoded_token: str
-
-
-#: vLLM's shape: for each token of the prompt but the first, its score and its rivals', by id.
-PromptLogprobs = list[dict[int, RankedLogprob] | None]
 
 
 def token_logprobs(tokens: list[ScoredToken], as_ids: bool = False) -> list[TokenLogprob]:
@@ -67,20 +57,6 @@ def legacy_logprobs(
         top_logprobs=[None if token.logprob is None else top(token) for token in tokens],
         text_offset=offsets,
     )
-
-
-def prompt_logprobs(tokens: list[ScoredToken], num_top: int | None) -> PromptLogprobs | None:
-    def ranked(token: ScoredToken) -> dict[int, RankedLogprob]:
-        return {
-            score.token_id: RankedLogprob(
-                logprob=score.logprob, rank=score.rank, decoded_token=score.text
-            )
-            for score in [token, *token.top[:num_top]]
-        }
-
-    if num_top is None:
-        return None
-    return [None if token.logprob is None else ranked(token) for token in tokens]
 
 
 def text_offsets(tokens: list[ScoredToken], start: int) -> list[int]:
