@@ -1,5 +1,5 @@
-"""Several decoders of one model: ranks in one Triton, replicas behind a proxy, or both.
+"""From a model to one of its decoders: a lone one, a rank in one Triton, or a replica.
 
-`affinity` names a conversation, `router` finds its decoder, `failover` moves a generation whose
-decoder has died, and `replay` makes sure that the client cannot tell. A lone decoder needs none.
+`affinity` names a conversation, `router` finds its decoder, `failover` follows a generation and
+moves it if that decoder dies, and `replay` makes sure that the client cannot tell.
 """

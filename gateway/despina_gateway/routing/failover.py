@@ -1,17 +1,21 @@
-"""A generation that outlives its decoder, by running again on another with the same seed."""
+"""The one way from a request to a decoder.
+
+If the model has several, a generation outlives its own by running again with the same seed.
+"""
 
 import asyncio
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from itertools import count
 
 from despina.errors import ErrorCode, RequestError, timed_out
 from despina.protocol.calls import GenerationRequest
-from despina.protocol.events import Accepted, Done, Failed, GenerationEvent
+from despina.protocol.events import Accepted, Done, Failed
 from despina_gateway.routing.affinity import affinity_key
-from despina_gateway.routing.replay import Replay
+from despina_gateway.routing.replay import Event, Replay
 from despina_gateway.routing.router import RETRY_SECONDS, Router, Seat
 from despina_gateway.settings import GatewaySettings
 from despina_gateway.triton import wire
@@ -24,8 +28,8 @@ _FIRST_TRIES = 4
 _TRIES_ELSEWHERE = 8
 
 
-class Failover:
-    """Gives events as an `Inbox` does, except that cancelling `get` must end the generation.
+class RoutedGeneration:
+    """Starts at the first `get`. Whoever stops reading must `cancel`.
 
     `load` waits for the model, which is away for a while if Triton was restarted.
     """
@@ -43,8 +47,8 @@ class Failover:
         self._load = load
         self._settings = settings
         self._on_failover = on_failover
-        self._key = affinity_key(request)
-        self._replay = Replay(request.options.return_incremental)
+        self._key = affinity_key(request) if router.has_replicas else ""
+        self._replay = Replay(request.options.return_incremental) if router.has_replicas else None
         self._seed = request.options.seed
         timeout_ms = request.options.timeout_ms
         self._deadline = time.monotonic() + timeout_ms / 1000 if timeout_ms else math.inf
@@ -53,11 +57,14 @@ class Failover:
         self._lost_instance: str | None = None
         self._waits_until = -math.inf
 
-    async def get(self) -> GenerationEvent:
+    @asynccontextmanager
+    async def in_time(self) -> AsyncIterator[None]:
+        """Holds a wait to the request's `timeout_ms`. Once it has a decoder, that does so."""
         try:
-            return await self._next_event()
-        except RequestError as error:
-            return Failed.of("", error)
+            async with asyncio.timeout(None if self._deadline == math.inf else self._seconds_left):
+                yield
+        except TimeoutError:
+            raise timed_out(self._request.options.timeout_ms) from None
 
     def cancel(self) -> None:
         """Stops the generation, unless it has ended."""
@@ -65,9 +72,13 @@ class Failover:
             self._router.release(self._seat)
             self._seat = None
 
-    async def _next_event(self) -> GenerationEvent:
+    async def get(self) -> Event:
+        """The next event. A failure is raised."""
         while True:
-            seat = self._seat = self._seat or await self._find_seat()
+            if not self._seat:
+                async with self.in_time():
+                    self._seat = await self._try_decoders()
+            seat = self._seat
             event = await seat.inbox.get()
             if isinstance(event, Failed):
                 self.cancel()
@@ -78,7 +89,7 @@ class Failover:
             elif isinstance(event, Done):
                 self.cancel()
                 await self._router.wait_released(seat)
-            if news := self._replay.news(event):
+            if news := self._replay.news(event) if self._replay else event:
                 return news
 
     async def _recover(self, error: RequestError, seat: Seat) -> None:
@@ -88,7 +99,7 @@ class Failover:
         if error.code is ErrorCode.QUEUE_FULL and time.monotonic() < self._waits_until:
             await asyncio.sleep(RETRY_SECONDS)
             return
-        if error.code is not ErrorCode.UNAVAILABLE or self._router.is_stopping:
+        if error.code is not ErrorCode.UNAVAILABLE or self._router.is_stopping or not self._replay:
             raise error
         if self._num_failovers == self._settings.max_failovers:
             raise wire.unavailable(
@@ -102,15 +113,8 @@ class Failover:
         self._waits_until = time.monotonic() + self._settings.failover_timeout
         self._on_failover()
 
-    async def _find_seat(self) -> Seat:
-        limit = asyncio.timeout(None if self._deadline == math.inf else self._seconds_left)
-        try:
-            async with limit:
-                return await self._try_decoders()
-        except TimeoutError:
-            raise timed_out(self._request.options.timeout_ms) from None
-
     async def _try_decoders(self) -> Seat:
+        first_tries = _FIRST_TRIES if self._router.has_replicas else 1
         for num_tries in count():
             if self._router.is_stopping:
                 break
@@ -119,7 +123,7 @@ class Failover:
                 await self._load()
                 return await self._router.seat(self._reissue(), self._key, num_tries, shunned)
             except RequestError as error:
-                has_time = num_tries + 1 < _FIRST_TRIES or time.monotonic() < self._waits_until
+                has_time = num_tries + 1 < first_tries or time.monotonic() < self._waits_until
                 if error.code is not ErrorCode.UNAVAILABLE or not has_time:
                     raise
             await asyncio.sleep(RETRY_SECONDS if num_tries else 0)

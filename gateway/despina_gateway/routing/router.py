@@ -99,15 +99,6 @@ class Router:
             await asyncio.sleep(RETRY_SECONDS)
         return await call(next(ranks))
 
-    def stream(self, rank: str) -> MultiplexedStream:
-        """The stream that all generations share on a Triton that is reached directly."""
-        stream = self._streams.get(rank)
-        if stream is None or not stream.is_open:
-            stream = self._keep(
-                rank, MultiplexedStream(self._client, rank, self._settings.heartbeat_timeout)
-            )
-        return stream
-
     async def seat(
         self, request: GenerationRequest, key: str, num_tries: int, shunned: str | None
     ) -> Seat:
@@ -116,7 +107,7 @@ class Router:
         rank = ranks[num_tries % len(ranks)]
         # Another key leads the proxy to another replica.
         ticket = self._ticket(rank, f"{key}-{num_tries}" if num_tries else key)
-        stream = ticket or self.stream(rank)
+        stream = ticket or self._direct_stream(rank)
         self._loads[rank] += 1
         try:
             instance_id = await stream.wait_open()
@@ -156,6 +147,15 @@ class Router:
         return MultiplexedStream(
             self._client, rank, self._settings.heartbeat_timeout, {proxy.AFFINITY: key}
         )
+
+    def _direct_stream(self, rank: str) -> MultiplexedStream:
+        """The stream that all generations share on a Triton that is reached directly."""
+        stream = self._streams.get(rank)
+        if stream is None or not stream.is_open:
+            stream = self._keep(
+                rank, MultiplexedStream(self._client, rank, self._settings.heartbeat_timeout)
+            )
+        return stream
 
     def _shared_stream(self, instance_id: str, ticket: MultiplexedStream) -> MultiplexedStream:
         stream = self._streams.get(instance_id)
