@@ -8,7 +8,14 @@ from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
 
-from despina_gateway import api
+from despina_gateway.api import (
+    chat_completions,
+    completions,
+    embeddings,
+    messages,
+    responses,
+    tokens,
+)
 from despina_gateway.api.chat_completions import ChatRequest
 from despina_gateway.api.completions import CompletionRequest
 from despina_gateway.api.embeddings import EmbeddingRequest
@@ -16,6 +23,8 @@ from despina_gateway.api.messages.request import MessagesRequest
 from despina_gateway.api.responses.request import ResponseRequest
 from despina_gateway.api.tokens import TokenizeRequest
 from tests.support.wire import CHAT_TOOLS, user
+
+APIS = (chat_completions, completions, responses, messages, embeddings, tokens)
 
 CHECKS = [not_a_server_error, content_type_conformance, response_schema_conformance]
 SCORES = {"prompt_logprobs": 1, "return_token_ids": True, "return_timings": True}
@@ -51,7 +60,9 @@ def test_a_full_reply_is_as_documented(schema, path, body):
     assert case.call_and_validate(checks=CHECKS).status_code == 200
 
 
-@pytest.mark.parametrize("path", [route.path for route in api.routes if route.method == "POST"])
+@pytest.mark.parametrize(
+    "path", [route.path for api in APIS for route in api.routes if route.method == "POST"]
+)
 @settings(max_examples=15, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 @given(data=st.data())
 def test_whatever_the_document_allows_is_answered_as_documented(schema, path, data):
@@ -64,7 +75,7 @@ def test_whatever_the_document_allows_is_answered_as_documented(schema, path, da
 def test_the_manual_names_every_route_and_field():
     manual = (Path(__file__).parents[3] / "docs/api.md").read_text(encoding="utf-8")
     words = set(re.findall(r"[\w/{}.]+", " ".join(re.findall(r"`([^`\n]+)`", manual))))
-    names = {route.path for route in api.routes}
+    names = {route.path for api in APIS for route in api.routes}
     for body in (ChatRequest, CompletionRequest, MessagesRequest, ResponseRequest, TokenizeRequest):
         names |= body.model_fields.keys() | body.UNSUPPORTED.keys()
     assert names - words == set()
