@@ -37,7 +37,7 @@ make_environment() {
 
 fingerprint() {
     (cd "$root" && pwd && cat pyproject.toml constraints.txt hatch_build.py \
-        despina/kernels/compiler.py despina/kernels/src/*.[ch] despina/launch/*.c) | cksum
+        despina/kernels/compiler.py despina/kernels/src/*.[ch] despina/supervisor/*.c) | cksum
 }
 
 prepare_environment() {

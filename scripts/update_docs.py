@@ -14,8 +14,8 @@ from pathlib import Path
 from pydantic import AliasChoices
 from pydantic.fields import FieldInfo
 
-from despina.launch import commands, models, vllm_flags
-from despina.launch.options import Option, Section
+from despina.cli import commands, models, vllm_flags
+from despina.cli.options import Option, Section
 from despina.protocol.events import Statistics
 from despina.protocol.options import GenerationOptions
 from scripts.benchmark import tables as benchmark

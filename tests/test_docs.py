@@ -1,6 +1,6 @@
 import pytest
 
-from despina.launch.commands import COMMANDS
+from despina.cli.commands import COMMANDS
 from scripts.update_docs import DOCS, PAGES, updated
 
 

@@ -17,7 +17,7 @@ _PACKAGE = Path(__file__).parent.parent
 LIBRARY = _PACKAGE / "kernels/libdespina_kernels.so"
 LIBRARIES = {
     LIBRARY: sorted(_PACKAGE.glob("kernels/src/*.c")),
-    **{source.with_suffix(".so"): [source] for source in _PACKAGE.glob("launch/*.c")},
+    **{source.with_suffix(".so"): [source] for source in _PACKAGE.glob("supervisor/*.c")},
 }
 
 _FLAGS = [

@@ -15,10 +15,10 @@ from pathlib import Path
 
 import yaml
 
-from despina.launch.deployment import Deployment
-from despina.launch.flags import choose_command, read_flags
-from despina.launch.sources import gather
-from despina.launch.values import validate
+from despina.cli.deployment import Deployment
+from despina.cli.flags import choose_command, read_flags
+from despina.cli.layers import gather
+from despina.cli.values import validate
 from despina_gateway.settings import GatewaySettings
 
 ROOT = Path(__file__).resolve().parents[2]

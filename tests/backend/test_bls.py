@@ -10,8 +10,8 @@ import pytest
 
 from despina.convert import SourceSettings, prepare, stamp
 from despina.convert.imported import add_decoder
-from despina.launch.triton import Triton
 from despina.settings import DecoderSettings
+from despina.supervisor.triton import Triton
 from tests.support.exports import (
     EXPORTS,
     TOKENIZER,

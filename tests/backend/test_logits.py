@@ -9,7 +9,7 @@ import tritonclient.grpc as grpc
 from tritonclient.utils import InferenceServerException
 
 from despina.convert import SourceSettings, write_repository
-from despina.launch.triton import Triton
+from despina.supervisor.triton import Triton
 from tests.support.families import CASES, COLUMNS, POSITIONS, RECORDING, TOKEN_IDS
 from tests.support.ports import triton_on_free_ports
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from despina.convert import SourceSettings, prepare
-from despina.launch.triton import Triton
+from despina.supervisor.triton import Triton
 from tests.support.forward import Forward
 from tests.support.ports import triton_on_free_ports
 

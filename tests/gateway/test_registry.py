@@ -5,7 +5,6 @@ import asyncio
 import psutil
 
 from despina.convert import prepare
-from despina.launch.triton import Triton
 from despina.sources.settings import SourceSettings
 from despina_gateway import served_model
 from tests.support.gateway import gateway_client, last_event

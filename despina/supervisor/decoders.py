@@ -7,10 +7,10 @@ from enum import Enum, auto
 from pathlib import Path
 
 from despina.errors import SetupError
-from despina.launch.failures import report_broken
-from despina.launch.preparation import ServedModel
-from despina.launch.triton import Triton, TritonError, TritonSettings
 from despina.protocol.replies import Described, Status
+from despina.supervisor.failures import report_broken
+from despina.supervisor.preparation import ServedModel
+from despina.supervisor.triton import Triton, TritonError, TritonSettings
 
 _SECONDS_BETWEEN_PROBES = 1.0
 _LEAST_PATIENCE_SECONDS = 3.0

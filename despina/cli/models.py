@@ -8,15 +8,15 @@ from typing import Any
 
 from pydantic import ByteSize
 
+from despina.cli.commands import DECODER, SOURCE, Command
+from despina.cli.config_files import read_table, values_of
+from despina.cli.layers import interpret
+from despina.cli.options import Section
+from despina.cli.settings import ListedModel, ModelChoice
+from despina.cli.values import UsageError, Values, flag_of, validate
 from despina.convert import default_model_id
 from despina.errors import SetupError, quoted
 from despina.formats.manifest import ModelKind
-from despina.launch.commands import DECODER, SOURCE, Command
-from despina.launch.config_files import read_table, values_of
-from despina.launch.options import Section
-from despina.launch.settings import ListedModel, ModelChoice
-from despina.launch.sources import interpret
-from despina.launch.values import UsageError, Values, flag_of, validate
 from despina.machine import default_kv_bytes
 from despina.protocol.tensors import (
     MAX_NAME_LENGTH,

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import BaseModel, ByteSize
 from pydantic.fields import FieldInfo
 
-from despina.launch.values import flag_of
+from despina.cli.values import flag_of
 
 VARIABLE_PREFIX = "DESPINA_"
 

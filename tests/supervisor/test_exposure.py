@@ -7,7 +7,7 @@ import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
-from despina.launch.triton import Triton, TritonSettings, warn_if_exposed
+from despina.supervisor.triton import Triton, TritonSettings, warn_if_exposed
 from tests.support.ports import triton_on_free_ports
 
 GRPC_CALLS = {

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from despina import __version__
-from despina.launch import vllm_flags
-from despina.launch.commands import COMMANDS, Command
-from despina.launch.options import Option
-from despina.launch.sources import NEGATION, refuse_unknown
-from despina.launch.values import Given, UsageError, Values, flag_of, name_of, nearest
+from despina.cli import vllm_flags
+from despina.cli.commands import COMMANDS, Command
+from despina.cli.layers import NEGATION, refuse_unknown
+from despina.cli.options import Option
+from despina.cli.values import Given, UsageError, Values, flag_of, name_of, nearest
 
 _EPILOG = (
     "Every option also comes from a variable, such as DESPINA_MAX_MODEL_LEN, and from --config. "

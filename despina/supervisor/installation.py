@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from despina.errors import SetupError
-from despina.launch.processes import environment_with
 from despina.machine import cache_dir
+from despina.supervisor.processes import environment_with
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _STUB = "triton_python_backend_stub"

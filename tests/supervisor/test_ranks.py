@@ -3,10 +3,9 @@ import os
 
 import pytest
 
-from despina.launch.ranks import Topology, rank_settings
-from despina.launch.settings import Scaling
-from despina.launch.values import UsageError
+from despina.cli.settings import Scaling
 from despina.settings import DecoderSettings
+from despina.supervisor.ranks import Topology, rank_settings
 from tests.support.direct import Direct
 from tests.support.gateway import Client, gateway_client
 from tests.support.server import Server, run_despina
@@ -44,30 +43,6 @@ def test_ranks_get_whole_cores_of_their_own_and_divide_the_pool(two_sockets, siz
     assert [rank.cpus for rank in ranks] == cpus
     assert {rank.threads for rank in ranks} == {cpus[0].count(",") + 1}
     assert {rank.kv_cache_memory_bytes for rank in ranks} == {1200 // size}
-
-
-@pytest.mark.parametrize(
-    ("flags", "complaint"),
-    [
-        ("-dp 2 --threads 1024", "Lower --data-parallel-size or --threads"),
-        ("-dp 256", "Lower --data-parallel-size or --threads"),
-        ("--cpus 3-1", "--cpus"),
-        ("--cpus 0-4095", "may use only"),
-        ("--health-port 9", "needs --headless"),
-        ("--headless --health-port 8001", "both 8001"),
-    ],
-)
-def test_what_cannot_work_is_refused_before_anything_starts(plan, flags, complaint):
-    with pytest.raises(UsageError, match=complaint):
-        plan(flags)
-
-
-def test_a_rank_cannot_take_another_models_name(plan, tmp_path):
-    for name in RANKS:
-        (tmp_path / "models" / name).mkdir(parents=True)
-
-    with pytest.raises(UsageError, match="would both be tiny_rank1"):
-        plan("--models-dir models -dp 2")
 
 
 @pytest.mark.parametrize("flag", ["--enable-admin-endpoints", "--max-loaded-models=1"])

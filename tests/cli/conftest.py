@@ -2,10 +2,10 @@ import shlex
 
 import pytest
 
-from despina.launch.commands import SERVE
-from despina.launch.deployment import Deployment
-from despina.launch.flags import read_flags
-from despina.launch.sources import gather
+from despina.cli.commands import SERVE
+from despina.cli.deployment import Deployment
+from despina.cli.flags import read_flags
+from despina.cli.layers import gather
 
 
 @pytest.fixture

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from despina.launch.commands import COMMANDS
-from despina.launch.flags import read_flags
-from despina.launch.settings import DEFAULT_MODEL
-from despina.launch.sources import gather
-from despina.launch.values import UsageError
+from despina.cli.commands import COMMANDS
+from despina.cli.flags import read_flags
+from despina.cli.layers import gather
+from despina.cli.settings import DEFAULT_MODEL
+from despina.cli.values import UsageError
 
 
 def decoder(deployment):

@@ -9,8 +9,8 @@ from typing import Any
 
 import yaml
 
+from despina.cli.values import Given, UsageError, Values, name_of
 from despina.errors import quoted
-from despina.launch.values import Given, UsageError, Values, name_of
 
 MAX_FILE_BYTES = 4 * 2**20
 

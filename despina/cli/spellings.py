@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from despina.cli.values import Given, UsageError, Values
 from despina.errors import quoted
-from despina.launch.values import Given, UsageError, Values
 
 _SCALED = re.compile(r"(\d+(?:\.\d+)?) ?([kmgt])(i?)", re.IGNORECASE)
 _SPECULATIVE_KEYS = {

@@ -16,15 +16,15 @@ from typing import Any, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from despina.errors import SetupError
-from despina.launch.installation import Installation
-from despina.launch.ports import check_port, is_loopback
-from despina.launch.processes import Child, scratch_folder
-from despina.launch.triton_log import TritonLog
 from despina.protocol import tensors
 from despina.protocol.addresses import bracketed, local_address
 from despina.protocol.calls import Describe, GetStatus, Query, encode_call
 from despina.protocol.events import Reply, decode_events
 from despina.protocol.replies import Described, Status
+from despina.supervisor.installation import Installation
+from despina.supervisor.ports import check_port, is_loopback
+from despina.supervisor.processes import Child, scratch_folder
+from despina.supervisor.triton_log import TritonLog
 
 Answer = TypeVar("Answer")
 

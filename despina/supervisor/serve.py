@@ -5,19 +5,24 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from despina.cli.deployment import Deployment
+from despina.cli.values import UsageError, Values
 from despina.errors import SetupError
-from despina.launch.decoders import Decoders
-from despina.launch.deployment import Deployment
-from despina.launch.failures import report_broken
-from despina.launch.gateway import Gateway
-from despina.launch.greeting import PLAIN_ROUTES, example_route, gateway_greeting, headless_greeting
-from despina.launch.health import serving_health
-from despina.launch.ports import check_port
-from despina.launch.preparation import ServedModel, prepare_models
-from despina.launch.processes import scratch_folder
-from despina.launch.supervisor import Service, supervise
-from despina.launch.triton import check_machine, warn_if_exposed
-from despina.launch.values import UsageError, Values
+from despina.supervisor.decoders import Decoders
+from despina.supervisor.failures import report_broken
+from despina.supervisor.gateway import Gateway
+from despina.supervisor.greeting import (
+    PLAIN_ROUTES,
+    example_route,
+    gateway_greeting,
+    headless_greeting,
+)
+from despina.supervisor.health import serving_health
+from despina.supervisor.ports import check_port
+from despina.supervisor.preparation import ServedModel, prepare_models
+from despina.supervisor.processes import scratch_folder
+from despina.supervisor.restarts import Service, supervise
+from despina.supervisor.triton import check_machine, warn_if_exposed
 from despina_gateway.listening import check_listening
 from despina_gateway.settings import CatalogueEntry, Plan
 

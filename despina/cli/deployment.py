@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from despina.cli import commands
+from despina.cli.models import ModelSpec, list_models
+from despina.cli.options import options_of
+from despina.cli.settings import Scaling, Supervision
+from despina.cli.values import Given, UsageError, Values, validate
 from despina.formats.manifest import ModelKind
-from despina.launch import commands
-from despina.launch.models import ModelSpec, list_models
-from despina.launch.options import options_of
-from despina.launch.ranks import check_ranks
-from despina.launch.settings import Scaling, Supervision
-from despina.launch.triton import TritonSettings
-from despina.launch.values import Given, UsageError, Values, validate
+from despina.supervisor.ranks import check_ranks
+from despina.supervisor.triton import TritonSettings
 from despina_gateway.settings import GatewaySettings
 
 

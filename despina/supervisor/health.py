@@ -11,7 +11,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 
-from despina.launch.decoders import Decoders, State
+from despina.supervisor.decoders import Decoders, State
 
 _STATUSES = {
     State.DOWN: HTTPStatus.SERVICE_UNAVAILABLE,

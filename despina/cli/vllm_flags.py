@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from despina.launch.spellings import speculative_values
-from despina.launch.values import Given, UsageError, Values, name_of
+from despina.cli.spellings import speculative_values
+from despina.cli.values import Given, UsageError, Values, name_of
 
 SHORT_FLAGS = {
     "-q": "--quantization",

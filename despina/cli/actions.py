@@ -7,17 +7,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from despina import convert
+from despina.cli import settings
+from despina.cli.flags import choose_command, read_flags
+from despina.cli.layers import gather
+from despina.cli.values import UsageError, Values, validate
 from despina.clients import chat
 from despina.clients.bench.settings import BenchSettings
-from despina.launch import settings
-from despina.launch.flags import choose_command, read_flags
-from despina.launch.preparation import with_draft_model
-from despina.launch.serve import serve
-from despina.launch.sources import gather
-from despina.launch.values import UsageError, Values, validate
 from despina.machine import available_cpus, cache_dir
 from despina.settings import DecoderSettings
 from despina.sources.settings import SourceSettings
+from despina.supervisor.preparation import with_draft_model
+from despina.supervisor.serve import serve
 from despina_gateway.settings import GatewaySettings, Plan
 
 

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from despina.launch import vllm_flags
-from despina.launch.commands import COMMANDS, SERVE
-from despina.launch.values import UsageError, name_of
+from despina.cli import vllm_flags
+from despina.cli.commands import COMMANDS, SERVE
+from despina.cli.values import UsageError, name_of
 
 FLAGS = (Path(__file__).parents[1] / "data/vllm_flags.txt").read_text().split()
 OURS = {"config", *SERVE.options}

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from despina.cli import settings
+from despina.cli.options import Option, Section, options_of
 from despina.clients.bench.settings import BenchSettings
 from despina.clients.chat import ChatSettings
-from despina.launch import settings
-from despina.launch.options import Option, Section, options_of
-from despina.launch.triton import TritonSettings
 from despina.settings import DecoderSettings
 from despina.sources.settings import SourceSettings
+from despina.supervisor.triton import TritonSettings
 from despina_gateway.settings import GatewaySettings
 
 

@@ -10,7 +10,7 @@ import time
 from contextlib import ExitStack, closing, suppress
 from urllib.parse import urlsplit
 
-from despina.launch.processes import Child, scratch_folder
+from despina.supervisor.processes import Child, scratch_folder
 from despina_gateway.listening import url_of
 from despina_gateway.settings import GatewaySettings, Plan
 

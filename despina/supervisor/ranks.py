@@ -7,11 +7,11 @@ from pathlib import Path
 
 from pydantic import ByteSize
 
+from despina.cli.models import ModelSpec
+from despina.cli.settings import Scaling
+from despina.cli.values import UsageError
 from despina.convert.templates import read_config, write_model
 from despina.errors import quoted
-from despina.launch.models import ModelSpec
-from despina.launch.settings import Scaling
-from despina.launch.values import UsageError
 from despina.machine import available_cpus, default_kv_bytes
 from despina.protocol.tensors import rank_name
 from despina.settings import DecoderSettings, parse_cpus

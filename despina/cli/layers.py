@@ -7,13 +7,13 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from despina.launch import vllm_flags
-from despina.launch.commands import COMMANDS, SOURCE, Command
-from despina.launch.config_files import read_table, values_of
-from despina.launch.options import VARIABLE_PREFIX
-from despina.launch.settings import ALTERNATIVES
-from despina.launch.spellings import absolute_path, respell
-from despina.launch.values import Given, UsageError, Values, flag_of, name_of, nearest
+from despina.cli import vllm_flags
+from despina.cli.commands import COMMANDS, SOURCE, Command
+from despina.cli.config_files import read_table, values_of
+from despina.cli.options import VARIABLE_PREFIX
+from despina.cli.settings import ALTERNATIVES
+from despina.cli.spellings import absolute_path, respell
+from despina.cli.values import Given, UsageError, Values, flag_of, name_of, nearest
 
 NEGATION = "no_"
 

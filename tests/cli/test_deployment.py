@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from despina.cli.values import UsageError
 from despina.errors import SetupError
-from despina.launch.values import UsageError
 from despina.machine import default_kv_bytes
 
 GIB = 2**30
@@ -91,3 +91,27 @@ def test_a_bad_listing_is_refused(plan, entries, message):
 def test_headless_refuses_a_model_that_nothing_would_load(plan):
     with pytest.raises(UsageError, match="o/a is not eager"):
         plan(listing({"path": "o/a", "eager": False}) + " --headless")
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ("-dp 2 --threads 1024", "Lower --data-parallel-size or --threads"),
+        ("-dp 256", "Lower --data-parallel-size or --threads"),
+        ("--cpus 3-1", "--cpus"),
+        ("--cpus 0-4095", "may use only"),
+        ("--health-port 9", "needs --headless"),
+        ("--headless --health-port 8001", "both 8001"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_anything_starts(plan, flags, complaint):
+    with pytest.raises(UsageError, match=complaint):
+        plan(flags)
+
+
+def test_a_rank_cannot_take_another_models_name(plan, tmp_path):
+    for name in ("tiny", "tiny_rank1"):
+        (tmp_path / "models" / name).mkdir(parents=True)
+
+    with pytest.raises(UsageError, match="would both be tiny_rank1"):
+        plan("--models-dir models -dp 2")

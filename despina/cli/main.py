@@ -4,8 +4,8 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from despina.launch.failures import describe_failure
-from despina.launch.values import UsageError
+from despina.cli.values import UsageError
+from despina.supervisor.failures import describe_failure
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -13,7 +13,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     try:
         # Imported here, so that Ctrl-C during the imports shows no traceback.
-        from despina.launch.actions import perform
+        from despina.cli.actions import perform
 
         perform(sys.argv[1:] if arguments is None else arguments)
     except UsageError as error:

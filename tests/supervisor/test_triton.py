@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from despina.errors import SetupError
-from despina.launch.failures import describe_failure
-from despina.launch.installation import Installation
-from despina.launch.triton import Triton, check_machine
+from despina.supervisor.failures import describe_failure
+from despina.supervisor.installation import Installation
+from despina.supervisor.triton import Triton, check_machine
 from tests.support.ports import triton_on_free_ports
 
 CONFIG = """

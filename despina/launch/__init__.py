@@ -1,1 +1,0 @@
-"""The command line, and the processes that it starts and looks after."""

@@ -1,0 +1,1 @@
+"""Runs Triton and the gateway for `despina serve`, and restarts whichever fails."""
