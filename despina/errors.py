@@ -1,5 +1,6 @@
 """The two kinds of failure that users see: a request's, and a start-up's."""
 
+import errno
 import logging
 from collections.abc import Iterable
 from enum import StrEnum
@@ -41,6 +42,29 @@ class RequestError(Exception):
 
 class SetupError(Exception):
     """Stops a conversion or a start-up. Shown as one message, without a traceback."""
+
+
+class UsageError(SetupError):
+    """A command was written wrongly. Its exit status is 2."""
+
+
+def describe_failure(error: Exception) -> str:
+    logger.debug("The failure in full:", exc_info=error)
+    match error:
+        case SetupError():
+            return str(error)
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
+            where = f" while writing {error.filename}" if error.filename else ""
+            return (
+                f"The disk filled up{where}. Free some space, or point DESPINA_CACHE_DIR and "
+                "TMPDIR at another disk."
+            )
+        case OSError() if error.filename:
+            return f"Cannot use {error.filename}: {error.strerror}."
+        case MemoryError():
+            return "The machine ran out of memory. Choose a smaller model."
+        case _:
+            return f"Unexpected {error!r}. --log-level debug shows where it came from."
 
 
 def invalid(message: str, param: str | None = None) -> RequestError:

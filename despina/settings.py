@@ -18,6 +18,15 @@ from despina.protocol.addresses import Address
 from despina.protocol.limits import MAX_IMAGES
 from despina.protocol.messages import SizeOptions
 from despina.protocol.options import JsonText
+from despina.spellings import (
+    Adapters,
+    MaybePath,
+    Scaled,
+    ScaledOrAuto,
+    any_case,
+    path_unless,
+    split_words,
+)
 
 KvCacheDtype = Literal["auto", "float32", "float16", "int8", "fp8_e4m3", "fp8_e5m2"]
 
@@ -31,33 +40,16 @@ EMBEDDER_SETTINGS = (
     "pooler_config",
 )
 
-_KV_DTYPE_SPELLINGS = {
-    "f32": "float32",
-    "fp32": "float32",
-    "f16": "float16",
-    "fp16": "float16",
-    "fp8": "fp8_e4m3",
-    "fp8_e4m3fn": "fp8_e4m3",
-}
-
-
-def listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-def split_words(value: Any) -> Any:
-    """Takes a list as people write one: JSON as vLLM has it, or separated by commas."""
-    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
-        value = value[0]
-    if not isinstance(value, str):
-        return value
-    if re.match(r"\s*\[(?![0-9a-f]*:)", value):  # An IPv6 address opens with a bracket too.
-        return json.loads(value)
-    return [word.strip() for word in value.split(",") if word.strip()]
-
-
-def _spell_kv_dtype(name: Any) -> Any:
-    return _KV_DTYPE_SPELLINGS.get(name.lower(), name.lower()) if isinstance(name, str) else name
+_KV_DTYPE_SPELLINGS = any_case(
+    f32="float32",
+    fp32="float32",
+    f16="float16",
+    fp16="float16",
+    fp8="fp8_e4m3",
+    fp8_e4m3fn="fp8_e4m3",
+    fp8_per_token_head="fp8_e4m3",
+    int8_per_token_head="int8",
+)
 
 
 def _image_count(limit: Any) -> Any:
@@ -103,7 +95,7 @@ CpuList = Annotated[
 class DecoderSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    runner: Literal["auto", "paged", "stock", "bls"] = Field(
+    runner: Annotated[Literal["auto", "paged", "stock", "bls"], any_case(generate="auto")] = Field(
         "auto", description="How the model is run."
     )
     threads: int | None = Field(
@@ -112,19 +104,19 @@ class DecoderSettings(BaseModel):
     cpus: CpuList | None = Field(
         None, description="Keep the decoder on these CPUs, such as 0-3,8. Ranks divide them."
     )
-    kv_cache_dtype: Annotated[KvCacheDtype, BeforeValidator(_spell_kv_dtype)] = Field(
+    kv_cache_dtype: Annotated[KvCacheDtype, _KV_DTYPE_SPELLINGS] = Field(
         "auto", description="auto is float16 on the paged runner, else the graph's own."
     )
-    kv_cache_memory_bytes: ByteSize | None = Field(
+    kv_cache_memory_bytes: Annotated[ByteSize | None, Scaled] = Field(
         None, gt=0, description="The KV pool's size, such as 4GiB. Unset: from the memory limit."
     )
     block_size: int = Field(16, ge=16, le=256, multiple_of=16, description="Tokens in a KV block.")
     enable_prefix_caching: bool = Field(True, description="Reuse the KV of a prompt's prefix.")
-    max_model_len: int | None = Field(
+    max_model_len: Annotated[int | None, ScaledOrAuto] = Field(
         None, ge=2, description="Prompt plus reply. Unset: the model's, or what the pool holds."
     )
     max_num_seqs: int = Field(64, ge=1, le=4096, description="Sequences in one step.")
-    max_num_batched_tokens: int | None = Field(
+    max_num_batched_tokens: Annotated[int | None, Scaled] = Field(
         None,
         ge=1,
         description="Tokens in one step. Unset: large for a lone prompt, and small while other "
@@ -141,7 +133,7 @@ class DecoderSettings(BaseModel):
     seed: int | None = Field(
         None, ge=0, description="Fixes the seeds given to requests that bring none."
     )
-    generation_config: str = Field(
+    generation_config: Annotated[str, path_unless("auto", "vllm")] = Field(
         "auto",
         description="Sampling defaults: auto (the model's), vllm (neutral), or a folder that "
         "holds a generation_config.json.",
@@ -149,7 +141,9 @@ class DecoderSettings(BaseModel):
     override_generation_config: Annotated[dict[str, Any], JsonText] = Field(
         {}, description="Sampling defaults and `max_tokens` as JSON, laid over those."
     )
-    chat_template: str | None = Field(None, description="A Jinja template, or a file with one.")
+    chat_template: Annotated[str | None, MaybePath] = Field(
+        None, description="A Jinja template, or a file with one."
+    )
     default_chat_template_kwargs: Annotated[dict[str, Any], JsonText] = Field(
         {}, description="Template variables as JSON; a request's own win."
     )
@@ -162,7 +156,7 @@ class DecoderSettings(BaseModel):
     task_prompts: Annotated[dict[str, str], JsonText] = Field(
         {}, description="System prompts by `task_id`, as JSON. Their KV is built at load."
     )
-    lora_modules: Annotated[dict[str, str], JsonText] = Field(
+    lora_modules: Annotated[dict[str, str], JsonText, Adapters] = Field(
         {}, description="PEFT LoRA adapters, each as NAME=FOLDER."
     )
     limit_mm_per_prompt: Annotated[int, BeforeValidator(_image_count)] = Field(
@@ -177,7 +171,7 @@ class DecoderSettings(BaseModel):
     spec_method: Literal["auto", "ngram", "draft_model", "none"] = Field(
         "auto", description="Where drafts come from. auto is --spec-model if given, else ngram."
     )
-    spec_model: str | None = Field(
+    spec_model: Annotated[str | None, MaybePath] = Field(
         None, description="A small model with the same tokenizer, to draft with."
     )
     spec_tokens: int | None = Field(

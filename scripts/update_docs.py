@@ -14,7 +14,7 @@ from pathlib import Path
 from pydantic import AliasChoices
 from pydantic.fields import FieldInfo
 
-from despina.cli import commands, models, vllm_flags
+from despina.cli import commands, vllm_flags
 from despina.cli.options import Option, Section
 from despina.protocol.events import Statistics
 from despina.protocol.options import GenerationOptions
@@ -106,7 +106,7 @@ TABLES: dict[str, Callable[[], str]] = {
         for command in commands.COMMANDS.values()
         for section in command.sections
     },
-    models.ENTRY.title: partial(_options, models.ENTRY, lambda option: option.name),
+    commands.ENTRY.title: partial(_options, commands.ENTRY, lambda option: option.name),
     "vLLM": _vllm,
     "generation options": _generation_options,
     "statistics": _statistics,

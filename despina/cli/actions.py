@@ -7,24 +7,25 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from despina import convert
-from despina.cli import settings
-from despina.cli.flags import choose_command, read_flags
-from despina.cli.layers import gather
-from despina.cli.values import UsageError, Values, validate
+from despina.cli import commands
+from despina.cli.deployment import deployment_of
+from despina.cli.flags import parse
+from despina.cli.layers import Values, validate
 from despina.clients import chat
 from despina.clients.bench.settings import BenchSettings
+from despina.errors import UsageError
 from despina.machine import available_cpus, cache_dir
 from despina.settings import DecoderSettings
 from despina.sources.settings import SourceSettings
 from despina.supervisor.preparation import with_draft_model
 from despina.supervisor.serve import serve
+from despina.supervisor.settings import Logging
 from despina_gateway.settings import GatewaySettings, Plan
 
 
 def perform(arguments: Sequence[str]) -> None:
-    command = choose_command(arguments)
-    values = gather(command, read_flags(command, arguments[1:]), os.environ)
-    logging.getLogger("despina").setLevel(validate(settings.Logging, values).log_level.upper())
+    command, values = parse(arguments, os.environ)
+    logging.getLogger("despina").setLevel(validate(Logging, values).log_level.upper())
     if command.name in ("serve", "convert", "attach"):
         _unwind_on_signals()
         # A conversion uses NumPy's BLAS, which counts the host's cores and knows of no quota.
@@ -41,8 +42,8 @@ def _unwind_on_signals() -> None:
 
 
 def _convert(values: Values) -> None:
-    model = validate(settings.OneModel, values).model
-    out = validate(settings.Destination, values).out
+    model = validate(commands.OneModel, values).model
+    out = validate(commands.Destination, values).out
     source = validate(SourceSettings, values)
     written = convert.write_repository(model, source, out, _only_name(values), _decoder(values))
     print(f"Wrote {written.folder.parent}")
@@ -51,7 +52,7 @@ def _convert(values: Values) -> None:
 def _attach(values: Values) -> None:
     from despina.convert.imported import add_decoder
 
-    repository = validate(settings.Attachment, values).repository
+    repository = validate(commands.Attachment, values).repository
     source = validate(SourceSettings, values)
     written = add_decoder(repository, source, _only_name(values), _decoder(values))
     print(f"Wrote {written.folder.parent}")
@@ -69,7 +70,7 @@ def _decoder(values: Values) -> DecoderSettings:
 
 
 def _only_name(values: Values) -> str | None:
-    names = validate(settings.Naming, values).names
+    names = validate(commands.Naming, values).names
     if len(names) > 1:
         raise UsageError("A stored model has one id. Give --served-model-name only one.")
     return next(iter(names), None)
@@ -88,7 +89,7 @@ def _bench(values: Values) -> None:
 
 
 _ACTIONS: dict[str, Callable[[Values], None]] = {
-    "serve": serve,
+    "serve": lambda values: serve(deployment_of(values)),
     "gateway": _gateway,
     "convert": _convert,
     "attach": _attach,

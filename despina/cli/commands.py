@@ -1,46 +1,98 @@
-"""The commands, and which settings models give each its options."""
+"""The commands, and the settings models that give each its options."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Self
 
-from despina.cli import settings
-from despina.cli.options import Option, Section, options_of
+from pydantic import BeforeValidator, Field, model_validator
+
+from despina.cli.options import Command, Section
 from despina.clients.bench.settings import BenchSettings
 from despina.clients.chat import ChatSettings
+from despina.protocol.messages import Name
 from despina.settings import DecoderSettings
 from despina.sources.settings import SourceSettings
-from despina.supervisor.triton import TritonSettings
+from despina.spellings import MaybePath, listed
+from despina.supervisor.settings import Logging, Scaling, Settings, Supervision, TritonSettings
 from despina_gateway.settings import GatewaySettings
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
-@dataclass(frozen=True)
-class Command:
-    #: How messages name it.
-    title: str
-    summary: str
-    sections: tuple[Section, ...]
-    #: The option that may also be given without its flag.
-    positional: str | None = None
-    reads_vllm_flags: bool = True
+MODEL_OPTIONS = ("model", "models_dir", "models_config")
+#: Options that say the same thing in different ways, so a higher layer replaces them together.
+ALTERNATIVES = (MODEL_OPTIONS, ("served_model_name", "model_id"))
+
+Names = Annotated[list[Name], BeforeValidator(listed)]
+
+
+class Naming(Settings):
+    served_model_name: Names = Field(
+        [],
+        description="The model's id in the API, then any other ids that it answers to. Unset: "
+        "the hub id, or the folder's name.",
+    )
+    model_id: Name | None = Field(None, description="The same as one --served-model-name.")
 
     @property
-    def name(self) -> str:
-        return self.title.removeprefix("despina ")
-
-    @cached_property
-    def options(self) -> dict[str, Option]:
-        return options_of(*self.sections)
+    def names(self) -> list[str]:
+        return [self.model_id] if self.model_id else self.served_model_name
 
 
-MODELS = Section("Models", settings.ModelChoice)
+class OneModel(Naming):
+    model: Annotated[str, MaybePath] = Field(
+        DEFAULT_MODEL,
+        min_length=1,
+        description="A Hugging Face id, a folder or an ONNX file. The same as MODEL.",
+    )
+
+
+class ModelChoice(OneModel):
+    models_dir: Path | None = Field(
+        None, description="Serve each folder in this one as a model, under the folder's name."
+    )
+    models_config: Path | None = Field(
+        None, description="Serve the models that this TOML, YAML or JSON file lists."
+    )
+
+    @model_validator(mode="after")
+    def _names_only_one_model(self) -> Self:
+        if self.names and (self.models_dir or self.models_config):
+            raise ValueError("--served-model-name and --model-id need a single MODEL")
+        return self
+
+
+class ListedModel(Settings):
+    """An entry of `--models-config`, apart from its options."""
+
+    path: Annotated[str, MaybePath] = Field(
+        min_length=1, description="A Hugging Face id, a folder or an ONNX file."
+    )
+    id: Name | None = Field(None, description="Its id in the API. Unset: as for MODEL.")
+    aliases: Names = Field([], description="Other ids that it answers to.")
+    eager: bool = Field(True, description="Load it at the start; false waits for its first use.")
+
+
+class Destination(Settings):
+    out: Path = Field(description="The model repository to write to. It may hold other models.")
+
+
+class Attachment(Settings):
+    repository: Path = Field(description="The Triton repository. The same as REPOSITORY.")
+
+
+MODELS = Section("Models", ModelChoice)
 SOURCE = Section("Download and conversion", SourceSettings)
 DECODER = Section("Decoder", DecoderSettings)
 TRITON = Section("Triton", TritonSettings)
-SUPERVISION = Section("Processes", settings.Supervision)
-SCALING = Section("Scaling", settings.Scaling)
+SUPERVISION = Section("Processes", Supervision)
+SCALING = Section("Scaling", Scaling)
 GATEWAY = Section("Gateway", GatewaySettings)
-_NAMING = Section("Name", settings.Naming)
-_LOGGING = Section("Logging", settings.Logging)
+_NAMING = Section("Name", Naming)
+_LOGGING = Section("Logging", Logging)
+
+ENTRY = Section("A listed model", ListedModel)
+
+#: An entry of `--models-config` is read as if it were a command.
+LISTED_MODEL = Command("a listed model", "", (ENTRY, SOURCE, DECODER))
 
 SERVE = Command(
     "despina serve",
@@ -68,8 +120,8 @@ COMMANDS = {
             "despina convert",
             "Write a model repository for a Triton that has this package.",
             (
-                Section("Model", settings.OneModel),
-                Section("Output", settings.Destination),
+                Section("Model", OneModel),
+                Section("Output", Destination),
                 SOURCE,
                 DECODER,
                 _LOGGING,
@@ -79,7 +131,7 @@ COMMANDS = {
         Command(
             "despina attach",
             "Add a decoder beside a logits model in an existing Triton repository.",
-            (_NAMING, Section("Repository", settings.Attachment), SOURCE, DECODER, _LOGGING),
+            (_NAMING, Section("Repository", Attachment), SOURCE, DECODER, _LOGGING),
             positional="repository",
         ),
         Command(

@@ -9,8 +9,7 @@ from typing import Any
 
 import yaml
 
-from despina.cli.values import Given, UsageError, Values, name_of
-from despina.errors import quoted
+from despina.errors import UsageError, quoted
 
 MAX_FILE_BYTES = 4 * 2**20
 
@@ -41,21 +40,10 @@ def read_table(path: Path) -> dict[str, Any]:
     return table
 
 
-def values_of(table: dict[str, Any], path: Path, place: str = "") -> Values:
-    """A table of `path` by option name. Null means unset."""
-    place = place or str(path)
-    values: Values = {}
-    for key, value in table.items():
-        given = Given(_as_typed(value), f"{quoted(key)} in {place}", path.absolute().parent)
-        if (earlier := values.setdefault(name_of(key), given)) is not given:
-            raise UsageError(f"{quoted(key)} repeats {earlier.origin}. Remove one of them.")
-    return {name: given for name, given in values.items() if given.value is not None}
-
-
-def _as_typed(value: Any) -> Any:
+def as_typed(value: Any) -> Any:
     """Scalars as they would follow a flag, so that a revision made of digits is still text."""
     if isinstance(value, list):
-        return [_as_typed(item) for item in value]
+        return [as_typed(item) for item in value]
     return json.dumps(value) if isinstance(value, int | float) else value
 
 

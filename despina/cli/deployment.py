@@ -1,58 +1,139 @@
-"""All that `despina serve` was asked for, checked before anything starts."""
+"""Turns the options of `despina serve` into a deployment, and refuses one that cannot work."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from despina.cli import commands
-from despina.cli.models import ModelSpec, list_models
-from despina.cli.options import options_of
-from despina.cli.settings import Scaling, Supervision
-from despina.cli.values import Given, UsageError, Values, validate
-from despina.formats.manifest import ModelKind
+from despina.cli.commands import ListedModel, ModelChoice
+from despina.cli.config_files import read_table
+from despina.cli.layers import Given, Values, interpret, validate, values_of
+from despina.convert import default_model_id
+from despina.errors import SetupError, UsageError, quoted
+from despina.protocol.tensors import (
+    MAX_NAME_LENGTH,
+    encoder_name,
+    is_usable_name,
+    logits_name,
+    triton_name,
+    vision_name,
+)
+from despina.settings import DecoderSettings
+from despina.sources.settings import SourceSettings
+from despina.supervisor.deployment import Deployment, ModelSpec
 from despina.supervisor.ranks import check_ranks
-from despina.supervisor.triton import TritonSettings
+from despina.supervisor.settings import Scaling, Supervision, TritonSettings
 from despina_gateway.settings import GatewaySettings
 
 
-@dataclass(frozen=True)
-class Deployment:
-    models: list[ModelSpec]
-    triton: TritonSettings
-    gateway: GatewaySettings | None
-    supervision: Supervision
-    scaling: Scaling
-    _values: Values = field(repr=False)
+def deployment_of(values: Values) -> Deployment:
+    supervision = validate(Supervision, values)
+    triton = validate(TritonSettings, values)
+    scaling = validate(Scaling, values)
+    if supervision.headless:
+        _refuse_gateway_options(values)
+        gateway = None
+        ports = {"--health-port": scaling.health_port} if scaling.health_port else {}
+    elif scaling.health_port:
+        raise UsageError("--health-port needs --headless. A gateway has its own /health.")
+    else:
+        address = Given(triton.grpc_address, "--triton-host", Path.cwd())
+        gateway = validate(GatewaySettings, values | {"triton_url": address})
+        ports = {} if gateway.uds else {"--port": gateway.port}
+    _refuse_shared_ports(triton.ports | ports)
 
-    @classmethod
-    def of(cls, values: Values) -> "Deployment":
-        supervision = validate(Supervision, values)
-        triton = validate(TritonSettings, values)
-        scaling = validate(Scaling, values)
-        health = {"--health-port": scaling.health_port} if scaling.health_port else {}
-        if supervision.headless:
-            _refuse_gateway_options(values)
-            _refuse_shared_ports(triton.ports | health)
-            models = list_models(values, max_loaded=None)
-            _refuse_what_needs_a_gateway(models)
-            check_ranks(models, scaling)
-            return cls(models, triton, None, supervision, scaling, values)
-        if health:
-            raise UsageError("--health-port needs --headless. A gateway has its own /health.")
-        address = {"triton_url": Given(triton.grpc_address, "--triton-host")}
-        gateway = validate(GatewaySettings, values | address)
-        _refuse_shared_ports(triton.ports | ({} if gateway.uds else {"--port": gateway.port}))
-        models = list_models(values, gateway.max_loaded_models)
-        check_ranks(models, scaling)
-        return cls(models, triton, gateway, supervision, scaling, values)
+    models = _models(values)
+    _refuse_collisions(models)
+    if gateway is None:
+        _refuse_what_needs_a_gateway(models)
+    kv_budget = validate(DecoderSettings, values).kv_cache_memory_bytes
+    deployment = Deployment(models, kv_budget, triton, gateway, supervision, scaling)
+    check_ranks(deployment.models, scaling)
+    return deployment
 
-    def models_given(self, kinds: Mapping[str, ModelKind]) -> list[ModelSpec]:
-        """`models`, with the options and the KV budget dealt to those that can use them."""
-        max_loaded = self.gateway.max_loaded_models if self.gateway else None
-        return list_models(self._values, max_loaded, kinds)
+
+def _models(values: Values) -> list[ModelSpec]:
+    choice = validate(ModelChoice, values)
+    shared = {name: given for name, given in values.items() if name != "kv_cache_memory_bytes"}
+    if choice.models_config:
+        return _listed_models(choice.models_config, shared)
+    if choice.models_dir:
+        folders = _model_folders(choice.models_dir)
+        return [_spec(ListedModel(path=str(path), id=path.name), shared) for path in folders]
+    first, *aliases = choice.names or [default_model_id(choice.model)]
+    return [_spec(ListedModel(path=choice.model, id=first, aliases=aliases), shared)]
+
+
+def _spec(entry: ListedModel, values: Values) -> ModelSpec:
+    return ModelSpec(
+        id=entry.id or default_model_id(entry.path),
+        path=entry.path,
+        source=validate(SourceSettings, values),
+        decoder=validate(DecoderSettings, values),
+        aliases=tuple(entry.aliases),
+        eager=entry.eager,
+    )
+
+
+def _model_folders(parent: Path) -> list[Path]:
+    if not parent.is_dir():
+        raise SetupError(f"{parent} is not a folder. Give --models-dir a folder of model folders.")
+    folders = sorted(
+        path
+        for path in parent.iterdir()
+        if path.is_dir() and not path.name.startswith(".") and path.name != "lost+found"
+    )
+    if not folders or (parent / "config.json").exists():
+        raise SetupError(
+            f"{parent} is not a folder of model folders. If it is one model, give it as MODEL."
+        )
+    return folders
+
+
+def _listed_models(path: Path, shared: Values) -> list[ModelSpec]:
+    table = values_of(read_table(path), path)
+    entries: Any = table.pop("models").value if "models" in table else None
+    for given in table.values():
+        raise UsageError(
+            f"{given.origin} is outside 'models'. Put it in a model's entry, or in --config."
+        )
+    if not (entries and isinstance(entries, list) and all(isinstance(e, dict) for e in entries)):
+        raise UsageError(f"{path} must list 'models', each a table with a 'path'.")
+    specs = []
+    for number, entry in enumerate(entries, start=1):
+        place = f"model {number} of {path}"
+        own = interpret(commands.LISTED_MODEL, values_of(entry, path, place))
+        if "path" not in own:
+            raise UsageError(f"There is no 'path' in {place}. Give a folder or a hub id.")
+        spec = _spec(validate(ListedModel, own), shared | own)
+        specs.append(replace(spec, own_options=frozenset(own)))
+    return specs
+
+
+def _refuse_collisions(specs: list[ModelSpec]) -> None:
+    api_ids: set[str] = set()
+    triton_owners: dict[str, str] = {}
+    for spec in specs:
+        for name in (spec.id, *spec.aliases, *spec.decoder.lora_modules):
+            if name in api_ids:
+                raise UsageError(f"Two models or adapters are named {quoted(name)}. Rename one.")
+            api_ids.add(name)
+        if not is_usable_name(spec.triton_name):
+            raise UsageError(
+                f"The id {quoted(spec.id)} begins with a dot or has over "
+                f"{MAX_NAME_LENGTH} characters, so Triton cannot use it. Choose another."
+            )
+        for name_of in (triton_name, logits_name, vision_name, encoder_name):
+            name = name_of(spec.id)
+            if (owner := triton_owners.setdefault(name, spec.id)) != spec.id:
+                raise UsageError(
+                    f"{quoted(owner)} and {quoted(spec.id)} would both be {name} in Triton. Give "
+                    "one of them another id."
+                )
 
 
 def _refuse_gateway_options(values: Values) -> None:
-    others = options_of(commands.DECODER, commands.SUPERVISION)
+    others = {option.name for option in (*commands.DECODER, *commands.SUPERVISION)}
     for option in commands.GATEWAY:
         if option.name in values and option.name not in others:
             raise UsageError(

@@ -1,17 +1,19 @@
-"""The command line's grammar and help, made from the commands' options."""
+"""Reads a command line. Its grammar and help come from the commands' options."""
 
 import argparse
+import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from despina import __version__
 from despina.cli import vllm_flags
-from despina.cli.commands import COMMANDS, Command
-from despina.cli.layers import NEGATION, refuse_unknown
-from despina.cli.options import Option
-from despina.cli.values import Given, UsageError, Values, flag_of, name_of, nearest
+from despina.cli.commands import COMMANDS, MODEL_OPTIONS
+from despina.cli.layers import Given, Values, gather, refuse_unknown
+from despina.cli.options import Command, Option, flag_of, name_of, nearest
+from despina.errors import UsageError
 
 _EPILOG = (
     "Every option also comes from a variable, such as DESPINA_MAX_MODEL_LEN, and from --config. "
@@ -19,40 +21,52 @@ _EPILOG = (
 )
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 
+log = logging.getLogger(__name__)
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
 
 
-def choose_command(arguments: Sequence[str]) -> Command:
-    """Exits by itself after --help and --version."""
-    if arguments and not arguments[0].startswith("-"):
-        if arguments[0] in COMMANDS:
-            return COMMANDS[arguments[0]]
-        guess = nearest(arguments[0], COMMANDS) or f"serve {arguments[0]}"
-        raise UsageError(f"There is no command {arguments[0]!r}. Did you mean despina {guess}?")
+def parse(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple[Command, Values]:
+    """The command, and all that it was given. Exits by itself after --help and --version."""
+    command = _choose_command(arguments[:1])
+    flags = _read_flags(command, arguments[1:])
+    values = gather(command, flags, environment)
+    choices = {command.positional, *MODEL_OPTIONS}
+    if command.positional and choices.isdisjoint(flags):
+        _check_for_swallowed_model(flags, is_named_elsewhere=not choices.isdisjoint(values))
+    return command, values
+
+
+def _choose_command(words: Sequence[str]) -> Command:
+    if words and not words[0].startswith("-"):
+        if words[0] in COMMANDS:
+            return COMMANDS[words[0]]
+        guess = nearest(words[0], COMMANDS) or f"serve {words[0]}"
+        raise UsageError(f"There is no command {words[0]!r}. Did you mean despina {guess}?")
     parser = _Parser(prog="despina", description="A language model server for CPUs.")
     parser.add_argument("--version", action="version", version=__version__)
     choices = parser.add_subparsers(metavar="COMMAND")
     for command in COMMANDS.values():
         choices.add_parser(command.name, help=command.summary)
-    parser.parse_known_args(arguments[:1])
+    parser.parse_known_args(words)
     raise UsageError(f"Begin with a command: {', '.join(COMMANDS)}.")
 
 
-def read_flags(command: Command, arguments: Sequence[str]) -> Values:
-    words = [_normalise(command, word) for word in arguments]
-    parsed = vars(_parser(command).parse_args(words))
+def _read_flags(command: Command, words: Sequence[str]) -> Values:
+    parsed = vars(_parser(command).parse_args([_normalise(command, word) for word in words]))
     first = parsed.pop("first", None)
-    values = {name: Given(value, _flag_as_used(name, value)) for name, value in parsed.items()}
+    flags = {
+        name: Given(value, flag_of(f"no_{name}" if value is False else name), Path.cwd())
+        for name, value in parsed.items()
+    }
     if command.positional and first is not None:
-        if command.positional in values:
+        if command.positional in flags:
             raise UsageError(f"Give {command.positional.upper()} or its flag, not both.")
-        values[command.positional] = Given(first, command.positional.upper())
-    elif command.positional and command.positional not in values:
-        _refuse_swallowed_model(values)
-    return values
+        flags[command.positional] = Given(first, command.positional.upper(), Path.cwd())
+    return flags
 
 
 def _normalise(command: Command, word: str) -> str:
@@ -62,25 +76,24 @@ def _normalise(command: Command, word: str) -> str:
         flag = vllm_flags.SHORT_FLAGS.get(flag, flag)
     if not re.fullmatch(r"--[\w.-]+", flag):
         return word
-    name = name_of(flag)
-    if name not in ("help", "config") and name not in command.options:
+    if (name := name_of(flag)) not in ("help", "config"):
         refuse_unknown(command, name, flag)
     return flag_of(name) + equals + value
 
 
-def _flag_as_used(name: str, value: Any) -> str:
-    return flag_of(NEGATION + name if value is False else name)
-
-
-def _refuse_swallowed_model(values: Values) -> None:
-    """In `--api-key KEY MODEL` the model would become a second key."""
-    for given in values.values():
+def _check_for_swallowed_model(flags: Values, is_named_elsewhere: bool) -> None:
+    """In `--api-key KEY MODEL`, the model would become a second key."""
+    for name, given in flags.items():
         match given.value:
             case [_, *_, str(last)] if _HUB_ID.fullmatch(last) or os.path.lexists(last):
-                raise UsageError(
+                doubt = (
                     f"{given.origin} takes several values, and its last looks like a model. Put "
                     "the model straight after the command."
                 )
+                if not is_named_elsewhere:
+                    raise UsageError(doubt)
+                if name == "api_key":  # Anyone could guess such a key.
+                    log.warning("%s", doubt)
 
 
 def _parser(command: Command) -> argparse.ArgumentParser:

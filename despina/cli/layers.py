@@ -1,119 +1,147 @@
-"""Gathers a command's values: flags win over variables, and variables over the config file."""
+"""Lays flags over variables, and variables over the config file, then builds settings from them."""
 
 import logging
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from despina.cli import vllm_flags
-from despina.cli.commands import COMMANDS, SOURCE, Command
-from despina.cli.config_files import read_table, values_of
-from despina.cli.options import VARIABLE_PREFIX
-from despina.cli.settings import ALTERNATIVES
-from despina.cli.spellings import absolute_path, respell
-from despina.cli.values import Given, UsageError, Values, flag_of, name_of, nearest
+from despina.cli.commands import ALTERNATIVES, COMMANDS, SERVE
+from despina.cli.config_files import as_typed, read_table
+from despina.cli.options import Command, Section, flag_of, name_of, nearest
+from despina.errors import RequestError, UsageError, quoted
+from despina.spellings import absolute_path
 
-NEGATION = "no_"
+Settings = TypeVar("Settings", bound=BaseModel)
 
+_PREFIX = "DESPINA_"
 #: Variables that are not options.
-_OTHER_VARIABLES = ("config", "cache_dir", "isa", "werror", "python")
+_OTHER_VARIABLES = ("cache_dir", "isa", "werror", "python")
 
 log = logging.getLogger(__name__)
 
 
+class Given(NamedTuple):
+    value: Any
+    #: How a message names it: `--port`, `DESPINA_PORT` or `'port' in despina.yaml`.
+    origin: str
+    #: Where a relative path in it starts.
+    folder: Path
+
+
+#: By option name, with underscores.
+Values = dict[str, Given]
+
+
 def gather(command: Command, flags: Values, environment: Mapping[str, str]) -> Values:
-    variables = _read_variables(command, environment)
+    layers = [_variables(command, environment), dict(flags)]
+    if configs := [layer.pop("config") for layer in layers if "config" in layer]:
+        path = Path(absolute_path(configs[-1].value, Path.cwd()))
+        layers.insert(0, values_of(read_table(path), path))
     values: Values = {}
-    if config := (variables | flags).get("config"):
-        path = Path(absolute_path(config))
-        values = interpret(command, values_of(read_table(path), path))
-    for source in (variables, flags):
-        options = {name: given for name, given in source.items() if name != "config"}
-        values = _overlay(values, interpret(command, options))
+    for layer in (interpret(command, layer) for layer in layers):
+        replaced = {name for names in ALTERNATIVES if layer.keys() & names for name in names}
+        values = {name: values[name] for name in values if name not in replaced} | layer
     return values
 
 
-def interpret(command: Command, source: Values) -> Values:
-    """One source's values under our own options' names, in the spellings that they read."""
+def values_of(table: dict[str, Any], path: Path, place: str = "") -> Values:
+    """A table from the file at `path`. Null means unset."""
     values: Values = {}
-    for spelling, written in source.items():
-        for name, given in _translate(command, spelling, written).items():
+    for key, value in table.items():
+        given = Given(as_typed(value), f"{quoted(key)} in {place or path}", path.parent)
+        if (earlier := values.setdefault(name_of(key), given)) is not given:
+            raise UsageError(f"{quoted(key)} repeats {earlier.origin}. Remove one of them.")
+    return {name: given for name, given in values.items() if given.value is not None}
+
+
+def _variables(command: Command, environment: Mapping[str, str]) -> Values:
+    """The environment is shared between commands, so another one's variables are left alone."""
+    wanted = {"config", *command.options, *(vllm_flags.rules() if command is SERVE else ())}
+    known = {*_OTHER_VARIABLES, *(name for other in COMMANDS.values() for name in other.options)}
+    values: Values = {}
+    for variable, text in environment.items():
+        # Kubernetes sets DESPINA_PORT=tcp://... beside a service named despina.
+        if not variable.startswith(_PREFIX) or not text or text.startswith("tcp://"):
+            continue
+        name = name_of(variable.removeprefix(_PREFIX))
+        if name in wanted:
+            values[name] = Given(text.strip("\r\n"), variable, Path.cwd())
+        elif name not in known and (guess := nearest(name, wanted, cutoff=0.75)):
+            log.warning("%s is ignored. Did you mean %s?", variable, _PREFIX + guess.upper())
+    return values
+
+
+def interpret(command: Command, layer: Values) -> Values:
+    """One layer under our own options' names, with `no-` forms and vLLM's flags translated."""
+    values: Values = {}
+    for written, given in layer.items():
+        for name, value in _translate(command, written, given).items():
+            refuse_unknown(command, name, given.origin)
             if name in values:
                 raise UsageError(f"Give {values[name].origin} or {given.origin}, not both.")
-            # To a client, a model is an id on the server, whatever files are here.
-            is_id = name == "model" and SOURCE not in command.sections
-            values[name] = given if is_id else respell(name, given, command.options[name].is_path)
+            is_path = command.options[name].is_path
+            values[name] = given._replace(
+                value=absolute_path(value, given.folder) if is_path else value
+            )
     for names in ALTERNATIVES:
         if len(origins := [values[name].origin for name in names if name in values]) > 1:
             raise UsageError(f"Give only one of {' and '.join(origins)}.")
     return values
 
 
-def _overlay(lower: Values, higher: Values) -> Values:
-    overridden = {name for names in ALTERNATIVES if higher.keys() & names for name in names}
-    return {name: given for name, given in lower.items() if name not in overridden} | higher
+def _translate(command: Command, name: str, given: Given) -> dict[str, Any]:
+    refuse_unknown(command, name, given.origin)
+    value = given.value
+    if name.startswith("no_") and name not in command.options:
+        try:
+            name, value = name.removeprefix("no_"), not TypeAdapter(bool).validate_python(value)
+        except ValidationError as error:
+            raise UsageError(f"Invalid {given.origin}: it must be true or false.") from error
+    if name in command.options:
+        return {name: value}
+    return vllm_flags.rules()[name].apply(value, given.origin)
 
 
 def refuse_unknown(command: Command, name: str, origin: str) -> None:
-    """Returns only if `name`, though not an option, may stand for one or for our usual way."""
-    plain = name.removeprefix(NEGATION)
-    if plain in command.options and command.options[plain].is_switch:
-        return
+    """Returns only for an option, a switch's `no-` form, or a flag of vLLM's that may be taken."""
+    plain = name.removeprefix("no_")
     rule = vllm_flags.rules().get(plain) if command.reads_vllm_flags else None
-    if rule is None or (plain != name and not rule.is_switch and not rule.always_stops):
-        raise _unknown(command, name, origin)
-    if rule.always_stops:
+    meaning = command.options.get(plain) or rule
+    if meaning is rule and rule and rule.always_stops:
         raise rule.refusal(origin)
-
-
-def _unknown(command: Command, name: str, origin: str) -> UsageError:
+    if name in command.options or (meaning and (name == plain or meaning.is_switch)):
+        return
+    hint = "."
     if owners := [other.title for other in COMMANDS.values() if name in other.options]:
         hint = f", but of {owners[0]}."
     elif name == "models":
         hint = ". Give a list of models to despina serve with --models-config."
     elif guess := nearest(name, command.options):
-        spelling = flag_of(guess) if origin.startswith("--") else guess.replace("_", "-")
-        hint = f". Did you mean {spelling}?"
-    else:
-        hint = "."
-    return UsageError(f"{origin} is not an option of {command.title}{hint}")
+        hint = f". Did you mean {flag_of(guess)[0 if origin.startswith('--') else 2 :]}?"
+    raise UsageError(f"{origin} is not an option of {command.title}{hint}")
 
 
-def _translate(command: Command, name: str, given: Given) -> Values:
-    if name in command.options:
-        return {name: given}
-    refuse_unknown(command, name, given.origin)
-    if name.startswith(NEGATION):
-        return _translate(command, name.removeprefix(NEGATION), _negated(given))
-    values = vllm_flags.rules()[name].apply(name, given)
-    for meaning in values.keys() - command.options.keys():
-        refuse_unknown(command, meaning, given.origin)
-    return values
-
-
-def _negated(given: Given) -> Given:
+def validate(model: type[Settings], values: Values) -> Settings:
+    """Builds `model` from the values that it has fields for. No message repeats a value."""
+    own = {each.name: values[each.name] for each in Section("", model) if each.name in values}
     try:
-        return replace(given, value=not TypeAdapter(bool).validate_python(given.value))
+        return model.model_validate(
+            {name: given.value for name, given in own.items()},
+            context={name: given.folder for name, given in own.items()},
+        )
+    except RequestError as error:
+        raise UsageError(error.message) from error
+    except RecursionError as error:
+        raise UsageError("An option's JSON is nested too deeply.") from error
     except ValidationError as error:
-        raise UsageError(f"Invalid {given.origin}: it must be true or false.") from error
-
-
-def _read_variables(command: Command, environment: Mapping[str, str]) -> Values:
-    """The environment is shared between commands, so another one's variables are left alone."""
-    wanted = {"config", *command.options, *(vllm_flags.rules() if command.name == "serve" else ())}
-    known = {*_OTHER_VARIABLES, *(name for other in COMMANDS.values() for name in other.options)}
-    values: Values = {}
-    for variable, text in environment.items():
-        # Kubernetes sets DESPINA_PORT=tcp://... beside a service named despina.
-        if not variable.startswith(VARIABLE_PREFIX) or not text or text.startswith("tcp://"):
-            continue
-        name = name_of(variable.removeprefix(VARIABLE_PREFIX))
-        if name in wanted:
-            values[name] = Given(text.strip("\r\n"), variable)
-        elif name not in known and (guess := nearest(name, wanted, cutoff=0.75)):
-            log.warning(
-                "%s is ignored. Did you mean %s?", variable, VARIABLE_PREFIX + guess.upper()
-            )
-    return values
+        problem = error.errors()[0]
+        message = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        if not problem["loc"]:
+            raise UsageError(f"{message[0].upper()}{message[1:]}.") from error
+        name = str(problem["loc"][0])
+        if name not in own:
+            raise UsageError(f"{flag_of(name)} is required.") from error
+        raise UsageError(f"Invalid {own[name].origin}: {message}.") from error

@@ -4,8 +4,7 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from despina.cli.values import UsageError
-from despina.supervisor.failures import describe_failure
+from despina.errors import UsageError, describe_failure
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

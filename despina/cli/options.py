@@ -1,8 +1,10 @@
 """An option is a field of a settings model. Its flag, variable and config key derive from it."""
 
+import difflib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -10,9 +12,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import BaseModel, ByteSize
 from pydantic.fields import FieldInfo
 
-from despina.cli.values import flag_of
-
-VARIABLE_PREFIX = "DESPINA_"
+from despina.spellings import MaybePath
 
 _PLACEHOLDERS: dict[Any, str] = {int: "N", float: "X", ByteSize: "SIZE", Path: "PATH", dict: "JSON"}
 
@@ -32,7 +32,7 @@ class Option:
 
     @property
     def is_path(self) -> bool:
-        return self._kind is Path
+        return self._kind is Path and MaybePath not in self.field.metadata
 
     @property
     def takes_several(self) -> bool:
@@ -79,8 +79,35 @@ class Section:
                 yield Option(field.alias or name, field)
 
 
-def options_of(*sections: Section) -> dict[str, Option]:
-    return {option.name: option for section in sections for option in section}
+@dataclass(frozen=True)
+class Command:
+    #: How messages name it.
+    title: str
+    summary: str
+    sections: tuple[Section, ...]
+    #: The option that may also be given without its flag.
+    positional: str | None = None
+    reads_vllm_flags: bool = True
+
+    @property
+    def name(self) -> str:
+        return self.title.removeprefix("despina ")
+
+    @cached_property
+    def options(self) -> dict[str, Option]:
+        return {option.name: option for section in self.sections for option in section}
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def name_of(spelling: str) -> str:
+    return spelling.strip().lstrip("-").lower().replace("-", "_").replace(" ", "_")
+
+
+def nearest(name: str, names: Iterable[str], cutoff: float = 0.6) -> str | None:
+    return next(iter(difflib.get_close_matches(name, list(names), 1, cutoff)), None)
 
 
 def _bare(annotation: Any) -> Any:

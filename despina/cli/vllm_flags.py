@@ -1,12 +1,14 @@
 """What becomes of each flag of `vllm serve` that is not also an option of ours."""
 
+import json
 import tomllib
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-from despina.cli.spellings import speculative_values
-from despina.cli.values import Given, UsageError, Values, name_of
+from despina.cli.options import name_of
+from despina.errors import UsageError, quoted
 
 SHORT_FLAGS = {
     "-q": "--quantization",
@@ -15,6 +17,11 @@ SHORT_FLAGS = {
     "-dp": "--data-parallel-size",
 }
 
+_SPECULATIVE_KEYS = {
+    "method": "spec_method",
+    "model": "spec_model",
+    "num_speculative_tokens": "spec_tokens",
+}
 _TRUTHS = dict.fromkeys(("yes", "on", "1"), "true") | dict.fromkeys(("no", "off", "0"), "false")
 
 
@@ -36,15 +43,15 @@ class Rule:
     def always_stops(self) -> bool:
         return not self.accepts and not self.means
 
-    def apply(self, name: str, given: Given) -> Values:
+    def apply(self, value: Any, origin: str) -> dict[str, Any]:
         """The options of ours that a use of the flag amounts to."""
-        if name == "speculative_config":
-            return speculative_values(given)
+        if self.flags == "speculative-config":
+            return _speculative_options(value, origin)
         if self.means:
-            return {name_of(self.means): given}
-        value = str(given.value).lower()
+            return {name_of(self.means): value}
+        value = str(value).lower()
         if (_TRUTHS.get(value, value) if self.is_switch else value) not in self.accepts.split():
-            raise self.refusal(given.origin)
+            raise self.refusal(origin)
         return {}
 
     def refusal(self, origin: str) -> UsageError:
@@ -53,6 +60,23 @@ class Rule:
                 f"{origin} can only be {' or '.join(self.accepts.split())}. {self.says}"
             )
         return UsageError(f"{origin} has no meaning here. {self.says}")
+
+
+def _speculative_options(value: Any, origin: str) -> dict[str, Any]:
+    try:
+        config = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"Invalid {origin}: {error}.") from error
+    if not isinstance(config, dict):
+        raise UsageError(f"Invalid {origin}: it must be a JSON object.")
+    for key in sorted(config.keys() - _SPECULATIVE_KEYS.keys(), key=str):
+        raise UsageError(
+            f"{quoted(str(key))} in {origin} has no meaning here. Remove it; the keys are "
+            f"{', '.join(_SPECULATIVE_KEYS)}."
+        )
+    if config.get("model") in ("ngram", "[ngram]"):
+        config = {**config, "method": "ngram", "model": None}
+    return {_SPECULATIVE_KEYS[key]: value for key, value in config.items() if value is not None}
 
 
 @cache

@@ -1,9 +1,11 @@
 """Where a model comes from and how it is converted. Each field is also a flag of that name."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr
+
+from despina.spellings import MaybePath, any_case
 
 Quantization = Literal["none", "int8", "int4"]
 
@@ -11,7 +13,7 @@ Quantization = Literal["none", "int8", "int4"]
 class SourceSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    quantization: Literal["auto", "none", "int8", "int4"] = Field(
+    quantization: Annotated[Literal["auto", "none", "int8", "int4"], any_case()] = Field(
         "auto", description="auto is int8 for a checkpoint, and leaves an ONNX file unchanged."
     )
     revision: str | None = Field(
@@ -25,7 +27,7 @@ class SourceSettings(BaseModel):
     download_dir: Path | None = Field(
         None, description="Where hub files are kept. Unset: the Hugging Face cache."
     )
-    tokenizer: str | None = Field(
+    tokenizer: Annotated[str | None, MaybePath] = Field(
         None,
         min_length=1,
         description="A hub id or folder to take the tokenizer and chat template from.",

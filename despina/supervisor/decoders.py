@@ -8,9 +8,10 @@ from pathlib import Path
 
 from despina.errors import SetupError
 from despina.protocol.replies import Described, Status
-from despina.supervisor.failures import report_broken
+from despina.supervisor.deployment import report_broken
 from despina.supervisor.preparation import ServedModel
-from despina.supervisor.triton import Triton, TritonError, TritonSettings
+from despina.supervisor.settings import TritonSettings
+from despina.supervisor.triton import Triton, TritonError
 
 _SECONDS_BETWEEN_PROBES = 1.0
 _LEAST_PATIENCE_SECONDS = 3.0

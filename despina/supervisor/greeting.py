@@ -6,7 +6,7 @@ import shlex
 from despina.formats.manifest import ModelKind
 from despina.protocol.replies import Described, Description
 from despina.protocol.tensors import encoder_name, triton_name
-from despina.supervisor.triton import TritonSettings
+from despina.supervisor.settings import TritonSettings
 from despina_gateway.listening import url_of
 from despina_gateway.settings import GatewaySettings
 

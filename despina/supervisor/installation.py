@@ -1,20 +1,29 @@
-"""Finds a tritonserver, and fits its Python backend to this Python environment."""
+"""Finds a tritonserver, fits it to this Python, and checks that this machine can run it."""
 
+import errno
 import importlib.metadata
 import importlib.util
+import ipaddress
+import logging
 import shutil
+import socket
 import subprocess
 import sys
 import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
-from despina.errors import SetupError
+from despina.errors import SetupError, quoted
 from despina.machine import cache_dir
 from despina.supervisor.processes import environment_with
+from despina.supervisor.settings import TritonSettings
 
+SHARED_MEMORY = Path("/dev/shm")
+_MIN_SHARED_MEMORY_BYTES = 16 * 2**20
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _STUB = "triton_python_backend_stub"
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -156,3 +165,53 @@ def _libpython_folder() -> Path:
         f"(on Debian and Ubuntu: apt install libpython{_PYTHON}), or use a Python that was built "
         "with --enable-shared."
     )
+
+
+def check_machine(settings: TritonSettings) -> Installation:
+    """Raises `SetupError` for whatever would keep Triton from starting."""
+    for flag, port in settings.ports.items():
+        if flag == "--triton-http-port" and settings.triton_http_host is not None:
+            check_port(settings.triton_http_host, port, flag, "--triton-http-host")
+        else:
+            check_port(settings.triton_host, port, flag)
+    free = shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else 0
+    if free < _MIN_SHARED_MEMORY_BYTES:
+        raise SetupError(
+            f"Triton passes tensors through {SHARED_MEMORY}, which has only {free // 2**20} MiB "
+            "free. Make room there; in a container, set --shm-size or shm_size to 1g."
+        )
+    return Installation.find(settings.tritonserver)
+
+
+def warn_if_exposed(settings: TritonSettings) -> None:
+    if not _is_loopback(settings.http_host):
+        log.warning(
+            "Triton's HTTP port is open to other machines, with no API key%s. Unless they need "
+            "it, add --triton-http-host 127.0.0.1. SECURITY.md says more.",
+            "" if settings.tritonserver else ", and the embedded Triton lacks security fixes",
+        )
+    if settings.triton_unrestricted and not _is_loopback(settings.triton_host):
+        log.warning("With --triton-unrestricted, whoever reaches Triton can run code here.")
+
+
+def check_port(host: str, port: int, flag: str, host_flag: str = "--triton-host") -> None:
+    try:
+        family, *_, address = socket.getaddrinfo(host or None, port, flags=socket.AI_PASSIVE)[0]
+        socket.create_server(address, family=family).close()
+    except (OSError, UnicodeError) as error:
+        code = getattr(error, "errno", None)
+        if code == errno.EADDRINUSE:
+            cause = f"Port {port} is in use. Stop what uses it, or choose another"
+        elif code == errno.EACCES:
+            cause = f"Port {port} needs privileges. Choose one above 1023"
+        else:
+            raise SetupError(
+                f"{quoted(host)} is not an address of this machine. Choose one with "
+                f"{host_flag}, such as 127.0.0.1 or 0.0.0.0."
+            ) from error
+        raise SetupError(f"{cause} with {flag}.") from error
+
+
+def _is_loopback(host: str) -> bool:
+    found = socket.getaddrinfo(host or None, 0, flags=socket.AI_PASSIVE)
+    return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)

@@ -10,16 +10,15 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from despina import convert
-from despina.cli.deployment import Deployment
-from despina.cli.models import ModelSpec
-from despina.cli.settings import Scaling
+from despina.errors import describe_failure
 from despina.formats.manifest import ModelKind
 from despina.protocol.tensors import rank_name
 from despina.settings import DecoderSettings
 from despina.sources.settings import SourceSettings
-from despina.supervisor.failures import describe_failure
+from despina.supervisor.deployment import Deployment, ModelSpec
 from despina.supervisor.processes import Watchdog
 from despina.supervisor.ranks import rank_settings, stamp_rank
+from despina.supervisor.settings import Scaling
 
 _SECONDS_TO_TIDY_UP = 5
 

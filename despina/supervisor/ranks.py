@@ -7,14 +7,13 @@ from pathlib import Path
 
 from pydantic import ByteSize
 
-from despina.cli.models import ModelSpec
-from despina.cli.settings import Scaling
-from despina.cli.values import UsageError
 from despina.convert.templates import read_config, write_model
-from despina.errors import quoted
+from despina.errors import UsageError, quoted
 from despina.machine import available_cpus, default_kv_bytes
 from despina.protocol.tensors import rank_name
 from despina.settings import DecoderSettings, parse_cpus
+from despina.supervisor.deployment import ModelSpec
+from despina.supervisor.settings import Scaling
 
 
 @dataclass(frozen=True)

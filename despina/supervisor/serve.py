@@ -5,11 +5,9 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from despina.cli.deployment import Deployment
-from despina.cli.values import UsageError, Values
-from despina.errors import SetupError
+from despina.errors import SetupError, UsageError
 from despina.supervisor.decoders import Decoders
-from despina.supervisor.failures import report_broken
+from despina.supervisor.deployment import Deployment, report_broken
 from despina.supervisor.gateway import Gateway
 from despina.supervisor.greeting import (
     PLAIN_ROUTES,
@@ -18,11 +16,10 @@ from despina.supervisor.greeting import (
     headless_greeting,
 )
 from despina.supervisor.health import serving_health
-from despina.supervisor.ports import check_port
+from despina.supervisor.installation import check_machine, check_port, warn_if_exposed
 from despina.supervisor.preparation import ServedModel, prepare_models
 from despina.supervisor.processes import scratch_folder
 from despina.supervisor.restarts import Service, supervise
-from despina.supervisor.triton import check_machine, warn_if_exposed
 from despina_gateway.listening import check_listening
 from despina_gateway.settings import CatalogueEntry, Plan
 
@@ -31,9 +28,8 @@ _SECONDS_FOR_GATEWAY = 60
 log = logging.getLogger(__name__)
 
 
-def serve(values: Values) -> None:
+def serve(deployment: Deployment) -> None:
     """Returns after Ctrl-C or SIGTERM. A second one cuts the wait for requests short."""
-    deployment = Deployment.of(values)
     if deployment.gateway:
         check_listening(deployment.gateway)
     if health_port := deployment.scaling.health_port:

@@ -2,10 +2,8 @@
 
 import http.client
 import json
-import logging
 import re
 import secrets
-import shutil
 import subprocess
 import time
 from collections.abc import Sequence
@@ -13,23 +11,19 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
-
 from despina.errors import SetupError
 from despina.protocol import tensors
-from despina.protocol.addresses import bracketed, local_address
+from despina.protocol.addresses import bracketed
 from despina.protocol.calls import Describe, GetStatus, Query, encode_call
 from despina.protocol.events import Reply, decode_events
 from despina.protocol.replies import Described, Status
-from despina.supervisor.installation import Installation
-from despina.supervisor.ports import check_port, is_loopback
+from despina.supervisor.installation import SHARED_MEMORY, check_machine
 from despina.supervisor.processes import Child, scratch_folder
+from despina.supervisor.settings import TritonSettings
 from despina.supervisor.triton_log import TritonLog
 
 Answer = TypeVar("Answer")
 
-_SHARED_MEMORY = Path("/dev/shm")
-_MIN_SHARED_MEMORY_BYTES = 16 * 2**20
 _SECONDS_TO_EXIT = 5
 _SECONDS_TO_ANSWER = 10
 #: What no documented caller needs. A gateway lists and loads models over gRPC, so that group
@@ -39,55 +33,6 @@ _RESTRICTED_OVER_HTTP = f"{_RESTRICTED_OVER_GRPC},model-repository"
 #: Triton names the header when it refuses a call, so the name points to the cure.
 _KEY_HEADER = "despina-needs-triton-unrestricted"
 
-log = logging.getLogger(__name__)
-
-
-class TritonSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    tritonserver: Path | None = Field(
-        None, description="A tritonserver with the Python backend. Unset: the embedded one."
-    )
-    triton_host: str = Field("127.0.0.1", description="Where Triton listens. It has no API key.")
-    triton_http_host: str | None = Field(
-        None, description="Where Triton's HTTP port listens. Unset: --triton-host."
-    )
-    triton_http_port: int = Field(8000, ge=1, le=65535, description="Triton's HTTP port.")
-    triton_grpc_port: int = Field(8001, ge=1, le=65535, description="Triton's gRPC port.")
-    triton_metrics_port: int = Field(8002, ge=1, le=65535, description="Triton's metrics port.")
-    triton_unrestricted: bool = Field(
-        False,
-        description="Open Triton's shared memory, trace, logging and model repository APIs. "
-        "Whoever reaches Triton can then run code on this machine.",
-    )
-    triton_verbose: bool = Field(False, description="Show all of Triton's own log.")
-    load_timeout: float = Field(
-        600,
-        gt=0,
-        le=86400,
-        description="Seconds that Triton may take to start and load its models.",
-    )
-
-    @property
-    def http_host(self) -> str:
-        return self.triton_host if self.triton_http_host is None else self.triton_http_host
-
-    @property
-    def http_address(self) -> str:
-        return local_address(self.http_host, self.triton_http_port)
-
-    @property
-    def grpc_address(self) -> str:
-        return local_address(self.triton_host, self.triton_grpc_port)
-
-    @property
-    def ports(self) -> dict[str, int]:
-        return {
-            "--triton-http-port": self.triton_http_port,
-            "--triton-grpc-port": self.triton_grpc_port,
-            "--triton-metrics-port": self.triton_metrics_port,
-        }
-
 
 class TritonError(Exception):
     """Triton refused a call, or did not answer it."""
@@ -95,33 +40,6 @@ class TritonError(Exception):
     @property
     def timed_out(self) -> bool:
         return isinstance(self.__cause__, TimeoutError)
-
-
-def check_machine(settings: TritonSettings) -> Installation:
-    """Raises `SetupError` for whatever would keep Triton from starting."""
-    for flag, port in settings.ports.items():
-        if flag == "--triton-http-port" and settings.triton_http_host is not None:
-            check_port(settings.triton_http_host, port, flag, "--triton-http-host")
-        else:
-            check_port(settings.triton_host, port, flag)
-    free = shutil.disk_usage(_SHARED_MEMORY).free if _SHARED_MEMORY.is_dir() else 0
-    if free < _MIN_SHARED_MEMORY_BYTES:
-        raise SetupError(
-            f"Triton passes tensors through {_SHARED_MEMORY}, which has only {free // 2**20} MiB "
-            "free. Make room there; in a container, set --shm-size or shm_size to 1g."
-        )
-    return Installation.find(settings.tritonserver)
-
-
-def warn_if_exposed(settings: TritonSettings) -> None:
-    if not is_loopback(settings.http_host):
-        log.warning(
-            "Triton's HTTP port is open to other machines, with no API key%s. Unless they need "
-            "it, add --triton-http-host 127.0.0.1. SECURITY.md says more.",
-            "" if settings.tritonserver else ", and the embedded Triton lacks security fixes",
-        )
-    if settings.triton_unrestricted and not is_loopback(settings.triton_host):
-        log.warning("With --triton-unrestricted, whoever reaches Triton can run code here.")
 
 
 class Triton:
@@ -145,7 +63,7 @@ class Triton:
             (folder / "models").symlink_to(repository.absolute())
             self.child = Child(
                 [str(installation.server), *_arguments(folder, settings, preload, self._key)],
-                leftovers=str(_SHARED_MEMORY / folder.name),
+                leftovers=str(SHARED_MEMORY / folder.name),
                 cwd=installation.working_folder,
                 env=environment,
                 stdout=subprocess.PIPE,

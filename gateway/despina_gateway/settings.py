@@ -19,7 +19,8 @@ from pydantic import (
 
 from despina.formats.manifest import ModelKind
 from despina.protocol.addresses import Address
-from despina.settings import DecoderSettings, listed, split_words
+from despina.settings import DecoderSettings
+from despina.spellings import Scaled, any_case, listed, split_words
 
 #: Where prometheus_client keeps the metrics that several processes share.
 METRICS_DIR_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
@@ -34,6 +35,7 @@ def _as_origin(text: str) -> str:
     return text.lower().removesuffix("/") if not text.endswith("//") else text
 
 
+LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 Words = Annotated[list[str], BeforeValidator(split_words)]
 Origins = Annotated[list[Annotated[str, AfterValidator(_as_origin)]], BeforeValidator(split_words)]
 ApiKeys = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(listed)]
@@ -92,7 +94,7 @@ class GatewaySettings(BaseModel):
     max_stored_responses: int = Field(
         1024, ge=0, description="Responses kept for `previous_response_id`; the oldest go first."
     )
-    max_stored_response_bytes: ByteSize = Field(
+    max_stored_response_bytes: Annotated[ByteSize, Scaled] = Field(
         ByteSize(64 * 2**20), description="The most memory that stored responses may take."
     )
 
@@ -118,7 +120,7 @@ class GatewaySettings(BaseModel):
     media_fetch_timeout: float = Field(10, gt=0, description="Seconds to fetch a request's images.")
 
     # Logs and traces
-    log_level: Literal["debug", "info", "warning", "error", "critical"] = Field(
+    log_level: Annotated[LogLevel, any_case(trace="debug", warn="warning")] = Field(
         "info", description="The least severe message that is logged."
     )
     log_config_file: Path | None = Field(

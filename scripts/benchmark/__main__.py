@@ -11,7 +11,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from despina.cli.settings import DEFAULT_MODEL
+from despina.cli.commands import DEFAULT_MODEL
 from scripts.benchmark import scaling, service
 from scripts.benchmark.compare import Peers, compare
 from scripts.benchmark.kv_dtypes import kv_dtypes

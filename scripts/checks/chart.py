@@ -15,10 +15,9 @@ from pathlib import Path
 
 import yaml
 
-from despina.cli.deployment import Deployment
-from despina.cli.flags import choose_command, read_flags
-from despina.cli.layers import gather
-from despina.cli.values import validate
+from despina.cli.deployment import deployment_of
+from despina.cli.flags import parse
+from despina.cli.layers import validate
 from despina_gateway.settings import GatewaySettings
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -58,10 +57,9 @@ def run(*command: object) -> str:
 
 def check_arguments(arguments: list[str]) -> None:
     """Despina reads a container's command line as it would at the start."""
-    command = choose_command(arguments)
-    values = gather(command, read_flags(command, arguments[1:]), {})
+    command, values = parse(arguments, {})
     if command.name == "serve":
-        Deployment.of(values)
+        deployment_of(values)
     else:
         validate(GatewaySettings, values)
 

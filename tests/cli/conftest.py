@@ -2,10 +2,8 @@ import shlex
 
 import pytest
 
-from despina.cli.commands import SERVE
-from despina.cli.deployment import Deployment
-from despina.cli.flags import read_flags
-from despina.cli.layers import gather
+from despina.cli.deployment import deployment_of
+from despina.cli.flags import parse
 
 
 @pytest.fixture
@@ -13,7 +11,7 @@ def plan(tmp_path, monkeypatch):
     """What `despina serve FLAGS` would run, in an empty folder, with these variables."""
     monkeypatch.chdir(tmp_path)
 
-    def deployment_of(flags="", **variables):
-        return Deployment.of(gather(SERVE, read_flags(SERVE, shlex.split(flags)), variables))
+    def read(flags="", **variables):
+        return deployment_of(parse(["serve", *shlex.split(flags)], variables)[1])
 
-    return deployment_of
+    return read

@@ -3,8 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from despina.cli.values import UsageError
-from despina.errors import SetupError
+from despina.errors import SetupError, UsageError
 from despina.machine import default_kv_bytes
 
 GIB = 2**30

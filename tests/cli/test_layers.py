@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from despina.cli.commands import COMMANDS
-from despina.cli.flags import read_flags
-from despina.cli.layers import gather
-from despina.cli.settings import DEFAULT_MODEL
-from despina.cli.values import UsageError
+from despina.cli.commands import DEFAULT_MODEL
+from despina.cli.flags import parse
+from despina.cli.layers import validate
+from despina.clients.settings import ClientSettings
+from despina.errors import UsageError
 
 
 def decoder(deployment):
@@ -201,5 +201,28 @@ def test_a_variable_gives_one_peer_or_a_size(plan):
 def test_a_clients_model_is_an_id_even_if_a_folder_has_that_name(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("mine").mkdir()
-    command = COMMANDS[name]
-    assert gather(command, read_flags(command, ["--model", "mine"]), {})["model"].value == "mine"
+    assert validate(ClientSettings, parse([name, "--model", "mine"], {})[1]).model == "mine"
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables"),
+    [
+        ("--config c.yaml", {}),
+        ("", {"DESPINA_CONFIG": "c.yaml"}),
+        ("", {"DESPINA_MODEL": "org/model"}),
+        ("--model org/model", {}),
+    ],
+)
+def test_a_last_value_may_look_like_a_model_if_the_model_is_named(plan, flags, variables, caplog):
+    Path("c.yaml").write_text("model: org/model")
+    (model,) = plan(f"{flags} --served-model-name chat team/chat", **variables).models
+    assert (model.path, model.id, model.aliases) == ("org/model", "chat", ("team/chat",))
+    assert not caplog.messages
+
+
+def test_a_key_that_looks_like_a_model_is_taken_with_a_warning(plan, caplog):
+    Path("all/one").mkdir(parents=True)
+    assert plan("--models-dir all --api-key a b/c").gateway.api_key == ["a", "b/c"]
+    assert not caplog.messages
+    assert plan("--api-key a b/c", DESPINA_MODELS_DIR="all").gateway.api_key == ["a", "b/c"]
+    assert "--api-key takes several values" in caplog.text and "b/c" not in caplog.text

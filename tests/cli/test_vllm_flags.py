@@ -5,7 +5,8 @@ import pytest
 
 from despina.cli import vllm_flags
 from despina.cli.commands import COMMANDS, SERVE
-from despina.cli.values import UsageError, name_of
+from despina.cli.options import name_of
+from despina.errors import UsageError
 
 FLAGS = (Path(__file__).parents[1] / "data/vllm_flags.txt").read_text().split()
 OURS = {"config", *SERVE.options}

@@ -6,6 +6,7 @@ import psutil
 
 from despina.convert import prepare
 from despina.sources.settings import SourceSettings
+from despina.supervisor.triton import Triton
 from despina_gateway import served_model
 from tests.support.gateway import gateway_client, last_event
 from tests.support.ports import triton_on_free_ports

@@ -7,7 +7,9 @@ import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
-from despina.supervisor.triton import Triton, TritonSettings, warn_if_exposed
+from despina.supervisor.installation import warn_if_exposed
+from despina.supervisor.settings import TritonSettings
+from despina.supervisor.triton import Triton
 from tests.support.ports import triton_on_free_ports
 
 GRPC_CALLS = {

@@ -3,9 +3,9 @@ import os
 
 import pytest
 
-from despina.cli.settings import Scaling
 from despina.settings import DecoderSettings
 from despina.supervisor.ranks import Topology, rank_settings
+from despina.supervisor.settings import Scaling
 from tests.support.direct import Direct
 from tests.support.gateway import Client, gateway_client
 from tests.support.server import Server, run_despina

@@ -8,10 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from despina.errors import SetupError
-from despina.supervisor.failures import describe_failure
-from despina.supervisor.installation import Installation
-from despina.supervisor.triton import Triton, check_machine
+from despina.errors import SetupError, describe_failure
+from despina.supervisor.installation import Installation, check_machine
+from despina.supervisor.triton import Triton
 from tests.support.ports import triton_on_free_ports
 
 CONFIG = """

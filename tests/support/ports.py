@@ -1,7 +1,7 @@
 import socket
 from contextlib import ExitStack
 
-from despina.supervisor.triton import TritonSettings
+from despina.supervisor.settings import TritonSettings
 
 
 def free_ports(count):

@@ -1,0 +1,88 @@
+"""The supervisor's options. Each field is also a flag, a variable and a config key."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from despina.protocol.addresses import local_address
+from despina.spellings import MaybePath
+from despina_gateway.settings import GatewaySettings, LogLevel
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Logging(Settings):
+    log_level: Annotated[LogLevel, GatewaySettings.model_fields["log_level"]] = Field()
+
+
+class Supervision(Logging):
+    headless: bool = Field(False, description="Run Triton without the gateway.")
+    shutdown_timeout: Annotated[float, GatewaySettings.model_fields["shutdown_timeout"]] = Field()
+    max_restarts: int = Field(
+        5,
+        ge=0,
+        description="Give up on a process that crashes again after this many restarts "
+        "in a row, none of which lasted a minute.",
+    )
+
+
+class Scaling(Settings):
+    data_parallel_size: int = Field(
+        1, ge=1, le=256, description="Decoders of each model, each on CPUs of its own."
+    )
+    numa_bind: bool = Field(False, description="Keep each of them within one NUMA node.")
+    health_port: int | None = Field(
+        None, ge=1, le=65535, description="With --headless: be a replica, and serve /health here."
+    )
+
+    @property
+    def binds_ranks(self) -> bool:
+        return self.data_parallel_size > 1 or self.numa_bind
+
+
+class TritonSettings(Settings):
+    tritonserver: Annotated[Path | None, MaybePath] = Field(
+        None, description="A tritonserver with the Python backend. Unset: the embedded one."
+    )
+    triton_host: str = Field("127.0.0.1", description="Where Triton listens. It has no API key.")
+    triton_http_host: str | None = Field(
+        None, description="Where Triton's HTTP port listens. Unset: --triton-host."
+    )
+    triton_http_port: int = Field(8000, ge=1, le=65535, description="Triton's HTTP port.")
+    triton_grpc_port: int = Field(8001, ge=1, le=65535, description="Triton's gRPC port.")
+    triton_metrics_port: int = Field(8002, ge=1, le=65535, description="Triton's metrics port.")
+    triton_unrestricted: bool = Field(
+        False,
+        description="Open Triton's shared memory, trace, logging and model repository APIs. "
+        "Whoever reaches Triton can then run code on this machine.",
+    )
+    triton_verbose: bool = Field(False, description="Show all of Triton's own log.")
+    load_timeout: float = Field(
+        600,
+        gt=0,
+        le=86400,
+        description="Seconds that Triton may take to start and load its models.",
+    )
+
+    @property
+    def http_host(self) -> str:
+        return self.triton_host if self.triton_http_host is None else self.triton_http_host
+
+    @property
+    def http_address(self) -> str:
+        return local_address(self.http_host, self.triton_http_port)
+
+    @property
+    def grpc_address(self) -> str:
+        return local_address(self.triton_host, self.triton_grpc_port)
+
+    @property
+    def ports(self) -> dict[str, int]:
+        return {
+            "--triton-http-port": self.triton_http_port,
+            "--triton-grpc-port": self.triton_grpc_port,
+            "--triton-metrics-port": self.triton_metrics_port,
+        }
