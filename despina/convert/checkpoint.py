@@ -1,30 +1,74 @@
-"""From a safetensors checkpoint to the packed graph, one tensor at a time."""
+"""Converts a checkpoint: any family, from any reader's tensors, at any quantisation."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from despina.convert.description import describe
+from despina.convert.facts import GraphFacts
+from despina.convert.repository import write_decoder, write_logits, write_vision
 from despina.formats.manifest import GRAPH_FILE
-from despina.models.architecture import Architecture
-from despina.models.graph import Transformer
+from despina.models.architecture import read_architecture, skipped_towers
+from despina.models.decoder import Decoder
+from despina.models.graph import Graph
 from despina.models.quantization.calibration import Samples, collect_samples
-from despina.models.readers.safetensors import Weights
+from despina.models.readers.safetensors import read_tensors
+from despina.models.readers.weights import Weights
+from despina.models.vision import read_vision_architecture, write_vision_graph
 from despina.models.writer import GraphWriter
-from despina.sources.settings import Quantization
+from despina.sources.settings import Quantization, SourceSettings
 from despina.sources.source import Source
 
+_log = logging.getLogger(__name__)
 
-def write_graph(
-    source: Source, architecture: Architecture, quantization: Quantization, folder: Path
+
+def convert_checkpoint(
+    source: Source, settings: SourceSettings, model_id: str, repository: Path
 ) -> None:
+    quantization: Quantization = (
+        "int8" if settings.quantization == "auto" else settings.quantization
+    )
+    # Everything that can be refused from the small files is, before the weights are downloaded.
+    config = source.read_json("config.json")
+    decoder = read_architecture(config, source.origin, settings.hf_overrides)
+    if vision := read_vision_architecture(source, decoder.hidden_size):
+        decoder = replace(decoder, takes_prompt_embeds=True)
+    facts = GraphFacts(
+        "paged",
+        quantization,
+        decoder.context_length,
+        long_context_length=decoder.long_context_length,
+        vision=vision.form if vision else None,
+        skipped_towers=[] if vision else skipped_towers(config),
+    )
+    stored = write_decoder(repository, describe(source, settings, facts, model_id))
+    _log.info("Converting %s (quantization: %s). This is done once.", source.name, quantization)
+    for tower in facts.skipped_towers:
+        _log.info("Its %s weights are skipped, since only its text model is served.", tower)
+    write_graph(
+        source, decoder, quantization, write_logits(repository, stored.manifest.logits_model)
+    )
+    if vision:
+        write_vision_graph(source, vision, quantization, write_vision(repository, model_id))
+
+
+def write_graph(source: Source, decoder: Decoder, quantization: Quantization, folder: Path) -> None:
     """Writes model.onnx and its external data into `folder`."""
+    tensors = decoder.naming.text_model(read_tensors(source))
+
+    @contextmanager
+    def new_graph(folder: Path, samples: Samples | None = None) -> Iterator[Graph]:
+        with Weights(tensors, source.origin) as weights, GraphWriter(folder) as writer:
+            yield Graph(weights, writer, quantization != "none", samples)
+
     with TemporaryDirectory(dir=folder) as scratch:
-        is_int4 = quantization == "int4"
-        samples = _calibrate(source, architecture, Path(scratch)) if is_int4 else None
-        with Weights(source, architecture.family.layout) as weights, GraphWriter(folder) as writer:
-            Transformer(architecture, weights, writer, quantization != "none", samples).build()
-
-
-def _calibrate(source: Source, architecture: Architecture, folder: Path) -> Samples:
-    with Weights(source, architecture.family.layout) as weights, GraphWriter(folder) as writer:
-        columns = Transformer(architecture, weights, writer, quantize=True).build_probe()
-    return collect_samples(folder / GRAPH_FILE, columns, architecture.context_length)
+        samples = None
+        if quantization == "int4":
+            with new_graph(Path(scratch)) as probe:
+                columns = decoder.write_probe(probe)
+            samples = collect_samples(Path(scratch, GRAPH_FILE), columns, decoder.context_length)
+        with new_graph(folder, samples) as graph:
+            decoder.write(graph)

@@ -67,6 +67,8 @@ def describe(
         eos_token_ids=sorted(_model_eos_ids(configs.values()) | _tokenizer_eos_ids(files)),
         generation_config=configs.get("generation_config.json", {}),
         vision=facts.vision,
+        long_context_length=facts.long_context_length,
+        skipped_towers=facts.skipped_towers,
     )
     return Description(manifest, files)
 

@@ -1,6 +1,6 @@
 """What whoever writes a graph tells the rest of the conversion about it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from despina.formats.vision import VisionFormat
@@ -14,3 +14,5 @@ class GraphFacts:
     #: Where in the source its tokenizer and config files are looked for, before the root.
     subfolder: str = ""
     vision: VisionFormat | None = None
+    long_context_length: int | None = None
+    skipped_towers: list[str] = field(default_factory=list)

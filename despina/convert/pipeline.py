@@ -9,7 +9,6 @@ from pathlib import Path
 from despina.convert.cache import cached
 from despina.convert.description import describe, tokenizer_source
 from despina.convert.embedding.modules import MODULES_FILE
-from despina.convert.facts import GraphFacts
 from despina.convert.repository import (
     Prepared,
     PreparedModel,
@@ -18,7 +17,6 @@ from despina.convert.repository import (
     write_decoder,
     write_embedder,
     write_logits,
-    write_vision,
 )
 from despina.convert.templates import CONFIG_FILE
 from despina.errors import SetupError, quoted
@@ -26,7 +24,7 @@ from despina.formats.manifest import FORMAT_VERSION, GRAPH_FILE, MANIFEST_FILE, 
 from despina.protocol.tensors import logits_name, triton_name
 from despina.settings import DecoderSettings
 from despina.sources.files import explained_disk_errors
-from despina.sources.settings import Quantization, SourceSettings
+from despina.sources.settings import SourceSettings
 from despina.sources.source import Source, local_path, open_source
 
 _log = logging.getLogger(__name__)
@@ -118,7 +116,7 @@ def _open_stored(decoders: list[Path], settings: SourceSettings) -> Prepared:
 
         return imported.prepare_attached(prepared, settings)
     reason = f"{decoders[0]} is already converted. Convert its source again, or leave that out."
-    _refuse_options(settings, ["revision", "tokenizer", "logits_model"], reason)
+    _refuse_options(settings, ["revision", "tokenizer", "logits_model", "hf_overrides"], reason)
     if settings.quantization not in ("auto", prepared.quantization):
         raise SetupError(f"--quantization {settings.quantization} cannot be applied: {reason}")
     return prepared
@@ -126,7 +124,7 @@ def _open_stored(decoders: list[Path], settings: SourceSettings) -> Prepared:
 
 def _refuse_options(settings: SourceSettings, names: list[str], reason: str) -> None:
     for name in names:
-        if getattr(settings, name) is not None:
+        if getattr(settings, name):
             raise SetupError(f"--{name.replace('_', '-')} cannot be applied: {reason}")
 
 
@@ -137,13 +135,22 @@ def _convert(model: str, settings: SourceSettings) -> Prepared:
     is_checkpoint = _is_checkpoint(source, settings)
     if is_checkpoint and settings.quantization == "auto":
         settings = settings.model_copy(update={"quantization": "int8"})
+    if not is_checkpoint:
+        reason = f"{source.origin} is an ONNX graph, which no config can change. Leave that out."
+        _refuse_options(settings, ["hf_overrides"], reason)
     tokenizer = tokenizer_source(source, settings)
     # A folder's name may be one that Triton cannot take, and --served-model-name comes later.
     model_id = source.name.lstrip(".")[:100] if source.name != model else model
     build = _build_checkpoint if is_checkpoint else _build_imported
     repository = cached(
         model_id,
-        [source.origin, tokenizer.origin, settings.quantization, settings.onnx_file],
+        [
+            source.origin,
+            tokenizer.origin,
+            settings.quantization,
+            settings.onnx_file,
+            settings.hf_overrides,
+        ],
         source.version + tokenizer.version,
         lambda folder: build(source, settings, model_id, folder),
     )
@@ -183,26 +190,9 @@ def _is_checkpoint(source: Source, settings: SourceSettings) -> bool:
 def _build_checkpoint(
     source: Source, settings: SourceSettings, model_id: str, repository: Path
 ) -> None:
-    from despina.convert.checkpoint import write_graph
-    from despina.models.architecture import read_architecture
-    from despina.models.vision import read_vision_architecture, write_vision_graph
+    from despina.convert.checkpoint import convert_checkpoint
 
-    quantization: Quantization = (
-        "int8" if settings.quantization == "auto" else settings.quantization
-    )
-    # Everything that can be refused from the small files is, before the weights are downloaded.
-    if vision := read_vision_architecture(source):
-        architecture = vision.text
-    else:
-        architecture = read_architecture(source.read_json("config.json"), source.origin)
-    form = vision.form if vision else None
-    facts = GraphFacts("paged", quantization, architecture.context_length, vision=form)
-    decoder = write_decoder(repository, describe(source, settings, facts, model_id))
-    graph_folder = write_logits(repository, decoder.manifest.logits_model)
-    _log.info("Converting %s (quantization: %s). This is done once.", source.name, quantization)
-    write_graph(source, architecture, quantization, graph_folder)
-    if vision:
-        write_vision_graph(source, vision, quantization, write_vision(repository, model_id))
+    convert_checkpoint(source, settings, model_id, repository)
 
 
 def _build_imported(

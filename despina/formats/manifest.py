@@ -74,11 +74,15 @@ class Manifest(Header):
     )
     quantization: str
     context_length: int
+    long_context_length: int | None = Field(
+        None, description="The most that `--max-model-len` may ask for, if above `context_length`."
+    )
     eos_token_ids: list[int]
     generation_config: dict[str, Any] = Field(
         {}, description="The model's generation_config.json, as it was."
     )
     vision: VisionFormat | None = Field(None, description="None for a model that reads only text.")
+    skipped_towers: list[str] = Field([], description="The checkpoint's parts that were left out.")
 
     def graph_path(self, folder: Path) -> Path:
         """Where the graph is, given the decoder's version folder."""

@@ -26,13 +26,14 @@ Each sequence's last token has a target, no two targets are the same, and none i
 
 import json
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import NodeProto, OperatorSetIdProto, TensorProto, ValueInfoProto, helper
+from onnx import GraphProto, NodeProto, OperatorSetIdProto, TensorProto, ValueInfoProto, helper
 
 DOMAIN = "ai.despina"
 PAGED_ATTENTION = "PagedAttention"
@@ -62,6 +63,7 @@ LOGITS = "logits"
 HIDDEN_STATES = "hidden_states"
 
 _MODULES_KEY = "despina.modules"
+_LONG_FREQUENCIES_KEY = "despina.long_frequencies"
 _STATE_INPUTS = (KV_POOL, POSITIONS, SEQUENCE_STARTS, STATE_SOURCES, STATE_TARGETS)
 #: A scan keeps a head's state in panels of this many value columns.
 _STATE_PANEL = 32
@@ -119,6 +121,20 @@ def rotary_angles(inverse_frequencies: str, cos: str, sin: str, factor: float = 
         domain=DOMAIN,
         factor=float(factor),
     )
+
+
+def tag_long_frequencies(node: NodeProto, above: int, frequencies: Sequence[float]) -> None:
+    """Gives a `RotaryAngles` node other frequencies, for a context of more than `above` tokens."""
+    node.metadata_props.add(key=_LONG_FREQUENCIES_KEY, value=json.dumps([above, frequencies]))
+
+
+def choose_frequencies(graph: GraphProto, context_length: int) -> None:
+    """Applies `tag_long_frequencies` at load, since a later change would spoil the cached keys."""
+    for node in graph.node:
+        above, frequencies = _read_tag(node, _LONG_FREQUENCIES_KEY) or (context_length, [])
+        if context_length > above:
+            [tensor] = (each for each in graph.initializer if each.name == node.input[1])
+            tensor.raw_data = np.array(frequencies, np.float32).tobytes()
 
 
 def paged_attention(
@@ -446,5 +462,15 @@ def tag_projection(node: NodeProto, modules: Mapping[str, int]) -> None:
 
 def projection_modules(node: NodeProto) -> dict[str, int]:
     """What `tag_projection` recorded; empty for any other node."""
-    tags = {entry.key: entry.value for entry in node.metadata_props}
-    return dict(json.loads(tags.get(_MODULES_KEY, "{}")))
+    tagged = _read_tag(node, _MODULES_KEY) or {}
+    return {unwrapped_name(module): width for module, width in tagged.items()}
+
+
+def unwrapped_name(name: str) -> str:
+    """A multimodal checkpoint's module or tensor, as its text model alone would call it."""
+    inner = re.sub(r"^(model\.)?(language_model|text_model)\.(model\.)?", "model.", name)
+    return re.sub(r"^model\.(?=lm_head)", "", inner)
+
+
+def _read_tag(node: NodeProto, key: str) -> Any:
+    return next((json.loads(tag.value) for tag in node.metadata_props if tag.key == key), None)

@@ -1,92 +1,164 @@
-"""What a config means: every size, and each layer's window and rotation."""
+"""From config.json to a `Decoder`. A key means what it does in Transformers, or is refused."""
 
-import logging
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
 from typing import Any
 
-from despina.models.config import (
-    Config,
-    LayerType,
-    find_family,
-    invalid_config,
-    read_config,
-    unsupported,
+from pydantic import AliasChoices, ValidationError
+
+from despina.errors import SetupError, quoted
+from despina.models.config import ConfigError, InvalidConfig, Unsupported, explained_config_errors
+from despina.models.decoder import Decoder
+from despina.models.families import FAMILIES, WRAPPERS
+from despina.models.family import Family
+
+Config = Mapping[str, Any]
+
+#: Keys that change what a model computes somewhere, each with the value at which it does nothing.
+#: A family that does not read one refuses any other value. Other keys that it does not read are
+#: ignored, as Transformers ignores them.
+_NEUTRAL_VALUES: Config = {
+    "add_cross_attention": False,
+    "attention_chunk_size": None,
+    "attn_logit_softcapping": None,
+    "final_logit_softcapping": None,
+    "is_causal": True,
+    "is_encoder_decoder": False,
+    "layer_types": None,
+    "partial_rotary_factor": 1.0,
+    "per_layer_config": {},
+    "pruned_heads": {},
+    "quantization_config": None,
+    "query_pre_attn_scalar": None,
+    "rope_interleaved": False,
+    "rope_local_base_freq": None,
+    "sliding_window": None,
+    "use_bidirectional_attention": False,
+}
+#: Keys that say what kind of model it is.
+_IDENTITY = {"architectures", "auto_map", "model_type"}
+#: Keys about training, saving or generating, which not even remote code would compute with.
+_BOOKKEEPING = re.compile(
+    r"_.*|.*(_token_id|dropout|pdrop|_version|dtype)|unsloth_.*|initializer_range|pretraining_tp|"
+    r"use_cache|max_window_layers|use_sliding_window|task_specific_params|transformers.js_config"
 )
-from despina.models.families import Family
-from despina.models.rope import Rope, read_rope
-
-_log = logging.getLogger(__name__)
-
-_MAX_HEAD_SIZE = 512
+_EXPORT_CURE = "Export the model to ONNX with Optimum and serve that."
 
 
-@dataclass(frozen=True)
-class Layer:
-    window: int | None
-    rope: Rope | None
+def read_architecture(config: Config, origin: str, overrides: Config | None = None) -> Decoder:
+    """The text model that config.json describes. `origin` names it in messages."""
+    with explained_config_errors(origin):
+        config = _text_config(config)
+        if overrides:
+            return _read_overridden(config, _of_text_model(overrides))
+        return _read(config)
 
 
-@dataclass(frozen=True)
-class Architecture:
-    family: Family
-    config: Config
-    num_kv_heads: int
-    head_size: int
-    mlp_size: int
-    context_length: int
-    layers: tuple[Layer, ...]
+def skipped_towers(config: Config) -> list[str]:
+    """The parts of a multimodal model, besides its text model, such as `vision`."""
+    if config.get("model_type") not in WRAPPERS:
+        return []
+    return [tower for tower in ("vision", "audio") if config.get(f"{tower}_config") is not None]
 
 
-def read_architecture(raw: Mapping[str, Any], origin: str) -> Architecture:
-    """Reads config.json. `origin` names the model in messages."""
-    family = find_family(raw, origin)
-    config = read_config(raw, family, origin)
-    num_kv_heads = config.num_key_value_heads or config.num_attention_heads
-    if config.num_attention_heads % num_kv_heads:
-        raise invalid_config(origin, "num_key_value_heads must divide num_attention_heads")
-    head_size = config.head_dim or config.hidden_size // config.num_attention_heads
-    if head_size % 2 or not 0 < head_size <= _MAX_HEAD_SIZE:
-        raise unsupported(origin, "head_dim", head_size)
-    layer_types = config.layer_types or _default_layer_types(config, family)
-    if len(layer_types) != config.num_hidden_layers:
-        raise invalid_config(origin, "layer_types must have an entry for each layer")
-    window = config.sliding_window if config.use_sliding_window else None
-    is_rotary = family.layout.position_embedding is None
-    layers = tuple(
-        Layer(
-            window if layer_type == "sliding_attention" else None,
-            read_rope(config, layer_type, head_size, origin) if is_rotary else None,
+def _text_config(config: Config) -> Config:
+    if not config:
+        raise ConfigError("has no config.json. Copy it from where the weights came from.")
+    family = WRAPPERS.get(str(config.get("model_type")))
+    classes = str(config.get("architectures"))
+    heads = ("ForCausalLM", "ForConditionalGeneration")
+    if "For" in classes and not any(head in classes for head in heads):
+        raise ConfigError(
+            f"is a {quoted(classes)}, which does not generate text. Give a causal language model."
         )
-        for layer_type in layer_types
+    if family is None:
+        return config
+    if not isinstance(text := config.get("text_config"), dict):
+        raise InvalidConfig("text_config must be an object")
+    outer = {key: config[key] for key in ("auto_map", "quantization_config") if config.get(key)}
+    # Whether the head is tied is the wrapper's to say. A head that is stored is used in any case.
+    is_tied = config.get("tie_word_embeddings", True) or text.get("tie_word_embeddings", False)
+    return {"model_type": family.model_type, **text, **outer, "tie_word_embeddings": is_tied}
+
+
+def _read_overridden(config: Config, overrides: Config) -> Decoder:
+    changed = _overridden(config, overrides)
+    family, decoder = _find_family(changed), _read(changed)
+    ignored = overrides.keys() - _known_keys(family)
+    with suppress(ConfigError, ValidationError):  # The overrides may be what mends the file.
+        if not ignored and decoder == _read(config):
+            ignored = {
+                key for key in overrides.keys() - _IDENTITY if overrides[key] != config.get(key)
+            }
+    if ignored:
+        raise SetupError(
+            f"--hf-overrides sets {quoted(min(ignored))}, which changes nothing in this "
+            f"{family.model_type} model. Use the names in its config.json, or leave that out."
+        )
+    return decoder
+
+
+def _overridden(config: Config, overrides: Config) -> Config:
+    """`config` with `--hf-overrides` laid over it. Either may spell the rope either way."""
+    stored, given = config.get("rope_parameters"), overrides.get("rope_parameters")
+    if isinstance(stored, dict) and "rope_theta" in stored and not config.get("rope_scaling"):
+        # In version 4's spelling, theta outlives a new scaling and the scaling a new theta.
+        config = {**config, "rope_parameters": None, "rope_scaling": (scaling := dict(stored))}
+        config |= {
+            key: scaling.pop(key)
+            for key in ("rope_theta", "partial_rotary_factor")
+            if key in scaling
+        }
+    elif isinstance(stored, dict) and isinstance(given, dict):  # One for each type of layer.
+        overrides = {**overrides, "rope_parameters": stored | given}
+    return {**config, **({"rope_scaling": None} if given else {}), **overrides}
+
+
+def _of_text_model(overrides: Config) -> Config:
+    """A wrapped model's keys may be given inside `text_config`, as in vLLM, or without it."""
+    match overrides:
+        case {"text_config": dict(inner), **others}:
+            return others | inner
+    return overrides
+
+
+def _find_family(config: Config) -> type[Family]:
+    model_type = str(config.get("model_type"))
+    if model_type in FAMILIES:
+        return FAMILIES[model_type]
+    if config.get("auto_map"):
+        raise ConfigError(
+            f"needs its own remote code (model_type {quoted(model_type)}), and Despina never runs "
+            f"code from a model. {_EXPORT_CURE}"
+        )
+    raise ConfigError(
+        f"has the unsupported architecture {quoted(model_type)}. Checkpoints of these types "
+        f"convert: {', '.join(sorted([*FAMILIES, *WRAPPERS]))}. {_EXPORT_CURE}"
     )
-    mlp_size = config.intermediate_size or 4 * config.hidden_size
-    context_length = _context_length(config, layers, origin)
-    return Architecture(family, config, num_kv_heads, head_size, mlp_size, context_length, layers)
 
 
-def _default_layer_types(config: Config, family: Family) -> list[LayerType]:
-    def is_windowed(index: int) -> bool:
-        match family.windowed_layers:
-            case "all":
-                return True
-            case "from_max_window_layers":
-                return index >= config.max_window_layers
-            case "all_but_every_nth":
-                return (index + 1) % config.sliding_window_pattern != 0
+def _read(config: Config) -> Decoder:
+    family = _find_family(config)
+    if config.get("auto_map"):
+        unknown = (key for key in config.keys() - _known_keys(family) if config[key] is not None)
+        if own_keys := sorted(key for key in unknown if not _BOOKKEEPING.fullmatch(key)):
+            raise ConfigError(
+                f"has remote code, which Despina never runs, and keys that only this code would "
+                f"read: {quoted(', '.join(own_keys))}. If they change nothing, serve it as a plain "
+                f"""{family.model_type} model with --hf-overrides '{{"auto_map": null}}'."""
+            )
+    model = family.model_validate(config)
+    neutral_values = {**_NEUTRAL_VALUES, "layer_types": model.get_layer_types()}
+    for key, neutral in neutral_values.items():
+        if key not in family.model_fields and config.get(key) not in (None, neutral):
+            raise Unsupported(key, config[key])
+    return model.decoder()
 
-    indexes = range(config.num_hidden_layers)
-    return ["sliding_attention" if is_windowed(i) else "full_attention" for i in indexes]
 
-
-def _context_length(config: Config, layers: tuple[Layer, ...], origin: str) -> int:
-    limits = [layer.rope.max_length for layer in layers if layer.rope and layer.rope.max_length]
-    length = min([config.max_position_embeddings, *limits])
-    if length < config.max_position_embeddings:
-        _log.warning(
-            "%s is served with a context of %d tokens: longrope's long_factor, which it needs "
-            "beyond that, is not implemented.",
-            origin,
-            length,
-        )
-    return length
+def _known_keys(family: type[Family]) -> set[str]:
+    keys = {*_IDENTITY, *_NEUTRAL_VALUES}
+    for name, field in family.model_fields.items():
+        alias = field.validation_alias or name
+        keys.update(map(str, alias.choices if isinstance(alias, AliasChoices) else [alias]))
+    return keys

@@ -1,247 +1,123 @@
-"""The one decoder-only transformer, which each family's data shapes into its packed graph."""
+"""What a layer builds with: a decoder's graph so far, and the checkpoint's weights."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 from onnx import NodeProto, helper
 
 from despina.kernels import schema
-from despina.models.architecture import Architecture, Layer
 from despina.models.quantization.calibration import Samples
 from despina.models.quantization.matrices import Matrix, store_matrix
-from despina.models.readers.safetensors import Weights
-from despina.models.rope import Rope
-from despina.models.writer import MICROSOFT, GraphWriter
+from despina.models.readers.weights import Weights
+from despina.models.writer import GraphWriter
 from despina.protocol.step import Floats
 
 
-class _Stream(NamedTuple):
-    """The hidden state is `residual + update`. The next norm adds them, in the same node."""
-
-    residual: str
-    update: str | None = None
-
-
-class _Values(NamedTuple):
-    """The input of a linear module."""
+class Values(NamedTuple):
+    """A float tensor of the graph, whose first axis runs over the tokens."""
 
     name: str
     width: int
 
 
-class Transformer:
+class Module(Protocol):
+    """A part of a model. Each is a frozen dataclass that holds only what the config says."""
+
+    def emit(self, graph: "Graph", x: Values, scope: str) -> Values:
+        """Adds the nodes that compute it. Its weights' names begin with `scope`."""
+
+
+class Graph:
     """With `quantize`, weights get 8 bits. With `samples` as well, those in the layers get 4."""
 
     def __init__(
-        self,
-        architecture: Architecture,
-        weights: Weights,
-        writer: GraphWriter,
-        quantize: bool,
-        samples: Samples | None = None,
+        self, weights: Weights, writer: GraphWriter, quantize: bool, samples: Samples | None = None
     ) -> None:
-        self._model = architecture
-        self._config = architecture.config
-        self._family = architecture.family
-        self._layout = architecture.family.layout
-        self._weights = weights
-        self._writer = writer
-        self._quantize = quantize
+        self.weights = weights
+        self.writer = writer
+        self.quantize = quantize
+        #: What each matrix that may get 4 bits is multiplied with, for calibration to sample.
+        self.linear_inputs: dict[str, Values] = {}
         self._samples = samples
-        self._linear_inputs: dict[str, _Values] = {}
-        self._angles: dict[Rope, tuple[str, str]] = {}
+        self._shared: dict[Hashable, str] = {}
+        self._num_names = 0
 
-    def build(self) -> None:
-        self._add_nodes(schema.HIDDEN_STATES)
-        self._save(self._config.hidden_size)
+    def new_name(self, hint: str) -> str:
+        self._num_names += 1
+        return f"{hint}.{self._num_names}"
 
-    def build_probe(self) -> dict[str, slice]:
-        """Makes the hidden states hold every linear module's input, and says where each is."""
-        self._add_nodes(self._layout.final_norm)
-        inputs = self._linear_inputs
-        self._writer.op(
-            "Concat", [each.name for each in inputs.values()], schema.HIDDEN_STATES, axis=1
+    def once(self, key: Hashable, emit: Callable[[], str]) -> str:
+        """A tensor that several layers read, emitted for the first of them."""
+        if key not in self._shared:
+            self._shared[key] = emit()
+        return self._shared[key]
+
+    def constant(self, values: NDArray[Any]) -> str:
+        return self.writer.constant(self.new_name("constant"), values)
+
+    def parameter(self, name: str, *shape: int) -> str:
+        """One of the checkpoint's small tensors, as it is."""
+        return self.writer.constant(name, self.weights.whole(name, shape))
+
+    def op(self, op_type: str, x: Values, *others: Values | str, **attributes: Any) -> Values:
+        """An operator whose result is as wide as `x`."""
+        inputs = [each if isinstance(each, str) else each.name for each in (x, *others)]
+        return x._replace(
+            name=self.writer.op(op_type, inputs, self.new_name(op_type), **attributes)
         )
-        bounds = [0, *accumulate(each.width for each in inputs.values())]
-        self._save(bounds[-1])
-        return {name: slice(*pair) for name, pair in zip(inputs, pairwise(bounds), strict=True)}
 
-    def _save(self, hidden_size: int) -> None:
-        self._weights.check_all_used()
-        self._writer.save(self._config.vocab_size, hidden_size, self._model.context_length)
+    def scale(self, x: Values, factor: ArrayLike) -> Values:
+        if np.all(np.equal(factor, 1)):
+            return x
+        return self.op("Mul", x, self.constant(np.array(factor, np.float32)))
 
-    def _add_nodes(self, hidden_states: str) -> None:
-        embedding, head = self._vocabulary_tables()
-        stream = _Stream(self._embed(embedding))
-        for index, layer in enumerate(self._model.layers):
-            prefix = f"{self._layout.layers}.{index}."
-            stream = self._attention(stream, prefix, layer, index == len(self._model.layers) - 1)
-            stream = self._mlp(stream, prefix)
-        hidden, _ = self._norm(stream, self._layout.final_norm, hidden_states)
-        self._writer.add(head.multiply(hidden.name, schema.LOGITS))
+    def reshape(self, x: Values, *row_shape: int) -> Values:
+        shape = self.constant(np.array([-1, *row_shape]))
+        return self.op("Reshape", x, shape)._replace(width=row_shape[-1])
 
-    def _vocabulary_tables(self) -> tuple[Matrix, Matrix]:
-        """The embedding and the head: one stored matrix if they are tied. Never under 8 bits."""
-        shape = (self._config.vocab_size, self._config.hidden_size)
-        names = [f"{self._layout.embedding}.weight", f"{self._layout.head}.weight"]
-        if self._config.tie_word_embeddings:
-            names = [name for name in names if name in self._weights] or names[:1]
-            # As in Transformers, a stored head that differs wins over what the config says.
-            chunks = zip(*(self._weights.chunks(name, shape) for name in names), strict=True)
-            if len(names) == 2 and all(np.array_equal(*pair) for pair in chunks):
-                del names[1]
-        tables = [self._table(name, shape, self._quantize) for name in names]
-        return tables[0], tables[-1]
-
-    def _table(self, name: str, shape: tuple[int, int], quantized: bool) -> Matrix:
-        read_rows = partial(self._weights.chunks, name, shape)
-        return store_matrix(self._writer, read_rows, shape, quantized)
-
-    def _embed(self, table: Matrix) -> str:
-        writer, width = self._writer, self._config.hidden_size
-        rows = table.look_up(schema.INPUT_IDS, self._layout.embedding)
-        if self._family.scales_embeddings:
-            scale = writer.constant(f"{rows}.scale", np.array(math.sqrt(width), np.float32))
-            rows = writer.op("Mul", [rows, scale], f"{rows}.scaled")
-        if module := self._layout.position_embedding:
-            shape = (self._config.max_position_embeddings, width)
-            table = self._table(f"{module}.weight", shape, quantized=False)
-            rows = writer.op("Add", [rows, table.look_up(schema.POSITIONS, module)], "embeddings")
-        if self._family.takes_prompt_embeds:
-            writer.inputs += schema.prompt_embeds_inputs(width)
-            rows = writer.op("ScatterND", [rows, schema.EMBEDS_TOKENS, schema.EMBEDS_ROWS], "inset")
-        return rows
-
-    def _attention(self, stream: _Stream, prefix: str, layer: Layer, is_last: bool) -> _Stream:
-        layout, config, head_size = self._layout, self._config, self._model.head_size
-        queries, keys = config.num_attention_heads * head_size, self._model.num_kv_heads * head_size
-        normed, residual = self._norm(stream, prefix + layout.attention_norm)
-        qkv = self._linear(normed, [prefix + name for name in layout.qkv], [queries, keys, keys])
-        node = schema.paged_attention(
-            qkv,
-            f"{prefix}attended",
-            num_heads=config.num_attention_heads,
-            num_kv_heads=self._model.num_kv_heads,
-            head_size=head_size,
-            scale=(config.query_pre_attn_scalar or head_size) ** -0.5,
-            rotary=self._rotary_angles(layer.rope) if layer.rope else None,
-            window=layer.window,
-            head_norms=(*(self._qk_norm(prefix) or ("", "")), ""),
-            qk_norm_epsilon=config.rms_norm_eps,
-        )
-        attended = self._writer.add(node)
-        if is_last:
-            # Every key and value is written by now, so only the wanted rows need to go on.
-            attended, residual = (
-                self._writer.op("Gather", [rows, schema.OUTPUT_ROWS], f"{rows}.wanted")
-                for rows in (attended, residual)
-            )
-        output = _Values(attended, queries)
-        update = self._linear(output, [prefix + layout.attention_output], [config.hidden_size])
-        return _Stream(residual, self._norm_update(update, prefix, layout.norm_after_attention))
-
-    def _mlp(self, stream: _Stream, prefix: str) -> _Stream:
-        layout, writer, size = self._layout, self._writer, self._model.mlp_size
-        normed, residual = self._norm(stream, prefix + layout.mlp_norm)
-        modules = [prefix + name for name in layout.mlp_input]
-        if self._family.gated_mlp:
-            gate, up = f"{prefix}gate", f"{prefix}up"
-            both = self._linear(normed, modules, [size, size])
-            writer.op("Split", [both], gate, up, axis=-1, num_outputs=2)
-            inner = writer.op("Mul", [self._activation(gate), up], f"{prefix}gated")
+    def split(self, x: Values, widths: Sequence[int]) -> list[Values]:
+        parts = [Values(self.new_name("part"), width) for width in widths]
+        names = [part.name for part in parts]
+        if len(set(widths)) == 1:
+            self.writer.op("Split", [x.name], *names, axis=-1, num_outputs=len(parts))
         else:
-            inner = self._activation(self._linear(normed, modules, [size]))
-        output = _Values(inner, size)
-        update = self._linear(output, [prefix + layout.mlp_output], [self._config.hidden_size])
-        return _Stream(residual, self._norm_update(update, prefix, layout.norm_after_mlp))
+            self.writer.op("Split", [x.name, self.constant(np.array(widths))], *names, axis=-1)
+        return parts
 
-    def _activation(self, values: str) -> str:
-        output = f"{values}.activated"
-        if self._config.hidden_act in ("silu", "swish"):
-            sigmoid = self._writer.op("Sigmoid", [values], f"{values}.sigmoid")
-            return self._writer.op("Mul", [values, sigmoid], output)
-        approximate = "none" if self._config.hidden_act == "gelu" else "tanh"
-        return self._writer.op("Gelu", [values], output, approximate=approximate)
-
-    def _linear(self, inputs: _Values, modules: Sequence[str], widths: Sequence[int]) -> str:
-        """One matmul for `modules` side by side. A checkpoint may have fused them already."""
-        writer, output = self._writer, modules[0]
-        self._linear_inputs[output] = inputs
-        columns = dict(zip(modules, widths if len(modules) > 1 else [sum(widths)], strict=True))
-        node = self._multiply(inputs, columns, output)
-        schema.tag_projection(node, columns)
-        writer.add(node)
-        if not any(f"{module}.bias" in self._weights for module in modules):
+    def linear(self, x: Values, modules: Mapping[str, int], bias: bool = False) -> Values:
+        """One matmul for linear modules side by side, each given with its number of outputs."""
+        output = Values(next(iter(modules)), sum(modules.values()))
+        node = self._multiply(x, modules, output)
+        schema.tag_projection(node, modules)
+        self.writer.add(node)
+        # Transformers starts a bias that the checkpoint lacks at zero.
+        if not (bias and any(f"{module}.bias" in self.weights for module in modules)):
             return output
-        biases = [self._weights.whole(f"{name}.bias", (width,)) for name, width in columns.items()]
-        bias = writer.constant(f"{output}.bias", np.concatenate(biases))
-        return writer.op("Add", [output, bias], f"{output}.biased")
+        biases = [self.weights.whole(f"{name}.bias", (width,)) for name, width in modules.items()]
+        return self.op("Add", output, self.constant(np.concatenate(biases)))
 
-    def _multiply(self, inputs: _Values, columns: dict[str, int], output: str) -> NodeProto:
-        writer, shape = self._writer, (sum(columns.values()), inputs.width)
-        if not self._quantize:
-            matrix = np.concatenate(list(self._rows(columns, inputs.width, shape[0])))
-            weight = writer.view(f"{output}.weight", writer.store([matrix.T]), shape[::-1])
-            return helper.make_node("MatMul", [inputs.name, weight], [output], output)
-        samples = self._samples.inputs_of(output) if self._samples else None
-        read_rows = partial(self._rows, columns, inputs.width)
-        return store_matrix(writer, read_rows, shape, True, samples).multiply(inputs.name, output)
+    def table(self, read_rows: Callable[[int], Iterable[Floats]], shape: tuple[int, int]) -> Matrix:
+        """A matrix with a row for each token of the vocabulary. It never gets under 8 bits."""
+        return store_matrix(self.writer, read_rows, shape, self.quantize)
 
-    def _rows(self, modules: dict[str, int], inputs: int, at_once: int) -> Iterator[Floats]:
+    def samples_of(self, name: str, x: Values) -> Floats | None:
+        """Rows of `x`, if the matrix of that name is to be fitted to them at 4 bits."""
+        self.linear_inputs[name] = x
+        return self._samples.inputs_of(name) if self._samples else None
+
+    def _multiply(self, x: Values, modules: Mapping[str, int], output: Values) -> NodeProto:
+        writer, name, shape = self.writer, output.name, (output.width, x.width)
+        read_rows = partial(self._rows, modules, x.width)
+        if not self.quantize:
+            matrix = np.concatenate(list(read_rows(output.width)))
+            weight = writer.view(f"{name}.weight", writer.store([matrix.T]), shape[::-1])
+            return helper.make_node("MatMul", [x.name, weight], [name], name)
+        samples = self.samples_of(name, x)
+        return store_matrix(writer, read_rows, shape, True, samples).multiply(x.name, name)
+
+    def _rows(self, modules: Mapping[str, int], inputs: int, at_once: int) -> Iterator[Floats]:
         for module, outputs in modules.items():
-            if self._layout.transposed:
-                yield self._weights.whole(f"{module}.weight", (inputs, outputs)).T
-            else:
-                yield from self._weights.chunks(f"{module}.weight", (outputs, inputs), at_once)
-
-    def _norm(self, stream: _Stream, module: str, output: str = "") -> tuple[_Values, str]:
-        """The normalised hidden state, and the hidden state itself."""
-        writer, width = self._writer, self._config.hidden_size
-        output, epsilon = output or module, self._config.rms_norm_eps
-        gains = self._norm_gains(module, width)
-        weight = writer.constant(f"{module}.weight", gains)
-        addends = [name for name in stream if name]
-        total = f"{module}.input" if stream.update else stream.residual
-        if self._family.norm == "layer":
-            if stream.update:
-                writer.op("Add", addends, total)
-            bias = writer.constant(
-                f"{module}.bias", self._weights.whole(f"{module}.bias", (width,))
-            )
-            writer.op("LayerNormalization", [total, weight, bias], output, epsilon=epsilon)
-        elif stream.update:
-            fused, outputs = "SkipSimplifiedLayerNormalization", (output, "", "", total)
-            writer.op(fused, [*addends, weight], *outputs, domain=MICROSOFT, epsilon=epsilon)
-        else:
-            writer.op("SimplifiedLayerNormalization", [total, weight], output, epsilon=epsilon)
-        return _Values(output, width), total
-
-    def _norm_update(self, update: str, prefix: str, module: str | None) -> str:
-        return self._norm(_Stream(update), prefix + module)[0].name if module else update
-
-    def _qk_norm(self, prefix: str) -> tuple[str, str] | None:
-        if self._layout.qk_norm is None:
-            return None
-        query, key = (
-            self._writer.constant(module, self._norm_gains(module, self._model.head_size))
-            for module in (prefix + name for name in self._layout.qk_norm)
-        )
-        return query, key
-
-    def _norm_gains(self, module: str, width: int) -> Floats:
-        stored = self._weights.whole(f"{module}.weight", (width,))
-        return stored + 1 if self._family.norm == "rms_plus_one" else stored
-
-    def _rotary_angles(self, rope: Rope) -> tuple[str, str]:
-        """Layers that rotate alike share one node."""
-        if rope not in self._angles:
-            name = f"rotary.{len(self._angles)}"
-            values = np.array(rope.inverse_frequencies, np.float32)
-            frequencies = self._writer.constant(f"{name}.frequencies", values)
-            self._angles[rope] = cos, sin = f"{name}.cos", f"{name}.sin"
-            self._writer.add(schema.rotary_angles(frequencies, cos, sin, rope.amplitude))
-        return self._angles[rope]
+            yield from self.weights.chunks(f"{module}.weight", (outputs, inputs), at_once)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from despina.formats.manifest import CONTEXT_LENGTH_KEY, GRAPH_FILE
+from despina.formats.manifest import GRAPH_FILE
 from despina.kernels import schema
 
 MICROSOFT = "com.microsoft"
@@ -30,9 +30,8 @@ class Extent(NamedTuple):
 class GraphWriter:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        #: A decoder's, beyond those that every one has.
-        self.inputs: list[ValueInfoProto] = []
-        self._nodes: list[NodeProto] = []
+        #: Each comes after those whose outputs it reads.
+        self.nodes: list[NodeProto] = []
         self._initializers: list[TensorProto] = []
 
     def __enter__(self) -> Self:
@@ -44,7 +43,7 @@ class GraphWriter:
 
     def add(self, node: NodeProto) -> str:
         """Returns the node's first output."""
-        self._nodes.append(node)
+        self.nodes.append(node)
         return str(node.output[0])
 
     def op(self, op_type: str, inputs: Sequence[str], *outputs: str, **attributes: Any) -> str:
@@ -76,19 +75,14 @@ class GraphWriter:
         self._initializers.append(tensor)
         return name
 
-    def save(self, num_logits: int, hidden_size: int, context_length: int) -> None:
-        inputs = [*schema.graph_inputs(), *self.inputs]
-        outputs = schema.graph_outputs(num_logits, hidden_size)
-        self.save_graph("decoder", inputs, outputs, {CONTEXT_LENGTH_KEY: str(context_length)})
-
-    def save_graph(
+    def save(
         self,
         name: str,
         inputs: Sequence[ValueInfoProto],
         outputs: Sequence[ValueInfoProto],
         metadata: Mapping[str, str] | None = None,
     ) -> None:
-        graph = helper.make_graph(self._nodes, name, inputs, outputs, self._initializers)
+        graph = helper.make_graph(self.nodes, name, inputs, outputs, self._initializers)
         opsets = [
             helper.make_opsetid("", _OPSET),
             helper.make_opsetid(MICROSOFT, 1),

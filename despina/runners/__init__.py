@@ -33,4 +33,5 @@ def open_runner(
     from despina.runners.paged import PagedRunner
 
     graph = manifest.graph_path(folder)
-    return PagedRunner(graph, settings, manifest.context_length, manifest.source_id)
+    context_length = max(manifest.context_length, settings.max_model_len or 0)
+    return PagedRunner(graph, settings, context_length, manifest.source_id)

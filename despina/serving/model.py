@@ -61,6 +61,12 @@ def open_model(
 ) -> Model:
     manifest = Manifest.read(folder)
     _check_settings(settings, manifest)
+    if manifest.skipped_towers:
+        logger.warning(
+            "%s reads only text: its text model is served, and its %s weights are skipped.",
+            manifest.model_id,
+            " and ".join(manifest.skipped_towers),
+        )
     defaults = sampling_defaults(manifest, settings)
     image_token_id = manifest.vision.image_token_id if manifest.vision else None
     text = TextModel.load(
@@ -139,10 +145,11 @@ def open_model(
 
 
 def _check_settings(settings: DecoderSettings, manifest: Manifest) -> None:
-    if (settings.max_model_len or 0) > manifest.context_length:
+    longest = manifest.long_context_length or manifest.context_length
+    if (settings.max_model_len or 0) > longest:
         raise SetupError(
             f"--max-model-len is {settings.max_model_len:,}, but {manifest.model_id} has a "
-            f"context of only {manifest.context_length:,} tokens."
+            f"context of only {longest:,} tokens."
         )
     if settings.task_prompts and not settings.enable_prefix_caching:
         raise SetupError("--task-prompts live in the prefix cache. Leave prefix caching on.")

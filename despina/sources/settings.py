@@ -1,10 +1,11 @@
 """Where a model comes from and how it is converted. Each field is also a flag of that name."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
+from despina.protocol.options import JsonText
 from despina.spellings import MaybePath, any_case
 
 Quantization = Literal["none", "int8", "int4"]
@@ -15,6 +16,9 @@ class SourceSettings(BaseModel):
 
     quantization: Annotated[Literal["auto", "none", "int8", "int4"], any_case()] = Field(
         "auto", description="auto is int8 for a checkpoint, and leaves an ONNX file unchanged."
+    )
+    hf_overrides: Annotated[dict[str, Any], JsonText] | None = Field(
+        None, description="Keys as JSON, laid over a checkpoint's config.json."
     )
     revision: str | None = Field(
         None,

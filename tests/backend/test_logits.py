@@ -1,6 +1,5 @@
 """The logits model of a converted checkpoint, under the real Triton."""
 
-import json
 
 import numpy as np
 import psutil
@@ -10,7 +9,7 @@ from tritonclient.utils import InferenceServerException
 
 from despina.convert import SourceSettings, write_repository
 from despina.supervisor.triton import Triton
-from tests.support.families import CASES, COLUMNS, POSITIONS, RECORDING, TOKEN_IDS
+from tests.support.families import CASES, COLUMNS, POSITIONS, TOKEN_IDS, recording, write_case
 from tests.support.ports import triton_on_free_ports
 
 MODEL = "qwen3_logits"
@@ -20,8 +19,8 @@ CONTEXT_LENGTH = 1200
 @pytest.fixture(scope="module")
 def triton(tmp_path_factory):
     folder = tmp_path_factory.mktemp("logits")
-    case = CASES["qwen3"]._replace(other={"max_position_embeddings": CONTEXT_LENGTH})
-    model = case.write(folder / "qwen3")
+    config = CASES["qwen3"].config() | {"max_position_embeddings": CONTEXT_LENGTH}
+    model = write_case(folder / "qwen3", "qwen3", config)
     write_repository(str(model), SourceSettings(quantization="none"), folder / "repository")
     server = Triton(folder / "repository", triton_on_free_ports())
     try:
@@ -57,7 +56,7 @@ def test_the_logits_are_those_of_transformers(logits):
     answer = logits(
         input_ids=[TOKEN_IDS], attention_mask=[[1] * length], position_ids=[range(length)]
     )
-    recorded = np.array(json.loads(RECORDING.read_text())["qwen3"]["logits"])
+    recorded = np.array(recording("qwen3")["forms"]["published"]["logits"])
     assert answer[0, POSITIONS][:, COLUMNS] == pytest.approx(recorded, abs=0.02)
 
 

@@ -1,40 +1,48 @@
 """Every family, against the logits that Transformers gave for the same tiny checkpoint."""
 
-import json
-
 import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from despina.convert import SourceSettings, prepare
-from tests.support.families import CASES, COLUMNS, POSITIONS, RECORDING, TOKEN_IDS
+from despina.errors import SetupError
+from despina.models.families import FAMILIES, WRAPPERS
+from tests.support.families import CASES, COLUMNS, POSITIONS, TOKEN_IDS, recording, write_case
 from tests.support.forward import Forward
 from tests.support.tiny import tiny_checkpoint
 
-RECORDED = json.loads(RECORDING.read_text())
 TOLERANCE = 2e-4
 
 
-def exact_model(folder):
-    prepared = prepare(str(folder), SourceSettings(quantization="none"))
-    return Forward(prepared, kv_cache_dtype="float32", threads=1)
+def exact_model(folder, **source):
+    prepared = prepare(str(folder), SourceSettings(quantization="none", **source))
+    return Forward(prepared, kv_cache_dtype="float32", threads=1, max_model_len=len(TOKEN_IDS))
 
 
-def error_against_recording(folder, name):
-    result = exact_model(folder).run(TOKEN_IDS)
-    logits = result.logits[POSITIONS][:, COLUMNS] - RECORDED[name]["logits"]
-    hidden = result.hidden_states[-1, COLUMNS] - RECORDED[name]["last_hidden_state"]
+def error_against_recording(folder, name, form="published", **source):
+    result, recorded = exact_model(folder, **source).run(TOKEN_IDS), recording(name)["forms"][form]
+    logits = result.logits[POSITIONS][:, COLUMNS] - recorded["logits"]
+    hidden = result.hidden_states[-1, COLUMNS] - recorded["last_hidden_state"]
     return max(np.abs(logits).max(), np.abs(hidden).max())
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_logits_match_transformers_with_either_versions_config(name, tmp_path):
-    folder = CASES[name].write(tmp_path)
-    assert error_against_recording(folder, name) < TOLERANCE
+def test_every_family_has_a_case():
+    saved = [recording(name)["config_as_version_5_saves_it"] for name in CASES]
+    tried = {
+        each["model_type"]
+        for config in saved
+        for each in (config, config.get("text_config", config))
+    }
+    assert {*FAMILIES, *WRAPPERS} - tried == {"idefics3"}  # tests/models/vision has that one.
 
-    (folder / "config.json").write_text(json.dumps(RECORDED[name]["config_as_version_5_saves_it"]))
-    assert error_against_recording(folder, name) < TOLERANCE
+
+@pytest.mark.parametrize("name", CASES)
+def test_logits_match_transformers_as_published_and_as_version_5_saves_it(name, tmp_path):
+    assert error_against_recording(write_case(tmp_path, name), name) < TOLERANCE
+
+    config, form = recording(name)["config_as_version_5_saves_it"], [*recording(name)["forms"]][-1]
+    assert error_against_recording(write_case(tmp_path, name, config, form), name, form) < TOLERANCE
 
 
 @pytest.mark.parametrize(
@@ -42,13 +50,16 @@ def test_logits_match_transformers_with_either_versions_config(name, tmp_path):
 )
 def test_the_recording_would_catch_an_ignored_option(name, option, tmp_path):
     decisive = {key: value for key, value in CASES[name].decisive.items() if key != option}
-    folder = CASES[name]._replace(decisive=decisive).write(tmp_path)
-    assert error_against_recording(folder, name) > 5 * TOLERANCE
+    folder = write_case(tmp_path, name, CASES[name]._replace(decisive=decisive).config())
+    try:
+        assert error_against_recording(folder, name) > 5 * TOLERANCE
+    except SetupError as error:
+        assert "the tensor" in str(error)  # Without the option, the weights do not fit.
 
 
-@pytest.mark.parametrize("name", ["llama3", "smollm2", "phi3", "gemma3", "gpt2"])
+@pytest.mark.parametrize("name", ["llama3", "smollm2", "phi3", "gemma3_text", "gpt2", "granite"])
 def test_quantised_models_stay_close_to_float32(name, tmp_path):
-    folder = CASES[name].write(tmp_path)
+    folder = write_case(tmp_path, name)
     exact = exact_model(folder).run(TOKEN_IDS).logits
 
     # Not KL: a random model with tied embeddings is sure of its answer whatever the error.
@@ -60,27 +71,58 @@ def test_quantised_models_stay_close_to_float32(name, tmp_path):
 
 
 @pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])
-def test_a_prompt_in_pieces_gives_the_same_bits(family, quantization, tmp_path):
-    folder = tiny_checkpoint(tmp_path, family)
+@pytest.mark.parametrize(
+    "name", ["gemma3_text", "gemma4_text", "gemma4", "gpt2", "ministral3", "olmo3"]
+)
+def test_a_prompt_in_pieces_gives_the_same_bits(name, quantization, tmp_path):
+    folder = write_case(tmp_path, name)
     model = Forward(prepare(str(folder), SourceSettings(quantization=quantization)), threads=1)
     whole = model.run(TOKEN_IDS).logits
 
-    assert model.run(TOKEN_IDS[:20], num_outputs=0).logits.shape == (0, whole.shape[1])
-    assert np.array_equal(model.run(TOKEN_IDS[20:47], 20, num_outputs=3).logits, whole[44:47])
-    assert np.array_equal(model.run(TOKEN_IDS[47:], 47).logits, whole[47:])
+    assert model.run(TOKEN_IDS[:120], num_outputs=0).logits.shape == (0, whole.shape[1])
+    assert np.array_equal(model.run(TOKEN_IDS[120:329], 120, num_outputs=3).logits, whole[326:329])
+    assert np.array_equal(model.run(TOKEN_IDS[329:], 329).logits, whole[329:])
 
 
-def test_bfloat16_is_read_exactly(tmp_path):
-    narrow = tiny_checkpoint(tmp_path / "narrow", dtype=ml_dtypes.bfloat16)
+def test_gemma4_saved_with_the_projections_that_shared_layers_do_not_use(tmp_path):
+    file = write_case(tmp_path, "gemma4") / "model.safetensors"
+    unused = {
+        "model.language_model.layers.5.self_attn.k_proj.weight": np.ones((64, 128), np.float32)
+    }
+    save_file(load_file(file) | unused, file)
+    assert error_against_recording(tmp_path, "gemma4") < TOLERANCE
+
+
+def test_overrides_mean_what_the_same_keys_in_the_file_do(tmp_path):
+    case = CASES["llama3"]
+    folder = write_case(tmp_path, "llama3", case._replace(decisive={}).config())
+    assert error_against_recording(folder, "llama3") > TOLERANCE
+    assert error_against_recording(folder, "llama3", hf_overrides=case.decisive) < TOLERANCE
+
+
+def test_longrope_has_its_long_factors_only_in_a_longer_context(tmp_path):
+    prepared = prepare(str(write_case(tmp_path, "phi3-long")), SourceSettings(quantization="none"))
+    assert (prepared.manifest.context_length, prepared.manifest.long_context_length) == (64, 2048)
+    unset, short, long = (
+        Forward(prepared, kv_cache_dtype="float32", max_model_len=length).run(TOKEN_IDS[:17]).logits
+        for length in (None, 64, 65)
+    )
+    recorded = recording("phi3-long")["forms"]["published"]["logits"][POSITIONS.index(16)]
+    assert np.array_equal(unset, short)
+    assert np.abs(long[16, COLUMNS] - recorded).max() < TOLERANCE < np.abs(short - long).max()
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
+def test_narrow_floats_in_shards_are_read_exactly(dtype, tmp_path):
+    narrow = tiny_checkpoint(tmp_path / "narrow", dtype=dtype, shards=3)
     wide = tiny_checkpoint(tmp_path / "wide")
-    weights = load_file(narrow / "model.safetensors")
+    weights = {n: w for file in narrow.glob("*.safetensors") for n, w in load_file(file).items()}
     save_file({n: w.astype(np.float32) for n, w in weights.items()}, wide / "model.safetensors")
     assert np.array_equal(*(exact_model(folder).run(TOKEN_IDS).logits for folder in (narrow, wide)))
 
 
 def test_gpt2_saved_without_its_prefix_and_with_mask_buffers(tmp_path):
-    file = CASES["gpt2"].write(tmp_path) / "model.safetensors"
+    file = write_case(tmp_path, "gpt2") / "model.safetensors"
     weights = {name.removeprefix("transformer."): w for name, w in load_file(file).items()}
     save_file(weights | {"h.0.attn.bias": np.ones((1, 1, 8, 8), np.float32)}, file)
     assert error_against_recording(tmp_path, "gpt2") < TOLERANCE

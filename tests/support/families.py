@@ -1,86 +1,221 @@
-"""The tiny checkpoints whose logits were recorded from Transformers, in version 4's spelling."""
+"""Tiny checkpoints of every family, and what Transformers made of each.
 
+A new case is one entry in `CASES`. Then run scripts/references/record_family_logits.py, which asks
+Transformers for the tensors' names and shapes, and for the logits.
+"""
+
+import json
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.support.tiny import tiny_checkpoint
+import numpy as np
 
-RECORDING = Path(__file__).parents[1] / "data/reference/families.json"
+from tests.support.tiny import random_weights, write_checkpoint
+from tests.support.tiny_tokenizer import CHATML, byte_level_tokenizer
 
-#: Longer than any window below, and than a KV block.
-TOKEN_IDS = [(37 * position**2 + 11) % 300 for position in range(48)]
-POSITIONS = [0, 7, 16, 31, 40, 47]
-COLUMNS = list(range(40, 120, 5))
+RECORDINGS = Path(__file__).parents[1] / "data/reference/families"
+
+#: Past every window below, and past two of attention's chunks of 128.
+TOKEN_IDS = [(37 * position**2 + 11 * position + 5) % 293 for position in range(330)]
+POSITIONS = [0, 7, 16, 47, 127, 128, 200, 256, 329]
+COLUMNS = list(range(40, 90, 5))
+
+_TOKENIZER = byte_level_tokenizer()
+_VOCABULARY = {"vocab_size": len(_TOKENIZER["model"]["vocab"])}
+_SHAPE = _VOCABULARY | {
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
 
 
 class Case(NamedTuple):
-    family: str
+    model_type: str
     #: Each of these changes the logits, so a converter that ignored it would be caught.
     decisive: dict
     other: dict | None = None
+    #: The config of a multimodal checkpoint, less its `text_config`.
+    wrapper: dict | None = None
 
-    def write(self, path):
-        return tiny_checkpoint(path, self.family, **self.decisive, **(self.other or {}))
+    def config(self):
+        shape = _VOCABULARY if self.model_type == "gpt2" else _SHAPE
+        text = {"model_type": self.model_type, **shape, **(self.other or {}), **self.decisive}
+        return self.wrapper | {"text_config": text} if self.wrapper else text
 
 
-_LLAMA3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
+def recording(name):
+    """`forms` has the tensors as they are published and, if that differs, as version 5 has them."""
+    return json.loads((RECORDINGS / f"{name}.json").read_text())
+
+
+def write_case(path, name, config=None, form="published", chat_template=CHATML):
+    shapes = recording(name)["forms"][form]["shapes"]
+    return write_random(path, config or CASES[name].config(), shapes, chat_template)
+
+
+def write_random(path, config, shapes, chat_template=CHATML):
+    family = config.get("text_config", config)["model_type"]
+    weights = {
+        name: np.asarray(random_weights(name, shape, family, seed=0), np.float32)
+        for name, shape in shapes.items()
+    }
+    return write_checkpoint(path, config, weights, _TOKENIZER, chat_template)
+
+
+def _yarn(**keys):
+    return {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128} | keys
+
+
+def _longrope(kind):
+    short = [1 + index / 4 for index in range(12)]
+    return {"type": kind, "short_factor": short, "long_factor": [3 * each for each in short]}
+
+
+_LLAMA3 = _yarn(rope_type="llama3", low_freq_factor=1.0, high_freq_factor=4.0)
+_LINEAR = {"rope_type": "linear", "factor": 8.0}
+_SIX_HEADS = {"hidden_size": 144, "num_attention_heads": 6, "num_key_value_heads": 3}
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+_PHI3_LONG = {"partial_rotary_factor": 0.75, "max_position_embeddings": 2048}
+_GEMMA3 = {"head_dim": 64, "num_hidden_layers": 3, "sliding_window_pattern": 2}
+_GEMMA3_ROPES = {
+    _FULL: {"rope_type": "default", "rope_theta": 5e4},
+    _SLIDING: {"rope_type": "default", "rope_theta": 100.0},
 }
-_YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
-_LONGROPE = {
-    "type": "longrope",
-    "short_factor": [1 + index / 4 for index in range(12)],
-    "long_factor": [8.0] * 12,
+_GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 37}
+_GEMMA4_DENSE = _GEMMA4 | {"hidden_size_per_layer_input": 0}
+_GEMMA4_E = _GEMMA4 | {
+    "num_hidden_layers": 6,
+    "layer_types": [_SLIDING, _FULL] * 3,
+    "hidden_size_per_layer_input": 24,
+    "vocab_size_per_layer_input": _VOCABULARY["vocab_size"],
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
 }
+_MINISTRAL3_ROPE = _yarn(rope_theta=1e5, mscale=1.0, mscale_all_dim=0.5, llama_4_scaling_beta=0.3)
+_GPT2 = {"n_embd": 128, "n_layer": 2, "n_head": 4}
+_TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "patch_size": 4,
+}
+_GEMMA4_TOWER = _TOWER | {"num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 8}
 
 CASES = {
-    "llama2": Case(
-        "llama",
-        {"rms_norm_eps": 1e-2},
-        {"num_key_value_heads": 4, "sentencepiece": True, "dtype": "float16", "shards": 3},
-    ),
+    "llama2": Case("llama", {"rms_norm_eps": 1e-2}, {"num_key_value_heads": 4}),
     "llama2-linear": Case("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
     "llama2-dynamic": Case("llama", {}, {"rope_scaling": {"type": "dynamic", "factor": 4.0}}),
-    "llama3": Case("llama", {"rope_theta": 500_000.0, "rope_scaling": _LLAMA3}, {"head_dim": 64}),
-    "llama-biased": Case("llama", {}, {"attention_bias": True, "mlp_bias": True}),
+    "llama2-yarn": Case(
+        "llama", {"rope_scaling": _yarn(finetuned=True)}, {"max_position_embeddings": 128}
+    ),
+    "llama3": Case("llama", {"rope_theta": 5e5, "rope_scaling": _LLAMA3}, {"head_dim": 64}),
+    "llama-biased": Case("llama", {"attention_bias": True, "mlp_bias": True}),
     "tinyllama": Case("llama", {}, {"num_attention_heads": 8, "num_key_value_heads": 1}),
     "smollm2": Case(
         "llama",
-        {"rope_theta": 100_000.0},
-        {"tie_word_embeddings": True, "hidden_size": 144, "intermediate_size": 200},
+        {"rope_theta": 1e5, "tie_word_embeddings": True},
+        _SIX_HEADS | {"intermediate_size": 200},
     ),
-    "mistral": Case("mistral", {"sliding_window": 10}),
+    "smollm3": Case("smollm3", {"no_rope_layer_interval": 2}, _SIX_HEADS),
+    "smollm3-window": Case(
+        "smollm3", {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 21}
+    ),
+    "mistral": Case("mistral", {"sliding_window": 10}, {"use_sliding_window": False}),
+    "ministral": Case(
+        "mistral", {"layer_types": [_SLIDING, _FULL], "sliding_window": 150}, {"head_dim": 32}
+    ),
+    "ministral3": Case(
+        "ministral3", {"rope_parameters": _MINISTRAL3_ROPE, "sliding_window": 99}, {"head_dim": 32}
+    ),
+    "ministral3-defaults": Case("ministral3", {}),
+    "mistral3": Case(
+        "ministral3",
+        {"rope_parameters": _MINISTRAL3_ROPE},
+        {"head_dim": 32},
+        {"model_type": "mistral3", "vision_config": _TOWER},
+    ),
+    "mistral3-untied": Case(
+        "mistral",
+        {},
+        {},
+        {"model_type": "mistral3", "vision_config": _TOWER, "tie_word_embeddings": False},
+    ),
     "qwen2": Case(
         "qwen2", {}, {"sliding_window": 10, "use_sliding_window": False, "max_window_layers": 0}
     ),
     "qwen2-window": Case(
         "qwen2", {"sliding_window": 10, "use_sliding_window": True, "max_window_layers": 1}
     ),
-    "qwen2.5-yarn": Case("qwen2", {"rope_scaling": _YARN}, {"tie_word_embeddings": True}),
-    "qwen3": Case("qwen3", {"rope_theta": 1_000_000.0}),
-    "phi3": Case("phi3", {"sliding_window": 10}),
-    "phi3-longrope": Case(
-        "phi3",
-        {"rope_scaling": _LONGROPE, "original_max_position_embeddings": 64},
-        {"partial_rotary_factor": 0.75},
+    "qwen2.5-yarn": Case(
+        "qwen2", {"rope_scaling": _yarn(attention_factor=1.3)}, {"tie_word_embeddings": True}
     ),
-    "gemma3": Case(
+    "qwen3": Case("qwen3", {"rope_theta": 1e6}, {"head_dim": 64}),
+    "phi3": Case("phi3", {"sliding_window": 10}),
+    "phi3-short": Case(
+        "phi3",
+        {"rope_scaling": _longrope("yarn"), "original_max_position_embeddings": 512},
+        _PHI3_LONG,
+    ),
+    "phi3-long": Case(
+        "phi3",
+        {"rope_scaling": _longrope("longrope"), "original_max_position_embeddings": 64},
+        _PHI3_LONG,
+    ),
+    "granite": Case(
+        "granite",
+        {
+            "embedding_multiplier": 3.0,
+            "attention_multiplier": 0.1,
+            "residual_multiplier": 0.4,
+            "logits_scaling": 2.0,
+        },
+        _SIX_HEADS,
+    ),
+    "olmo3": Case(
+        "olmo3",
+        {"sliding_window": 50, "rope_theta": 1e4, "rope_scaling": _yarn()},
+        _SIX_HEADS | {"num_hidden_layers": 4},
+    ),
+    "gemma3_text": Case(
         "gemma3_text",
         {
             "sliding_window": 10,
-            "sliding_window_pattern": 2,
             "query_pre_attn_scalar": 48,
-            "rope_theta": 50_000.0,
+            "rope_theta": 5e4,
             "rope_local_base_freq": 100.0,
-            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+            "rope_scaling": _LINEAR,
         },
-        {"num_hidden_layers": 3},
+        _GEMMA3,
     ),
-    "gemma3-defaults": Case("gemma3_text", {}, {"num_hidden_layers": 6}),
-    "gpt2": Case("gpt2", {"layer_norm_epsilon": 1e-2}),
-    "gpt2-gelu": Case("gpt2", {"activation_function": "gelu"}, {"n_inner": 192}),
+    "gemma3_text-both-ropes": Case(
+        "gemma3_text", {"rope_parameters": _GEMMA3_ROPES, "rope_scaling": _LINEAR}, _GEMMA3
+    ),
+    "gemma3_text-defaults": Case("gemma3_text", {}, {"num_hidden_layers": 6, "head_dim": 32}),
+    "gemma3": Case(
+        "gemma3_text",
+        {"sliding_window": 130},
+        _GEMMA3,
+        {
+            "model_type": "gemma3",
+            "vision_config": _TOWER | {"image_size": 16},
+            "mm_tokens_per_image": 4,
+        },
+    ),
+    "gemma4_text": Case(
+        "gemma4_text",
+        {"final_logit_softcapping": 5.0, "attention_k_eq_v": True},
+        _GEMMA4_DENSE | {"num_global_key_value_heads": 1},
+    ),
+    "gemma4_text-e": Case("gemma4_text", {"sliding_window": 21}, _GEMMA4_E | _SIX_HEADS),
+    "gemma4": Case(
+        "gemma4_text", {}, _GEMMA4_E, {"model_type": "gemma4", "vision_config": _GEMMA4_TOWER}
+    ),
+    "gemma4_unified": Case(
+        "gemma4_unified_text", {"attention_k_eq_v": True}, _GEMMA4, {"model_type": "gemma4_unified"}
+    ),
+    "gpt2": Case("gpt2", {"layer_norm_epsilon": 1e-2}, _GPT2),
+    "gpt2-gelu": Case("gpt2", {"activation_function": "gelu"}, _GPT2 | {"n_inner": 192}),
 }

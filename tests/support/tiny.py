@@ -1,7 +1,7 @@
-"""Seeded random checkpoints of every family, small enough to make in each test.
+"""Seeded random checkpoints of any size, for tests that need some model to run.
 
-Transformers loads these folders too, which is how the families' recorded logits are made. So the
-weight names and shapes here are written out apart from the converter's own.
+The weight names and shapes are written out apart from the converter's own. `families.py` has a
+checkpoint of every family, in fixed sizes.
 """
 
 import json
@@ -94,11 +94,11 @@ def random_weights(name, shape, family, seed):
     values = np.random.RandomState([seed, zlib.crc32(name.encode())]).standard_normal(shape)
     if name.endswith("bias"):
         return 0.3 * values
-    if len(shape) == 1:
+    if len(shape) <= 1:
         return 0.3 * values + (0 if family == "gemma3_text" else 1)
     if any(table in name for table in ("embed_tokens", "wte", "wpe", "lm_head")):
         return 0.25 * values
-    return values / np.sqrt(shape[0] if family == "gpt2" else shape[1])
+    return values / np.sqrt(shape[0] if family == "gpt2" else shape[-1])
 
 
 def _favour_printable_tokens(head, vocab_size):

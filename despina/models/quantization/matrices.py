@@ -48,7 +48,7 @@ class QuantizedMatrix:
     def multiply(self, inputs: str, output: str) -> NodeProto:
         """`inputs @ matrix.T`"""
         if self.form.rotated:
-            inputs = self.writer.add(schema.hadamard(inputs, f"{inputs}.rotated"))
+            inputs = self.writer.add(schema.hadamard(inputs, f"{output}.rotated_input"))
         return helper.make_node(
             "MatMulNBits",
             [inputs, *self._views(output, [self._blocks, self._block_bytes])],

@@ -1,17 +1,17 @@
-"""Reads a checkpoint's tensors as float32, a few rows at a time."""
+"""Reads a safetensors checkpoint, in one file or in shards."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import ml_dtypes  # noqa: F401 - Importing it teaches NumPy bfloat16.
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from tqdm import tqdm
 
-from despina.errors import SetupError, quoted
-from despina.models.families import Layout
+from despina.errors import SetupError
+from despina.models.readers.weights import Tensor
 from despina.protocol.step import Floats
 from despina.sources.files import damaged
 from despina.sources.source import Source
@@ -21,81 +21,29 @@ _INDEX_FILE = "model.safetensors.index.json"
 _FLOAT_TYPES = ("F32", "F16", "BF16")
 
 
-class _Stored(NamedTuple):
+@dataclass(frozen=True)
+class _Stored:
     path: Path
     name: str
     shape: tuple[int, ...]
     dtype: str
 
-
-class Weights:
-    """Every read names the shape that config.json implies, and moves the progress bar."""
-
-    def __init__(self, source: Source, layout: Layout) -> None:
-        self._origin = source.origin
-        self._tensors: dict[str, _Stored] = {}
-        for path in _shards(source):
-            for tensor in _list_tensors(path):
-                is_whole_name = tensor.name.startswith((layout.prefix, layout.head))
-                is_foreign = tensor.name.startswith(layout.foreign)
-                if not (is_foreign or tensor.name.endswith(layout.buffers)):
-                    self._tensors[("" if is_whole_name else layout.prefix) + tensor.name] = tensor
-        self._unused = set(self._tensors)
-
-    def __enter__(self) -> Self:
-        total = sum(int(np.prod(tensor.shape)) for tensor in self._tensors.values())
-        self._progress = tqdm(
-            desc="Converting", total=total, unit=" weights", unit_scale=True, disable=None, delay=1
-        )
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._progress.close()
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors
-
-    def whole(self, name: str, shape: tuple[int, ...]) -> Floats:
-        return next(self.chunks(name, shape, rows=shape[0]))
-
-    def chunks(self, name: str, shape: tuple[int, ...], rows: int = 128) -> Iterator[Floats]:
-        """The tensor, cut along its first axis."""
-        tensor = self._checked(name, shape)
-        is_first_read = name in self._unused
-        self._unused.discard(name)
-        # Opened for each tensor, so that the pages of those before it leave our memory.
-        with _opened(tensor.path) as file:
-            stored = file.get_slice(tensor.name)
-            for start in range(0, shape[0], rows):
-                chunk = stored[start : min(start + rows, shape[0])].astype(np.float32)
-                if not np.isfinite(chunk).all():
-                    raise damaged(tensor.path, f"{name} holds NaN or infinity")
-                self._progress.update(chunk.size * is_first_read)
-                yield chunk
-
-    def check_all_used(self) -> None:
-        """A weight that the graph leaves out would silently give wrong answers."""
-        if self._unused:
+    def chunks(self, rows: int) -> Iterator[Floats]:
+        if self.dtype not in _FLOAT_TYPES:
             raise SetupError(
-                f"{self._origin} has the tensor {quoted(min(self._unused))}, for which its "
-                "config.json has no place. Check that the two belong together; if so, export "
-                "the model to ONNX with Optimum and serve that."
-            )
-
-    def _checked(self, name: str, shape: tuple[int, ...]) -> _Stored:
-        tensor = self._tensors.get(name)
-        if tensor is None or tensor.shape != shape:
-            found = "is missing" if tensor is None else f"has the shape {list(tensor.shape)}"
-            raise SetupError(
-                f"In {self._origin}, the tensor {name} {found}, but config.json calls for "
-                f"{list(shape)}. Check that the weights and config.json belong together."
-            )
-        if tensor.dtype not in _FLOAT_TYPES:
-            raise SetupError(
-                f"In {self._origin}, the tensor {name} is stored as {tensor.dtype}. Give a "
+                f"In {self.path}, the tensor {self.name} is stored as {self.dtype}. Give a "
                 "checkpoint in bfloat16, float16 or float32."
             )
-        return tensor
+        # Opened for each tensor, so that the pages of those before it leave our memory.
+        with _opened(self.path) as file:
+            stored, length = file.get_slice(self.name), self.shape[0]
+            for start in range(0, length, rows):
+                yield stored[start : min(start + rows, length)].astype(np.float32)
+
+
+def read_tensors(source: Source) -> dict[str, Tensor]:
+    """Downloads the files if need be, and reads only their headers."""
+    return {tensor.name: tensor for path in _shards(source) for tensor in _list_tensors(path)}
 
 
 def _shards(source: Source) -> list[Path]:

@@ -1,26 +1,20 @@
 """What an Idefics3 checkpoint's configs mean. The defaults here are Transformers'."""
 
-from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal, TypeVar
+from dataclasses import dataclass
+from typing import Annotated, Literal, TypeVar
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from despina.errors import SetupError, explain
 from despina.formats.vision import VisionFormat
-from despina.models.architecture import Architecture, read_architecture
-from despina.models.config import Positive, invalid_config
-from despina.models.families import Layout
+from despina.models.config import InvalidConfig, Positive, explained_config_errors
 from despina.protocol.messages import Edge
 from despina.sources.source import Source
 
 MODEL_TYPE = "idefics3"
 ENCODER = "model.vision_model."
 CONNECTOR = "model.connector."
-_TEXT_MODEL = "model.text_model."
 _PREPROCESSOR_FILE = "preprocessor_config.json"
-
-#: Tells `Weights` which of the checkpoint's tensors are the encoder's.
-ENCODER_LAYOUT = Layout(foreign=(_TEXT_MODEL, Layout.head))
 
 _Parsed = TypeVar("_Parsed", bound=BaseModel)
 
@@ -43,11 +37,8 @@ class Encoder(BaseModel):
 
 class _Config(BaseModel):
     vision_config: Encoder
-    text_config: dict[str, Any]
     scale_factor: PositiveInt = 2
     image_token_id: int = Field(128257, ge=0)
-    tie_word_embeddings: bool = False
-    quantization_config: None = None
 
 
 class _LongestEdge(BaseModel):
@@ -69,7 +60,6 @@ class Preprocessor(BaseModel):
 
 @dataclass(frozen=True)
 class VisionArchitecture:
-    text: Architecture
     encoder: Encoder
     preprocessor: Preprocessor
     #: A square of this many patches a side becomes one token.
@@ -77,31 +67,31 @@ class VisionArchitecture:
     form: VisionFormat
 
 
-def read_vision_architecture(source: Source) -> VisionArchitecture | None:
-    """None for any other kind of checkpoint."""
+def read_vision_architecture(source: Source, hidden_size: int) -> VisionArchitecture | None:
+    """None for any other kind of checkpoint. `hidden_size` is the text model's."""
     if source.read_json("config.json").get("model_type") != MODEL_TYPE:
         return None
     config = _read(source, "config.json", _Config)
     preprocessor = _read(source, _PREPROCESSOR_FILE, Preprocessor)
-    encoder, text = config.vision_config, _text_architecture(config, source.origin)
+    encoder = config.vision_config
     tokens_per_side, left_over = divmod(encoder.patches_per_side, config.scale_factor)
-    if left_over or not tokens_per_side:
-        raise invalid_config(source.origin, "scale_factor must divide the patches of a side")
-    if encoder.hidden_size % encoder.num_attention_heads:
-        raise invalid_config(source.origin, "num_attention_heads must divide hidden_size")
-    if encoder.image_size != preprocessor.max_image_size.longest_edge:
-        problem = f"image_size must equal max_image_size in {_PREPROCESSOR_FILE}"
-        raise invalid_config(source.origin, problem)
+    with explained_config_errors(source.origin):
+        if left_over or not tokens_per_side:
+            raise InvalidConfig("scale_factor must divide the patches of a side")
+        if encoder.hidden_size % encoder.num_attention_heads:
+            raise InvalidConfig("num_attention_heads must divide hidden_size")
+        if encoder.image_size != preprocessor.max_image_size.longest_edge:
+            raise InvalidConfig(f"image_size must equal max_image_size in {_PREPROCESSOR_FILE}")
     form = VisionFormat(
         tile_size=encoder.image_size,
         longest_edge=preprocessor.size.longest_edge,
         splits=preprocessor.do_image_splitting,
         resample=preprocessor.resample,
         tokens_per_tile=tokens_per_side**2,
-        hidden_size=text.config.hidden_size,
+        hidden_size=hidden_size,
         image_token_id=config.image_token_id,
     )
-    return VisionArchitecture(text, encoder, preprocessor, config.scale_factor, form)
+    return VisionArchitecture(encoder, preprocessor, config.scale_factor, form)
 
 
 def _read(source: Source, name: str, kind: type[_Parsed]) -> _Parsed:
@@ -113,17 +103,3 @@ def _read(source: Source, name: str, kind: type[_Parsed]) -> _Parsed:
             f"Despina cannot use the {name} of {source.origin}. {explain(error).message} Restore "
             "the original, or choose another model."
         ) from error
-
-
-def _text_architecture(config: _Config, origin: str) -> Architecture:
-    """An ordinary language model, whose tensors are one level further down."""
-    tied = {"tie_word_embeddings": True} if config.tie_word_embeddings else {}
-    text = read_architecture({"model_type": "llama", **config.text_config, **tied}, origin)
-    layout = replace(
-        text.family.layout,
-        embedding=f"{_TEXT_MODEL}embed_tokens",
-        layers=f"{_TEXT_MODEL}layers",
-        final_norm=f"{_TEXT_MODEL}norm",
-        foreign=(ENCODER, CONNECTOR),
-    )
-    return replace(text, family=replace(text.family, layout=layout, takes_prompt_embeds=True))

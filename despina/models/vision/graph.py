@@ -11,11 +11,11 @@ from onnx import TensorProto, helper
 
 from despina.formats.vision import EMBEDS, FORMAT_FILE, PIXELS
 from despina.models.quantization.matrices import FloatMatrix, Matrix, QuantizedMatrix, store_matrix
-from despina.models.readers.safetensors import Weights
+from despina.models.readers.safetensors import read_tensors
+from despina.models.readers.weights import TOWERS, Weights
 from despina.models.vision.architecture import (
     CONNECTOR,
     ENCODER,
-    ENCODER_LAYOUT,
     VisionArchitecture,
 )
 from despina.models.writer import MICROSOFT, GraphWriter
@@ -29,12 +29,17 @@ def write_vision_graph(
 ) -> None:
     """Writes model.onnx, its external data and the format file into `folder`."""
     form = architecture.form
-    with Weights(source, ENCODER_LAYOUT) as weights, GraphWriter(folder) as writer:
+    tensors = {
+        "model." + name.removeprefix("model."): tensor
+        for name, tensor in read_tensors(source).items()
+        if TOWERS.match(name)
+    }
+    with Weights(tensors, source.origin) as weights, GraphWriter(folder) as writer:
         # Always 8 bits: arithmetic bounds its speed, so 4 would only cost accuracy.
         _Builder(architecture, weights, writer, quantize=quantization != "none").build()
         weights.check_all_used()
         declare = helper.make_tensor_value_info
-        writer.save_graph(
+        writer.save(
             "vision",
             [declare(PIXELS, TensorProto.UINT8, [form.tile_size, form.tile_size, 3])],
             [declare(EMBEDS, TensorProto.FLOAT, [form.tokens_per_tile, form.hidden_size])],

@@ -74,7 +74,8 @@ def _read_fitting(
     factors = {}
     for name, (down, up) in adapter.read(model_id).items():
         # A GPT-2 checkpoint may or may not have this prefix; PEFT always writes it.
-        module = name if name in shapes else name.removeprefix("transformer.")
+        module = schema.unwrapped_name(name)
+        module = module if module in shapes else module.removeprefix("transformer.")
         if module not in shapes:
             raise adapter.refusal(
                 f"changes {quoted(name)}, which is no attention or MLP projection of this model. "

@@ -27,6 +27,7 @@ class PagedRunner:
     ) -> None:
         """`model_id` is what adapters must have been trained on."""
         model = read_graph(graph)
+        schema.choose_frequencies(model.graph, context_length)
         threads = settings.threads or available_cpus()
         isa = library.chosen_isa()
         build = library.INSTRUCTION_SETS[isa]

@@ -1,0 +1,75 @@
+"""Gemma 3: norms on both sides of each block, and a window in five layers of six."""
+
+from dataclasses import replace
+from typing import Any
+
+from pydantic import Field, PositiveInt
+
+from despina.models.config import Positive
+from despina.models.decoder import Decoder
+from despina.models.family import FULL, SLIDING, AttentionType, Family
+from despina.models.graph import Module
+from despina.models.layers.attention import Attention
+from despina.models.layers.containers import Residual, Scale, Sequential
+from despina.models.layers.mlp import Activation
+from despina.models.layers.norm import RmsNorm
+
+
+class Gemma(Family):
+    """What Gemma 3 and 4 share. Published configs leave out many keys that are at the default."""
+
+    hidden_size: PositiveInt = 2304
+    intermediate_size: PositiveInt = 9216
+    num_attention_heads: PositiveInt = 8
+    num_key_value_heads: PositiveInt | None = 4
+    head_dim: PositiveInt | None = 256
+    hidden_act: Activation = Field("gelu_pytorch_tanh", alias="hidden_activation")
+    attention_bias: bool = False
+    tie_word_embeddings: bool = True
+    max_position_embeddings: int = Field(131072, ge=2)
+    layer_types: list[AttentionType] | None = None
+
+    def decoder(self) -> Decoder:
+        return replace(super().decoder(), after_embedding=Scale(self.hidden_size**0.5))
+
+    def layer(self, index: int) -> Module:
+        norm = self.norm
+        return Sequential(
+            Residual(
+                norm("input_layernorm"), self.attention(index), norm("post_attention_layernorm")
+            ),
+            Residual(self.feed_forward(index), norm("post_feedforward_layernorm")),
+        )
+
+    def feed_forward(self, index: int) -> Module:
+        return Sequential(self.norm("pre_feedforward_layernorm"), self.mlp(index))
+
+
+class Gemma3(Gemma):
+    model_type = "gemma3_text"
+    wrapper = "gemma3"
+
+    vocab_size: PositiveInt = 262208
+    num_hidden_layers: int = Field(26, gt=0, le=1024)
+    query_pre_attn_scalar: Positive = 256
+    rope_theta: Positive = 1_000_000
+    rope_local_base_freq: Positive = 10_000
+    sliding_window: PositiveInt | None = 4096
+    sliding_window_pattern: PositiveInt = 6
+
+    def attention(self, index: int) -> Attention:
+        return replace(
+            super().attention(index),
+            scale=self.query_pre_attn_scalar**-0.5,
+            head_norms=(self.norm("q_norm"), self.norm("k_norm")),
+        )
+
+    def norm(self, name: str | None) -> RmsNorm:
+        return RmsNorm(name, self.rms_norm_eps, offset=1)
+
+    def default_layer_type(self, index: int) -> str:
+        return SLIDING if (index + 1) % self.sliding_window_pattern else FULL
+
+    def rope_keys(self, index: int) -> dict[str, Any]:
+        thetas = {FULL: self.rope_theta, SLIDING: self.rope_local_base_freq}
+        return self.rope_keys_by_layer_type(index, thetas)

@@ -1,0 +1,134 @@
+"""Gemma 4: wider heads in full layers, and in the E forms shared KV and per-layer embeddings."""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
+
+from despina.models.config import InvalidConfig, Positive
+from despina.models.decoder import Decoder
+from despina.models.families.gemma3 import Gemma
+from despina.models.family import FULL, SLIDING
+from despina.models.graph import Module
+from despina.models.layers.attention import Attention
+from despina.models.layers.containers import Residual, Scale, Sequential, SoftCap
+from despina.models.layers.embedding import PerLayerEmbeddings, PerLayerInput
+from despina.models.layers.mlp import Mlp
+
+_ROPES: dict[str, dict[str, Any]] = {
+    SLIDING: {},
+    FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25},
+}
+
+
+class _Heads(BaseModel, extra="forbid", frozen=True):
+    """Where a layer's heads differ from the config's."""
+
+    head_dim: PositiveInt | None = None
+    num_key_value_heads: PositiveInt | None = None
+
+
+class Gemma4(Gemma):
+    model_type = "gemma4_text"
+    wrapper = "gemma4"
+
+    vocab_size: PositiveInt = 262144
+    num_hidden_layers: int = Field(30, gt=0, le=1024)
+    sliding_window: PositiveInt = 512
+    rope_scaling: None = None
+    final_logit_softcapping: Positive | None = None
+    #: With `vision`, only an image's tokens see ahead.
+    use_bidirectional_attention: Literal["vision"] | None = None
+    attention_k_eq_v: bool = False
+    #: Transformers 5 saves the next two as `per_layer_config`.
+    global_head_dim: PositiveInt = 512
+    num_global_key_value_heads: PositiveInt | None = None
+    per_layer_config: dict[int, _Heads] | None = None
+    num_kv_shared_layers: NonNegativeInt = 0
+    use_double_wide_mlp: bool = False
+    vocab_size_per_layer_input: PositiveInt = 262144
+    hidden_size_per_layer_input: NonNegativeInt | None = 256
+    enable_moe_block: Literal[False] = False
+
+    def decoder(self) -> Decoder:
+        decoder = super().decoder()
+        if size := self.hidden_size_per_layer_input:
+            if self.vocab_size_per_layer_input < self.vocab_size:
+                raise InvalidConfig("vocab_size_per_layer_input must cover vocab_size")
+            norm = self.norm("per_layer_projection_norm")
+            inputs = PerLayerEmbeddings(
+                self.vocab_size_per_layer_input, self.num_hidden_layers, size, norm
+            )
+            decoder = replace(decoder, after_embedding=Sequential(decoder.after_embedding, inputs))
+        if self.final_logit_softcapping:
+            decoder = replace(decoder, after_head=SoftCap(self.final_logit_softcapping))
+        # Published checkpoints keep the projections that layers with shared KV do not use.
+        shared = range(self._num_kv_layers, self.num_hidden_layers)
+        unused = tuple(rf"\.layers\.{index}\.self_attn\.[kv]_" for index in shared)
+        return replace(
+            decoder, naming=replace(decoder.naming, ignored=decoder.naming.ignored + unused)
+        )
+
+    def layer(self, index: int) -> Module:
+        blocks = [super().layer(index)]
+        if size := self.hidden_size_per_layer_input:
+            own_input = PerLayerInput(index, size, self.hidden_act)
+            blocks.append(Residual(own_input, self.norm("post_per_layer_input_norm")))
+        return Sequential(*blocks, Scale("layer_scalar"))
+
+    def attention(self, index: int) -> Attention:
+        attention, layer_types = super().attention(index), self.get_layer_types()
+        num_kv_heads = self._heads(index).num_key_value_heads or attention.num_kv_heads
+        attention = replace(attention, num_kv_heads=num_kv_heads, scale=1)
+        norms = (self.norm("q_norm"), self.norm("k_norm"), self.norm(None))
+        if index < self._num_kv_layers:
+            has_no_values = self.attention_k_eq_v and layer_types[index] == FULL
+            return replace(
+                attention, head_norms=norms, inputs=attention.inputs[: 2 if has_no_values else 3]
+            )
+        sources = [
+            each for each in range(self._num_kv_layers) if layer_types[each] == layer_types[index]
+        ]
+        if not sources or self._heads(sources[-1]) != self._heads(index):
+            raise InvalidConfig(
+                "num_kv_shared_layers leaves a layer with no KV of its kind to read"
+            )
+        return replace(attention, head_norms=norms[:1], kv_source=f"model.layers.{sources[-1]}.")
+
+    def mlp(self, index: int) -> Module:
+        is_wide = self.use_double_wide_mlp and index >= self._num_kv_layers
+        return Mlp(self.intermediate_size * (2 if is_wide else 1), self.hidden_act)
+
+    def head_size(self, index: int) -> int:
+        return self._heads(index).head_dim or super().head_size(index)
+
+    def get_layer_types(self) -> list[str]:
+        return [*super().get_layer_types()[:-1], FULL]
+
+    def default_layer_type(self, index: int) -> str:
+        return SLIDING if (index + 1) % 6 else FULL
+
+    def rope_keys(self, index: int) -> dict[str, Any]:
+        keys = self.rope_keys_by_layer_type(index, {FULL: 1_000_000, SLIDING: 10_000})
+        return keys if self.rope_parameters else keys | _ROPES[self.get_layer_types()[index]]
+
+    @property
+    def _num_kv_layers(self) -> int:
+        return self.num_hidden_layers - self.num_kv_shared_layers
+
+    def _heads(self, index: int) -> _Heads:
+        if "per_layer_config" in self.model_fields_set:
+            return (self.per_layer_config or {}).get(index, _Heads())
+        if self.get_layer_types()[index] == SLIDING:
+            return _Heads()
+        num_kv_heads = self.num_global_key_value_heads if self.attention_k_eq_v else None
+        return _Heads(head_dim=self.global_head_dim, num_key_value_heads=num_kv_heads)
+
+
+class Gemma4Unified(Gemma4):
+    model_type = "gemma4_unified_text"
+    wrapper = "gemma4_unified"
+
+    max_position_embeddings: int = Field(262144, ge=2)
+    sliding_window: PositiveInt = 1024
+    hidden_size_per_layer_input: Literal[0] | None = None

@@ -1,0 +1,70 @@
+"""Mistral and Ministral: Llama with a sliding window."""
+
+from dataclasses import replace
+from typing import Any
+
+from pydantic import BaseModel, Field, PositiveInt
+
+from despina.models.config import Positive
+from despina.models.family import AttentionType, Family
+from despina.models.layers.attention import Attention, Temperature
+
+_MINISTRAL3_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16,
+    "original_max_position_embeddings": 16384,
+    "mscale": 1,
+    "mscale_all_dim": 1,
+    "llama_4_scaling_beta": 0.1,
+}
+
+
+class Mistral(Family):
+    model_type = "mistral"
+    wrapper = "mistral3"
+
+    intermediate_size: PositiveInt = 14336
+    num_key_value_heads: PositiveInt | None = 8
+    max_position_embeddings: int = Field(131072, ge=2)
+    sliding_window: PositiveInt | None = 4096
+    #: Transformers takes a Mistral that has these for a Ministral.
+    layer_types: list[AttentionType] | None = None
+
+
+class Ministral(Mistral):
+    model_type = "ministral"
+
+
+class _TemperatureKeys(BaseModel):
+    llama_4_scaling_beta: float = Field(ge=0, allow_inf_nan=False)
+    original_max_position_embeddings: PositiveInt
+
+
+class Ministral3(Family):
+    """Its attention sharpens with the position, by a rule that is kept among the rope's keys."""
+
+    model_type = "ministral3"
+
+    intermediate_size: PositiveInt = 14336
+    num_key_value_heads: PositiveInt | None = 8
+    head_dim: PositiveInt | None = 128
+    rms_norm_eps: Positive = 1e-5
+    max_position_embeddings: int = Field(262144, ge=2)
+    rope_parameters: dict[str, Any] | None = _MINISTRAL3_ROPE
+    sliding_window: PositiveInt | None = None
+
+    def attention(self, index: int) -> Attention:
+        attention = super().attention(index)
+        defaults = {"original_max_position_embeddings": self.max_position_embeddings}
+        keys = _TemperatureKeys.model_validate(defaults | super().rope_keys(index))
+        reach = max(
+            self.max_position_embeddings, attention.rope.context_length if attention.rope else 0
+        )
+        temperature = Temperature(
+            keys.llama_4_scaling_beta, keys.original_max_position_embeddings, reach
+        )
+        return replace(attention, temperature=temperature)
+
+    def rope_keys(self, index: int) -> dict[str, Any]:
+        return super().rope_keys(index) | {"llama_4_scaling_beta": None}

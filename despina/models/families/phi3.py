@@ -1,0 +1,41 @@
+"""Phi-3 and Phi-4-mini: Llama with fused projections, and LongRoPE."""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic import Field, PositiveInt
+
+from despina.models.config import Positive
+from despina.models.family import Family
+from despina.models.layers.attention import Attention
+from despina.models.layers.mlp import Mlp
+
+
+class Phi3(Family):
+    model_type = "phi3"
+
+    intermediate_size: PositiveInt = 8192
+    rms_norm_eps: Positive = 1e-5
+    max_position_embeddings: int = Field(4096, ge=2)
+    original_max_position_embeddings: PositiveInt | None = 4096
+    partial_rotary_factor: float = 1
+    sliding_window: PositiveInt | None = None
+
+    # The published configs name remote code and have these keys, at values that change nothing.
+    attention_bias: Literal[False] = False
+    mlp_bias: Literal[False] = False
+    lm_head_bias: Literal[False] = False
+    full_attn_mod: Literal[1] = 1
+    interpolate_factor: Literal[1] = 1
+
+    def attention(self, index: int) -> Attention:
+        return replace(super().attention(index), inputs=("qkv_proj",))
+
+    def mlp(self, index: int) -> Mlp:
+        return Mlp(self.intermediate_size, self.hidden_act, inputs=("gate_up_proj",))
+
+    def rope_keys(self, index: int) -> dict[str, Any]:
+        keys = super().rope_keys(index)
+        # The first of these models called LongRoPE by that name.
+        is_yarn = keys.get("rope_type", keys.get("type")) == "yarn"
+        return keys | {"rope_type": "longrope"} if is_yarn else keys

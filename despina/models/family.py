@@ -1,0 +1,154 @@
+"""What every family has in common, with Llama's keys and layers as the defaults.
+
+A family is a subclass. Its fields are the config keys that Transformers reads for its `model_type`,
+with Transformers' defaults, and it overrides the methods for the parts in which it differs.
+"""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+
+from despina.models.config import InvalidConfig, Positive, Unsupported
+from despina.models.decoder import Decoder
+from despina.models.graph import Module
+from despina.models.layers.attention import Attention
+from despina.models.layers.containers import Residual, Sequential
+from despina.models.layers.mlp import Activation, Mlp
+from despina.models.layers.norm import RmsNorm
+from despina.models.layers.rope import Rope, RopeParameters
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+AttentionType = Literal["full_attention", "sliding_attention"]
+
+
+class Family(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    model_type: ClassVar[str]
+    #: The `model_type` of a multimodal checkpoint whose `text_config` is of this family by default.
+    wrapper: ClassVar[str | None] = None
+
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt = 11008
+    num_hidden_layers: int = Field(gt=0, le=1024)
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    hidden_act: Activation = "silu"
+    rms_norm_eps: Positive = 1e-6
+    tie_word_embeddings: bool = False
+
+    max_position_embeddings: int = Field(2048, ge=2)
+    original_max_position_embeddings: PositiveInt | None = None
+    rope_theta: Positive = 10_000
+    #: Transformers 4 writes `rope_scaling`. Version 5 writes `rope_parameters`, with theta inside.
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None
+
+    def decoder(self) -> Decoder:
+        ropes = [rope for index in range(self.num_hidden_layers) if (rope := self.rope(index))]
+        # YaRN lengthens the context, and LongRoPE's short factors shorten it.
+        lengths = {rope.context_length for rope in ropes} - {self.max_position_embeddings}
+        context_length = min(lengths, default=self.max_position_embeddings)
+        is_short = context_length < self.max_position_embeddings
+        return Decoder(
+            vocab_size=self.vocab_size,
+            hidden_size=self.hidden_size,
+            context_length=context_length,
+            long_context_length=self.max_position_embeddings if is_short else None,
+            layers=tuple(map(self.layer, range(self.num_hidden_layers))),
+            final_norm=self.norm("norm"),
+            ties_embeddings=self.tie_word_embeddings,
+        )
+
+    def layer(self, index: int) -> Module:
+        return Sequential(
+            Residual(self.norm("input_layernorm"), self.attention(index)),
+            Residual(self.norm("post_attention_layernorm"), self.mlp(index)),
+        )
+
+    def attention(self, index: int) -> Attention:
+        return Attention(
+            self.num_attention_heads,
+            self.num_key_value_heads or self.num_attention_heads,
+            self.head_size(index),
+            self.rope(index),
+            self.window() if self.get_layer_types()[index] == SLIDING else None,
+            input_bias=self.has_attention_bias(),
+            output_bias=self.has_attention_bias(),
+        )
+
+    def mlp(self, index: int) -> Module:
+        return Mlp(self.intermediate_size, self.hidden_act, bias=self._optional("mlp_bias", False))
+
+    def norm(self, name: str | None) -> RmsNorm:
+        return RmsNorm(name, self.rms_norm_eps)
+
+    def head_size(self, index: int) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    def has_attention_bias(self) -> bool:
+        return bool(self._optional("attention_bias", False))
+
+    def window(self) -> int | None:
+        window: int | None = self._optional("sliding_window", None)
+        return window
+
+    def get_layer_types(self) -> list[str]:
+        indexes = range(self.num_hidden_layers)
+        types = self._optional("layer_types", None) or list(map(self.default_layer_type, indexes))
+        if len(types) != len(indexes):
+            raise InvalidConfig("layer_types must have an entry for each layer")
+        return types
+
+    def default_layer_type(self, index: int) -> str:
+        return SLIDING if self.window() else FULL
+
+    def rope(self, index: int) -> Rope | None:
+        given = {key: value for key, value in self.rope_keys(index).items() if value is not None}
+        defaults = {
+            "rope_type": given.pop("type", "default"),
+            "partial_rotary_factor": self._optional("partial_rotary_factor", 1),
+            "original_max_position_embeddings": self.max_position_embeddings,
+        }
+        given["max_position_embeddings"] = self.max_position_embeddings
+        parameters = RopeParameters.model_validate(defaults | given)
+        may_be_partial = (
+            hasattr(self, "partial_rotary_factor") or parameters.rope_type == "proportional"
+        )
+        if parameters.partial_rotary_factor != 1 and not may_be_partial:
+            raise Unsupported("partial_rotary_factor", parameters.partial_rotary_factor)
+        return parameters.rope(self.head_size(index))
+
+    def rope_keys(self, index: int) -> dict[str, Any]:
+        """A layer's `rope_parameters`, from either spelling."""
+        keys = {"rope_theta": self.rope_theta} | (self.rope_scaling or self.rope_parameters or {})
+        if self.original_max_position_embeddings:
+            keys["original_max_position_embeddings"] = self.original_max_position_embeddings
+        return keys
+
+    def rope_keys_by_layer_type(self, index: int, thetas: Mapping[str, float]) -> dict[str, Any]:
+        """For families whose windows rotate in a way of their own. Scaling is for the rest."""
+        layer_type, by_type = self.get_layer_types()[index], self.rope_parameters or {}
+        if not all(
+            key in thetas and isinstance(keys, dict | None) for key, keys in by_type.items()
+        ):
+            raise InvalidConfig(f"rope_parameters must have an object for {FULL} and {SLIDING}")
+        keys = by_type.get(layer_type) or {"rope_type": "default"}
+        if layer_type == FULL and self.rope_scaling:
+            keys = keys | self.rope_scaling
+            # Transformers 4 would follow `type` here, and version 5 would not.
+            if keys.get("rope_type") not in (
+                None,
+                self.rope_scaling.get("type", keys.get("rope_type")),
+            ):
+                raise InvalidConfig("rope_scaling must say rope_type, and not type")
+        if keys.get("truncate") is False:  # Transformers does not look for it here.
+            raise Unsupported("truncate", False)
+        return {"rope_theta": thetas[layer_type]} | keys
+
+    def _optional(self, key: str, default: Any) -> Any:
+        """A key that only some families read. Such a family need only declare it."""
+        return getattr(self, key, default)

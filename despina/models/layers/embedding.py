@@ -1,0 +1,80 @@
+"""What is added to a token's embedding: its position's, or an input for each layer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from despina.kernels import schema
+from despina.models.graph import Graph, Values
+from despina.models.layers.mlp import Activation, activate
+from despina.models.layers.norm import RmsNorm
+from despina.models.quantization.matrices import store_matrix
+from despina.protocol.step import Floats
+
+_LAYER_INPUT = "per_layer_input.{}"
+
+
+@dataclass(frozen=True)
+class LearnedPositions:
+    name: str
+    count: int
+
+    def emit(self, graph: Graph, x: Values, scope: str) -> Values:
+        name, shape = scope + self.name, (self.count, x.width)
+        read_rows = partial(graph.weights.chunks, f"{name}.weight", shape)
+        table = store_matrix(graph.writer, read_rows, shape, quantized=False)
+        return graph.op("Add", x, table.look_up(schema.POSITIONS, name))
+
+
+@dataclass(frozen=True)
+class PerLayerEmbeddings:
+    """Makes the input of every layer's `PerLayerInput`, and passes the embeddings on unchanged."""
+
+    vocab_size: int
+    num_layers: int
+    size: int
+    norm: RmsNorm
+
+    def emit(self, graph: Graph, x: Values, scope: str) -> Values:
+        width = self.num_layers * self.size
+        projected = graph.linear(x, {f"{scope}per_layer_model_projection": width})
+        projected = graph.reshape(graph.scale(projected, x.width**-0.5), self.size)
+        looked_up = graph.scale(self._look_up(graph, scope), self.size**0.5)
+        both = graph.op("Add", self.norm.emit(graph, projected, scope), looked_up)
+        inputs = graph.reshape(graph.scale(both, 0.5**0.5), width)
+        names = map(_LAYER_INPUT.format, range(self.num_layers))
+        graph.writer.op("Split", [inputs.name], *names, axis=-1, num_outputs=self.num_layers)
+        return x
+
+    def _look_up(self, graph: Graph, scope: str) -> Values:
+        """A row for each token and layer, so that each layer's part is rounded by itself."""
+        name = f"{scope}embed_tokens_per_layer"
+
+        def read_rows(at_once: int) -> Iterator[Floats]:
+            shape = (self.vocab_size, self.num_layers * self.size)
+            for chunk in graph.weights.chunks(f"{name}.weight", shape, at_once):
+                yield chunk.reshape(-1, self.size)
+
+        table = graph.table(read_rows, (self.vocab_size * self.num_layers, self.size))
+        ids = graph.reshape(Values(schema.INPUT_IDS, 1), 1)
+        ids = graph.op("Mul", ids, graph.constant(np.array(self.num_layers)))
+        ids = graph.op("Add", ids, graph.constant(np.arange(self.num_layers)))
+        ids = graph.op("Reshape", ids, graph.constant(np.array([-1])))
+        return Values(table.look_up(ids.name, name), self.size)
+
+
+@dataclass(frozen=True)
+class PerLayerInput:
+    """One layer's own embedding of the token, gated by the hidden state."""
+
+    index: int
+    size: int
+    activation: Activation
+
+    def emit(self, graph: Graph, x: Values, scope: str) -> Values:
+        gate = graph.linear(x, {f"{scope}per_layer_input_gate": self.size})
+        gate = activate(graph, gate, self.activation)
+        gated = graph.op("Mul", gate, _LAYER_INPUT.format(self.index))
+        return graph.linear(gated, {f"{scope}per_layer_projection": x.width})

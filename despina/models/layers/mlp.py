@@ -1,0 +1,40 @@
+"""The feed-forward layer."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from despina.models.graph import Graph, Values
+
+#: As Transformers' configs name them.
+Activation = Literal["silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh"]
+
+
+@dataclass(frozen=True)
+class Mlp:
+    """`down(activation(gate(x)) * up(x))`, or without a gate `down(activation(up(x)))`."""
+
+    size: int
+    activation: Activation
+    gated: bool = True
+    bias: bool = False
+    name: str = "mlp"
+    #: One name if there is no gate, or if the checkpoint has fused the two.
+    inputs: tuple[str, ...] = ("gate_proj", "up_proj")
+    output: str = "down_proj"
+
+    def emit(self, graph: Graph, x: Values, scope: str) -> Values:
+        scope += f"{self.name}."
+        width = (2 if self.gated else 1) * self.size // len(self.inputs)
+        inner = graph.linear(x, {scope + name: width for name in self.inputs}, self.bias)
+        if self.gated:
+            gate, up = graph.split(inner, [self.size, self.size])
+            inner = graph.op("Mul", activate(graph, gate, self.activation), up)
+        else:
+            inner = activate(graph, inner, self.activation)
+        return graph.linear(inner, {scope + self.output: x.width}, self.bias)
+
+
+def activate(graph: Graph, x: Values, activation: Activation) -> Values:
+    if activation in ("silu", "swish"):
+        return graph.op("Mul", x, graph.op("Sigmoid", x))
+    return graph.op("Gelu", x, approximate="none" if activation == "gelu" else "tanh")

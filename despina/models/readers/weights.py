@@ -1,0 +1,134 @@
+"""A model's tensors as the layers ask for them, whatever kind of file holds them."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, Self
+
+import numpy as np
+from tqdm import tqdm
+
+from despina.errors import SetupError, quoted
+from despina.kernels.schema import unwrapped_name
+from despina.protocol.step import Floats
+from despina.sources.files import damaged
+
+HEAD = "lm_head"
+#: The modules of a multimodal checkpoint that are not its text model's.
+TOWERS = re.compile(
+    r"(model\.)?((vision|audio)_(tower|model|embedder)|visual|embed_(vision|audio)|"
+    r"multi_modal_projector|connector)\."
+)
+
+
+class Tensor(Protocol):
+    """What a reader gives for each name."""
+
+    @property
+    def path(self) -> Path: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def chunks(self, rows: int) -> Iterator[Floats]:
+        """The values as float32, cut along the first axis."""
+
+
+@dataclass(frozen=True)
+class _Transposed:
+    stored: Tensor
+
+    @property
+    def path(self) -> Path:
+        return self.stored.path
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stored.shape[::-1]
+
+    def chunks(self, rows: int) -> Iterator[Floats]:
+        [whole] = self.stored.chunks(self.stored.shape[0])
+        yield from np.split(whole.T, range(rows, self.shape[0], rows))
+
+
+@dataclass(frozen=True)
+class Naming:
+    """How a family's checkpoints differ from plain ones. Each pattern is looked for in a name."""
+
+    #: A checkpoint saved without its head leaves this off the front of every name.
+    prefix: str = "model."
+    #: Tensors that play no part in generating text.
+    ignored: tuple[str, ...] = (r"\.rotary_emb\.inv_freq$",)
+    #: Matrices that are stored as [inputs, outputs].
+    transposed: tuple[str, ...] = ()
+
+    def text_model(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The text model's tensors, named as if it had been saved alone and with its head."""
+        tensors = {}
+        for stored_name, tensor in stored.items():
+            name = unwrapped_name(stored_name)
+            if not name.startswith((self.prefix, HEAD)):
+                name = self.prefix + name
+            if not (TOWERS.match(stored_name) or _matches(self.ignored, name)):
+                tensors[name] = _Transposed(tensor) if _matches(self.transposed, name) else tensor
+        return tensors
+
+
+def _matches(patterns: tuple[str, ...], name: str) -> bool:
+    return any(re.search(pattern, name) for pattern in patterns)
+
+
+class Weights:
+    """Every read names the shape that config.json implies, and moves the progress bar."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], origin: str) -> None:
+        self._tensors = tensors
+        self._origin = origin
+        self._unused = set(tensors)
+
+    def __enter__(self) -> Self:
+        total = sum(math.prod(tensor.shape) for tensor in self._tensors.values())
+        self._progress = tqdm(
+            desc="Converting", total=total, unit=" weights", unit_scale=True, disable=None, delay=1
+        )
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._progress.close()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def whole(self, name: str, shape: tuple[int, ...]) -> Floats:
+        return next(self.chunks(name, shape, rows=shape[0]))
+
+    def chunks(self, name: str, shape: tuple[int, ...], rows: int = 128) -> Iterator[Floats]:
+        """The tensor, cut along its first axis."""
+        tensor = self._checked(name, shape)
+        is_first_read = name in self._unused
+        self._unused.discard(name)
+        for chunk in tensor.chunks(rows):
+            if not np.isfinite(chunk).all():
+                raise damaged(tensor.path, f"{name} holds NaN or infinity")
+            self._progress.update(chunk.size * is_first_read)
+            yield chunk
+
+    def check_all_used(self) -> None:
+        """A weight that the graph leaves out would silently give wrong answers."""
+        if self._unused:
+            raise SetupError(
+                f"{self._origin} has the tensor {quoted(min(self._unused))}, for which its "
+                "config.json has no place. Check that the two belong together."
+            )
+
+    def _checked(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = self._tensors.get(name)
+        if tensor is None or tensor.shape != shape:
+            found = "is missing" if tensor is None else f"has the shape {list(tensor.shape)}"
+            raise SetupError(
+                f"In {self._origin}, the tensor {name} {found}, but config.json calls for "
+                f"{list(shape)}. Check that the weights and config.json belong together."
+            )
+        return tensor
