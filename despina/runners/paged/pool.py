@@ -24,19 +24,23 @@ def lay_out_pool(
 ) -> int:
     """Adds the load-time attributes to every attention node, and returns a block's bytes."""
     block_bytes = 0
+    offsets: dict[bytes, int] = {}
     for node in nodes:
         if node.op_type != schema.PAGED_ATTENTION:
             continue
         shape = attributes(node)
+        offsets[node.name.encode()] = offsets.get(shape.get("kv_source", b""), block_bytes)
         chosen = {
             "isa": isa,
             "threads": threads,
             "kv_dtype": list(KV_DTYPES).index(kv_dtype),
             "block_size": block_size,
-            "pool_offset": block_bytes,
+            "pool_offset": offsets[node.name.encode()],
             "integer_math": int(integer_math),
         }
         node.attribute.extend(onnx.helper.make_attribute(*item) for item in chosen.items())
+        if "kv_source" in shape:
+            continue
         padded_size = shape["head_size"] + -shape["head_size"] % _HEAD_ALIGNMENT
         head_bytes = padded_size * KV_DTYPES[kv_dtype] + _SCALE_BYTES
         block_bytes += 2 * block_size * shape["num_kv_heads"] * head_bytes
