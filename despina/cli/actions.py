@@ -50,7 +50,7 @@ def _convert(values: Values) -> None:
 
 
 def _attach(values: Values) -> None:
-    from despina.convert.imported import add_decoder
+    from despina.convert.existing import add_decoder
 
     repository = validate(commands.Attachment, values).repository
     source = validate(SourceSettings, values)

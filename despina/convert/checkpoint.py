@@ -7,8 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from despina.convert.description import describe
-from despina.convert.facts import GraphFacts
+from despina.convert.description import GraphFacts, describe
 from despina.convert.repository import write_decoder, write_logits, write_vision
 from despina.formats.manifest import GRAPH_FILE
 from despina.models.architecture import read_architecture, skipped_towers

@@ -1,24 +1,39 @@
 """All that a decoder needs besides its graph: the manifest, the tokenizer and the templates."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Literal
 
 from tokenizers import Tokenizer
 
-from despina.convert.facts import GraphFacts
 from despina.errors import SetupError
 from despina.formats.manifest import FORMAT_VERSION, Manifest
+from despina.formats.vision import VisionFormat
 from despina.protocol.tensors import logits_name
 from despina.sources.files import damaged, read_json_object
+from despina.sources.locate import open_source
 from despina.sources.settings import SourceSettings
-from despina.sources.source import Source, open_source
+from despina.sources.source import Source
 
 _TOKENIZER = "tokenizer.json"
 _TOKENIZER_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json")
 _TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 _MODEL_CONFIGS = ("config.json", "generation_config.json", "genai_config.json")
+
+
+@dataclass(frozen=True)
+class GraphFacts:
+    """What whoever writes a graph tells the rest of the conversion about it."""
+
+    runner: Literal["paged", "stock", "bls"]
+    quantization: str
+    context_length: int
+    #: Where in the source its tokenizer and config files are looked for, before the root.
+    subfolder: str = ""
+    vision: VisionFormat | None = None
+    long_context_length: int | None = None
+    skipped_towers: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

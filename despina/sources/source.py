@@ -10,7 +10,6 @@ from typing import Any
 
 from despina.errors import SetupError, quoted
 from despina.sources.files import digest, read_json_object
-from despina.sources.settings import SourceSettings
 
 MAX_FILES = 10_000
 _MAX_DEPTH = 3
@@ -82,29 +81,6 @@ class FolderSource(Source):
 
     def _fetch(self, names: list[str]) -> Path:
         return self._folder
-
-
-def local_path(model: str) -> Path | None:
-    """The absolute path that MODEL names, or None if it is to be read as a hub id."""
-    # The `Path` methods for these would raise for an unknown ~user or an overlong name.
-    path = Path(os.path.abspath(os.path.expanduser(model)))  # noqa: PTH100, PTH111
-    if model and os.path.exists(path):  # noqa: PTH110
-        return path
-    if not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
-        raise SetupError(f"There is no folder {model!r}. Give a model's folder or its hub id.")
-    return None
-
-
-def open_source(model: str, settings: SourceSettings) -> Source:
-    """A path that names a file stands for the folder that holds it."""
-    from despina.sources.hub import HubSource
-
-    path = local_path(model)
-    if path is None:
-        return HubSource(model, settings)
-    if settings.revision:
-        raise SetupError(f"--revision is for hub models, and {path} is on disk. Leave it out.")
-    return FolderSource(path if path.is_dir() else path.parent)
 
 
 def _visible_files(folder: Path, depth: int) -> Iterator[Path]:

@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from despina.convert import SourceSettings, prepare, stamp
-from despina.convert.imported import add_decoder
+from despina.convert.existing import add_decoder
 from despina.settings import DecoderSettings
 from despina.supervisor.triton import Triton
 from tests.support.exports import (

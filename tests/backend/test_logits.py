@@ -1,6 +1,5 @@
 """The logits model of a converted checkpoint, under the real Triton."""
 
-
 import numpy as np
 import psutil
 import pytest

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-from despina.convert.description import tokenizer_source
-from despina.convert.facts import GraphFacts
+from despina.convert.description import GraphFacts, tokenizer_source
 from despina.convert.imported import files
 from despina.convert.imported.checks import check_rewrite, trial_logits
 from despina.convert.imported.hints import Hints, read_hints

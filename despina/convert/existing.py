@@ -5,12 +5,11 @@ import logging
 from pathlib import Path
 
 from despina.convert.cache import cached
-from despina.convert.description import describe, tokenizer_source
-from despina.convert.facts import GraphFacts
+from despina.convert.conversion import convert, require_decoder
+from despina.convert.description import GraphFacts, describe, tokenizer_source
 from despina.convert.imported.importer import context_length, find_hints
 from despina.convert.imported.recognise import recognise
 from despina.convert.imported.triton_model import TritonModel, find_logits_model, read_model
-from despina.convert.pipeline import prepare_decoder
 from despina.convert.repository import PreparedModel, staged, stamp, write_decoder
 from despina.convert.templates import read_config
 from despina.errors import SetupError
@@ -96,7 +95,8 @@ def _decoder_id(model: TritonModel) -> str:
 def _host(model: TritonModel, graph: Path, settings: SourceSettings) -> PreparedModel:
     _require_tokenizer(model, settings)
     choice = {"onnx_file": graph.relative_to(model.folder).as_posix(), "logits_model": None}
-    return prepare_decoder(str(model.folder), settings.model_copy(update=choice))
+    folder = str(model.folder)
+    return require_decoder(convert(folder, settings.model_copy(update=choice)), folder)
 
 
 def _write_decoder(

@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from despina.convert import SourceSettings, prepare
-from despina.convert.imported import add_decoder
+from despina.convert.existing import add_decoder
 from despina.convert.templates import read_config
 from despina.errors import SetupError
 from despina.runners import open_runner
