@@ -112,6 +112,14 @@ class DecoderSettings(BaseModel):
     )
     block_size: int = Field(16, ge=16, le=256, multiple_of=16, description="Tokens in a KV block.")
     enable_prefix_caching: bool = Field(True, description="Reuse the KV of a prompt's prefix.")
+    mamba_cache_mode: Literal["align", "all", "none"] = Field(
+        "align",
+        description="Which snapshots of a hybrid model's state are cached. align: those that a "
+        "next turn needs. all: also one every --mamba-block-size tokens. none: no prefix cache.",
+    )
+    mamba_block_size: int = Field(
+        64, ge=1, description="Tokens between snapshots of the state, rounded up to whole blocks."
+    )
     max_model_len: Annotated[int | None, ScaledOrAuto] = Field(
         None, ge=2, description="Prompt plus reply. Unset: the model's, or what the pool holds."
     )
@@ -175,7 +183,11 @@ class DecoderSettings(BaseModel):
         None, description="A small model with the same tokenizer, to draft with."
     )
     spec_tokens: int | None = Field(
-        None, ge=1, le=64, description="The longest draft. Unset: 16 by lookup, 4 by a model."
+        None,
+        ge=1,
+        le=64,
+        description="The longest draft, under any load. Unset: up to 16 by lookup and 4 by a "
+        "model or for a hybrid, and only as many as a step verifies almost for free.",
     )
     prefill_peers: Annotated[list[Address], BeforeValidator(split_words)] = Field(
         [], description="Tritons with the same model, as gRPC HOST:PORT, that compute long prompts."
@@ -194,6 +206,10 @@ class DecoderSettings(BaseModel):
         description="For an embedding model, JSON with any of `pooling_type`, `normalize` and "
         "`dimensions`. Unset: as its files say.",
     )
+
+    @property
+    def caches_prefixes(self) -> bool:
+        return self.enable_prefix_caching and self.mamba_cache_mode != "none"
 
     def unread_by(self, kind: ModelKind) -> list[str]:
         """The settings that ask for something, and mean nothing to this kind of model."""

@@ -20,7 +20,6 @@ from despina.protocol.events import (
     fold,
     ranked_logprobs,
 )
-from despina.serving.job import Job
 from despina.serving.service import Decoder
 
 Outputs = dict[str, NDArray[Any]]
@@ -32,7 +31,6 @@ class DirectCall:
         self._reply = DirectReply(direct)
         self._responder = responder
         self._decoder = decoder
-        self.job = Job("", direct.request, self)
 
     def send(self, events: list[GenerationEvent]) -> None:
         if isinstance(last := events[-1], Failed):
@@ -46,9 +44,9 @@ class DirectCall:
             self._responder.send(self._reply.take(), final=is_done)
 
     def tick(self) -> bool:
-        # A send that fails also finishes the responder, and leaves the job running.
+        # A send that fails also finishes the responder, and leaves the request running.
         if self._responder.is_finished or self._responder.is_cancelled():
-            self._decoder.cancel(self.job)
+            self._decoder.cancel(self, "")
             return False
         return True
 

@@ -17,9 +17,8 @@ from despina.formats.manifest import Manifest
 from despina.machine import bind_to_cpus
 from despina.protocol import calls, tensors
 from despina.protocol.calls import HEARTBEAT_SECONDS, Generate
-from despina.protocol.events import Done, Failed, GenerationEvent, Reply
+from despina.protocol.events import Failed, GenerationEvent, Reply
 from despina.protocol.replies import Opened
-from despina.serving.job import Job
 from despina.serving.model import open_model
 from despina.serving.service import Decoder
 from despina.settings import parse_cpus
@@ -35,7 +34,6 @@ class StreamSink:
     def __init__(self, responder: Responder, decoder: Decoder) -> None:
         self._responder = responder
         self._decoder = decoder
-        self._jobs: dict[str, Job] = {}
         self._checked_at = time.monotonic()
 
     @property
@@ -43,27 +41,19 @@ class StreamSink:
         return not self._responder.is_finished
 
     def generate(self, call: Generate) -> None:
-        if call.id in self._jobs:
-            raise invalid("A generation with this id is still running on the stream.")
-        job = self._jobs[call.id] = Job(call.id, call.request, self)
-        self._decoder.generate(job)
-        # The watch may have closed the stream just before the job was listed.
+        self._decoder.generate(self, call.id, call.request)
+        # The watch may have closed the stream just before the request was listed.
         if not self.is_open:
             self.cancel(call.id)
 
     def cancel(self, id: str) -> None:
-        if (job := self._jobs.get(id)) is not None:
-            self._decoder.cancel(job)
+        self._decoder.cancel(self, id)
 
     def close(self) -> None:
         self._responder.send_events([], final=True)
-        for id in self._jobs.copy():
-            self.cancel(id)
+        self._decoder.cancel_all(self)
 
     def send(self, events: list[GenerationEvent]) -> None:
-        for event in events:
-            if isinstance(event, Done | Failed):
-                del self._jobs[event.id]
         self._responder.send_events([*events], final=False)
 
     def tick(self) -> bool:
@@ -77,7 +67,7 @@ class StreamSink:
             self._responder.send_events([], final=False)
         if self.is_open:
             return True
-        self.close()  # A send that failed has left its jobs running.
+        self.close()  # A send that failed has left its requests running.
         return False
 
 
@@ -99,7 +89,7 @@ class Dispatcher:
             else:
                 direct = read_direct_request(inputs, request.parameters())
                 call = DirectCall(direct, responder, self._decoder)
-                self._decoder.generate(call.job)
+                self._decoder.generate(call, "", direct.request)
                 self._watch.add(call)
         except Exception as error:
             responder.send_error(as_request_error(error))

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from despina.errors import invalid
 from despina.formats.manifest import CONTEXT_LENGTH_KEY, GRAPH_FILE
-from despina.protocol.step import Floats, Runner, Span, StepPlan
+from despina.protocol.step import Floats
+from despina.runners.direct import longest_sequence, run_sequence
+from despina.runners.interface import Runner
 from despina.settings import DecoderSettings
 
 MAX_TOKENS = 2**17
 MAX_LOGITS_BYTES = 256 * 2**20
-#: Bounds the memory that a run's activations take.
-_TOKENS_PER_RUN = 512
 
 _Array = NDArray[Any]
 
@@ -48,7 +48,7 @@ class PackedHost:
         logits = np.zeros((batch, kept, self._runner.info.num_logits), np.float32)
         for row, mask, row_logits in zip(token_ids, is_token, logits, strict=True):
             if wanted := np.count_nonzero(mask[-kept:]):
-                row_logits[mask[-kept:]] = self._last_logits(row[mask].tolist(), wanted)
+                row_logits[mask[-kept:]] = run_sequence(self._runner, row[mask].tolist(), wanted)
         return dict.fromkeys(outputs, logits)
 
     def _check_limits(self, token_ids: _Array, is_token: _Array, kept: int) -> None:
@@ -56,7 +56,7 @@ class PackedHost:
         if ((token_ids < 0) | (token_ids >= info.num_logits)).any():
             raise invalid(f"input_ids must be from 0 to {info.num_logits - 1}.")
         longest = is_token.sum(axis=1).max()
-        limit = min(self._context_length, info.num_blocks * info.block_size)
+        limit = min(self._context_length, longest_sequence(self._runner))
         if longest > limit:
             raise invalid(
                 f"A row has {longest:,} tokens but this model's maximum context length is "
@@ -68,17 +68,6 @@ class PackedHost:
                 f"The logits would take {size >> 20:,} MiB, and the limit is "
                 f"{MAX_LOGITS_BYTES >> 20} MiB. Send fewer rows, or set num_logits_to_keep."
             )
-
-    def _last_logits(self, token_ids: list[int], count: int) -> Floats:
-        """Every row starts over in the same blocks, so memory follows the longest one."""
-        blocks = range(-(-len(token_ids) // self._runner.info.block_size))
-        first_wanted = len(token_ids) - count
-        pieces = []
-        for start in range(0, len(token_ids), _TOKENS_PER_RUN):
-            chunk = token_ids[start : start + _TOKENS_PER_RUN]
-            wanted = max(0, start + len(chunk) - max(start, first_wanted))
-            pieces.append(self._runner.run(StepPlan([Span(chunk, start, blocks, wanted)])).logits)
-        return np.concatenate(pieces)
 
     @cached_property
     def _runner(self) -> Runner:

@@ -1,28 +1,70 @@
 """A drafter that asks a smaller model."""
 
-from despina.engine.draws import Draws
-from despina.engine.engine import Engine
-from despina.engine.events import TokenChosen
-from despina.engine.request import Request, Sequence
+from despina.engine.request import Sequence
+from despina.kv_cache.manager import KvCacheManager
+from despina.kv_cache.sequence import CachedRequest, CachedSequence
+from despina.protocol.step import StepPlan
+from despina.runners.interface import Runner
 
-_REQUEST_ID = "draft"
+#: A long prompt is not waited for. Each proposal reads this much of it, and drafts once it is read.
+CATCH_UP_TOKENS = 256
 
 
 class DraftModel:
-    """Each proposal is a greedy request to a second engine, whose prefix cache makes it cheap."""
+    """Each sequence has a shadow in the small model, which keeps its blocks while it runs.
 
-    def __init__(self, engine: Engine, max_model_len: int) -> None:
-        self._engine = engine
-        self._max_model_len = min(max_model_len, engine.blocks.max_tokens)
+    One that finds no room gets no drafts until another has ended, so none is computed twice.
+    """
+
+    def __init__(
+        self, runner: Runner, kv_cache: KvCacheManager, vocab_size: int, max_model_len: int
+    ) -> None:
+        self.kv_cache = kv_cache
+        self._runner = runner
+        self._vocab_size = vocab_size
+        self._max_model_len = max_model_len
+        self._shadows: dict[Sequence, CachedSequence] = {}
 
     def propose(self, sequence: Sequence, max_tokens: int) -> list[int]:
+        for ended in [each for each in self._shadows if not each.is_admitted]:
+            self.kv_cache.release(self._shadows.pop(ended))
         if len(sequence.token_ids) + max_tokens > self._max_model_len:
             return []
-        salt = sequence.request.cache_salt
-        self._engine.submit(
-            Request(_REQUEST_ID, sequence.token_ids, max_tokens, Draws(), cache_salt=salt)
-        )
-        # A long prompt is not waited for: what these steps compute stays cached for next time.
-        events = [event for _ in range(max_tokens) for event in self._engine.step()]
-        self._engine.cancel(_REQUEST_ID)
-        return [event.token_id for event in events if isinstance(event, TokenChosen)]
+        shadow = self._shadow_of(sequence)
+        if (first := self._next_token(shadow)) is None:
+            return []
+        # Guesses go to a fork, since a recurrent state cannot take back a wrong one.
+        fork = CachedSequence(shadow.request, [*shadow.token_ids, first])
+        self.kv_cache.share(shadow, fork)
+        try:
+            for _ in range(max_tokens - 1):
+                if (token_id := self._next_token(fork)) is None:
+                    break
+                fork.token_ids.append(token_id)
+        finally:
+            self.kv_cache.release(fork)
+        return fork.token_ids[len(shadow.token_ids) :]
+
+    def _shadow_of(self, sequence: Sequence) -> CachedSequence:
+        request = CachedRequest(cache_salt=sequence.request.cache_salt)
+        shadow = self._shadows.setdefault(sequence, CachedSequence(request, []))
+        shadow.token_ids += sequence.token_ids[len(shadow.token_ids) :]
+        shadow.next_output = len(shadow.token_ids) - 1
+        return shadow
+
+    def _next_token(self, sequence: CachedSequence) -> int | None:
+        """The likeliest one. None if there is no room, or if there is more to read first."""
+        kv_cache, length = self.kv_cache, len(sequence.token_ids)
+        is_admitted = sequence.is_admitted or kv_cache.admit(sequence)
+        if not (is_admitted and kv_cache.grow(sequence, length)):
+            kv_cache.release(sequence)
+            return None
+        start = sequence.num_computed_tokens
+        end = min(length, start + CATCH_UP_TOKENS)
+        span = kv_cache.prepare(sequence, sequence.token_ids[start:end], int(end == length))
+        try:
+            logits = self._runner.run(StepPlan([span])).logits
+            sequence.num_computed_tokens = end
+        finally:
+            kv_cache.commit(sequence)
+        return int(logits[0, : self._vocab_size].argmax()) if end == length else None

@@ -1,5 +1,7 @@
 """The engine: submit requests, then call `step` for their events. One thread drives it."""
 
+import logging
+import math
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -11,65 +13,61 @@ from despina.engine.scheduler import ScheduledSequence, Scheduler, StepLimits
 from despina.engine.scores import score_tokens
 from despina.engine.trace import StepRecord
 from despina.errors import RequestError, as_request_error, cancelled, invalid
-from despina.kv_cache.manager import BlockManager
+from despina.kv_cache.manager import KvCacheManager
 from despina.protocol.replies import Totals
-from despina.protocol.step import Runner, StepPlan
+from despina.protocol.step import StepPlan
+from despina.runners.interface import Runner
+
+logger = logging.getLogger(__name__)
 
 _NUM_TRACED_STEPS = 1024
 
 
 class Engine:
     def __init__(
-        self, runner: Runner, blocks: BlockManager, limits: StepLimits, vocab_size: int
+        self, runner: Runner, kv_cache: KvCacheManager, limits: StepLimits, vocab_size: int
     ) -> None:
         """Logits beyond `vocab_size` are padding, and are never looked at."""
-        self.blocks = blocks
+        self.kv_cache = kv_cache
         self.totals = Totals()
-        self.scheduler = Scheduler(blocks, limits, self.totals)
+        self.scheduler = Scheduler(kv_cache, limits, self.totals)
         self.recent_steps: deque[StepRecord] = deque(maxlen=_NUM_TRACED_STEPS)
         self.token_rate = Rate()
         #: The last step found nothing to run, and so will the next unless something is changed.
         self.is_blocked = False
         self._runner = runner
-        self._cheap_tokens = limits.cheap_tokens
+        self._limits = limits
         self._vocab_size = vocab_size
-        self._requests: dict[str, Request] = {}
 
     @property
-    def num_requests(self) -> int:
-        return len(self._requests)
+    def has_requests(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
 
     def submit(self, request: Request) -> None:
-        if request.id in self._requests:
-            raise invalid("A request with this id is still running.")
-        if not 0 < len(request.prompt_ids) <= self.blocks.max_tokens - request.max_tokens:
+        length = len(request.prompt_ids)
+        if not (length and self.kv_cache.fits(length + request.max_tokens)):
             raise invalid("The prompt is empty, or it and its reply cannot fit in the KV pool.")
-        self._requests[request.id] = request
         self.scheduler.add(request)
 
-    def cancel(self, request_id: str, error: RequestError | None = None) -> list[EngineEvent]:
-        """Ends a request in whatever state it is. An id that has ended is ignored."""
-        if (request := self._requests.get(request_id)) is None:
-            return []
-        return [self._end(request, error or cancelled())]
+    def cancel(self, request: Request) -> list[EngineEvent]:
+        """Ends a request in whatever state it is. One that has ended is left alone."""
+        return [self._end(request, cancelled())] if request.sequences else []
 
-    def stop_choice(self, request_id: str, choice: int) -> list[EngineEvent]:
+    def stop_choice(self, request: Request, choice: int) -> list[EngineEvent]:
         """Ends one choice for a reason that the engine cannot see, such as a stop string."""
-        if (request := self._requests.get(request_id)) is None:
-            return []
-        for sequence in [each for each in request.sequences if each.choice == choice]:
+        stopped = [each for each in request.sequences if each.choice == choice]
+        for sequence in stopped:
             self.scheduler.retire(sequence)
-        return [] if request.sequences else [self._end(request)]
+        return [self._end(request)] if stopped and not request.sequences else []
 
     def step(self) -> list[EngineEvent]:
         started_at = time.monotonic()
+        self.kv_cache.receive_loads()
         self._propose_drafts()
         turns = self.scheduler.schedule()
         self.is_blocked = not turns
         if not turns:
             return []
-        for source, target in self.blocks.take_copies():
-            self._runner.copy_block(source, target)
         names = ["decode" if turn.sequence.is_decoding else "prefill" for turn in turns]
 
         events: list[EngineEvent] = []
@@ -80,14 +78,16 @@ class Engine:
 
     def _propose_drafts(self) -> None:
         running = self.scheduler.running
+        drafting = [each for each in running if each.is_decoding and each.request.drafter]
         # Drafts within the cheap tokens are nearly free. Beyond them they slow everyone down.
-        share = self._cheap_tokens // max(1, len(running) + len(self.scheduler.waiting)) - 1
-        for sequence in running:
-            request = sequence.request
+        num_cheap = self._limits.cheap_tokens - len(running) - len(self.scheduler.waiting)
+        for index, sequence in enumerate(drafting):
             # The step yields one token more than its draft.
-            length = min(share, request.max_tokens - len(sequence.output_ids) - 1)
-            if request.drafter is not None and sequence.is_decoding and length > 0:
-                sequence.draft_ids = request.drafter.propose(sequence, length)
+            length = sequence.request.max_tokens - len(sequence.output_ids) - 1
+            if not self._limits.allows_costly_drafts:
+                length = min(length, math.ceil(num_cheap / (len(drafting) - index)))
+            sequence.draft_ids = _draft(sequence, length)
+            num_cheap -= len(sequence.draft_ids)
 
     def _run(self, turns: list[ScheduledSequence]) -> list[list[Row] | Exception]:
         """Each turn's rows. If the batch fails, each is run alone to find whose fault it is."""
@@ -135,14 +135,14 @@ class Engine:
         for row in rows[max(0, num_scored) :]:
             yield from self._choose(sequence, row)
             # The next row stands only if the draft was the very token that has been drawn.
-            if not (draft_ids and sequence.block_table):
+            if not (draft_ids and sequence.is_admitted):
                 break
             if draft_ids.popleft() != sequence.token_ids[-1]:
                 break
             sequence.num_computed_tokens += 1
             request.stats.drafts_accepted += 1
             self.totals.drafts_accepted += 1
-        self.blocks.publish(sequence)
+        self.kv_cache.commit(sequence)
 
     def _score_prompt(self, sequence: Sequence, rows: list[Row]) -> PromptScored:
         request, scores = sequence.request, []
@@ -165,7 +165,6 @@ class Engine:
     def _end(self, request: Request, error: RequestError | None = None) -> Ended:
         for sequence in request.sequences.copy():
             self.scheduler.retire(sequence)
-        del self._requests[request.id]
         return Ended(request.id, error)
 
     def _record(self, turns: list[ScheduledSequence], names: list[str], started_at: float) -> None:
@@ -179,3 +178,15 @@ class Engine:
             request.stats.add_step(share)
         self.recent_steps.append(step)
         self.totals.steps += 1
+
+
+def _draft(sequence: Sequence, max_tokens: int) -> list[int]:
+    request = sequence.request
+    if request.drafter is None or max_tokens <= 0:
+        return []
+    try:
+        return request.drafter.propose(sequence, max_tokens)
+    except Exception:
+        logger.exception("A drafter failed, so its request goes on without drafts")
+        request.drafter = None
+        return []

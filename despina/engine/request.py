@@ -7,7 +7,8 @@ from typing import NamedTuple, Protocol
 
 from despina.engine.events import Finish, TokenChosen
 from despina.engine.trace import StepRecord
-from despina.protocol.step import Floats, PromptEmbeds
+from despina.kv_cache.sequence import CachedRequest, CachedSequence
+from despina.protocol.step import Floats
 
 
 class Row(NamedTuple):
@@ -63,7 +64,7 @@ class RequestStats:
 
 
 @dataclass(eq=False, slots=True)
-class Request:
+class Request(CachedRequest):
     id: str
     prompt_ids: list[int]
     max_tokens: int
@@ -73,11 +74,8 @@ class Request:
     #: If set, the prompt is scored too, with this many alternatives for each token.
     prompt_alternatives: int | None = None
     wants_hidden_states: bool = False
-    prompt_embeds: list[PromptEmbeds] = field(default_factory=list)
-    adapter: str | None = None
-    cache_salt: str | None = None
-    session_id: str | None = None
     priority: int = 0
+    allows_remote_prefill: bool = True
 
     stats: RequestStats = field(default_factory=RequestStats)
     sequences: list[Sequence] = field(default_factory=list)
@@ -89,38 +87,29 @@ class Request:
 
 
 class SchedulingKey(NamedTuple):
-    """The lower rank is served first, and may take the higher one's blocks."""
+    """The lower key is served first, and may take the higher one's blocks."""
 
     priority: int
     request_serial: int
     sequence_serial: int
 
 
-@dataclass(eq=False, slots=True)
-class Sequence:
+@dataclass(eq=False, slots=True, kw_only=True)
+class Sequence(CachedSequence):
     """One line of tokens: a choice, or a beam."""
 
-    request: Request
+    request: Request = field(kw_only=False)
     scheduling_key: SchedulingKey
-    token_ids: list[int]
-    #: The first position whose logits are still wanted. A cache hit must stop short of it.
-    next_output: int
     output_ids: list[int] = field(default_factory=list)
     choice: int = 0
     draft_ids: list[int] = field(default_factory=list)
-    num_computed_tokens: int = 0
-    block_table: list[int] = field(default_factory=list)
-    block_hashes: list[bytes] = field(default_factory=list)
-    num_published_blocks: int = 0
     #: How far it had got when it was last preempted.
     num_lost_tokens: int = 0
-    #: Not scheduled, while someone else fills its blocks. It can still be preempted.
-    is_paused: bool = False
 
     @property
     def is_ready(self) -> bool:
         """False also for a beam that has its logits and waits for the other beams."""
-        return self.next_output < len(self.token_ids) and not self.is_paused
+        return self.next_output < len(self.token_ids) and not self.is_loading
 
     @property
     def num_pending_tokens(self) -> int:

@@ -14,9 +14,9 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from despina.engine.request import Request, SchedulingKey, Sequence
-from despina.kv_cache.manager import BlockManager
+from despina.kv_cache.manager import KvCacheManager
 from despina.protocol.replies import Totals
-from despina.protocol.step import Span, embeds_within
+from despina.protocol.step import Span
 
 # The default budget. A lone prompt takes big steps. While replies stream, a step may grow only
 # in proportion to what it costs anyway, the weights and the streams, so that they keep their pace.
@@ -32,14 +32,20 @@ class StepLimits:
     max_num_seqs: int
     max_num_batched_tokens: int | None
     cheap_tokens: int
+    #: Drafts are as long as their drafters like, and not just as long as is nearly free.
+    allows_costly_drafts: bool = False
 
-    def token_budget(self, num_streaming: int) -> int:
-        if self.max_num_batched_tokens is not None:
-            return self.max_num_batched_tokens
-        if not num_streaming:
-            return _TOKENS_WHEN_NONE_STREAM
+    @property
+    def max_span_tokens(self) -> int:
+        """The most that one sequence ever gets in a step."""
+        return self.max_num_batched_tokens or _TOKENS_WHEN_NONE_STREAM
+
+    def token_budget(self, num_streaming: int, num_drafted: int) -> int:
+        if self.max_num_batched_tokens is not None or not num_streaming:
+            return self.max_span_tokens
         base = _TOKENS_FOR_EACH_CHEAP_ONE * self.cheap_tokens
-        return base + _TOKENS_FOR_EACH_STREAM * num_streaming
+        costly = num_drafted if self.allows_costly_drafts else 0
+        return base + _TOKENS_FOR_EACH_STREAM * num_streaming + costly
 
 
 class ScheduledSequence(NamedTuple):
@@ -48,12 +54,12 @@ class ScheduledSequence(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, blocks: BlockManager, limits: StepLimits, totals: Totals) -> None:
-        self._blocks = blocks
+    def __init__(self, kv_cache: KvCacheManager, limits: StepLimits, totals: Totals) -> None:
+        self._kv_cache = kv_cache
         self._limits = limits
         self._totals = totals
         self._serials = itertools.count()
-        # Both in order of rank. A running sequence has blocks, and a waiting one has none.
+        # Both in order of their keys. A running sequence has blocks, and a waiting one has none.
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
 
@@ -62,9 +68,9 @@ class Scheduler:
         is_scored = request.prompt_alternatives is not None
         sequence = Sequence(
             request,
-            SchedulingKey(request.priority, serial, serial),
             request.prompt_ids.copy(),
             next_output=0 if is_scored else len(request.prompt_ids) - 1,
+            scheduling_key=SchedulingKey(request.priority, serial, serial),
         )
         request.sequences.append(sequence)
         insort(self.waiting, sequence, key=_in_order)
@@ -72,12 +78,12 @@ class Scheduler:
     def fork(self, parent: Sequence) -> Sequence:
         child = Sequence(
             parent.request,
-            parent.scheduling_key._replace(sequence_serial=next(self._serials)),
             parent.token_ids.copy(),
             parent.next_output,
-            parent.output_ids.copy(),
+            scheduling_key=parent.scheduling_key._replace(sequence_serial=next(self._serials)),
+            output_ids=parent.output_ids.copy(),
         )
-        self._blocks.share(parent, child)
+        self._kv_cache.share(parent, child)
         parent.request.sequences.append(child)
         insort(self._queue_of(child), child, key=_in_order)
         return child
@@ -85,11 +91,48 @@ class Scheduler:
     def retire(self, sequence: Sequence) -> None:
         self._queue_of(sequence).remove(sequence)
         sequence.request.sequences.remove(sequence)
-        self._blocks.release(sequence)
+        self._kv_cache.release(sequence)
 
-    def admit(self, sequence: Sequence) -> bool:
-        """Makes a waiting sequence a running one, if the pool has room for it as it is."""
-        if not self._blocks.admit(sequence):
+    def schedule(self) -> list[ScheduledSequence]:
+        """Plans a step, and takes the blocks that it will write to."""
+        streaming = [each for each in self.running if each.is_decoding]
+        num_drafted = sum(len(each.draft_ids) for each in streaming)
+        budget = self._limits.token_budget(len(streaming), num_drafted)
+        num_seats = min(budget, self._limits.max_num_seqs)
+
+        turns: list[ScheduledSequence] = []
+        unserved, newcomer = self._seat_running(num_seats), self._next_waiting()
+        # Everyone seated is sure of one token, so a long prompt never silences a stream. The
+        # spare tokens go in order, so an urgent newcomer passes a prompt that is under way.
+        while True:
+            num_spare = budget - len(unserved)
+            has_seat = num_spare > 0 and len(turns) + len(unserved) < num_seats
+            if newcomer and has_seat and not (unserved and _is_ahead(unserved[0], newcomer)):
+                is_admitted = self._make_room(newcomer, self._admit)
+                seated = (newcomer, *unserved)
+                unserved = deque(each for each in seated if each.is_admitted and each.is_ready)
+                newcomer = self._next_waiting() if is_admitted else None  # Nobody may pass it.
+            elif unserved:
+                turns.append(self._take_turn(unserved.popleft(), 1 + num_spare))
+                budget -= len(turns[-1].span.token_ids)
+            else:
+                return turns
+
+    def _seat_running(self, num_seats: int) -> deque[Sequence]:
+        seated: deque[Sequence] = deque()
+        # Preemption only removes sequences behind the current one, so the walk stays valid.
+        for sequence in self.running:
+            if len(seated) == num_seats:
+                break
+            if sequence.is_ready and self._make_room(sequence, self._grow):
+                seated.append(sequence)
+        return seated
+
+    def _next_waiting(self) -> Sequence | None:
+        return next((each for each in self.waiting if each.is_ready), None)
+
+    def _admit(self, sequence: Sequence) -> bool:
+        if not self._kv_cache.admit(sequence):
             return False
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=_in_order)
@@ -104,88 +147,45 @@ class Scheduler:
         stats.recomputed_tokens += max(0, sequence.num_lost_tokens - sequence.num_computed_tokens)
         return True
 
-    def schedule(self) -> list[ScheduledSequence]:
-        """Plans a step, and takes the blocks that it will write to."""
-        budget = self._limits.token_budget(sum(each.is_decoding for each in self.running))
-        num_seats = min(budget, self._limits.max_num_seqs)
-        seated = self._seat_running(num_seats)
-
-        # Everyone seated is sure of one token, so a long prompt never silences a stream.
-        num_spare = budget - len(seated)
-        turns, unserved, newcomer = [], deque(seated), self._next_waiting()
-        # The spare tokens go by rank, so an urgent newcomer passes a prompt that is under way.
-        while True:
-            has_room = num_spare > 0 and len(seated) < num_seats
-            if (
-                newcomer
-                and has_room
-                and not (unserved and unserved[0].scheduling_key < newcomer.scheduling_key)
-            ):
-                if not self._make_room(newcomer, self.admit, seated):
-                    newcomer = None  # Nobody behind it may pass it.
-                    continue
-                seated.append(newcomer)
-                turns.append(self._take_turn(newcomer, num_spare))
-                num_spare -= len(turns[-1].span.token_ids)
-                newcomer = self._next_waiting()
-            elif unserved:
-                turns.append(self._take_turn(unserved.popleft(), 1 + num_spare))
-                num_spare -= len(turns[-1].span.token_ids) - 1
-            else:
-                return turns
-
-    def _seat_running(self, num_seats: int) -> list[Sequence]:
-        seated: list[Sequence] = []
-        # Preemption only removes sequences behind the current one, so the walk stays valid.
-        for sequence in self.running:
-            if len(seated) == num_seats:
-                break
-            if sequence.is_ready and self._make_room(sequence, self._grow, seated):
-                seated.append(sequence)
-        return seated
-
-    def _next_waiting(self) -> Sequence | None:
-        return next((each for each in self.waiting if each.is_ready), None)
-
     def _grow(self, sequence: Sequence) -> bool:
-        return self._blocks.grow(sequence, len(sequence.token_ids))
+        return self._kv_cache.grow(sequence, len(sequence.token_ids))
 
-    def _make_room(
-        self, sequence: Sequence, take_blocks: Callable[[Sequence], bool], seated: list[Sequence]
-    ) -> bool:
-        """Preempts from the back until the blocks can be had. The first in rank always gets on."""
-        while not take_blocks(sequence):
-            victim = next((each for each in reversed(self.running) if each not in seated), None)
-            if victim is None or victim.scheduling_key <= sequence.scheduling_key:
+    def _make_room(self, sequence: Sequence, take_room: Callable[[Sequence], bool]) -> bool:
+        """Preempts from the back until there is room. The first in order always gets on."""
+        while not take_room(sequence):
+            behind = [each for each in self.running if _is_ahead(sequence, each)]
+            if not behind:
                 return False
-            self._preempt(victim)
+            if not (sequence.is_admitted or self._kv_cache.could_admit(sequence, without=behind)):
+                return False
+            self._preempt(behind[-1])
         return True
 
     def _preempt(self, sequence: Sequence) -> None:
         sequence.num_lost_tokens = sequence.num_computed_tokens
         sequence.draft_ids = []
         self.running.remove(sequence)
-        self._blocks.release(sequence)
+        self._kv_cache.release(sequence)
         insort(self.waiting, sequence, key=_in_order)
         sequence.request.stats.preemptions += 1
         self._totals.preemptions += 1
 
     def _take_turn(self, sequence: Sequence, max_tokens: int) -> ScheduledSequence:
         start = sequence.num_computed_tokens
+        max_tokens = min(max_tokens, self._limits.max_span_tokens)
         token_ids = sequence.token_ids[start : start + max_tokens]
         draft_ids = sequence.draft_ids[: max_tokens - len(token_ids)]
         # A guess is never worth a preemption.
-        if draft_ids and not self._blocks.grow(sequence, len(sequence.token_ids) + len(draft_ids)):
-            draft_ids = []
+        while draft_ids and not self._kv_cache.grow(sequence, start + 1 + len(draft_ids)):
+            draft_ids.pop()
         sequence.draft_ids = draft_ids
         token_ids += draft_ids
-        request, end = sequence.request, start + len(token_ids)
-        num_outputs = max(0, end - sequence.next_output)
-        prompt_embeds = embeds_within(request.prompt_embeds, start, end)
-        span = Span(
-            token_ids, start, sequence.block_table, num_outputs, request.adapter, prompt_embeds
-        )
-        return ScheduledSequence(sequence, span)
+        num_outputs = max(0, start + len(token_ids) - sequence.next_output)
+        return ScheduledSequence(sequence, self._kv_cache.prepare(sequence, token_ids, num_outputs))
 
     def _queue_of(self, sequence: Sequence) -> list[Sequence]:
-        return self.running if sequence.block_table else self.waiting
+        return self.running if sequence.is_admitted else self.waiting
+
+
+def _is_ahead(sequence: Sequence, other: Sequence) -> bool:
+    return sequence.scheduling_key < other.scheduling_key

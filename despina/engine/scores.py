@@ -12,7 +12,7 @@ from despina.protocol.step import Floats
 class Score(NamedTuple):
     token_id: int
     logprob: float
-    scheduling_key: int
+    rank: int
     #: The likeliest tokens with their logprobs, best first.
     top: list[tuple[int, float]]
 

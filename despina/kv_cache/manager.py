@@ -1,152 +1,317 @@
-"""Gives sequences their blocks: prefix hits, growth, copy-on-write forks, sessions and pins."""
+"""Gives sequences their blocks: prefix hits, growth, forks, loads, sessions and pins.
 
+Room is reserved ahead and blocks are taken step by step. So a long prompt is never stranded
+halfway, and yet evicts no faster than it is computed.
+"""
+
+import sys
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
-from despina.engine.request import Request, Sequence
-from despina.kv_cache.hashes import extend_chain
+from despina.kv_cache.connector import Connector, Load
 from despina.kv_cache.pool import BlockPool
+from despina.kv_cache.prefix_index import Block, Key, PrefixIndex
+from despina.kv_cache.sequence import CachedSequence
+from despina.kv_cache.spec import FullAttention, KvStorage, Place, Recurrent
+from despina.kv_cache.tables import BlockTable, CachePolicy, StateTable
+from despina.protocol.step import Span, embeds_within
+
+#: A shared prefix that is worth a second snapshot.
+_LONG_PREFIX = 128
 
 
-class BlockManager:
+class _Session(NamedTuple):
+    block_hashes: list[bytes]
+    favoured: list[Key]
+
+
+class KvCacheManager:
     def __init__(
-        self, num_blocks: int, block_size: int, *, caching: bool = True, max_sessions: int = 256
+        self, storage: KvStorage, policy: CachePolicy, max_bytes: int = sys.maxsize
     ) -> None:
-        self.pool = BlockPool(num_blocks)
-        self.block_size = block_size
-        self._caching = caching
-        self._max_sessions = max_sessions
-        self._sessions: OrderedDict[str, list[bytes]] = OrderedDict()
-        self._pinned: set[int] = set()
-        self._pending_copies: list[tuple[int, int]] = []
-
-    @property
-    def num_pinned_blocks(self) -> int:
-        return len(self._pinned)
+        budget = min(storage.layout.budget_bytes, max_bytes)
+        self.layout = replace(storage.layout, budget_bytes=budget)
+        self.index = PrefixIndex(self._offer_to_connectors)
+        self.pool = BlockPool(self.layout, storage, self.index)
+        self.pinned: set[Block] = set()
+        self.pinned_bytes = 0
+        #: In the order in which they are asked.
+        self.connectors: list[Connector] = []
+        #: Called on a connector's thread, when `receive_loads` has something to do.
+        self.on_arrival: Callable[[], None] = lambda: None
+        self._policy = policy
+        self._sessions: OrderedDict[str, _Session] = OrderedDict()
+        self._loads: dict[CachedSequence, Load] = {}
 
     @property
     def num_sessions(self) -> int:
         return len(self._sessions)
 
-    @property
+    def peak_bytes(self, num_tokens: int) -> int:
+        return self.layout.peak_bytes(num_tokens, self._policy.step_tokens)
+
+    def fits(self, num_tokens: int, num_sequences: int = 1) -> bool:
+        """Whether they could reach this length, sharing nothing, with the pool to themselves."""
+        room = self.layout.budget_bytes - self.pinned_bytes
+        return num_sequences * self.peak_bytes(num_tokens) <= room
+
     def max_tokens(self) -> int:
-        """What one sequence could hold if it had the pool to itself."""
-        return (self.pool.num_blocks - len(self._pinned)) * self.block_size
+        """The longest sequence that `fits`."""
+        return self.layout.max_tokens(self._policy.step_tokens, set_aside=self.pinned_bytes)
 
-    def blocks_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.block_size)
-
-    def admit(self, sequence: Sequence) -> bool:
-        """Gives a sequence without blocks its cached prefix and room for the rest, or nothing.
-
-        All its tokens get room at once, so that a long prompt is never stranded halfway.
-        """
-        hashes = self._hashes(sequence, sequence.next_output // self.block_size)
-        hits = list(self._cached_run(hashes))
-        num_new = self.blocks_for(len(sequence.token_ids)) - len(hits)
-        num_revived = sum(not self.pool.num_holders(block) for block in hits)
-        if num_new + num_revived > self.pool.num_available:
+    def admit(self, sequence: CachedSequence) -> bool:
+        """Gives a sequence without blocks its cached prefix and room for the rest, or nothing."""
+        num_blocks, hits = self._cached_prefix(sequence, self._max_hit(sequence))
+        if self._bytes_to_admit(sequence, hits) > self.pool.available_bytes:
             return False
-        for block in hits:
-            self.pool.hold(block)
-        sequence.block_table = hits + [self.pool.allocate() for _ in range(num_new)]
-        sequence.num_published_blocks = len(hits)
-        sequence.num_computed_tokens = len(hits) * self.block_size
+        if not sequence.resume_points:
+            sequence.resume_points = self._resume_points(sequence, num_blocks)
+        self._resume(sequence, num_blocks, hits)
+        self._start_load(sequence, self.connectors)
         return True
 
-    def grow(self, sequence: Sequence, num_tokens: int) -> bool:
-        """Lets the sequence write up to `num_tokens`, or changes nothing if there is no room."""
-        table = sequence.block_table
-        first = sequence.num_computed_tokens // self.block_size
-        is_shared = first < len(table) and self.pool.num_holders(table[first]) > 1
-        num_new = max(0, self.blocks_for(num_tokens) - len(table))
-        if num_new + is_shared > self.pool.num_available:
-            return False
-        if is_shared:
-            shared, table[first] = table[first], self.pool.allocate()
-            self._pending_copies.append((shared, table[first]))
-            self.pool.release(shared)
-        table.extend(self.pool.allocate() for _ in range(num_new))
-        return True
+    def could_admit(self, sequence: CachedSequence, without: Iterable[CachedSequence]) -> bool:
+        """Whether there might be room for it if these others were released."""
+        _, hits = self._cached_prefix(sequence, self._max_hit(sequence))
+        freed = sum(each.reserved_bytes + self.pool.bytes_of(self._held(each)) for each in without)
+        return self._bytes_to_admit(sequence, hits) <= self.pool.available_bytes + freed
 
-    def take_copies(self) -> list[tuple[int, int]]:
-        """The (source, target) copies that must be made, in order, before the next run."""
-        copies, self._pending_copies = self._pending_copies, []
-        return copies
+    def grow(self, sequence: CachedSequence, num_tokens: int) -> bool:
+        """Reserves room for up to `num_tokens`, or changes nothing if there is none."""
+        return self._reserve(sequence, self._missing_bytes(sequence, num_tokens))
 
-    def share(self, parent: Sequence, child: Sequence) -> None:
-        child.block_table = parent.block_table[: self.blocks_for(parent.num_computed_tokens)]
+    def prepare(self, sequence: CachedSequence, token_ids: list[int], num_outputs: int) -> Span:
+        """Takes the blocks for the sequence's next tokens, for which it has grown."""
+        request, start = sequence.request, sequence.num_computed_tokens
+        end = start + len(token_ids)
+        self._reserve(sequence, 0)
+        tables = [table.prepare(sequence, end) for table in sequence.tables]
+        self._reserve_rest(sequence)
+        embeds = embeds_within(request.prompt_embeds, start, end)
+        return Span(token_ids, start, tables, num_outputs, request.adapter, embeds)
+
+    def commit(self, sequence: CachedSequence) -> None:
+        """After a step, once `num_computed_tokens` counts the tokens that stand."""
+        for table in sequence.tables:
+            table.commit(sequence)
+
+    def share(self, parent: CachedSequence, child: CachedSequence) -> None:
+        self.commit(parent)
+        child.tables = [table.fork(parent) for table in parent.tables]
         child.block_hashes = parent.block_hashes.copy()
-        child.num_published_blocks = parent.num_published_blocks
+        child.resume_points = parent.resume_points.copy()
         child.num_computed_tokens = parent.num_computed_tokens
-        for block in child.block_table:
-            self.pool.hold(block)
 
-    def publish(self, sequence: Sequence) -> None:
-        """Offers the sequence's newly filled blocks to later requests."""
-        num_full = sequence.num_computed_tokens // self.block_size
-        if not self._caching or num_full <= sequence.num_published_blocks:
-            return
-        hashes, table = self._hashes(sequence, num_full), sequence.block_table
-        for index in range(sequence.num_published_blocks, num_full):
-            table[index] = self.pool.publish(table[index], hashes[index])
-        sequence.num_published_blocks = num_full
-
-    def release(self, sequence: Sequence) -> None:
-        """Takes back all of a sequence's blocks. The full ones stay cached."""
-        self.publish(sequence)
-        if sequence.request.session_id is not None and sequence.num_published_blocks:
-            hashes = sequence.block_hashes[: sequence.num_published_blocks]
-            self._remember_session(sequence.request.session_id, hashes)
-        # The tail goes first, since a block is of no use without those before it.
-        for block in reversed(sequence.block_table):
+    def release(self, sequence: CachedSequence) -> None:
+        """Takes back all of a sequence's blocks. The finished ones stay cached."""
+        if load := self._loads.get(sequence):
+            load.abandon()
+            self._end_load(load, num_tokens=0)
+        self.commit(sequence)
+        keys = self._worth_keeping(sequence)
+        if keys and sequence.request.session_id is not None:
+            self._remember_session(sequence.request.session_id, sequence, keys)
+        if sequence.request.is_pinned:
+            self._pin(sequence)
+        for block in self._held(sequence):
             self.pool.release(block)
-        sequence.block_table = []
-        sequence.num_published_blocks = sequence.num_computed_tokens = 0
+        self.index.touch(keys)
+        self._reserve(sequence, 0)
+        sequence.tables, sequence.num_computed_tokens = [], 0
 
-    def prompt_hashes(self, request: Request) -> list[bytes]:
-        """The hashes of the prompt's full blocks."""
-        hashes: list[bytes] = []
-        num_blocks = len(request.prompt_ids) // self.block_size
-        extend_chain(hashes, request, request.prompt_ids, num_blocks, self.block_size)
-        return hashes
+    def receive_loads(self) -> None:
+        """Copies in what connectors have delivered, and lets those sequences go on that can."""
+        for sequence, load in list(self._loads.items()):
+            is_over = load.is_closed
+            for place, data in load.take_arrivals():
+                size = self.layout.groups[place.group].block_bytes
+                self._reserve(sequence, sequence.reserved_bytes - size)
+                block = load.blocks[place] = self.pool.allocate(place.group)
+                load.connector.pools[place.group][block.id] = data
+            if is_over:
+                self._finish_load(load)
 
-    def pin(self, request: Request) -> None:
-        """Keeps for good the cached blocks of a prompt that has just been computed."""
-        hashes = self.prompt_hashes(request)
-        for block in set(self._cached_run(hashes)) - self._pinned:
-            self.pool.hold(block)
-            self._pinned.add(block)
+    def close(self) -> None:
+        """At a clean stop, connectors are offered all that is cached."""
+        for load in self._loads.values():
+            load.abandon()
+        for connector in self.connectors:
+            connector.close(self.index.worth_keeping())
+
+    def block_of(self, sequence: CachedSequence, place: Place) -> Block | None:
+        """None unless the sequence has finished this block, and still holds it."""
+        return (
+            sequence.tables[place.group].find(sequence, place.number) if sequence.tables else None
+        )
 
     def drop_session(self, session_id: str) -> None:
-        self.pool.unfavour(reversed(self._sessions.pop(session_id, [])))
+        if session := self._sessions.pop(session_id, None):
+            self.index.unfavour(session.favoured)
 
     def session_sizes(self) -> dict[str, int]:
-        """How many of each session's blocks are still cached."""
-        return {
-            session_id: sum(1 for _ in self._cached_run(hashes))
-            for session_id, hashes in self._sessions.items()
-        }
+        """After how many blocks each session could go on."""
+        return {name: self._longest_hit(each.block_hashes) for name, each in self._sessions.items()}
 
-    def check_integrity(self, sequences: Iterable[Sequence]) -> None:
-        self.pool.check_integrity([self._pinned, *(each.block_table for each in sequences)])
+    def check_integrity(self, sequences: Iterable[CachedSequence]) -> None:
+        held = (block for sequence in sequences for block in self._held(sequence))
+        self.pool.check_integrity([*self.pinned, *held])
 
-    def _remember_session(self, session_id: str, hashes: list[bytes]) -> None:
-        self.pool.favour(hashes)
+    def _max_hit(self, sequence: CachedSequence) -> int:
+        return sequence.next_output // self.layout.block_size
+
+    def _hashes(self, sequence: CachedSequence, num_blocks: int) -> list[bytes]:
+        return [sequence.block_hash(each, self.layout.block_size) for each in range(num_blocks)]
+
+    def _find(self, hashes: list[bytes], place: Place) -> Block | None:
+        return self.index.find(Key(place.group, hashes[place.number]))
+
+    def _longest_hit(self, hashes: list[bytes]) -> int:
+        return self.layout.longest_prefix(len(hashes), lambda at: bool(self._find(hashes, at)))
+
+    def _cached_among(self, hashes: list[bytes], places: list[Place]) -> dict[Place, Block]:
+        return {place: block for place in places if (block := self._find(hashes, place))}
+
+    def _cached_prefix(
+        self, sequence: CachedSequence, limit: int
+    ) -> tuple[int, dict[Place, Block]]:
+        hashes = self._hashes(sequence, limit if self._policy.is_enabled else 0)
+        num_blocks = self._longest_hit(hashes)
+        return num_blocks, self._cached_among(hashes, self.layout.needed(num_blocks))
+
+    def _bytes_to_admit(self, sequence: CachedSequence, hits: Mapping[Place, Block]) -> int:
+        # A window or a state moves on, so sharing those saves nothing for long.
+        shared = (
+            block
+            for block in hits.values()
+            if self.pool.num_holders(block)
+            and isinstance(self.layout.groups[block.group].spec, FullAttention)
+        )
+        return self.peak_bytes(len(sequence.token_ids)) - self.pool.bytes_of(shared)
+
+    def _resume_points(self, sequence: CachedSequence, num_cached: int) -> set[int]:
+        """A little before the prompt's end, and where it parts from earlier prompts."""
+        size, length = self.layout.block_size, len(sequence.token_ids)
+        if sequence.request.is_pinned:
+            return {length // size * size}
+        points = {self.layout.resume_point(length)}
+        if all(isinstance(spec, FullAttention) for spec, _ in self.layout.groups):
+            return points
+        parting = size * self.index.see(self._hashes(sequence, self._max_hit(sequence)))
+        # Two users of one system prompt may also begin their questions with the same words.
+        if parting - num_cached * size > _LONG_PREFIX:
+            points.add(parting - size)
+        return points | {parting}
+
+    def _resume(
+        self, sequence: CachedSequence, num_blocks: int, blocks: Mapping[Place, Block]
+    ) -> None:
+        sequence.tables = [
+            (StateTable if isinstance(spec, Recurrent) else BlockTable)(
+                group, self.pool, self._policy
+            )
+            for group, (spec, _) in enumerate(self.layout.groups)
+        ]
+        sequence.num_computed_tokens = num_blocks * self.layout.block_size
+        sequence.resume_points.add(sequence.num_computed_tokens)
+        for table in sequence.tables:
+            table.resume(num_blocks, blocks)
+        self.commit(sequence)
+        self._reserve_rest(sequence)
+
+    def _held(self, sequence: CachedSequence) -> list[Block]:
+        loaded = self._loads[sequence].blocks.values() if sequence in self._loads else ()
+        return [*loaded, *(block for table in sequence.tables for block in table.held())]
+
+    def _missing_bytes(self, sequence: CachedSequence, num_tokens: int) -> int:
+        tables = sequence.tables
+        return sum(table.block_bytes * table.num_missing(sequence, num_tokens) for table in tables)
+
+    def _reserve(self, sequence: CachedSequence, num_bytes: int) -> bool:
+        more = num_bytes - sequence.reserved_bytes
+        if more > self.pool.available_bytes:
+            return False
+        self.pool.reserved_bytes += more
+        sequence.reserved_bytes = num_bytes
+        return True
+
+    def _reserve_rest(self, sequence: CachedSequence) -> None:
+        room = sequence.reserved_bytes + self.pool.available_bytes
+        self._reserve(sequence, min(room, self._missing_bytes(sequence, len(sequence.token_ids))))
+
+    def _worth_keeping(self, sequence: CachedSequence) -> list[Key]:
+        """The tail comes first, since a block is of no use without those before it."""
+        if not self._policy.is_enabled:
+            return []
+        places = [
+            (number, group)
+            for group, table in enumerate(sequence.tables)
+            for number in table.worth_keeping(sequence)
+        ]
+        return [
+            Key(group, sequence.block_hash(number, self.layout.block_size))
+            for number, group in sorted(places, reverse=True)
+        ]
+
+    def _remember_session(self, session_id: str, sequence: CachedSequence, keys: list[Key]) -> None:
+        self.index.favour(keys)
         self.drop_session(session_id)
-        self._sessions[session_id] = hashes
-        if len(self._sessions) > self._max_sessions:
+        hashes = self._hashes(sequence, sequence.num_computed_tokens // self.layout.block_size)
+        self._sessions[session_id] = _Session(hashes, keys)
+        if len(self._sessions) > self._policy.max_sessions:
             self.drop_session(next(iter(self._sessions)))
 
-    def _cached_run(self, hashes: list[bytes]) -> Iterator[int]:
-        for block_hash in hashes:
-            if (block := self.pool.find(block_hash)) is None:
-                return
-            yield block
+    def _pin(self, sequence: CachedSequence) -> None:
+        limit = sequence.num_computed_tokens // self.layout.block_size
+        blocks = set(self._cached_prefix(sequence, limit)[1].values()) - self.pinned
+        self.pinned.update(map(self.pool.hold, blocks))
+        self.pinned_bytes += self.pool.bytes_of(blocks)
 
-    def _hashes(self, sequence: Sequence, num_blocks: int) -> list[bytes]:
-        if not self._caching:
-            return []
-        hashes = sequence.block_hashes
-        extend_chain(hashes, sequence.request, sequence.token_ids, num_blocks, self.block_size)
-        return hashes[:num_blocks]
+    def _offer_to_connectors(self, key: Key, block: Block) -> None:
+        for connector in self.connectors:
+            connector.keep(key, block)
+
+    def _start_load(self, sequence: CachedSequence, connectors: list[Connector]) -> None:
+        for connector in connectors:
+            hashes = self._hashes(sequence, self._max_hit(sequence))
+            if load := self._plan_load(connector, sequence, hashes):
+                self._loads[sequence], sequence.is_loading = load, True
+                connector.start(load)
+                return
+
+    def _plan_load(
+        self, connector: Connector, sequence: CachedSequence, hashes: list[bytes]
+    ) -> Load | None:
+        num_blocks = connector.reach(sequence, len(hashes), lambda at: bool(self._find(hashes, at)))
+        if num_blocks * self.layout.block_size <= sequence.num_computed_tokens:
+            return None
+        places = self.layout.needed(num_blocks)
+        cached = self._cached_among(hashes, places)
+        wanted = [place for place in places if place not in cached]
+        wanted_bytes = sum(self.layout.groups[place.group].block_bytes for place in wanted)
+        idle_bytes = self.pool.bytes_of(b for b in cached.values() if not self.pool.num_holders(b))
+        num_bytes = max(sequence.reserved_bytes, wanted_bytes + idle_bytes)
+        if not (wanted and self._reserve(sequence, num_bytes)):
+            return None
+        self._reserve(sequence, num_bytes - idle_bytes)
+        load = Load(connector, sequence, num_blocks, wanted, self.on_arrival)
+        load.blocks = {place: self.pool.hold(block) for place, block in cached.items()}
+        return load
+
+    def _finish_load(self, load: Load) -> None:
+        sequence, before = load.sequence, load.sequence.num_computed_tokens
+        num_blocks = self.layout.longest_prefix(load.num_blocks, load.blocks.__contains__)
+        if num_blocks * self.layout.block_size > before:
+            for block in [block for table in sequence.tables for block in table.held()]:
+                self.pool.release(block)
+            self._resume(sequence, num_blocks, load.blocks)
+        self._end_load(load, sequence.num_computed_tokens - before)
+        self._start_load(sequence, self.connectors[self.connectors.index(load.connector) + 1 :])
+
+    def _end_load(self, load: Load, num_tokens: int) -> None:
+        del self._loads[load.sequence]
+        load.sequence.is_loading = False
+        for block in load.blocks.values():
+            self.pool.release(block)
+        load.connector.finish(load, num_tokens)

@@ -1,101 +1,128 @@
-"""Who holds each KV block, and which idle block gives way when room is needed."""
+"""Who holds each block. All groups draw on one budget of bytes.
 
-from collections import Counter, OrderedDict
+A block is held, idle but cached, free, or without memory. The first three together never exceed
+the budget: a group that needs more takes the memory of another's free block.
+"""
+
+from collections import Counter
 from collections.abc import Iterable
+
+from despina.kv_cache.prefix_index import Block, Key, PrefixIndex
+from despina.kv_cache.spec import KvLayout, KvStorage
 
 
 class BlockPool:
-    """A block is in exactly one state: held, idle but cached under a hash, or free."""
-
-    def __init__(self, num_blocks: int) -> None:
-        self.num_blocks = num_blocks
-        self._holders: dict[int, int] = {}
-        self._block_by_hash: dict[bytes, int] = {}
-        self._hash_by_block: dict[int, bytes] = {}
-        # Blocks from here on were never used, so their pages cost no memory yet.
-        self._num_touched = 0
-        self._free: list[int] = []
-        # Least recently used first. Favoured blocks give way only when no other is left.
-        self._idle: OrderedDict[int, None] = OrderedDict()
-        self._idle_favoured: OrderedDict[int, None] = OrderedDict()
-        self._favoured: Counter[bytes] = Counter()
-
-    @property
-    def num_held(self) -> int:
-        return len(self._holders)
-
-    @property
-    def num_available(self) -> int:
-        return self.num_blocks - len(self._holders)
+    def __init__(self, layout: KvLayout, storage: KvStorage, index: PrefixIndex) -> None:
+        self.layout = layout
+        self.held_bytes = 0
+        #: Promised to sequences that have not taken their blocks yet.
+        self.reserved_bytes = 0
+        #: By group.
+        self.num_held = [0] * len(self.layout.groups)
+        self._storage = storage
+        self._index = index
+        self._sizes = [group.block_bytes for group in self.layout.groups]
+        self._holders: dict[Block, int] = {}
+        self._free: list[list[Block]] = [[] for _ in self._sizes]
+        self._discarded: list[list[Block]] = [[] for _ in self._sizes]
+        # A group's blocks from here on were never used, so their pages cost no memory yet.
+        self._num_touched = [0] * len(self._sizes)
+        self._resident_bytes = 0
+        storage.clear()
 
     @property
-    def num_idle(self) -> int:
-        return len(self._idle) + len(self._idle_favoured)
+    def available_bytes(self) -> int:
+        return self.layout.budget_bytes - self.held_bytes - self.reserved_bytes
 
-    def num_holders(self, block: int) -> int:
+    def bytes_of(self, blocks: Iterable[Block]) -> int:
+        return sum(self._sizes[block.group] for block in blocks)
+
+    def num_idle(self, group: int) -> int:
+        unused = len(self._free[group]) + len(self._discarded[group])
+        return self._num_touched[group] - self.num_held[group] - unused
+
+    def num_holders(self, block: Block) -> int:
         return self._holders.get(block, 0)
 
-    def find(self, block_hash: bytes) -> int | None:
-        return self._block_by_hash.get(block_hash)
+    def is_private(self, block: Block) -> bool:
+        """Whether its one holder may overwrite it."""
+        return self._holders[block] == 1 and block not in self._index
 
-    def allocate(self) -> int:
-        """Holds a block to write to. The caller has checked `num_available`."""
-        if self._free:
-            block = self._free.pop()
-        elif self._num_touched < self.num_blocks:
-            block = self._num_touched
-            self._num_touched += 1
-        else:
-            block, _ = (self._idle or self._idle_favoured).popitem(last=False)
-            del self._block_by_hash[self._hash_by_block.pop(block)]
-        self._holders[block] = 1
+    def allocate(self, group: int) -> Block:
+        """Holds a block to write to. The caller has made sure of the room."""
+        size, free = self._sizes[group], self._free[group]
+        while not free and self._resident_bytes + size > self.layout.budget_bytes:
+            self._reclaim()
+        if free:
+            return self.hold(free.pop())
+        self._resident_bytes += size
+        if self._discarded[group]:
+            return self.hold(self._discarded[group].pop())
+        self._num_touched[group] += 1
+        return self.hold(Block(group, self._num_touched[group] - 1))
+
+    def copy(self, shared: Block) -> Block:
+        """Moves one holder to a copy of its own."""
+        block = self.allocate(shared.group)
+        self._storage.copy_block(shared.group, shared.id, block.id)
+        self.release(shared)
         return block
 
-    def hold(self, block: int) -> None:
-        """Adds a holder to a block that is held or cached."""
-        self._idle.pop(block, None)
-        self._idle_favoured.pop(block, None)
+    def hold(self, block: Block) -> Block:
+        if block not in self._holders:
+            self._index.mark_held(block)
+            self._count(block, +1)
         self._holders[block] = self.num_holders(block) + 1
+        return block
 
-    def release(self, block: int) -> None:
+    def release(self, block: Block, is_expendable: bool = False) -> None:
         self._holders[block] -= 1
         if self._holders[block]:
             return
         del self._holders[block]
-        if (block_hash := self._hash_by_block.get(block)) is None:
-            self._free.append(block)
+        self._count(block, -1)
+        if block in self._index:
+            self._index.mark_idle(block, is_expendable)
         else:
-            (self._idle_favoured if block_hash in self._favoured else self._idle)[block] = None
+            self._free[block.group].append(block)
 
-    def publish(self, block: int, block_hash: bytes) -> int:
-        """Caches a full block. If its twin is already cached, the holder moves to the twin."""
-        twin = self._block_by_hash.setdefault(block_hash, block)
-        self._hash_by_block[twin] = block_hash
+    def publish(self, block: Block, key: Key) -> Block:
+        """Caches a finished block. If its twin is already cached, the holder moves to the twin."""
+        twin = self._index.add(key, block)
         if twin != block:
             self.hold(twin)
             self.release(block)
         return twin
 
-    def favour(self, hashes: Iterable[bytes]) -> None:
-        """Marks blocks that are still held, so that they outlast others once they are idle."""
-        self._favoured.update(hashes)
+    def withdraw(self, key: Key) -> None:
+        """Undoes a `publish`. The block stays cached if someone else has published it too."""
+        if (block := self._index.withdraw(key)) and block not in self._holders:
+            self._free[block.group].append(block)
 
-    def unfavour(self, hashes: Iterable[bytes]) -> None:
-        for block_hash in hashes:
-            self._favoured[block_hash] -= 1
-            if self._favoured[block_hash]:
-                continue
-            del self._favoured[block_hash]
-            block = self.find(block_hash)
-            if block is not None and block in self._idle_favoured:
-                self._idle[block] = self._idle_favoured.pop(block)
-
-    def check_integrity(self, tables: Iterable[Iterable[int]]) -> None:
-        """Raises unless these tables account for every holder, and every block has one state."""
-        states = [*self._holders, *self._idle, *self._idle_favoured, *self._free]
-        if sorted(states) != list(range(self._num_touched)):
+    def check_integrity(self, held: Iterable[Block]) -> None:
+        """Raises unless these account for every holder, and every block has one state."""
+        free = [block for blocks in self._free for block in blocks]
+        resident = [*self._holders, *self._index.idle_blocks(), *free]
+        discarded = [block for blocks in self._discarded for block in blocks]
+        touched = [(g, id) for g, count in enumerate(self._num_touched) for id in range(count)]
+        if sorted(resident + discarded) != touched:
             raise AssertionError("a block is lost, or is in two states")
-        if Counter(block for table in tables for block in table) != Counter(self._holders):
-            raise AssertionError("the holder counts differ from the block tables")
-        if {block: key for key, block in self._block_by_hash.items()} != self._hash_by_block:
-            raise AssertionError("the two sides of the prefix index differ")
+        if Counter(held) != Counter(self._holders):
+            raise AssertionError("the holder counts differ from the tables")
+        if any(block in self._index for block in free + discarded):
+            raise AssertionError("a free block is in the prefix index")
+        if self.bytes_of(resident) > self.layout.budget_bytes or self.available_bytes < 0:
+            raise AssertionError("the budget is overdrawn")
+
+    def _count(self, block: Block, change: int) -> None:
+        self.num_held[block.group] += change
+        self.held_bytes += change * self._sizes[block.group]
+
+    def _reclaim(self) -> None:
+        if free := next(filter(None, self._free), None):
+            self._storage.discard_block(*(block := free.pop()))
+            self._discarded[block.group].append(block)
+            self._resident_bytes -= self._sizes[block.group]
+        else:
+            block = self._index.evict()
+            self._free[block.group].append(block)

@@ -174,6 +174,7 @@ class Load(BaseModel):
 
     op: Literal["load"] = "load"
     lease: Name
+    group: int = Field(0, ge=0)
     first_block: int = Field(ge=0)
     num_blocks: int = Field(ge=1)
 

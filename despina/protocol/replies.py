@@ -97,7 +97,9 @@ class Status(BaseModel):
     num_cached_blocks: int = Field(0, description="Held by none, but kept for their prefix.")
     num_pinned_blocks: int = Field(0, description="Kept for good, for task prompts.")
     block_size: int = 0
-    block_bytes: int = 0
+    block_bytes: int = Field(0, description="The unit of these counts, which include state.")
+    state_bytes: int = Field(0, description="Recurrent state of live requests and task prompts.")
+    snapshot_bytes: int = Field(0, description="Recurrent state that is kept for its prefix.")
     tokens_per_second: float = Field(0.0, description="Generated, over the last few seconds.")
     batch_utilization: float = Field(0.0, description="Running sequences over `--max-num-seqs`.")
     totals: Totals

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
+
+NO_BLOCK = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,9 +40,12 @@ class Span:
 
     token_ids: Sequence[int]
     start: int
-    #: Position p lives in slot `p % block_size` of block `block_table[p // block_size]`. Slots
-    #: from `start` on may hold anything, such as rejected drafts or another request's leavings.
-    block_table: Sequence[int]
+    #: One for each group of layers. In an attention group's, position p lives in slot
+    #: `p % block_size` of block `table[p // block_size]`, which is `NO_BLOCK` behind a window.
+    #: Slots from `start` on may hold anything, such as rejected drafts or another's leavings.
+    #: A recurrent group's has the block of the state before the span, and then for each token
+    #: the block for the state after it, or `NO_BLOCK` if that is not kept.
+    block_tables: Sequence[Sequence[int]]
     #: Logits are wanted for this many of the span's last tokens; 0 in the middle of a prompt.
     num_outputs: int
     adapter: str | None = None
@@ -63,32 +67,3 @@ class StepResult:
 
     logits: Floats
     hidden_states: Floats | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class RunnerInfo:
-    name: str
-    #: The width of the logits, which may exceed the tokenizer's vocabulary.
-    num_logits: int
-    #: The width of the hidden states, or None if the graph does not give them.
-    hidden_size: int | None
-    block_size: int
-    num_blocks: int
-    block_bytes: int
-    kv_cache_dtype: str
-    adapters: tuple[str, ...] = ()
-    #: False where extra tokens in a step cost so much that drafts would only slow it down.
-    verifies_cheaply: bool = True
-    #: About this many tokens' arithmetic takes as long as reading the weights, as any step must.
-    cheap_tokens: int = 8
-
-
-class Runner(Protocol):
-    @property
-    def info(self) -> RunnerInfo: ...
-
-    def run(self, plan: StepPlan) -> StepResult:
-        """Writes the spans' KV into the pool, and returns the wanted rows."""
-
-    def copy_block(self, source: int, target: int) -> None:
-        """Copies one block's KV in every layer, for a fork that is about to write to it."""

@@ -9,7 +9,7 @@ from despina.errors import SetupError
 
 if TYPE_CHECKING:
     from despina.formats.manifest import Manifest
-    from despina.protocol.step import Runner
+    from despina.runners.interface import Runner
     from despina.runners.stock import Remote
     from despina.settings import DecoderSettings
 

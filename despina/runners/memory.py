@@ -1,47 +1,78 @@
 """How large a KV pool is, and memory that costs nothing until it is touched."""
 
 import contextlib
-import math
 import mmap
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from despina.errors import SetupError
+from despina.kv_cache.spec import Group, KvLayout, Recurrent
 from despina.machine import default_kv_bytes
 from despina.settings import DecoderSettings
 
-MAX_BLOCKS = 2**20
+_MAX_BLOCKS = 2**20
 _HUGE_PAGE = 2 * 2**20
 _MAP_NORESERVE = 0x4000
 _MIN_CACHED_CONTEXTS = 64
+#: Its state, its drafts and the snapshots of a few turns.
+_SLOTS_IN_A_CONTEXT = 32
 
 
-def count_blocks(settings: DecoderSettings, block_bytes: int, context_length: int) -> int:
-    """Blocks in the pool. A small model gets no more than its sequences could ever fill."""
-    budget = settings.kv_cache_memory_bytes or default_kv_bytes()
-    if budget < block_bytes:
+def plan_layout(
+    groups: tuple[Group, ...], settings: DecoderSettings, context_length: int
+) -> KvLayout:
+    """A small model gets no larger a budget than its sequences could ever fill."""
+    layout = KvLayout(
+        groups, settings.block_size, settings.kv_cache_memory_bytes or default_kv_bytes()
+    )
+    if layout.budget_bytes < (least := layout.peak_bytes(1, 1)):
         raise SetupError(
-            f"One KV block of this model takes {block_bytes:,} bytes, but the pool may use only "
-            f"{budget:,}. Raise --kv-cache-memory-bytes."
+            f"The shortest sequence takes {least:,} bytes of this model's KV and state, but the "
+            f"pool may use only {layout.budget_bytes:,}. Raise --kv-cache-memory-bytes."
         )
-    contexts = max(settings.max_num_seqs, _MIN_CACHED_CONTEXTS)
-    fillable = contexts * math.ceil(context_length / settings.block_size)
-    return min(budget // max(block_bytes, 1), fillable, MAX_BLOCKS)
+    context_bytes = sum(
+        size * (_SLOTS_IN_A_CONTEXT if spec == Recurrent() else layout.blocks_for(context_length))
+        for spec, size in groups
+    )
+    fillable = max(settings.max_num_seqs, _MIN_CACHED_CONTEXTS) * context_bytes
+    smallest = min(size for _, size in groups)
+    budget = min(layout.budget_bytes // smallest * smallest, fillable, _MAX_BLOCKS * smallest)
+    return replace(layout, budget_bytes=max(budget, least))
+
+
+class Pages:
+    """Zeros, on huge pages where the system offers them."""
+
+    def __init__(self, num_bytes: int) -> None:
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+        try:
+            self._map = mmap.mmap(-1, num_bytes + _HUGE_PAGE, flags)
+        except (OSError, OverflowError) as error:
+            raise SetupError(
+                f"The system refused {num_bytes:,} bytes of memory. Lower "
+                "--kv-cache-memory-bytes, or choose a smaller model."
+            ) from error
+        self._use_huge_pages(True)
+        memory = np.frombuffer(self._map, np.uint8)
+        self._start = -memory.ctypes.data % _HUGE_PAGE
+        self.bytes: NDArray[np.uint8] = memory[self._start : self._start + num_bytes]
+
+    def discard(self, offset: int, num_bytes: int) -> None:
+        """Gives whole pages back to the system."""
+        # Or the system would fill the hole again, to make a huge page of it.
+        self._use_huge_pages(False)
+        self._map.madvise(mmap.MADV_DONTNEED, self._start + offset, num_bytes)
+
+    def clear(self) -> None:
+        self._map.madvise(mmap.MADV_DONTNEED)
+        self._use_huge_pages(True)
+
+    def _use_huge_pages(self, are_wanted: bool) -> None:
+        with contextlib.suppress(OSError):
+            self._map.madvise(mmap.MADV_HUGEPAGE if are_wanted else mmap.MADV_NOHUGEPAGE)
 
 
 def reserve(num_bytes: int) -> NDArray[np.uint8]:
-    """Zeros, on huge pages where the system offers them."""
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
-    try:
-        pages = mmap.mmap(-1, num_bytes + _HUGE_PAGE, flags)
-    except (OSError, OverflowError) as error:
-        raise SetupError(
-            f"The system refused {num_bytes:,} bytes of memory. Lower --kv-cache-memory-bytes, "
-            "or choose a smaller model."
-        ) from error
-    with contextlib.suppress(OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    memory = np.frombuffer(pages, np.uint8)
-    start = -memory.ctypes.data % _HUGE_PAGE
-    return memory[start : start + num_bytes]
+    return Pages(num_bytes).bytes

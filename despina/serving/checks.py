@@ -81,7 +81,7 @@ def check_room(options: GenerationOptions, model: Model, prompt_len: int, max_to
     width = (
         options.return_logits * (len(options.select_tokens_id) or vocab_size)
         + options.return_all_probs * vocab_size
-        + options.return_hidden_states * (model.runner_info.hidden_size or 0)
+        + options.return_hidden_states * (model.runner.info.hidden_size or 0)
     )
     if (num_bytes := 4 * width * options.n * max_tokens) > MAX_TENSOR_BYTES:
         raise invalid(
@@ -90,12 +90,11 @@ def check_room(options: GenerationOptions, model: Model, prompt_len: int, max_to
             "max_tokens",
         )
     # Beams wait for each other, so all of them must fit at once, even if they share nothing.
-    blocks = model.engine.blocks
-    beam_tokens = blocks.blocks_for(prompt_len + max_tokens) * blocks.block_size
-    if beam_width(options) * beam_tokens > model.pool_tokens:
+    kv_cache, length = model.engine.kv_cache, prompt_len + max_tokens
+    if not kv_cache.fits(length, beam_width(options)):
         raise invalid(
-            f"{beam_width(options)} beams of {beam_tokens:,} tokens do not fit in a KV pool of "
-            f"{model.pool_tokens:,}. Lower num_beams or max_tokens.",
+            f"{beam_width(options)} beams of {length:,} tokens do not fit in a KV pool of "
+            f"{kv_cache.max_tokens():,}. Lower num_beams or max_tokens.",
             "num_beams",
         )
 

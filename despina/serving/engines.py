@@ -1,8 +1,11 @@
-"""Builds a decoder's engines: its own, with the task prompts, and its draft model's."""
+"""Builds a decoder's engine, its task prompts and its draft model."""
 
+import logging
+import math
+import time
 from pathlib import Path
 
-from despina.engine.draft_model import DraftModel
+from despina.engine.draft_model import CATCH_UP_TOKENS, DraftModel
 from despina.engine.draws import Draws
 from despina.engine.engine import Engine
 from despina.engine.events import Ended
@@ -10,57 +13,85 @@ from despina.engine.request import Request
 from despina.engine.scheduler import StepLimits
 from despina.errors import RequestError, SetupError
 from despina.formats.manifest import Manifest
-from despina.kv_cache.manager import BlockManager
-from despina.protocol.step import Runner, RunnerInfo
+from despina.kv_cache.manager import KvCacheManager
+from despina.kv_cache.tables import CachePolicy
 from despina.runners import open_runner
+from despina.runners.interface import Runner
 from despina.settings import DecoderSettings
 from despina.text import TextModel
 
-_DRAFT_STEP_TOKENS = 64
-_DRAFT_SHARE_OF_POOL = 4
+logger = logging.getLogger(__name__)
+
+_LOAD_POLL_SECONDS = 0.005
+_RECURRENT_SETTINGS = {"mamba_cache_mode", "mamba_block_size"}
 
 
 def build_engine(runner: Runner, settings: DecoderSettings, vocab_size: int) -> Engine:
-    if runner.info.num_blocks < 2:
-        raise SetupError("The KV pool is too small to use. Raise --kv-cache-memory-bytes.")
-    blocks = BlockManager(
-        runner.info.num_blocks,
-        runner.info.block_size,
-        caching=settings.enable_prefix_caching,
-        max_sessions=settings.max_sessions,
-    )
+    """It takes the runner's KV pool, which nothing else may use from here on."""
+    layout = runner.kv.layout
     limits = StepLimits(
-        settings.max_num_seqs, settings.max_num_batched_tokens, runner.info.cheap_tokens
+        settings.max_num_seqs,
+        settings.max_num_batched_tokens,
+        runner.info.cheap_tokens,
+        allows_costly_drafts=settings.spec_tokens is not None,
     )
-    return Engine(runner, blocks, limits, vocab_size)
+    if (settings.spec_tokens or 0) >= limits.max_span_tokens:
+        logger.warning(
+            "--max-num-batched-tokens leaves room for drafts of %d tokens, not --spec-tokens %d.",
+            limits.max_span_tokens - 1,
+            settings.spec_tokens,
+        )
+    if not layout.is_recurrent:
+        for name in settings.model_dump(include=_RECURRENT_SETTINGS, exclude_defaults=True):
+            raise SetupError(
+                f"--{name.replace('_', '-')} is for models with recurrent layers, and this one "
+                "has none. Leave it out."
+            )
+    policy = CachePolicy(
+        is_enabled=settings.caches_prefixes,
+        max_sessions=settings.max_sessions,
+        step_tokens=limits.max_span_tokens,
+        snapshot_interval=layout.blocks_for(settings.mamba_block_size) * layout.block_size,
+        keeps_every_snapshot=settings.mamba_cache_mode == "all",
+    )
+    kv_cache = KvCacheManager(runner.kv, policy)
+    if kv_cache.max_tokens() <= layout.block_size:
+        raise SetupError("The KV pool is too small to use. Raise --kv-cache-memory-bytes.")
+    return Engine(runner, kv_cache, limits, vocab_size)
 
 
 def pin_task(engine: Engine, task_id: str, prefixes: list[list[int]], context: int) -> None:
+    """For an engine that has no other requests."""
     for prefix in filter(None, prefixes):
-        if len(prefix) >= min(context, engine.blocks.max_tokens):
+        if len(prefix) >= min(context, engine.kv_cache.max_tokens()):
             raise SetupError(
                 f"The task prompt {task_id!r} has {len(prefix):,} tokens, which leaves no room "
                 "in the context or the KV pool. Shorten it, or raise --kv-cache-memory-bytes."
             )
-        engine.submit(request := Request(task_id, prefix, max_tokens=0, search=Draws()))
-        while engine.num_requests:
+        engine.submit(
+            Request(task_id, prefix, 0, Draws(), is_pinned=True, allows_remote_prefill=False)
+        )
+        while engine.has_requests:
             match engine.step():
                 case [Ended(error=RequestError() as error)]:
                     raise SetupError(f"The task prompt {task_id!r} failed: {error.message}")
-        engine.blocks.pin(request)
+            if engine.is_blocked:
+                time.sleep(_LOAD_POLL_SECONDS)
 
 
 def open_draft_model(
-    settings: DecoderSettings, text: TextModel, target: RunnerInfo, vocab_size: int
+    settings: DecoderSettings,
+    text: TextModel,
+    target: KvCacheManager,
+    vocab_size: int,
+    context: int,
 ) -> DraftModel | None:
     if settings.spec_model is None:
         return None
     folder = Path(settings.spec_model)
     manifest = Manifest.read(folder)
     draft_settings = DecoderSettings(
-        threads=settings.threads,
-        kv_cache_memory_bytes=target.num_blocks * target.block_bytes // _DRAFT_SHARE_OF_POOL,
-        max_num_batched_tokens=_DRAFT_STEP_TOKENS,
+        threads=settings.threads, kv_cache_memory_bytes=target.layout.budget_bytes
     )
     ours = text.tokenizer
     theirs = TextModel.load(folder, draft_settings, manifest.eos_token_ids).tokenizer
@@ -72,4 +103,8 @@ def open_draft_model(
             f"--spec-model {manifest.model_id} has another vocabulary than the model it would "
             "draft for. Choose one of the same family."
         )
-    return DraftModel(build_engine(runner, draft_settings, vocab_size), manifest.context_length)
+    # Its pool holds as many contexts as the target's, so that every sequence can have drafts.
+    num_contexts = target.layout.budget_bytes / target.peak_bytes(context)
+    budget = math.ceil(num_contexts * runner.kv.layout.peak_bytes(context, CATCH_UP_TOKENS))
+    kv_cache = KvCacheManager(runner.kv, CachePolicy(step_tokens=CATCH_UP_TOKENS), budget)
+    return DraftModel(runner, kv_cache, vocab_size, manifest.context_length)

@@ -18,7 +18,7 @@ from despina.serving.model import Model
 from despina.text import PreparedPrompt
 
 _LOOKUP_DRAFT_LENGTH = 16
-_MODEL_DRAFT_LENGTH = 4
+_COSTLY_DRAFT_LENGTH = 4
 
 
 def stop_token_ids(options: GenerationOptions, model: Model) -> frozenset[int]:
@@ -63,14 +63,15 @@ def build_drafter(
         drafters.append(EditCursor(reference or prompt_ids))
     elif reference:
         drafters.append(Reference(reference))
-    is_worth_it = model.runner_info.verifies_cheaply and model.draft_model is None
+    is_worth_it = model.runner.info.verifies_cheaply and model.draft_model is None
     looks_up = is_worth_it if settings.spec_method == "auto" else settings.spec_method == "ngram"
     if looks_up if options.sp_input_lookup is None else options.sp_input_lookup:
         drafters.append(OwnTokens())
-    max_length = _LOOKUP_DRAFT_LENGTH
+    # Each drafted token takes a copy of a hybrid's whole state.
+    is_costly = model.draft_model is not None or model.runner.kv.layout.is_recurrent
+    max_length = _COSTLY_DRAFT_LENGTH if is_costly else _LOOKUP_DRAFT_LENGTH
     if model.draft_model is not None:
         drafters.append(model.draft_model)
-        max_length = _MODEL_DRAFT_LENGTH
     return Paced(drafters, settings.spec_tokens or max_length) if drafters else None
 
 

@@ -9,9 +9,9 @@ from despina.protocol.limits import MAX_TOKEN_LIST
 from despina.protocol.options import GenerationOptions
 from despina.serving import features
 from despina.serving.checks import check_options, check_room
-from despina.serving.job import Job
 from despina.serving.model import Model
-from despina.serving.output_processor import Generation
+from despina.serving.output_processor import OutputProcessor
+from despina.serving.request_state import RequestState
 from despina.text import PreparedPrompt, context_length_error
 
 if TYPE_CHECKING:
@@ -21,11 +21,13 @@ if TYPE_CHECKING:
 _DEFAULT_COMPLETION_TOKENS = 16
 
 
-def take_in(job: Job, model: Model, spare_seed: int) -> tuple[Generation, "PlacedImages | None"]:
+def process_input(
+    state: RequestState, model: Model, spare_seed: int
+) -> tuple[OutputProcessor, "PlacedImages | None"]:
     """Makes every check. The images, if there are any, are still to be encoded."""
-    check_options(job.request.options, model)
-    options = job.request.options.with_defaults({"seed": spare_seed, **model.sampling_defaults})
-    asked = job.request.model_copy(update={"options": options})
+    check_options(state.asked.options, model)
+    options = state.asked.options.with_defaults({"seed": spare_seed, **model.sampling_defaults})
+    asked = state.asked = state.asked.model_copy(update={"options": options})
 
     prompt, images = _prepare_prompt(asked, model, model.description.max_model_len)
     prompt_ids = _fit_prompt(prompt.token_ids, asked, model)
@@ -33,7 +35,7 @@ def take_in(job: Job, model: Model, spare_seed: int) -> tuple[Generation, "Place
     check_room(options, model, len(prompt_ids), max_tokens)
 
     request = Request(
-        job.key,
+        state.key,
         prompt_ids,
         max_tokens,
         features.build_search(options, model, prompt, prompt_ids),
@@ -45,9 +47,10 @@ def take_in(job: Job, model: Model, spare_seed: int) -> tuple[Generation, "Place
         cache_salt=options.cache_salt,
         session_id=asked.session_id,
         priority=_priority(options, model),
+        allows_remote_prefill=options.can_use_pd_separation,
         stats=RequestStats(timeline=[] if options.gen_timeline else None),
     )
-    return Generation(job, asked, request, prompt, model), images
+    return OutputProcessor(state, request, prompt, model), images
 
 
 def tokenize(request: GenerationRequest, model: Model) -> list[int]:

@@ -11,14 +11,16 @@ from despina.engine.engine import Engine
 from despina.engine.selftest import is_batch_invariant
 from despina.errors import SetupError
 from despina.formats.manifest import Manifest
+from despina.kv_cache.connector import Connector
 from despina.protocol.calls import PROTOCOL_VERSION
 from despina.protocol.replies import Description
-from despina.protocol.step import RunnerInfo
+from despina.protocol.tensors import triton_name
 from despina.runners import open_runner
+from despina.runners.interface import Runner
 from despina.runners.stock import Remote
 from despina.serving.defaults import sampling_defaults
 from despina.serving.engines import build_engine, open_draft_model, pin_task
-from despina.serving.kv_transfer.portable_kv import PortableKv, open_portable_kv
+from despina.serving.portable_kv import PortableKv, open_portable_kv
 from despina.settings import DecoderSettings
 from despina.text import TextModel
 
@@ -37,15 +39,13 @@ class Model:
 
     settings: DecoderSettings
     description: Description
-    runner_info: RunnerInfo
+    runner: Runner
     text: TextModel
     engine: Engine
     eos_token_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
     #: For each task, the tokens that its chats and its raw prompts begin with.
     task_prefixes: dict[str, list[list[int]]]
-    #: The tokens that one request can hold in the pool.
-    pool_tokens: int
     draft_model: DraftModel | None
     #: None on a runner whose blocks cannot be sent to another decoder.
     portable_kv: PortableKv | None
@@ -78,13 +78,8 @@ def open_model(
     info = runner.info
     vocab_size = min(text.tokenizer.vocab_size, info.num_logits)
     _check_vocabulary(text.tokenizer.vocab_size, info.num_logits)
-    engine = build_engine(runner, settings, vocab_size)
 
     portable_kv = open_portable_kv(runner, manifest.model_id, vocab_size)
-    if settings.prefill_peers and portable_kv is None:
-        raise SetupError(
-            f"--prefill-peers needs the paged runner, and this is the {info.name} one."
-        )
     # Triton allows no BLS call while a model is loading.
     can_run = info.name != "bls"
     is_invariant = can_run and is_batch_invariant(runner, vocab_size, manifest.context_length)
@@ -94,6 +89,8 @@ def open_model(
             "with the load.",
             manifest.model_id,
         )
+    engine = build_engine(runner, settings, vocab_size)
+    engine.kv_cache.connectors = _open_connectors(settings, manifest, engine, portable_kv)
     task_prefixes = {task: text.task_prefixes(each) for task, each in settings.task_prompts.items()}
     if task_prefixes and not can_run:
         raise SetupError("--task-prompts are built at load, which the bls runner cannot do.")
@@ -107,7 +104,7 @@ def open_model(
 
         images = ImageIntake(manifest.vision, text.tokenizer, settings, vision_model)
 
-    max_model_len = _max_model_len(settings, manifest, engine.blocks.max_tokens)
+    max_model_len = _max_model_len(settings, manifest, engine.kv_cache.max_tokens())
     description = Description(
         kind="description",
         protocol_version=PROTOCOL_VERSION,
@@ -131,17 +128,31 @@ def open_model(
     return Model(
         settings,
         description,
-        info,
+        runner,
         text,
         engine,
         frozenset(each for each in manifest.eos_token_ids if each < vocab_size),
         defaults,
         task_prefixes,
-        engine.blocks.max_tokens,
-        open_draft_model(settings, text, info, vocab_size),
+        open_draft_model(settings, text, engine.kv_cache, vocab_size, max_model_len),
         portable_kv,
         images,
     )
+
+
+def _open_connectors(
+    settings: DecoderSettings, manifest: Manifest, engine: Engine, kv: PortableKv | None
+) -> list[Connector]:
+    connectors: list[Connector] = []
+    if settings.prefill_peers:
+        if kv is None:
+            raise SetupError("--prefill-peers needs the paged runner, which is not in use.")
+        # Importing gRPC costs time and memory that a decoder without peers need not spend.
+        from despina.serving.kv_transfer.connector import PeerConnector
+
+        name = triton_name(manifest.model_id)
+        connectors.append(PeerConnector(kv, engine.kv_cache.layout, name, settings, engine.totals))
+    return connectors
 
 
 def _check_settings(settings: DecoderSettings, manifest: Manifest) -> None:
@@ -151,7 +162,7 @@ def _check_settings(settings: DecoderSettings, manifest: Manifest) -> None:
             f"--max-model-len is {settings.max_model_len:,}, but {manifest.model_id} has a "
             f"context of only {longest:,} tokens."
         )
-    if settings.task_prompts and not settings.enable_prefix_caching:
+    if settings.task_prompts and not settings.caches_prefixes:
         raise SetupError("--task-prompts live in the prefix cache. Leave prefix caching on.")
     if settings.spec_method == "draft_model" and not settings.spec_model:
         raise SetupError("--spec-method draft_model needs a --spec-model.")

@@ -17,8 +17,8 @@ from despina.protocol.events import (
     Statistics,
 )
 from despina.serving.choice import Choice
-from despina.serving.job import Job
 from despina.serving.model import Model
+from despina.serving.request_state import RequestState
 from despina.serving.scoring import scored_token, unscored_token
 from despina.serving.token_stops import PhraseTrie, TokenStops
 from despina.text import PreparedPrompt
@@ -27,18 +27,13 @@ from despina.text import PreparedPrompt
 _MAX_MEAN_LOSS = 88.0
 
 
-class Generation:
+class OutputProcessor:
     def __init__(
-        self,
-        job: Job,
-        asked: GenerationRequest,
-        request: Request,
-        prompt: PreparedPrompt,
-        model: Model,
+        self, state: RequestState, request: Request, prompt: PreparedPrompt, model: Model
     ) -> None:
-        """`asked` is the job's request with the model's defaults and a seed filled in."""
-        self.job = job
+        """What was asked has the model's defaults and a seed filled in by now."""
         self.request = request
+        self._id, self._received_at, asked = state.id, state.received_at, state.asked
         self._model = model
         self._options = options = asked.options
         self._tokenizer = model.text.tokenizer
@@ -51,10 +46,10 @@ class Generation:
         self._prompt_scores: PromptScores | None = None
         if options.prompt_logprobs is not None:
             first = unscored_token(request.prompt_ids[0], self._tokenizer)
-            self._prompt_scores = PromptScores(type="prompt_scores", id=job.id, tokens=[first])
+            self._prompt_scores = PromptScores(type="prompt_scores", id=state.id, tokens=[first])
         self.accepted = Accepted(
             type="accepted",
-            id=job.id,
+            id=state.id,
             prompt_tokens=len(request.prompt_ids),
             seed=options.seed or 0,
             prompt_text=self._prompt_text(asked) if asked.echo else None,
@@ -87,17 +82,17 @@ class Generation:
             self._prompt_scores = None
         for index, choice in enumerate(self._choices):
             if choice.has_delta(self._model.settings.stream_interval):
-                events.append(choice.take_delta(self.job.id, index, self._tokenizer))
+                events.append(choice.take_delta(self._id, index, self._tokenizer))
         return events
 
     def conclude(self) -> list[GenerationEvent]:
         # Only a request for no tokens gets here with a choice unfinished.
         for choice in self._choices:
             choice.finish("length")
-        done = Done(type="done", id=self.job.id, statistics=self._statistics(), loss=self._loss())
+        done = Done(type="done", id=self._id, statistics=self._statistics(), loss=self._loss())
         if (steps := self.request.stats.timeline) is not None:
-            queue = StepRecord("queue", self.job.received_at, steps[0].started_at)
-            done.timeline = chrome_trace([queue, *steps], self.job.received_at)
+            queue = StepRecord("queue", self._received_at, steps[0].started_at)
+            done.timeline = chrome_trace([queue, *steps], self._received_at)
         return [*self.take_news(), done]
 
     def _prompt_text(self, asked: GenerationRequest) -> str:
@@ -115,7 +110,7 @@ class Generation:
         stats, now = self.request.stats, time.monotonic()
 
         def elapsed_ms(moment: float | None) -> float:
-            return round(((moment or now) - self.job.received_at) * 1000, 3)
+            return round(((moment or now) - self._received_at) * 1000, 3)
 
         return Statistics(
             prompt_tokens=len(self.request.prompt_ids),

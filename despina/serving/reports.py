@@ -1,5 +1,6 @@
 """What a decoder reports about its load."""
 
+import math
 import time
 
 from despina.engine.trace import chrome_trace
@@ -10,23 +11,30 @@ from despina.serving.model import Model
 _PRIVATE_SETTINGS = {"task_prompts", "chat_template", "default_chat_template_kwargs"}
 
 
-def status(model: Model, num_jobs: int, is_healthy: bool) -> Status:
+def status(model: Model, num_requests: int, is_healthy: bool) -> Status:
     """Safe beside a running step: it reads only counters and a copy of one list."""
     engine, max_num_seqs = model.engine, model.settings.max_num_seqs
-    blocks, running = engine.blocks, engine.scheduler.running.copy()
+    kv_cache, running = engine.kv_cache, engine.scheduler.running.copy()
     num_running = len({sequence.request for sequence in running})
+    pool, layout = kv_cache.pool, kv_cache.layout
+    # Whatever the groups, sizes are given in blocks of all the attention layers.
+    unit, sizes = layout.block_bytes, [group.block_bytes for group in layout.groups]
+    used_bytes = pool.held_bytes + pool.reserved_bytes - kv_cache.pinned_bytes
+    idle_bytes = [size * pool.num_idle(group) for group, size in enumerate(sizes)]
     return Status(
         kind="status",
         healthy=is_healthy,
         num_running=num_running,
-        num_waiting=max(0, num_jobs - num_running),
-        num_sessions=blocks.num_sessions,
-        num_blocks=blocks.pool.num_blocks,
-        num_used_blocks=blocks.pool.num_held - blocks.num_pinned_blocks,
-        num_cached_blocks=blocks.pool.num_idle,
-        num_pinned_blocks=blocks.num_pinned_blocks,
-        block_size=blocks.block_size,
-        block_bytes=model.runner_info.block_bytes,
+        num_waiting=max(0, num_requests - num_running),
+        num_sessions=kv_cache.num_sessions,
+        num_blocks=math.ceil(layout.budget_bytes / unit),
+        num_used_blocks=math.ceil(used_bytes / unit),
+        num_cached_blocks=sum(idle_bytes) // unit,
+        num_pinned_blocks=math.ceil(kv_cache.pinned_bytes / unit),
+        block_size=layout.block_size,
+        block_bytes=unit,
+        state_bytes=pool.num_held[-1] * sizes[-1] if layout.is_recurrent else 0,
+        snapshot_bytes=idle_bytes[-1] if layout.is_recurrent else 0,
         tokens_per_second=engine.token_rate.per_second(time.monotonic()),
         batch_utilization=min(1.0, len(running) / max_num_seqs),
         totals=engine.totals.model_copy(),
@@ -41,7 +49,7 @@ def inspection(model: Model) -> Inspection:
         settings=model.settings.model_dump(mode="json", exclude=_PRIVATE_SETTINGS),
         sessions=[
             SessionUse(id_prefix=session_prefix(name), num_blocks=size)
-            for name, size in model.engine.blocks.session_sizes().items()
+            for name, size in model.engine.kv_cache.session_sizes().items()
         ],
         trace=chrome_trace(steps, steps[0].started_at if steps else 0),
     )

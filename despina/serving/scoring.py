@@ -14,7 +14,7 @@ def scored_token(score: Score, tokenizer: Tokenizer) -> ScoredToken:
         _spelled(TokenScore, tokenizer, token_id, logprob, rank)
         for rank, (token_id, logprob) in enumerate(score.top, start=1)
     ]
-    token = _spelled(ScoredToken, tokenizer, score.token_id, score.logprob, score.scheduling_key)
+    token = _spelled(ScoredToken, tokenizer, score.token_id, score.logprob, score.rank)
     token.top = top
     return token
 

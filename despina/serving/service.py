@@ -13,18 +13,18 @@ from despina.errors import (
     as_request_error,
     cancelled,
     check_token_ids,
+    invalid,
 )
 from despina.protocol import calls
 from despina.protocol.events import Failed, Reply
 from despina.protocol.replies import Result, Text, Tokens
 from despina.serving import reports
-from despina.serving.input_processor import take_in, tokenize
-from despina.serving.job import Job
+from despina.serving.input_processor import process_input, tokenize
 from despina.serving.kv_transfer.leases import Answer, Leases
-from despina.serving.kv_transfer.transfers import Transfers
 from despina.serving.loop import EngineLoop
 from despina.serving.model import Model
-from despina.serving.output_processor import Generation
+from despina.serving.output_processor import OutputProcessor
+from despina.serving.request_state import RequestState, Sink, request_key
 
 if TYPE_CHECKING:
     from despina.serving.images import PlacedImages
@@ -45,7 +45,6 @@ class Decoder:
         self._encoders = ThreadPoolExecutor(_NUM_WORKERS, thread_name_prefix="encoding")
         self._query_places = threading.Semaphore(model.settings.max_queue_depth)
         self._leases = Leases(model, self._loop)
-        self._transfers = Transfers(model, self._loop)
         self._seeds = random.Random(model.settings.seed)
 
     @property
@@ -53,17 +52,27 @@ class Decoder:
         loop = self._loop
         return loop.is_open and loop.seconds_in_step < self._model.settings.stall_timeout
 
-    def generate(self, job: Job) -> None:
-        """The job's sink gets its events, of which the last is a `Done` or a `Failed`."""
+    def generate(self, sink: Sink, request_id: str, asked: calls.GenerationRequest) -> None:
+        """The sink gets the request's events, of which the last is a `Done` or a `Failed`."""
+        state = RequestState(sink, request_id, asked)
+        if state.key in self._loop.requests:
+            raise invalid("A generation with this id is still running.")
         try:
-            self._loop.enter(job)
+            self._loop.enter(state)
         except RequestError as error:
-            job.sink.send([Failed.of(job.id, error)])
+            sink.send([Failed.of(request_id, error)])
         else:
-            self._workers_for(job.request).submit(self._take_in, job, self._seeds.getrandbits(53))
+            self._workers_for(asked).submit(self._prepare, state, self._seeds.getrandbits(53))
 
-    def cancel(self, job: Job) -> None:
-        self._loop.post(lambda: self._loop.fail(job, cancelled()))
+    def cancel(self, sink: Sink, request_id: str) -> None:
+        """An id that has ended is ignored."""
+        if state := self._loop.requests.get(request_key(sink, request_id)):
+            self._fail(state, cancelled())
+
+    def cancel_all(self, sink: Sink) -> None:
+        for state in self._loop.requests.copy().values():
+            if state.sink is sink:
+                self._fail(state, cancelled())
 
     def ask(self, query: calls.Query, answer: Callable[[Reply | Failed], None]) -> None:
         # These two must be answered even when the queue is full or the engine is stuck.
@@ -96,42 +105,39 @@ class Decoder:
         self._image_readers.shutdown(cancel_futures=True)
         self._loop.close()
         self._encoders.shutdown(cancel_futures=True)
-        self._transfers.close()
+        self._model.engine.kv_cache.close()
 
     def _workers_for(self, request: calls.GenerationRequest) -> ThreadPoolExecutor:
         return self._image_readers if request.all_images else self._workers
 
-    def _take_in(self, job: Job, spare_seed: int) -> None:
-        if not self._loop.has(job):
+    def _prepare(self, state: RequestState, spare_seed: int) -> None:
+        if not self._loop.has(state):
             return
-        with self._failing(job):
-            generation, images = take_in(job, self._model, spare_seed)
+        with self._failing(state):
+            output, images = process_input(state, self._model, spare_seed)
             if images is None or images.are_encoded:
-                self._hand_over(generation, images)
+                self._hand_over(state, output, images)
             else:
-                self._encoders.submit(self._hand_over, generation, images)
+                self._encoders.submit(self._hand_over, state, output, images)
 
-    def _hand_over(self, generation: Generation, images: "PlacedImages | None") -> None:
-        job = generation.job
-        with self._failing(job):
+    def _hand_over(
+        self, state: RequestState, output: OutputProcessor, images: "PlacedImages | None"
+    ) -> None:
+        with self._failing(state):
             if images:
-                generation.request.prompt_embeds = images.embed(
-                    is_wanted=lambda: self._loop.has(job)
-                )
-            self._loop.post(lambda: self._start(generation))
+                output.request.prompt_embeds = images.embed(is_wanted=lambda: self._loop.has(state))
+            self._loop.post(lambda: self._loop.start(state, output))
 
     @contextmanager
-    def _failing(self, job: Job) -> Iterator[None]:
-        """An exception inside ends the job."""
+    def _failing(self, state: RequestState) -> Iterator[None]:
+        """An exception inside ends the request."""
         try:
             yield
         except Exception as error:
-            failure = as_request_error(error)
-            self._loop.post(lambda: self._loop.fail(job, failure))
+            self._fail(state, as_request_error(error))
 
-    def _start(self, generation: Generation) -> None:
-        self._loop.start(generation)
-        self._transfers.consider(generation)
+    def _fail(self, state: RequestState, error: RequestError) -> None:
+        self._loop.post(lambda: self._loop.fail(state, error))
 
     def _answer(self, query: calls.Query) -> Reply | Failed:
         try:
@@ -145,12 +151,12 @@ class Decoder:
             case calls.Describe():
                 return model.description
             case calls.GetStatus():
-                num_jobs = self._loop.num_jobs + len(self._leases)
-                return reports.status(model, num_jobs, self.is_healthy)
+                num_requests = len(self._loop.requests) + len(self._leases)
+                return reports.status(model, num_requests, self.is_healthy)
             case calls.Inspect():
                 return reports.inspection(model)
             case calls.DropSession(session_id=session_id):
-                model.engine.blocks.drop_session(session_id)
+                model.engine.kv_cache.drop_session(session_id)
                 return self._result_of(calls.GetStatus())
             case calls.Tokenize(request=calls.GenerationRequest(prompt="")):
                 return Tokens(kind="tokens", token_ids=[], pieces=[] if query.with_pieces else None)

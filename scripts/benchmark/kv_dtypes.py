@@ -6,7 +6,7 @@ from despina.convert import SourceSettings, prepare
 from despina.runners import open_runner
 from despina.settings import DecoderSettings
 from scripts.benchmark.quantization import unquantized
-from scripts.benchmark.runner import decode_rate, prefill
+from scripts.benchmark.runner import decode_rate
 from scripts.benchmark.service import PROSE
 from tests.support.forward import Forward, mean_kl
 
@@ -21,7 +21,6 @@ def kv_dtypes(model: str, rounds: int) -> dict:
     for dtype in DTYPES:
         settings = DecoderSettings(kv_cache_dtype=dtype, kv_cache_memory_bytes=2**32)
         runners[dtype] = open_runner(quantized.folder, quantized.manifest, settings)
-        prefill(runners[dtype], _CONTEXT + 1)
     for _ in range(rounds):
         for dtype, runner in runners.items():
             rates[dtype].append(decode_rate(runner, _STREAMS, _CONTEXT))
@@ -29,7 +28,7 @@ def kv_dtypes(model: str, rounds: int) -> dict:
     original, token_ids, exact = unquantized(model, PROSE)
     return {
         dtype: {
-            "KiB a token": runner.info.block_bytes / runner.info.block_size / 1024,
+            "KiB a token": runner.kv.layout.block_bytes / runner.kv.layout.block_size / 1024,
             "tokens a second": round(statistics.median(rates[dtype]), 1),
             "mean KL": round(
                 mean_kl(exact, Forward(original, kv_cache_dtype=dtype).logprobs(token_ids)), 6

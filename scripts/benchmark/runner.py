@@ -8,19 +8,22 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 
 from despina.convert import prepare
+from despina.kv_cache.manager import KvCacheManager
+from despina.kv_cache.prefix_index import Block
+from despina.kv_cache.sequence import CachedSequence
 from despina.machine import available_cpus
-from despina.protocol.step import Runner, Span, StepPlan
+from despina.protocol.step import NO_BLOCK, StepPlan
 from despina.runners import open_runner
+from despina.runners.direct import DirectBatch, run_sequence
+from despina.runners.interface import Runner
 from despina.runners.memory import reserve
 from despina.settings import DecoderSettings
 from despina.sources.settings import SourceSettings
-
-PREFILL_CHUNK = 512
-LONGEST = 2048
 
 
 def median_seconds(work: Callable[[], object], repeats: int) -> float:
@@ -41,27 +44,36 @@ def memory_bandwidth(threads: int) -> float:
         return buffer.nbytes / median_seconds(lambda: list(pool.map(np.max, parts)), 9)
 
 
-def block_table(runner: Runner, stream: int) -> list[int]:
-    size = LONGEST // runner.info.block_size
-    return list(range(stream * size, (stream + 1) * size))
-
-
 def prefill(runner: Runner, length: int) -> None:
-    token_ids = np.random.default_rng(0).integers(runner.info.num_logits, size=length).tolist()
-    for start in range(0, length, PREFILL_CHUNK):
-        chunk, is_last = token_ids[start : start + PREFILL_CHUNK], start + PREFILL_CHUNK >= length
-        runner.run(StepPlan([Span(chunk, start, block_table(runner, 0), int(is_last))]))
+    run_sequence(runner, _prompt(runner, length), num_outputs=1)
 
 
 def decode_rate(runner: Runner, streams: int, context: int) -> float:
-    """Each stream reads its own copy of the KV that the last prefill left."""
-    tables = [block_table(runner, stream) for stream in range(streams)]
-    used = tables[0][: context // runner.info.block_size + 1]
-    for table in tables[1:]:
-        for source, target in zip(used, table, strict=False):
-            runner.copy_block(source, target)
-    plan = StepPlan([Span([stream], context, table, 1) for stream, table in enumerate(tables)])
-    return streams / median_seconds(lambda: runner.run(plan), 21)
+    """Each stream reads its own copy of one prompt's KV."""
+    batch = DirectBatch(runner)
+    batch.run([_prompt(runner, context)])
+    kv_cache, [first] = batch.kv_cache, batch.sequences
+    spans = []
+    for stream in range(streams):
+        sequence = CachedSequence(first.request, [*first.token_ids, stream])
+        kv_cache.share(first, sequence)
+        kv_cache.grow(sequence, context + 1)
+        span = kv_cache.prepare(sequence, [stream], num_outputs=1)
+        spans.append(replace(span, block_tables=_copied(kv_cache, span.block_tables)))
+    return streams / median_seconds(lambda: runner.run(StepPlan(spans)), 21)
+
+
+def _copied(kv_cache: KvCacheManager, tables: list[list[int]]) -> list[list[int]]:
+    def copy(block: Block) -> int:
+        return (
+            NO_BLOCK if block.id == NO_BLOCK else kv_cache.pool.copy(kv_cache.pool.hold(block)).id
+        )
+
+    return [[copy(Block(group, id)) for id in table] for group, table in enumerate(tables)]
+
+
+def _prompt(runner: Runner, length: int) -> list[int]:
+    return np.random.default_rng(0).integers(runner.info.num_logits, size=length).tolist()
 
 
 def main() -> None:

@@ -13,8 +13,9 @@ from despina.clients.bench.report import Report
 from despina.clients.bench.settings import BenchSettings
 from despina.convert import SourceSettings, prepare
 from despina.machine import available_cpus
-from despina.protocol.step import Runner, Span, StepPlan
 from despina.runners import open_runner
+from despina.runners.direct import DirectBatch
+from despina.runners.interface import Runner
 from despina.settings import DecoderSettings
 from scripts.benchmark.contenders import Contender, over_http, run_load
 from scripts.benchmark.runner import memory_bandwidth
@@ -262,11 +263,10 @@ def _asking(question: str, max_tokens: int, opening: str = "") -> dict:
 
 def _bare_throughput(runner: Runner, streams: int, prompt_len: int, num_tokens: int) -> float:
     """The workload's runs and nothing else: each prompt whole, then all streams in step."""
-    size = -(-(prompt_len + num_tokens) // runner.info.block_size)
-    tables = [list(range(stream * size, (stream + 1) * size)) for stream in range(streams)]
+    batch, prompt = DirectBatch(runner), range(100, 100 + prompt_len)
     began_at = time.perf_counter()
-    for table in tables:
-        runner.run(StepPlan([Span(range(100, 100 + prompt_len), 0, table, 1)]))
-    for position in range(prompt_len, prompt_len + num_tokens - 1):
-        runner.run(StepPlan([Span([position], position, table, 1) for table in tables]))
+    for stream in range(streams):
+        batch.run([*[[]] * stream, prompt])
+    for token_id in range(num_tokens - 1):
+        batch.run([[token_id]] * streams)
     return streams * num_tokens / (time.perf_counter() - began_at)

@@ -3,6 +3,7 @@ once, gives the answer that it gives alone, and every block is accounted for."""
 
 import random
 from collections import Counter
+from functools import cache
 
 import pytest
 
@@ -12,10 +13,29 @@ from despina.engine.draws import Draws
 from despina.engine.events import Ended, PromptScored
 from despina.engine.request import Request
 from despina.engine.sampler import Sampler
-from tests.support.toy_runner import VOCAB_SIZE, drain, tokens_of, toy_engine, toy_logits
+from despina.kv_cache.spec import Group, KvLayout, Recurrent, SlidingWindow
+from tests.support.toy_connector import ToyConnector
+from tests.support.toy_runner import (
+    DENSE,
+    HYBRID,
+    VOCAB_SIZE,
+    WINDOWED,
+    drain,
+    tokens_of,
+    toy_engine,
+    toy_logits,
+)
 
 MAX_WIDTH = 3
 MAX_LENGTH = 24
+MODELS = {
+    "dense": DENSE,
+    "windowed": WINDOWED,
+    "hybrid": HYBRID,
+    "only windows": (Group(SlidingWindow(2), 2), Group(SlidingWindow(9), 3)),
+    "only state": (Group(Recurrent(), 1),),
+    "everything": (*WINDOWED, Group(Recurrent(), 5)),
+}
 
 
 class Gambler:
@@ -66,54 +86,66 @@ def answer(events, request_id):
     return scores, [tokens_of(events, request_id, choice) for choice in range(MAX_WIDTH)]
 
 
+@cache
 def answer_alone(seed):
-    engine, _ = toy_engine(caching=False)
+    engine, _ = toy_engine(is_enabled=False)
     engine.submit(make_request(seed, with_drafts=False))
     return answer(drain(engine), str(seed))
 
 
-def run_random_load(seed):
+def run_random_load(seed, groups):
     rng = random.Random(seed)
-    block_size = rng.choice([1, 2, 4])
+    block_size, budget = rng.choice([1, 2, 4]), rng.choice([1, 3, 16, 100, 100])
+    least = MAX_WIDTH * KvLayout(groups, block_size, 0, 2).peak_bytes(MAX_LENGTH, budget)
     engine, runner = toy_engine(
-        num_blocks=MAX_WIDTH * MAX_LENGTH // block_size + rng.choice([0, 0, 2, 100]),
-        block_size=block_size,
+        least + rng.choice([0, 0, 2, 100]),
+        block_size,
         seqs=(seqs := rng.choice([1, 2, 5, 16, 16])),
-        budget=(budget := rng.choice([1, 3, 16, 100, 100])),
-        caching=rng.random() < 0.7,
+        budget=budget,
+        groups=groups,
+        rewritten_tokens=2,
+        allows_costly_drafts=rng.random() < 0.5,
+        is_enabled=rng.random() < 0.7,
         max_sessions=2,
+        snapshot_interval=rng.choice([4, 8]),
+        keeps_every_snapshot=rng.random() < 0.2,
     )
+    store = ToyConnector(runner.kv)
+    engine.kv_cache.connectors = [store] * (rng.random() < 0.5)
     seeds = [seed * 100 + index for index in range(14)]
-    unsent, events, cancelled = seeds.copy(), [], set()
+    requests = [make_request(each, with_drafts=True) for each in seeds]
+    unsent, events, cancelled = requests.copy(), [], set()
     for _ in range(20_000):
-        if not (unsent or engine.num_requests):
+        if not (unsent or engine.has_requests):
             break
         dice = rng.random()
         if unsent and dice < 0.7:
-            engine.submit(make_request(unsent.pop(), with_drafts=True))
+            engine.submit(unsent.pop())
         elif dice > 0.985:
-            ended = engine.cancel(str(rng.choice(seeds)))
+            ended = engine.cancel(rng.choice(requests))
             cancelled |= {event.request_id for event in ended}
             events += ended
         else:
+            store.deliver(rng.randrange(4), fails=rng.random() < 0.1)
             events += engine.step()
-        engine.blocks.check_integrity(engine.scheduler.running)
-        assert not any(sequence.block_table for sequence in engine.scheduler.waiting)
+        engine.kv_cache.check_integrity(engine.scheduler.running)
+        assert not any(sequence.is_admitted for sequence in engine.scheduler.waiting)
+        assert runner.kv.resident_bytes() <= runner.kv.layout.budget_bytes
 
     endings = [event for event in events if isinstance(event, Ended)]
     assert Counter(event.request_id for event in endings) == {str(each): 1 for each in seeds}
     assert {event.request_id for event in endings if event.error} == cancelled
-    assert engine.blocks.pool.num_held == 0
+    assert engine.kv_cache.pool.available_bytes == runner.kv.layout.budget_bytes
     assert max(len(plan) for plan in runner.plans) <= seqs
     assert max(sum(length for _, length in plan) for plan in runner.plans) <= budget
     for each in seeds:
         if str(each) not in cancelled:
             assert answer(events, str(each)) == answer_alone(each)
-    return engine.totals
+    return Counter(engine.totals.model_dump(), loaded_tokens=store.num_loaded_tokens)
 
 
-@pytest.mark.parametrize("first_seed", range(0, 60, 20))
-def test_any_load(first_seed):
-    totals = [run_random_load(seed) for seed in range(first_seed, first_seed + 20)]
-    for name in ("preemptions", "prefix_cache_hits", "drafts_accepted"):
-        assert sum(getattr(each, name) for each in totals) > 0, f"the loads had no {name}"
+@pytest.mark.parametrize("model", MODELS)
+def test_any_load(model):
+    totals = sum((run_random_load(seed, MODELS[model]) for seed in range(30)), Counter())
+    for name in ("preemptions", "prefix_cache_hits", "drafts_accepted", "loaded_tokens"):
+        assert totals[name] > 0, f"the loads had no {name}"

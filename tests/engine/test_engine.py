@@ -81,6 +81,24 @@ def test_an_urgent_newcomer_passes_a_prompt_that_is_under_way():
     assert sorted(runner.plans[1]) == [(0, 5), (8, 3)]
 
 
+@pytest.mark.parametrize(("ahead", "is_served_at_once"), [(0, True), (20, False)])
+def test_an_urgent_newcomer_takes_the_blocks_of_others_unless_that_is_in_vain(
+    ahead, is_served_at_once
+):
+    engine, _ = toy_engine(num_blocks=10)
+    streams = [greedy(str(each), [each] * 12, 4, priority=1) for each in (1, 2, 3)]
+    if ahead:
+        streams[1:] = [greedy("ahead", [5] * ahead, 4, priority=-1)]
+    for stream in streams:
+        engine.submit(stream)
+    events = engine.step()
+    engine.submit(greedy("urgent", [4] * 21, 1))
+    events += engine.step()
+    assert bool(tokens_of(events, "urgent")) == is_served_at_once
+    assert bool(engine.totals.preemptions) == is_served_at_once
+    assert tokens_of(events + drain(engine), "1") == plain_loop([1] * 12, 4)
+
+
 def test_choices_share_one_prefill_and_differ():
     engine, runner = toy_engine()
     events = run(engine, Request("a", [1] * 10, 8, Draws(Sampler(temperature=2), [[]] * 3)))
@@ -91,13 +109,13 @@ def test_choices_share_one_prefill_and_differ():
 
 def test_stopping_one_choice_leaves_the_other():
     engine, _ = toy_engine()
-    engine.submit(Request("a", [1], 5, Draws(processors=[[], []])))
-    events = engine.step() + engine.stop_choice("a", 0) + drain(engine)
+    engine.submit(request := Request("a", [1], 5, Draws(processors=[[], []])))
+    events = engine.step() + engine.stop_choice(request, 0) + drain(engine)
     assert [len(tokens_of(events, "a", choice)) for choice in (0, 1)] == [1, 5]
 
 
 def test_a_small_pool_preempts_and_counts_what_it_cost():
-    engine, _ = toy_engine(num_blocks=6, caching=False)
+    engine, _ = toy_engine(num_blocks=6, is_enabled=False)
     older, younger = greedy("older", [1] * 4, 16), greedy("younger", [2] * 4, 16)
     events = run(engine, older, younger)
     assert tokens_of(events, "younger") == plain_loop([2] * 4, 16)
@@ -132,11 +150,9 @@ def test_prompt_embeds_replace_their_tokens_and_keep_their_blocks_apart():
 def test_a_session_or_a_pin_outlasts_other_cached_blocks(keep, cached):
     engine, _ = toy_engine(num_blocks=8)
     session_id = "s" if keep in ("session", "drop") else None
-    run(engine, greedy("first", [1] * 9, 1, session_id=session_id))
-    if keep == "pin":
-        engine.blocks.pin(greedy("first", [1] * 9))
+    run(engine, greedy("first", [1] * 9, 1, session_id=session_id, is_pinned=keep == "pin"))
     if keep == "drop":
-        engine.blocks.drop_session("s")
+        engine.kv_cache.drop_session("s")
     for token_id in range(2, 8):
         run(engine, greedy("other", [token_id] * 9, 1))
     run(engine, again := greedy("again", [1] * 9, 1))
@@ -146,9 +162,9 @@ def test_a_session_or_a_pin_outlasts_other_cached_blocks(keep, cached):
 def test_a_session_gives_way_to_a_request_that_needs_the_whole_pool():
     engine, _ = toy_engine(num_blocks=8)
     run(engine, greedy("first", [1] * 20, 1, session_id="s"))
-    assert engine.blocks.session_sizes() == {"s": 5}
+    assert engine.kv_cache.session_sizes() == {"s": 5}
     assert len(tokens_of(run(engine, greedy("big", [2] * 22, 10)), "big")) == 10
-    assert engine.blocks.session_sizes() == {"s": 0}
+    assert engine.kv_cache.session_sizes() == {"s": 0}
 
 
 def test_a_request_that_breaks_the_model_ends_alone():
@@ -164,7 +180,7 @@ def test_a_request_that_breaks_the_model_ends_alone():
         "nan": ErrorCode.INTERNAL,
     }
     assert tokens_of(events, "fine") == plain_loop([1], 6)
-    assert engine.blocks.pool.num_held == 0
+    assert engine.kv_cache.pool.held_bytes == 0
 
 
 def test_logits_beyond_the_vocabulary_are_never_chosen():
@@ -185,3 +201,12 @@ def test_the_self_test_notices_a_runner_whose_arithmetic_depends_on_the_batch():
 
     assert is_batch_invariant(ToyRunner(4, 16), VOCAB_SIZE, 100)
     assert not is_batch_invariant(Drifting(4, 16), VOCAB_SIZE, 100)
+
+
+def test_the_self_test_notices_a_fault_past_the_first_attention_chunk():
+    class Misaligned(ToyRunner):
+        def run(self, plan):
+            is_wrong = plan.spans[-1].start > 128
+            return StepResult(super().run(plan).logits + np.float32(1e-6 * is_wrong))
+
+    assert not is_batch_invariant(Misaligned(64, 16), VOCAB_SIZE, 2048)

@@ -75,7 +75,7 @@ def test_a_row_with_nothing_allowed_says_so():
 
 def test_scores():
     [score] = score_tokens(np.log(np.array([0.1, 0.6, 0.3], np.float32)) + 50, [0], 2)
-    assert (score.scheduling_key, [token_id for token_id, _ in score.top]) == (3, [1, 2])
+    assert (score.rank, [token_id for token_id, _ in score.top]) == (3, [1, 2])
     logprobs = [score.logprob, *(logprob for _, logprob in score.top)]
     assert np.exp(logprobs) == pytest.approx([0.1, 0.6, 0.3], abs=1e-5)
 

@@ -62,7 +62,7 @@ class Attention:
             head_norms=("q_norm", "k_norm", "v_norm") if layer.norm else ("", "", ""),
             sinks="sinks" if layer.sinks else "",
         )
-        block_bytes = lay_out_pool(
+        [(_, block_bytes)] = lay_out_pool(
             [self.node],
             kv_dtype=layer.dtype,
             block_size=layer.block_size,

@@ -32,7 +32,7 @@ def load(checkpoint, adapters, quantization="none", model_id="tiny"):
 
 def logits(runner, *adapters, num_outputs=None):
     spans = [
-        Span(IDS, 0, [2 * i, 2 * i + 1], num_outputs or len(IDS), adapter)
+        Span(IDS, 0, [[2 * i, 2 * i + 1]], num_outputs or len(IDS), adapter)
         for i, adapter in enumerate(adapters)
     ]
     return np.split(runner.run(StepPlan(spans)).logits[:, :8], len(adapters))
@@ -67,7 +67,7 @@ def test_an_adapter_gives_the_same_bits_in_any_batch(tiny_model, quantization):
     choices = ["everywhere", None, "patterned", "everywhere"]
     for adapter, crowded in zip(choices, logits(runner, *choices, num_outputs=1), strict=True):
         np.testing.assert_array_equal(crowded, logits(runner, adapter)[0][-1:])
-        decoded = runner.run(StepPlan([Span(IDS[-1:], len(IDS) - 1, [0, 1], 1, adapter)]))
+        decoded = runner.run(StepPlan([Span(IDS[-1:], len(IDS) - 1, [[0, 1]], 1, adapter)]))
         np.testing.assert_array_equal(crowded, decoded.logits[:, :8])
 
 

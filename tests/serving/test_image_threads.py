@@ -10,7 +10,6 @@ from despina.errors import ErrorCode
 from despina.protocol.calls import GenerationRequest
 from despina.protocol.events import Done, Failed
 from despina.runners.vision import VisionRunner
-from despina.serving.job import Job
 from despina.serving.model import open_model
 from despina.serving.service import Decoder
 from despina.settings import DecoderSettings
@@ -39,8 +38,7 @@ class Caller:
     def __init__(self, decoder, *parts, **options):
         self._ending = queue.SimpleQueue()
         request = GenerationRequest(messages=asking(*parts), options={"max_tokens": 2, **options})
-        self.job = Job("", request, self)
-        decoder.generate(self.job)
+        decoder.generate(self, "", request)
 
     def send(self, events):
         if isinstance(last := events[-1], Done | Failed):
@@ -98,7 +96,7 @@ def test_a_cancelled_request_stops_encoding_and_the_next_goes_on_from_there(star
     leaving = Caller(decoder, picture())
     encoder.let_through(2)
     wait_for(lambda: len(encoder.calls) == 3)
-    decoder.cancel(leaving.job)
+    decoder.cancel(leaving, "")
     assert leaving.outcome() is ErrorCode.CANCELLED
     encoder.let_through()
     assert Caller(decoder, picture(1)).outcome() == "done"

@@ -69,7 +69,7 @@ def test_the_stream_interval_gathers_all_but_the_first_token(configured):
 
 
 def test_beams_that_could_not_all_fit_are_refused(configured):
-    with pytest.raises(Refused, match="beams of 48 tokens do not fit"):
+    with pytest.raises(Refused, match="beams of 41 tokens do not fit"):
         configured.generate("a", num_beams=32, max_tokens=40)
 
 

@@ -14,8 +14,8 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from despina.convert import SourceSettings, prepare
-from despina.protocol.step import Span, StepPlan
 from despina.runners import open_runner
+from despina.runners.direct import DirectBatch
 from despina.settings import DecoderSettings
 
 EXPORTS = Path(__file__).parents[1] / "data" / "exports"
@@ -72,24 +72,20 @@ def open_export(folder, quantization="auto", **settings):
 
 
 def run_together(runner, sequences, seed=0):
-    """Every position's logits for each sequence, from ragged steps over scattered blocks.
+    """Every position's logits for each sequence, from ragged steps over interleaved blocks.
 
     A sequence's first half goes in random chunks, and the rest mostly a token at a time.
     """
     rng = random.Random(seed)
-    blocks = iter(rng.sample(range(32), 32))
-    tables = [[next(blocks) for _ in range(0, len(s), runner.info.block_size)] for s in sequences]
-    logits = [[] for _ in sequences]
-    while waiting := [i for i, tokens in enumerate(sequences) if len(logits[i]) < len(tokens)]:
-        spans = []
-        for i in waiting:
-            start = len(logits[i])
-            is_chunk = start < len(sequences[i]) // 2 or rng.random() < 0.1
-            new = sequences[i][start : start + (rng.randint(2, 20) if is_chunk else 1)]
-            spans.append(Span(new, start, tables[i], len(new)))
-        rows = iter(runner.run(StepPlan(spans)).logits)
-        for i, span in zip(waiting, spans, strict=True):
-            logits[i] += [next(rows) for _ in span.token_ids]
+    batch, logits = DirectBatch(runner), [[] for _ in sequences]
+    while any(len(rows) < len(tokens) for rows, tokens in zip(logits, sequences, strict=True)):
+        news = []
+        for rows, tokens in zip(logits, sequences, strict=True):
+            is_chunk = len(rows) < len(tokens) // 2 or rng.random() < 0.1
+            news.append(tokens[len(rows) :][: rng.randint(2, 20) if is_chunk else 1])
+        found = iter(batch.run(news, num_outputs=None).logits)
+        for rows, new in zip(logits, news, strict=True):
+            rows += [next(found) for _ in new]
     return [np.array(rows) for rows in logits]
 
 

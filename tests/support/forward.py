@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from despina.protocol.step import Span, StepPlan
 from despina.runners import open_runner
+from despina.runners.direct import DirectBatch
 from despina.settings import DecoderSettings
 
 
@@ -13,11 +13,10 @@ class Forward:
         self._runner = open_runner(prepared.folder, prepared.manifest, DecoderSettings(**settings))
 
     def run(self, token_ids, start=0, num_outputs=None):
-        """Gives every token's outputs unless told otherwise. There is one sequence at a time."""
-        blocks = range(-(-(start + len(token_ids)) // self._runner.info.block_size))
-        wanted = len(token_ids) if num_outputs is None else num_outputs
-        plan = StepPlan([Span(token_ids, start, blocks, wanted)], wants_hidden_states=True)
-        return self._runner.run(plan)
+        """Gives every token's outputs unless told otherwise. A `start` of 0 begins anew."""
+        if not start:
+            self._batch = DirectBatch(self._runner)
+        return self._batch.run([list(token_ids)], num_outputs, wants_hidden_states=True)
 
     def logprobs(self, token_ids):
         logits = self.run(token_ids).logits

@@ -11,10 +11,12 @@ from onnx import AttributeProto, ModelProto
 from despina.convert.imported.files import load_graph
 from despina.convert.imported.rewrite import NotRewritable
 from despina.errors import SetupError
-from despina.protocol.step import Runner, RunnerInfo, Span, StepPlan
+from despina.runners.direct import DirectBatch
+from despina.runners.interface import Runner, RunnerInfo
 from despina.runners.paged import PagedRunner
 from despina.runners.stock.abilities import agree, trial_token_ids
 from despina.runners.stock.local import LocalGraph
+from despina.runners.stock.past import trial_pool
 from despina.runners.stock.runner import StockRunner
 from despina.runners.stock.signature import Array, Signature
 from despina.settings import DecoderSettings
@@ -29,8 +31,9 @@ _EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 0.005, 0.4
 
 def trial_logits(name: str, graph: Path, signature: Signature) -> Array:
     """The logits after two short prompts, and after one more token of each."""
-    info = RunnerInfo("stock", signature.num_logits, None, _BLOCK_SIZE, _NUM_BLOCKS, 0, "float32")
-    runner = StockRunner(LocalGraph(graph, threads=None), signature, info, _MAX_RUN_BYTES)
+    info = RunnerInfo("stock", signature.num_logits, None, "float32")
+    pool = trial_pool(signature.past, _NUM_BLOCKS, _BLOCK_SIZE)
+    runner = StockRunner(LocalGraph(graph, threads=None), signature, info, pool, _MAX_RUN_BYTES)
     try:
         return _run_trial(runner)
     except Exception as error:  # ONNX Runtime's errors have no base class of their own.
@@ -85,6 +88,6 @@ def _unrounded(graph: Path) -> Iterator[Path]:
 def _run_trial(runner: Runner) -> Array:
     token_ids = trial_token_ids(runner.info.num_logits, 32)
     long, short = token_ids[:22].tolist(), token_ids[22:].tolist()
-    prompts = [Span(long[:-1], 0, [2, 0], 1), Span(short[:-1], 0, [1], 1)]
-    decodes = [Span(long[-1:], len(long) - 1, [2, 0], 1), Span(short[-1:], len(short) - 1, [1], 1)]
-    return np.concatenate([runner.run(StepPlan(spans)).logits for spans in (prompts, decodes)])
+    batch = DirectBatch(runner)
+    steps = ([long[:-1], short[:-1]], [long[-1:], short[-1:]])
+    return np.concatenate([batch.run(step).logits for step in steps])

@@ -12,7 +12,8 @@ import numpy as np
 from ml_dtypes import bfloat16
 from tqdm import trange
 
-from despina.protocol.step import Floats, Span, StepPlan
+from despina.protocol.step import Floats
+from despina.runners.direct import DirectBatch
 from despina.runners.paged import PagedRunner
 from despina.settings import DecoderSettings
 
@@ -37,15 +38,13 @@ def collect_samples(probe: Path, columns: Mapping[str, slice], context_length: i
     """`probe` is a graph whose hidden states are every module's input, at those `columns`."""
     length = min(_LENGTH, context_length)
     runner = PagedRunner(probe, DecoderSettings(), length)
-    blocks = -(-length // runner.info.block_size)
-    tables = [range(index * blocks, (index + 1) * blocks) for index in range(_NUM_SEQUENCES)]
+    batch = DirectBatch(runner)
     random = np.random.default_rng(0)
     tokens = random.integers(runner.info.num_logits, size=_NUM_SEQUENCES).tolist()
     samples = Samples(probe.with_name("samples"), columns)
     with samples.file.open("wb") as file:
-        for position in trange(length, desc="Calibrating", disable=None, delay=1):
-            spans = [Span([t], position, table, 1) for t, table in zip(tokens, tables, strict=True)]
-            result = runner.run(StepPlan(spans, wants_hidden_states=True))
+        for _ in trange(length, desc="Calibrating", disable=None, delay=1):
+            result = batch.run([[token] for token in tokens], wants_hidden_states=True)
             assert result.hidden_states is not None
             file.write(result.hidden_states.astype(bfloat16).tobytes())
             tokens = _draw(result.logits, random)

@@ -1,16 +1,54 @@
-"""Gives each attention layer its place in a block. kernels/src/attention.h draws the inside."""
+"""Sorts a graph's stateful layers into groups, and holds each group's blocks.
 
+kernels/src/attention.h draws the inside of a block.
+"""
+
+import math
+import mmap
 from collections.abc import Iterable
 
 import onnx
 
 from despina.kernels import schema
+from despina.kv_cache.spec import FullAttention, Group, KvLayout, Recurrent, SlidingWindow, Spec
+from despina.runners.memory import Pages
 from despina.runners.stored import attributes
 
 #: Bytes for each value, in the order of the C enum.
 KV_DTYPES = {"float32": 4, "float16": 2, "int8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1}
 _HEAD_ALIGNMENT = 16
-_SCALE_BYTES = 4
+_STATE_ALIGNMENT = 64
+_FLOAT_BYTES = 4
+_GROUP_INPUTS = (schema.KV_POOL, schema.BLOCK_TABLES)
+
+
+class KvPools:
+    """Each group has addresses for the whole budget, but only blocks in use have memory."""
+
+    def __init__(self, layout: KvLayout) -> None:
+        self.layout = layout
+        sizes = [group.block_bytes for group in layout.groups]
+        self._pages = [Pages(layout.budget_bytes // size * size) for size in sizes]
+        #: For each group, a row for each block, which holds all the group's layers.
+        self.pools = [
+            pages.bytes.reshape(-1, size) for pages, size in zip(self._pages, sizes, strict=True)
+        ]
+
+    def copy_block(self, group: int, source: int, target: int) -> None:
+        self.pools[group][target] = self.pools[group][source]
+
+    def discard_block(self, group: int, block: int) -> None:
+        size = self.layout.groups[group].block_bytes
+        self._pages[group].discard(block * size, size)
+
+    def clear(self) -> None:
+        for pages in self._pages:
+            pages.clear()
+
+
+def group_input(name: str, group: int) -> str:
+    """What a group calls its own `kv_pool` or `block_tables`."""
+    return f"{name}.{group}" if group else name
 
 
 def lay_out_pool(
@@ -21,27 +59,57 @@ def lay_out_pool(
     integer_math: bool,
     isa: int,
     threads: int,
-) -> int:
-    """Adds the load-time attributes to every attention node, and returns a block's bytes."""
-    block_bytes = 0
-    offsets: dict[bytes, int] = {}
-    for node in nodes:
-        if node.op_type != schema.PAGED_ATTENTION:
-            continue
-        shape = attributes(node)
-        offsets[node.name.encode()] = offsets.get(shape.get("kv_source", b""), block_bytes)
-        chosen = {
-            "isa": isa,
-            "threads": threads,
-            "kv_dtype": list(KV_DTYPES).index(kv_dtype),
-            "block_size": block_size,
-            "pool_offset": offsets[node.name.encode()],
-            "integer_math": int(integer_math),
-        }
+) -> tuple[Group, ...]:
+    """Gives every stateful node its load-time attributes, and its group's inputs."""
+    attention = {
+        "kv_dtype": list(KV_DTYPES).index(kv_dtype),
+        "block_size": block_size,
+        "integer_math": int(integer_math),
+    }
+    layers = [(node, spec) for node in nodes if (spec := _spec_of(node))]
+    sizes: dict[Spec, int] = {}
+    places: dict[str, tuple[int, int]] = {}
+    for node, spec in sorted(layers, key=lambda layer: isinstance(layer[1], Recurrent)):
+        if source := attributes(node).get("kv_source"):
+            group, offset = places[source.decode()]
+        else:
+            offset = sizes.get(spec, 0)
+            sizes[spec] = offset + _layer_bytes(node, kv_dtype, block_size)
+            group = list(sizes).index(spec)
+        places[node.name] = group, offset
+        chosen = {"isa": isa, "threads": threads, "pool_offset": offset}
+        chosen |= {} if isinstance(spec, Recurrent) else attention
         node.attribute.extend(onnx.helper.make_attribute(*item) for item in chosen.items())
-        if "kv_source" in shape:
-            continue
-        padded_size = shape["head_size"] + -shape["head_size"] % _HEAD_ALIGNMENT
-        head_bytes = padded_size * KV_DTYPES[kv_dtype] + _SCALE_BYTES
-        block_bytes += 2 * block_size * shape["num_kv_heads"] * head_bytes
-    return block_bytes
+        node.input[:] = [group_input(n, group) if n in _GROUP_INPUTS else n for n in node.input]
+    # Memory passes between groups in whole pages.
+    unit = mmap.PAGESIZE if len(sizes) > 1 else 1
+    return tuple(Group(spec, _round_up(size, unit)) for spec, size in sizes.items())
+
+
+def declare_group_inputs(graph: onnx.GraphProto, groups: tuple[Group, ...]) -> None:
+    """Puts each group's inputs in the place of the stored graph's single pool and table."""
+    for stored in [each for each in graph.input if each.name in _GROUP_INPUTS]:
+        graph.input.remove(stored)
+        for group, (spec, _) in enumerate(groups):
+            if stored.name == schema.KV_POOL or not isinstance(spec, Recurrent):
+                name, kind = group_input(stored.name, group), stored.type.tensor_type.elem_type
+                graph.input.append(onnx.helper.make_tensor_value_info(name, kind, [None, None]))
+
+
+def _spec_of(node: onnx.NodeProto) -> Spec | None:
+    if node.op_type == schema.PAGED_ATTENTION:
+        window = attributes(node)["window"]
+        return SlidingWindow(window) if window else FullAttention()
+    return Recurrent() if schema.state_shapes(node) else None
+
+
+def _layer_bytes(node: onnx.NodeProto, kv_dtype: str, block_size: int) -> int:
+    if shapes := schema.state_shapes(node):
+        return _round_up(_FLOAT_BYTES * sum(map(math.prod, shapes)), _STATE_ALIGNMENT)
+    shape = attributes(node)
+    head_bytes = _round_up(shape["head_size"], _HEAD_ALIGNMENT) * KV_DTYPES[kv_dtype] + _FLOAT_BYTES
+    return int(2 * block_size * shape["num_kv_heads"] * head_bytes)
+
+
+def _round_up(size: int, unit: int) -> int:
+    return size + -size % unit

@@ -8,12 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from despina.kernels import library, schema
+from despina.kv_cache.spec import Recurrent
 from despina.machine import available_cpus
-from despina.protocol.step import RunnerInfo, Span, StepPlan, StepResult
-from despina.runners.memory import count_blocks, reserve
+from despina.protocol.step import NO_BLOCK, Span, StepPlan, StepResult
+from despina.runners.interface import RunnerInfo
+from despina.runners.memory import plan_layout
 from despina.runners.paged.adapters import ADAPTER_IDS, NO_ADAPTER, attach_adapters
 from despina.runners.paged.fusion import fuse_matmuls
-from despina.runners.paged.pool import lay_out_pool
+from despina.runners.paged.pool import KvPools, declare_group_inputs, group_input, lay_out_pool
 from despina.runners.session import open_packed_session
 from despina.runners.stored import read_graph
 from despina.settings import DecoderSettings
@@ -33,7 +35,7 @@ class PagedRunner:
         build = library.INSTRUCTION_SETS[isa]
         kv_dtype = "float16" if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
         is_quantized = any(node.op_type == "MatMulNBits" for node in model.graph.node)
-        block_bytes = lay_out_pool(
+        groups = lay_out_pool(
             model.graph.node,
             kv_dtype=kv_dtype,
             block_size=settings.block_size,
@@ -42,10 +44,11 @@ class PagedRunner:
             isa=isa,
             threads=threads,
         )
-        num_blocks = count_blocks(settings, block_bytes, context_length)
-        #: One row for each block, which holds every layer's KV for its tokens.
-        self.pool = reserve(num_blocks * block_bytes).reshape(num_blocks, block_bytes)
-        self._feeds: dict[str, NDArray[Any]] = {schema.KV_POOL: self.pool}
+        declare_group_inputs(model.graph, groups)
+        self.kv = KvPools(plan_layout(groups, settings, context_length))
+        self._feeds: dict[str, NDArray[Any]] = {
+            group_input(schema.KV_POOL, group): pool for group, pool in enumerate(self.kv.pools)
+        }
         if settings.lora_modules:
             self._feeds |= attach_adapters(
                 model.graph, settings.lora_modules, model_id, isa=isa, threads=threads
@@ -59,9 +62,6 @@ class PagedRunner:
             name="paged",
             num_logits=widths[schema.LOGITS],
             hidden_size=widths.get(schema.HIDDEN_STATES),
-            block_size=settings.block_size,
-            num_blocks=num_blocks,
-            block_bytes=block_bytes,
             kv_cache_dtype=kv_dtype,
             adapters=tuple(settings.lora_modules),
             cheap_tokens=_CHEAP_TOKENS[build],
@@ -69,15 +69,24 @@ class PagedRunner:
 
     def run(self, plan: StepPlan) -> StepResult:
         outputs = [schema.LOGITS, *([schema.HIDDEN_STATES] if plan.wants_hidden_states else [])]
-        feeds = _pack(plan.spans) | self._feeds
+        feeds = _pack(plan.spans) | self._pack_tables(plan.spans) | self._feeds
         if self._embeds_width:
             feeds |= _pack_prompt_embeds(plan.spans, self._embeds_width)
         if self.info.adapters:
             feeds[ADAPTER_IDS] = self._adapter_ids(plan.spans)
         return StepResult(*self._session.run(outputs, feeds))
 
-    def copy_block(self, source: int, target: int) -> None:
-        self.pool[target] = self.pool[source]
+    def _pack_tables(self, spans: Sequence[Span]) -> dict[str, NDArray[np.int32]]:
+        feeds = {}
+        for group, (spec, _) in enumerate(self.kv.layout.groups):
+            tables = [span.block_tables[group] for span in spans]
+            if isinstance(spec, Recurrent):
+                targets = [slot for table in tables for slot in table[1:]]
+                feeds[schema.STATE_SOURCES] = np.array([table[0] for table in tables], np.int32)
+                feeds[schema.STATE_TARGETS] = np.array(targets, np.int32)
+            else:
+                feeds[group_input(schema.BLOCK_TABLES, group)] = _padded(tables)
+        return feeds
 
     def _adapter_ids(self, spans: Sequence[Span]) -> NDArray[np.int32]:
         names = self.info.adapters
@@ -101,24 +110,27 @@ def _pack_prompt_embeds(spans: Sequence[Span], width: int) -> dict[str, NDArray[
     }
 
 
+def _padded(tables: list[Sequence[int]]) -> NDArray[np.int32]:
+    """The operator refuses the padding, so a table that is too short touches no other's block."""
+    padded = np.full((len(tables), max(map(len, tables), default=0)), NO_BLOCK, np.int32)
+    for row, table in zip(padded, tables, strict=True):
+        row[: len(table)] = table
+    return padded
+
+
 def _pack(spans: Sequence[Span]) -> dict[str, NDArray[Any]]:
     token_ids: list[int] = []
     positions: list[int] = []
     rows: list[int] = []
     starts = [0]
-    # The operator refuses the padding, so a table that is too short cannot touch another's block.
-    width = max((len(span.block_table) for span in spans), default=0)
-    tables = np.full((len(spans), width), -1, np.int32)
-    for table, span in zip(tables, spans, strict=True):
+    for span in spans:
         token_ids.extend(span.token_ids)
         positions.extend(range(span.start, span.start + len(span.token_ids)))
         rows.extend(range(len(token_ids) - span.num_outputs, len(token_ids)))
         starts.append(len(token_ids))
-        table[: len(span.block_table)] = span.block_table
     return {
         schema.INPUT_IDS: np.array(token_ids, np.int64),
         schema.POSITIONS: np.array(positions, np.int64),
         schema.SEQUENCE_STARTS: np.array(starts, np.int32),
-        schema.BLOCK_TABLES: tables,
         schema.OUTPUT_ROWS: np.array(rows, np.int64),
     }

@@ -11,7 +11,7 @@ import numpy as np
 
 from despina.protocol.step import Span
 from despina.runners.stock.driver import Driver, Padding
-from despina.runners.stock.past import PastPool
+from despina.runners.stock.past import trial_pool
 from despina.runners.stock.signature import Array, Graph, Signature
 
 _BLOCK_SIZE = 16
@@ -77,11 +77,11 @@ class _Trial:
 
     def __init__(self, graph: Graph, signature: Signature) -> None:
         self._signature = signature
-        self._driver = Driver(graph, signature, PastPool(signature.past, 2, _BLOCK_SIZE))
+        self._driver = Driver(graph, signature, trial_pool(signature.past, 2, _BLOCK_SIZE))
         self._token_ids = trial_token_ids(signature.num_logits, 2 * _BLOCK_SIZE).reshape(2, -1)
 
     def span(self, sequence: int, start: int, end: int, num_outputs: int = 1) -> Span:
-        return Span(self._token_ids[sequence, start:end].tolist(), start, [sequence], num_outputs)
+        return Span(self._token_ids[sequence, start:end].tolist(), start, [[sequence]], num_outputs)
 
     def run(self, *spans: Span, padding: Padding = Padding.LEFT) -> Array:
         return np.concatenate([rows[0] for rows in self._driver.run(spans, padding)])

@@ -6,10 +6,10 @@ from pathlib import Path
 from despina.errors import SetupError
 from despina.formats.manifest import Manifest
 from despina.machine import memory_limit
-from despina.protocol.step import RunnerInfo
-from despina.runners.memory import count_blocks
+from despina.runners.interface import RunnerInfo
+from despina.runners.memory import plan_layout
 from despina.runners.stock.local import LocalGraph, imported_graph
-from despina.runners.stock.past import token_bytes
+from despina.runners.stock.past import PastPool, past_group
 from despina.runners.stock.runner import StockRunner
 from despina.runners.stock.signature import SIGNATURE_FILE, Graph, Signature
 from despina.settings import DecoderSettings
@@ -35,9 +35,9 @@ def open_stock(folder: Path, manifest: Manifest, settings: DecoderSettings) -> S
             "it was converted from a checkpoint. Use --runner auto, paged or bls."
         )
     signature = Signature.read(graph_folder)
-    info = _plan("stock", signature, manifest, settings)
+    info, kv = _plan("stock", signature, manifest, settings)
     graph = LocalGraph(imported_graph(graph_folder), settings.threads)
-    return StockRunner(graph, signature, info, min(_MAX_LOCAL_RUN_BYTES, memory_limit() // 16))
+    return StockRunner(graph, signature, info, kv, min(_MAX_LOCAL_RUN_BYTES, memory_limit() // 16))
 
 
 def open_bls(
@@ -49,8 +49,8 @@ def open_bls(
             "Triton. Use a checkpoint or an ONNX folder here."
         )
     signature = _remote_signature(folder, manifest)
-    info = _plan("bls", signature, manifest, settings)
-    return StockRunner(remote, signature, info, _MAX_REMOTE_RUN_BYTES)
+    info, kv = _plan("bls", signature, manifest, settings)
+    return StockRunner(remote, signature, info, kv, _MAX_REMOTE_RUN_BYTES)
 
 
 def _remote_signature(folder: Path, manifest: Manifest) -> Signature:
@@ -67,7 +67,7 @@ def _remote_signature(folder: Path, manifest: Manifest) -> Signature:
 
 def _plan(
     name: str, signature: Signature, manifest: Manifest, settings: DecoderSettings
-) -> RunnerInfo:
+) -> tuple[RunnerInfo, PastPool]:
     if settings.lora_modules:
         raise SetupError(
             f"The {name} runner cannot apply --lora-modules. Serve the base model's checkpoint "
@@ -76,19 +76,18 @@ def _plan(
     kv_cache_dtype = _kv_cache_dtype(name, signature, settings.kv_cache_dtype)
     if not signature.past:
         _warn_of_recompute(manifest)
-    block_bytes = settings.block_size * token_bytes(signature.past, kv_cache_dtype)
-    return RunnerInfo(
+    group = past_group(signature.past, settings.block_size, kv_cache_dtype)
+    layout = plan_layout((group,), settings, manifest.context_length)
+    info = RunnerInfo(
         name=name,
         num_logits=signature.num_logits,
         hidden_size=signature.hidden_states.shape[-1] if signature.hidden_states else None,
-        block_size=settings.block_size,
-        num_blocks=count_blocks(settings, block_bytes, manifest.context_length),
-        block_bytes=block_bytes,
         kv_cache_dtype=kv_cache_dtype,
         # A draft takes its sequence out of the batch. Without a cache there is no batch, and a
         # few more tokens are nothing beside those that are computed again.
         verifies_cheaply=not signature.past and signature.logits.shape[1:-1] == (None,),
     )
+    return info, PastPool(signature.past, layout, kv_cache_dtype)
 
 
 def _kv_cache_dtype(name: str, signature: Signature, asked: str) -> str:

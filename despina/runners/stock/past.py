@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from despina.kv_cache.spec import FullAttention, Group, KvLayout
 from despina.protocol.step import Span
 from despina.runners.memory import reserve
 from despina.runners.stock.signature import Array, Past
@@ -21,15 +22,25 @@ def token_bytes(pasts: Sequence[Past], dtype: str | None = None) -> int:
     return _TOKEN_DTYPE.itemsize + sum(sizes)
 
 
+def past_group(pasts: Sequence[Past], block_size: int, dtype: str | None = None) -> Group:
+    """A stock graph applies any window itself, so it is given every token."""
+    return Group(FullAttention(), block_size * token_bytes(pasts, dtype))
+
+
+def trial_pool(pasts: Sequence[Past], num_blocks: int, block_size: int) -> "PastPool":
+    group = past_group(pasts, block_size)
+    return PastPool(pasts, KvLayout((group,), block_size, num_blocks * group.block_bytes))
+
+
 class PastPool:
     """Each past tensor is stored as [blocks, heads, block size, head size].
 
     Seen as rows of one head's values, a whole batch is then read or written by one index.
     """
 
-    def __init__(
-        self, pasts: Sequence[Past], num_blocks: int, block_size: int, dtype: str | None = None
-    ) -> None:
+    def __init__(self, pasts: Sequence[Past], layout: KvLayout, dtype: str | None = None) -> None:
+        self.layout = layout
+        num_blocks, block_size = layout.budget_bytes // layout.block_bytes, layout.block_size
         self._pasts = pasts
         self._block_size = block_size
         self._head_counts = {past.num_heads for past in pasts}
@@ -49,14 +60,14 @@ class PastPool:
     def from_the_start(self, span: Span) -> Span:
         """The same span with all of its sequence's earlier tokens in front."""
         token_ids = self._token_ids[self._locate(span, np.arange(end_of(span)))]
-        return Span(token_ids.tolist(), 0, span.block_table, span.num_outputs)
+        return Span(token_ids.tolist(), 0, span.block_tables, span.num_outputs)
 
     def gather(self, spans: Sequence[Span], offsets: Array) -> dict[str, Array]:
         """The graph's past inputs. A span's past begins at its offset along the axis of tokens."""
         names = [past.input for past in self._pasts]
         if self._keys(spans, [span.start for span in spans], offsets) == self._last_batch:
             return dict(zip(names, self._last_present, strict=True))
-        self._forget_last_batch()
+        self.clear()
         # Padding repeats a neighbour: the mask hides it, but it must be finite.
         columns = np.arange(max(span.start for span in spans))
         positions = [
@@ -80,23 +91,30 @@ class PastPool:
             self._last_batch = self._keys(spans, [end_of(span) for span in spans], offsets)
             self._last_present = present
 
-    def copy_block(self, source: int, target: int) -> None:
-        self._forget_last_batch()
+    def copy_block(self, group: int, source: int, target: int) -> None:
+        self.clear()
         for tensor in (self._token_ids, *self._tensors):
             tensor[target] = tensor[source]
 
-    def _forget_last_batch(self) -> None:
+    def discard_block(self, group: int, block: int) -> None:
+        raise AssertionError("a lone group never has to give memory to another")
+
+    def clear(self) -> None:
         self._last_batch, self._last_present = [], []
 
     def _keys(self, spans: Sequence[Span], lengths: list[int], offsets: Array) -> list[_RowKey]:
         return [
-            (tuple(span.block_table[: math.ceil(length / self._block_size)]), length, int(offset))
+            (
+                tuple(span.block_tables[0][: math.ceil(length / self._block_size)]),
+                length,
+                int(offset),
+            )
             for span, length, offset in zip(spans, lengths, offsets, strict=True)
         ]
 
     def _locate(self, span: Span, positions: Array) -> tuple[Array, Array]:
         """Each position's block, and its slot in that block."""
-        blocks = np.asarray(span.block_table)[positions // self._block_size]
+        blocks = np.asarray(span.block_tables[0])[positions // self._block_size]
         return blocks, positions % self._block_size
 
     def _index(self, spans: Sequence[Span], positions: list[Array]) -> dict[int, Array]:

@@ -5,7 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from despina.protocol.step import RunnerInfo, Span, StepPlan, StepResult
+from despina.protocol.step import Span, StepPlan, StepResult
+from despina.runners.interface import RunnerInfo
 from despina.runners.stock.abilities import Abilities, discover
 from despina.runners.stock.driver import Driver, Padding, Rows
 from despina.runners.stock.past import PastPool, end_of, token_bytes
@@ -23,13 +24,14 @@ class StockRunner:
         graph: Graph,
         signature: Signature,
         info: RunnerInfo,
+        kv: PastPool,
         max_run_bytes: int,
     ) -> None:
         self.info = info
         self._graph = graph
         self._signature = signature
-        self._pool = PastPool(signature.past, info.num_blocks, info.block_size, info.kv_cache_dtype)
-        self._driver = Driver(graph, signature, self._pool)
+        self.kv = kv
+        self._driver = Driver(graph, signature, self.kv)
         self._max_batch_tokens = max_run_bytes // token_bytes(signature.past)
         self._max_new_tokens = max(1, max_run_bytes // (4 * signature.num_logits))
 
@@ -41,7 +43,7 @@ class StockRunner:
     def run(self, plan: StepPlan) -> StepResult:
         spans, hidden = plan.spans, plan.wants_hidden_states
         for span in spans:
-            self._pool.store_token_ids(span)
+            self.kv.store_token_ids(span)
         decoding = [i for i, span in enumerate(spans) if self._is_decoding(span)]
         results: list[list[Rows]] = [[] for _ in spans]
 
@@ -54,9 +56,6 @@ class StockRunner:
             for i, rows in zip(batch, outputs, strict=True):
                 results[i].append(rows)
         return self._joined([rows for result in results for rows in result], hidden)
-
-    def copy_block(self, source: int, target: int) -> None:
-        self._pool.copy_block(source, target)
 
     def _is_decoding(self, span: Span) -> bool:
         return bool(self._signature.past) and span.start > 0 and len(span.token_ids) == 1
@@ -85,11 +84,11 @@ class StockRunner:
         if not self._signature.past:
             # Only the token ids are kept, so a run that gives no output would be wasted.
             pieces = self._split(span, end_of(span)) if span.num_outputs else []
-            return [self._pool.from_the_start(piece) for piece in pieces]
+            return [self.kv.from_the_start(piece) for piece in pieces]
         if self.abilities.extends_past:
             return self._split(span, self._max_new_tokens)
         if self._signature.is_merged and end_of(span) < len(span.token_ids) * _TOKENS_PER_RUN:
-            return self._split(self._pool.from_the_start(span), end_of(span))
+            return self._split(self.kv.from_the_start(span), end_of(span))
         return self._split(span, 1)
 
     def _split(self, span: Span, longest: int) -> list[Span]:
@@ -103,7 +102,7 @@ class StockRunner:
             Span(
                 span.token_ids[begin:end],
                 span.start + begin,
-                span.block_table,
+                span.block_tables,
                 num_outputs=max(0, end - max(begin, first_wanted)),
             )
             for begin, end in zip([0, *cuts], cuts, strict=False)

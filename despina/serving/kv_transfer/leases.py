@@ -19,10 +19,11 @@ from despina.errors import (
     check_token_ids,
     invalid,
 )
+from despina.kv_cache.spec import Place
 from despina.protocol.calls import Finish, LeaseCall, Load, Prefill
-from despina.serving.kv_transfer.portable_kv import PortableKv
 from despina.serving.loop import EngineLoop
 from despina.serving.model import Model
+from despina.serving.portable_kv import PortableKv
 
 Answer = Callable[[NDArray[np.uint8] | RequestError], None]
 
@@ -75,6 +76,8 @@ class Leases:
                 "The prefill peer's KV differs from ours. Both sides need the same model, "
                 "adapters, quantization, --kv-cache-dtype, --block-size and kind of CPU.",
             )
+        if call.lease in self._leases:
+            raise invalid("A lease of this name is already open.")
         if len(self._leases) >= description.max_queue_depth:
             raise RequestError(ErrorCode.QUEUE_FULL, "The prefill peer's queue is full.")
         if len(call.token_ids) >= description.max_model_len:
@@ -89,6 +92,7 @@ class Leases:
             adapter=call.adapter,
             cache_salt=call.cache_salt,
             priority=call.priority if by_priority else 0,
+            allows_remote_prefill=False,
         )
         self._model.engine.submit(request)
         self._leases[call.lease] = _Lease(request, kv)
@@ -98,7 +102,9 @@ class Leases:
     def _await(self, call: Load, answer: Answer) -> None:
         if (lease := self._leases.get(call.lease)) is None:
             raise _lost_error()
-        if lease.awaited is not None or call.num_blocks > lease.kv.blocks_per_piece:
+        if call.group >= len(lease.kv.pools):
+            raise invalid("This model has no such group of layers.")
+        if lease.awaited is not None or call.num_blocks > lease.kv.blocks_per_piece(call.group):
             raise invalid("Load one piece at a time.")
         lease.awaited = (call, answer)
         self._answer_loads()
@@ -113,11 +119,13 @@ class Leases:
 
     def _piece(self, lease: _Lease, call: Load) -> NDArray[np.uint8] | RequestError | None:
         """None while the blocks are still to come."""
-        end = call.first_block + call.num_blocks
+        numbers = range(call.first_block, call.first_block + call.num_blocks)
+        places = [Place(call.group, number) for number in numbers]
         for sequence in lease.request.sequences:
-            if sequence.num_computed_tokens >= end * self._model.runner_info.block_size:
-                return lease.kv.blocks[sequence.block_table[call.first_block : end]]
-            if sequence.is_ready:
+            blocks = [self._model.engine.kv_cache.block_of(sequence, place) for place in places]
+            if all(blocks):
+                return lease.kv.pools[call.group][[block.id for block in blocks if block]]
+            if sequence.next_output < len(sequence.token_ids):
                 return None
         return _lost_error()
 
@@ -125,7 +133,7 @@ class Leases:
         if (lease := self._leases.pop(name, None)) is None:
             return
         self._loop.clear_alarm(lease.request.id)
-        self._model.engine.cancel(lease.request.id)
+        self._model.engine.cancel(lease.request)
         if lease.awaited is not None:
             lease.awaited[1](_lost_error())
 

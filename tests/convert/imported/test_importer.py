@@ -100,7 +100,7 @@ def test_only_the_structure_in_a_genai_config_is_used(tmp_path):
     manifest = imported(folder).manifest
     assert (manifest.runner, manifest.generation_config) == ("paged", {})
     for runner in (open_export(folder), open_export(folder, runner="stock")):
-        assert runner.info.num_blocks * runner.info.block_bytes <= 2**21
+        assert runner.kv.layout.budget_bytes <= 2**21
         assert logprob_error(runner, "qwen3-genai") < 0.02
 
 

@@ -37,8 +37,8 @@ def feeds(monkeypatch):
 
 def prefill(runner, lengths):
     """Returns the decode step that follows."""
-    runner.run(StepPlan([Span([7] * n, 0, [i], 0) for i, n in enumerate(lengths)]))
-    return StepPlan([Span([9], n, [i], 1) for i, n in enumerate(lengths)])
+    runner.run(StepPlan([Span([7] * n, 0, [[i]], 0) for i, n in enumerate(lengths)]))
+    return StepPlan([Span([9], n, [[i]], 1) for i, n in enumerate(lengths)])
 
 
 def drop_position_ids(model):
@@ -101,7 +101,9 @@ def test_a_float16_graph_keeps_a_float16_cache_of_its_own_head_size(stock):
     runner = stock("llama-float16")
     assert runner.info.kv_cache_dtype == "float16"
     layers, kv_heads, head_size, token_id_bytes = 2, 2, 16, 4
-    assert runner.info.block_bytes == 16 * (layers * 2 * kv_heads * head_size * 2 + token_id_bytes)
+    assert runner.kv.layout.block_bytes == 16 * (
+        layers * 2 * kv_heads * head_size * 2 + token_id_bytes
+    )
     assert logprob_error(runner, "llama-float16") < 0.02
 
 
@@ -138,20 +140,20 @@ def test_a_graph_without_a_cache_runs_only_when_logits_are_wanted(stock, feeds, 
     runner = stock("llama-no-cache")
     assert "computed again for every token" in caplog.text
     assert "text-generation-with-past" in caplog.text
-    runner.run(StepPlan([Span([1], 0, [0], 1)]))
+    runner.run(StepPlan([Span([1], 0, [[0]], 1)]))
     feeds.clear()
-    assert runner.run(StepPlan([Span([5, 6, 7], 0, [3], 0)])).logits.shape == (0, 264)
-    runner.run(StepPlan([Span([8], 3, [3], 1)]))
+    assert runner.run(StepPlan([Span([5, 6, 7], 0, [[3]], 0)])).logits.shape == (0, 264)
+    runner.run(StepPlan([Span([8], 3, [[3]], 1)]))
     assert [feed["input_ids"].tolist() for feed in feeds] == [[[5, 6, 7, 8]]]
 
 
 @pytest.mark.parametrize("export", ["llama-no-cache", "llama-with-past", "qwen3-genai"])
 def test_a_block_copied_over_the_last_sequence_replaces_it(stock, export):
     runner = stock(export)
-    runner.run(StepPlan([Span([1, 2, 3], 0, [0], 0), Span([4, 5, 6], 0, [1], 0)]))
-    runner.copy_block(0, 1)
-    copied = runner.run(StepPlan([Span([9], 3, [1], 1)])).logits
-    whole = runner.run(StepPlan([Span([1, 2, 3, 9], 0, [2], 1)])).logits
+    runner.run(StepPlan([Span([1, 2, 3], 0, [[0]], 0), Span([4, 5, 6], 0, [[1]], 0)]))
+    runner.kv.copy_block(0, 0, 1)
+    copied = runner.run(StepPlan([Span([9], 3, [[1]], 1)])).logits
+    whole = runner.run(StepPlan([Span([1, 2, 3, 9], 0, [[2]], 1)])).logits
     np.testing.assert_allclose(copied, whole, atol=1e-4)
 
 
@@ -170,7 +172,7 @@ def test_hidden_states_are_given_where_the_graph_has_them(stock):
         )
 
     runner = stock("qwen3-genai", add_hidden_states)
-    result = runner.run(StepPlan([Span([1, 2, 3], 0, [0], 2)], wants_hidden_states=True))
+    result = runner.run(StepPlan([Span([1, 2, 3], 0, [[0]], 2)], wants_hidden_states=True))
     assert runner.info.hidden_size == 32
     assert result.hidden_states.shape == (2, 32)
 

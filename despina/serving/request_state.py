@@ -1,14 +1,14 @@
 """One caller's request, from its arrival to its last event."""
 
-import itertools
 import time
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from despina.protocol.calls import GenerationRequest
 from despina.protocol.events import GenerationEvent
 
-_serials = itertools.count()
+if TYPE_CHECKING:
+    from despina.serving.output_processor import OutputProcessor
 
 
 class Sink(Protocol):
@@ -16,17 +16,26 @@ class Sink(Protocol):
         """Takes all that one step had for this caller. It may be called from any thread."""
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Job:
+@dataclass(eq=False, slots=True)
+class RequestState:
+    sink: Sink
     #: The caller's name for it, which goes on its events.
     id: str
-    request: GenerationRequest
-    sink: Sink
-    #: The engine's name for it. Unlike `id`, it is unique among all callers.
-    key: str = field(default_factory=lambda: str(next(_serials)))
+    asked: GenerationRequest
     received_at: float = field(default_factory=time.monotonic)
+    #: Set once the engine has the request.
+    output: "OutputProcessor | None" = None
+
+    @property
+    def key(self) -> str:
+        return request_key(self.sink, self.id)
 
     @property
     def deadline(self) -> float | None:
-        timeout_ms = self.request.options.timeout_ms
+        timeout_ms = self.asked.options.timeout_ms
         return self.received_at + timeout_ms / 1000 if timeout_ms else None
+
+
+def request_key(sink: Sink, request_id: str) -> str:
+    """The engine's name for a request. Unlike its id, it is unique among all callers."""
+    return f"{id(sink)} {request_id}"

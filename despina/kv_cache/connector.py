@@ -1,0 +1,97 @@
+"""A place outside the pool that takes the blocks it evicts, or supplies those it lacks.
+
+When a sequence is admitted, each connector in turn is asked how far it can take it. The sequence
+waits while a thread of the connector's delivers the blocks, and the engine's thread copies them in
+between steps. However a load ends, the sequence goes on from the longest prefix that it then has.
+"""
+
+from __future__ import annotations
+
+import queue
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from despina.kv_cache.prefix_index import Block, Key
+from despina.kv_cache.sequence import CachedSequence
+from despina.kv_cache.spec import Place
+
+Bytes = NDArray[np.uint8]
+
+#: Bounds the memory of a load, and the time that it adds to one step.
+_MAX_BYTES_IN_FLIGHT = 32 * 2**20
+
+
+class Connector(ABC):
+    """Every method is called on the engine's thread, so none may wait."""
+
+    def __init__(self, pools: Sequence[Bytes]) -> None:
+        #: For each group, a row of bytes for each block.
+        self.pools = pools
+
+    @abstractmethod
+    def reach(
+        self, sequence: CachedSequence, limit: int, is_cached: Callable[[Place], bool]
+    ) -> int:
+        """After how many blocks, up to `limit`, it could let the sequence go on."""
+
+    @abstractmethod
+    def start(self, load: Load) -> None:
+        """Has another thread `deliver` what the load wants, and `close` it whatever happens."""
+
+    @abstractmethod
+    def finish(self, load: Load, num_tokens: int) -> None:
+        """A load is over, or was abandoned. It has spared its sequence this many tokens."""
+
+    def keep(self, key: Key, block: Block) -> None:  # noqa: B027 (Not every connector stores.)
+        """A cached block is about to be overwritten."""
+
+    @abstractmethod
+    def close(self, cached: list[tuple[Key, Block]]) -> None:
+        """The one method that may wait. `cached` is still in the pool, the most valuable last."""
+
+
+class Load:
+    def __init__(
+        self,
+        connector: Connector,
+        sequence: CachedSequence,
+        num_blocks: int,
+        wanted: list[Place],
+        wake: Callable[[], None],
+    ) -> None:
+        self.connector = connector
+        self.sequence = sequence
+        self.num_blocks = num_blocks
+        self.wanted = wanted
+        self.began_at = time.monotonic()
+        #: The sequence was cancelled or preempted, so nothing more need be delivered.
+        self.is_abandoned = False
+        self.is_closed = False
+        #: What is at hand so far. The load holds each.
+        self.blocks: dict[Place, Block] = {}
+        self._wake = wake
+        block_bytes = connector.pools[wanted[0].group].shape[1]
+        self._arrivals: queue.Queue[tuple[Place, Bytes]] = queue.Queue(
+            max(1, _MAX_BYTES_IN_FLIGHT // block_bytes)
+        )
+
+    def deliver(self, place: Place, data: Bytes) -> None:
+        """From the connector's thread. It waits while the engine is behind."""
+        if not self.is_abandoned:
+            self._arrivals.put((place, data))
+            self._wake()
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._wake()
+
+    def take_arrivals(self) -> Iterator[tuple[Place, Bytes]]:
+        return (self._arrivals.get() for _ in range(self._arrivals.qsize()))
+
+    def abandon(self) -> None:
+        self.is_abandoned = True
+        list(self.take_arrivals())  # The connector's thread may be waiting for room.

@@ -1,0 +1,63 @@
+"""Requests and sequences as the cache sees them. The engine's own extend these."""
+
+from __future__ import annotations
+
+import hashlib
+from array import array
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING
+
+from despina.protocol.step import PromptEmbeds, embeds_within
+
+if TYPE_CHECKING:
+    from despina.kv_cache.tables import Table
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class CachedRequest:
+    prompt_embeds: list[PromptEmbeds] = field(default_factory=list)
+    adapter: str | None = None
+    cache_salt: str | None = None
+    #: A session's latest blocks give way last.
+    session_id: str | None = None
+    #: The prompt's blocks are kept for good.
+    is_pinned: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class CachedSequence:
+    request: CachedRequest
+    token_ids: list[int]
+    #: The first position whose logits are still wanted. A cache hit must stop short of it.
+    next_output: int = 0
+    _: KW_ONLY
+    num_computed_tokens: int = 0
+    #: One for each group, while it is admitted.
+    tables: list[Table] = field(default_factory=list)
+    #: Set aside for blocks that it will need soon.
+    reserved_bytes: int = 0
+    #: A connector is bringing its blocks, so it must not run. It can still be preempted.
+    is_loading: bool = False
+    #: Where other prompts are likely to part from it. What it takes to go on from there is cached.
+    resume_points: set[int] = field(default_factory=set)
+    block_hashes: list[bytes] = field(default_factory=list)
+
+    @property
+    def is_admitted(self) -> bool:
+        return bool(self.tables)
+
+    def block_hash(self, number: int, block_size: int) -> bytes:
+        """It covers the block and all before it, so equal hashes mean equal prefixes."""
+        request, hashes = self.request, self.block_hashes
+        while len(hashes) <= number:
+            start, end = len(hashes) * block_size, (len(hashes) + 1) * block_size
+            before = hashes[-1] if hashes else _digest(b"", request.adapter, request.cache_salt)
+            tokens = array("i", self.token_ids[start:end]).tobytes()
+            embeds = embeds_within(request.prompt_embeds, start, end)
+            hashes.append(_digest(before + tokens, *((e.start, e.digest) for e in embeds)))
+        return hashes[number]
+
+
+def _digest(data: bytes, *others: object) -> bytes:
+    # A collision would show one user another's text, so the hash is a cryptographic one.
+    return hashlib.sha256(data + ascii(others).encode()).digest()

@@ -1,0 +1,33 @@
+"""All that the engine knows of a runner."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from despina.kv_cache.spec import KvStorage
+from despina.protocol.step import StepPlan, StepResult
+
+
+@dataclass(frozen=True, slots=True)
+class RunnerInfo:
+    name: str
+    #: The width of the logits, which may exceed the tokenizer's vocabulary.
+    num_logits: int
+    #: The width of the hidden states, or None if the graph does not give them.
+    hidden_size: int | None
+    kv_cache_dtype: str
+    adapters: tuple[str, ...] = ()
+    #: False where extra tokens in a step cost so much that drafts would only slow it down.
+    verifies_cheaply: bool = True
+    #: About this many tokens' arithmetic takes as long as reading the weights, as any step must.
+    cheap_tokens: int = 8
+
+
+class Runner(Protocol):
+    @property
+    def info(self) -> RunnerInfo: ...
+
+    @property
+    def kv(self) -> KvStorage: ...
+
+    def run(self, plan: StepPlan) -> StepResult:
+        """Writes the spans' KV and state into their blocks, and returns the wanted rows."""
