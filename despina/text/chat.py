@@ -12,9 +12,9 @@ from despina.settings import DecoderSettings
 from despina.text import conversation
 from despina.text.conversation import Turn
 from despina.text.escaping import Escape, escape_within
-from despina.text.formats import tool_formats
 from despina.text.template import BUILT_IN_NAMES, Template
-from despina.text.tool_prompt import with_tool_prompt
+from despina.text.tools.fallback import with_tool_prompt
+from despina.text.tools.formats import tool_formats
 
 _RESERVED = BUILT_IN_NAMES | {"messages", "tools", "add_generation_prompt"}
 

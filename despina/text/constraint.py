@@ -16,7 +16,7 @@ from despina.protocol.options import StructuredOutputs
 from despina.text.grammar import Part, answer_part, arguments_part, reply_grammar
 from despina.text.thinking import Thinking
 from despina.text.tokenizer import Tokenizer
-from despina.text.tool_calls import ToolUse
+from despina.text.tools.calls import ToolUse
 from despina.text.trial import compiles_safely
 
 MAX_CACHED_GRAMMARS = 32

@@ -8,7 +8,7 @@ from pydantic_core import from_json
 from despina.protocol.messages import Message, ToolCall
 from despina.text.escaping import Escape, escape_within
 from despina.text.images import marked_text
-from despina.text.tool_calls import short_id
+from despina.text.tools.calls import short_id
 
 Turn = dict[str, Any]
 

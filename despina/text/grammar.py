@@ -10,9 +10,9 @@ from llguidance.gbnf_to_lark import any_to_lark
 from despina.errors import invalid, quoted
 from despina.protocol.messages import Function
 from despina.protocol.options import StructuredOutputs
-from despina.text.formats import SPACE, loosely, spell_name
 from despina.text.thinking import BEFORE_THOUGHT, MAX_NEWLINES_AFTER_THOUGHT, Thinking
-from despina.text.tool_calls import ToolUse
+from despina.text.tools.calls import ToolUse
+from despina.text.tools.formats import SPACE, loosely, spell_name
 
 #: One of the grammars that llguidance takes as a list. The first may name the others, as `@name`.
 Part = dict[str, Any]

@@ -17,7 +17,6 @@ from despina.protocol.options import GenerationOptions
 from despina.settings import DecoderSettings
 from despina.text.chat import Chat, ChatWriter
 from despina.text.constraint import Constraint, GrammarCompiler
-from despina.text.formats import THINK, ThinkFormat, think_format, tool_formats
 from despina.text.images import for_images
 from despina.text.prompts import PromptEncoder
 from despina.text.reader import ReplyReader
@@ -25,7 +24,8 @@ from despina.text.stops import StopFilter, Words
 from despina.text.template import find_templates
 from despina.text.thinking import Thinking, ThoughtSplitter
 from despina.text.tokenizer import Tokenizer
-from despina.text.tool_calls import CallSplitter, ToolUse, call_id
+from despina.text.tools.calls import CallSplitter, ToolUse, call_id
+from despina.text.tools.formats import THINK, ThinkFormat, think_format, tool_formats
 
 
 @dataclass

@@ -8,7 +8,7 @@ from despina.protocol.events import ToolCallDelta
 from despina.text.stops import StopFilter
 from despina.text.thinking import ThoughtSplitter
 from despina.text.tokenizer import Tokenizer
-from despina.text.tool_calls import CallSplitter
+from despina.text.tools.calls import CallSplitter
 
 
 @dataclass

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from despina.text.formats import SPACE
 from despina.text.stops import Words
+from despina.text.tools.formats import SPACE
 
 #: Patterns for the whitespace that belongs to a think block. Grammars allow the same.
 BEFORE_THOUGHT = SPACE + "{0,2}"

@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any
 
 from despina.text.conversation import Turn, join_paragraphs, num_system_turns, system_turn
-from despina.text.formats import ToolFormat
+from despina.text.tools.formats import ToolFormat
 
 _INSTRUCTIONS = """\
 You are a helpful assistant with these tools:

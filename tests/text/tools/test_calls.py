@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from despina.errors import RequestError
 from despina.protocol.options import GenerationOptions
-from despina.text import Piece, formats
-from despina.text.tool_calls import CallSplitter, ToolUse
+from despina.text import Piece
+from despina.text.tools import formats
+from despina.text.tools.calls import CallSplitter, ToolUse
 from tests.support import text_cases
 from tests.support.text import HELLO, Reply, allows, babble, byte_ids, prepare, read, text_model
 from tests.support.text_cases import ROUND_TRIP, WEATHER

@@ -10,8 +10,8 @@ from despina.errors import invalid, quoted
 from despina.protocol.events import ToolCallDelta
 from despina.protocol.messages import Function, NamedToolChoice
 from despina.protocol.options import GenerationOptions
-from despina.text.formats import SPACE, ToolFormat, loosely, spell_name
 from despina.text.stops import Words
+from despina.text.tools.formats import SPACE, ToolFormat, loosely, spell_name
 
 _SHORT_ID_CHARS = 9
 _ID_CHARS = 24
