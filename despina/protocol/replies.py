@@ -37,6 +37,7 @@ class Description(Described):
     max_logprobs: int
     max_images: int | None = Field(None, description="In one prompt. None: it reads only text.")
     has_chat_template: bool
+    chat_formats: str = Field("", description="Its tool and reasoning formats, in words.")
     has_hidden_states: bool
     batch_invariant: bool = Field(description="The same-answer self-test passed at load.")
 

@@ -10,7 +10,6 @@ from despina.engine.processors import LogitsProcessor
 from despina.engine.request import Drafter, Row, Search
 from despina.engine.sampler import Candidates, Sampler, TopP
 from despina.engine.thinking import ThinkingBudget
-from despina.errors import invalid
 from despina.protocol.options import GenerationOptions
 from despina.protocol.step import Floats
 from despina.serving.checks import beam_width
@@ -106,19 +105,11 @@ def _own_processors(options: GenerationOptions, prompt: PreparedPrompt) -> list[
     chain: list[LogitsProcessor] = []
     if (constraint := prompt.new_constraint()) is not None:
         chain.append(constraint)
-    if options.thinking_token_budget is not None:
-        chain.append(_thinking_budget(options.thinking_token_budget, prompt))
+    # A budget is a ceiling, which a model that does not think always meets.
+    budget = options.thinking_token_budget
+    if budget is not None and (follower := prompt.new_thought_follower()):
+        chain.append(ThinkingBudget(budget, prompt.end_think_token_ids, follower))
     return chain
-
-
-def _thinking_budget(budget: int, prompt: PreparedPrompt) -> ThinkingBudget:
-    if (follower := prompt.new_thought_follower()) is None:
-        raise invalid(
-            "thinking_token_budget cannot be used with a model that has no think block. Set "
-            "in_think_mode and end_think_token_ids, or start the server with --reasoning-parser.",
-            "thinking_token_budget",
-        )
-    return ThinkingBudget(budget, prompt.end_think_token_ids, follower)
 
 
 def _collectors(options: GenerationOptions) -> dict[str, Collector]:

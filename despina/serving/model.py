@@ -122,6 +122,7 @@ def open_model(
         max_logprobs=settings.max_logprobs,
         max_images=settings.limit_mm_per_prompt if images else None,
         has_chat_template=text.has_chat_template,
+        chat_formats=text.describe_formats(),
         has_hidden_states=info.hidden_size is not None,
         batch_invariant=is_invariant,
     )

@@ -1,5 +1,6 @@
 """Triton with its decoders, as something that can be started, watched and drained."""
 
+import logging
 import threading
 import time
 from contextlib import suppress
@@ -7,7 +8,7 @@ from enum import Enum, auto
 from pathlib import Path
 
 from despina.errors import SetupError
-from despina.protocol.replies import Described, Status
+from despina.protocol.replies import Described, Description, Status
 from despina.supervisor.deployment import report_broken
 from despina.supervisor.preparation import ServedModel
 from despina.supervisor.settings import TritonSettings
@@ -21,6 +22,8 @@ _FAILED_PROBES_ALLOWED = 3
 _SILENT_SECONDS = 5.0
 #: The proxy checks a replica every second, and sends it requests until then.
 _NOTICE_SECONDS = 2.5
+
+log = logging.getLogger(__name__)
 
 
 class State(Enum):
@@ -79,6 +82,8 @@ class Decoders:
                     triton.load(name)
                 descriptions = [triton.load_decoder(rank) for rank in model.ranks]
                 self.loaded.append(descriptions[0])
+                if isinstance(descriptions[0], Description):
+                    log.info("%s: %s.", model.spec.id, descriptions[0].chat_formats)
             except SetupError as error:
                 problems[model.spec.id] = str(error)
         report_broken(problems, len(self._models), needs_all=self._is_replica)

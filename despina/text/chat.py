@@ -1,7 +1,7 @@
 """Writes a conversation as the prompt that the model was trained on."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,33 +12,23 @@ from despina.settings import DecoderSettings
 from despina.text import conversation
 from despina.text.conversation import Turn
 from despina.text.escaping import Escape, escape_within
+from despina.text.habits import Habits
 from despina.text.template import BUILT_IN_NAMES, Template
-from despina.text.tools.fallback import with_tool_prompt
-from despina.text.tools.formats import tool_formats
+from despina.text.tools.fallback import with_calls_as_text, with_results_as_text, with_tool_prompt
+
+Json = dict[str, Any]
 
 _RESERVED = BUILT_IN_NAMES | {"messages", "tools", "add_generation_prompt"}
 
-# A made-up conversation, to see what a template does with a system message and with tools.
-_QUESTION = {"role": "user", "content": "Hello"}
-_SYSTEM = conversation.system_turn("probe_instructions")
-_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "probe_offered",
-        "description": "A tool.",
-        "parameters": {
-            "type": "object",
-            "properties": {"x": {"type": "string", "description": "A word."}},
-            "required": ["x"],
-        },
-    },
-}
-_CALLED = {"name": "probe_called", "arguments": {"x": "y"}}
-_CALL = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [{"id": "123456789", "type": "function", "function": _CALLED}],
-}
+#: Applied one after another, until the template takes the conversation.
+_REPAIRS = (
+    conversation.with_one_system_turn,
+    conversation.with_neighbours_joined,
+    conversation.with_user_first,
+    conversation.with_answers_after_results,
+)
+#: Some templates fail on a tool that lacks one of these.
+_TOOL_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
 @dataclass(frozen=True)
@@ -61,65 +51,100 @@ class ChatWriter:
         if taken := _RESERVED & settings.default_chat_template_kwargs.keys():
             raise SetupError(f"--default-chat-template-kwargs cannot set {quoted(min(taken))}.")
         self._variables = {"documents": None, **tokens, **settings.default_chat_template_kwargs}
-
-        with_system = self._probe([_SYSTEM, _QUESTION], None)
-        self._refuses_system = not with_system and bool(self._probe([_QUESTION], None))
-        self._drops_system = _SYSTEM["content"] not in with_system
-        candidates = tool_formats(settings.tool_call_parser)
-        sample = self._probe([_QUESTION, _CALL], [_TOOL])
-        shown = [form for form in candidates if form.shows_call(sample, "probe_called")]
-        self.tool_format = (shown or candidates)[0]
-        is_understood = bool(shown) or settings.tool_call_parser != "auto"
-        self._knows_tools = is_understood and "probe_offered" in sample
+        self.habits = Habits.find(self._probe, settings.tool_call_parser)
 
     def write(self, chat: Chat, escape: Escape = str) -> str:
         """The prompt, with `escape` applied to every string that the caller chose."""
         options = chat.options
         self._check(options)
-        offered = [] if options.tool_choice == "none" else options.tools
-        tools = [
-            {
-                "type": "function",
-                "function": {
-                    key: escape_within(value, escape)
-                    for key, value in tool.function.model_dump(exclude_none=True).items()
-                },
-            }
-            for tool in offered
-        ]
-        turns = self._turns(chat, tools, escape)
         variables = self._variables | {
             name: escape_within(value, escape)
             for name, value in options.chat_template_kwargs.items()
         }
-        variables |= {
-            "messages": turns,
-            "tools": tools if tools and self._knows_tools else None,
-            "add_generation_prompt": options.add_generation_prompt,
-        }
+        variables["add_generation_prompt"] = options.add_generation_prompt
+        refusals = []
+        for turns, tools in self._versions(chat, escape):
+            given = variables | {"messages": turns, "tools": tools or None}
+            try:
+                text = self._render(given, options)
+            except RequestError as refusal:
+                refusals.append(refusal)
+                continue
+            has_documents = options.chat_template_kwargs.get("documents")
+            if has_documents and text == self._render(given | {"documents": None}, options):
+                raise invalid(
+                    "This model's chat template ignores documents. Put them in a message.",
+                    "documents",
+                )
+            return text
+        raise refusals[0]
+
+    def _render(self, variables: dict[str, Any], options: GenerationOptions) -> str:
         template = self._for_tools if variables["tools"] else self._default
         if options.continue_final_message:
             return _render_unfinished(template, variables)
         return template.render(variables)
 
-    def _turns(self, chat: Chat, tools: list[dict[str, Any]], escape: Escape) -> list[Turn]:
-        turns = conversation.as_turns(chat.messages, escape, self.tool_format.has_short_ids)
+    def _versions(self, chat: Chat, escape: Escape) -> Iterator[tuple[list[Turn], list[Json]]]:
+        """Turns and tools for the template, starting with those closest to what was sent."""
+        offered = [] if chat.options.tool_choice == "none" else chat.options.tools
+        functions = [
+            {
+                key: escape_within(value, escape)
+                for key, value in tool.function.model_dump(exclude_none=True).items()
+            }
+            for tool in offered
+        ]
+        tools = [{"type": "function", "function": function} for function in functions]
+        if self.habits.knows_tools:
+            completed = [
+                tool | {"function": function | _TOOL_DEFAULTS | function}
+                for tool, function in zip(tools, functions, strict=True)
+            ]
+            for turns in _repaired(self._turns(chat, escape, None)):
+                yield turns, tools
+                if completed != tools:
+                    yield turns, completed
+        # A template that cannot list one of the tools must not fail the request either.
+        if tools or not self.habits.knows_tools:
+            for turns in _repaired(self._turns(chat, escape, tools)):
+                yield turns, []
+
+    def _turns(self, chat: Chat, escape: Escape, fallback_tools: list[Json] | None) -> list[Turn]:
+        habits = self.habits
+        form = habits.tool_format
+        turns = conversation.as_turns(
+            chat.messages, escape, form.has_short_ids, habits.reasoning_key
+        )
         is_altered = False
         if "developer" not in self.keywords:
             for turn in turns:
                 if turn["role"] == "developer":
                     turn["role"], is_altered = "system", True
-        if not self._knows_tools:
-            turns = with_tool_prompt(turns, tools, self.tool_format)
-            is_altered |= bool(tools)
+        if fallback_tools is None:
+            turns = self._with_readable_calls(turns)
+        else:
+            turns = with_tool_prompt(turns, fallback_tools, form)
+            is_altered |= bool(fallback_tools)
         if chat.system_prompt is not None:
             turns, is_altered = [conversation.system_turn(escape(chat.system_prompt)), *turns], True
         if is_altered:
             turns = conversation.join_leading_system_turns(turns)
         # What the template itself can render is left exactly as the caller sent it.
-        if self._refuses_system or (is_altered and self._drops_system):
+        if habits.refuses_system or (is_altered and habits.drops_system):
             return conversation.without_system_role(turns)
-        return turns
+        return conversation.with_one_system_turn(turns) if habits.drops_late_system else turns
+
+    def _with_readable_calls(self, turns: list[Turn]) -> list[Turn]:
+        """Earlier calls and results, in a shape from which the template loses nothing."""
+        habits = self.habits
+        if not habits.shows_calls:
+            turns = [with_calls_as_text(turn, habits.tool_format) for turn in turns]
+        elif not habits.shows_parallel_calls:
+            turns = conversation.with_single_calls(turns)
+        if not habits.takes_text_beside_reasoning:
+            turns = [conversation.with_text_in_reasoning(t, habits.reasoning_key) for t in turns]
+        return turns if habits.shows_results else with_results_as_text(turns)
 
     def _check(self, options: GenerationOptions) -> None:
         if taken := self._reserved & options.chat_template_kwargs.keys():
@@ -141,6 +166,13 @@ class ChatWriter:
             return template.render(self._variables | given)
         except RequestError:
             return ""
+
+
+def _repaired(turns: list[Turn]) -> Iterator[list[Turn]]:
+    yield turns
+    for repair in _REPAIRS:
+        if (changed := repair(turns)) != turns:
+            yield (turns := changed)
 
 
 def _render_unfinished(template: Template, variables: dict[str, Any]) -> str:

@@ -5,6 +5,7 @@ import re
 import textwrap
 import threading
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -28,7 +29,8 @@ _PLAINER_REASONS = {
     "NoExtension": "no text can satisfy it",
     "oneOf constraints": "the branches of a oneOf may overlap, so use anyOf",
 }
-_LIMITS = LLParserLimits(verbose_errors=False)
+# The parser keeps about four items for each optional property that may come next.
+_LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=1_000_000, verbose_errors=False)
 
 # For each byte of a mask, the caps on its eight tokens' logits. Capping does not branch, and is
 # several times faster than assigning through a mask.
@@ -48,6 +50,10 @@ class Constraint:
         twin = Constraint(self._matcher.deep_copy(), self._eos_token_ids)
         twin._num_seen = self._num_seen
         return twin
+
+    def start_after(self, token_ids: list[int]) -> bool:
+        """Takes the start of the reply that the caller wrote. False if it breaks the grammar."""
+        return self._matcher.try_consume_tokens(token_ids) == len(token_ids)
 
     def __call__(self, logits: NDArray[np.float32], output_ids: Sequence[int]) -> None:
         """Sets to minus infinity the logit of each token that cannot follow `output_ids`."""
@@ -118,6 +124,25 @@ class GrammarCompiler:
         param = "tools" if answer is None else "structured_outputs"
         if not self._eos_token_ids:
             raise invalid(f"{param} needs an end-of-text token, and this model has none.", param)
+        try:
+            return self._compile(answer, tools, thinking, param)
+        except RequestError:
+            if tools is None or all(each.strict for each in tools.functions):
+                raise
+        # The fault may be that of the tools which are only offered, such as their size.
+        functions = [
+            each if each.strict else each.model_copy(update={"parameters": {"type": "object"}})
+            for each in tools.functions
+        ]
+        return self._compile(answer, replace(tools, functions=functions), thinking, param)
+
+    def _compile(
+        self,
+        answer: StructuredOutputs | None,
+        tools: ToolUse | None,
+        thinking: Thinking | None,
+        param: str,
+    ) -> Constraint:
         # Converting GBNF is slow, so its size is checked beforehand too.
         if answer and answer.grammar:
             _check_size(answer.grammar, param)
@@ -174,8 +199,9 @@ def _blame(answer: StructuredOutputs | None, tools: ToolUse | None) -> RequestEr
     suspects = [("The output format", "structured_outputs", answer_part(answer))] if answer else []
     if tools:
         suspects += [
-            (f"The schema of {quoted(each.name)}", "tools", arguments_part(each, tools.is_required))
+            (f"The schema of {quoted(each.name)}", "tools", arguments_part(each))
             for each in tools.functions
+            if each.strict
         ]
     for subject, param, part in suspects:
         if error := LLMatcher.validate_grammar(_serialize([part]).decode(), limits=_LIMITS):

@@ -1,6 +1,8 @@
 """Turns a request's messages into the dictionaries that chat templates expect."""
 
 from collections.abc import Sequence
+from functools import reduce
+from itertools import groupby, takewhile
 from typing import Any
 
 from pydantic_core import from_json
@@ -12,8 +14,12 @@ from despina.text.tools.calls import short_id
 
 Turn = dict[str, Any]
 
+_INSTRUCTING_ROLES = ("system", "developer")
 
-def as_turns(messages: Sequence[Message], escape: Escape, short_ids: bool) -> list[Turn]:
+
+def as_turns(
+    messages: Sequence[Message], escape: Escape, short_ids: bool, reasoning_key: str
+) -> list[Turn]:
     """Absent fields are left out, since templates test for them with `in` and `is defined`."""
     call_id = short_id if short_ids else escape
     called: dict[str | None, str] = {}
@@ -27,7 +33,7 @@ def as_turns(messages: Sequence[Message], escape: Escape, short_ids: bool) -> li
         if message.name:
             turn["name"] = escape(message.name)
         if message.reasoning_content:
-            turn["reasoning_content"] = escape(message.reasoning_content)
+            turn["reasoning_content"] = turn[reasoning_key] = escape(message.reasoning_content)
         if message.tool_calls:
             turn["tool_calls"] = [
                 {"id": call_id(call.id), "type": "function", "function": _function(call, escape)}
@@ -55,12 +61,81 @@ def without_system_role(turns: list[Turn]) -> list[Turn]:
     result: list[Turn] = []
     follows_system = False
     for turn in turns:
-        if follows_system and turn["role"] in ("system", "user"):
-            result[-1]["content"] = join_paragraphs(result[-1]["content"], turn["content"])
+        is_system = turn["role"] in _INSTRUCTING_ROLES
+        if follows_system and (is_system or turn["role"] == "user"):
+            result[-1] = _joined(result[-1], turn)
         else:
-            result.append(turn | {"role": "user"} if turn["role"] == "system" else turn)
-        follows_system = turn["role"] == "system"
+            result.append(turn | {"role": "user"} if is_system else turn)
+        follows_system = is_system
     return result
+
+
+def with_one_system_turn(turns: list[Turn]) -> list[Turn]:
+    """The instructions at the start are joined, and later ones stay in place as the user's."""
+    leading = list(takewhile(lambda turn: turn["role"] in _INSTRUCTING_ROLES, turns))
+    first = [reduce(_joined, leading)] if leading else []
+    return first + without_system_role(turns[len(leading) :])
+
+
+def with_neighbours_joined(turns: list[Turn]) -> list[Turn]:
+    """No two turns in a row have the same role, except for the results of calls."""
+    result: list[Turn] = []
+    for role, group in groupby(turns, key=lambda turn: turn["role"]):
+        run = list(group)
+        result += run if role == "tool" else [reduce(_joined, run)]
+    return result
+
+
+def with_user_first(turns: list[Turn]) -> list[Turn]:
+    """A conversation that begins with the assistant's greeting gets an empty question."""
+    start = sum(1 for _ in takewhile(lambda turn: turn["role"] in _INSTRUCTING_ROLES, turns))
+    if start < len(turns) and turns[start]["role"] == "user":
+        return turns
+    return [*turns[:start], {"role": "user", "content": ""}, *turns[start:]]
+
+
+def with_answers_after_results(turns: list[Turn]) -> list[Turn]:
+    """For templates that let only the assistant speak next: the user's words join the result."""
+    result: list[Turn] = []
+    for turn in turns:
+        if result and (result[-1]["role"], turn["role"]) == ("tool", "user"):
+            result[-1] = _joined(result[-1], turn)
+        else:
+            result.append(turn)
+    return result
+
+
+def with_single_calls(turns: list[Turn]) -> list[Turn]:
+    """Calls that were made together are made one after another, each followed by its result."""
+    result: list[Turn] = []
+    waiting: list[dict[str, Any]] = []
+    for turn in turns:
+        if waiting and turn["role"] == "tool":
+            ids = [call["id"] for call in waiting]
+            call = waiting.pop(
+                ids.index(turn["tool_call_id"]) if turn["tool_call_id"] in ids else 0
+            )
+            if result[-1]["role"] == "tool":
+                result.append({"role": "assistant", "content": ""})
+            result[-1] = result[-1] | {"tool_calls": [call]}
+        else:
+            waiting = list(turn.get("tool_calls", []))
+        result.append(turn)
+    return result
+
+
+def with_text_in_reasoning(turn: Turn, key: str) -> Turn:
+    """For templates that take either reasoning or text before a call."""
+    if "tool_calls" not in turn or key not in turn:
+        return turn
+    return turn | {"content": "", key: join_paragraphs(turn[key], turn["content"])}
+
+
+def _joined(first: Turn, second: Turn) -> Turn:
+    joined = second | first | {"content": join_paragraphs(first["content"], second["content"])}
+    if "tool_calls" in first and "tool_calls" in second:
+        joined["tool_calls"] = first["tool_calls"] + second["tool_calls"]
+    return joined
 
 
 def system_turn(content: str) -> Turn:

@@ -22,10 +22,17 @@ from despina.text.prompts import PromptEncoder
 from despina.text.reader import ReplyReader
 from despina.text.stops import StopFilter, Words
 from despina.text.template import find_templates
-from despina.text.thinking import Thinking, ThoughtSplitter
+from despina.text.thinking import (
+    THINK,
+    HeaderFilter,
+    ThinkFormat,
+    Thinking,
+    ThoughtSplitter,
+    think_format,
+)
 from despina.text.tokenizer import Tokenizer
 from despina.text.tools.calls import CallSplitter, ToolUse, call_id
-from despina.text.tools.formats import THINK, ThinkFormat, think_format, tool_formats
+from despina.text.tools.formats import ToolFormat, tool_formats
 
 
 @dataclass
@@ -37,7 +44,7 @@ class PreparedPrompt:
     _tokenizer: Tokenizer
     _options: GenerationOptions
     _think_format: ThinkFormat | None
-    _thinking: Thinking | None
+    thinking: Thinking | None
     _tools: ToolUse | None
     _constraint: Constraint | None
     _reader_numbers: Iterator[int] = field(default_factory=itertools.count)
@@ -53,7 +60,7 @@ class PreparedPrompt:
         """Takes a reply's next tokens, and says if it is thinking. None if it never could be."""
         if (form := self._think_format) is None:
             return None
-        splitter = ThoughtSplitter(self._thinking or Thinking(form.start, form.end, is_open=False))
+        splitter = ThoughtSplitter(self.thinking or Thinking(form.start, form.end, is_open=False))
         utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
         def is_thinking_after(token_ids: list[int]) -> bool:
@@ -76,17 +83,18 @@ class PreparedPrompt:
             self._tokenizer,
             self._hidden_ids,
             StopFilter(self._stops, self._options.include_stop_str_in_output),
-            ThoughtSplitter(self._thinking) if self._thinking else None,
+            ThoughtSplitter(self.thinking) if self.thinking else None,
             calls,
+            HeaderFilter(self.thinking.headers)
+            if self.thinking and self.thinking.headers
+            else None,
         )
 
     def _find_hidden_ids(self) -> set[int]:
         """The special tokens to skip: all but the markers that the splitters must see."""
         if not self._options.skip_special_tokens:
             return set()
-        markers = "".join(self._tools.form.markers) if self._tools else ""
-        if self._thinking:
-            markers += self._thinking.start + self._thinking.end
+        markers = _marker_text(self._tools.form if self._tools else None, self.thinking)
         specials = self._tokenizer.special_tokens
         return {token_id for token_id, text in specials.items() if text not in markers}
 
@@ -103,9 +111,11 @@ class TextModel:
     ) -> None:
         self.tokenizer = tokenizer
         self._writer = writer
+        #: None if the model has no chat template.
+        self.habits = writer.habits if writer else None
         self._think = think
-        markers = [*(writer.tool_format.markers if writer else ())]
-        markers += [think.start, think.end] if think else []
+        text = _marker_text(self.habits.tool_format if self.habits else None, think)
+        markers = {token for token in tokenizer.special_tokens.values() if token in text}
         self._grammars = GrammarCompiler(tokenizer, eos_token_ids, markers)
 
     @classmethod
@@ -133,6 +143,18 @@ class TextModel:
     def has_chat_template(self) -> bool:
         return self._writer is not None
 
+    def describe_formats(self) -> str:
+        """For the log at start-up."""
+        if (habits := self.habits) is None:
+            return "no chat template, so it takes only raw prompts"
+        tools = f"tool format {habits.tool_format.names[0]}"
+        if not habits.knows_tools:
+            tools = f"the template has no known tool format, so a fallback prompt teaches {tools}"
+        reasoning = "no reasoning format"
+        if think := self._think:
+            reasoning = f"reasoning format {think.names[0]} ({think.start.strip()})"
+        return f"{tools}; {reasoning}"
+
     def warm_up(self) -> None:
         """Builds what the first grammar needs. That holds the GIL, so do it before streams run."""
         self._grammars.warm_up()
@@ -152,7 +174,7 @@ class TextModel:
             token_ids = encoder.encode_raw(request.prompt, system_prompt)
         else:
             writer = self._chat_writer()
-            tools = ToolUse.of(options, writer.tool_format)
+            tools = ToolUse.of(options, writer.habits.tool_format)
             chat = Chat(request.messages, options, system_prompt)
             text, token_ids = encoder.encode_chat(chat, writer)
         if not token_ids:
@@ -160,6 +182,19 @@ class TextModel:
 
         think = self._think or (THINK if options.in_think_mode else None)
         thinking = self._thinking(request, text, think)
+        answer = options.structured_outputs
+        opening = _opened_answer(request, text, think) if answer else ""
+        if opening and tools and not tools.is_required:
+            tools = None  # The caller has chosen the answer over a call.
+        constraint = self._grammars.compile(answer, tools, thinking)
+        if constraint and opening and not tools:
+            constraint = constraint.fork()
+            if not constraint.start_after(self.tokenizer.encode_inner(opening)):
+                raise invalid(
+                    "The last message does not begin a reply in the output format, so it cannot "
+                    "be continued in it.",
+                    "continue_final_message",
+                )
         end_ids = self.tokenizer.encode_inner(think.end) if think else []
         return PreparedPrompt(
             token_ids,
@@ -169,7 +204,7 @@ class TextModel:
             think,
             thinking,
             tools,
-            self._grammars.compile(options.structured_outputs, tools, thinking),
+            constraint,
         )
 
     def task_prefixes(self, system_prompt: str) -> list[list[int]]:
@@ -211,7 +246,7 @@ class TextModel:
             text = spelled.decode(errors="replace")
             end = text.strip("\n") or text or end
         if options.in_think_mode:
-            return Thinking(think.start, end, is_open=True)
+            return Thinking(think.start, end, True, think.headers)
         if chat_text is None:
             return None
         if options.continue_final_message and request.messages:
@@ -219,6 +254,27 @@ class TextModel:
             is_open = last.lstrip().startswith(think.start) and end not in last
             return Thinking("", end, is_open=True) if is_open else None
         ending = chat_text.rstrip()
-        if ending.endswith(think.end):
+        # Where headers part the messages, every prompt ends as a think block does.
+        if ending.endswith(think.end) and not think.headers:
             return None  # The template wrote an empty block, to turn thinking off.
-        return Thinking(think.start, end, is_open=ending.endswith(think.start))
+        return Thinking(think.start, end, ending.endswith(think.start.rstrip()), think.headers)
+
+
+def _marker_text(tools: ToolFormat | None, think: ThinkFormat | Thinking | None) -> str:
+    """The special tokens that are in this text are read as text, by grammars and splitters."""
+    parts = (think.start, think.end, *think.headers) if think else ()
+    return " ".join((tools.all_text if tools else "", *parts))
+
+
+def _opened_answer(
+    request: GenerationRequest, prompt: str | None, think: ThinkFormat | None
+) -> str:
+    """The start of the answer, if the caller wrote one for the model to continue."""
+    if not (request.options.continue_final_message and request.messages and prompt):
+        return ""
+    last = request.messages[-1]
+    # The template may have trimmed it.
+    opening = last.content if prompt.endswith(last.content.lstrip()) else last.content.rstrip()
+    if think and opening.lstrip().startswith(think.start):
+        opening = opening.partition(think.end)[2]
+    return opening.lstrip() if last.role == "assistant" else ""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from despina.protocol.events import ToolCallDelta
 from despina.text.stops import StopFilter
-from despina.text.thinking import ThoughtSplitter
+from despina.text.thinking import HeaderFilter, ThoughtSplitter
 from despina.text.tokenizer import Tokenizer
 from despina.text.tools.calls import CallSplitter
 
@@ -30,6 +30,7 @@ class ReplyReader:
         stops: StopFilter,
         thoughts: ThoughtSplitter | None,
         calls: CallSplitter | None,
+        headers: HeaderFilter | None,
     ) -> None:
         self._tokenizer = tokenizer
         self._hidden_ids = hidden_ids
@@ -37,6 +38,7 @@ class ReplyReader:
         self._stops = stops
         self._thoughts = thoughts
         self._calls = calls
+        self._headers = headers
         self._has_stopped = False
         #: The tokens of the think block, with its markers.
         self.reasoning_tokens = 0
@@ -81,4 +83,6 @@ class ReplyReader:
             piece.text, piece.tool_calls = self._calls.push(piece.text)
             if is_last:
                 piece.text += self._calls.flush()
+        if self._headers:
+            piece.text = self._headers.push(piece.text, is_last)
         return piece

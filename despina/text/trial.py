@@ -14,7 +14,7 @@ import threading
 from llguidance import LLMatcher, LLTokenizer
 
 #: A smaller grammar has no room for a chain or a pattern that could do harm.
-_SAFE_BYTES = 2048
+SAFE_BYTES = 2048
 _MAX_CPU_SECONDS = 3
 _MAX_WAIT_SECONDS = 60
 _MAX_MEMORY_BYTES = 2 * 2**30
@@ -24,7 +24,7 @@ _STACK_BYTES = 2**20
 
 def compiles_safely(grammar: bytes) -> bool:
     """Whether compiling comes to an end, be it with a matcher or with an error message."""
-    if len(grammar) <= _SAFE_BYTES:
+    if len(grammar) <= SAFE_BYTES:
         return True
     command = [sys.executable, "-P", __file__]
     try:

@@ -171,6 +171,10 @@ def test_thinking_is_cut_at_its_budget(tiny, usual):
     assert reply["text"].strip() == answer["text"].strip()
 
 
+def test_a_model_that_does_not_think_meets_any_budget(tiny, usual):
+    assert tiny.generate(PROMPT, max_tokens=9, max_thinking_tokens=0)["ids"] == usual["ids"][:9]
+
+
 def test_loss(tiny, usual):
     text_ids = usual["prompt_token_ids"].tolist() + usual["ids"]
     losses = tiny.generate(text_ids, max_tokens=0, calculate_loss=2)["loss"]
@@ -273,7 +277,6 @@ def test_use_beam_search_is_as_wide_as_n(tiny):
         ({"select_tokens_id": [1]}, "select_tokens_id .* return_logits"),
         ({"min_tokens": 5, "max_tokens": 2}, "min_tokens .* max_tokens"),
         ({"return_logits": True, "n": 128, "max_tokens": 2000}, "the limit is 67,108,864"),
-        ({"max_thinking_tokens": 3}, "thinking_token_budget .* no think block"),
         ({"allowed_token_ids": [EOS], "min_tokens": 1}, "no token that may be generated"),
         ({"priority": 1}, "--scheduling-policy"),
         ({"task_id": "nope"}, "no task named 'nope'"),

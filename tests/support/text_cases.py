@@ -11,6 +11,7 @@ from tests.support.tiny_tokenizer import (
     byte_level_tokenizer,
     sentencepiece_tokenizer,
 )
+from tests.support.tool_templates import TAGS, TEMPLATES
 
 RECORDING = Path(__file__).parents[1] / "data" / "reference" / "text.json"
 
@@ -74,11 +75,11 @@ DIALECT = """\
 MARKERS = ("[TOOL_CALLS]", "[ARGS]", "<|python_tag|>")
 
 
-def _marked():
-    """Has a special token for each of `MARKERS`, and ordinary ones for the think tags."""
-    tokenizer = byte_level_tokenizer(phrases=[*MARKERS, "<think>", "</think>"])
+def _marked(markers=MARKERS):
+    """Has a special token for each marker, and ordinary ones for the think tags."""
+    tokenizer = byte_level_tokenizer(phrases=[*markers, "<think>", "</think>"])
     for token in tokenizer["added_tokens"]:
-        token["special"] |= token["content"] in MARKERS
+        token["special"] |= token["content"] in markers
     return tokenizer
 
 
@@ -125,6 +126,7 @@ def _wordpiece():
 TOKENIZERS = {
     "bytes": byte_level_tokenizer,
     "marked": _marked,
+    "tagged": lambda: _marked(TAGS),
     "padded": _padded,
     "sentencepiece": sentencepiece_tokenizer,
     "metaspace": _metaspace,
@@ -241,6 +243,10 @@ CHATS = {
     },
     "hermes tools": ("marked", HERMES, ROUND_TRIP, {"tools": [WEATHER]}),
     "llama tools": ("marked", LLAMA, ROUND_TRIP, {"tools": [WEATHER]}),
+    **{
+        f"{name} format": ("tagged", template, ROUND_TRIP, {"tools": [WEATHER]})
+        for name, template in TEMPLATES.items()
+    },
     "mistral tools": ("marked", MISTRAL, ROUND_TRIP, {"tools": [WEATHER]}),
     "mistral args tools": ("marked", MISTRAL_ARGS, ROUND_TRIP, {"tools": [WEATHER]}),
 }

@@ -83,3 +83,52 @@ def test_a_message_cannot_be_both_continued_and_followed_by_a_header():
     assert prompt_text(text_model(), continue_final_message=True).endswith("user\nhello")
     with pytest.raises(RequestError, match="cannot both be true"):
         prepare(text_model(), continue_final_message=True, add_generation_prompt=True)
+
+
+#: As Mistral's: after one system message, the user and the assistant's text take turns.
+ALTERNATING = """\
+{% set rest = messages[1:] if messages[0].role == 'system' else messages %}
+{% for m in rest if m.role != 'tool' and not m.tool_calls %}
+{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}{{ raise_exception('No') }}{% endif %}
+{% endfor %}"""
+SYSTEM, USER, ASSISTANT = "system", "user", "assistant"
+
+
+@pytest.mark.parametrize(
+    ("roles", "text"),
+    [
+        ((USER, USER, USER), "[user: a\n\nb\n\nc]"),
+        ((SYSTEM, SYSTEM, USER), "[system: a\n\nb][user: c]"),
+        ((USER, ASSISTANT, SYSTEM, USER), "[user: a][assistant: b][user: c\n\nd]"),
+        ((USER, "developer"), "[user: a\n\nb]"),
+        ((USER, ASSISTANT, ASSISTANT, USER), "[user: a][assistant: b\n\nc][user: d]"),
+        ((SYSTEM, ASSISTANT, USER), "[system: a][user: ][assistant: b][user: c]"),
+    ],
+)
+def test_turns_are_merged_until_the_template_takes_them(roles, text):
+    messages = turns(*zip(roles, "abcd", strict=False))
+    assert prompt_text(text_model(template=ALTERNATING + ROLES), messages) == text
+    assert prompt_text(text_model(template=ROLES), messages).count("[") == len(roles)
+
+
+def test_a_user_may_speak_right_after_a_result():
+    messages = [*ROUND_TRIP, *turns((USER, "stop"))]
+    text = prompt_text(text_model(template=ALTERNATING + HERMES), messages, tools=[WEATHER])
+    assert "tool\nrain\n\nstop" in text
+
+
+def test_a_late_system_message_reaches_a_template_that_would_drop_it():
+    template = ROLES.replace(
+        "messages", "messages if m.role != 'system' or m is sameas messages[0]"
+    )
+    messages = turns((SYSTEM, "a"), (SYSTEM, "b"), (USER, "c"), (SYSTEM, "d"))
+    text = prompt_text(text_model(template=template), messages)
+    assert text == "[system: a\n\nb][user: c][user: d]"
+
+
+def test_documents_are_shown_or_refused():
+    given = {"chat_template_kwargs": {"documents": [{"text": "a fact"}]}}
+    assert "a fact" in prompt_text(text_model(template="{{ documents }}" + ROLES), **given)
+    with pytest.raises(RequestError, match="ignores documents") as refusal:
+        prepare(text_model(template=ROLES), **given)
+    assert refusal.value.param == "documents"

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from despina.errors import RequestError
-from tests.support.text import allows, babble, byte_ids, prepare, read, text_model
+from tests.support.text import HELLO, allows, babble, byte_ids, prepare, read, text_model
+from tests.support.text_cases import HERMES, LLAMA, PLAIN, WEATHER
 from tests.support.tiny_tokenizer import EOS_ID
 
 PERSON = {
@@ -107,6 +108,7 @@ CHAIN = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(20_000)} | {"d200
         ({"json": {"$ref": "#"}}, "no text can satisfy it"),
         ({"json": {"$ref": "#/$defs/d0", "$defs": CHAIN}}, "too deep"),
         ({"json": {"oneOf": [{"minLength": 1}, {"maxLength": 2}]}}, "use anyOf"),
+        ({"json": {"items": {"properties": dict.fromkeys(map(str, range(1001)), True)}}}, "1,000"),
         ({"regex": "(a"}, "unclosed group"),
         ({"regex": "(?=a)"}, "look-around"),
         ({"regex": "a" * 2**20}, "Make it smaller"),
@@ -127,3 +129,42 @@ def test_a_large_schema_is_enforced():
     prompt = prepare(model, structured_outputs={"json": schema})
     assert allows(model, prompt, '{"field299": 299}')
     assert not allows(model, prompt, '{"field299": 298}')
+
+
+@pytest.mark.parametrize("count", [510, 1000])
+def test_an_object_may_have_hundreds_of_optional_properties(count):
+    model = text_model()
+    schema = {"properties": {f"p{n}": {"type": "integer"} for n in range(count)}}
+    prompt = prepare(model, structured_outputs={"json": schema})
+    assert allows(model, prompt, '{"p0": 1, "p1": 2, "p509": 3}')
+
+
+def opened(model, opening, **options):
+    messages = [*HELLO, {"role": "assistant", "content": opening}]
+    schema = {"properties": {"a": {"type": "integer"}}, "required": ["a"], "type": "object"}
+    constraint = {"structured_outputs": {"json": schema}}
+    return prepare(model, messages, continue_final_message=True, **constraint, **options)
+
+
+@pytest.mark.parametrize(
+    ("template", "opening", "rest", "options"),
+    [
+        (HERMES, "{", '"a": 1}', {}),
+        (HERMES, '{"a": 1', "2}", {"tools": [WEATHER]}),
+        (HERMES, '<think>hm</think>\n{"a', '": 1}', {}),
+        (PLAIN + "{# <think> #}", "<think>hm", '</think>{"a": 1}', {}),
+        (LLAMA, '{"a": ', " 1}", {}),
+    ],
+    ids=["brace", "tools", "after thinking", "while thinking", "trimmed"],
+)
+def test_a_grammar_starts_after_the_callers_opening(template, opening, rest, options):
+    model = text_model("marked", template)
+    prompt = opened(model, opening, **options)
+    assert allows(model, prompt, rest)
+    assert not allows(model, prompt, '{"a": 1}')
+    assert allows(model, opened(model, ""), '{"a": 1}')
+
+
+def test_an_opening_that_breaks_the_grammar_is_refused():
+    with pytest.raises(RequestError, match="does not begin a reply in the output format"):
+        opened(text_model(), "Here it is: {")

@@ -10,12 +10,15 @@ from despina.errors import invalid, quoted
 from despina.protocol.events import ToolCallDelta
 from despina.protocol.messages import Function, NamedToolChoice
 from despina.protocol.options import GenerationOptions
+from despina.text.patterns import SPACE, loosely, one_of
 from despina.text.stops import Words
-from despina.text.tools.formats import SPACE, ToolFormat, loosely, spell_name
+from despina.text.tools.argument_reader import ArgumentReader, Reading
+from despina.text.tools.formats import ToolFormat
+from despina.text.tools.schemas import ToolSchema
+from despina.text.tools.syntax import spellings
 
 _SHORT_ID_CHARS = 9
 _ID_CHARS = 24
-_NOTHING = "(?!)"
 _WHITESPACE = " \t\r\n"
 
 
@@ -48,7 +51,9 @@ class ToolUse:
         openings = form.openings
         if options.structured_outputs and not is_required:
             # A call that opened as bare JSON could not be told from the structured answer.
-            openings = {trigger: lead for trigger, lead in openings.items() if trigger[0] != "{"}
+            openings = {
+                t: lead for t, lead in openings.items() if not t.startswith("{") and t != "["
+            }
         return cls(
             form,
             functions,
@@ -74,105 +79,77 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
-class _ObjectScanner:
-    """Finds where a JSON object ends."""
-
-    def __init__(self) -> None:
-        self._depth = 0
-        self._in_string = False
-        self._is_escaped = False
-
-    def find_end(self, text: str) -> int | None:
-        """Reads on through `text`; the index just past the closing brace, if it is there."""
-        for index, char in enumerate(text):
-            if self._is_escaped:
-                self._is_escaped = False
-            elif char == '"':
-                self._in_string = not self._in_string
-            elif self._in_string:
-                self._is_escaped = char == "\\"
-            elif char in "{}":
-                self._depth += 1 if char == "{" else -1
-                if self._depth == 0:
-                    return index + 1
-        return None
-
-
 class CallSplitter:
     def __init__(self, use: ToolUse, call_ids: Iterator[str]) -> None:
         self._use = use
         self._call_ids = call_ids
         self._triggers = Words(use.openings)
-        self._held = ""
         self._has_text = False
-        # Once a trigger is seen: a pattern for what comes before the next call's name.
-        self._before_name: str | None = None
-        self._arguments: _ObjectScanner | None = None
-        self.num_calls = 0
+        self._reader = ArgumentReader()
+        # Set once a trigger is seen.
+        self._calls: Reading[None] | None = None
+        self._deltas: list[ToolCallDelta] = []
+        self._num_begun = self._num_ended = 0
 
     @property
     def has_whole_calls(self) -> bool:
-        return self.num_calls > 0 and self._arguments is None
+        return 0 < self._num_begun == self._num_ended
 
     def push(self, text: str) -> tuple[str, list[ToolCallDelta]]:
         """The plain text and the parts of calls that this text adds."""
-        self._held += text
-        plain = self._read_text() if self._before_name is None else ""
-        deltas = []
-        while self._held and (delta := self._read_call()):
-            deltas.append(delta)
+        self._reader.text += text
+        plain = "" if self._calls else self._read_text()
+        if self._calls:
+            next(self._calls, None)
+            self._pass_arguments_on()
+        deltas, self._deltas = self._deltas, []
         return plain, deltas
 
     def flush(self) -> str:
         """A first call that was cut short before its name is returned as the text it was."""
-        rest, self._held = self._held, ""
-        return "" if self.num_calls else rest
+        rest, self._reader.text = self._reader.text, ""
+        return "" if self._num_begun else rest
 
     def _read_text(self) -> str:
+        held = self._reader.text
         if self._has_text and not self._use.follows_text:
-            return self._take(len(self._held))
+            return self._reader.take(len(held))
         # Leading whitespace waits, so that a reply of only calls has no text.
-        first = 0 if self._has_text else len(self._held) - len(self._held.lstrip(_WHITESPACE))
-        match = self._triggers.find(self._held)
-        end = match.start if match else self._triggers.undecided_from(self._held)
+        first = 0 if self._has_text else len(held) - len(held.lstrip(_WHITESPACE))
+        match = self._triggers.find(held)
+        end = match.start if match else self._triggers.undecided_from(held)
         if end > first and not self._use.follows_text:
-            match, end = None, len(self._held)
+            match, end = None, len(held)
         if match:
-            lead = self._use.openings[match.word]
-            self._before_name = f"{SPACE}*{re.escape(match.word)}{loosely(lead)}"
+            lead = loosely(self._use.openings[match.word])
+            self._calls = self._read_calls(f"{SPACE}*{re.escape(match.word)}{lead}")
         if end <= first:
             return ""
         self._has_text = True
-        return self._take(end)
+        return self._reader.take(end)
 
-    def _read_call(self) -> ToolCallDelta | None:
-        if self._arguments:
-            delta = ToolCallDelta(index=self.num_calls - 1)
-        elif name := self._read_name():
-            delta = ToolCallDelta(index=self.num_calls, id=next(self._call_ids), name=name)
-            self.num_calls += 1
-            self._arguments = _ObjectScanner()
-        else:
-            return None
-        end = self._arguments.find_end(self._held)
-        delta.arguments = self._take(end or len(self._held))
-        if end:
-            self._arguments = None
-            joint = self._use.form.joint
-            self._before_name = loosely(joint) if joint else _NOTHING
-        return delta
+    def _read_calls(self, before_name: str) -> Reading[None]:
+        form = self._use.form
+        functions = {form.spell_name(each.name): each for each in self._use.functions}
+        syntax = form.arguments
+        starts = spellings(syntax.open, syntax.before_key) + spellings(syntax.open, syntax.close)
+        head = f"({one_of(functions)}){form.middle_pattern}(?={one_of(starts)})"
+        while True:
+            function = functions[(yield from self._reader.expect(before_name + head))[1]]
+            call_id = next(self._call_ids)
+            self._deltas.append(
+                ToolCallDelta(index=self._num_begun, id=call_id, name=function.name)
+            )
+            self._num_begun += 1
+            yield from self._reader.object(syntax, ToolSchema(function).argument_types)
+            self._pass_arguments_on()
+            self._num_ended += 1
+            if form.joint is None:
+                return
+            before_name = loosely(form.joint)
 
-    def _read_name(self) -> str | None:
-        """Consumes everything up to the next call's arguments, once it is all there."""
-        if self._before_name is None:
-            return None
-        pattern = rf"{self._before_name}(.+?){loosely(self._use.form.middle)}(?=\{{)"
-        if not (head := re.match(pattern, self._held)):
-            return None
-        self._take(head.end())
-        names = (function.name for function in self._use.functions)
-        return next((name for name in names if spell_name(name) == head[1]), head[1])
-
-    def _take(self, count: int) -> str:
-        taken, self._held = self._held[:count], self._held[count:]
-        return taken
+    def _pass_arguments_on(self) -> None:
+        if self._reader.output:
+            if not self._deltas:
+                self._deltas.append(ToolCallDelta(index=self._num_begun - 1))
+            self._deltas[-1].arguments, self._reader.output = self._reader.output, ""

@@ -37,10 +37,7 @@ def with_tool_prompt(
     turns: list[Turn], tools: list[dict[str, Any]], form: ToolFormat
 ) -> list[Turn]:
     """The conversation with no `tool` role and no `tool_calls` left in it."""
-    plain: list[Turn] = []
-    for are_results, group in groupby(turns, key=lambda turn: turn["role"] == "tool"):
-        run = list(group)
-        plain += [_results_turn(run)] if are_results else [_plain(turn, form) for turn in run]
+    plain = with_results_as_text([with_calls_as_text(turn, form) for turn in turns])
     if not tools:
         return plain
     functions = [tool["function"] for tool in tools]
@@ -96,12 +93,21 @@ def _sample_value(schema: Any, word: str, number: int) -> Any:
     return word
 
 
-def _plain(turn: Turn, form: ToolFormat) -> Turn:
+def with_calls_as_text(turn: Turn, form: ToolFormat) -> Turn:
     if "tool_calls" not in turn:
         return turn
     functions = [call["function"] for call in turn["tool_calls"]]
     calls = form.write((function["name"], function["arguments"]) for function in functions)
-    return {"role": turn["role"], "content": join_paragraphs(turn["content"], calls)}
+    rest = {key: value for key, value in turn.items() if key != "tool_calls"}
+    return rest | {"content": join_paragraphs(turn["content"], calls)}
+
+
+def with_results_as_text(turns: list[Turn]) -> list[Turn]:
+    plain: list[Turn] = []
+    for are_results, group in groupby(turns, key=lambda turn: turn["role"] == "tool"):
+        run = list(group)
+        plain += [_results_turn(run)] if are_results else run
+    return plain
 
 
 def _results_turn(results: list[Turn]) -> Turn:

@@ -1,15 +1,17 @@
-"""How each family of models writes tool calls and think blocks. A new format is one more entry."""
+"""How each family of models writes tool calls. A new format is one more entry."""
 
 import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from despina.errors import SetupError, quoted
+from despina.text.patterns import loosely
+from despina.text.tools.syntax import GEMMA, JSON, PYTHON_CALL, Syntax, tags
 
-#: JSON's whitespace, as a pattern that Python and llguidance read alike.
-SPACE = r"[ \t\r\n]"
+#: Stands for a call id that the model makes up. The reply gets one of ours instead.
+_ID = "abcDEF123"
 
 
 @dataclass(frozen=True)
@@ -19,122 +21,218 @@ class ToolFormat:
     Outside the trigger, the model may leave out or change each space and newline.
     """
 
+    #: The names that `--tool-call-parser` takes for it, which are vLLM's where it has one.
+    names: tuple[str, ...]
     #: The triggers, each with the lead that follows it. The first is the usual one.
     openings: Mapping[str, str]
-    middle: str
+    #: The first is the usual one.
+    middles: tuple[str, ...]
     #: None if a reply holds only one call.
     joint: str | None
     end: str
+    arguments: Syntax = JSON
     #: Whether text may come before the calls.
     follows_text: bool = True
-    #: The parts of the above that the family has special tokens for.
-    markers: tuple[str, ...] = ()
     #: Mistral's templates refuse any call id but nine letters or digits.
     has_short_ids: bool = False
+    #: Words that give the family away in a prompt that shows nothing of a call.
+    hint: str | None = None
+
+    @property
+    def all_text(self) -> str:
+        """Holds every special token that a call may need."""
+        outer = (*self.openings, *self.openings.values(), *self.middles, self.joint or "", self.end)
+        return " ".join((*outer, *self.arguments.parts))
+
+    @property
+    def middle_pattern(self) -> str:
+        return f"(?:{'|'.join(map(loosely, self.middles))})".replace(_ID, "[a-zA-Z0-9]{9}")
+
+    def spell_name(self, name: str) -> str:
+        is_in_quotes = self.arguments is JSON or not name.isprintable()
+        return json.dumps(name, ensure_ascii=False)[1:-1] if is_in_quotes else name
 
     def write(self, calls: Iterable[tuple[str, dict[str, Any]]]) -> str:
         """The text of calls, each given as its name and arguments."""
         opening = "".join(next(iter(self.openings.items())))
         bodies = (
-            spell_name(name) + self.middle + json.dumps(arguments, ensure_ascii=False)
+            self.spell_name(name) + self.middles[0] + self.arguments.write(arguments)
             for name, arguments in calls
         )
-        return opening + (self.joint or f"{self.end}\n{opening}").join(bodies) + self.end
+        joint = self.joint or f"{self.end}\n{opening}"
+        return (opening + joint.join(bodies) + self.end).rstrip()
 
-    def shows_call(self, text: str, name: str) -> bool:
-        """Whether the text holds a call to `name` in this format."""
-        return any(
-            re.search(re.escape(trigger) + loosely(lead + name + self.middle), text)
-            for trigger, lead in self.openings.items()
-        )
-
-
-@dataclass(frozen=True)
-class ThinkFormat:
-    start: str
-    end: str
+    def clues_in(self, prompt: str) -> int:
+        """How surely a prompt that lists tools asks for this format. 0 if it does not."""
+        trigger, lead = next(iter(self.openings.items()))
+        # Bare JSON and brackets are in every list of tools.
+        has_trigger = self.follows_text and trigger in prompt
+        has_lead = has_trigger and bool(re.search(loosely(trigger + lead.rstrip('"')), prompt))
+        return has_trigger + (has_lead and bool(lead)) + bool(self.hint and self.hint in prompt)
 
 
-def spell_name(name: str) -> str:
-    return json.dumps(name, ensure_ascii=False)[1:-1]
-
-
-def loosely(text: str) -> str:
-    """A pattern for the text in which each space or newline is optional."""
-    return f"{SPACE}?".join(map(re.escape, re.split("[ \n]", text)))
+def _json_list(name: str, *triggers: str, close: str = "") -> ToolFormat:
+    """A trigger, and then a JSON list of objects with a name and arguments."""
+    openings = dict.fromkeys(triggers, '[{"name": "')
+    return ToolFormat((name,), openings, ('", "arguments": ',), '}, {"name": "', "}]" + close)
 
 
 HERMES = ToolFormat(
+    names=("hermes", "granite4"),
     openings={"<tool_call>": '\n{"name": "'},
-    middle='", "arguments": ',
+    middles=('", "arguments": ',),
     joint='}\n</tool_call>\n<tool_call>\n{"name": "',
     end="}\n</tool_call>",
-    markers=("<tool_call>", "</tool_call>"),
 )
-MISTRAL = ToolFormat(
-    openings={"[TOOL_CALLS]": ' [{"name": "'},
-    middle='", "arguments": ',
-    joint='}, {"name": "',
-    end="}]",
-    markers=("[TOOL_CALLS]",),
-    has_short_ids=True,
+MISTRAL = replace(
+    _json_list("mistral"), openings={"[TOOL_CALLS]": ' [{"name": "'}, has_short_ids=True
 )
-MISTRAL_ARGS = ToolFormat(
-    openings={"[TOOL_CALLS]": ""},
-    middle="[ARGS]",
-    joint="[TOOL_CALLS]",
-    end="",
-    markers=("[TOOL_CALLS]", "[ARGS]"),
-    has_short_ids=True,
+MISTRAL_ARGS = replace(
+    MISTRAL, openings={"[TOOL_CALLS]": ""}, middles=("[ARGS]",), joint="[TOOL_CALLS]", end=""
 )
+MISTRAL_CALL_ID = replace(MISTRAL_ARGS, middles=(f"[CALL_ID]{_ID}[ARGS]", "[ARGS]"))
 LLAMA3 = ToolFormat(
+    names=("llama3_json", "llama4_json"),
     openings={
         '{"name"': ': "',
         '{"type": "function"': ', "name": "',
         "<|python_tag|>": '{"name": "',
     },
-    middle='", "parameters": ',
+    middles=('", "parameters": ',),
     joint=None,
     end="}",
     follows_text=False,
-    markers=("<|python_tag|>",),
 )
-THINK = ThinkFormat("<think>", "</think>")
+GRANITE = _json_list("granite", "<|tool_call|>", "<tool_call>")
+NEMOTRON_JSON = _json_list("nemotron_json", "<TOOLCALL>", close="</TOOLCALL>")
+APRIEL = _json_list("apriel", "<tool_calls>", close="</tool_calls>")
+MINIMAX_M1 = ToolFormat(
+    names=("minimax",),
+    openings={"<tool_calls>": '\n{"name": "'},
+    middles=('", "arguments": ',),
+    joint='}\n{"name": "',
+    end="}\n</tool_calls>",
+)
+FUNCTIONARY = ToolFormat(
+    names=("functionary",),
+    openings={"<function=": ""},
+    middles=(">",),
+    joint="</function><function=",
+    end="</function>",
+)
+APERTUS = ToolFormat(
+    names=("apertus",),
+    openings={"<|tools_prefix|>": '[{"'},
+    middles=('": ',),
+    joint='}, {"',
+    end="}]<|tools_suffix|>",
+)
+HARMONY = ToolFormat(
+    names=("openai",),
+    openings={
+        "<|channel|>commentary to=": "functions.",
+        "<|channel|>analysis to=": "functions.",
+        " to=functions.": "",
+    },
+    middles=tuple(
+        f"{channel}{content_type}<|message|>"
+        for channel in ("", "<|channel|>commentary")
+        for content_type in (" <|constrain|> json", " json", "")
+    ),
+    joint=None,
+    end="",  # `<|call|>` is an end-of-text token.
+)
+QWEN_XML = ToolFormat(
+    names=("qwen3_coder", "qwen3_xml", "step3p5", "mimo"),
+    # Qwen3-Coder often forgets the outer tag.
+    openings={"<tool_call>": "\n<function=", "<function=": ""},
+    middles=(">\n",),
+    joint="\n\n<tool_call>\n<function=",
+    end="\n",
+    arguments=tags("<parameter=", ">\n", "\n</parameter>\n", "</function>\n</tool_call>"),
+)
+SEED = ToolFormat(
+    names=("seed_oss",),
+    openings={"<seed:tool_call>": "\n<function="},
+    middles=(">",),
+    joint="\n<seed:tool_call>\n<function=",
+    end="",
+    arguments=tags("\n<parameter=", ">", "</parameter>", "\n</function>\n</seed:tool_call>"),
+)
+GLM = ToolFormat(
+    names=("glm45", "glm47", "poolside_v1"),
+    openings={"<tool_call>": ""},
+    middles=("", "\n"),
+    joint="\n<tool_call>",
+    end="\n",
+    arguments=tags("\n<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>", "\n</tool_call>"),
+)
+MINICPM5 = ToolFormat(
+    names=("minicpm5",),
+    openings={"<function name=": '"'},
+    middles=('">',),
+    joint='\n<function name="',
+    end="",
+    arguments=replace(
+        tags('\n<param name="', '">', "</param>", "\n</function>"), wrapper=("<![CDATA[", "]]>")
+    ),
+)
+MINIMAX = ToolFormat(
+    names=("minimax_m2",),
+    openings={"<minimax:tool_call>": '\n<invoke name="'},
+    middles=('">',),
+    joint='\n<invoke name="',
+    end="\n</minimax:tool_call>",
+    arguments=tags('\n<parameter name="', '">', "</parameter>", "\n</invoke>"),
+)
+GEMMA4 = ToolFormat(
+    names=("gemma4",),
+    openings={"<|tool_call>": "call:"},
+    middles=("",),
+    joint="<tool_call|><|tool_call>call:",
+    end="<tool_call|>",
+    arguments=GEMMA,
+)
+LFM2 = ToolFormat(
+    names=("lfm2",),
+    openings={"<|tool_call_start|>": "["},
+    middles=("",),
+    joint=", ",
+    end="]<|tool_call_end|>",
+    arguments=PYTHON_CALL,
+    hint="List of tools: ",
+)
+OLMO3 = ToolFormat(
+    names=("olmo3",),
+    openings={"<function_calls>": ""},
+    middles=("",),
+    joint="\n",
+    end="</function_calls>",
+    arguments=PYTHON_CALL,
+)
+PYTHONIC = ToolFormat(
+    names=("pythonic", "llama4_pythonic"),
+    openings={"[": "", "<|python_start|>": "["},
+    middles=("",),
+    joint=", ",
+    end="]",
+    arguments=PYTHON_CALL,
+    follows_text=False,
+)
 
-#: By the names that `--tool-call-parser` takes. Where a name has several, the template decides.
-TOOL_FORMATS: dict[str, tuple[ToolFormat, ...]] = {
-    "auto": (HERMES, MISTRAL, MISTRAL_ARGS, LLAMA3),
-    "hermes": (HERMES,),
-    "mistral": (MISTRAL, MISTRAL_ARGS),
-    "llama3_json": (LLAMA3,),
-    "llama4_json": (LLAMA3,),
-}
-
-#: By the names that `--reasoning-parser` takes.
-THINK_FORMATS: dict[str, ThinkFormat] = {
-    "deepseek_r1": THINK,
-    "qwen3": THINK,
-    "glm45": THINK,
-    "mistral": ThinkFormat("[THINK]", "[/THINK]"),
-    "seed_oss": ThinkFormat("<seed:think>", "</seed:think>"),
-}
+#: Where several fit a template, the first is taken.
+TOOL_FORMATS = (
+    *(HERMES, MISTRAL, MISTRAL_ARGS, MISTRAL_CALL_ID, LLAMA3, GRANITE, NEMOTRON_JSON, APERTUS),
+    *(APRIEL, MINIMAX_M1, FUNCTIONARY, HARMONY),
+    *(QWEN_XML, SEED, GLM, MINICPM5, MINIMAX, GEMMA4, LFM2, OLMO3, PYTHONIC),
+)
 
 
-def tool_formats(parser: str) -> tuple[ToolFormat, ...]:
-    if parser not in TOOL_FORMATS:
-        raise _unknown("--tool-call-parser", parser, TOOL_FORMATS)
-    return TOOL_FORMATS[parser]
-
-
-def think_format(parser: str, template_source: str) -> ThinkFormat | None:
-    if parser == "auto":
-        for known in THINK_FORMATS.values():
-            if known.start in template_source or known.end in template_source:
-                return known
-    elif parser != "none" and parser not in THINK_FORMATS:
-        raise _unknown("--reasoning-parser", parser, ["auto", "none", *THINK_FORMATS])
-    return THINK_FORMATS.get(parser)
-
-
-def _unknown(flag: str, name: str, known: Iterable[str]) -> SetupError:
-    return SetupError(f"Unknown {flag} {quoted(name)}. Choose one of: {', '.join(known)}.")
+def tool_formats(parser: str) -> list[ToolFormat]:
+    """The formats among which the template decides."""
+    if named := [form for form in TOOL_FORMATS if parser in ("auto", *form.names)]:
+        return named
+    known = sorted({name for form in TOOL_FORMATS for name in form.names})
+    raise SetupError(
+        f"Unknown --tool-call-parser {quoted(parser)}. Choose one of: auto, {', '.join(known)}."
+    )

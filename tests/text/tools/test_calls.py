@@ -172,18 +172,16 @@ def tagging(**fields):
         ({"tool_choice": "required"}, "tools is empty"),
         ({"tools": TOOLS[1:], "tool_choice": NAMED}, "'weather', which is not in tools"),
         ({"tools": tagging(strict=True)}, "'tag' cannot be enforced.*uniqueItems"),
-        ({"tools": tagging(), "tool_choice": "required"}, "'tag' cannot be enforced"),
-        ({"tools": [{"function": {"name": "f", "parameters": {"type": "string"}}}]}, "'f' must"),
+        (
+            {
+                "tools": [
+                    {"function": {"name": "f", "parameters": {"type": "string"}, "strict": True}}
+                ]
+            },
+            "'f' must",
+        ),
     ],
 )
 def test_tools_that_cannot_be_honoured_are_refused(options, message):
     with pytest.raises(RequestError, match=message):
         prepare(model_for("HERMES"), **options)
-
-
-def test_an_optional_tool_that_is_not_strict_is_held_to_the_rest_of_its_schema():
-    model = model_for("HERMES")
-    prompt = prepare(model, tools=tagging())
-    call = '<tool_call>{"name": "tag", "arguments": {"tags": %s}}</tool_call>'
-    assert allows(model, prompt, call % "[1, 1]")
-    assert not allows(model, prompt, call % "1")

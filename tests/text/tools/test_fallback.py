@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 
 from tests.support.text import HELLO, byte_ids, prepare, prompt_text, read, text_model
-from tests.support.text_cases import PLAIN, ROUND_TRIP, WEATHER
+from tests.support.text_cases import HERMES, PLAIN, ROUND_TRIP, WEATHER
 
 #: Lists the tools, but writes calls in a format that we cannot read.
 UNKNOWN_FORMAT = "{% if tools %}NATIVE {{ tools }}{% endif %}" + PLAIN
@@ -51,3 +51,17 @@ def test_the_example_is_a_valid_call_in_the_chosen_format(parser):
     [(name, arguments)] = read(prepare(model, tools=tools), byte_ids(example)).calls
     assert name == "forecast"
     jsonschema.validate(json.loads(arguments), schema)
+
+
+def test_the_reasoning_of_an_earlier_call_is_kept():
+    template = "{% for m in messages %}{{ m.reasoning_content }}{{ m.content }}{% endfor %}"
+    messages = [ROUND_TRIP[0], ROUND_TRIP[1] | {"reasoning_content": "I ask."}, ROUND_TRIP[2]]
+    assert "I ask.<tool_call>" in prompt_text(text_model(template=template), messages)
+
+
+def test_a_tool_that_the_template_cannot_list_is_described_by_the_fallback():
+    picky = (
+        "{% for t in tools or [] %}{{ t.function.parameters.properties.x.type + '' }}{% endfor %}"
+    )
+    text = prompt_text(text_model(template=picky + HERMES), tools=[WEATHER])
+    assert "with these tools" in text
