@@ -43,7 +43,11 @@ _BOOKKEEPING = re.compile(
     r"_.*|.*(_token_id|dropout|pdrop|_version|dtype)|unsloth_.*|initializer_range|pretraining_tp|"
     r"use_cache|max_window_layers|use_sliding_window|task_specific_params|transformers.js_config"
 )
-_EXPORT_CURE = "Export the model to ONNX with Optimum and serve that."
+#: Keys of models with experts, recurrent state, or latent or sparse attention. An export of those
+#: would need inputs that the stock runner cannot feed, or would freeze one choice of experts.
+_NOT_EXPORTABLE = re.compile(
+    r"expert|moe_|mamba|ssm_|state_size|conv_|linear_(attn|num|key)|lru_|kv_lora_rank|index(er)?_"
+)
 
 
 def read_architecture(config: Config, origin: str, overrides: Config | None = None) -> Decoder:
@@ -130,12 +134,20 @@ def _find_family(config: Config) -> type[Family]:
     if config.get("auto_map"):
         raise ConfigError(
             f"needs its own remote code (model_type {quoted(model_type)}), and Despina never runs "
-            f"code from a model. {_EXPORT_CURE}"
+            f"code from a model. {_export_cure(config)}"
         )
     raise ConfigError(
         f"has the unsupported architecture {quoted(model_type)}. Checkpoints of these types "
-        f"convert: {', '.join(sorted([*FAMILIES, *WRAPPERS]))}. {_EXPORT_CURE}"
+        f"convert: {', '.join(sorted([*FAMILIES, *WRAPPERS]))}. {_export_cure(config)}"
     )
+
+
+def _export_cure(config: Config) -> str:
+    text = config.get("text_config")
+    keys = {**config, **text} if isinstance(text, dict) else config
+    if any(value and _NOT_EXPORTABLE.search(key) for key, value in keys.items()):
+        return "An ONNX export of such a model would not run here either: choose another model."
+    return "If Optimum can export the model to ONNX, serve that."
 
 
 def _read(config: Config) -> Decoder:

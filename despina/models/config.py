@@ -1,15 +1,27 @@
 """What can be wrong with a model's config.json, and how that is said."""
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
-from pydantic import Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError
 
 from despina.errors import SetupError, quoted
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+#: JSON has no infinity, so Transformers 5 writes `{"__float__": "Infinity"}`.
+_Bound = Annotated[
+    float, BeforeValidator(lambda x: x.get("__float__") if isinstance(x, dict) else x), Field(ge=0)
+]
+
+
+class Limits(NamedTuple):
+    low: _Bound = 0
+    high: _Bound = math.inf
+
 
 _CURES = {"quantization_config": "Give the unquantised checkpoint; --quantization shrinks it."}
 

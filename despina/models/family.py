@@ -5,9 +5,9 @@ with Transformers' defaults, and it overrides the methods for the parts in which
 """
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 
 from despina.models.config import InvalidConfig, Positive, Unsupported
 from despina.models.decoder import Decoder
@@ -17,9 +17,17 @@ from despina.models.layers.containers import Residual, Sequential
 from despina.models.layers.mlp import Activation, Mlp
 from despina.models.layers.norm import RmsNorm
 from despina.models.layers.rope import Rope, RopeParameters
+from despina.models.readers.weights import Naming
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 AttentionType = Literal["full_attention", "sliding_attention"]
+
+LINEAR = "linear_attention"
+_OLDER_TYPES = {"attention": FULL, "mamba": LINEAR}
+HybridType = Annotated[
+    Literal["full_attention", "linear_attention"],
+    BeforeValidator(lambda name: _OLDER_TYPES.get(str(name), name)),
+]
 
 
 class Family(BaseModel):
@@ -28,6 +36,7 @@ class Family(BaseModel):
     model_type: ClassVar[str]
     #: The `model_type` of a multimodal checkpoint whose `text_config` is of this family by default.
     wrapper: ClassVar[str | None] = None
+    naming: ClassVar[Naming] = Naming()
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
@@ -61,13 +70,18 @@ class Family(BaseModel):
             layers=tuple(map(self.layer, range(self.num_hidden_layers))),
             final_norm=self.norm("norm"),
             ties_embeddings=self.tie_word_embeddings,
+            naming=self.naming,
         )
 
     def layer(self, index: int) -> Module:
         return Sequential(
-            Residual(self.norm("input_layernorm"), self.attention(index)),
+            Residual(self.norm("input_layernorm"), self.mixer(index)),
             Residual(self.norm("post_attention_layernorm"), self.mlp(index)),
         )
+
+    def mixer(self, index: int) -> Module:
+        """The part of a layer that looks at earlier tokens."""
+        return self.attention(index)
 
     def attention(self, index: int) -> Attention:
         return Attention(

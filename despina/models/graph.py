@@ -1,6 +1,6 @@
 """What a layer builds with: a decoder's graph so far, and the checkpoint's weights."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -10,8 +10,8 @@ from onnx import NodeProto, helper
 
 from despina.kernels import schema
 from despina.models.quantization.calibration import Samples
-from despina.models.quantization.matrices import Matrix, store_matrix
-from despina.models.readers.weights import Weights
+from despina.models.quantization.matrices import Matrix, RowReader, store_matrix
+from despina.models.readers.weights import Weights, in_chunks
 from despina.models.writer import GraphWriter
 from despina.protocol.step import Floats
 
@@ -90,7 +90,7 @@ class Graph:
     def linear(self, x: Values, modules: Mapping[str, int], bias: bool = False) -> Values:
         """One matmul for linear modules side by side, each given with its number of outputs."""
         output = Values(next(iter(modules)), sum(modules.values()))
-        node = self._multiply(x, modules, output)
+        node = self._multiply(x, partial(self._rows, modules, x.width), output)
         schema.tag_projection(node, modules)
         self.writer.add(node)
         # Transformers starts a bias that the checkpoint lacks at zero.
@@ -99,7 +99,16 @@ class Graph:
         biases = [self.weights.whole(f"{name}.bias", (width,)) for name, width in modules.items()]
         return self.op("Add", output, self.constant(np.concatenate(biases)))
 
-    def table(self, read_rows: Callable[[int], Iterable[Floats]], shape: tuple[int, int]) -> Matrix:
+    def reordered_linear(
+        self, x: Values, modules: Mapping[str, int], order: NDArray[np.intp]
+    ) -> Values:
+        """As `linear`, with the outputs in another order. No adapter can be applied to it."""
+        output = Values(next(iter(modules)), len(order))
+        matrix = np.concatenate(list(self._rows(modules, x.width, output.width)))[order]
+        self.writer.add(self._multiply(x, partial(in_chunks, matrix), output))
+        return output
+
+    def table(self, read_rows: RowReader, shape: tuple[int, int]) -> Matrix:
         """A matrix with a row for each token of the vocabulary. It never gets under 8 bits."""
         return store_matrix(self.writer, read_rows, shape, self.quantize)
 
@@ -108,9 +117,8 @@ class Graph:
         self.linear_inputs[name] = x
         return self._samples.inputs_of(name) if self._samples else None
 
-    def _multiply(self, x: Values, modules: Mapping[str, int], output: Values) -> NodeProto:
+    def _multiply(self, x: Values, read_rows: RowReader, output: Values) -> NodeProto:
         writer, name, shape = self.writer, output.name, (output.width, x.width)
-        read_rows = partial(self._rows, modules, x.width)
         if not self.quantize:
             matrix = np.concatenate(list(read_rows(output.width)))
             weight = writer.view(f"{name}.weight", writer.store([matrix.T]), shape[::-1])

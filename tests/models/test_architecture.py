@@ -17,6 +17,7 @@ LLAMA = {
 GPT2 = {"model_type": "gpt2", "vocab_size": 100, "n_embd": 64, "n_layer": 2, "n_head": 4}
 GEMMA = LLAMA | {"model_type": "gemma3_text", "sliding_window_pattern": 2}
 GEMMA4 = LLAMA | {"model_type": "gemma4_text"}
+MIXTRAL = LLAMA | {"model_type": "mixtral"}
 PHI3 = LLAMA | {"model_type": "phi3"}
 REMOTE = {"AutoModelForCausalLM": "modeling_own.OwnForCausalLM"}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
@@ -25,10 +26,22 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 @pytest.mark.parametrize(
     ("config", "name"),
     [
-        (LLAMA | {"model_type": "mixtral"}, "'mixtral'"),
+        (LLAMA | {"model_type": "falcon"}, "'falcon'.*Optimum"),
+        (LLAMA | {"model_type": "jamba", "mamba_d_state": 16}, "'jamba'.*would not run"),
+        ({"model_type": "qwen4", "text_config": {"num_experts": 8}}, "'qwen4'.*would not run"),
+        (MIXTRAL | {"num_experts_per_tok": 9}, "num_experts_per_tok"),
+        (MIXTRAL | {"num_local_experts": 10**9}, "num_experts"),
+        (MIXTRAL | {"hidden_act": "gelu"}, "hidden_act"),
+        (LLAMA | {"model_type": "glm4_moe", "n_group": 3}, "n_group"),
+        (LLAMA | {"model_type": "olmoe", "clip_qkv": 8.0}, "clip_qkv"),
+        (LLAMA | {"model_type": "gpt_oss", "quantization_config": {"quant_method": "awq"}}, "awq"),
+        (LLAMA | {"model_type": "lfm2", "full_attn_idxs": [1], "conv_L_cache": 99}, "convolution"),
+        (LLAMA | {"model_type": "qwen3_5_text", "linear_num_key_heads": 5}, "key heads"),
+        (LLAMA | {"model_type": "nemotron_h", "hybrid_override_pattern": "M?"}, "hybrid_override"),
+        (GEMMA4 | {"enable_moe_block": True}, "top_k_experts"),
         (LLAMA | {"architectures": ["LlamaForSequenceClassification"]}, "does not generate"),
         (LLAMA | {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        (LLAMA | {"hidden_act": "relu2"}, "hidden_act"),
+        (LLAMA | {"hidden_act": "xielu"}, "hidden_act"),
         (LLAMA | {"sliding_window": 128}, "sliding_window"),
         (LLAMA | {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         (LLAMA | {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),

@@ -103,6 +103,46 @@ _TOWER = {
     "patch_size": 4,
 }
 _GEMMA4_TOWER = _TOWER | {"num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 8}
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 2.0,
+}
+_LOCAL_EXPERTS = {"num_local_experts": 4, "intermediate_size": 64}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_SHARED_EXPERT = _EXPERTS | {"shared_expert_intermediate_size": 48}
+_GROUPED = {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+_GROUPS = {"n_group": 3, "routed_scaling_factor": 2.5, "norm_topk_prob": False}
+_MAMBA = {
+    "layer_types": ["mamba", "attention", "mamba"],
+    "num_hidden_layers": 3,
+    "mamba_n_heads": 8,
+    "mamba_d_state": 16,
+    "shared_intermediate_size": 96,
+}
+_NEMOTRON = {"mamba_num_heads": 4, "mamba_head_dim": 40, "ssm_state_size": 16, "n_groups": 2}
+_NEMOTRON3 = _NEMOTRON | _GROUPED | {"head_dim": 16, "moe_shared_expert_intermediate_size": 48}
+_DELTA = {
+    "num_hidden_layers": 3,
+    "full_attention_interval": 2,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 32,
+}
+_MROPE = {
+    "rope_type": "default",
+    "rope_theta": 1e7,
+    "partial_rotary_factor": 0.5,
+    "mrope_section": [3, 3, 2],
+    "mrope_interleaved": True,
+}
+_QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}
+_QWEN_TOWER |= {"patch_size": 4, "out_hidden_size": 128, "num_position_embeddings": 4}
+_LFM_TOWER = {"vision_config": _TOWER | {"num_key_value_heads": 1}, "projector_hidden_size": 16}
+_LFM3 = {"num_hidden_layers": 5, "head_dim": 32, "pad_token_id": 0}
 
 CASES = {
     "llama2": Case("llama", {"rms_norm_eps": 1e-2}, {"num_key_value_heads": 4}),
@@ -164,16 +204,7 @@ CASES = {
         {"rope_scaling": _longrope("longrope"), "original_max_position_embeddings": 64},
         _PHI3_LONG,
     ),
-    "granite": Case(
-        "granite",
-        {
-            "embedding_multiplier": 3.0,
-            "attention_multiplier": 0.1,
-            "residual_multiplier": 0.4,
-            "logits_scaling": 2.0,
-        },
-        _SIX_HEADS,
-    ),
+    "granite": Case("granite", _GRANITE, _SIX_HEADS),
     "olmo3": Case(
         "olmo3",
         {"sliding_window": 50, "rope_theta": 1e4, "rope_scaling": _yarn()},
@@ -218,4 +249,73 @@ CASES = {
     ),
     "gpt2": Case("gpt2", {"layer_norm_epsilon": 1e-2}, _GPT2),
     "gpt2-gelu": Case("gpt2", {"activation_function": "gelu"}, _GPT2 | {"n_inner": 192}),
+    "granitemoe": Case("granitemoe", {"num_experts_per_tok": 3}, _GRANITE | _LOCAL_EXPERTS),
+    "granitemoeshared": Case("granitemoeshared", {"shared_intermediate_size": 40}, _LOCAL_EXPERTS),
+    "mixtral": Case("mixtral", {"sliding_window": 40}, _LOCAL_EXPERTS),
+    "olmoe": Case("olmoe", {"num_experts_per_tok": 3}, {"num_experts": 9, "intermediate_size": 16}),
+    "qwen2_moe": Case("qwen2_moe", {"decoder_sparse_step": 2}, _SHARED_EXPERT),
+    "qwen3_moe": Case("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [1]}, _EXPERTS),
+    "glm4_moe": Case(
+        "glm4_moe", _GROUPS | {"use_qk_norm": True}, _GROUPED | {"attention_bias": True}
+    ),
+    "gemma4_text-moe": Case(
+        "gemma4_text", {"enable_moe_block": True}, _GEMMA4_DENSE | _EXPERTS | {"top_k_experts": 2}
+    ),
+    "gpt_oss": Case(
+        "gpt_oss",
+        {"swiglu_limit": 1.5, "sliding_window": 33},
+        _LOCAL_EXPERTS | {"num_experts_per_tok": 2, "head_dim": 16},
+    ),
+    "granitemoehybrid": Case(
+        "granitemoehybrid", {"time_step_limit": [0.4, 1.0]}, _GRANITE | _LOCAL_EXPERTS | _MAMBA
+    ),
+    "granitemoehybrid-dense": Case(
+        "granitemoehybrid",
+        {"position_embedding_type": "rope", "mamba_proj_bias": True, "mamba_n_groups": 2},
+        _MAMBA | {"num_local_experts": 0, "num_experts_per_tok": 0},
+    ),
+    "qwen3_5_text": Case("qwen3_5_text", {"linear_conv_kernel_dim": 3}, _DELTA),
+    "qwen3_5": Case(
+        "qwen3_5_text",
+        {"rope_parameters": _MROPE},
+        _DELTA,
+        {"model_type": "qwen3_5", "vision_config": _QWEN_TOWER, "tie_word_embeddings": True},
+    ),
+    "qwen3_5_moe": Case(
+        "qwen3_5_moe_text",
+        {},
+        _DELTA | _SHARED_EXPERT,
+        {"model_type": "qwen3_5_moe", "vision_config": _QWEN_TOWER},
+    ),
+    "qwen3_next": Case("qwen3_next", {"norm_topk_prob": False}, _DELTA | _SHARED_EXPERT),
+    "lfm2": Case(
+        "lfm2",
+        {"conv_bias": True, "block_ff_dim": 200, "block_multiple_of": 32},
+        {"full_attn_idxs": [1]},
+    ),
+    "lfm2_vl": Case(
+        "lfm2", {}, {"layer_types": [_FULL, "conv"]}, {"model_type": "lfm2_vl", **_LFM_TOWER}
+    ),
+    "lfm2_moe": Case(
+        "lfm2_moe",
+        {"routed_scaling_factor": 2.0, "num_dense_layers": 1},
+        _EXPERTS | {"layer_types": ["conv", _FULL]},
+    ),
+    "lfm3": Case("lfm3", {"sliding_window": 30}, _LFM3),
+    "lfm3_vl": Case(
+        "lfm3",
+        {"use_sandwich_norm": False, "use_attention_gate": False},
+        _LFM3,
+        {"model_type": "lfm3_vl", **_LFM_TOWER},
+    ),
+    "nemotron_h": Case(
+        "nemotron_h",
+        {"layer_norm_epsilon": 1e-2, "mlp_bias": True},
+        _NEMOTRON | {"hybrid_override_pattern": "M-*-", "num_hidden_layers": 4, "head_dim": 16},
+    ),
+    "nemotron_h-moe": Case(
+        "nemotron_h",
+        _GROUPS | {"moe_latent_size": 64},
+        _NEMOTRON3 | {"hybrid_override_pattern": "*EME", "num_hidden_layers": 4},
+    ),
 }

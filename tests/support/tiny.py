@@ -94,6 +94,8 @@ def random_weights(name, shape, family, seed):
     values = np.random.RandomState([seed, zlib.crc32(name.encode())]).standard_normal(shape)
     if name.endswith("bias"):
         return 0.3 * values
+    if name.endswith("A_log"):
+        return 2 * values - 2  # Some heads forget at once, and some remember the whole prompt.
     if len(shape) <= 1:
         return 0.3 * values + (0 if family == "gemma3_text" else 1)
     if any(table in name for table in ("embed_tokens", "wte", "wpe", "lm_head")):

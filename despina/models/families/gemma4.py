@@ -5,15 +5,17 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
+from despina.kernels.schema import Routing
 from despina.models.config import InvalidConfig, Positive
 from despina.models.decoder import Decoder
 from despina.models.families.gemma3 import Gemma
 from despina.models.family import FULL, SLIDING
 from despina.models.graph import Module
 from despina.models.layers.attention import Attention
-from despina.models.layers.containers import Residual, Scale, Sequential, SoftCap
+from despina.models.layers.containers import Residual, Scale, Sequential, SoftCap, Sum
 from despina.models.layers.embedding import PerLayerEmbeddings, PerLayerInput
 from despina.models.layers.mlp import Mlp
+from despina.models.layers.moe import Moe, Router, expert_activation
 
 _ROPES: dict[str, dict[str, Any]] = {
     SLIDING: {},
@@ -48,7 +50,10 @@ class Gemma4(Gemma):
     use_double_wide_mlp: bool = False
     vocab_size_per_layer_input: PositiveInt = 262144
     hidden_size_per_layer_input: NonNegativeInt | None = 256
-    enable_moe_block: Literal[False] = False
+    enable_moe_block: bool = False
+    num_experts: PositiveInt | None = None
+    top_k_experts: PositiveInt | None = None
+    moe_intermediate_size: PositiveInt | None = None
 
     def decoder(self) -> Decoder:
         decoder = super().decoder()
@@ -95,6 +100,30 @@ class Gemma4(Gemma):
             )
         return replace(attention, head_norms=norms[:1], kv_source=f"model.layers.{sources[-1]}.")
 
+    def feed_forward(self, index: int) -> Module:
+        dense, norm, width = super().feed_forward(index), self.norm, self.hidden_size
+        if not self.enable_moe_block:
+            return dense
+        if not (self.num_experts and self.top_k_experts and self.moe_intermediate_size):
+            raise InvalidConfig("experts need num_experts, top_k_experts and moe_intermediate_size")
+        router = Router(
+            Routing(self.num_experts, self.top_k_experts),
+            "router.proj",
+            gain="router.per_expert_scale",
+            before=Sequential(norm(None), Scale("router.scale", width), Scale(width**-0.5)),
+        )
+        experts = Moe(
+            router,
+            self.moe_intermediate_size,
+            expert_activation(self.hidden_act),
+            name=None,
+            before=norm("pre_feedforward_layernorm_2"),
+        )
+        return Sum(
+            Sequential(dense, norm("post_feedforward_layernorm_1")),
+            Sequential(experts, norm("post_feedforward_layernorm_2")),
+        )
+
     def mlp(self, index: int) -> Module:
         is_wide = self.use_double_wide_mlp and index >= self._num_kv_layers
         return Mlp(self.intermediate_size * (2 if is_wide else 1), self.hidden_act)
@@ -132,3 +161,4 @@ class Gemma4Unified(Gemma4):
     max_position_embeddings: int = Field(262144, ge=2)
     sliding_window: PositiveInt = 1024
     hidden_size_per_layer_input: Literal[0] | None = None
+    enable_moe_block: Literal[False] = False

@@ -15,11 +15,12 @@ from despina.models.layers.mlp import Activation, Mlp
 from despina.models.layers.norm import LayerNorm
 from despina.models.readers.weights import Naming
 
-_NAMING = Naming("transformer.", (r"\.attn\.(masked_)?bias$",), transposed=(r"\.c_\w+\.weight$",))
-
 
 class Gpt2(Family):
     model_type = "gpt2"
+    naming = Naming(
+        "transformer.", (r"\.attn\.(masked_)?bias$",), transposed=(r"\.c_\w+\.weight$",)
+    )
 
     hidden_size: PositiveInt = Field(validation_alias=AliasChoices("hidden_size", "n_embd"))
     num_hidden_layers: int = Field(
@@ -47,7 +48,7 @@ class Gpt2(Family):
             layers=tuple(map(self.layer, range(self.num_hidden_layers))),
             final_norm=LayerNorm("ln_f", self.layer_norm_epsilon),
             ties_embeddings=self.tie_word_embeddings,
-            naming=_NAMING,
+            naming=self.naming,
             embedding_name="wte",
             layers_name="h",
         )

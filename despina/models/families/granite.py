@@ -28,7 +28,7 @@ class Granite(Llama):
     def layer(self, index: int) -> Module:
         scale = Scale(self.residual_multiplier)
         return Sequential(
-            Residual(self.norm("input_layernorm"), self.attention(index), scale),
+            Residual(self.norm("input_layernorm"), self.mixer(index), scale),
             Residual(self.norm("post_attention_layernorm"), self.mlp(index), scale),
         )
 

@@ -55,6 +55,8 @@ class Attention:
     whole_norms: tuple[RmsNorm, RmsNorm] | None = None
     #: Each query head is followed by as many values again, whose sigmoid gates its output.
     gated: bool = False
+    #: A projection with one value for each head, whose sigmoid gates that head's output.
+    head_gate: str | None = None
     #: Whether each head has a learned score that takes a share of its softmax.
     has_sinks: bool = False
     #: The scope of an earlier layer whose keys and values this one reads. It then has only queries.
@@ -88,6 +90,12 @@ class Attention:
         attended = Values(graph.writer.add(node), self.num_heads * self.head_size)
         if gate:
             attended = graph.op("Mul", attended, graph.op("Sigmoid", gate))
+        if self.head_gate:
+            gates = graph.op("Sigmoid", graph.linear(x, {scope + self.head_gate: self.num_heads}))
+            heads = graph.op(
+                "Mul", graph.reshape(attended, self.head_size), graph.reshape(gates, 1)
+            )
+            attended = graph.reshape(heads, attended.width)
         return graph.linear(attended, {scope + self.output: x.width}, self.output_bias)
 
     def _project(

@@ -1,6 +1,7 @@
 """Ways to join modules."""
 
 from dataclasses import dataclass
+from functools import partial, reduce
 
 from despina.models.graph import Graph, Module, Values
 
@@ -25,15 +26,34 @@ class Residual(Sequential):
         return graph.op("Add", x, super().emit(graph, x, scope))
 
 
+class Sum(Sequential):
+    """Gives each of its modules the same input, and adds their results."""
+
+    def emit(self, graph: Graph, x: Values, scope: str) -> Values:
+        results = [module.emit(graph, x, scope) for module in self.modules]
+        return reduce(partial(graph.op, "Add"), results)
+
+
+@dataclass(frozen=True)
+class Linear:
+    name: str
+    width: int
+    bias: bool = False
+
+    def emit(self, graph: Graph, x: Values, scope: str) -> Values:
+        return graph.linear(x, {scope + self.name: self.width}, self.bias)
+
+
 @dataclass(frozen=True)
 class Scale:
-    """Multiplies by a number, or by the checkpoint's one-value tensor of that name."""
+    """Multiplies by a number, or by the checkpoint's tensor of that name with `size` values."""
 
     factor: float | str
+    size: int = 1
 
     def emit(self, graph: Graph, x: Values, scope: str) -> Values:
         if isinstance(self.factor, str):
-            return graph.scale(x, graph.weights.whole(scope + self.factor, (1,)))
+            return graph.scale(x, graph.weights.whole(scope + self.factor, (self.size,)))
         return graph.scale(x, self.factor)
 
 

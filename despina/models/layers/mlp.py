@@ -6,7 +6,7 @@ from typing import Literal
 from despina.models.graph import Graph, Values
 
 #: As Transformers' configs name them.
-Activation = Literal["silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh"]
+Activation = Literal["silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu2"]
 
 
 @dataclass(frozen=True)
@@ -37,4 +37,6 @@ class Mlp:
 def activate(graph: Graph, x: Values, activation: Activation) -> Values:
     if activation in ("silu", "swish"):
         return graph.op("Mul", x, graph.op("Sigmoid", x))
+    if activation == "relu2":
+        return graph.op("Mul", x, graph.op("Relu", x))
     return graph.op("Gelu", x, approximate="none" if activation == "gelu" else "tanh")

@@ -20,6 +20,9 @@ _FEW_ROWS = 128
 #: For feedback rounding, which steps through the columns in Python.
 _MANY_ROWS = 4096
 
+#: Gives a matrix's rows, at most so many at once.
+RowReader = Callable[[int], Iterable[Floats]]
+
 
 @dataclass(frozen=True)
 class FloatMatrix:
@@ -35,6 +38,9 @@ class FloatMatrix:
     def look_up(self, ids: str, name: str) -> str:
         table = self.writer.view(f"{name}.weight", self.values, self.shape)
         return self.writer.op("Gather", [table, ids], name)
+
+    def of_experts(self, name: str, bias: str = "") -> schema.ExpertMatrices:
+        return schema.ExpertMatrices(self.writer.view(name, self.values, self.shape), bias)
 
 
 @dataclass(frozen=True)
@@ -81,6 +87,11 @@ class QuantizedMatrix:
         names = [self.writer.constant(f"{name}.{k}", np.array([v])) for k, v in bounds.items()]
         return self.writer.op("Slice", [rows, *names], f"{name}.trimmed")
 
+    def of_experts(self, name: str, bias: str = "") -> schema.ExpertMatrices:
+        codes, scales = self._views(name, [self._blocks, self._block_bytes])
+        form = self.form
+        return schema.ExpertMatrices(codes, bias, scales, form.bits, form.block_size, form.rotated)
+
     @property
     def _blocks(self) -> int:
         return -(-self.shape[1] // self.form.block_size)
@@ -101,7 +112,7 @@ Matrix = FloatMatrix | QuantizedMatrix
 
 def store_matrix(
     writer: GraphWriter,
-    read_rows: Callable[[int], Iterable[Floats]],
+    read_rows: RowReader,
     shape: tuple[int, int],
     quantized: bool,
     inputs: Floats | None = None,
@@ -109,14 +120,14 @@ def store_matrix(
     """Stores rows as `read_rows(at_once)` gives them. Only their scales are held in memory.
 
     A quantised matrix gets 8 bits, or 4 if there are samples of its `inputs` to fit them to.
+    With `inputs` that have no rows it gets 4 as well, and each weight is rounded by itself.
     """
     if not quantized:
         return FloatMatrix(writer, shape, writer.store(read_rows(_FEW_ROWS)))
-    if inputs is None:
-        form = Format.choose(8, shape[1])
+    form = Format.choose(8 if inputs is None else 4, shape[1])
+    if inputs is None or not len(inputs):
         parts = (quantize(rows, form) for rows in read_rows(_FEW_ROWS))
     else:
-        form = Format.choose(4, shape[1])
         rounding = Gptq(inputs, form)
         parts = (rounding(rows) for rows in read_rows(_MANY_ROWS))
     scales = []

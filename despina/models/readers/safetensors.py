@@ -11,6 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from despina.errors import SetupError
+from despina.models.readers import mxfp4
 from despina.models.readers.weights import Tensor
 from despina.protocol.step import Floats
 from despina.sources.files import damaged
@@ -29,7 +30,7 @@ class _Stored:
     dtype: str
 
     def chunks(self, rows: int) -> Iterator[Floats]:
-        if self.dtype not in _FLOAT_TYPES:
+        if self.dtype not in (("U8",) if mxfp4.is_part(self.name) else _FLOAT_TYPES):
             raise SetupError(
                 f"In {self.path}, the tensor {self.name} is stored as {self.dtype}. Give a "
                 "checkpoint in bfloat16, float16 or float32."
@@ -43,7 +44,8 @@ class _Stored:
 
 def read_tensors(source: Source) -> dict[str, Tensor]:
     """Downloads the files if need be, and reads only their headers."""
-    return {tensor.name: tensor for path in _shards(source) for tensor in _list_tensors(path)}
+    stored = {tensor.name: tensor for path in _shards(source) for tensor in _list_tensors(path)}
+    return mxfp4.unpack(stored)
 
 
 def _shards(source: Source) -> list[Path]:

@@ -21,6 +21,8 @@ TOWERS = re.compile(
     r"(model\.)?((vision|audio)_(tower|model|embedder)|visual|embed_(vision|audio)|"
     r"multi_modal_projector|connector)\."
 )
+#: Buffers that old checkpoints have, and heads that draft tokens for servers that use them.
+_UNUSED = (r"\.rotary_emb\.inv_freq$", r"^model\.mtp\.")
 
 
 class Tensor(Protocol):
@@ -50,7 +52,11 @@ class _Transposed:
 
     def chunks(self, rows: int) -> Iterator[Floats]:
         [whole] = self.stored.chunks(self.stored.shape[0])
-        yield from np.split(whole.T, range(rows, self.shape[0], rows))
+        yield from in_chunks(whole.T, rows)
+
+
+def in_chunks(matrix: Floats, rows: int) -> list[Floats]:
+    return np.split(matrix, range(rows, len(matrix), rows))
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,9 @@ class Naming:
     #: A checkpoint saved without its head leaves this off the front of every name.
     prefix: str = "model."
     #: Tensors that play no part in generating text.
-    ignored: tuple[str, ...] = (r"\.rotary_emb\.inv_freq$",)
+    ignored: tuple[str, ...] = ()
+    #: Patterns of older names, each with its replacement.
+    renamed: tuple[tuple[str, str], ...] = ()
     #: Matrices that are stored as [inputs, outputs].
     transposed: tuple[str, ...] = ()
 
@@ -69,9 +77,11 @@ class Naming:
         tensors = {}
         for stored_name, tensor in stored.items():
             name = unwrapped_name(stored_name)
+            for pattern, replacement in self.renamed:
+                name = re.sub(pattern, replacement, name)
             if not name.startswith((self.prefix, HEAD)):
                 name = self.prefix + name
-            if not (TOWERS.match(stored_name) or _matches(self.ignored, name)):
+            if not (TOWERS.match(stored_name) or _matches((*_UNUSED, *self.ignored), name)):
                 tensors[name] = _Transposed(tensor) if _matches(self.transposed, name) else tensor
         return tensors
 

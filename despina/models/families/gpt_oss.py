@@ -1,0 +1,59 @@
+"""gpt-oss: experts with a clamped gate, attention sinks, and a window in every other layer."""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic import AliasChoices, BaseModel, Field, PositiveInt
+
+from despina.kernels.schema import Activation, Routing
+from despina.models.config import Positive
+from despina.models.family import FULL, SLIDING, AttentionType, Family
+from despina.models.graph import Module
+from despina.models.layers.attention import Attention
+from despina.models.layers.moe import Moe, Router
+
+_ROPE = {
+    "rope_type": "yarn",
+    "factor": 32,
+    "truncate": False,
+    "original_max_position_embeddings": 4096,
+}
+
+
+class _Mxfp4(BaseModel):
+    """The published experts are stored so. The reader unpacks them."""
+
+    quant_method: Literal["mxfp4"]
+
+
+class GptOss(Family):
+    model_type = "gpt_oss"
+
+    num_key_value_heads: PositiveInt | None = 8
+    head_dim: PositiveInt | None = 64
+    attention_bias: bool = True
+    rms_norm_eps: Positive = 1e-5
+    max_position_embeddings: int = Field(131072, ge=2)
+    rope_theta: Positive = 150_000
+    rope_parameters: dict[str, Any] | None = _ROPE
+    sliding_window: PositiveInt = 128
+    layer_types: list[AttentionType] | None = None
+    num_local_experts: PositiveInt = Field(
+        128, validation_alias=AliasChoices("num_local_experts", "num_experts")
+    )
+    num_experts_per_tok: PositiveInt = 4
+    swiglu_alpha: Positive = 1.702
+    swiglu_limit: Positive = 7
+    quantization_config: _Mxfp4 | None = None
+
+    def attention(self, index: int) -> Attention:
+        return replace(super().attention(index), has_sinks=True)
+
+    def mlp(self, index: int) -> Module:
+        routing = Routing(self.num_local_experts, self.num_experts_per_tok)
+        activation = Activation("clamped_silu_gate", self.swiglu_alpha, self.swiglu_limit)
+        router = Router(routing, "router", bias=True)
+        return Moe(router, self.intermediate_size, activation, is_gpt_oss=True)
+
+    def default_layer_type(self, index: int) -> str:
+        return FULL if index % 2 else SLIDING

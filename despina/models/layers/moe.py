@@ -1,0 +1,199 @@
+"""A mixture of experts: a router chooses a few small MLPs for each token."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from despina.kernels import schema
+from despina.models.config import InvalidConfig, Unsupported
+from despina.models.graph import Graph, Module, Values
+from despina.models.layers.containers import Sequential
+from despina.models.layers.mlp import Activation, Mlp
+from despina.models.quantization.matrices import store_matrix
+from despina.models.readers.weights import Weights, in_chunks
+from despina.protocol.step import Floats
+
+_MAX_EXPERTS, _MAX_TOP_K = 4096, 64
+#: The operator's activations, by the config's name and whether there is a gate.
+_ACTIVATIONS = {
+    ("silu", True): "silu_gate",
+    ("swish", True): "silu_gate",
+    ("gelu_new", True): "gelu_tanh_gate",
+    ("gelu_pytorch_tanh", True): "gelu_tanh_gate",
+    ("relu2", False): "relu_squared",
+}
+
+
+def expert_activation(name: Activation, gated: bool = True) -> schema.Activation:
+    if (name, gated) not in _ACTIVATIONS:
+        raise Unsupported("hidden_act", name)
+    return schema.Activation(_ACTIVATIONS[name, gated])
+
+
+@dataclass(frozen=True)
+class Router:
+    """It stays in float32, since a small error here can change which experts run."""
+
+    routing: schema.Routing
+    name: str = "gate"
+    bias: bool = False
+    #: A tensor that is added to the scores for choosing, but not for weighing.
+    choice_bias: str | None = None
+    #: Multiplies the shares: a number, or a tensor with one for each expert.
+    gain: float | str = 1
+    before: Module = Sequential()  # noqa: RUF009 - It is frozen.
+
+    def __post_init__(self) -> None:
+        routing = self.routing
+        if routing.num_experts > _MAX_EXPERTS:
+            raise Unsupported("num_experts", routing.num_experts)
+        if routing.top_k > _MAX_TOP_K:
+            raise Unsupported("num_experts_per_tok", routing.top_k)
+        group_size, left_over = divmod(routing.num_experts, routing.num_groups)
+        if (
+            left_over
+            or routing.top_groups > routing.num_groups
+            or 1 == group_size < routing.num_groups
+        ):
+            raise InvalidConfig("n_group must divide the experts, and be at least topk_group")
+        if routing.top_k > routing.top_groups * group_size:
+            raise InvalidConfig("num_experts_per_tok is more than the experts to choose from")
+
+    def route(self, graph: Graph, x: Values, scope: str) -> tuple[str, str]:
+        """Each token's shares, and the ids of its experts."""
+        x, name, count = (
+            self.before.emit(graph, x, scope),
+            scope + self.name,
+            self.routing.num_experts,
+        )
+        weight, shape = f"{name}.weight", (count, x.width)
+        graph.writer.view(weight, graph.writer.store(graph.weights.chunks(weight, shape)), shape)
+        if isinstance(self.gain, str):
+            gains = graph.parameter(scope + self.gain, count)
+        else:
+            gains = graph.constant(np.full(count, self.gain, np.float32)) if self.gain != 1 else ""
+        shares, ids = f"{name}.shares", f"{name}.ids"
+        node = schema.router(
+            x.name,
+            shares,
+            ids,
+            self.routing,
+            weight=weight,
+            bias=graph.parameter(f"{name}.bias", count) if self.bias else "",
+            choice_bias=graph.parameter(scope + self.choice_bias, count)
+            if self.choice_bias
+            else "",
+            gains=gains,
+        )
+        graph.writer.add(node)
+        return shares, ids
+
+
+class _Projection(NamedTuple):
+    """Where the checkpoint has one of the experts' two matrices."""
+
+    scope: str
+    fused: str
+    parts: tuple[str, ...]
+    columns: int
+    depth: int
+    #: Of the stored columns.
+    order: NDArray[np.intp] | slice
+
+
+@dataclass(frozen=True)
+class Moe:
+    """A checkpoint has either tensors for each expert, or two that hold them all."""
+
+    router: Router
+    size: int
+    activation: schema.Activation
+    name: str | None = "mlp"
+    #: Of each expert's own tensors.
+    inputs: tuple[str, ...] = ("gate_proj", "up_proj")
+    output: str = "down_proj"
+    #: gpt-oss has biases, stores [inputs, outputs], and alternates its gates and ups.
+    is_gpt_oss: bool = False
+    #: What the experts are given, where that is not the router's input.
+    before: Module = Sequential()  # noqa: RUF009 - It is frozen.
+
+    def emit(self, graph: Graph, x: Values, scope: str) -> Values:
+        scope += f"{self.name}." if self.name else ""
+        shares, ids = self.router.route(graph, x, scope)
+        x, scope = self.before.emit(graph, x, scope), f"{scope}experts"
+        samples = graph.samples_of(scope, x)
+        node = schema.experts(
+            x.name,
+            shares,
+            ids,
+            scope,
+            up=self._store(graph, self._up(scope, x.width), samples),
+            # What each expert's second matrix is given cannot be sampled from outside the node.
+            down=self._store(
+                graph, self._down(scope, x.width), None if samples is None else samples[:0]
+            ),
+            num_experts=self._count,
+            width=x.width,
+            inner_width=self.size,
+            activation=self.activation,
+        )
+        return x._replace(name=graph.writer.add(node))
+
+    @property
+    def _count(self) -> int:
+        return self.router.routing.num_experts
+
+    def _up(self, scope: str, width: int) -> _Projection:
+        name, columns = (
+            ("gate_up_proj", 2 * self.size) if self.activation.has_gate else ("up_proj", self.size)
+        )
+        order = np.arange(columns).reshape(-1, 2).T.ravel() if self.is_gpt_oss else slice(None)
+        return _Projection(scope, name, self.inputs, columns, width, order)
+
+    def _down(self, scope: str, width: int) -> _Projection:
+        return _Projection(scope, "down_proj", (self.output,), width, self.size, slice(None))
+
+    def _store(
+        self, graph: Graph, projection: _Projection, samples: Floats | None
+    ) -> schema.ExpertMatrices:
+        name, columns = f"{projection.scope}.{projection.fused}", projection.columns
+
+        def read_rows(at_once: int) -> Iterator[Floats]:
+            for matrix in self._read_each(graph.weights, projection):
+                yield from in_chunks(matrix[projection.order], at_once)
+
+        shape = (self._count * columns, projection.depth)
+        matrix = store_matrix(graph.writer, read_rows, shape, graph.quantize, samples)
+        if not self.is_gpt_oss:
+            return matrix.of_experts(name)
+        bias = graph.weights.whole(f"{name}_bias", (self._count, columns))
+        return matrix.of_experts(name, graph.constant(bias[:, projection.order]))
+
+    def _read_each(self, weights: Weights, projection: _Projection) -> Iterator[Floats]:
+        scope, fused, parts, columns, depth, _ = projection
+        name = f"{scope}.{fused}"
+        if self.is_gpt_oss:
+            yield from (one[0].T for one in weights.chunks(name, (self._count, depth, columns), 1))
+        elif name in weights:
+            yield from (one[0] for one in weights.chunks(name, (self._count, columns, depth), 1))
+        else:
+            shape = (columns // len(parts), depth)
+            for expert in range(self._count):
+                names = [f"{scope}.{expert}.{part}.weight" for part in parts]
+                yield np.concatenate([weights.whole(each, shape) for each in names])
+
+
+@dataclass(frozen=True)
+class GatedSharedExpert:
+    """An MLP that every token passes, weighed by a sigmoid: a router with one expert."""
+
+    mlp: Mlp
+    gate: str
+
+    def emit(self, graph: Graph, x: Values, scope: str) -> Values:
+        router = Router(schema.Routing(1, 1, "sigmoid", renormalize=False), self.gate)
+        share, _ = router.route(graph, x, scope)
+        return graph.op("Mul", self.mlp.emit(graph, x, scope), share)
