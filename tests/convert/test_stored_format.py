@@ -1,6 +1,7 @@
-"""Repositories that format version 1 wrote must be served, unchanged, by every later release.
+"""What a release stored must be served, unchanged, by every later one.
 
-Never write tests/data/format_1 again. A new format adds a folder of its own.
+The folders were written by `despina convert` and `despina attach`, and the answers are what the
+same commit then said. Never write them again. A new format adds a folder of its own.
 """
 
 import json
@@ -12,29 +13,75 @@ import pytest
 
 from despina.convert import SourceSettings, prepare
 from despina.supervisor.triton import Triton
+from tests.support.encoders import token_vectors, unit
+from tests.support.exports import EXPORTS
 from tests.support.forward import Forward
 from tests.support.ports import triton_on_free_ports
+from tests.support.user_repository import add_python_model
 
-STORED = Path(__file__).parents[1] / "data/format_1"
-ANSWERS = json.loads((STORED / "answers.json").read_text())
+FIRST = Path(__file__).parents[1] / "data/format_1"
+FIRST_ANSWERS = json.loads((FIRST / "answers.json").read_text())
+RELEASE = Path(__file__).parents[1] / "data/release_89d91d0"
+ANSWERS = json.loads((RELEASE / "answers.json").read_text())
+COMPANIONS = {"seeing": ["seeing_vision"], "attached": ["own"]}
 
 
-@pytest.mark.parametrize("name", ANSWERS)
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    models = shutil.copytree(RELEASE / "models", tmp_path_factory.mktemp("stored") / "models")
+    shutil.copytree(FIRST, models, dirs_exist_ok=True)
+    add_python_model(models / "own", EXPORTS / "llama-with-past/model.onnx")
+    return models
+
+
+@pytest.fixture(scope="module")
+def triton(repository):
+    """It loads each model with the config and the script that were stored."""
+    triton = Triton(repository, triton_on_free_ports())
+    yield triton
+    triton.kill()
+
+
+def generate(triton, name, body):
+    url = f"http://{triton.settings.http_address}/v2/models/{name}/generate"
+    with urllib.request.urlopen(url, json.dumps(body).encode()) as response:
+        return json.load(response)
+
+
+@pytest.mark.parametrize("name", FIRST_ANSWERS)
 def test_it_opens_and_gives_the_recorded_tokens(name):
-    answer = ANSWERS[name]
-    model = Forward(prepare(str(STORED / name), SourceSettings()), threads=1)
+    answer = FIRST_ANSWERS[name]
+    model = Forward(prepare(str(FIRST / name), SourceSettings()), threads=1)
     assert model.greedy(answer["prompt_ids"], len(answer["output_ids"])) == answer["output_ids"]
 
 
-def test_triton_serves_it_with_its_own_config_and_script(tmp_path):
-    answer = ANSWERS["llama-int8"]
+@pytest.mark.parametrize("name", [*ANSWERS, "embedding"])
+def test_serve_takes_it_as_it_is(repository, name):
+    prepared = prepare(str(repository / name), SourceSettings())
+    assert (prepared.model_id, prepared.repository) == (name, repository)
+
+
+def test_triton_serves_the_first_one(triton):
+    answer = FIRST_ANSWERS["llama-int8"]
     options = {"temperature": 0, "max_tokens": len(answer["output_ids"])}
     body = {"text_input": answer["prompt"], "sampling_parameters": json.dumps(options)}
-    triton = Triton(shutil.copytree(STORED, tmp_path / "models"), triton_on_free_ports())
-    try:
-        triton.load_decoder("llama-int8")
-        url = f"http://{triton.settings.http_address}/v2/models/llama-int8/generate"
-        with urllib.request.urlopen(url, json.dumps(body).encode()) as response:
-            assert json.load(response)["text_output"] == answer["prompt"] + answer["text"]
-    finally:
-        triton.kill()
+    triton.load_decoder("llama-int8")
+    assert generate(triton, "llama-int8", body)["text_output"] == answer["prompt"] + answer["text"]
+
+
+@pytest.mark.parametrize("name", ANSWERS)
+def test_triton_gives_the_answer_that_the_release_gave(triton, name):
+    for companion in COMPANIONS.get(name, []):
+        triton.load(companion)
+    triton.load_decoder(name)
+    reply = generate(triton, name, ANSWERS[name]["request"])
+    assert reply["text_output"] == ANSWERS[name]["text_output"]
+
+
+def test_triton_serves_the_embedding_model(triton):
+    triton.load("embedding_encoder")
+    triton.load_decoder("embedding")
+    reply = generate(triton, "embedding_encoder", {"text_input": "red blue"})
+    assert reply["embedding"] == pytest.approx(
+        unit(token_vectors("red blue").mean(axis=0)), abs=1e-6
+    )

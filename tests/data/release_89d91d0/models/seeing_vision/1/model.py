@@ -1,0 +1,3 @@
+from despina.backend.vision import TritonPythonModel
+
+__all__ = ["TritonPythonModel"]
