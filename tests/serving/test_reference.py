@@ -1,17 +1,14 @@
 """Unquantised, over gRPC, the decoder says what Transformers says."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.support.direct import Direct, chosen_logprobs
+from tests.support.reference import GREEDY, RECORDINGS, TOLERANCE, assert_generated_as_recorded
 
-RECORDINGS = Path(__file__).parents[1] / "data/reference"
-GREEDY = json.loads((RECORDINGS / "smollm2-135m-instruct.json").read_text())
 OPTIONS = json.loads((RECORDINGS / "generation-options.json").read_text())
-TOLERANCE = 0.02
 
 
 @pytest.fixture(scope="module")
@@ -22,14 +19,19 @@ def smollm(smollm_server):
 @pytest.mark.parametrize("case", GREEDY["chats"] + GREEDY["completions"])
 def test_greedy_replies(smollm, case):
     reply = smollm.generate(case.get("messages") or case["prompt"], max_tokens=32, logprobs=0)
-    # After a near tie, either token is a right answer.
-    ties = [index for index, margin in enumerate(case["margins"]) if margin < TOLERANCE]
-    sure = slice(min(ties, default=None))
     assert reply["prompt_token_ids"].tolist() == case["prompt_ids"]
-    assert reply["ids"][sure] == case["output_ids"][sure]
-    logprobs = chosen_logprobs(reply["logprobs"][0])
-    assert logprobs[sure] == pytest.approx(case["logprobs"][sure], abs=TOLERANCE)
-    assert ties or reply["text"] == case["text"]
+    assert_generated_as_recorded(
+        case, reply["text"], reply["ids"], chosen_logprobs(reply["logprobs"][0])
+    )
+
+
+@pytest.mark.parametrize("case", GREEDY["chats"] + GREEDY["completions"])
+def test_every_recorded_token_gets_its_recorded_logprob(smollm, case):
+    reply = smollm.generate(
+        case["prompt_ids"] + case["output_ids"], max_tokens=0, prompt_logprobs=0
+    )
+    logprobs = chosen_logprobs(reply["prompt_logprobs"][0])[len(case["prompt_ids"]) :]
+    assert logprobs == pytest.approx(case["logprobs"], abs=TOLERANCE)
 
 
 def test_a_scored_text(smollm):

@@ -1,20 +1,17 @@
 """SmolLM2-135M, unquantised, through the `openai` SDK."""
 
 import json
-from pathlib import Path
 
 import jsonschema
 import openai
 import pytest
 
+from tests.support.reference import GREEDY as REFERENCE
+from tests.support.reference import TOLERANCE, assert_generated_as_recorded
 from tests.support.wire import CHAT_TOOLS, WEATHER, user
 
-REFERENCE = json.loads(
-    (Path(__file__).parents[2] / "data/reference/smollm2-135m-instruct.json").read_text("utf-8")
-)
 GREEDY = {"model": REFERENCE["model"], "temperature": 0}
 RECORDED = {**GREEDY, "max_tokens": 32, "extra_body": {"return_token_ids": True}}
-TOLERANCE = 0.02
 
 
 @pytest.fixture(scope="module")
@@ -23,21 +20,13 @@ def client(smollm_server):
         yield sdk
 
 
-def assert_as_recorded(case, text, token_ids, logprobs):
-    """Up to the first token that Transformers itself chose only narrowly."""
-    length = next((at for at, margin in enumerate(case["margins"]) if margin < TOLERANCE), None)
-    assert token_ids[:length] == case["output_ids"][:length]
-    assert logprobs[:length] == pytest.approx(case["logprobs"][:length], abs=TOLERANCE)
-    assert length is not None or text == case["text"]
-
-
 @pytest.mark.parametrize("case", REFERENCE["chats"])
 def test_chats_match_transformers(client, case):
     reply = client.chat.completions.create(messages=case["messages"], logprobs=True, **RECORDED)
     (choice,) = reply.choices
     assert reply.prompt_token_ids == case["prompt_ids"]
     logprobs = [token.logprob for token in choice.logprobs.content]
-    assert_as_recorded(case, choice.message.content, choice.token_ids, logprobs)
+    assert_generated_as_recorded(case, choice.message.content, choice.token_ids, logprobs)
 
 
 def test_a_batch_of_completions_matches_transformers(client):
@@ -46,7 +35,9 @@ def test_a_batch_of_completions_matches_transformers(client):
     reply = client.completions.create(prompt=prompts, logprobs=0, **RECORDED)
     for case, choice in zip(cases, reply.choices, strict=True):
         assert choice.prompt_token_ids == case["prompt_ids"]
-        assert_as_recorded(case, choice.text, choice.token_ids, choice.logprobs.token_logprobs)
+        assert_generated_as_recorded(
+            case, choice.text, choice.token_ids, choice.logprobs.token_logprobs
+        )
 
 
 def test_a_scored_text_matches_transformers(client):
