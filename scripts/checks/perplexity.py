@@ -1,0 +1,43 @@
+"""Serves real models that are too large for the test suite, and holds them to Transformers.
+
+    .venv/bin/python -m scripts.checks.perplexity [MODEL ...]
+
+Each is served with the defaults, so at 8 bits. It scores a text, and then answers a question.
+"""
+
+import json
+import math
+import sys
+from statistics import fmean
+
+from despina.convert import SourceSettings, prepare
+from tests.support.reference import RECORDINGS
+from tests.support.server import Server
+
+RECORDED = json.loads((RECORDINGS / "perplexity.json").read_text())
+TOLERANCE = 0.015
+QUESTION = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
+
+
+def check(model: str) -> bool:
+    prepare(model, SourceSettings())  # Converting may take longer than a test server waits.
+    text, recorded = (RECORDINGS / "prose.txt").read_text("utf-8"), RECORDED[model]
+    with Server(model) as server:
+        _, scored = server.post("/v1/completions", prompt=text, echo=True, max_tokens=0, logprobs=0)
+        _, chat = server.post(
+            "/v1/chat/completions", messages=QUESTION, temperature=0, max_tokens=400
+        )
+    logprobs = scored["choices"][0]["logprobs"]["token_logprobs"]
+    perplexity = math.exp(-fmean(logprobs[1:]))
+    excess = perplexity / recorded["perplexity"] - 1
+    answer = chat["choices"][0]["message"]["content"] or ""
+    print(f"{model}: perplexity {perplexity:.4f} over {len(logprobs)} tokens, {excess:+.2%}")
+    print(f"It answers {answer!r}")
+    return (
+        len(logprobs) == recorded["num_tokens"] and abs(excess) <= TOLERANCE and "Paris" in answer
+    )
+
+
+if __name__ == "__main__":
+    results = [check(model) for model in sys.argv[1:] or RECORDED]
+    sys.exit(not all(results))
