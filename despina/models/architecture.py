@@ -1,19 +1,22 @@
 """From config.json to a `Decoder`. A key means what it does in Transformers, or is refused."""
 
 import re
-from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 from pydantic import AliasChoices, ValidationError
 
 from despina.errors import SetupError, quoted
-from despina.models.config import ConfigError, InvalidConfig, Unsupported, explained_config_errors
+from despina.models.config import (
+    Config,
+    ConfigError,
+    InvalidConfig,
+    Unsupported,
+    explained_config_errors,
+)
 from despina.models.decoder import Decoder
 from despina.models.families import FAMILIES, WRAPPERS
 from despina.models.family import Family
-
-Config = Mapping[str, Any]
+from despina.models.overrides import apply_overrides, of_text_model
 
 #: Keys that change what a model computes somewhere, each with the value at which it does nothing.
 #: A family that does not read one refuses any other value. Other keys that it does not read are
@@ -55,7 +58,7 @@ def read_architecture(config: Config, origin: str, overrides: Config | None = No
     with explained_config_errors(origin):
         config = _text_config(config)
         if overrides:
-            return _read_overridden(config, _of_text_model(overrides))
+            return _read_overridden(config, of_text_model(overrides))
         return _read(config)
 
 
@@ -87,7 +90,7 @@ def _text_config(config: Config) -> Config:
 
 
 def _read_overridden(config: Config, overrides: Config) -> Decoder:
-    changed = _overridden(config, overrides)
+    changed = apply_overrides(config, overrides)
     family, decoder = _find_family(changed), _read(changed)
     ignored = overrides.keys() - _known_keys(family)
     with suppress(ConfigError, ValidationError):  # The overrides may be what mends the file.
@@ -101,30 +104,6 @@ def _read_overridden(config: Config, overrides: Config) -> Decoder:
             f"{family.model_type} model. Use the names in its config.json, or leave that out."
         )
     return decoder
-
-
-def _overridden(config: Config, overrides: Config) -> Config:
-    """`config` with `--hf-overrides` laid over it. Either may spell the rope either way."""
-    stored, given = config.get("rope_parameters"), overrides.get("rope_parameters")
-    if isinstance(stored, dict) and "rope_theta" in stored and not config.get("rope_scaling"):
-        # In version 4's spelling, theta outlives a new scaling and the scaling a new theta.
-        config = {**config, "rope_parameters": None, "rope_scaling": (scaling := dict(stored))}
-        config |= {
-            key: scaling.pop(key)
-            for key in ("rope_theta", "partial_rotary_factor")
-            if key in scaling
-        }
-    elif isinstance(stored, dict) and isinstance(given, dict):  # One for each type of layer.
-        overrides = {**overrides, "rope_parameters": stored | given}
-    return {**config, **({"rope_scaling": None} if given else {}), **overrides}
-
-
-def _of_text_model(overrides: Config) -> Config:
-    """A wrapped model's keys may be given inside `text_config`, as in vLLM, or without it."""
-    match overrides:
-        case {"text_config": dict(inner), **others}:
-            return others | inner
-    return overrides
 
 
 def _find_family(config: Config) -> type[Family]:
