@@ -112,6 +112,17 @@ class DecoderSettings(BaseModel):
     )
     block_size: int = Field(16, ge=16, le=256, multiple_of=16, description="Tokens in a KV block.")
     enable_prefix_caching: bool = Field(True, description="Reuse the KV of a prompt's prefix.")
+    kv_offloading_size: float | None = Field(
+        None,
+        gt=0,
+        allow_inf_nan=False,
+        description="GiB of disk for KV that leaves the pool, so that it outlives a restart. It "
+        "holds what users wrote. Unset: none.",
+    )
+    kv_offloading_dir: Annotated[str | None, path_unless()] = Field(
+        None, min_length=1, description="Where that KV is kept. Unset: in the cache folder."
+    )
+    enable_sleep_mode: bool = Field(False, description="Serve /sleep, /wake_up and /is_sleeping.")
     mamba_cache_mode: Literal["align", "all", "none"] = Field(
         "align",
         description="Which snapshots of a hybrid model's state are cached. align: those that a "

@@ -19,15 +19,15 @@ class DraftModel:
     def __init__(
         self, runner: Runner, kv_cache: KvCacheManager, vocab_size: int, max_model_len: int
     ) -> None:
-        self.kv_cache = kv_cache
-        self._runner = runner
+        self._kv_cache = kv_cache
+        self.runner = runner
         self._vocab_size = vocab_size
         self._max_model_len = max_model_len
         self._shadows: dict[Sequence, CachedSequence] = {}
 
     def propose(self, sequence: Sequence, max_tokens: int) -> list[int]:
         for ended in [each for each in self._shadows if not each.is_admitted]:
-            self.kv_cache.release(self._shadows.pop(ended))
+            self._kv_cache.release(self._shadows.pop(ended))
         if len(sequence.token_ids) + max_tokens > self._max_model_len:
             return []
         shadow = self._shadow_of(sequence)
@@ -35,15 +35,19 @@ class DraftModel:
             return []
         # Guesses go to a fork, since a recurrent state cannot take back a wrong one.
         fork = CachedSequence(shadow.request, [*shadow.token_ids, first])
-        self.kv_cache.share(shadow, fork)
+        self._kv_cache.share(shadow, fork)
         try:
             for _ in range(max_tokens - 1):
                 if (token_id := self._next_token(fork)) is None:
                     break
                 fork.token_ids.append(token_id)
         finally:
-            self.kv_cache.release(fork)
+            self._kv_cache.release(fork)
         return fork.token_ids[len(shadow.token_ids) :]
+
+    def clear(self) -> None:
+        self._shadows.clear()
+        self._kv_cache.clear()
 
     def _shadow_of(self, sequence: Sequence) -> CachedSequence:
         request = CachedRequest(cache_salt=sequence.request.cache_salt)
@@ -54,7 +58,7 @@ class DraftModel:
 
     def _next_token(self, sequence: CachedSequence) -> int | None:
         """The likeliest one. None if there is no room, or if there is more to read first."""
-        kv_cache, length = self.kv_cache, len(sequence.token_ids)
+        kv_cache, length = self._kv_cache, len(sequence.token_ids)
         is_admitted = sequence.is_admitted or kv_cache.admit(sequence)
         if not (is_admitted and kv_cache.grow(sequence, length)):
             kv_cache.release(sequence)
@@ -63,7 +67,7 @@ class DraftModel:
         end = min(length, start + CATCH_UP_TOKENS)
         span = kv_cache.prepare(sequence, sequence.token_ids[start:end], int(end == length))
         try:
-            logits = self._runner.run(StepPlan([span])).logits
+            logits = self.runner.run(StepPlan([span])).logits
             sequence.num_computed_tokens = end
         finally:
             kv_cache.commit(sequence)

@@ -103,7 +103,7 @@ class Sequence(CachedSequence):
     output_ids: list[int] = field(default_factory=list)
     choice: int = 0
     draft_ids: list[int] = field(default_factory=list)
-    #: How far it had got when it was last preempted.
+    #: The furthest that it had got when it was preempted.
     num_lost_tokens: int = 0
 
     @property

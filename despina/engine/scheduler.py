@@ -93,6 +93,10 @@ class Scheduler:
         sequence.request.sequences.remove(sequence)
         self._kv_cache.release(sequence)
 
+    def preempt_all(self) -> None:
+        while self.running:
+            self._preempt(self.running[-1])
+
     def schedule(self) -> list[ScheduledSequence]:
         """Plans a step, and takes the blocks that it will write to."""
         streaming = [each for each in self.running if each.is_decoding]
@@ -144,7 +148,6 @@ class Scheduler:
             self._totals.prompt_tokens += len(sequence.token_ids)
             self._totals.prefix_cache_queries += len(sequence.token_ids)
             self._totals.prefix_cache_hits += sequence.num_computed_tokens
-        stats.recomputed_tokens += max(0, sequence.num_lost_tokens - sequence.num_computed_tokens)
         return True
 
     def _grow(self, sequence: Sequence) -> bool:
@@ -162,7 +165,7 @@ class Scheduler:
         return True
 
     def _preempt(self, sequence: Sequence) -> None:
-        sequence.num_lost_tokens = sequence.num_computed_tokens
+        sequence.num_lost_tokens = max(sequence.num_lost_tokens, sequence.num_computed_tokens)
         sequence.draft_ids = []
         self.running.remove(sequence)
         self._kv_cache.release(sequence)
@@ -174,6 +177,8 @@ class Scheduler:
         start = sequence.num_computed_tokens
         max_tokens = min(max_tokens, self._limits.max_span_tokens)
         token_ids = sequence.token_ids[start : start + max_tokens]
+        num_lost = max(0, sequence.num_lost_tokens - start)
+        sequence.request.stats.recomputed_tokens += min(num_lost, len(token_ids))
         draft_ids = sequence.draft_ids[: max_tokens - len(token_ids)]
         # A guess is never worth a preemption.
         while draft_ids and not self._kv_cache.grow(sequence, start + 1 + len(draft_ids)):

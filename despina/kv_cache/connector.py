@@ -26,7 +26,7 @@ _MAX_BYTES_IN_FLIGHT = 32 * 2**20
 
 
 class Connector(ABC):
-    """Every method is called on the engine's thread, so none may wait."""
+    """Every method is called on the engine's thread. Only `save` and `close` may wait."""
 
     def __init__(self, pools: Sequence[Bytes]) -> None:
         #: For each group, a row of bytes for each block.
@@ -49,9 +49,11 @@ class Connector(ABC):
     def keep(self, key: Key, block: Block) -> None:  # noqa: B027 (Not every connector stores.)
         """A cached block is about to be overwritten."""
 
+    def save(self, cached: list[tuple[Key, Block]]) -> None:  # noqa: B027
+        """All these may soon be lost. The most valuable come last."""
+
     @abstractmethod
-    def close(self, cached: list[tuple[Key, Block]]) -> None:
-        """The one method that may wait. `cached` is still in the pool, the most valuable last."""
+    def close(self) -> None: ...
 
 
 class Load:

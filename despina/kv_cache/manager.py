@@ -33,17 +33,22 @@ class KvCacheManager:
     ) -> None:
         budget = min(storage.layout.budget_bytes, max_bytes)
         self.layout = replace(storage.layout, budget_bytes=budget)
-        self.index = PrefixIndex(self._offer_to_connectors)
-        self.pool = BlockPool(self.layout, storage, self.index)
-        self.pinned: set[Block] = set()
-        self.pinned_bytes = 0
         #: In the order in which they are asked.
         self.connectors: list[Connector] = []
         #: Called on a connector's thread, when `receive_loads` has something to do.
         self.on_arrival: Callable[[], None] = lambda: None
+        self._storage = storage
         self._policy = policy
-        self._sessions: OrderedDict[str, _Session] = OrderedDict()
         self._loads: dict[CachedSequence, Load] = {}
+        self.clear()
+
+    def clear(self) -> None:
+        """Forgets all that is cached, and gives its memory back. No sequence may be admitted."""
+        self.index = PrefixIndex(self._offer_to_connectors)
+        self.pool = BlockPool(self.layout, self._storage, self.index)
+        self.pinned: set[Block] = set()
+        self.pinned_bytes = 0
+        self._sessions: OrderedDict[str, _Session] = OrderedDict()
 
     @property
     def num_sessions(self) -> int:
@@ -133,12 +138,17 @@ class KvCacheManager:
             if is_over:
                 self._finish_load(load)
 
+    def save(self) -> None:
+        """Offers connectors all that is cached, and waits until they have it."""
+        for connector in self.connectors:
+            connector.save(self.index.worth_keeping())
+
     def close(self) -> None:
-        """At a clean stop, connectors are offered all that is cached."""
         for load in self._loads.values():
             load.abandon()
+        self.save()
         for connector in self.connectors:
-            connector.close(self.index.worth_keeping())
+            connector.close()
 
     def block_of(self, sequence: CachedSequence, place: Place) -> Block | None:
         """None unless the sequence has finished this block, and still holds it."""

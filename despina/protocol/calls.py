@@ -126,6 +126,27 @@ class DropSession(BaseModel):
     session_id: Name
 
 
+class SaveCache(BaseModel):
+    """Writes the cached KV to disk, if it is offloaded there. Replies with a `Status`."""
+
+    op: Literal["save_cache"] = "save_cache"
+
+
+class Sleep(BaseModel, extra="forbid"):
+    """Replies with a `Status`, once the decoder is asleep."""
+
+    op: Literal["sleep"] = "sleep"
+    level: int = Field(1, ge=0, le=2, description="0 only stops the work, and keeps the memory.")
+    mode: Literal["abort", "wait", "keep"] = Field("abort", description="For requests in hand.")
+
+
+class WakeUp(BaseModel, extra="forbid"):
+    """Replies with a `Status`. The decoder sleeps on until both its parts have been woken."""
+
+    op: Literal["wake_up"] = "wake_up"
+    tags: list[Literal["weights", "kv_cache", "scheduling"]] = Field([], description="None is all.")
+
+
 class Shaping(BaseModel):
     """How an input to an embedding model becomes its tokens."""
 
@@ -187,7 +208,17 @@ class Finish(BaseModel):
 
 
 LeaseCall = Prefill | Load | Finish
-Query = Describe | GetStatus | Inspect | Tokenize | Detokenize | DropSession
+Query = (
+    Describe
+    | GetStatus
+    | Inspect
+    | Tokenize
+    | Detokenize
+    | DropSession
+    | SaveCache
+    | Sleep
+    | WakeUp
+)
 EmbedderCall = Embed | Abandon
 Call = Open | Close | Generate | Cancel | Query | LeaseCall | EmbedderCall
 

@@ -78,6 +78,7 @@ class Totals(BaseModel):
     generation_tokens: int = 0
     prefix_cache_queries: int = Field(0, description="Prompt tokens looked up.")
     prefix_cache_hits: int = Field(0, description="Prompt tokens found.")
+    disk_cache_hits: int = Field(0, description="Further prompt tokens, read from disk.")
     preemptions: int = 0
     drafts_offered: int = 0
     drafts_accepted: int = 0
@@ -90,6 +91,7 @@ class Status(BaseModel):
 
     kind: Literal["status"]
     healthy: bool = Field(description="False when the engine has died or is stuck in a step.")
+    is_sleeping: bool = False
     num_running: int = Field(description="Requests, like `num_waiting`.")
     num_waiting: int
     num_sessions: int = 0

@@ -31,3 +31,8 @@ class Runner(Protocol):
 
     def run(self, plan: StepPlan) -> StepResult:
         """Writes the spans' KV and state into their blocks, and returns the wanted rows."""
+
+    def unload(self) -> None:
+        """Gives back the memory of the weights. Nothing can run until `load`."""
+
+    def load(self) -> None: ...

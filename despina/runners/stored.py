@@ -30,6 +30,12 @@ def data_file(graph: Path, location: str) -> Path:
     return (beside_link if beside_link.exists() else graph.resolve().parent / name).resolve()
 
 
+def data_files(graph: Path, model: onnx.ModelProto) -> list[Path]:
+    entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
+    locations = {entry.value for entry in entries if entry.key == "location"}
+    return [data_file(graph, location) for location in sorted(locations)]
+
+
 def read_tensor(graph: Path, tensor: onnx.TensorProto) -> NDArray[Any]:
     """A flat view of an initializer. External data stays mapped only while the view lives."""
     if tensor.data_location != onnx.TensorProto.EXTERNAL:

@@ -1,7 +1,8 @@
-"""Builds a decoder's engine, its task prompts and its draft model."""
+"""Builds a decoder's engine, its connectors, its task prompts and its draft model."""
 
 import logging
 import math
+import sys
 import time
 from pathlib import Path
 
@@ -13,10 +14,16 @@ from despina.engine.request import Request
 from despina.engine.scheduler import StepLimits
 from despina.errors import RequestError, SetupError
 from despina.formats.manifest import Manifest
+from despina.kv_cache.connector import Connector
 from despina.kv_cache.manager import KvCacheManager
 from despina.kv_cache.tables import CachePolicy
+from despina.machine import cache_dir
+from despina.protocol.tensors import triton_name
 from despina.runners import open_runner
 from despina.runners.interface import Runner
+from despina.serving.kv_offload.connector import DiskConnector
+from despina.serving.kv_offload.store import DiskStore
+from despina.serving.portable_kv import PortableKv
 from despina.settings import DecoderSettings
 from despina.text import TextModel
 
@@ -60,6 +67,45 @@ def build_engine(runner: Runner, settings: DecoderSettings, vocab_size: int) -> 
     return Engine(runner, kv_cache, limits, vocab_size)
 
 
+def open_connectors(
+    settings: DecoderSettings, model_id: str, engine: Engine, kv: PortableKv | None
+) -> list[Connector]:
+    """The disk comes first, so that a peer is asked only for what is not there."""
+    if kv is None:
+        if settings.kv_offloading_size or settings.prefill_peers:
+            flag = "--prefill-peers" if settings.prefill_peers else "--kv-offloading-size"
+            raise SetupError(f"{flag} needs the paged runner, which {model_id} does not run on.")
+        return []
+    connectors: list[Connector] = []
+    layout = engine.kv_cache.layout
+    if settings.kv_offloading_size:
+        store = _open_store(settings.kv_offloading_dir, settings.kv_offloading_size)
+        connectors.append(DiskConnector(kv.pools, layout, store, kv.full_digest(), engine.totals))
+    if settings.prefill_peers:
+        # Importing gRPC costs time and memory that a decoder without peers need not spend.
+        from despina.serving.kv_transfer.connector import PeerConnector
+
+        connectors.append(PeerConnector(kv, layout, triton_name(model_id), settings, engine.totals))
+    return connectors
+
+
+def _open_store(folder: str | None, gibibytes: float) -> DiskStore:
+    parent = Path(folder) if folder else cache_dir()
+    try:
+        return DiskStore(parent, int(gibibytes * 2**30))
+    except OSError as error:
+        raise SetupError(
+            f"KV cannot be offloaded to {parent}: {error}. Give another --kv-offloading-dir."
+        ) from error
+
+
+def task_request(task_id: str, prefix: list[int]) -> Request:
+    """It computes a task's prefix ahead of all others, and keeps its blocks for good."""
+    request = Request(f"task {task_id}", prefix, max_tokens=0, search=Draws(), is_pinned=True)
+    request.priority, request.allows_remote_prefill = -sys.maxsize, False
+    return request
+
+
 def pin_task(engine: Engine, task_id: str, prefixes: list[list[int]], context: int) -> None:
     """For an engine that has no other requests."""
     for prefix in filter(None, prefixes):
@@ -68,9 +114,7 @@ def pin_task(engine: Engine, task_id: str, prefixes: list[list[int]], context: i
                 f"The task prompt {task_id!r} has {len(prefix):,} tokens, which leaves no room "
                 "in the context or the KV pool. Shorten it, or raise --kv-cache-memory-bytes."
             )
-        engine.submit(
-            Request(task_id, prefix, 0, Draws(), is_pinned=True, allows_remote_prefill=False)
-        )
+        engine.submit(task_request(task_id, prefix))
         while engine.has_requests:
             match engine.step():
                 case [Ended(error=RequestError() as error)]:

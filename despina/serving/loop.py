@@ -30,6 +30,9 @@ class EngineLoop:
         #: By key, each from its arrival to its last event.
         self.requests: dict[str, RequestState] = {}
         self.after_step: Command = lambda: None
+        #: While this is set, new requests are answered with it.
+        self.refusal: RequestError | None = None
+        self.is_paused = False
         self._engine = engine
         self._max_requests = max_requests
         self._inbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
@@ -56,6 +59,8 @@ class EngineLoop:
         with self._lock:
             if not self._is_open:
                 raise _stopped_error()
+            if refusal := self.refusal:
+                raise RequestError(refusal.code, refusal.message)
             if len(self.requests) >= self._max_requests:
                 raise RequestError(
                     ErrorCode.QUEUE_FULL,
@@ -101,6 +106,10 @@ class EngineLoop:
             self._engine.cancel(state.output.request)
         self._end(state, [Failed.of(state.id, error)])
 
+    @property
+    def _has_work(self) -> bool:
+        return self._engine.has_requests and not self.is_paused
+
     def _wake(self) -> None:
         self.post(lambda: None)
 
@@ -110,7 +119,7 @@ class EngineLoop:
                 self._read_inbox()
                 self._ring_alarms()
                 self._flush()
-                if self._engine.has_requests:
+                if self._has_work:
                     self._step_began_at = time.monotonic()
                     self._deliver(self._engine.step())
                     self._flush()
@@ -125,7 +134,7 @@ class EngineLoop:
         self._flush()
 
     def _read_inbox(self) -> None:
-        if not self._engine.has_requests or self._engine.is_blocked:
+        if not self._has_work or self._engine.is_blocked:
             now = time.monotonic()
             soonest = min((due for due, _ in self._alarms.values()), default=None)
             timeout = None if soonest is None else min(max(0.0, soonest - now), _LONGEST_WAIT)

@@ -11,15 +11,13 @@ from despina.engine.engine import Engine
 from despina.engine.selftest import is_batch_invariant
 from despina.errors import SetupError
 from despina.formats.manifest import Manifest
-from despina.kv_cache.connector import Connector
 from despina.protocol.calls import PROTOCOL_VERSION
 from despina.protocol.replies import Description
-from despina.protocol.tensors import triton_name
 from despina.runners import open_runner
 from despina.runners.interface import Runner
 from despina.runners.stock import Remote
 from despina.serving.defaults import sampling_defaults
-from despina.serving.engines import build_engine, open_draft_model, pin_task
+from despina.serving.engines import build_engine, open_connectors, open_draft_model, pin_task
 from despina.serving.portable_kv import PortableKv, open_portable_kv
 from despina.settings import DecoderSettings
 from despina.text import TextModel
@@ -80,6 +78,8 @@ def open_model(
     _check_vocabulary(text.tokenizer.vocab_size, info.num_logits)
 
     portable_kv = open_portable_kv(runner, manifest.model_id, vocab_size)
+    if settings.enable_sleep_mode and info.name == "bls":
+        raise SetupError("--enable-sleep-mode cannot free the weights of the bls runner's model.")
     # Triton allows no BLS call while a model is loading.
     can_run = info.name != "bls"
     is_invariant = can_run and is_batch_invariant(runner, vocab_size, manifest.context_length)
@@ -90,7 +90,7 @@ def open_model(
             manifest.model_id,
         )
     engine = build_engine(runner, settings, vocab_size)
-    engine.kv_cache.connectors = _open_connectors(settings, manifest, engine, portable_kv)
+    engine.kv_cache.connectors = open_connectors(settings, manifest.model_id, engine, portable_kv)
     task_prefixes = {task: text.task_prefixes(each) for task, each in settings.task_prompts.items()}
     if task_prefixes and not can_run:
         raise SetupError("--task-prompts are built at load, which the bls runner cannot do.")
@@ -141,21 +141,6 @@ def open_model(
     )
 
 
-def _open_connectors(
-    settings: DecoderSettings, manifest: Manifest, engine: Engine, kv: PortableKv | None
-) -> list[Connector]:
-    connectors: list[Connector] = []
-    if settings.prefill_peers:
-        if kv is None:
-            raise SetupError("--prefill-peers needs the paged runner, which is not in use.")
-        # Importing gRPC costs time and memory that a decoder without peers need not spend.
-        from despina.serving.kv_transfer.connector import PeerConnector
-
-        name = triton_name(manifest.model_id)
-        connectors.append(PeerConnector(kv, engine.kv_cache.layout, name, settings, engine.totals))
-    return connectors
-
-
 def _check_settings(settings: DecoderSettings, manifest: Manifest) -> None:
     longest = manifest.long_context_length or manifest.context_length
     if (settings.max_model_len or 0) > longest:
@@ -165,6 +150,10 @@ def _check_settings(settings: DecoderSettings, manifest: Manifest) -> None:
         )
     if settings.task_prompts and not settings.caches_prefixes:
         raise SetupError("--task-prompts live in the prefix cache. Leave prefix caching on.")
+    if settings.kv_offloading_size and not settings.caches_prefixes:
+        raise SetupError("--kv-offloading-size extends the prefix cache. Leave prefix caching on.")
+    if settings.kv_offloading_dir and not settings.kv_offloading_size:
+        raise SetupError("--kv-offloading-dir needs --kv-offloading-size, such as 10 for 10 GiB.")
     if settings.spec_method == "draft_model" and not settings.spec_model:
         raise SetupError("--spec-method draft_model needs a --spec-model.")
     if settings.spec_model and settings.spec_method in ("ngram", "none"):

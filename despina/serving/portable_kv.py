@@ -1,6 +1,7 @@
 """A pool whose blocks mean the same to another decoder with the same fingerprint."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +21,8 @@ class PortableKv:
     pools: list[Bytes]
     #: By adapter, with None for the base model.
     fingerprints: dict[str | None, str]
+    #: Reads every weight, so it also tells apart models that differ in one expert or one token.
+    full_digest: Callable[[], bytes]
 
     def blocks_per_piece(self, group: int) -> int:
         return max(1, _PIECE_BYTES // int(self.pools[group].shape[1]))
@@ -40,4 +43,5 @@ def open_portable_kv(runner: Runner, model_id: str, vocab_size: int) -> Portable
         DirectBatch(runner).run([token_ids], num_outputs=0, adapter=adapter)
         blocks = b"".join(pool[0].tobytes() for pool in runner.kv.pools)
         fingerprints[adapter] = hashlib.sha256(model_id.encode() + blocks).hexdigest()
-    return PortableKv(runner.kv.pools, fingerprints)
+    probed = ascii(fingerprints).encode()
+    return PortableKv(runner.kv.pools, fingerprints, lambda: runner.digest() + probed)

@@ -11,7 +11,7 @@ from despina.serving.model import Model
 _PRIVATE_SETTINGS = {"task_prompts", "chat_template", "default_chat_template_kwargs"}
 
 
-def status(model: Model, num_requests: int, is_healthy: bool) -> Status:
+def status(model: Model, num_requests: int, is_healthy: bool, is_sleeping: bool) -> Status:
     """Safe beside a running step: it reads only counters and a copy of one list."""
     engine, max_num_seqs = model.engine, model.settings.max_num_seqs
     kv_cache, running = engine.kv_cache, engine.scheduler.running.copy()
@@ -24,6 +24,7 @@ def status(model: Model, num_requests: int, is_healthy: bool) -> Status:
     return Status(
         kind="status",
         healthy=is_healthy,
+        is_sleeping=is_sleeping,
         num_running=num_running,
         num_waiting=max(0, num_requests - num_running),
         num_sessions=kv_cache.num_sessions,

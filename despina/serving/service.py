@@ -25,6 +25,7 @@ from despina.serving.loop import EngineLoop
 from despina.serving.model import Model
 from despina.serving.output_processor import OutputProcessor
 from despina.serving.request_state import RequestState, Sink, request_key
+from despina.serving.sleep import SleepMode
 
 if TYPE_CHECKING:
     from despina.serving.images import PlacedImages
@@ -45,6 +46,7 @@ class Decoder:
         self._encoders = ThreadPoolExecutor(_NUM_WORKERS, thread_name_prefix="encoding")
         self._query_places = threading.Semaphore(model.settings.max_queue_depth)
         self._leases = Leases(model, self._loop)
+        self._sleep_mode = SleepMode(model, self._loop, self._leases)
         self._seeds = random.Random(model.settings.seed)
 
     @property
@@ -84,13 +86,15 @@ class Decoder:
             answer(Failed.of("", RequestError(ErrorCode.QUEUE_FULL, message)))
             return
 
-        def respond() -> None:
-            event = self._answer(query)
+        def respond(error: RequestError | None = None) -> None:
+            event = Failed.of("", error) if error else self._answer(query)
             self._query_places.release()
             answer(event)
 
-        if isinstance(query, calls.Inspect | calls.DropSession):
+        if isinstance(query, calls.Inspect | calls.DropSession | calls.SaveCache):
             self._loop.post(respond)
+        elif isinstance(query, calls.Sleep | calls.WakeUp):
+            self._loop.post(lambda: self._sleep_mode.serve(query, respond))
         elif isinstance(query, calls.Tokenize):
             self._workers_for(query.request).submit(respond)
         else:
@@ -150,11 +154,14 @@ class Decoder:
         match query:
             case calls.Describe():
                 return model.description
-            case calls.GetStatus():
+            case calls.GetStatus() | calls.Sleep() | calls.WakeUp():
                 num_requests = len(self._loop.requests) + len(self._leases)
-                return reports.status(model, num_requests, self.is_healthy)
+                return reports.status(model, num_requests, self.is_healthy, self._loop.is_paused)
             case calls.Inspect():
                 return reports.inspection(model)
+            case calls.SaveCache():
+                model.engine.kv_cache.save()
+                return self._result_of(calls.GetStatus())
             case calls.DropSession(session_id=session_id):
                 model.engine.kv_cache.drop_session(session_id)
                 return self._result_of(calls.GetStatus())

@@ -105,6 +105,8 @@ class Decoders:
             while time.monotonic() < deadline and self._is_busy(self._triton, deadline):
                 time.sleep(0.1)
         self._state = State.DOWN
+        with suppress(TritonError):
+            self._save_caches(self._triton, deadline)
         self._triton.stop()
 
     def kill(self) -> None:
@@ -113,6 +115,13 @@ class Decoders:
             self._probe.stop()
         if self._triton:
             self._triton.kill()
+
+    def _save_caches(self, triton: Triton, deadline: float) -> None:
+        """A decoder also saves as it ends, but Triton waits only a few seconds for that."""
+        offloading = (model for model in self._models if model.spec.decoder.kv_offloading_size)
+        for rank in (rank for model in offloading for rank in model.ranks):
+            if not triton.fault() and rank in triton.loaded_models():
+                triton.save_cache(rank, timeout=max(deadline - time.monotonic(), 0.1))
 
     def _is_busy(self, triton: Triton, deadline: float) -> bool:
         if triton.fault():

@@ -14,7 +14,7 @@ from typing import Any, Self, TypeVar
 from despina.errors import SetupError
 from despina.protocol import tensors
 from despina.protocol.addresses import bracketed
-from despina.protocol.calls import Describe, GetStatus, Query, encode_call
+from despina.protocol.calls import Describe, GetStatus, Query, SaveCache, encode_call
 from despina.protocol.events import Reply, decode_events
 from despina.protocol.replies import Described, Status
 from despina.supervisor.installation import SHARED_MEMORY, check_machine
@@ -108,6 +108,9 @@ class Triton:
 
     def status(self, decoder: str, timeout: float = _SECONDS_TO_ANSWER) -> Status:
         return self._ask(decoder, GetStatus(), Status, timeout)
+
+    def save_cache(self, decoder: str, timeout: float) -> None:
+        self._ask(decoder, SaveCache(), Status, timeout)
 
     def fault(self) -> str | None:
         """Says how it died, or that a stub has. A stub that ends in good order is soon reaped."""

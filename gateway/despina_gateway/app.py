@@ -20,6 +20,7 @@ from despina_gateway.api import (
     page,
     responses,
     sessions,
+    sleep,
     status,
     tokens,
 )
@@ -91,9 +92,12 @@ def _add_observers(app: web.Application, settings: GatewaySettings) -> None:
 def _add_routes(app: web.Application, settings: GatewaySettings) -> None:
     resources = [chat_completions, completions, responses, messages, embeddings, tokens]
     resources += [models, sessions, status, openapi, page]
-    resources += [admin] * settings.enable_admin_endpoints + [
-        debug
-    ] * settings.enable_debug_endpoints
+    optional = {
+        admin: settings.enable_admin_endpoints,
+        debug: settings.enable_debug_endpoints,
+        sleep: settings.enable_sleep_mode,
+    }
+    resources += [resource for resource, is_enabled in optional.items() if is_enabled]
     routes = [route for resource in resources for route in resource.routes]
     # Some proxies strip their prefix and some do not.
     for prefix in dict.fromkeys(["", settings.root_path]):

@@ -127,9 +127,7 @@ class Registry:
 
     async def ask_all(self, query: Query, kind: type[ResultT]) -> dict[Place, ResultT]:
         """The answers of all ranks and replicas. One that gives none is left out."""
-        is_proxy = self._settings.behind_proxy
-        replicas = await proxy.list_replicas(self._settings.triton_url) if is_proxy else proxy.NONE
-        asked = {p: model for model in self.loaded_models for p in model.router.places(replicas)}
+        asked = await self._places()
 
         async def ask(place: Place) -> ResultT | None:
             with suppress(RequestError):
@@ -138,6 +136,17 @@ class Registry:
 
         answers = await asyncio.gather(*map(ask, asked))
         return {place: answer for place, answer in zip(asked, answers, strict=True) if answer}
+
+    async def tell_decoders(self, query: Query, timeout: float) -> None:
+        """Raises unless every rank and replica of every loaded decoder has done as it was told."""
+        calls = [
+            model.router.ask_at(place, query, Status, timeout)
+            for place, model in (await self._places()).items()
+            if model.kind == "decoder"
+        ]
+        for outcome in await asyncio.gather(*calls, return_exceptions=True):
+            if isinstance(outcome, BaseException):
+                raise outcome
 
     async def read(self) -> Reading:
         """Asks every loaded decoder how it is, since Triton calls even a dead one ready."""
@@ -163,6 +172,11 @@ class Registry:
         if self._surveying is None or self._surveying.done():
             self._surveying = self._client.spawn(self._survey())
         await asyncio.shield(self._surveying)
+
+    async def _places(self) -> dict[Place, ServedModel]:
+        is_proxy = self._settings.behind_proxy
+        replicas = await proxy.list_replicas(self._settings.triton_url) if is_proxy else proxy.NONE
+        return {p: model for model in self.loaded_models for p in model.router.places(replicas)}
 
     async def _survey(self) -> None:
         known = {model: model.description for model in self.models}

@@ -88,6 +88,7 @@ class GatewaySettings(BaseModel):
     )
     enable_admin_endpoints: bool = Field(False, description="Serve /v1/admin/models.")
     enable_debug_endpoints: bool = Field(False, description="Serve /v1/debug.")
+    enable_sleep_mode: Annotated[bool, DecoderSettings.model_fields["enable_sleep_mode"]] = Field()
     sse_keepalive_interval: float = Field(
         15, ge=0, description="Seconds of silence before a stream gets a comment; 0 is never."
     )

@@ -37,9 +37,8 @@ class ToyConnector(Connector):
         del self._undelivered[load]
         self.num_loaded_tokens += num_tokens
 
-    def close(self, cached):
-        for key, block in cached:
-            self.keep(key, block)
+    def close(self):
+        pass
 
     def _key(self, sequence, place):
         return Key(place.group, sequence.block_hash(place.number, self._layout.block_size))

@@ -119,3 +119,7 @@ class Adapter:
         alpha, rank = next(alphas, config.get("lora_alpha", 8)), len(up)
         scaling = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
         return Factors(down, up * np.float32(scaling))
+
+
+def adapter_files(folders: dict[str, str]) -> list[Path]:
+    return [Path(each, name) for each in folders.values() for name in (_CONFIG_FILE, _WEIGHTS_FILE)]

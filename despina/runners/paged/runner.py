@@ -1,23 +1,30 @@
 """Runs a step as one ONNX Runtime call over all its sequences' new tokens."""
 
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
+import onnxruntime
 from numpy.typing import NDArray
 
+import despina
+from despina.errors import SetupError
 from despina.kernels import library, schema
-from despina.kv_cache.spec import Recurrent
+from despina.kernels.compiler import LIBRARY
+from despina.kv_cache.spec import Group, Recurrent
 from despina.machine import available_cpus
 from despina.protocol.step import NO_BLOCK, Span, StepPlan, StepResult
 from despina.runners.interface import RunnerInfo
 from despina.runners.memory import plan_layout
 from despina.runners.paged.adapters import ADAPTER_IDS, NO_ADAPTER, attach_adapters
 from despina.runners.paged.fusion import fuse_matmuls
+from despina.runners.paged.peft import adapter_files
 from despina.runners.paged.pool import KvPools, declare_group_inputs, group_input, lay_out_pool
 from despina.runners.session import open_packed_session
-from despina.runners.stored import read_graph
+from despina.runners.stored import data_files, read_graph
 from despina.settings import DecoderSettings
 
 _CHEAP_TOKENS = {"portable": 4, "avx2": 8, "avx512": 8, "vnni": 18}
@@ -28,33 +35,20 @@ class PagedRunner:
         self, graph: Path, settings: DecoderSettings, context_length: int, model_id: str = ""
     ) -> None:
         """`model_id` is what adapters must have been trained on."""
-        model = read_graph(graph)
-        schema.choose_frequencies(model.graph, context_length)
-        threads = settings.threads or available_cpus()
-        isa = library.chosen_isa()
-        build = library.INSTRUCTION_SETS[isa]
-        kv_dtype = "float16" if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
-        is_quantized = any(node.op_type == "MatMulNBits" for node in model.graph.node)
-        groups = lay_out_pool(
-            model.graph.node,
-            kv_dtype=kv_dtype,
-            block_size=settings.block_size,
-            # Without VNNI, AVX-512 multiplies int16 no faster than floats.
-            integer_math=is_quantized and kv_dtype != "float32" and build != "avx512",
-            isa=isa,
-            threads=threads,
-        )
-        declare_group_inputs(model.graph, groups)
-        self.kv = KvPools(plan_layout(groups, settings, context_length))
-        self._feeds: dict[str, NDArray[Any]] = {
-            group_input(schema.KV_POOL, group): pool for group, pool in enumerate(self.kv.pools)
-        }
-        if settings.lora_modules:
-            self._feeds |= attach_adapters(
-                model.graph, settings.lora_modules, model_id, isa=isa, threads=threads
-            )
-        self._feeds |= fuse_matmuls(model.graph, graph, isa=isa, threads=threads)
-        self._session = open_packed_session(model, graph, threads)
+        self._graph = graph
+        self._settings = settings
+        self._context_length = context_length
+        self._model_id = model_id
+        self._threads = settings.threads or available_cpus()
+        self._isa = library.chosen_isa()
+        self._build = library.INSTRUCTION_SETS[self._isa]
+        self._kv_dtype = "float16" if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
+        model = self._read_graph()
+        self._files = data_files(graph, model) + adapter_files(settings.lora_modules)
+        self.kv = KvPools(plan_layout(self._lay_out(model), settings, context_length))
+        self._feeds: dict[str, NDArray[Any]] = {}
+        self._session = self._open(model)
+        self._file_stamps = self._stamp_files()
         widths = {output.name: output.shape[-1] for output in self._session.get_outputs()}
         inputs = {each.name: each.shape for each in self._session.get_inputs()}
         self._embeds_width = inputs[schema.EMBEDS_ROWS][1] if schema.EMBEDS_ROWS in inputs else None
@@ -62,9 +56,9 @@ class PagedRunner:
             name="paged",
             num_logits=widths[schema.LOGITS],
             hidden_size=widths.get(schema.HIDDEN_STATES),
-            kv_cache_dtype=kv_dtype,
+            kv_cache_dtype=self._kv_dtype,
             adapters=tuple(settings.lora_modules),
-            cheap_tokens=_CHEAP_TOKENS[build],
+            cheap_tokens=_CHEAP_TOKENS[self._build],
         )
 
     def run(self, plan: StepPlan) -> StepResult:
@@ -75,6 +69,64 @@ class PagedRunner:
         if self.info.adapters:
             feeds[ADAPTER_IDS] = self._adapter_ids(plan.spans)
         return StepResult(*self._session.run(outputs, feeds))
+
+    def unload(self) -> None:
+        self._session = None
+        self._feeds.clear()
+
+    def load(self) -> None:
+        # All that was worked out at the start, such as `digest`, holds only for the same files.
+        if self._stamp_files() != self._file_stamps:
+            raise SetupError(f"The files of {self._graph} have changed. Restart the server.")
+        model = self._read_graph()
+        self._lay_out(model)
+        self._session = self._open(model)
+
+    def digest(self) -> bytes:
+        """A hash of the weights, settings and code that decide the bits of a block."""
+        versions = (despina.__version__, onnxruntime.__version__, self._build)
+        layout = (self.kv.layout.groups, self.kv.layout.block_size, self._kv_dtype)
+        digest = hashlib.sha256(ascii((versions, layout, self.info.adapters)).encode())
+        digest.update(self._read_graph().SerializeToString(deterministic=True))
+        for path in (LIBRARY, *self._files):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.digest()
+
+    def _read_graph(self) -> onnx.ModelProto:
+        model = read_graph(self._graph)
+        schema.choose_frequencies(model.graph, self._context_length)
+        return model
+
+    def _lay_out(self, model: onnx.ModelProto) -> tuple[Group, ...]:
+        is_quantized = any(node.op_type == "MatMulNBits" for node in model.graph.node)
+        groups = lay_out_pool(
+            model.graph.node,
+            kv_dtype=self._kv_dtype,
+            block_size=self._settings.block_size,
+            # Without VNNI, AVX-512 multiplies int16 no faster than floats.
+            integer_math=is_quantized and self._kv_dtype != "float32" and self._build != "avx512",
+            isa=self._isa,
+            threads=self._threads,
+        )
+        declare_group_inputs(model.graph, groups)
+        return groups
+
+    def _open(self, model: onnx.ModelProto) -> onnxruntime.InferenceSession:
+        isa, threads = self._isa, self._threads
+        self._feeds = {
+            group_input(schema.KV_POOL, group): pool for group, pool in enumerate(self.kv.pools)
+        }
+        if adapters := self._settings.lora_modules:
+            self._feeds |= attach_adapters(
+                model.graph, adapters, self._model_id, isa=isa, threads=threads
+            )
+        self._feeds |= fuse_matmuls(model.graph, self._graph, isa=isa, threads=threads)
+        return open_packed_session(model, self._graph, threads)
+
+    def _stamp_files(self) -> list[tuple[int, int] | None]:
+        found = (path.stat() if path.exists() else None for path in (self._graph, *self._files))
+        return [each and (each.st_size, each.st_mtime_ns) for each in found]
 
     def _pack_tables(self, spans: Sequence[Span]) -> dict[str, NDArray[np.int32]]:
         feeds = {}

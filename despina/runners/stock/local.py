@@ -9,10 +9,18 @@ from despina.runners.stock.signature import ORIGINAL_GRAPH_FILE, Array
 
 class LocalGraph:
     def __init__(self, path: Path, threads: int | None) -> None:
+        self._path = path
+        self._threads = threads
+        self.open()
+
+    def open(self) -> None:
         # Not at the top: a logits model that is never called should not load ONNX Runtime.
         from despina.runners.session import open_session
 
-        self._session = open_session(path, threads)
+        self._session = open_session(self._path, self._threads)
+
+    def close(self) -> None:
+        self._session = None
 
     def run(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
         return list(self._session.run(outputs, feeds))

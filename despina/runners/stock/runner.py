@@ -9,6 +9,7 @@ from despina.protocol.step import Span, StepPlan, StepResult
 from despina.runners.interface import RunnerInfo
 from despina.runners.stock.abilities import Abilities, discover
 from despina.runners.stock.driver import Driver, Padding, Rows
+from despina.runners.stock.local import LocalGraph
 from despina.runners.stock.past import PastPool, end_of, token_bytes
 from despina.runners.stock.signature import Array, Graph, Signature
 
@@ -56,6 +57,14 @@ class StockRunner:
             for i, rows in zip(batch, outputs, strict=True):
                 results[i].append(rows)
         return self._joined([rows for result in results for rows in result], hidden)
+
+    def unload(self) -> None:
+        if isinstance(self._graph, LocalGraph):
+            self._graph.close()
+
+    def load(self) -> None:
+        if isinstance(self._graph, LocalGraph):
+            self._graph.open()
 
     def _is_decoding(self, span: Span) -> bool:
         return bool(self._signature.past) and span.start > 0 and len(span.token_ids) == 1

@@ -11,7 +11,6 @@ from operator import attrgetter
 
 from despina.engine.request import Request
 from despina.kv_cache.connector import Connector, Load
-from despina.kv_cache.prefix_index import Block, Key
 from despina.kv_cache.sequence import CachedSequence
 from despina.kv_cache.spec import FullAttention, KvLayout, Place
 from despina.protocol import calls
@@ -85,7 +84,7 @@ class PeerConnector(Connector):
         elif _request_of(load.sequence).sequences:
             self._totals.remote_prefill_fallbacks += 1
 
-    def close(self, cached: list[tuple[Key, Block]]) -> None:
+    def close(self) -> None:
         for route in self._routes:
             route.peer.close()
         self._threads.shutdown(cancel_futures=True)

@@ -68,6 +68,10 @@ class Leases:
         except Exception as error:
             answer(as_request_error(error))
 
+    def end_all(self) -> None:
+        for name in list(self._leases):
+            self._end(name)
+
     def _open(self, call: Prefill) -> None:
         kv, description = self._model.portable_kv, self._model.description
         if kv is None or kv.fingerprints.get(call.adapter) != call.fingerprint:
@@ -76,6 +80,8 @@ class Leases:
                 "The prefill peer's KV differs from ours. Both sides need the same model, "
                 "adapters, quantization, --kv-cache-dtype, --block-size and kind of CPU.",
             )
+        if self._loop.refusal:
+            raise RequestError(ErrorCode.UNAVAILABLE, "The prefill peer is asleep.")
         if call.lease in self._leases:
             raise invalid("A lease of this name is already open.")
         if len(self._leases) >= description.max_queue_depth:

@@ -34,6 +34,9 @@ async def get_status(request: web.Request) -> web.Response:
             "kv_usage": kv_usage(statuses),
             "kv_blocks_used": sum(status.num_used_blocks for status in statuses),
             "kv_blocks_total": sum(status.num_blocks for status in statuses),
+            "state_bytes": sum(status.state_bytes for status in statuses),
+            "snapshot_bytes": sum(status.snapshot_bytes for status in statuses),
+            "is_sleeping": any(status.is_sleeping for status in statuses),
             "tokens_per_second": sum(status.tokens_per_second for status in statuses),
             "batch_utilization": max((s.batch_utilization for s in statuses), default=0.0),
         }

@@ -35,6 +35,7 @@ _TOTALS = {
     "generation_tokens": ("vllm:generation_tokens", "Tokens generated."),
     "prefix_cache_queries": ("vllm:prefix_cache_queries", "Prompt tokens looked up."),
     "prefix_cache_hits": ("vllm:prefix_cache_hits", "Prompt tokens found in the cache."),
+    "disk_cache_hits": ("vllm:external_prefix_cache_hits", "Prompt tokens read from disk."),
     "preemptions": ("vllm:num_preemptions", "Requests set aside for lack of KV blocks."),
     "drafts_offered": ("vllm:spec_decode_num_draft_tokens", "Draft tokens offered."),
     "drafts_accepted": ("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted."),
@@ -55,6 +56,9 @@ _GAUGES = {
     "vllm:num_requests_waiting": ("Requests in the queue.", lambda s: s.num_waiting),
     "vllm:kv_cache_usage_perc": ("The KV pool's use, from 0 to 1.", lambda s: kv_usage([s])),
     "despina:kv_cached_blocks": ("Blocks kept for their prefix.", lambda s: s.num_cached_blocks),
+    "despina:state_bytes": ("Recurrent state that is in use.", lambda s: s.state_bytes),
+    "despina:snapshot_bytes": ("Recurrent state kept for its prefix.", lambda s: s.snapshot_bytes),
+    "despina:sleeping": ("1 while the decoder is asleep.", lambda s: s.is_sleeping),
     "despina:sessions": ("Sessions that the decoder remembers.", lambda s: s.num_sessions),
 }
 

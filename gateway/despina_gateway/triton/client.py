@@ -95,7 +95,7 @@ class TritonClient:
         timeout: float = QUERY_SECONDS,
         metadata: Metadata = None,
     ) -> ResultT:
-        exchange = self.spawn(self._exchange(wire.pack(triton_name, query), metadata))
+        exchange = self.spawn(self._exchange(wire.pack(triton_name, query), metadata, timeout))
         await asyncio.wait([exchange], timeout=timeout)
         if not exchange.done():
             raise wire.unavailable(f"The decoder gave no answer in {timeout:g} seconds")
@@ -103,9 +103,11 @@ class TritonClient:
             return result
         raise mismatched_versions(triton_name)
 
-    async def _exchange(self, request: wire.InferRequest, metadata: Metadata) -> bytes:
+    async def _exchange(
+        self, request: wire.InferRequest, metadata: Metadata, timeout: float
+    ) -> bytes:
         try:
-            stream = self.stream(iter([request]), metadata, timeout=QUERY_SECONDS)
+            stream = self.stream(iter([request]), metadata, timeout=max(timeout, QUERY_SECONDS))
             responses = [response async for response in stream]
         except grpc.RpcError as error:
             raise wire.unreachable() from error
