@@ -1,6 +1,6 @@
 """The soak: overloads a real server with mixed requests, and abandons a third of them.
 
-    python -m scripts.checks.soak [--requests 5000] [--model ID]
+    python -m scripts.checks.soak [--requests 5000] [--model ID | --tiny FAMILY]
 
 It passes if every answer equals that of the same request run alone, every KV block comes back,
 no process is restarted, and memory is flat after the warm-up.
@@ -15,13 +15,16 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import aiohttp
 
 from despina.clients.bench.prompts import random_prompt
+from tests.support.families import CASES, write_case
 from tests.support.gateway import Client
 from tests.support.server import Server
 
@@ -203,13 +206,18 @@ async def soak(server: Server, arguments: argparse.Namespace) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--tiny", choices=CASES, metavar="FAMILY", help="a random model instead")
     parser.add_argument("--kv-cache-memory-bytes", default="16MiB")
     parser.add_argument("--requests", type=int, default=5000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--timeout", type=float, default=600, help="seconds that count as a hang")
     arguments = parser.parse_args()
     pool = ("--kv-cache-memory-bytes", arguments.kv_cache_memory_bytes)
-    with Server(arguments.model, *pool, *SERVER_FLAGS) as server:
+    with ExitStack() as stack:
+        if arguments.tiny:
+            folder = Path(stack.enter_context(TemporaryDirectory())) / arguments.tiny
+            arguments.model = write_case(folder, arguments.tiny)
+        server = stack.enter_context(Server(arguments.model, *pool, *SERVER_FLAGS))
         try:
             faults = asyncio.run(soak(server, arguments))
         except TimeoutError:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.support.direct import Direct, Refused
+from tests.support.families import write_case
 from tests.support.server import Server, wait_for
 from tests.support.tiny import tiny_checkpoint
 
@@ -123,6 +124,16 @@ def test_a_stalled_peer_then_a_dead_decode_side(model, prefiller):
             wait_for(lambda: status(prefiller).num_used_blocks)
             decoder.triton.kill()
     wait_for(lambda: status(prefiller).num_used_blocks == 0)
+
+
+def test_a_hybrids_windows_and_state_come_from_the_peer_too(tmp_path):
+    model = write_case(tmp_path / "wide", "lfm3")
+    with Server(model, *FLAGS) as peer, decoding_from(model, peer) as decoder:
+        reply = ask(decoder, prompt(1, 400))
+        assert reply["statistics"]["pd_sep"]
+        assert_same_as_unsplit(decoder, prompt(1, 400), reply)
+        assert ask(decoder, [*prompt(1, 384), 7])["statistics"]["cached_tokens"] == 368
+        wait_for(lambda: status(peer).num_used_blocks == 0)
 
 
 def test_the_peer_dies_in_mid_transfer(decoder, prefiller):
