@@ -1,10 +1,13 @@
 """The way back to the caller of one Triton request."""
 
+import fcntl
 import logging
+import os
 import shutil
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -23,17 +26,44 @@ _UNSENT = RequestError(
     ErrorCode.UNAVAILABLE, "Triton could not take the reply. Its /dev/shm may be full."
 )
 
-_largest_response_bytes = 2**19
+_SHARED_MEMORY = "/dev/shm"
+#: Triton's pool of shared memory starts with room for this.
+_SMALL_BYTES = 2**19
+#: The pool grows by whole megabytes, and a response has its bookkeeping.
+_SLACK_BYTES = 2**21
+_TURN_SECONDS = 1.0
 
 
-def _has_room(num_bytes: int) -> bool:
-    """Triton's pool of shared memory grows to fit a response, and never shrinks."""
-    global _largest_response_bytes
-    if num_bytes > _largest_response_bytes:
-        if num_bytes > shutil.disk_usage("/dev/shm").free:
-            return False
-        _largest_response_bytes = num_bytes
-    return True
+def _size_of(outputs: Tensors) -> int:
+    return sum(
+        sum(map(len, array.flat)) if array.dtype == object else array.nbytes
+        for array in outputs.values()
+    )
+
+
+@contextmanager
+def _sure_of_room(num_bytes: int) -> Iterator[bool]:
+    """Large responses take turns, over all models, so that no two count on the same free bytes."""
+    if num_bytes <= _SMALL_BYTES:
+        yield True
+        return
+    folder = os.open(_SHARED_MEMORY, os.O_RDONLY)
+    try:
+        has_turn = _take_turn(folder)
+        yield has_turn and num_bytes + _SLACK_BYTES <= shutil.disk_usage(_SHARED_MEMORY).free
+    finally:
+        os.close(folder)
+
+
+def _take_turn(folder: int) -> bool:
+    """The wait is bounded, since the holder may be a process that was paused."""
+    deadline = time.monotonic() + _TURN_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(BlockingIOError):
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        time.sleep(0.002)
+    return False
 
 
 class Responder:
@@ -53,11 +83,12 @@ class Responder:
             return self._sender is not None and bool(self._sender.is_cancelled())
 
     def send(self, outputs: Tensors, *, final: bool) -> None:
-        # Triton takes nothing after a final response, not even the news that it failed.
-        if final and not _has_room(sum(array.nbytes for array in outputs.values())):
-            self.send_error(_UNSENT)
-        else:
-            self._send(success(outputs), final)
+        with _sure_of_room(_size_of(outputs)) as is_sure:
+            # It may still fit in what the pool has. But Triton takes nothing after a final
+            # response, not even the news that it failed, so the final flag must then follow it.
+            self._send(success(outputs), final and is_sure)
+        if final and not is_sure:
+            self._send(None, final=True)
 
     def send_events(self, events: list[Event], *, final: bool) -> None:
         self.send({tensors.EVENTS: np.array([encode_events(events)], object)}, final=final)

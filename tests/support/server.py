@@ -54,7 +54,7 @@ def run_despina(*arguments, env=None, **options):
 class Server:
     """`arguments` follow `despina serve`, and may override the ports."""
 
-    def __init__(self, *arguments, env=None, cwd=None):
+    def __init__(self, *arguments, env=None, cwd=None, wrapper=()):
         self.port, self.triton_http_port, grpc_port, metrics_port = free_ports(4)
         self.url = f"http://127.0.0.1:{self.port}"
         self.grpc_address = f"127.0.0.1:{grpc_port}"
@@ -66,7 +66,7 @@ class Server:
             "DESPINA_TRITON_GRPC_PORT": str(grpc_port),
             "DESPINA_TRITON_METRICS_PORT": str(metrics_port),
         }
-        self._command = [DESPINA, "serve", *map(str, arguments)]
+        self._command = [*wrapper, DESPINA, "serve", *map(str, arguments)]
         self._options = {"env": os.environ | ports | (env or {}), "cwd": cwd}
 
     def __enter__(self):
