@@ -31,18 +31,24 @@ class Loader:
         self._can_load = not settings.behind_proxy
         self._lock = asyncio.Lock()
         self._unloading: ServedModel | None = None
+        #: It must make room, so its new requests wait their turn behind the newcomer.
+        self._draining: ServedModel | None = None
 
     def is_changing(self, model: ServedModel) -> bool:
         return model.loading is not None or model is self._unloading
 
     async def ensure_loaded(self, model: ServedModel) -> Described:
         """However many wait for a model, it is loaded once."""
-        if model.description:
+        if model.description and model is not self._draining:
             return model.description
         if model.entry.problem or time.monotonic() < model.retry_at:
             raise _broken(model)
         model.loading = model.loading or self._client.spawn(self._load_in_turn(model))
-        return await asyncio.shield(model.loading)
+        model.num_held_back += 1
+        try:
+            return await asyncio.shield(model.loading)
+        finally:
+            model.num_held_back -= 1
 
     async def load(self, model: ServedModel) -> None:
         """An operator's load, which does not wait out an earlier failure."""
@@ -55,19 +61,21 @@ class Loader:
         await asyncio.shield(self._client.spawn(self._unload_in_turn(model)))
 
     async def _load_in_turn(self, model: ServedModel) -> Described:
-        deadline = time.monotonic() + _ROOM_SECONDS
         try:
             async with self._lock:
-                return model.description or await self._load(model, deadline)
+                return model.description or await self._load(model)
         finally:
             model.loading = None
 
-    async def _load(self, model: ServedModel, deadline: float) -> Described:
+    async def _load(self, model: ServedModel) -> Described:
         states = await self._client.model_states()
         if not self._can_load:
             return await self._find_loaded(model, states)
         if states.get(model.entry.triton_name) != "READY":
-            await self._make_room(model, deadline)
+            try:
+                await self._make_room(model)
+            finally:
+                self._draining = None
             states = await self._client.model_states()
         try:
             for name in model.triton_names:
@@ -95,21 +103,24 @@ class Loader:
         model.description = await describe(self._client, model.entry.triton_name)
         return model.description
 
-    async def _make_room(self, newcomer: ServedModel, deadline: float) -> None:
+    async def _make_room(self, newcomer: ServedModel) -> None:
+        deadline = time.monotonic() + _ROOM_SECONDS
         while self._max_loaded:
             loaded = [model for model in self._models if model.description]
             if len(loaded) < self._max_loaded:
                 return
             if not newcomer.num_in_flight:
                 raise cancelled()
-            if idle := [model for model in loaded if not model.num_in_flight]:
+            if idle := [model for model in loaded if model.is_idle]:
                 await self._unload(min(idle, key=lambda model: model.last_used))
             elif time.monotonic() < deadline:
+                if self._draining not in loaded:
+                    self._draining = min(loaded, key=lambda model: model.last_request_at or 0)
                 await asyncio.sleep(_ROOM_POLL_SECONDS)
             else:
                 raise RequestError(
                     ErrorCode.UNAVAILABLE,
-                    "Every loaded model has requests in flight, so there is no room for this "
+                    "The loaded models' requests have not finished, so there is no room for this "
                     "one. Try again shortly, or raise --max-loaded-models.",
                 )
 

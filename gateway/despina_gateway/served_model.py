@@ -41,6 +41,8 @@ class ServedModel:
         self.last_request_at: float | None = None
         self.last_used = 0.0
         self.num_in_flight = 0
+        #: Of those, the ones that wait for `loading`.
+        self.num_held_back = 0
         self.router = Router(entry, client, settings)
         self._client = client
         self._heartbeat_timeout = settings.heartbeat_timeout
@@ -61,6 +63,10 @@ class ServedModel:
     @property
     def adapters(self) -> list[str]:
         return self.description.adapters if self.description else self.entry.adapters
+
+    @property
+    def is_idle(self) -> bool:
+        return self.num_in_flight <= (self.num_held_back if self.loading else 0)
 
     def wrong_kind(self, wanted: ModelKind) -> RequestError:
         return invalid(

@@ -134,6 +134,28 @@ async def test_a_model_waits_for_room_only_within_its_requests_time(fleet):
     assert await loaded(fleet) == {LONG, "tuned"}
 
 
+async def test_a_model_gets_its_turn_though_the_others_are_never_idle(fleet):
+    endless = await fleet.stream(**ENDLESS)
+    streams = [await fleet.stream(model="tuned", n=64, **ENDLESS)]
+    (await fleet.stream(**ENDLESS)).close()  # So `tuned` was asked for longer ago.
+
+    async def arrive(model, num_in_flight):
+        async def has_arrived():
+            return (await rows(fleet))[model]["requests_in_flight"] == num_in_flight
+
+        request = asyncio.create_task(fleet.text(model=model))
+        await eventually(has_arrived)
+        await fleet.get("/v1/status")  # By now the loader has had its own answer from Triton.
+        return request
+
+    newcomer, latecomer = await arrive("gpt2", 1), await arrive("tuned", 2)
+    streams[0].close()
+
+    assert await newcomer and await latecomer
+    assert await loaded(fleet) == {LONG, "tuned"}
+    endless.close()
+
+
 async def test_a_broken_model_says_why_and_stops_no_other(fleet, fleet_server):
     await fleet.text(model="tuned")
 
