@@ -12,7 +12,7 @@ from despina_gateway.settings import GatewaySettings
 
 logger = logging.getLogger(__name__)
 
-BACKLOG = 2048
+_BACKLOG = 4096
 
 
 def url_of(settings: GatewaySettings) -> str:
@@ -60,7 +60,7 @@ def _open_tcp_sockets(
     sockets = []
     for number, (family, address) in enumerate(addresses, start=1):
         try:
-            sockets.append(socket.create_server(address, family=family, backlog=BACKLOG))
+            sockets.append(socket.create_server(address, family=family, backlog=_BACKLOG))
         except OSError as error:
             is_last_hope = number == len(addresses) and not sockets
             if is_last_hope or error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
@@ -73,7 +73,7 @@ def open_unix_socket(path: Path) -> socket.socket:
         with socket.socket(socket.AF_UNIX) as probe:
             if probe.connect_ex(str(path)) == errno.ECONNREFUSED:  # Left by a killed process.
                 path.unlink()
-    return socket.create_server(str(path), family=socket.AF_UNIX, backlog=BACKLOG)
+    return socket.create_server(str(path), family=socket.AF_UNIX, backlog=_BACKLOG)
 
 
 def tls_context(settings: GatewaySettings) -> ssl.SSLContext | None:

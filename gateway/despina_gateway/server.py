@@ -3,14 +3,15 @@
 import asyncio
 import logging
 import socket
-import time
+import ssl
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.log import server_logger
 
 from despina_gateway.app import create_app
-from despina_gateway.listening import BACKLOG, tls_context
+from despina_gateway.connections import Connections, connection_limit
+from despina_gateway.listening import tls_context
 from despina_gateway.registry import Registry
 from despina_gateway.settings import Plan
 
@@ -18,29 +19,41 @@ logger = logging.getLogger(__name__)
 
 #: After the drain, how long handlers get to tell their clients that they were cut short.
 _FAREWELL_SECONDS = 1.0
-_SWEEPS_PER_TIMEOUT = 4
-#: A stalled stream still gains its keep-alive comments, but less than this between two sweeps.
-_KEEP_ALIVE_BYTES = 1024
 
 
 async def serve(plan: Plan, sockets: list[socket.socket], stop: asyncio.Event) -> None:
     server_logger.addFilter(_is_our_fault)
-    registry = Registry(plan.settings, plan.catalogue)
+    settings = plan.settings
+    # A request that is passed on to the first process takes a second socket.
+    limit = connection_limit(files_for_each=1 if plan.is_primary else 2)
+    connections = Connections(limit, settings.stalled_reader_timeout)
+    registry = Registry(settings, plan.catalogue)
     try:
+        connections.watch(app := create_app(plan, registry))
         runner = web.AppRunner(
-            create_app(plan, registry),
+            app,
             handler_cancellation=True,
             access_log=None,
-            shutdown_timeout=plan.settings.shutdown_timeout + _FAREWELL_SECONDS,
+            keepalive_timeout=settings.keep_alive_timeout,
+            shutdown_timeout=settings.shutdown_timeout + _FAREWELL_SECONDS,
         )
-        await _listen(runner, plan, sockets)
+        listeners: dict[socket.socket, ssl.SSLContext | None]
+        listeners = dict.fromkeys(sockets, tls_context(settings))
+        if plan.worker and plan.is_primary:
+            listeners[socket.socket(fileno=plan.worker.primary_fd)] = None
+        await runner.setup()
         assert runner.server
-        sweeper = asyncio.create_task(
-            _drop_stalled_readers(runner.server, plan.settings.stalled_reader_timeout)
-        )
-        await stop.wait()
-        await _drain(runner, registry, plan.settings.shutdown_timeout)
-        sweeper.cancel()
+        async with asyncio.TaskGroup() as tasks:
+            sweeper = tasks.create_task(connections.drop_stalled())
+            acceptors = [
+                tasks.create_task(connections.accept(listener, runner.server, tls))
+                for listener, tls in listeners.items()
+            ]
+            await stop.wait()
+            for acceptor in acceptors:
+                acceptor.cancel()
+            await _drain(runner, registry, connections, settings.shutdown_timeout)
+            sweeper.cancel()
     finally:
         await registry.close()
 
@@ -50,47 +63,13 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
-async def _listen(runner: web.AppRunner, plan: Plan, sockets: list[socket.socket]) -> None:
-    tls = tls_context(plan.settings)
-    await runner.setup()
-    for listener in sockets:
-        await web.SockSite(runner, listener, ssl_context=tls, backlog=BACKLOG).start()
-    if plan.worker and plan.is_primary:
-        await web.SockSite(runner, socket.socket(fileno=plan.worker.primary_fd)).start()
-
-
-async def _drain(runner: web.AppRunner, registry: Registry, timeout: float) -> None:
-    """Stops listening and lets requests finish. Those that cannot end with a proper error."""
+async def _drain(
+    runner: web.AppRunner, registry: Registry, connections: Connections, timeout: float
+) -> None:
+    """Lets requests finish. Those that cannot end with a proper error."""
     cleanup = asyncio.create_task(runner.cleanup())
     await asyncio.wait([cleanup], timeout=timeout)
     registry.interrupt()
     await asyncio.wait([cleanup], timeout=_FAREWELL_SECONDS)
-    for transport in _transports(runner.server):
-        transport.abort()
+    connections.drop_all()
     await cleanup
-
-
-async def _drop_stalled_readers(server: web.Server, timeout: float) -> None:
-    """Disconnects clients whose unsent bytes have not moved for `timeout` seconds.
-
-    Their handlers would otherwise wait for ever, each holding its reply and its model.
-    """
-    unsent: dict[asyncio.Transport, tuple[int, float]] = {}
-    while True:
-        await asyncio.sleep(timeout / _SWEEPS_PER_TIMEOUT)
-        now, earlier, unsent = time.monotonic(), unsent, {}
-        for transport in _transports(server):
-            num_bytes = transport.get_write_buffer_size()
-            earlier_bytes, since = earlier.get(transport, (0, now))
-            if not num_bytes or not 0 <= num_bytes - earlier_bytes < _KEEP_ALIVE_BYTES:
-                unsent[transport] = (num_bytes, now)
-            elif now - since < timeout:
-                unsent[transport] = (num_bytes, since)
-            else:
-                logger.warning("Dropped a client that read nothing for %g seconds.", timeout)
-                transport.abort()
-
-
-def _transports(server: web.Server | None) -> list[asyncio.Transport]:
-    connections = server.connections if server else []
-    return [connection.transport for connection in connections if connection.transport]

@@ -59,6 +59,9 @@ class GatewaySettings(BaseModel):
     stalled_reader_timeout: float = Field(
         60, gt=0, description="Seconds after which a client that reads nothing is disconnected."
     )
+    keep_alive_timeout: float = Field(
+        75, gt=0, description="Seconds after which a connection with no request is closed."
+    )
 
     # Triton and its models
     triton_url: Address = Field(

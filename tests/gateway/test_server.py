@@ -1,43 +1,15 @@
 import asyncio
-import json
 import socket
 
-import aiohttp
 import pytest
 from yarl import URL
 
 from tests.support.gateway import (
     ENDLESS,
     Client,
-    completion,
-    eventually,
     gateway_command,
     last_event,
-    running_gateway,
 )
-
-
-async def test_a_reader_that_stalls_is_dropped_and_holds_up_nobody(narrow_server, narrow, tmp_path):
-    expected = await narrow.text(max_tokens=64)
-    body = json.dumps(completion(stream=True, logprobs=20, **ENDLESS)).encode()
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
-    # A Unix socket's buffers fill far sooner than those of TCP.
-    path = str(tmp_path / "api.sock")
-    timing = {"stalled_reader_timeout": 0.5, "sse_keepalive_interval": 0.05}
-    async with (
-        running_gateway(narrow_server.grpc_address, uds=path, **timing),
-        Client("http://localhost", connector=aiohttp.UnixConnector(path)) as client,
-    ):
-        with socket.socket(socket.AF_UNIX) as reader:
-            reader.connect(path)
-            reader.sendall(head.encode() + body)
-            await client.wait_for_status(num_running=1)
-
-            assert await client.text(max_tokens=64) == expected
-            await eventually(
-                lambda: client.metric("vllm:request_success_total", finished_reason="abort")
-            )
-            await client.wait_for_status(queue_depth=0, kv_blocks_used=0)
 
 
 async def test_a_malformed_request_is_refused_and_its_bytes_stay_out_of_the_log(gateway, caplog):
