@@ -467,8 +467,8 @@ def projection_modules(node: NodeProto) -> dict[str, int]:
 
 
 def unwrapped_name(name: str) -> str:
-    """A multimodal checkpoint's module or tensor, as its text model alone would call it."""
-    inner = re.sub(r"^(model\.)?(language_model|text_model)\.(model\.)?", "model.", name)
+    """A checkpoint's module or tensor, as a plain text model would call it."""
+    inner = re.sub(r"^(model\.)?(language_model|text_model|backbone)\.(model\.)?", "model.", name)
     return re.sub(r"^model\.(?=lm_head)", "", inner)
 
 

@@ -132,7 +132,8 @@ def _export_cure(config: Config) -> str:
 def _read(config: Config) -> Decoder:
     family = _find_family(config)
     if config.get("auto_map"):
-        unknown = (key for key in config.keys() - _known_keys(family) if config[key] is not None)
+        known = {*_known_keys(family), *family.inert_keys}
+        unknown = (key for key in config.keys() - known if config[key] is not None)
         if own_keys := sorted(key for key in unknown if not _BOOKKEEPING.fullmatch(key)):
             raise ConfigError(
                 f"has remote code, which Despina never runs, and keys that only this code would "

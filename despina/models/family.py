@@ -37,6 +37,8 @@ class Family(BaseModel):
     #: The `model_type` of a multimodal checkpoint whose `text_config` is of this family by default.
     wrapper: ClassVar[str | None] = None
     naming: ClassVar[Naming] = Naming()
+    #: Keys of checkpoints that come with remote code, and that are known to change no result.
+    inert_keys: ClassVar[tuple[str, ...]] = ()
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt

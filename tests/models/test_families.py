@@ -13,6 +13,8 @@ from tests.support.forward import Forward
 from tests.support.tiny import tiny_checkpoint
 
 TOLERANCE = 2e-4
+#: Between them, every kind of expert and of recurrent layer.
+MIXED = ["gpt_oss", "granitemoehybrid", "lfm3", "nemotron_h-moe", "qwen3_next"]
 
 
 def exact_model(folder, **source):
@@ -72,7 +74,7 @@ def test_quantised_models_stay_close_to_float32(name, tmp_path):
 
 @pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
 @pytest.mark.parametrize(
-    "name", ["gemma3_text", "gemma4_text", "gemma4", "gpt2", "ministral3", "olmo3"]
+    "name", ["gemma3_text", "gemma4_text", "gemma4", "gpt2", "ministral3", "olmo3", *MIXED]
 )
 def test_a_prompt_in_pieces_gives_the_same_bits(name, quantization, tmp_path):
     folder = write_case(tmp_path, name)
@@ -82,6 +84,50 @@ def test_a_prompt_in_pieces_gives_the_same_bits(name, quantization, tmp_path):
     assert model.run(TOKEN_IDS[:120], num_outputs=0).logits.shape == (0, whole.shape[1])
     assert np.array_equal(model.run(TOKEN_IDS[120:329], 120, num_outputs=3).logits, whole[326:329])
     assert np.array_equal(model.run(TOKEN_IDS[329:], 329).logits, whole[329:])
+
+
+@pytest.mark.parametrize("name", MIXED)
+def test_quantised_mixtures_and_hybrids_stay_close_to_float32(name, tmp_path):
+    folder = write_case(tmp_path, name)
+    exact = exact_model(folder).run(TOKEN_IDS).logits
+
+    # The median, since rounding may send the odd token to another expert.
+    def relative_error(quantization):
+        model = Forward(prepare(str(folder), SourceSettings(quantization=quantization)), threads=1)
+        errors = np.linalg.norm(model.run(TOKEN_IDS).logits - exact, axis=1)
+        return np.median(errors / np.linalg.norm(exact, axis=1))
+
+    assert 0.001 < relative_error("int8") < 0.06 < relative_error("int4") < 0.5
+
+
+def test_gpt_oss_in_mxfp4_as_it_is_published(tmp_path):
+    rng, levels = np.random.default_rng(0), np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    config = CASES["gpt_oss"].config() | {"quantization_config": {"quant_method": "mxfp4"}}
+    file = write_case(tmp_path / "packed", "gpt_oss", config) / "model.safetensors"
+    packed, plain = load_file(file), load_file(file)
+    for name in [name for name in plain if name.endswith("_proj")]:
+        experts, inputs, outputs = packed.pop(name).shape
+        codes = rng.integers(16, size=(experts, outputs, inputs // 32, 32), dtype=np.uint8)
+        packed[f"{name}_blocks"] = codes[..., ::2] | codes[..., 1::2] << 4
+        packed[f"{name}_scales"] = scales = rng.integers(120, 124, codes.shape[:3], np.uint8)
+        values = np.append(levels, -levels)[codes] * 2 ** (scales[..., None] - 127.0)
+        plain[name] = values.reshape(experts, outputs, inputs).swapaxes(1, 2).astype("f4", "C")
+    save_file(packed, file)
+    save_file(plain, write_case(tmp_path / "plain", "gpt_oss") / file.name)
+    models = [exact_model(tmp_path / form) for form in ("packed", "plain")]
+    assert np.array_equal(*(model.run(TOKEN_IDS).logits for model in models))
+
+    save_file(packed | {f"{name}_scales": scales[:, 1:].copy()}, file)
+    with pytest.raises(SetupError, match="blocks and scales"):
+        exact_model(file.parent)
+
+
+def test_nemotron_with_the_remote_code_and_draft_head_that_it_is_published_with(tmp_path):
+    config = recording("nemotron_h-moe")["config_as_version_5_saves_it"]
+    config |= {"auto_map": {"AutoConfig": "own.Config"}, "time_step_limit": [0, float("inf")]}
+    file = write_case(tmp_path, "nemotron_h-moe", config) / "model.safetensors"
+    save_file(load_file(file) | {"mtp.layers.0.norm.weight": np.ones(128, np.float32)}, file)
+    assert error_against_recording(tmp_path, "nemotron_h-moe") < TOLERANCE
 
 
 def test_gemma4_saved_with_the_projections_that_shared_layers_do_not_use(tmp_path):

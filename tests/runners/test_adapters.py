@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -12,7 +13,10 @@ from despina.errors import SetupError
 from despina.kernels.library import supported_instruction_sets
 from despina.protocol.step import Span, StepPlan
 from despina.runners import open_runner
+from despina.runners.direct import DirectBatch
 from despina.settings import DecoderSettings
+from tests.kernels.operators import normal
+from tests.support.families import write_case
 from tests.support.tiny import tiny_checkpoint
 
 FOLDER = Path(__file__).parent.parent / "data/adapters"
@@ -71,6 +75,52 @@ def test_an_adapter_gives_the_same_bits_in_any_batch(tiny_model, quantization):
         np.testing.assert_array_equal(crowded, decoded.logits[:, :8])
 
 
+def adapt(checkpoint, folder, pattern):
+    """Writes an adapter for the matrices that match. Returns the weights with it merged in."""
+    weights, rng, factors = (
+        load_file(checkpoint / "model.safetensors"),
+        np.random.default_rng(0),
+        {},
+    )
+    for name, weight in weights.items():
+        if weight.ndim == 2 and re.search(pattern, name):
+            down, up = normal(rng, 2, weight.shape[1]) / 8, normal(rng, len(weight), 2) / 8
+            module = f"base_model.model.{name.removesuffix('.weight')}"
+            factors |= {f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": up}
+            weights[name] = weight + up @ down
+    folder.mkdir()
+    save_file(factors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "lora_alpha": 2}')
+    return weights
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [
+        ("qwen3_5_moe", r"_attn\..*proj|shared_expert\."),
+        ("nemotron_h", "_proj"),
+        ("lfm2", r"_proj|\.w\d"),
+        ("granitemoehybrid", "_proj|shared_mlp"),
+    ],
+)
+def test_an_adapter_on_a_mixture_or_hybrid_acts_as_if_merged(name, pattern, tmp_path):
+    checkpoint = write_case(tmp_path / "model", name)
+    merged = adapt(checkpoint, tmp_path / "adapter", pattern)
+    runner = load(checkpoint, {"own": str(tmp_path / "adapter")})
+    plain, adapted = (DirectBatch(runner).run([IDS], 3, adapter=a).logits for a in (None, "own"))
+    save_file(merged, checkpoint / "model.safetensors")
+    expected = DirectBatch(load(checkpoint, {})).run([IDS], 3).logits
+    assert np.abs(adapted - expected).max() < 1e-3 < 0.1 < np.abs(plain - expected).max()
+
+
+@pytest.mark.parametrize("module", ["experts.0.up_proj", "mlp.gate", "in_proj_qkvz"])
+def test_an_adapter_on_what_cannot_take_one_is_refused_by_name(module, tmp_path):
+    checkpoint = write_case(tmp_path / "model", "qwen3_next")
+    adapt(checkpoint, tmp_path / "adapter", rf"{module}\.weight")
+    with pytest.raises(SetupError, match=f"{module}', which this model lacks or cannot adapt"):
+        load(checkpoint, {"own": str(tmp_path / "adapter")})
+
+
 def edited(tmp_path, options=None, edit=dict):
     folder = shutil.copytree(FOLDER / "everywhere", tmp_path / "edited")
     config, weights = folder / "adapter_config.json", folder / "adapter_model.safetensors"
@@ -110,7 +160,10 @@ def test_an_unsupported_option_is_refused_by_name(tiny_model, tmp_path, options)
         (lambda t: t | {f"{QUERY}.lora_A.weight": np.ones((3, 128), "f4")}, "of one rank"),
         (lambda t: t | {f"{QUERY}.lora_A.weight": np.full((2, 128), np.nan, "f4")}, "NaN"),
         (lambda t: t | {f"{QUERY}.lora_magnitude_vector": np.ones(2, "f4")}, "no LoRA factor"),
-        (lambda t: {k.replace("layers.1", "layers.9"): v for k, v in t.items()}, "no attention"),
+        (
+            lambda t: {k.replace("layers.1", "layers.9"): v for k, v in t.items()},
+            "this model lacks",
+        ),
         (lambda t: {}, "holds no weights"),
     ],
 )

@@ -16,7 +16,6 @@ from despina.models.layers.mlp import Activation, Mlp
 from despina.models.layers.moe import Moe, expert_activation
 from despina.models.layers.recurrent import Convolution, Mamba2
 from despina.models.layers.rope import Rope
-from despina.models.readers.weights import Naming
 
 _LETTERS = {"M": LINEAR, "*": FULL, "-": "mlp", "E": "moe"}
 _TYPE_KEYS = ("layers_block_type", "layer_types", "hybrid_override_pattern")
@@ -28,7 +27,13 @@ def _spelled_out(types: object) -> object:
 
 class NemotronH(GroupedRouting):
     model_type = "nemotron_h"
-    naming = Naming(renamed=((r"^backbone\.", "model."),))
+    inert_keys = (
+        *("attention_bias", "mamba_proj_bias", "expand", "norm_eps", "rms_norm_eps"),
+        *("chunk_size", "use_mamba_kernels", "residual_in_fp32", "num_logits_to_keep"),
+        *("time_step_min", "time_step_max", "time_step_floor", "time_step_rank"),
+        *("rescale_prenorm_residual", "n_shared_experts", "moe_shared_expert_overlap"),
+        *("num_nextn_predict_layers", "mtp_hybrid_override_pattern", "mtp_layers_block_type"),
+    )
 
     layer_types: Annotated[
         list[HybridType | Literal["mlp", "moe"]], BeforeValidator(_spelled_out)

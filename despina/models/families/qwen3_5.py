@@ -23,6 +23,8 @@ class Qwen35(Family):
     num_key_value_heads: PositiveInt | None = 4
     head_dim: PositiveInt | None = 256
     attention_bias: bool = False
+    attn_output_gate: Literal[True] = True
+    output_gate_type: Literal["silu", "swish"] | None = None
     max_position_embeddings: int = Field(32768, ge=2)
     partial_rotary_factor: float = 0.25
     layer_types: list[HybridType] | None = None

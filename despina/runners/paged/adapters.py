@@ -78,8 +78,9 @@ def _read_fitting(
         module = module if module in shapes else module.removeprefix("transformer.")
         if module not in shapes:
             raise adapter.refusal(
-                f"changes {quoted(name)}, which is no attention or MLP projection of this model. "
-                "Serve the model that it was trained on, or merge it into that model."
+                f"changes {quoted(name)}, which this model lacks or cannot adapt. Experts, routers "
+                "and Qwen3-Next's fused inputs take no adapter. Serve the model that it was "
+                "trained on, or merge it into that model."
             )
         if (shape := (len(down), up.shape[1])) != shapes[module]:
             raise adapter.refusal(
