@@ -145,6 +145,9 @@ class DecoderSettings(BaseModel):
     max_queue_depth: int = Field(256, ge=1, description="Running plus waiting requests.")
     max_sessions: int = Field(256, ge=1, description="The least recently used one is dropped.")
     max_logprobs: int = Field(20, ge=0, le=1000, description="Most alternatives for a token.")
+    enable_return_routed_experts: bool = Field(
+        False, description="Give each choice of a mixture's reply its `routed_experts`."
+    )
     scheduling_policy: Literal["fcfs", "priority"] = Field(
         "fcfs", description="Serve in order of arrival, or by each request's `priority`."
     )

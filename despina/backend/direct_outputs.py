@@ -114,6 +114,8 @@ class DirectReply:
         if options.return_cum_log_probs:
             sums = [choice.cumulative_logprob for choice in choices]
             outputs["cumulative_logprob"] = np.array(sums, np.float32)
+        if any(choice.routed_experts for choice in choices):
+            outputs["routed_experts"] = _strings(choice.routed_experts or "" for choice in choices)
         if "logprobs" in wanted:
             outputs["logprobs"] = _strings(
                 "null" if options.logprobs is None else _logprobs_json(choice.logprobs or [])

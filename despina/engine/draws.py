@@ -48,4 +48,6 @@ class Draws:
         if self.num_alternatives is not None:
             [score] = score_tokens(row.logits, [token_id], self.num_alternatives)
         collected = {name: collect(row, candidates) for name, collect in self.collectors.items()}
-        return TokenChosen(sequence.request.id, sequence.choice, token_id, finish, score, collected)
+        return TokenChosen(
+            sequence.request.id, sequence.choice, token_id, finish, score, collected, row.routes
+        )

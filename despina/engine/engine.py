@@ -5,6 +5,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterator
+from itertools import repeat
 
 from despina.engine.events import Ended, EngineEvent, PromptScored, TokenChosen
 from despina.engine.rate import Rate
@@ -98,11 +99,9 @@ class Engine:
             if len(turns) == 1:
                 return [error]
             return [outcome for turn in turns for outcome in self._run([turn])]
-        hidden_states = result.hidden_states
-        rows = (
-            Row(logits[: self._vocab_size], None if hidden_states is None else hidden_states[index])
-            for index, logits in enumerate(result.logits)
-        )
+        extras = (result.hidden_states, result.routed_experts)
+        columns = [repeat(None) if each is None else each for each in extras]
+        rows = map(Row, (logits[: self._vocab_size] for logits in result.logits), *columns)
         return [[next(rows) for _ in range(turn.span.num_outputs)] for turn in turns]
 
     def _settle(
@@ -148,9 +147,11 @@ class Engine:
         request, scores = sequence.request, []
         for row in rows:
             sequence.next_output += 1
-            token_id = sequence.token_ids[sequence.next_output]
-            scores += score_tokens(row.logits, [token_id], request.prompt_alternatives or 0)
-        return PromptScored(request.id, scores)
+            if request.prompt_alternatives is not None:
+                token_id = sequence.token_ids[sequence.next_output]
+                scores += score_tokens(row.logits, [token_id], request.prompt_alternatives)
+        routes = [row.routes for row in rows if row.routes is not None]
+        return PromptScored(request.id, scores, routes)
 
     def _choose(self, sequence: Sequence, row: Row) -> list[TokenChosen]:
         sequence.next_output += 1

@@ -5,7 +5,7 @@ from typing import Literal
 
 from despina.engine.scores import Score
 from despina.errors import RequestError
-from despina.protocol.step import Floats
+from despina.protocol.step import Floats, Routes
 
 Finish = Literal["stop", "length"]
 
@@ -16,6 +16,8 @@ class PromptScored:
 
     request_id: str
     scores: list[Score]
+    #: For a request that wants them, those of the positions before these tokens.
+    routes: list[Routes] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +28,8 @@ class TokenChosen:
     finish: Finish | None = None
     score: Score | None = None
     collected: dict[str, Floats] = field(default_factory=dict)
+    #: Those of the position before the token.
+    routes: Routes | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from despina.engine.events import Finish, TokenChosen
 from despina.engine.trace import StepRecord
 from despina.kv_cache.sequence import CachedRequest, CachedSequence
-from despina.protocol.step import Floats
+from despina.protocol.step import Floats, Routes
 
 
 class Row(NamedTuple):
@@ -16,6 +16,7 @@ class Row(NamedTuple):
 
     logits: Floats
     hidden_state: Floats | None
+    routes: Routes | None = None
 
 
 class Branches(Protocol):
@@ -74,11 +75,21 @@ class Request(CachedRequest):
     #: If set, the prompt is scored too, with this many alternatives for each token.
     prompt_alternatives: int | None = None
     wants_hidden_states: bool = False
+    #: If set, the experts of each position from this one on are reported.
+    first_routed: int | None = None
     priority: int = 0
     allows_remote_prefill: bool = True
 
     stats: RequestStats = field(default_factory=RequestStats)
     sequences: list[Sequence] = field(default_factory=list)
+
+    @property
+    def first_output(self) -> int:
+        """The first position whose row is wanted."""
+        if self.prompt_alternatives is not None:
+            return 0
+        last = len(self.prompt_ids) - 1
+        return last if self.first_routed is None else min(self.first_routed, last)
 
     def finish_after(self, token_id: int, num_output_tokens: int) -> Finish | None:
         if token_id in self.stop_token_ids:

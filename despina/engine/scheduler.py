@@ -65,11 +65,10 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         serial = next(self._serials)
-        is_scored = request.prompt_alternatives is not None
         sequence = Sequence(
             request,
             request.prompt_ids.copy(),
-            next_output=0 if is_scored else len(request.prompt_ids) - 1,
+            next_output=request.first_output,
             scheduling_key=SchedulingKey(request.priority, serial, serial),
         )
         request.sequences.append(sequence)

@@ -114,6 +114,7 @@ class Delta(BaseModel):
     cumulative_logprob: float | None = None
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = Field(None, description="The caller's stop that matched.")
+    routed_experts: str | None = Field(None, description="With the finish: a .npy file in base64.")
     tensors: dict[str, Any] | None = Field(
         None, exclude=True, description="Arrays for a direct caller. They are never encoded."
     )

@@ -211,6 +211,7 @@ class GenerationOptions(Input):
     skip_special_tokens: bool = _option(True, "Leave special tokens out of the text.")
     return_incremental: bool = _option(True, "Streams carry deltas; false: the whole text so far.")
     return_token_ids: bool = _option(False, "The prompt's and the reply's token ids.")
+    routed_experts_prompt_start: Count = _option(0, "The first position in `routed_experts`.")
     logprobs: Count | None = _option(None, "Each token's logprob, with this many alternatives.")
     prompt_logprobs: Count | None = _option(None, "The same for the prompt's tokens.")
     calculate_loss: int = _option(

@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
+#: For each token and layer, the ids of the experts that it was sent to.
+Routes = NDArray[np.uint8 | np.uint16]
 
 NO_BLOCK = -1
 
@@ -67,3 +69,4 @@ class StepResult:
 
     logits: Floats
     hidden_states: Floats | None = None
+    routed_experts: Routes | None = None

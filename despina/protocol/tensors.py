@@ -49,6 +49,7 @@ OUTPUTS = (
     TensorSpec("num_output_tokens", "UINT32", (-1,)),
     TensorSpec("reasoning_output", "STRING", (-1,)),
     TensorSpec("tool_calls", "STRING", (-1,)),
+    TensorSpec("routed_experts", "STRING", (-1,)),
     TensorSpec("prompt_token_ids", "INT32", (-1,)),
     TensorSpec("output_ids", "INT32", (-1,)),
     TensorSpec("softmax_probs", "FP32", (-1,)),

@@ -20,6 +20,8 @@ class RunnerInfo:
     verifies_cheaply: bool = True
     #: About this many tokens' arithmetic takes as long as reading the weights, as any step must.
     cheap_tokens: int = 8
+    #: The size of one row of a step's `routed_experts`, or 0 if it gives none.
+    route_bytes: int = 0
 
 
 class Runner(Protocol):

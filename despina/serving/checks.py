@@ -25,6 +25,7 @@ _NOT_WITH_BEAMS = (
     "return_logits",
     "return_hidden_states",
     "return_all_probs",
+    "routed_experts_prompt_start",
 )
 _DRAFT_OPTIONS = ("prediction", "sp_advice_prompt_token_ids", "sp_input_lookup", "sp_edit")
 
@@ -51,6 +52,12 @@ def beam_width(options: GenerationOptions) -> int:
     if options.num_beams > 1:
         return options.num_beams
     return options.n if options.use_beam_search else 0
+
+
+def first_routed(options: GenerationOptions, model: Model) -> int | None:
+    """The first position whose experts are reported, if any are."""
+    is_reported = model.runner.info.route_bytes and not beam_width(options)
+    return options.routed_experts_prompt_start if is_reported else None
 
 
 def check_options(options: GenerationOptions, model: Model) -> None:
@@ -89,6 +96,20 @@ def check_room(options: GenerationOptions, model: Model, prompt_len: int, max_to
             f"{MAX_TENSOR_BYTES:,}. Lower max_tokens or n, or use select_tokens_id.",
             "max_tokens",
         )
+    if (first := first_routed(options, model)) is not None:
+        num_bytes = model.runner.info.route_bytes * options.n * (prompt_len - first + max_tokens)
+        if first > prompt_len:
+            raise invalid(
+                f"routed_experts_prompt_start is past the prompt's {prompt_len:,} tokens.",
+                "routed_experts_prompt_start",
+            )
+        if num_bytes > MAX_TENSOR_BYTES:
+            raise invalid(
+                f"routed_experts could take {num_bytes:,} bytes, and the limit is "
+                f"{MAX_TENSOR_BYTES:,}. Lower max_tokens or n, or raise "
+                "routed_experts_prompt_start.",
+                "max_tokens",
+            )
     # Beams wait for each other, so all of them must fit at once, even if they share nothing.
     kv_cache, length = model.engine.kv_cache, prompt_len + max_tokens
     if not kv_cache.fits(length, beam_width(options)):
@@ -130,6 +151,11 @@ def _check_against_model(options: GenerationOptions, model: Model) -> None:
             f"return_hidden_states cannot be used with {description.model_id}, whose graph "
             "gives no hidden states.",
             "return_hidden_states",
+        )
+    if options.routed_experts_prompt_start and not model.runner.info.route_bytes:
+        raise invalid(
+            "routed_experts_prompt_start needs a server with --enable-return-routed-experts.",
+            "routed_experts_prompt_start",
         )
     if options.mm_processor_kwargs and model.images is None:
         raise invalid(

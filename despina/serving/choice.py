@@ -7,6 +7,7 @@ import numpy as np
 from despina.engine.events import Finish, TokenChosen
 from despina.protocol.events import LOWEST_LOGPROB, Delta, FinishReason, ToolCallDelta
 from despina.protocol.options import GenerationOptions
+from despina.protocol.step import Routes
 from despina.serving.scoring import scored_token
 from despina.serving.token_stops import TokenStops
 from despina.text import Piece, ReplyReader, Tokenizer
@@ -17,6 +18,8 @@ class Choice:
         self.reader = reader
         self.num_tokens = 0
         self.finish_reason: FinishReason | None = None
+        #: One for each token: those of the position before it.
+        self.routes: list[Routes] = []
         self._options = options
         self._stops = stops
         self._stop_reason: str | int | None = None
@@ -31,6 +34,8 @@ class Choice:
         """Reads a token. The choice may finish here even if the engine would go on."""
         self.num_tokens += 1
         self._tokens.append(token)
+        if token.routes is not None:
+            self.routes.append(token.routes)
         if token.score is not None:
             self._logprob_sum += max(token.score.logprob, LOWEST_LOGPROB)
 

@@ -54,6 +54,11 @@ def build_engine(runner: Runner, settings: DecoderSettings, vocab_size: int) -> 
                 f"--{name.replace('_', '-')} is for models with recurrent layers, and this one "
                 "has none. Leave it out."
             )
+    if settings.enable_return_routed_experts and not runner.info.route_bytes:
+        raise SetupError(
+            "--enable-return-routed-experts needs a mixture of experts, converted from its "
+            "checkpoint and on the paged runner. Leave it out."
+        )
     policy = CachePolicy(
         is_enabled=settings.caches_prefixes,
         max_sessions=settings.max_sessions,

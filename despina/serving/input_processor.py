@@ -8,7 +8,7 @@ from despina.protocol.calls import GenerationRequest
 from despina.protocol.limits import MAX_TOKEN_LIST
 from despina.protocol.options import GenerationOptions
 from despina.serving import features
-from despina.serving.checks import check_options, check_room
+from despina.serving.checks import check_options, check_room, first_routed
 from despina.serving.model import Model
 from despina.serving.output_processor import OutputProcessor
 from despina.serving.request_state import RequestState
@@ -43,6 +43,7 @@ def process_input(
         drafter=features.build_drafter(options, model, prompt_ids),
         prompt_alternatives=_prompt_alternatives(options),
         wants_hidden_states=options.return_hidden_states,
+        first_routed=first_routed(options, model),
         adapter=options.lora_name,
         cache_salt=options.cache_salt,
         session_id=asked.session_id,

@@ -2,7 +2,11 @@
 
 import math
 import time
+from base64 import b64encode
+from io import BytesIO
 from itertools import takewhile
+
+import numpy as np
 
 from despina.engine.events import PromptScored, TokenChosen
 from despina.engine.request import Request
@@ -16,6 +20,7 @@ from despina.protocol.events import (
     PromptScores,
     Statistics,
 )
+from despina.protocol.step import Routes
 from despina.serving.choice import Choice
 from despina.serving.model import Model
 from despina.serving.request_state import RequestState
@@ -43,6 +48,7 @@ class OutputProcessor:
         ]
         self._first_token_at: float | None = None
         self._losses: list[float] = []
+        self._prompt_routes: list[Routes] = []
         self._prompt_scores: PromptScores | None = None
         if options.prompt_logprobs is not None:
             first = unscored_token(request.prompt_ids[0], self._tokenizer)
@@ -57,6 +63,7 @@ class OutputProcessor:
         )
 
     def add_scores(self, event: PromptScored) -> None:
+        self._prompt_routes += event.routes
         self._losses += [-max(score.logprob, LOWEST_LOGPROB) for score in event.scores]
         if self._prompt_scores is not None:
             self._prompt_scores.tokens += [
@@ -82,7 +89,9 @@ class OutputProcessor:
             self._prompt_scores = None
         for index, choice in enumerate(self._choices):
             if choice.has_delta(self._model.settings.stream_interval):
-                events.append(choice.take_delta(self._id, index, self._tokenizer))
+                events.append(delta := choice.take_delta(self._id, index, self._tokenizer))
+                if delta.finish_reason:
+                    delta.routed_experts = self._routed_experts(choice)
         return events
 
     def conclude(self) -> list[GenerationEvent]:
@@ -94,6 +103,14 @@ class OutputProcessor:
             queue = StepRecord("queue", self._received_at, steps[0].started_at)
             done.timeline = chrome_trace([queue, *steps], self._received_at)
         return [*self.take_news(), done]
+
+    def _routed_experts(self, choice: Choice) -> str | None:
+        """As in vLLM: every position but the reply's last, which the model has not been given."""
+        routes, first = self._prompt_routes + choice.routes, self.request.first_routed
+        if first is None or not routes:
+            return None
+        np.save(file := BytesIO(), np.stack(routes)[first - self.request.first_output :])
+        return b64encode(file.getvalue()).decode()
 
     def _prompt_text(self, asked: GenerationRequest) -> str:
         options = asked.options

@@ -64,11 +64,16 @@ def run(loader: Any, folder: Path) -> dict[str, Any]:
     )
     if any(report.values()):
         raise SystemExit(f"The checkpoint is not what Transformers expects: {report}")
+    routes = []
+    for module in model.modules():
+        if type(module).__name__.endswith("Router"):
+            module.register_forward_hook(lambda _, __, result: routes.append(result[2][POSITIONS]))
     with torch.no_grad():
         output = model(torch.tensor([TOKEN_IDS]), output_hidden_states=True, use_cache=False)
     return {
         "logits": rounded(output.logits[0, POSITIONS][:, COLUMNS]),
         "last_hidden_state": rounded(output.hidden_states[-1][0, -1, COLUMNS]),
+        **({"routes": torch.stack(routes, dim=1).tolist()} if routes else {}),
     }
 
 

@@ -8,6 +8,7 @@ from safetensors.numpy import load_file, save_file
 from despina.convert import SourceSettings, prepare
 from despina.errors import SetupError
 from despina.models.families import FAMILIES, WRAPPERS
+from tests.kernels.operators import normal
 from tests.support.families import CASES, COLUMNS, POSITIONS, TOKEN_IDS, recording, write_case
 from tests.support.forward import Forward
 from tests.support.tiny import tiny_checkpoint
@@ -92,12 +93,20 @@ def test_quantised_mixtures_and_hybrids_stay_close_to_float32(name, tmp_path):
     exact = exact_model(folder).run(TOKEN_IDS).logits
 
     # The median, since rounding may send the odd token to another expert.
-    def relative_error(quantization):
+    def error(quantization):
         model = Forward(prepare(str(folder), SourceSettings(quantization=quantization)), threads=1)
-        errors = np.linalg.norm(model.run(TOKEN_IDS).logits - exact, axis=1)
-        return np.median(errors / np.linalg.norm(exact, axis=1))
+        return np.median(np.linalg.norm(model.run(TOKEN_IDS).logits - exact, axis=1))
 
-    assert 0.001 < relative_error("int8") < 0.06 < relative_error("int4") < 0.5
+    at_8_bits, at_4_bits = error("int8"), error("int4")
+    # Random models differ widely in how they amplify an error, so noise is the yardstick.
+    file, rng = folder / "model.safetensors", np.random.default_rng(0)
+    noisy = {
+        key: weight * (1 + 0.01 * (weight.ndim > 1) * normal(rng, *weight.shape))
+        for key, weight in load_file(file).items()
+    }
+    save_file(noisy, file)
+    with_noise = error("none")
+    assert at_8_bits < 2 * with_noise < at_4_bits < 12 * with_noise
 
 
 def test_gpt_oss_in_mxfp4_as_it_is_published(tmp_path):

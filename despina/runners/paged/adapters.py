@@ -14,7 +14,7 @@ from despina.errors import quoted
 from despina.kernels import schema
 from despina.protocol.step import Floats
 from despina.runners.paged.peft import Adapter, Factors
-from despina.runners.paged.wiring import Node, Wiring
+from despina.runners.paged.wiring import Node, Wiring, narrowed_tensors
 from despina.runners.stored import attributes
 
 #: int32 [tokens]: the index of each token's adapter, or `NO_ADAPTER`.
@@ -39,7 +39,7 @@ def attach_adapters(
         _read_fitting(Adapter(name, Path(folder)), model_id, shapes)
         for name, folder in folders.items()
     ]
-    narrowed = _narrowed_tensors(graph)
+    narrowed = narrowed_tensors(graph)
     feeds: dict[str, Floats] = {}
     for node in projections:
         modules = {module: shapes[module] for module in schema.projection_modules(node)}
@@ -97,15 +97,6 @@ def _depth(projection: Node, wiring: Wiring) -> int:
 
 def _unrotated_input(projection: Node, wiring: Wiring) -> str:
     return str((wiring.maker(projection.input[0], schema.HADAMARD) or projection).input[0])
-
-
-def _narrowed_tensors(graph: onnx.GraphProto) -> set[str]:
-    """Tensors that hold only the wanted rows, not every token."""
-    narrowed = {schema.OUTPUT_ROWS}
-    for node in graph.node:
-        if narrowed.intersection(node.input):
-            narrowed.update(filter(None, node.output))
-    return narrowed
 
 
 def _join(adapter: Mapping[str, Factors], modules: Mapping[str, tuple[int, int]]) -> Factors:

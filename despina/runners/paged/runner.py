@@ -23,6 +23,7 @@ from despina.runners.paged.adapters import ADAPTER_IDS, NO_ADAPTER, attach_adapt
 from despina.runners.paged.fusion import fuse_matmuls
 from despina.runners.paged.peft import adapter_files
 from despina.runners.paged.pool import KvPools, declare_group_inputs, group_input, lay_out_pool
+from despina.runners.paged.routes import ROUTED_EXPERTS, expose_routes
 from despina.runners.session import open_packed_session
 from despina.runners.stored import data_files, read_graph
 from despina.settings import DecoderSettings
@@ -47,6 +48,7 @@ class PagedRunner:
         self._files = data_files(graph, model) + adapter_files(settings.lora_modules)
         self.kv = KvPools(plan_layout(self._lay_out(model), settings, context_length))
         self._feeds: dict[str, NDArray[Any]] = {}
+        self._route_bytes = 0
         self._session = self._open(model)
         self._file_stamps = self._stamp_files()
         widths = {output.name: output.shape[-1] for output in self._session.get_outputs()}
@@ -59,16 +61,18 @@ class PagedRunner:
             kv_cache_dtype=self._kv_dtype,
             adapters=tuple(settings.lora_modules),
             cheap_tokens=_CHEAP_TOKENS[self._build],
+            route_bytes=self._route_bytes,
         )
 
     def run(self, plan: StepPlan) -> StepResult:
         outputs = [schema.LOGITS, *([schema.HIDDEN_STATES] if plan.wants_hidden_states else [])]
+        outputs += [ROUTED_EXPERTS] if self.info.route_bytes else []
         feeds = _pack(plan.spans) | self._pack_tables(plan.spans) | self._feeds
         if self._embeds_width:
             feeds |= _pack_prompt_embeds(plan.spans, self._embeds_width)
         if self.info.adapters:
             feeds[ADAPTER_IDS] = self._adapter_ids(plan.spans)
-        return StepResult(*self._session.run(outputs, feeds))
+        return StepResult(**dict(zip(outputs, self._session.run(outputs, feeds), strict=True)))
 
     def unload(self) -> None:
         self._session = None
@@ -121,6 +125,8 @@ class PagedRunner:
             self._feeds |= attach_adapters(
                 model.graph, adapters, self._model_id, isa=isa, threads=threads
             )
+        if self._settings.enable_return_routed_experts:
+            self._route_bytes = expose_routes(model.graph)
         self._feeds |= fuse_matmuls(model.graph, self._graph, isa=isa, threads=threads)
         return open_packed_session(model, self._graph, threads)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import onnx
 
+from despina.kernels import schema
 from despina.runners.stored import attributes
 
 Node = onnx.NodeProto
@@ -41,6 +42,15 @@ class Wiring:
         """The node that makes `name` for a single reader, which may therefore absorb it."""
         node = self.maker(name, op_type)
         return node if node and node.output[0] == name and len(self.readers(name)) == 1 else None
+
+
+def narrowed_tensors(graph: onnx.GraphProto) -> set[str]:
+    """Tensors that hold only the wanted rows, not every token."""
+    narrowed = {schema.OUTPUT_ROWS}
+    for node in graph.node:
+        if narrowed.intersection(node.input):
+            narrowed.update(filter(None, node.output))
+    return narrowed
 
 
 def drop_unused_constants(graph: onnx.GraphProto) -> None:

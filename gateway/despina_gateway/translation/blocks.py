@@ -20,6 +20,7 @@ _REPORTING_OPTIONS = (
     "return_softmax_probs",
     "return_timings",
     "return_token_ids",
+    "routed_experts_prompt_start",
 )
 
 

@@ -112,6 +112,9 @@ class ReplyChoice(BaseModel):
     token_ids: Omitted[list[int]] = None
     softmax_probs: Omitted[list[float]] = None
     cumulative_logprob: Omitted[float] = None
+    routed_experts: Omitted[str] = Field(
+        None, description="A .npy file in base64: [positions, layers, experts for each token]."
+    )
 
 
 class PromptFacts(BaseModel):
@@ -212,6 +215,7 @@ class ChoicesTranslation(Translation, Generic[ChoiceT]):
             "token_ids": delta.token_ids if self.options.return_token_ids else None,
             "softmax_probs": delta.softmax_probs,
             "cumulative_logprob": delta.cumulative_logprob,
+            "routed_experts": delta.routed_experts,
         }
 
     def prompt_facts(self, prompt_index: int, num_top: int | None) -> dict[str, Any]:
