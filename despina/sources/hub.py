@@ -36,6 +36,10 @@ class HubSource(Source):
             )
         self.name = self.origin = hub_id
         self._revision = settings.revision or "main"
+        if not _stays_inside(self._revision):
+            raise SetupError(
+                f"{quoted(self._revision)} is no branch, tag or commit. Check --revision."
+            )
         self._token = settings.hf_token.get_secret_value() if settings.hf_token else None
         self._download_dir = settings.download_dir and settings.download_dir.expanduser().absolute()
         self._record = cache_dir() / "hub" / f"{digest([hub_id, self._revision])}.json"
@@ -82,14 +86,10 @@ class HubSource(Source):
 
     def _list_downloaded(self) -> _Listing | None:
         """What any program has already downloaded, if that includes weights."""
-        ref = self._storage() / "refs" / self._revision
-        commit = ref.read_text().strip() if ref.is_file() else self._revision
-        snapshots = list(self._storage().glob("snapshots/*"))
-        # Our own downloads go by commit, which leaves no ref for main.
-        matching = [path for path in snapshots if commit in (path.name, "main")]
-        if not matching:
+        commit = self._ref().read_text().strip() if self._ref().is_file() else self._revision
+        snapshots = (path for path in self._storage().glob("snapshots/*") if path.name == commit)
+        if (snapshot := next(snapshots, None)) is None:
             return None
-        snapshot = max(matching, key=lambda path: path.stat().st_mtime_ns)
         files = [path.relative_to(snapshot).as_posix() for path in files_under(snapshot)]
         has_weights = any(name.endswith((".safetensors", ".onnx")) for name in files)
         return _Listing(commit=snapshot.name, files=files) if has_weights else None
@@ -97,6 +97,11 @@ class HubSource(Source):
     def _fetch(self, names: list[str]) -> Path:
         for name in names:
             self._download(name)
+        # Downloading by commit leaves no ref, by which `_list_downloaded` could find it again.
+        if names and self._revision != self.version and not self._ref().exists():
+            with suppress(OSError):
+                self._ref().parent.mkdir(parents=True, exist_ok=True)
+                self._ref().write_text(self.version)
         return self._storage() / "snapshots" / self.version
 
     def _download(self, name: str) -> None:
@@ -115,6 +120,9 @@ class HubSource(Source):
                 if isinstance(error, OSError) and error.errno:
                     raise
                 raise self._explain(error) from error
+
+    def _ref(self) -> Path:
+        return self._storage() / "refs" / self._revision
 
     def _storage(self) -> Path:
         return self._cache() / f"models--{self.name.replace('/', '--')}"

@@ -52,6 +52,19 @@ def test_naming_a_branch_moves_to_its_newest_commit(hub, tmp_path):
     assert fetch(revision=old_commit) == old
 
 
+def test_another_branchs_download_never_stands_in_for_main(hub, tmp_path):
+    main = hub.files
+    hub.publish(tiny_checkpoint(tmp_path / "dev", max_position_embeddings=99))
+    fetch(revision="dev")
+    hub.files, hub.outage = main, 503
+    for revision in ("main", None):
+        with pytest.raises(SetupError, match="hub answered 503"):
+            fetch(revision=revision)
+    assert fetch(revision="dev").manifest.context_length == 99
+    hub.outage = None
+    assert fetch().manifest.context_length == 2048
+
+
 def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
     hub.files["config.json"] = b'{"model_type": "mamba"}'
     with pytest.raises(SetupError, match="unsupported architecture 'mamba'"):

@@ -31,7 +31,7 @@ class HubHandler(BaseHTTPRequestHandler):
             self.reply(404, {"X-Error-Code": "RepoNotFound"})
         elif "/resolve/" in path:
             self.send_file(path.split("/", 5)[5])
-        elif path.endswith(("/main", hub.commit)):
+        elif path.endswith(("/main", "/dev", hub.commit)):
             files = [{"rfilename": name} for name in hub.files]
             listing = {"id": MODEL, "sha": hub.commit, "siblings": files}
             self.reply(200, body=json.dumps(listing).encode())
