@@ -1,23 +1,15 @@
-"""Converts a checkpoint: any family, from any reader's tensors, at any quantisation."""
+"""Converts a safetensors checkpoint."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from despina.convert.description import GraphFacts, describe
 from despina.convert.repository import write_decoder, write_logits, write_vision
-from despina.formats.manifest import GRAPH_FILE
 from despina.models.architecture import read_architecture, skipped_towers
-from despina.models.decoder import Decoder
-from despina.models.graph import Graph
-from despina.models.quantization.calibration import Samples, collect_samples
+from despina.models.build import write_graph
 from despina.models.readers.safetensors import read_tensors
-from despina.models.readers.weights import Weights
 from despina.models.vision import read_vision_architecture, write_vision_graph
-from despina.models.writer import GraphWriter
 from despina.sources.settings import Quantization, SourceSettings
 from despina.sources.source import Source
 
@@ -47,27 +39,7 @@ def convert_checkpoint(
     _log.info("Converting %s (quantization: %s). This is done once.", source.name, quantization)
     for tower in facts.skipped_towers:
         _log.info("Its %s weights are skipped, since only its text model is served.", tower)
-    write_graph(
-        source, decoder, quantization, write_logits(repository, stored.manifest.logits_model)
-    )
+    folder = write_logits(repository, stored.manifest.logits_model)
+    write_graph(decoder, read_tensors(source), source.origin, quantization, folder)
     if vision:
         write_vision_graph(source, vision, quantization, write_vision(repository, model_id))
-
-
-def write_graph(source: Source, decoder: Decoder, quantization: Quantization, folder: Path) -> None:
-    """Writes model.onnx and its external data into `folder`."""
-    tensors = decoder.naming.text_model(read_tensors(source))
-
-    @contextmanager
-    def new_graph(folder: Path, samples: Samples | None = None) -> Iterator[Graph]:
-        with Weights(tensors, source.origin) as weights, GraphWriter(folder) as writer:
-            yield Graph(weights, writer, quantization != "none", samples)
-
-    with TemporaryDirectory(dir=folder) as scratch:
-        samples = None
-        if quantization == "int4":
-            with new_graph(Path(scratch)) as probe:
-                columns = decoder.write_probe(probe)
-            samples = collect_samples(Path(scratch, GRAPH_FILE), columns, decoder.context_length)
-        with new_graph(folder, samples) as graph:
-            decoder.write(graph)

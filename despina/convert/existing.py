@@ -4,15 +4,20 @@ import dataclasses
 import logging
 from pathlib import Path
 
+from onnx.external_data_helper import ExternalDataInfo
+
 from despina.convert.cache import cached
 from despina.convert.conversion import convert, require_decoder
-from despina.convert.description import GraphFacts, describe, tokenizer_source
-from despina.convert.imported.importer import context_length, find_hints
+from despina.convert.description import Description, GraphFacts, describe, tokenizer_source
+from despina.convert.imported.context import context_length, switches_in_graph
+from despina.convert.imported.files import external_tensors, load_graph
+from despina.convert.imported.importer import find_hints
 from despina.convert.imported.recognise import recognise
 from despina.convert.imported.triton_model import TritonModel, find_logits_model, read_model
 from despina.convert.repository import PreparedModel, staged, stamp, write_decoder
 from despina.convert.templates import read_config
 from despina.errors import SetupError
+from despina.formats.manifest import GRAPH_FILE
 from despina.protocol.tensors import triton_name
 from despina.settings import DecoderSettings
 from despina.sources.files import digest, explained_disk_errors
@@ -22,19 +27,25 @@ from despina.sources.source import FolderSource
 logger = logging.getLogger(__name__)
 
 _MODEL_CONFIG = "config.json"
+#: The manifest's fields that importing the graph decides.
+_OF_THE_GRAPH = {"runner", "quantization", "context_length", "long_context_length", "holds_graph"}
 
 
 def add_decoder(
     repository: Path, settings: SourceSettings, model_id: str | None, decoder: DecoderSettings
 ) -> PreparedModel:
-    """Writes one new model beside the logits model, which it will reach by BLS."""
+    """Writes one new model beside the logits model: with a packed graph, or else to call it."""
     with explained_disk_errors(repository, "name another repository"):
         if not repository.is_dir():
             raise SetupError(f"There is no folder {repository}. Give a Triton model repository.")
         model = find_logits_model(repository.resolve(), settings.logits_model)
         model_id = model_id or _decoder_id(model)
+        hosted = (
+            _host(model, model.graph, settings) if model.graph and decoder.runner != "bls" else None
+        )
+        packed = hosted if hosted and hosted.manifest.runner == "paged" else None
         with staged(model.folder.parent) as scratch:
-            _write_decoder(model, settings, scratch, model_id, decoder)
+            _write_decoder(model, settings, scratch, model_id, decoder, packed)
         return PreparedModel.open(model.folder.parent / triton_name(model_id))
 
 
@@ -42,8 +53,12 @@ def prepare_triton(path: Path, settings: SourceSettings) -> PreparedModel:
     """The repository's language model, in a form that our Triton can load."""
     model = find_logits_model(path, settings.logits_model)
     logger.info("Using the logits model %s.", model.folder)
-    if model.graph is not None:
-        return _host(model, model.graph, settings)
+    prepared = _host(model, model.graph, settings) if model.graph else _link(model, path, settings)
+    return dataclasses.replace(prepared, aliases=(model.name,))
+
+
+def _link(model: TritonModel, path: Path, settings: SourceSettings) -> PreparedModel:
+    """A model of the Python backend, which our Triton loads as it is."""
     if model.folder == path:
         raise SetupError(
             f"{path} is one model of a Triton repository. Name the repository instead: "
@@ -71,10 +86,11 @@ def prepare_attached(attached: PreparedModel, settings: SourceSettings) -> Prepa
     if model.graph is None:
         _refuse_graph_options(model, settings)
         return attached
-    hosted = _host(
-        model, model.graph, settings.model_copy(update={"tokenizer": str(attached.folder)})
-    )
-    learned = hosted.manifest.model_dump(include={"runner", "logits_model", "quantization"})
+    stored_options = {"tokenizer": str(attached.folder)}
+    if settings.quantization == "auto" and attached.manifest.holds_graph:
+        stored_options["quantization"] = attached.quantization
+    hosted = _host(model, model.graph, settings.model_copy(update=stored_options))
+    learned = hosted.manifest.model_dump(include={*_OF_THE_GRAPH, "logits_model"})
     hosted = dataclasses.replace(hosted, manifest=attached.manifest.model_copy(update=learned))
     stored = read_config(attached.folder.parent).parameters
     parameters = {name: value.string_value for name, value in sorted(stored.items())}
@@ -105,23 +121,38 @@ def _write_decoder(
     repository: Path,
     model_id: str,
     decoder: DecoderSettings,
+    packed: PreparedModel | None = None,
 ) -> None:
-    _refuse_graph_options(model, settings)
+    if packed is None:
+        _refuse_graph_options(model, settings)
     _require_tokenizer(model, settings)
     source = FolderSource(model.folder)
     hints = find_hints(source, model.version, settings)
     title = f"The model {model.name}"
     signature = recognise(title, model.inputs, model.outputs, hints)
     limit = signature.max_batch_size or model.max_batch_size
-    facts = GraphFacts("bls", "unknown", context_length(title, hints), model.version)
+    switches = switches_in_graph(load_graph(model.graph), model.graph) if model.graph else ()
+    facts = GraphFacts(
+        "bls", "unknown", context_length(title, hints, signature, switches), model.version
+    )
     description = describe(source, settings, facts, model_id)
     description.manifest.logits_model = model.name
+    if packed:
+        learned = packed.manifest.model_dump(include=_OF_THE_GRAPH) | {"holds_graph": True}
+        manifest = description.manifest.model_copy(update=learned)
+        description = Description(manifest, description.files | _graph_files(packed))
     # Kept for `prepare_attached`, which may need sizes that the graph leaves open.
     home = tokenizer_source(source, settings)
     if _MODEL_CONFIG in home.files:
         description.files[_MODEL_CONFIG] = home.path(_MODEL_CONFIG)
     written = write_decoder(repository, description, decoder)
     signature.model_copy(update={"max_batch_size": limit}).write(written.folder)
+
+
+def _graph_files(prepared: PreparedModel) -> dict[str, Path]:
+    graph = prepared.manifest.graph_path(prepared.folder)
+    places = map(ExternalDataInfo, external_tensors(load_graph(graph)))
+    return {GRAPH_FILE: graph} | {place.location: graph.parent / place.location for place in places}
 
 
 def _require_tokenizer(model: TritonModel, settings: SourceSettings) -> None:

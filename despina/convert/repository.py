@@ -38,6 +38,8 @@ class PreparedModel:
     #: The decoder's version folder.
     folder: Path
     manifest: Manifest
+    #: Names that its user already knows it by.
+    aliases: tuple[str, ...] = ()
 
     @classmethod
     def open(cls, decoder: Path) -> "PreparedModel":
@@ -79,6 +81,7 @@ class PreparedEmbedder:
     folder: Path
     manifest: Header
     foreign_model = None
+    aliases = ()
 
     @classmethod
     def open(cls, embedder: Path) -> "PreparedEmbedder":

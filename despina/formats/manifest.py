@@ -72,6 +72,9 @@ class Manifest(Header):
     logits_model: str = Field(
         pattern=r"^[^/.\x00][^/\x00]*$", description="The Triton model that holds the graph."
     )
+    holds_graph: bool = Field(
+        False, description="The packed graph is here, beside a logits model of the user's."
+    )
     quantization: str
     context_length: int
     long_context_length: int | None = Field(
@@ -86,4 +89,6 @@ class Manifest(Header):
 
     def graph_path(self, folder: Path) -> Path:
         """Where the graph is, given the decoder's version folder."""
+        if self.holds_graph:
+            return folder / GRAPH_FILE
         return folder.parent.parent / self.logits_model / "1" / GRAPH_FILE

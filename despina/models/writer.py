@@ -13,7 +13,7 @@ from despina.kernels import schema
 
 MICROSOFT = "com.microsoft"
 
-_DATA_FILE = f"{GRAPH_FILE}.data"
+DATA_FILE = f"{GRAPH_FILE}.data"
 _ALIGNMENT = 64
 _IR_VERSION = 10
 _OPSET = 21
@@ -28,14 +28,15 @@ class Extent(NamedTuple):
 
 
 class GraphWriter:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, data_file: str = DATA_FILE) -> None:
         self._folder = folder
+        self._data_file = data_file
         #: Each comes after those whose outputs it reads.
         self.nodes: list[NodeProto] = []
         self._initializers: list[TensorProto] = []
 
     def __enter__(self) -> Self:
-        self._data = (self._folder / _DATA_FILE).open("wb")
+        self._data = (self._folder / self._data_file).open("wb")
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -69,7 +70,7 @@ class GraphWriter:
             data_type=helper.np_dtype_to_tensor_dtype(extent.dtype),
             data_location=TensorProto.EXTERNAL,
         )
-        place = {"location": _DATA_FILE, "offset": extent.offset, "length": extent.length}
+        place = {"location": self._data_file, "offset": extent.offset, "length": extent.length}
         for key, value in place.items():
             tensor.external_data.add(key=key, value=str(value))
         self._initializers.append(tensor)

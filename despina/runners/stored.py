@@ -1,5 +1,6 @@
 """Reads a stored graph and its weights without holding them in memory."""
 
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -47,6 +48,15 @@ def read_tensor(graph: Path, tensor: onnx.TensorProto) -> NDArray[Any]:
         return np.memmap(file, dtype, "r", int(place.get("offset", 0)), int(np.prod(tensor.dims)))
     except (OSError, ValueError) as error:
         raise _damaged(file) from error
+
+
+def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """The graph and every branch inside it."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from all_graphs(attribute.g)
 
 
 def attributes(node: onnx.NodeProto) -> dict[str, Any]:

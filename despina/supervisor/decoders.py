@@ -10,6 +10,7 @@ from pathlib import Path
 from despina.errors import SetupError
 from despina.protocol.replies import Described, Description, Status
 from despina.supervisor.deployment import report_broken
+from despina.supervisor.greeting import summary
 from despina.supervisor.preparation import ServedModel
 from despina.supervisor.settings import TritonSettings
 from despina.supervisor.triton import Triton, TritonError
@@ -83,7 +84,7 @@ class Decoders:
                 descriptions = [triton.load_decoder(rank) for rank in model.ranks]
                 self.loaded.append(descriptions[0])
                 if isinstance(descriptions[0], Description):
-                    log.info("%s: %s.", model.spec.id, descriptions[0].chat_formats)
+                    log.info("%s", summary(model.spec, descriptions[0]))
             except SetupError as error:
                 problems[model.spec.id] = str(error)
         report_broken(problems, len(self._models), needs_all=self._is_replica)

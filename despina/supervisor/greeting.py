@@ -6,6 +6,7 @@ import shlex
 from despina.formats.manifest import ModelKind
 from despina.protocol.replies import Described, Description
 from despina.protocol.tensors import encoder_name, triton_name
+from despina.supervisor.deployment import ModelSpec
 from despina.supervisor.settings import TritonSettings
 from despina_gateway.listening import url_of
 from despina_gateway.settings import GatewaySettings
@@ -20,6 +21,17 @@ _BODIES: dict[str, dict[str, object]] = {
 
 #: What any model of a kind answers. Whether one can chat is unknown until it is loaded.
 PLAIN_ROUTES: dict[ModelKind, str] = {"decoder": "completions", "embedder": "embeddings"}
+
+
+def summary(spec: ModelSpec, model: Description) -> str:
+    """How a loaded model runs."""
+    line = (
+        f"{spec.id} runs on the {model.runner} runner, with quantization {model.quantization} and "
+        f"a context of {model.max_model_len:,} tokens: {model.chat_formats}."
+    )
+    if model.quantization == "none" and spec.source.quantization == "auto":
+        return f"{line} Its weights are as they came; --quantization int8 would be faster."
+    return line
 
 
 def example_route(model: Described) -> str:

@@ -33,6 +33,12 @@ class ServedModel:
     other_ranks: tuple[str, ...] = ()
     #: Why it cannot be served.
     problem: str | None = None
+    #: Names that its user already knows it by, which it answers to unless another model does.
+    aliases: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> list[str]:
+        return [self.spec.id, *self.spec.aliases, *self.spec.decoder.lora_modules, *self.aliases]
 
     @property
     def ranks(self) -> list[str]:
@@ -100,7 +106,9 @@ def _stamp(spec: ModelSpec, repository: Path, scaling: Scaling) -> ServedModel:
     ranks = {rank_name(spec.id, rank): each for rank, each in enumerate(others, start=1)}
     for name, settings in ranks.items():
         stamp_rank(stamped.folder, name, settings)
-    return ServedModel(spec, kind, tuple(stamped.companions), tuple(ranks))
+    return ServedModel(
+        spec, kind, tuple(stamped.companions), tuple(ranks), aliases=prepared.aliases
+    )
 
 
 def with_draft_model(decoder: DecoderSettings, source: SourceSettings) -> DecoderSettings:

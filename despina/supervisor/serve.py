@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import Counter
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -57,7 +58,7 @@ def _start(deployment: Deployment, repository: Path, cleanup: ExitStack) -> list
         return [decoders]
 
     default = min(usable, key=lambda model: model.kind == "embedder")
-    catalogue = [_entry(model, is_default=model is default) for model in models]
+    catalogue = [_entry(model, models, is_default=model is default) for model in models]
     gateway = Gateway(Plan(settings=deployment.gateway, catalogue=catalogue))
     cleanup.callback(gateway.kill)
     gateway.start()
@@ -81,14 +82,15 @@ def _prepare(deployment: Deployment, repository: Path) -> list[ServedModel]:
     return models
 
 
-def _entry(model: ServedModel, is_default: bool) -> CatalogueEntry:
+def _entry(model: ServedModel, models: list[ServedModel], is_default: bool) -> CatalogueEntry:
+    claims = Counter(name for each in models for name in each.names)
     return CatalogueEntry(
         id=model.spec.id,
         triton_name=model.spec.triton_name,
         other_ranks=list(model.other_ranks),
         eager=model.spec.eager,
         default=is_default,
-        aliases=list(model.spec.aliases),
+        aliases=[*model.spec.aliases, *(name for name in model.aliases if claims[name] == 1)],
         adapters=list(model.spec.decoder.lora_modules),
         kind=model.kind,
         companions=list(model.companions),

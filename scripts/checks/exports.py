@@ -28,7 +28,7 @@ REFERENCE_FILES = {
     "smollm2-no-cache": "smollm2-135m-instruct.json",
     GENAI_BUILD: "smollm2-135m-instruct.json",
 }
-RUNNERS = ("stock", "bls")
+RUNNERS = ("paged", "stock", "bls")
 
 TOLERANCE = 0.02
 #: This build rounds activations to 8 bits, so any other order of sums moves its logprobs. Ours
@@ -116,7 +116,7 @@ def check_answers(exports):
     for export in chosen:
         cases = cases_of(REFERENCE_FILES[export.name])
         if export.name == GENAI_BUILD:
-            results += [matches_plain_onnx_runtime(export, r, cases) for r in ("paged", *RUNNERS)]
+            results += [matches_plain_onnx_runtime(export, r, cases) for r in RUNNERS]
         else:
             results += [matches_reference(export, runner, cases) for runner in RUNNERS]
     return all(results)

@@ -20,6 +20,12 @@ def models(tmp_path):
     return onnx_repository(tmp_path / "models")
 
 
+@pytest.fixture
+def tokenizer_home(tmp_path):
+    """Like the hub repository that a model was exported from, it has a config.json too."""
+    return export_folder("llama-no-cache", tmp_path / "home")
+
+
 def settings(**options):
     return SourceSettings(**{"tokenizer": str(TOKENIZER)} | options)
 
@@ -40,10 +46,18 @@ def assert_answers_as_transformers(server):
     assert reply["choices"][0]["text"] == text.removesuffix("\N{REPLACEMENT CHARACTER}")
 
 
-def test_one_command_gets_text_from_a_repository_of_bare_onnx_files(models):
+def test_one_command_gets_text_from_a_repository_of_bare_onnx_files(models, tokenizer_home):
     before = contents(models)
-    with Server(models, "--tokenizer", TOKENIZER, "--threads", 1) as server:
+    with Server(models, "--tokenizer", tokenizer_home, "--threads", 1) as server:
         assert_answers_as_transformers(server)
+        cards = {card["id"]: card["runner"] for card in server.get("/v1/models")[1]["data"]}
+        assert cards == {"models": "paged", "tinyllama_onnx": "paged"}
+        assert (
+            server.post("/v1/completions", model="tinyllama_onnx", prompt="a", max_tokens=1)[0]
+            == 200
+        )
+        assert "on the paged runner" in server.log
+        assert "int8 would be faster" in server.log
     assert contents(models) == before
 
 
@@ -76,6 +90,28 @@ def test_attach_adds_one_model_and_changes_nothing(models):
     assert served.model_id == "tinyllama_onnx_decoder"
     assert read_config(served.folder.parent).parameters["max_num_seqs"].string_value == "3"
     assert logprob_error(runner_of(served), "llama") < 1e-3
+
+
+@pytest.mark.parametrize("quantization", ["none", "int8"])
+def test_an_attached_decoder_holds_a_packed_graph(models, tokenizer_home, quantization):
+    before = contents(models)
+    source = settings(tokenizer=str(tokenizer_home), quantization=quantization)
+    attached = add_decoder(models, source, None, DecoderSettings())
+    assert {
+        p: c for p, c in contents(models).items() if attached.folder.parent not in p.parents
+    } == before
+    assert not any(path.is_symlink() for path in attached.folder.iterdir())
+    for prepared in (attached, prepare(str(models), SourceSettings())):
+        runner = runner_of(prepared)
+        assert (runner.info.name, prepared.quantization) == ("paged", quantization)
+        assert logprob_error(runner, "llama") < (0.15 if quantization == "int8" else 0.02)
+
+
+def test_attaching_by_bls_copies_no_graph(models, tokenizer_home):
+    source = settings(tokenizer=str(tokenizer_home))
+    attached = add_decoder(models, source, None, DecoderSettings(runner="bls"))
+    assert attached.manifest.runner == "bls"
+    assert not list(attached.folder.glob("*.onnx"))
 
 
 def test_an_attached_genai_build_is_served_on_the_fast_path(tmp_path):

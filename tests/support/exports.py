@@ -37,6 +37,12 @@ def export_folder(export, folder, edit=None):
     return folder
 
 
+def without_config(folder):
+    """Such an export cannot be rebuilt, so it runs on the stock runner."""
+    (folder / "config.json").unlink()
+    return folder
+
+
 def graph_in(folder):
     return next(folder.glob("*.onnx"))
 

@@ -18,7 +18,7 @@ from despina.runners.stock.abilities import agree, trial_token_ids
 from despina.runners.stock.local import LocalGraph
 from despina.runners.stock.past import trial_pool
 from despina.runners.stock.runner import StockRunner
-from despina.runners.stock.signature import Array, Signature
+from despina.runners.stock.signature import Array, Graph, Signature
 from despina.settings import DecoderSettings
 
 _BLOCK_SIZE = 16
@@ -29,13 +29,25 @@ _FLOAT32_LEVEL = 1
 _EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 0.005, 0.4
 
 
+def open_trial(graph: Graph, signature: Signature, num_tokens: int) -> StockRunner:
+    info = RunnerInfo("stock", signature.num_logits, None, "float32")
+    pool = trial_pool(signature.past, -(-num_tokens // _BLOCK_SIZE), _BLOCK_SIZE)
+    return StockRunner(graph, signature, info, pool, _MAX_RUN_BYTES)
+
+
 def trial_logits(name: str, graph: Path, signature: Signature) -> Array:
     """The logits after two short prompts, and after one more token of each."""
-    info = RunnerInfo("stock", signature.num_logits, None, "float32")
-    pool = trial_pool(signature.past, _NUM_BLOCKS, _BLOCK_SIZE)
-    runner = StockRunner(LocalGraph(graph, threads=None), signature, info, pool, _MAX_RUN_BYTES)
-    try:
+    runner = open_trial(LocalGraph(graph, threads=None), signature, _NUM_BLOCKS * _BLOCK_SIZE)
+    with explained_run_errors(name):
         return _run_trial(runner)
+
+
+@contextmanager
+def explained_run_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (NotRewritable, SetupError):
+        raise
     except Exception as error:  # ONNX Runtime's errors have no base class of their own.
         raise SetupError(
             f"ONNX Runtime cannot run {name} on a CPU: {error} Choose a build for CPUs, or export "

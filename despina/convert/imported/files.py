@@ -7,18 +7,20 @@ from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto
+from onnx import ModelProto, TensorProto, ValueInfoProto
 
 from despina.convert.imported.hints import GENAI_CONFIG, section
 from despina.errors import SetupError, quoted
 from despina.formats.manifest import GRAPH_FILE
 from despina.runners.stock.signature import ORIGINAL_GRAPH_FILE, SIGNATURE_FILE, Tensor
+from despina.runners.stored import all_graphs
 from despina.sources.files import CODE_SUFFIXES, damaged
 from despina.sources.source import Source
 
 #: Which file a folder with several means. Exporters give these names to the unquantised graph.
 _USUAL_NAMES = ("model.onnx", "decoder_model_merged.onnx", "decoder_model.onnx")
-_OUR_NAMES = (GRAPH_FILE, ORIGINAL_GRAPH_FILE, SIGNATURE_FILE)
+REBUILT_DATA_FILE = "rebuilt.data"
+_OUR_NAMES = (GRAPH_FILE, ORIGINAL_GRAPH_FILE, SIGNATURE_FILE, REBUILT_DATA_FILE)
 
 
 def choose_graph(source: Source, wanted: str | None) -> str:
@@ -66,13 +68,9 @@ def _tensor(value: ValueInfoProto) -> Tensor:
     return Tensor(name=value.name, dtype=dtype.name, shape=shape)
 
 
-def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
-    """The graph and every branch inside it."""
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from all_graphs(attribute.g)
+def has_float16(model: ModelProto) -> bool:
+    tensors = (tensor for graph in all_graphs(model.graph) for tensor in graph.initializer)
+    return any(tensor.data_type == TensorProto.FLOAT16 for tensor in tensors)
 
 
 def replace_items(field: Any, items: Iterable[Any]) -> None:

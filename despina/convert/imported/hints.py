@@ -21,6 +21,8 @@ class Hints:
     num_kv_heads: int | None = None
     head_size: int | None = None
     context_length: int | None = None
+    #: config.json, whole.
+    config: dict[str, Any] = field(default_factory=dict)
     #: genai_config.json's names for the graph's inputs and outputs, by their usual ones.
     names: dict[str, str] = field(default_factory=dict)
 
@@ -57,6 +59,7 @@ def read_hints(*places: tuple[Source, str]) -> Hints:
         context_length=size(
             "context_length", "max_position_embeddings", "n_positions", "max_seq_len", "seq_length"
         ),
+        config=config,
         names={usual: actual for usual, actual in names.items() if isinstance(actual, str)},
     )
 

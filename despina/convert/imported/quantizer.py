@@ -7,13 +7,13 @@ import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from despina.convert.imported.files import all_graphs, external_tensors, replace_items
+from despina.convert.imported.files import external_tensors, replace_items
 from despina.errors import SetupError
 from despina.formats.manifest import GRAPH_FILE
 from despina.models.quantization.rtn import Bits, Format, quantize
 from despina.models.writer import MICROSOFT
 from despina.runners.stock.signature import Array
-from despina.runners.stored import attributes, read_tensor
+from despina.runners.stored import all_graphs, attributes, read_tensor
 
 _INT8_OPERATORS = {"MatMulInteger", "DynamicQuantizeMatMul", "DequantizeLinear", "QLinearMatMul"}
 _PLAIN_GEMM = {"alpha": 1.0, "beta": 1.0, "transA": 0}

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
-from despina.convert.imported.files import all_graphs, replace_items
+from despina.convert.imported.files import replace_items
 from despina.kernels import schema
 from despina.runners.stock.signature import Role, Signature
-from despina.runners.stored import attributes
+from despina.runners.stored import all_graphs, attributes
 
 _ATTENTION = "GroupQueryAttention"
 _MATMULS = ("MatMul", "MatMulNBits")

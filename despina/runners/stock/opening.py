@@ -24,7 +24,7 @@ _POOL_DTYPES = ("float16", "float32")
 
 def open_stock(folder: Path, manifest: Manifest, settings: DecoderSettings) -> StockRunner:
     graph_folder = manifest.graph_path(folder).parent
-    if manifest.runner == "bls":
+    if manifest.runner == "bls" or manifest.holds_graph:
         raise SetupError(
             f"{manifest.model_id} cannot use --runner stock, because it was attached to the "
             f"Triton model {manifest.logits_model}, which runs its own graph. Use --runner auto."
@@ -54,7 +54,7 @@ def open_bls(
 
 
 def _remote_signature(folder: Path, manifest: Manifest) -> Signature:
-    if manifest.runner == "bls":
+    if manifest.runner == "bls" or manifest.holds_graph:
         return Signature.read(folder)
     graph = manifest.graph_path(folder)
     if (graph.parent / SIGNATURE_FILE).exists():
@@ -72,6 +72,11 @@ def _plan(
         raise SetupError(
             f"The {name} runner cannot apply --lora-modules. Serve the base model's checkpoint "
             "with --runner auto, or merge the adapter before you export."
+        )
+    if (settings.max_model_len or 0) > manifest.context_length:
+        raise SetupError(
+            f"{manifest.model_id} changes its rope after {manifest.context_length:,} tokens, and "
+            "only the paged runner can go past that. Lower --max-model-len, or use --runner auto."
         )
     kv_cache_dtype = _kv_cache_dtype(name, signature, settings.kv_cache_dtype)
     if not signature.past:

@@ -24,6 +24,10 @@ def imported(folder, **settings):
     return prepare(str(folder), SourceSettings(**settings))
 
 
+def stored_export(prepared):
+    return prepared.manifest.graph_path(prepared.folder).with_name("original.onnx").read_bytes()
+
+
 def edit_genai_config(folder, edit):
     config = json.loads((folder / "genai_config.json").read_text())
     edit(config)
@@ -39,9 +43,9 @@ def test_a_file_is_served_unchanged_whatever_it_is_called(tmp_path):
     folder = export_folder("llama-with-past", tmp_path / "model")
     graph = (folder / "model.onnx").rename(folder / "decoder_model.onnx")
     prepared = imported(folder)
-    assert prepared.manifest.graph_path(prepared.folder).read_bytes() == graph.read_bytes()
+    assert stored_export(prepared) == graph.read_bytes()
     assert (prepared.manifest.quantization, prepared.manifest.context_length) == ("none", 256)
-    assert open_export(folder).info.kv_cache_dtype == "float32"
+    assert open_export(folder, runner="stock").info.kv_cache_dtype == "float32"
 
 
 def test_one_of_several_files_is_picked_by_name(tmp_path):
@@ -54,9 +58,10 @@ def test_one_of_several_files_is_picked_by_name(tmp_path):
     with pytest.raises(SetupError, match=r"no single file 'c.onnx'"):
         imported(folder, onnx_file="c.onnx")
     for choice in ("onnx/b.onnx", "b.onnx"):
-        prepared = imported(folder, onnx_file=choice)
-        graph = prepared.manifest.graph_path(prepared.folder)
-        assert graph.read_bytes() == (folder / "onnx/b.onnx").read_bytes()
+        assert (
+            stored_export(imported(folder, onnx_file=choice))
+            == (folder / "onnx/b.onnx").read_bytes()
+        )
 
 
 @pytest.mark.parametrize("export", ["llama-with-past", "qwen3-genai"])
@@ -76,8 +81,11 @@ def test_a_written_repository_needs_nothing_from_its_source(tmp_path):
     move_data_out(folder)
     written = write_repository(str(folder), SourceSettings(), tmp_path / "out")
     shutil.rmtree(folder)
-    runner = open_runner(written.folder, written.manifest, DecoderSettings(threads=1))
-    assert logprob_error(runner, "llama-with-past") < 1e-3
+    for name in ("paged", "stock"):
+        settings = DecoderSettings(threads=1, runner=name, kv_cache_dtype="float32")
+        assert (
+            logprob_error(open_runner(written.folder, written.manifest, settings), "llama") < 1e-3
+        )
 
 
 def test_only_the_structure_in_a_genai_config_is_used(tmp_path):
@@ -183,21 +191,23 @@ def test_weights_in_the_wrong_place_are_refused(tmp_path, location, message):
 
 
 @pytest.mark.parametrize(
-    ("export", "quantization", "runner", "tolerance"),
+    ("export", "quantization", "tolerance"),
     [
-        ("llama-with-past", "int8", "stock", 0.15),
-        ("llama-with-past", "int4", "stock", 1.5),
-        ("llama-merged", "int8", "stock", 0.15),
-        ("llama-float16", "int8", "stock", 0.15),
-        ("gpt2-with-past", "int8", "stock", 0.15),
-        ("qwen3-genai", "int8", "paged", 0.15),
+        ("llama-with-past", "int8", 0.15),
+        ("llama-with-past", "int4", 1.5),
+        ("llama-merged", "int8", 0.15),
+        ("llama-float16", "int8", 0.15),
+        ("gpt2-with-past", "int8", 0.15),
+        ("qwen3-genai", "int8", 0.15),
     ],
 )
-def test_weights_are_quantised_on_request(tmp_path, export, quantization, runner, tolerance):
+def test_weights_are_quantised_on_request(tmp_path, export, quantization, tolerance):
     folder = export_folder(export, tmp_path / export)
     manifest = imported(folder, quantization=quantization).manifest
-    assert (manifest.quantization, manifest.runner) == (quantization, runner)
-    assert 1e-3 < logprob_error(open_export(folder, quantization), export) < tolerance
+    assert (manifest.quantization, manifest.runner) == (quantization, "paged")
+    for runner in ("paged", "stock"):
+        error = logprob_error(open_export(folder, quantization, runner=runner), export)
+        assert 1e-3 < error < tolerance
 
 
 @pytest.mark.parametrize("quantization", ["none", "int8"])
@@ -212,6 +222,6 @@ def test_only_the_chosen_graph_of_a_hub_repository_is_downloaded(hub, tmp_path):
     move_data_out(folder)
     graph = {f"onnx/{path.name}": path.read_bytes() for path in folder.glob("model.onnx*")}
     hub.publish(TOKENIZER, **graph, **{"onnx/model_q4.onnx": b"not needed"})
-    assert logprob_error(open_export(MODEL), "llama") < 1e-3
+    assert logprob_error(open_export(MODEL, kv_cache_dtype="float32"), "llama") < 1e-3
     assert "onnx/model.onnx_data" in hub.downloads
     assert "onnx/model_q4.onnx" not in hub.downloads

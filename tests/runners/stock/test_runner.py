@@ -15,6 +15,7 @@ from tests.support.exports import (
     rounding_noise,
     run_together,
     take_logits_to_keep,
+    without_config,
 )
 
 
@@ -139,12 +140,17 @@ def test_a_graph_without_position_ids_is_batched_only_without_padding(stock, fee
 def test_a_graph_without_a_cache_runs_only_when_logits_are_wanted(stock, feeds, caplog):
     runner = stock("llama-no-cache")
     assert "computed again for every token" in caplog.text
-    assert "text-generation-with-past" in caplog.text
+    assert "leave out --runner" in caplog.text
     runner.run(StepPlan([Span([1], 0, [[0]], 1)]))
     feeds.clear()
     assert runner.run(StepPlan([Span([5, 6, 7], 0, [[3]], 0)])).logits.shape == (0, 264)
     runner.run(StepPlan([Span([8], 3, [[3]], 1)]))
     assert [feed["input_ids"].tolist() for feed in feeds] == [[[5, 6, 7, 8]]]
+
+
+def test_a_graph_that_only_runs_without_a_cache_says_how_to_get_one(tmp_path, caplog):
+    open_export(without_config(export_folder("llama-no-cache", tmp_path / "model")))
+    assert "text-generation-with-past" in caplog.text
 
 
 @pytest.mark.parametrize("export", ["llama-no-cache", "llama-with-past", "qwen3-genai"])
@@ -189,7 +195,7 @@ def test_hidden_states_are_given_where_the_graph_has_them(stock):
 )
 def test_an_option_that_cannot_be_honoured_is_refused(tmp_path, export, settings, message):
     with pytest.raises(SetupError, match=message):
-        open_export(export_folder(export, tmp_path / export), **settings)
+        open_export(without_config(export_folder(export, tmp_path / export)), **settings)
 
 
 def test_a_checkpoint_is_refused_with_the_runners_that_it_can_use(tiny_model):
