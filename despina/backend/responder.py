@@ -1,13 +1,10 @@
 """The way back to the caller of one Triton request."""
 
-import fcntl
 import logging
-import os
 import shutil
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -26,12 +23,14 @@ _UNSENT = RequestError(
     ErrorCode.UNAVAILABLE, "Triton could not take the reply. Its /dev/shm may be full."
 )
 
-_SHARED_MEMORY = "/dev/shm"
 #: Triton's pool of shared memory starts with room for this.
 _SMALL_BYTES = 2**19
-#: The pool grows by whole megabytes, and a response has its bookkeeping.
-_SLACK_BYTES = 2**21
-_TURN_SECONDS = 1.0
+#: For a response's bookkeeping, and for the small ones that other threads send meanwhile.
+_SLACK_BYTES = 2**20
+#: With this many times a response free in /dev/shm, other models' responses cannot use it all up.
+_PLENTY = 16
+
+_large_responses = threading.Lock()
 
 
 def _size_of(outputs: Tensors) -> int:
@@ -41,29 +40,21 @@ def _size_of(outputs: Tensors) -> int:
     )
 
 
-@contextmanager
-def _sure_of_room(num_bytes: int) -> Iterator[bool]:
-    """Large responses take turns, over all models, so that no two count on the same free bytes."""
-    if num_bytes <= _SMALL_BYTES:
-        yield True
-        return
-    folder = os.open(_SHARED_MEMORY, os.O_RDONLY)
+def _reserve(num_bytes: int) -> bool:
+    """Whether the pool, which never shrinks, now has that much free in one piece.
+
+    Only Triton knows, and the one way to ask it is to have it store a tensor. So this makes a call
+    that no model answers.
+    """
+    if _PLENTY * num_bytes < shutil.disk_usage("/dev/shm").free:
+        return True
+    filler = pb_utils.Tensor("filler", np.zeros(num_bytes + _SLACK_BYTES, np.uint8))
     try:
-        has_turn = _take_turn(folder)
-        yield has_turn and num_bytes + _SLACK_BYTES <= shutil.disk_usage(_SHARED_MEMORY).free
-    finally:
-        os.close(folder)
-
-
-def _take_turn(folder: int) -> bool:
-    """The wait is bounded, since the holder may be a process that was paused."""
-    deadline = time.monotonic() + _TURN_SECONDS
-    while time.monotonic() < deadline:
-        with suppress(BlockingIOError):
-            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        time.sleep(0.002)
-    return False
+        call = pb_utils.InferenceRequest(model_name=".", inputs=[filler], requested_output_names=[])
+        reason = call.exec().error().message()
+    except pb_utils.TritonModelException as error:
+        reason = str(error)
+    return "shared memory" not in reason
 
 
 class Responder:
@@ -83,12 +74,15 @@ class Responder:
             return self._sender is not None and bool(self._sender.is_cancelled())
 
     def send(self, outputs: Tensors, *, final: bool) -> None:
-        with _sure_of_room(_size_of(outputs)) as is_sure:
-            # It may still fit in what the pool has. But Triton takes nothing after a final
-            # response, not even the news that it failed, so the final flag must then follow it.
-            self._send(success(outputs), final and is_sure)
-        if final and not is_sure:
-            self._send(None, final=True)
+        if (num_bytes := _size_of(outputs)) <= _SMALL_BYTES:
+            self._send(success(outputs), final)
+            return
+        # Triton takes nothing after a final response, not even the news that it failed.
+        with _large_responses:
+            if final and not _reserve(num_bytes):
+                self.send_error(_UNSENT)
+            else:
+                self._send(success(outputs), final)
 
     def send_events(self, events: list[Event], *, final: bool) -> None:
         self.send({tensors.EVENTS: np.array([encode_events(events)], object)}, final=final)

@@ -34,4 +34,4 @@ def test_large_replies_are_sent_or_refused_and_none_hangs(tmp_path):
             sizes = [18, 18, 18, 17, 20, 18]
             for size, got in zip(sizes, callers.map(outcome, sizes), strict=True):
                 assert got in (size, "unavailable")
-        assert [outcome(40), outcome(4)] == ["unavailable", 4]
+        assert [outcome(40), outcome(16), outcome(16)] == ["unavailable", 16, 16]
