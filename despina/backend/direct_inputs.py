@@ -58,6 +58,10 @@ def _read(inputs: Tensors, parameters: dict[str, Any]) -> DirectRequest:
         parameters["return_cum_log_probs"] = True
     best_of = parameters.pop("best_of", None)
     options = GenerationOptions.model_validate(parameters)
+    if options.return_progress:
+        raise invalid(
+            "return_progress is streamed only over HTTP. Leave it out.", "return_progress"
+        )
     if best_of is not None and str(best_of) != str(options.n):
         raise invalid("best_of must equal n. For a ranked search, use num_beams.", "best_of")
     if not is_streamed:

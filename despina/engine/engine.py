@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from itertools import repeat
 
-from despina.engine.events import Ended, EngineEvent, PromptScored, TokenChosen
+from despina.engine.events import Ended, EngineEvent, PromptAdvanced, PromptScored, TokenChosen
 from despina.engine.rate import Rate
 from despina.engine.request import Request, Row, Sequence
 from despina.engine.scheduler import ScheduledSequence, Scheduler, StepLimits
@@ -127,6 +127,13 @@ class Engine:
         sequence.num_computed_tokens += len(turn.span.token_ids) - len(draft_ids)
         request.stats.drafts_offered += len(draft_ids)
         self.totals.drafts_offered += len(draft_ids)
+
+        num_processed = min(sequence.num_computed_tokens, len(request.prompt_ids))
+        if (gain := num_processed - request.stats.processed_tokens) > 0:
+            request.stats.processed_tokens = num_processed
+            self.totals.prompt_tokens += gain
+            if request.wants_progress:
+                yield PromptAdvanced(request.id)
 
         num_scored = min(len(rows), len(request.prompt_ids) - 1 - sequence.next_output)
         if num_scored > 0:

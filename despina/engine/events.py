@@ -11,6 +11,13 @@ Finish = Literal["stop", "length"]
 
 
 @dataclass(frozen=True, slots=True)
+class PromptAdvanced:
+    """More of the prompt is computed than ever before. The request's statistics say how much."""
+
+    request_id: str
+
+
+@dataclass(frozen=True, slots=True)
 class PromptScored:
     """The scores of the prompt's next few tokens. Its first token has none."""
 
@@ -38,4 +45,4 @@ class Ended:
     error: RequestError | None = None
 
 
-EngineEvent = PromptScored | TokenChosen | Ended
+EngineEvent = PromptAdvanced | PromptScored | TokenChosen | Ended

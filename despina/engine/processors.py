@@ -4,12 +4,18 @@ Those here keep no state of their own, so choices and beams can share them.
 """
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from despina.protocol.step import Floats
 
 LogitsProcessor = Callable[[Floats, list[int]], None]
+
+#: A repeat is followed no further than this, and its penalty stays finite.
+_MAX_DRY_EXPONENT = 128
+_MAX_DRY_PENALTY = 1e30
 
 
 def bias(biases: dict[int, float]) -> LogitsProcessor:
@@ -93,3 +99,52 @@ def no_repeat_ngram(size: int, prompt_ids: Sequence[int]) -> LogitsProcessor:
         logits[tokens[ends]] = -np.inf
 
     return process
+
+
+@dataclass(frozen=True, slots=True)
+class Dry:
+    """Penalises a token that would extend a repeat, and the more so the longer the repeat is.
+
+    A token that followed the latest n tokens before loses `multiplier * base ** (n - allowed)`.
+    """
+
+    multiplier: float
+    base: float
+    allowed_length: int
+    #: How many of the latest tokens are searched.
+    window: int
+    #: Runs of tokens that no repeat crosses. One that is a single token is never penalised.
+    breakers: Collection[list[int]]
+
+    def after(self, prompt_ids: Sequence[int]) -> LogitsProcessor:
+        prompt = np.array(prompt_ids[-self.window :], np.intp)
+        singles = {run[0] for run in self.breakers if len(run) == 1}
+        longer = [run for run in self.breakers if len(run) > 1]
+        exempt = np.array(list(singles), np.intp)
+        longest = self.allowed_length + _MAX_DRY_EXPONENT
+
+        def process(logits: Floats, output_ids: list[int]) -> None:
+            tokens = np.concatenate([prompt, np.array(output_ids, np.intp)])[-self.window :]
+            repeats = np.full(len(logits), -1)
+            # The places whose tokens before them equal the latest `length` tokens.
+            places = np.arange(1, len(tokens))
+            for length in range(min(longest + 1, len(tokens))):
+                if length >= self.allowed_length:
+                    repeats[tokens[places]] = length
+                end = len(tokens) - length
+                if tokens[end - 1] in singles or any(_ends_with(tokens[:end], r) for r in longer):
+                    break
+                places = places[places > length]
+                places = places[tokens[places - length - 1] == tokens[end - 1]]
+                if not len(places):
+                    break
+            repeats[exempt[exempt < len(logits)]] = -1
+            ids = np.flatnonzero(repeats >= 0)
+            penalties = self.multiplier * self.base ** (repeats[ids] - self.allowed_length)
+            logits[ids] -= np.minimum(penalties, _MAX_DRY_PENALTY)
+
+        return process
+
+
+def _ends_with(tokens: NDArray[np.intp], run: list[int]) -> bool:
+    return bool(tokens[-len(run) :].tolist() == run)

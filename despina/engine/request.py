@@ -47,6 +47,8 @@ class RequestStats:
     first_step_at: float | None = None
     steps: int = 0
     cached_tokens: int = 0
+    #: Of the prompt, cached or computed. A preemption does not lower it.
+    processed_tokens: int = 0
     preemptions: int = 0
     recomputed_tokens: int = 0
     drafts_offered: int = 0
@@ -77,6 +79,7 @@ class Request(CachedRequest):
     wants_hidden_states: bool = False
     #: If set, the experts of each position from this one on are reported.
     first_routed: int | None = None
+    wants_progress: bool = False
     priority: int = 0
     allows_remote_prefill: bool = True
 

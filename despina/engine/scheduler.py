@@ -143,8 +143,8 @@ class Scheduler:
         stats = sequence.request.stats
         if not stats.was_admitted:
             stats.was_admitted = True
-            stats.cached_tokens = sequence.num_computed_tokens
-            self._totals.prompt_tokens += len(sequence.token_ids)
+            stats.cached_tokens = stats.processed_tokens = sequence.num_computed_tokens
+            self._totals.prompt_tokens += sequence.num_computed_tokens
             self._totals.prefix_cache_queries += len(sequence.token_ids)
             self._totals.prefix_cache_hits += sequence.num_computed_tokens
         return True

@@ -21,14 +21,29 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError, model_validator
 
 from despina.errors import explain
-from despina.protocol.limits import MAX_EMBEDDED_INPUTS, MAX_MESSAGES
-from despina.protocol.messages import Image, Images, Message, Name
+from despina.protocol.limits import MAX_CONTEXT_FILES, MAX_EMBEDDED_INPUTS, MAX_MESSAGES
+from despina.protocol.messages import Image, Images, Input, Message, Name
 from despina.protocol.options import GenerationOptions, TokenIds
 
 PROTOCOL_VERSION = 3
 
 #: A stream is never silent for longer than this while its decoder lives.
 HEARTBEAT_SECONDS = 1.0
+
+
+class ContextFile(Input):
+    filename: str = "file"
+    text: str = ""
+
+
+ContextFiles = Annotated[list[ContextFile], Field(max_length=MAX_CONTEXT_FILES, fail_fast=True)]
+
+
+class Infill(BaseModel):
+    """The reply is to go between the prompt and this suffix."""
+
+    suffix: str
+    files: ContextFiles = Field([], description="Parts of other files, the oldest first.")
 
 
 class GenerationRequest(BaseModel):
@@ -39,6 +54,7 @@ class GenerationRequest(BaseModel):
         None, min_length=1, max_length=MAX_MESSAGES, fail_fast=True
     )
     images: Images = Field([], description="Those of a raw prompt; messages hold their own.")
+    infill: Infill | None = None
     options: GenerationOptions = GenerationOptions()
     echo: bool = Field(False, description="Put the prompt's text in the `Accepted` event.")
     session_id: Name | None = None

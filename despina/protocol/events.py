@@ -1,5 +1,6 @@
-"""What a decoder says. A generation is `Accepted`, `PromptScores`?, `Delta`*, then `Done`.
+"""What a decoder says. A generation is `Accepted`, `Delta`*, then `Done`.
 
+On request, `PromptProgress`* and `PromptScores` come before the deltas.
 `Failed` may take the place of any of them, and is then the last. A plain reply is this stream,
 folded.
 """
@@ -91,6 +92,17 @@ class Accepted(BaseModel):
     prompt_token_ids: list[int] | None = None
 
 
+class PromptProgress(BaseModel):
+    """Follows each step that computed some of the prompt, when `return_progress` is set."""
+
+    type: Literal["prompt_progress"]
+    id: str
+    total: int
+    cache: int
+    processed: int
+    time_ms: float
+
+
 class PromptScores(BaseModel):
     """One entry for each of the prompt's tokens, when `prompt_logprobs` is set."""
 
@@ -176,7 +188,7 @@ class Reply(BaseModel):
     result: Result = Field(discriminator="kind")
 
 
-GenerationEvent = Accepted | PromptScores | Delta | Done | Failed
+GenerationEvent = Accepted | PromptProgress | PromptScores | Delta | Done | Failed
 Event = GenerationEvent | Reply
 
 _EVENTS: TypeAdapter[list[Event]] = TypeAdapter(list[Annotated[Event, Field(discriminator="type")]])

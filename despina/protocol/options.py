@@ -126,6 +126,21 @@ class GenerationOptions(Input):
     frequency_penalty: float = _option(0.0, "Subtracted for each use in the reply.", ge=-2, le=2)
     presence_penalty: float = _option(0.0, "Subtracted if used in the reply.", ge=-2, le=2)
     no_repeat_ngram_size: int = _option(0, "No run of this many tokens occurs twice.", ge=0, le=256)
+    dry_multiplier: float = _option(
+        0.0, "The DRY penalty on a token that would extend a repeat; 0 is off.", ge=0, le=100
+    )
+    dry_base: float = _option(
+        1.75, "It grows by this factor with each repeated token.", ge=1, le=100
+    )
+    dry_allowed_length: int = _option(
+        2, "A repeat may grow to this many tokens for free.", ge=0, le=256
+    )
+    dry_penalty_last_n: int = _option(
+        64, "How many of the latest tokens DRY searches; -1 is all.", ge=-1, lt=2**63
+    )
+    dry_sequence_breakers: Annotated[list[Phrase], _bounded(limits.MAX_DRY_BREAKERS)] = _option(
+        ["\n", ":", '"', "*"], "Texts across which no repeat counts."
+    )
     logit_bias: Annotated[dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], JsonText] = (
         _option({}, "Added to these tokens' logits.", max_length=limits.MAX_TOKEN_LIST)
     )
@@ -210,6 +225,9 @@ class GenerationOptions(Input):
     include_stop_str_in_output: bool = _option(False, "Keep the stop string or token in the text.")
     skip_special_tokens: bool = _option(True, "Leave special tokens out of the text.")
     return_incremental: bool = _option(True, "Streams carry deltas; false: the whole text so far.")
+    return_progress: bool = _option(
+        False, "Streams say how much of the prompt is computed (HTTP only)."
+    )
     return_token_ids: bool = _option(False, "The prompt's and the reply's token ids.")
     routed_experts_prompt_start: Count = _option(0, "The first position in `routed_experts`.")
     logprobs: Count | None = _option(None, "Each token's logprob, with this many alternatives.")

@@ -20,16 +20,18 @@ _LOOKUP_DRAFT_LENGTH = 16
 _COSTLY_DRAFT_LENGTH = 4
 
 
-def stop_token_ids(options: GenerationOptions, model: Model) -> frozenset[int]:
+def stop_token_ids(
+    options: GenerationOptions, model: Model, prompt: PreparedPrompt
+) -> frozenset[int]:
     return frozenset(options.stop_token_ids).union(
-        () if options.ignore_eos else model.eos_token_ids
+        () if options.ignore_eos else model.eos_token_ids | prompt.end_token_ids
     )
 
 
 def build_search(
     options: GenerationOptions, model: Model, prompt: PreparedPrompt, prompt_ids: list[int]
 ) -> Search:
-    shared = _shared_processors(options, model, prompt_ids)
+    shared = _shared_processors(options, model, prompt, prompt_ids)
     if width := beam_width(options):
         return BeamSearch(width, options.n, options.length_penalty, shared, options.logprobs or 0)
 
@@ -75,7 +77,7 @@ def build_drafter(
 
 
 def _shared_processors(
-    options: GenerationOptions, model: Model, prompt_ids: list[int]
+    options: GenerationOptions, model: Model, prompt: PreparedPrompt, prompt_ids: list[int]
 ) -> list[LogitsProcessor]:
     vocab_size = model.description.vocab_size
     chain = []
@@ -87,6 +89,15 @@ def _shared_processors(
         chain.append(
             processors.usage_penalties(options.frequency_penalty, options.presence_penalty)
         )
+    if options.dry_multiplier and (window := options.dry_penalty_last_n):
+        dry = processors.Dry(
+            options.dry_multiplier,
+            options.dry_base,
+            options.dry_allowed_length,
+            model.description.max_model_len if window == -1 else window,
+            model.text.spellings(tuple(options.dry_sequence_breakers)),
+        )
+        chain.append(dry.after(prompt_ids))
     if options.allowed_token_ids:
         chain.append(processors.allow_only(options.allowed_token_ids, vocab_size))
     if options.bad_words:
@@ -96,7 +107,9 @@ def _shared_processors(
     if options.no_repeat_ngram_size:
         chain.append(processors.no_repeat_ngram(options.no_repeat_ngram_size, prompt_ids))
     if options.min_tokens:
-        chain.append(processors.ban_until(options.min_tokens, stop_token_ids(options, model)))
+        chain.append(
+            processors.ban_until(options.min_tokens, stop_token_ids(options, model, prompt))
+        )
     return chain
 
 

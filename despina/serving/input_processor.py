@@ -29,8 +29,13 @@ def process_input(
     options = state.asked.options.with_defaults({"seed": spare_seed, **model.sampling_defaults})
     asked = state.asked = state.asked.model_copy(update={"options": options})
 
-    prompt, images = _prepare_prompt(asked, model, model.description.max_model_len)
-    prompt_ids = _fit_prompt(prompt.token_ids, asked, model)
+    try:
+        prompt, images = _prepare_prompt(asked, model, model.description.max_model_len)
+        prompt_ids = _fit_prompt(prompt.token_ids, asked, model)
+    except RequestError as error:
+        if error.code is ErrorCode.CONTEXT_LENGTH_EXCEEDED:
+            raise RequestError(error.code, f"{error.message} {model.overflow_cure}") from None
+        raise
     max_tokens = _max_tokens(asked, model, len(prompt_ids))
     check_room(options, model, len(prompt_ids), max_tokens)
 
@@ -39,11 +44,12 @@ def process_input(
         prompt_ids,
         max_tokens,
         features.build_search(options, model, prompt, prompt_ids),
-        stop_token_ids=features.stop_token_ids(options, model),
+        stop_token_ids=features.stop_token_ids(options, model, prompt),
         drafter=features.build_drafter(options, model, prompt_ids),
         prompt_alternatives=_prompt_alternatives(options),
         wants_hidden_states=options.return_hidden_states,
         first_routed=first_routed(options, model),
+        wants_progress=options.return_progress,
         adapter=options.lora_name,
         cache_salt=options.cache_salt,
         session_id=asked.session_id,

@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 
 from despina.engine.engine import Engine
-from despina.engine.events import Ended, EngineEvent, PromptScored, TokenChosen
+from despina.engine.events import Ended, EngineEvent, PromptAdvanced, PromptScored, TokenChosen
 from despina.errors import ErrorCode, RequestError, as_request_error, timed_out
 from despina.protocol.events import Failed, GenerationEvent
 from despina.serving.output_processor import OutputProcessor
@@ -171,6 +171,8 @@ class EngineLoop:
                 case TokenChosen() as token:
                     if output.add_token(token):
                         events += self._engine.stop_choice(output.request, token.choice)
+                case PromptAdvanced():
+                    self._outbox[state.sink].append(output.progress())
                 case PromptScored() as scores:
                     output.add_scores(scores)
                 case Ended(error=RequestError() as error):

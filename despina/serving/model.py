@@ -49,6 +49,8 @@ class Model:
     portable_kv: PortableKv | None
     #: None for a model that reads only text.
     images: "ImageIntake | None"
+    #: What to tell the sender of a prompt that is too long.
+    overflow_cure: str
 
 
 def open_model(
@@ -138,7 +140,16 @@ def open_model(
         open_draft_model(settings, text, engine.kv_cache, vocab_size, max_model_len),
         portable_kv,
         images,
+        _overflow_cure(settings, manifest, max_model_len),
     )
+
+
+def _overflow_cure(settings: DecoderSettings, manifest: Manifest, max_model_len: int) -> str:
+    if max_model_len < (settings.max_model_len or manifest.context_length):
+        return "Shorten it, or raise --kv-cache-memory-bytes."
+    if max_model_len < (longest := manifest.long_context_length or manifest.context_length):
+        return f"Shorten it, or raise --max-model-len, which may be up to {longest:,}."
+    return "Shorten it."
 
 
 def _check_settings(settings: DecoderSettings, manifest: Manifest) -> None:

@@ -17,6 +17,7 @@ from despina.protocol.events import (
     Accepted,
     Done,
     GenerationEvent,
+    PromptProgress,
     PromptScores,
     Statistics,
 )
@@ -60,6 +61,17 @@ class OutputProcessor:
             seed=options.seed or 0,
             prompt_text=self._prompt_text(asked) if asked.echo else None,
             prompt_token_ids=request.prompt_ids if options.return_token_ids else None,
+        )
+
+    def progress(self) -> PromptProgress:
+        stats = self.request.stats
+        return PromptProgress(
+            type="prompt_progress",
+            id=self._id,
+            total=len(self.request.prompt_ids),
+            cache=stats.cached_tokens,
+            processed=stats.processed_tokens,
+            time_ms=round((time.monotonic() - (stats.first_step_at or 0)) * 1000, 3),
         )
 
     def add_scores(self, event: PromptScored) -> None:

@@ -3,10 +3,12 @@
 import codecs
 import hashlib
 import itertools
+import re
 import sys
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
@@ -18,6 +20,8 @@ from despina.settings import DecoderSettings
 from despina.text.chat import Chat, ChatWriter
 from despina.text.constraint import Constraint, GrammarCompiler
 from despina.text.images import for_images
+from despina.text.infill import InfillWriter
+from despina.text.patterns import one_of
 from despina.text.prompts import PromptEncoder
 from despina.text.reader import ReplyReader
 from despina.text.stops import StopFilter, Words
@@ -34,6 +38,8 @@ from despina.text.tokenizer import Tokenizer
 from despina.text.tools.calls import CallSplitter, ToolUse, call_id
 from despina.text.tools.formats import ToolFormat, tool_formats
 
+_MAX_CACHED_SPELLINGS = 8
+
 
 @dataclass
 class PreparedPrompt:
@@ -47,6 +53,8 @@ class PreparedPrompt:
     thinking: Thinking | None
     _tools: ToolUse | None
     _constraint: Constraint | None
+    #: Tokens that end a reply to this prompt, besides the model's usual ones.
+    end_token_ids: frozenset[int]
     _reader_numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def __post_init__(self) -> None:
@@ -114,6 +122,7 @@ class TextModel:
         #: None if the model has no chat template.
         self.habits = writer.habits if writer else None
         self._think = think
+        self.spellings = lru_cache(_MAX_CACHED_SPELLINGS)(self._find_spellings)
         text = _marker_text(self.habits.tool_format if self.habits else None, think)
         markers = {token for token in tokenizer.special_tokens.values() if token in text}
         self._grammars = GrammarCompiler(tokenizer, eos_token_ids, markers)
@@ -168,10 +177,15 @@ class TextModel:
             options.end_think_token_ids or [], "end_think_token_ids", self.tokenizer.vocab_size
         )
         encoder = PromptEncoder(self.tokenizer, options, max_prompt_tokens)
-        tools, text = None, None
+        tools, text, end_token_ids = None, None, frozenset[int]()
         if request.messages is None:
             assert request.prompt is not None
-            token_ids = encoder.encode_raw(request.prompt, system_prompt)
+            if request.infill:
+                infill = InfillWriter.of(self.tokenizer)
+                token_ids = encoder.encode_infill(request.prompt, request.infill, infill)
+                end_token_ids = infill.end_token_ids
+            else:
+                token_ids = encoder.encode_raw(request.prompt, system_prompt)
         else:
             writer = self._chat_writer()
             tools = ToolUse.of(options, writer.habits.tool_format)
@@ -205,6 +219,7 @@ class TextModel:
             thinking,
             tools,
             constraint,
+            end_token_ids,
         )
 
     def task_prefixes(self, system_prompt: str) -> list[list[int]]:
@@ -223,6 +238,13 @@ class TextModel:
         """The word's tokens without and with a space before it."""
         bare = word.lstrip() or word
         return [ids for text in (bare, f" {bare}") if (ids := self.tokenizer.encode_inner(text))]
+
+    def _find_spellings(self, texts: tuple[str, ...]) -> list[list[int]]:
+        """Each token that holds one of the texts, and each text's own run of tokens."""
+        tokenizer, wanted = self.tokenizer, re.compile(one_of(texts).encode())
+        ids = range(tokenizer.vocab_size) if texts else ()
+        holders = [[each] for each in ids if wanted.search(tokenizer.token_bytes(each))]
+        return holders + [run for text in texts if (run := tokenizer.encode_inner(text))]
 
     def _chat_writer(self) -> ChatWriter:
         if self._writer is None:

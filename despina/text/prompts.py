@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from despina.errors import ErrorCode, RequestError, check_token_ids, invalid
+from despina.protocol.calls import Infill
 from despina.protocol.messages import Message
 from despina.protocol.options import GenerationOptions
 from despina.text.chat import Chat, ChatWriter
 from despina.text.escaping import encode_rendered
+from despina.text.infill import InfillWriter
 from despina.text.tokenizer import Tokenizer
 
 _CHAT_OPTIONS = ("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
@@ -20,7 +22,7 @@ def context_length_error(num_tokens: int, limit: int, is_exact: bool = True) -> 
     return RequestError(
         ErrorCode.CONTEXT_LENGTH_EXCEEDED,
         f"The prompt has {'' if is_exact else 'at least '}{num_tokens} tokens but this model's "
-        f"maximum context length is {limit} tokens. Shorten it, or raise --max-model-len.",
+        f"maximum context length is {limit} tokens.",
     )
 
 
@@ -51,6 +53,18 @@ class PromptEncoder:
             if prefix[:1] == self._tokenizer.encode(bos, add_special_tokens=False):
                 prompt = prompt.removeprefix(bos)
         return prefix + self._tokenizer.encode(prompt, adds_bos and not prefix)
+
+    def encode_infill(
+        self, prefix: str | list[int], infill: Infill, writer: InfillWriter
+    ) -> list[int]:
+        self._refuse_chat_options()
+        for name in ("truncate_prompt_tokens", "task_id"):
+            if getattr(self._options, name) is not None:
+                raise invalid(f"{name} cannot be used to fill in the middle. Leave it out.", name)
+        if isinstance(prefix, list):
+            check_token_ids(prefix, "prompt", self._tokenizer.vocab_size)
+        self._check_length(len(prefix) + len(infill.suffix))
+        return writer.encode(prefix, infill, self._options, self._max_tokens)
 
     def encode_chat(self, chat: Chat, writer: ChatWriter) -> tuple[str, list[int]]:
         """The prompt's text and its tokens."""

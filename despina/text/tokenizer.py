@@ -68,21 +68,23 @@ class Tokenizer:
         except (KeyError, TypeError, ValueError) as error:
             raise SetupError(f"Cannot load {path}: {error}. Download it again.") from None
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """The spelling of a special token gives that token, unless the config says otherwise."""
+    def encode(
+        self, text: str, add_special_tokens: bool = True, as_text: bool = False
+    ) -> list[int]:
+        """The spelling of a special token gives that token, unless it is wanted `as_text`."""
         return self._compiled.encode(
             _checked(text),
             add_special_tokens=add_special_tokens,
-            encode_special_tokens=self._splits_special_tokens,
+            encode_special_tokens=as_text or self._splits_special_tokens,
         ).ids
 
-    def encode_inner(self, text: str) -> list[int]:
+    def encode_inner(self, text: str, as_text: bool = False) -> list[int]:
         """Encodes text from the middle of a reply, where SentencePiece adds no space before it."""
-        token_ids = self.encode(text, add_special_tokens=False)
+        token_ids = self.encode(text, False, as_text)
         if b"".join(map(self.token_bytes, token_ids)) == text.encode():
             return token_ids
         anchor = self.encode("\n", add_special_tokens=False)
-        anchored = self.encode(f"\n{text}", add_special_tokens=False)
+        anchored = self.encode(f"\n{text}", False, as_text)
         return anchored[len(anchor) :] if anchored[: len(anchor)] == anchor else token_ids
 
     def encode_parts(self, parts: Sequence[str]) -> list[int]:
@@ -103,6 +105,10 @@ class Tokenizer:
             else:
                 token_ids.append(originals.get(token_id, token_id))
         return token_ids
+
+    def ids_of(self, tokens: Iterable[str]) -> list[int]:
+        """Of those that are in the vocabulary."""
+        return [each for each in map(self._compiled.token_to_id, tokens) if each is not None]
 
     def split_at_special_tokens(self, text: str) -> list[str]:
         """Text at the even indices, and the special tokens between them at the odd ones."""

@@ -14,6 +14,7 @@ from despina_gateway.api import (
     completions,
     debug,
     embeddings,
+    infill,
     messages,
     models,
     openapi,
@@ -90,7 +91,7 @@ def _add_observers(app: web.Application, settings: GatewaySettings) -> None:
 
 
 def _add_routes(app: web.Application, settings: GatewaySettings) -> None:
-    resources = [chat_completions, completions, responses, messages, embeddings, tokens]
+    resources = [chat_completions, completions, infill, responses, messages, embeddings, tokens]
     resources += [models, sessions, status, openapi, page]
     optional = {
         admin: settings.enable_admin_endpoints,

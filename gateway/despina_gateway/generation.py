@@ -10,7 +10,7 @@ from aiohttp import web
 
 from despina.errors import ErrorCode, RequestError, invalid, quoted
 from despina.protocol.calls import GenerationRequest, Query, Tokenize
-from despina.protocol.events import Accepted, Delta, Done, PromptScores
+from despina.protocol.events import Accepted, Delta, Done, PromptProgress, PromptScores
 from despina.protocol.replies import Description
 from despina_gateway.media import fetch_images
 from despina_gateway.observability.observer import Arrival, Observer
@@ -34,7 +34,7 @@ class AcceptedGeneration:
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> PromptScores | Delta | Done:
+    async def __anext__(self) -> PromptProgress | PromptScores | Delta | Done:
         if self.outcome:
             raise StopAsyncIteration
         try:

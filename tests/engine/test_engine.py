@@ -34,6 +34,16 @@ def errors(events):
     }
 
 
+def test_prompt_tokens_are_counted_as_they_are_computed():
+    engine, _ = toy_engine(budget=4)
+    engine.submit(greedy("a", range(10), 2))
+    counts = []
+    while engine.has_requests:
+        engine.step()
+        counts.append(engine.totals.prompt_tokens)
+    assert counts == [4, 8, 10, 10]
+
+
 def test_greedy_tokens_are_those_of_a_plain_loop():
     engine, _ = toy_engine(budget=3)
     assert tokens_of(run(engine, greedy("a", range(10), 9)), "a") == plain_loop(range(10), 9)

@@ -2,6 +2,8 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from despina.engine import processors
 from despina.engine.thinking import ThinkingBudget
@@ -65,3 +67,39 @@ def test_thinking_ends_at_its_budget(starts_thinking, wishes, expected):
     for wish in wishes:
         output_ids.append(int(np.argmax(processed(budget, output_ids, np.eye(6)[wish]))))
     assert output_ids == expected
+
+
+def dry_by_definition(tokens, allowed, breakers):
+    """Each token's penalty, with a multiplier of 0.5 and a base of 2."""
+
+    def follows_breaker(end):
+        return any(tokens[:end][-len(run) :] == run for run in breakers)
+
+    limit = next((n for n in range(len(tokens)) if follows_breaker(len(tokens) - n)), len(tokens))
+    penalties = [0.0] * 6
+    for place, token in enumerate(tokens[1:], 1):
+        lengths = range(allowed, min(place, limit) + 1)
+        for length in (
+            n for n in lengths if tokens[place - n : place] == tokens[len(tokens) - n :]
+        ):
+            if [token] not in breakers:
+                penalties[token] = max(penalties[token], 0.5 * 2 ** (length - allowed))
+    return penalties
+
+
+@given(
+    tokens=st.lists(st.sampled_from([0, 0, 1, 1, 2, 3]), min_size=1, max_size=20),
+    allowed=st.integers(0, 3),
+    window=st.integers(1, 24),
+    breakers=st.sampled_from([[], [[3]], [[1, 2], [3]]]),
+)
+def test_dry_penalises_the_token_that_would_extend_a_repeat(tokens, allowed, window, breakers):
+    process = processors.Dry(0.5, 2, allowed, window, breakers).after(tokens[:5])
+    lost = [-logit for logit in processed(process, tokens[5:], [0] * 6)]
+    assert lost == dry_by_definition(tokens[-window:], allowed, breakers)
+
+
+def test_dry_follows_its_published_formula_and_stays_finite():
+    process = processors.Dry(0.5, 2, 2, 1000, []).after([0, 1, 2, 3, 4])
+    assert processed(process, [0, 1, 2], [0] * 6) == [0, 0, 0, -1, 0, 0]
+    assert np.isfinite(processed(processors.Dry(100, 100, 2, 1000, []).after([0] * 999), [])).all()

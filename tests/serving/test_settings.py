@@ -119,3 +119,14 @@ def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model, tmp_path):
     other = prepare(str(tiny_checkpoint(tmp_path / "other", sentencepiece=True)), SourceSettings())
     with pytest.raises(SetupError, match="another vocabulary"):
         opened(tiny_model, spec_model=str(other.folder))
+
+
+@pytest.mark.parametrize(
+    ("settings", "cure"),
+    [
+        ({"max_model_len": 64}, "raise --max-model-len, which may be up to 2,048"),
+        ({"kv_cache_memory_bytes": "128KiB"}, "raise --kv-cache-memory-bytes"),
+    ],
+)
+def test_an_overflow_names_the_flag_that_set_the_limit(tiny_model, settings, cure):
+    assert cure in opened(tiny_model, **settings).overflow_cure

@@ -23,6 +23,7 @@ from tests.support.tiny_tokenizer import CHATML, EOS_ID, SPECIAL_TOKENS, byte_le
 
 #: Tokens of their own, as in Qwen's vocabulary.
 TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+TAGS += ("<fim_prefix>", "<fim_suffix>", "<fim_middle>")
 THINKING_CHATML = CHATML + (
     "{%- if add_generation_prompt and enable_thinking is defined and not enable_thinking %}"
     "{{ '<think>\\n\\n</think>\\n\\n' }}{%- endif %}"

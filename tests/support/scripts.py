@@ -16,6 +16,7 @@ SCRIPTS = {
     "/separators": "one\u2028two\x85three",
     "/escapes": "\x1b[2Jwiped\x07\r\x9b1m\u202eup",
     "/blanks": [" ", "\n", "\t", ...],
+    "/code": ["one", "\n  ", "  two", "\n\n", "    three\n", "four"],
     "/ponder": "<think>Let me see.</think>It is four.",
     "/weather": _WEATHER_CALL,
     "/both": ["Checking.", *_WEATHER_CALL, *_CLOCK_CALL],

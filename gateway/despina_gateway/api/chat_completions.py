@@ -170,7 +170,7 @@ class _ChatTranslation(ChoicesTranslation[ChatChoice]):
         )
 
     def envelope(self, choices: list[ChatChoice], **fields: Any) -> ChatCompletion:
-        if not self._told_of_prompt:
+        if not (self._told_of_prompt or "prompt_progress" in fields):
             self._told_of_prompt = True
             fields |= self.prompt_facts(0, self.options.prompt_logprobs)
         return ChatCompletion(

@@ -6,7 +6,7 @@ from aiohttp import web
 from pydantic import BeforeValidator, Field
 
 from despina.errors import invalid
-from despina.protocol.calls import GenerationRequest
+from despina.protocol.calls import GenerationRequest, Infill
 from despina.protocol.events import Accepted, Delta, ScoredToken
 from despina.protocol.limits import MAX_CHOICES
 from despina.protocol.options import TokenIds
@@ -45,11 +45,11 @@ Prompts = Annotated[
 
 class CompletionRequest(ChoicesBody):
     UNSUPPORTED: ClassVar = ChoicesBody.UNSUPPORTED | {
-        "suffix": "write the model's own fill-in-the-middle tokens in the prompt",
         "tools": "use /v1/chat/completions",
     }
 
     prompt: Prompts = Field(description="Text, token ids, or a list of either.")
+    suffix: str = Field("", description="The text that the reply is to lead up to.")
     echo: bool = Field(False, description="Put the prompt, and its logprobs, before the reply.")
 
     def translate(self, options: dict[str, Any]) -> None:
@@ -59,12 +59,15 @@ class CompletionRequest(ChoicesBody):
 
     def calls(self) -> list[GenerationRequest]:
         self._check_batch()
+        if self.suffix and self.echo:
+            raise invalid("'echo' cannot go with 'suffix'. Drop one of them.", "echo")
+        infill = Infill(suffix=self.suffix) if self.suffix else None
         options = self.options
         if self.echo and options.logprobs is not None:
             num_top = max(options.logprobs, options.prompt_logprobs or 0)
             options = options.model_copy(update={"prompt_logprobs": num_top})
         return [
-            GenerationRequest(prompt=prompt, options=options, echo=self.echo)
+            GenerationRequest(prompt=prompt, infill=infill, options=options, echo=self.echo)
             for prompt in self.prompt
         ]
 

@@ -53,25 +53,31 @@ class Transcript:
 
 async def log_load_summaries(registry: Registry, interval_seconds: float) -> None:
     """Logs a line for each decoder that has worked since the last one, for ever."""
-    earlier: dict[Place, Status] = {}
-    earlier_at = time.monotonic()
+    earlier: dict[Place, tuple[Totals, float]] = {}
+    looked_at = time.monotonic()
     while True:
         await asyncio.sleep(interval_seconds)
         statuses, now = (await registry.read()).statuses, time.monotonic()
         for place, status in statuses.items():
-            before = earlier[place].totals if place in earlier else Totals()
+            before, since = earlier.get(place, (Totals(), looked_at))
             if status.totals.steps < before.steps:  # The decoder was loaded anew.
                 before = Totals()
+            if status.num_running and status.totals.steps == before.steps:
+                # One step of a long prompt can outlast the interval. The next line covers it.
+                earlier[place] = before, since
+                continue
             if status.totals != before:
-                logger.info("%s: %s", place.name, _summary(status, before, now - earlier_at))
-        earlier, earlier_at = earlier | statuses, now
+                logger.info("%s: %s", place.name, _summary(status, before, now - since))
+            earlier[place] = status.totals, now
+        looked_at = now
 
 
 def _summary(status: Status, before: Totals, seconds: float) -> str:
     gain = {name: count - getattr(before, name) for name, count in status.totals}
     hit_rate = gain["prefix_cache_hits"] / max(1, gain["prefix_cache_queries"])
+    num_computed = gain["prompt_tokens"] - gain["prefix_cache_hits"]
     return (
-        f"prompt {gain['prompt_tokens'] / seconds:.1f} tokens/s, "
+        f"prompt {num_computed / seconds:.1f} tokens/s, "
         f"generation {gain['generation_tokens'] / seconds:.1f} tokens/s, "
         f"{status.num_running} running, {status.num_waiting} waiting, "
         f"KV pool {kv_usage([status]):.1%} used, prefix cache {hit_rate:.1%} hits"

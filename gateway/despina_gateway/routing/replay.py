@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from despina.errors import ErrorCode, RequestError
-from despina.protocol.events import Accepted, Delta, Done, PromptScores, ScoredToken
+from despina.protocol.events import Accepted, Delta, Done, PromptProgress, PromptScores, ScoredToken
 
-Event = Accepted | PromptScores | Delta | Done
+Event = Accepted | PromptProgress | PromptScores | Delta | Done
 
 
 def _spell(items: Sequence[Any]) -> str:
@@ -66,6 +66,8 @@ class Replay:
         if isinstance(event, Delta):
             delta = self._catch_up(event) if event.choice in self._behind else event
             return delta and self._record(delta)
+        if isinstance(event, PromptProgress):
+            return None if self._sent else event  # It is no news once the reply has begun.
         if isinstance(event, Done):
             _require(not self._behind)
             return event

@@ -17,6 +17,7 @@ _REPORTING_OPTIONS = (
     "logprobs",
     "prompt_logprobs",
     "return_cum_log_probs",
+    "return_progress",
     "return_softmax_probs",
     "return_timings",
     "return_token_ids",

@@ -147,6 +147,7 @@ class GenerationBody(Body):
         if not self.stream:
             # A plain reply is folded from deltas, and is the whole text either way.
             options.pop("return_incremental", None)
+            options.pop("return_progress", None)
         self.translate(options)
         try:
             self._options = GenerationOptions.model_validate(options)

@@ -12,6 +12,7 @@ from despina.protocol.events import (
     Delta,
     Done,
     FinishReason,
+    PromptProgress,
     PromptScores,
     RankedLogprobs,
     ScoredToken,
@@ -122,12 +123,20 @@ class PromptFacts(BaseModel):
     prompt_logprobs: Omitted[RankedLogprobs] = None
 
 
+class PromptCounts(BaseModel):
+    total: int = Field(description="The prompt's tokens.")
+    cache: int = Field(description="Of those, the ones found in the prefix cache.")
+    processed: int = Field(description="Those found or computed so far.")
+    time_ms: float = Field(description="Since the prompt's first step began.")
+
+
 class Envelope(BaseModel):
     id: str
     created: int
     model: str
     usage: Omitted[Usage | RunningUsage] = None
     timings: Omitted[Timings] = None
+    prompt_progress: Omitted[PromptCounts] = None
     loss: Omitted[list[float]] = None
     timeline: Omitted[dict[str, Any]] = None
 
@@ -173,6 +182,12 @@ class ChoicesTranslation(Translation, Generic[ChoiceT]):
             else:
                 self.hold_scores(len(event.token_ids), self.options.logprobs)
                 self._unfolded[index].append(event)
+        elif isinstance(event, PromptProgress):
+            # Many clients read `choices[0]` of every chunk.
+            index = prompt_index * self.options.n
+            choice = self.choice(index, Delta(type="delta", id=event.id), is_first=False)
+            counts = PromptCounts(**dict(event))
+            self.emit(self.envelope([choice], **self._header, prompt_progress=counts))
         elif isinstance(event, PromptScores):
             self.prompt_scores[prompt_index] = event.tokens
         else:

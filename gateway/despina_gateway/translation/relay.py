@@ -105,6 +105,8 @@ class _Relay:
             async for event in generation:
                 translation.feed(index, event)
                 await self._stream.write(translation.take_frames())
+                if translation.has_enough:
+                    break
 
     async def _begin_with_the_others(self) -> None:
         self._num_accepted += 1

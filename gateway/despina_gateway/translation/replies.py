@@ -10,9 +10,9 @@ from pydantic import BaseModel, Field
 from pydantic_core import to_json
 
 from despina.errors import RequestError
-from despina.protocol.events import Accepted, Delta, Done, PromptScores
+from despina.protocol.events import Accepted, Delta, Done, PromptProgress, PromptScores
 
-Progress = PromptScores | Delta | Done
+Progress = PromptProgress | PromptScores | Delta | Done
 
 
 T = TypeVar("T")
@@ -42,6 +42,8 @@ class Translation(ABC):
 
     def __init__(self, stream: bool) -> None:
         self.stream = stream
+        #: Once this is set, the generation is cancelled and the reply is finished as it stands.
+        self.has_enough = False
         self._frames: list[bytes] = []
 
     @abstractmethod

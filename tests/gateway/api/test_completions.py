@@ -57,7 +57,7 @@ def test_the_default_length_is_16_tokens(scripted_server):
         {"prompt": ["a"] * 129},
         {"n": 9, "prompt": ["a"] * 128},
         {"logprobs": 20, "echo": True, "n": 128, "prompt": "a" * 400},
-        {"suffix": "end", "prompt": "a"},
+        {"suffix": 5, "prompt": "a"},
         {"calculate_loss": 1, "prompt": ["ab", "cd"]},
     ],
     ids=lambda fields: str(fields)[:40],
@@ -170,3 +170,30 @@ def test_options_are_known_by_their_other_names_too(scripted_server):
     beams = {"num_beams": 3, "num_return_sequences": 2, "max_tokens": 2}
     best, second = answer(scripted_server, COMPLETIONS, prompt="/forever", **beams)["choices"]
     assert best["text"] == "tick tock" != second["text"]
+
+
+def test_a_long_prompt_streams_its_progress_to_a_client_that_asks(scripted_server):
+    request = {"prompt": "p" * 1200 + "/hello", "return_progress": True}
+
+    def counts():
+        sent = chunks(scripted_server, COMPLETIONS, **request)
+        assert "".join(chunk["choices"][0]["text"] for chunk in sent) == "Hello there."
+        reports = [chunk["prompt_progress"] for chunk in sent if "prompt_progress" in chunk]
+        return [(each["cache"], each["processed"], each["total"]) for each in reports]
+
+    assert counts() == [(0, 512, 1201), (0, 1024, 1201), (0, 1201, 1201)]
+    assert counts() == [(1200, 1201, 1201)]
+    assert "prompt_progress" not in answer(scripted_server, COMPLETIONS, **request)
+
+
+def test_dry_breaks_a_loop_unless_a_breaker_is_in_it(scripted_server):
+    request = {"prompt": "/forever", "temperature": 0, "dry_multiplier": 100, "dry_base": 10}
+    assert choice(scripted_server, **request)["text"].startswith("tick tock" * 2)
+    assert choice(scripted_server, **request)["text"] != "tick tock" * 8
+    for off in {"dry_sequence_breakers": ["oc"]}, {"dry_penalty_last_n": 0}:
+        assert choice(scripted_server, **request, **off)["text"] == "tick tock" * 8
+
+
+def test_an_overflow_at_the_models_own_maximum_advises_no_flag(scripted_server):
+    error = refusal(scripted_server, COMPLETIONS, prompt="p" * 5000)
+    assert error["message"].endswith("maximum context length is 4096 tokens. Shorten it.")

@@ -1,3 +1,4 @@
+import asyncio
 import logging
 
 import pytest
@@ -38,3 +39,16 @@ async def test_a_working_model_gets_a_summary_line(gateway, log):
         await eventually(has_a_line)
 
     assert "long: prompt " in log.text and " waiting, KV pool " in log.text
+
+
+async def test_a_prompt_that_is_under_way_shows_its_rate(gateway, log):
+    async with gateway(log_stats_interval=0.05) as client:
+        reply = asyncio.create_task(client.text(prompt="r" * 30_000))
+
+        async def has_lines():
+            return log.text.count("generation 0.0 tokens/s, 1 running") >= 3
+
+        await eventually(has_lines)
+        reply.cancel()
+
+    assert "prompt 0.0 tokens/s, generation 0.0 tokens/s, 1 running" not in log.text
