@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from despina import convert
-from despina.cli import commands
+from despina.cli import cached_models, commands
 from despina.cli.deployment import deployment_of
 from despina.cli.flags import parse
 from despina.cli.layers import Values, validate
@@ -26,7 +26,7 @@ from despina_gateway.settings import GatewaySettings, Plan
 def perform(arguments: Sequence[str]) -> None:
     command, values = parse(arguments, os.environ)
     logging.getLogger("despina").setLevel(validate(Logging, values).log_level.upper())
-    if command.name in ("serve", "convert", "attach"):
+    if command.name in ("serve", "convert", "attach", "pull"):
         _unwind_on_signals()
         # A conversion uses NumPy's BLAS, which counts the host's cores and knows of no quota.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", str(available_cpus()))
@@ -76,6 +76,10 @@ def _only_name(values: Values) -> str | None:
     return next(iter(names), None)
 
 
+def _pull(values: Values) -> None:
+    cached_models.pull(validate(cached_models.Pull, values).model, validate(SourceSettings, values))
+
+
 def _gateway(values: Values) -> None:
     from despina_gateway.main import run
 
@@ -93,6 +97,9 @@ _ACTIONS: dict[str, Callable[[Values], None]] = {
     "gateway": _gateway,
     "convert": _convert,
     "attach": _attach,
+    "pull": _pull,
+    "list": lambda values: cached_models.show(validate(cached_models.Listing, values)),
+    "rm": lambda values: cached_models.remove(validate(cached_models.Removal, values)),
     "chat": lambda values: chat.run(validate(chat.ChatSettings, values)),
     "bench": _bench,
 }

@@ -5,6 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from despina.cli.cached_models import Listing, Pull, Removal
 from despina.cli.options import Command, Section
 from despina.clients.bench.settings import BenchSettings
 from despina.clients.chat import ChatSettings
@@ -133,6 +134,25 @@ COMMANDS = {
             "Add a decoder beside a logits model in an existing Triton repository.",
             (_NAMING, Section("Repository", Attachment), SOURCE, DECODER, _LOGGING),
             positional="repository",
+        ),
+        Command(
+            "despina pull",
+            "Download and convert a model, so that serve starts at once and with no network.",
+            (Section("Model", Pull), SOURCE, _LOGGING),
+            positional="model",
+        ),
+        Command(
+            "despina list",
+            "Show the converted models in the cache, with their sizes.",
+            (Section("Cache", Listing),),
+            reads_vllm_flags=False,
+        ),
+        Command(
+            "despina rm",
+            "Delete a model from the cache. Stop any server that uses it first.",
+            (Section("Removal", Removal),),
+            positional="name",
+            reads_vllm_flags=False,
         ),
         Command(
             "despina chat",

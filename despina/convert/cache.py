@@ -35,7 +35,7 @@ def cached(
 
     `identity` is where the model comes from and the options; `version` is the state of its files.
     """
-    home = cache_dir() / "models" / f"{triton_name(name)[:80]}-{digest(identity)}"
+    home = _models() / f"{triton_name(name)[:80]}-{digest(identity)}"
     entry = home / digest([version, FORMAT_VERSION, _RECIPE])
     if _is_whole(entry):
         return entry
@@ -45,6 +45,20 @@ def cached(
             _build_entry(entry, build)
             _drop_old_versions(home)
     return entry
+
+
+def homes() -> list[Path]:
+    """One folder for each source and set of options."""
+    return sorted(lock.parent for lock in _models().glob("*/lock"))
+
+
+def remove(home: Path, name: str) -> None:
+    with explained_disk_errors(home, "delete it by hand"), _locked(home, name):
+        shutil.rmtree(home)
+
+
+def _models() -> Path:
+    return cache_dir() / "models"
 
 
 @contextmanager

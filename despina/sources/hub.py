@@ -41,7 +41,7 @@ class HubSource(Source):
                 f"{quoted(self._revision)} is no branch, tag or commit. Check --revision."
             )
         self._token = settings.hf_token.get_secret_value() if settings.hf_token else None
-        self._download_dir = settings.download_dir and settings.download_dir.expanduser().absolute()
+        self._download_dir = settings.download_dir
         self._record = cache_dir() / "hub" / f"{digest([hub_id, self._revision])}.json"
         self._remembered = _read_listing(self._record)
         # Naming a branch or tag is how a user asks whether it has moved.
@@ -125,12 +125,10 @@ class HubSource(Source):
         return self._storage() / "refs" / self._revision
 
     def _storage(self) -> Path:
-        return self._cache() / f"models--{self.name.replace('/', '--')}"
+        return download_folder(self.name, self._download_dir)
 
     def _cache(self) -> Path:
-        from huggingface_hub.constants import HF_HUB_CACHE
-
-        return self._download_dir or Path(HF_HUB_CACHE).absolute()
+        return self._storage().parent
 
     def _explain(self, error: BaseException) -> SetupError:
         from huggingface_hub import errors
@@ -158,6 +156,14 @@ class HubSource(Source):
             f"Could not download {self.name} ({_cause(error)}). Check the network, HF_ENDPOINT "
             "and HF_HUB_OFFLINE and try again, or give the model's folder."
         )
+
+
+def download_folder(hub_id: str, download_dir: Path | None) -> Path:
+    """Where the hub client keeps a model's files."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    downloads = Path(download_dir or HF_HUB_CACHE).expanduser().absolute()
+    return downloads / f"models--{hub_id.replace('/', '--')}"
 
 
 def _cause(error: BaseException) -> str:

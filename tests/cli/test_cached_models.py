@@ -1,0 +1,71 @@
+import logging
+
+import pytest
+
+from despina.cli.main import main
+from despina.convert import SourceSettings, prepare
+from tests.support.hub import MODEL
+from tests.support.tiny import tiny_checkpoint
+
+
+@pytest.fixture
+def despina(hub, capsys, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr(logging.getLogger("despina"), "setLevel", lambda _: None)
+
+    def run(*arguments, status=0):
+        assert main(list(map(str, arguments))) == status
+        return "".join(capsys.readouterr())
+
+    return run
+
+
+def listed(despina):
+    return [line.split() for line in despina("list").splitlines()[1:]]
+
+
+def test_a_pulled_model_is_listed_and_served_with_no_network(despina, hub):
+    assert listed(despina) == []
+    assert f"{MODEL} is ready: int8" in despina("pull", MODEL)
+    [(name, quantization, converted, _, downloaded, unit)] = listed(despina)
+    assert (name, quantization, unit) == (MODEL, "int8", "MB")
+    assert float(downloaded) == round(sum(map(len, hub.files.values())) / 1e6, 1)
+    assert float(converted) > 0
+    hub.requests.clear()
+    prepare(MODEL, SourceSettings())
+    assert hub.requests == []
+
+
+def test_pulling_again_gets_a_newer_commit(despina, hub, tmp_path):
+    despina("pull", MODEL)
+    hub.publish(tiny_checkpoint(tmp_path / "newer", max_position_embeddings=99))
+    despina("pull", MODEL)
+    assert prepare(MODEL, SourceSettings()).manifest.context_length == 99
+
+
+def test_rm_takes_one_models_conversions_and_its_downloads_only_if_asked(despina, tmp_path):
+    folder = tiny_checkpoint(tmp_path / "own")
+    for arguments in ([MODEL], [MODEL, "--quantization", "none"], [folder]):
+        despina("pull", *arguments)
+    assert "--downloads removes them" in despina("rm", MODEL)
+    assert [row[:2] for row in listed(despina)] == [["own", "int8"]]
+    assert list((tmp_path / "downloads").rglob("*.safetensors"))
+
+    despina("rm", MODEL, "--downloads")
+    assert not list((tmp_path / "downloads").rglob("*.safetensors"))
+    despina("rm", "own", "--downloads")
+    assert listed(despina) == []
+    assert (folder / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("name", ["someone/else", "..", "*"])
+def test_rm_of_an_unknown_name_removes_nothing(despina, name):
+    despina("pull", MODEL)
+    assert "despina list shows the names" in despina("rm", name, "--downloads", status=1)
+    assert len(listed(despina)) == 1
+
+
+def test_a_refused_model_is_not_listed(despina, hub):
+    hub.files["config.json"] = b'{"model_type": "mamba"}'
+    despina("pull", MODEL, status=1)
+    assert listed(despina) == []
