@@ -178,6 +178,15 @@ def test_another_models_adapter_is_refused_but_a_mirrors_is_not(tiny_model):
         load(tiny_model, BOTH, model_id="despina/other")
 
 
+@pytest.mark.parametrize(
+    "base", ["./a/b", "../a/b", "/a/b", "a/b/c", "models/base", "sft/checkpoint-500", "mine/base"]
+)
+def test_a_base_that_is_a_folder_is_not_taken_for_a_hub_id(tiny_model, tmp_path, base):
+    (tmp_path / "mine/base").mkdir(parents=True)
+    adapters = edited(tmp_path, {"base_model_name_or_path": base})
+    assert load(tiny_model, adapters, model_id="despina/other").info.adapters == ("edited",)
+
+
 def test_a_folder_with_no_adapter_is_refused(tiny_model, tmp_path):
     with pytest.raises(SetupError, match=r"adapter_config\.json"):
         load(tiny_model, {"empty": str(tmp_path)})

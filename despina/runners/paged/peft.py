@@ -20,6 +20,10 @@ MAX_RANK = 1024
 _CONFIG_FILE = "adapter_config.json"
 _WEIGHTS_FILE = "adapter_model.safetensors"
 _TENSOR_NAME = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<factor>[AB])\.weight")
+_USUAL_FOLDER = re.compile(
+    r"(models?|checkpoints?|ckpts?|weights|data|out(puts?)?|runs?|saves|results)/.+"
+    r"|.+/checkpoint-\d+"
+)
 
 #: Options that are applied here, that matter only in training, or that the tensors' names and
 #: shapes already tell. Any other option must be off.
@@ -83,11 +87,20 @@ class Adapter:
     def _check_base(self, base: str, model_id: str) -> None:
         """Only two hub ids can be told apart: a folder's name says nothing about its weights."""
         hub_ids = [re.fullmatch(r"\w[\w.-]*/([\w.-]+)", name) for name in (base, model_id)]
-        if len({found[1].lower() for found in hub_ids if found}) > 1:
+        if len({found[1].lower() for found in hub_ids if found}) > 1 and not self._is_folder(base):
             raise self.refusal(
                 f"was trained on {quoted(base)}, not on {quoted(model_id)}. Serve that model, or "
-                f"if the two are the same, correct base_model_name_or_path in {_CONFIG_FILE}."
+                f"if the two are the same, correct base_model_name_or_path in {_CONFIG_FILE}. "
+                "If it names a folder, begin it with ./ there."
             )
+
+    def _is_folder(self, base: str) -> bool:
+        """PEFT keeps the path as it was given in training, and `models/base` looks like a hub id.
+
+        Training usually ran in a folder above the adapter, unless the adapter has been moved.
+        """
+        places = (self.folder, *self.folder.parents)
+        return bool(_USUAL_FOLDER.fullmatch(base)) or any((p / base).is_dir() for p in places)
 
     def _by_module(self, tensors: Mapping[str, Any]) -> dict[str, dict[str, Floats]]:
         modules: dict[str, dict[str, Floats]] = {}
