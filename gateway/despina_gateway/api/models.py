@@ -36,6 +36,7 @@ def _card(model: ServedModel, name: str) -> dict[str, Any]:
         "parent": model.id if name in model.adapters else None,
         "max_model_len": model.description.max_model_len if model.description else None,
         "runner": getattr(model.description, "runner", None),
+        "problem": model.problem,
     }
 
 

@@ -25,6 +25,7 @@ async def get_status(request: web.Request) -> web.Response:
             "node_id": request.app[SETTINGS].node_id,
             "healthy": reading.problem is None,
             "problem": reading.problem,
+            "model_problems": {m.id: m.problem for m in request.app[REGISTRY].models if m.problem},
             "loaded_models": list(dict.fromkeys(place.model_id for place in reading.statuses)),
             "decoders": [place.name for place in reading.statuses],
             "queue_depth": num_running + num_waiting,
