@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import re
 from collections.abc import Iterable
 from enum import StrEnum
 
@@ -10,6 +11,13 @@ from pydantic import ValidationError
 logger = logging.getLogger(__name__)
 
 _MAX_QUOTED_CHARS = 80
+
+#: How Python, C++, Rust, ONNX Runtime and the dynamic loader say that an allocation was refused.
+OUT_OF_MEMORY = re.compile(
+    "MemoryError|bad_alloc|(cannot|failed to) allocate memory|memory allocation .*failed"
+    "|failed to map segment",
+    re.IGNORECASE,
+)
 
 
 class ErrorCode(StrEnum):
@@ -61,7 +69,7 @@ def describe_failure(error: Exception) -> str:
             )
         case OSError() if error.filename:
             return f"Cannot use {error.filename}: {error.strerror}."
-        case MemoryError():
+        case _ if OUT_OF_MEMORY.search(f"{error!r} {error}"):
             return "The machine ran out of memory. Choose a smaller model."
         case _:
             return f"Unexpected {error!r}. --log-level debug shows where it came from."

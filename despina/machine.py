@@ -1,11 +1,14 @@
-"""What this process may use of its machine: CPUs, memory and a place for cached files."""
+"""What this process may use of its machine: CPUs, memory, open files and a cache folder."""
 
 import os
+import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 _ROOT = Path("/")
+#: Some containers allow a billion, and a program that closes each in turn would take minutes.
+_MOST_OPEN_FILES = 2**20
 
 
 def available_cpus(root: Path = _ROOT) -> int:
@@ -24,7 +27,7 @@ def bind_to_cpus(cpus: set[int]) -> None:
 
 
 def memory_limit(root: Path = _ROOT) -> int:
-    """The smaller of physical memory and the cgroup limit, in bytes."""
+    """The smallest of physical memory, the cgroup limit and `ulimit`, in bytes."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limits = [
         limit
@@ -32,7 +35,19 @@ def memory_limit(root: Path = _ROOT) -> int:
         for name in ("memory.max", "memory.limit_in_bytes")
         for limit in _read_limits(folder / name)
     ]
-    return min([physical, *limits])
+    return min([physical, process_memory_limit() or physical, *limits])
+
+
+def process_memory_limit() -> int | None:
+    """What `ulimit -v` and `ulimit -d` allow each process, if either is set."""
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return min((limit for limit in limits if limit != resource.RLIM_INFINITY), default=None)
+
+
+def raise_open_file_limit() -> None:
+    """Each connection is an open file, and the usual soft limit is 1,024. Children inherit this."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_OPEN_FILES)), hard))
 
 
 def default_kv_bytes() -> int:

@@ -14,7 +14,7 @@ from despina.cli.layers import Values, validate
 from despina.clients import chat
 from despina.clients.bench.settings import BenchSettings
 from despina.errors import UsageError
-from despina.machine import available_cpus, cache_dir
+from despina.machine import available_cpus, cache_dir, raise_open_file_limit
 from despina.settings import DecoderSettings
 from despina.sources.settings import SourceSettings
 from despina.supervisor.preparation import with_draft_model
@@ -26,6 +26,7 @@ from despina_gateway.settings import GatewaySettings, Plan
 def perform(arguments: Sequence[str]) -> None:
     command, values = parse(arguments, os.environ)
     logging.getLogger("despina").setLevel(validate(Logging, values).log_level.upper())
+    raise_open_file_limit()
     if command.name in ("serve", "convert", "attach", "pull"):
         _unwind_on_signals()
         # A conversion uses NumPy's BLAS, which counts the host's cores and knows of no quota.

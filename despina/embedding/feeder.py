@@ -1,9 +1,9 @@
 """Sends rows to the encoder, and knows from its answers how it is."""
 
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
+from despina.clock import awake
 from despina.embedding.pooling import Vectors
 from despina.errors import cancelled
 from despina.protocol.replies import Status, Totals
@@ -24,7 +24,7 @@ class Feeder:
         self._calls = ThreadPoolExecutor(_MAX_CALLS, "feed")
         self._lock = threading.Lock()
         self._num_running = 0
-        self._moved_at = time.monotonic()
+        self._moved_at = awake()
         self._totals = Totals()
 
     def encode(self, rows: list[list[int]], stop: threading.Event) -> Vectors:
@@ -32,7 +32,7 @@ class Feeder:
 
     def status(self, num_requests: int) -> Status:
         with self._lock:
-            quiet_seconds = time.monotonic() - self._moved_at
+            quiet_seconds = awake() - self._moved_at
             return Status(
                 kind="status",
                 healthy=not self._num_running or quiet_seconds < self._stall_timeout,
@@ -45,7 +45,7 @@ class Feeder:
         check_wanted(stop)
         with self._lock:
             if not self._num_running:
-                self._moved_at = time.monotonic()
+                self._moved_at = awake()
             self._num_running += 1
             self._totals.prompt_tokens += sum(map(len, rows))
         try:
@@ -53,7 +53,7 @@ class Feeder:
         finally:
             with self._lock:
                 self._num_running -= 1
-                self._moved_at = time.monotonic()
+                self._moved_at = awake()
 
 
 def check_wanted(stop: threading.Event) -> None:

@@ -8,6 +8,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 
+from despina.clock import awake
 from despina.engine.engine import Engine
 from despina.engine.events import Ended, EngineEvent, PromptAdvanced, PromptScored, TokenChosen
 from despina.errors import ErrorCode, RequestError, as_request_error, timed_out
@@ -52,7 +53,7 @@ class EngineLoop:
     @property
     def seconds_in_step(self) -> float:
         began_at = self._step_began_at
-        return 0.0 if began_at is None else time.monotonic() - began_at
+        return 0.0 if began_at is None else awake() - began_at
 
     def enter(self, state: RequestState) -> None:
         """Gives a request its place in the bounded queue. Then it is sure of a last event."""
@@ -120,7 +121,7 @@ class EngineLoop:
                 self._ring_alarms()
                 self._flush()
                 if self._has_work:
-                    self._step_began_at = time.monotonic()
+                    self._step_began_at = awake()
                     self._deliver(self._engine.step())
                     self._flush()
                     self.after_step()

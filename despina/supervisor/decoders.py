@@ -5,15 +5,19 @@ import threading
 import time
 from contextlib import suppress
 from enum import Enum, auto
-from pathlib import Path
 
+from despina.clock import awake
 from despina.errors import SetupError
 from despina.protocol.replies import Described, Description, Status
 from despina.supervisor.deployment import report_broken
 from despina.supervisor.greeting import summary
 from despina.supervisor.preparation import ServedModel
+from despina.supervisor.scratch import ScratchFolder
 from despina.supervisor.settings import TritonSettings
 from despina.supervisor.triton import Triton, TritonError
+
+#: Where the models are, within the scratch folder.
+REPOSITORY = "repository"
 
 _SECONDS_BETWEEN_PROBES = 1.0
 _LEAST_PATIENCE_SECONDS = 3.0
@@ -38,12 +42,12 @@ class Decoders:
 
     def __init__(
         self,
-        repository: Path,
+        scratch: ScratchFolder,
         settings: TritonSettings,
         models: list[ServedModel],
         is_replica: bool,
     ) -> None:
-        self._repository = repository
+        self._scratch = scratch
         self._settings = settings
         self._models = models
         self._patience = {
@@ -75,7 +79,10 @@ class Decoders:
         eager = [model for model in self._models if model.spec.eager]
         # Loaded before the ports open, so that a gateway never begins a second load of one.
         names = [name for model in eager for name in (*model.companions, *model.ranks)]
-        self._triton = triton = Triton(self._repository, self._settings, preload=names)
+        self._scratch.repair()
+        self._triton = triton = Triton(
+            self._scratch.path / REPOSITORY, self._settings, preload=names
+        )
         self.loaded, problems = [], {}
         for model in eager:
             try:
@@ -93,6 +100,7 @@ class Decoders:
 
     def fault(self) -> str | None:
         assert self._triton and self._probe
+        self._scratch.repair()
         return self._triton.fault() or self._probe.fault
 
     def drain(self, deadline: float) -> None:
@@ -101,9 +109,9 @@ class Decoders:
         self._probe.stop()
         if self._is_replica and self.state is State.SERVING:
             self._state = State.DRAINING
-            time.sleep(max(0, min(_NOTICE_SECONDS, deadline - time.monotonic())))
+            time.sleep(max(0, min(_NOTICE_SECONDS, deadline - awake())))
         with suppress(TritonError):
-            while time.monotonic() < deadline and self._is_busy(self._triton, deadline):
+            while awake() < deadline and self._is_busy(self._triton, deadline):
                 time.sleep(0.1)
         self._state = State.DOWN
         with suppress(TritonError):
@@ -128,7 +136,7 @@ class Decoders:
         if triton.fault():
             return False
         statuses = (
-            triton.status(name, timeout=max(deadline - time.monotonic(), 0.1))
+            triton.status(name, timeout=max(deadline - awake(), 0.1))
             for name in self._patience.keys() & triton.loaded_models()
         )
         return any(each.healthy and each.num_running + each.num_waiting for each in statuses)
@@ -140,7 +148,7 @@ class _Probe:
     def __init__(self, triton: Triton, patience: dict[str, float]) -> None:
         self.fault: str | None = None
         self.statuses: dict[str, Status] = {}
-        self._answered_at = time.monotonic()
+        self._answered_at = awake()
         self._triton = triton
         self._patience = patience
         self._stopped = threading.Event()
@@ -148,7 +156,7 @@ class _Probe:
 
     @property
     def is_answered(self) -> bool:
-        return time.monotonic() - self._answered_at < _SILENT_SECONDS
+        return awake() - self._answered_at < _SILENT_SECONDS
 
     def stop(self) -> None:
         self._stopped.set()
@@ -175,5 +183,5 @@ class _Probe:
                 return f"has a stuck or failed engine in {name}"
         # Lacking a model does not call for a restart, but a replica must serve them all.
         if self.statuses.keys() == self._patience.keys():
-            self._answered_at = time.monotonic()
+            self._answered_at = awake()
         return None

@@ -6,11 +6,12 @@ import socket
 import ssl
 import subprocess
 import sys
-import time
 from contextlib import ExitStack, closing, suppress
 from urllib.parse import urlsplit
 
-from despina.supervisor.processes import Child, scratch_folder
+from despina.clock import awake
+from despina.supervisor.processes import Child
+from despina.supervisor.scratch import ScratchFolder
 from despina_gateway.listening import url_of
 from despina_gateway.settings import GatewaySettings, Plan
 
@@ -24,14 +25,15 @@ class Gateway:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._child: Child | None = None
+        self._scratch: ScratchFolder | None = None
         self._cleanup = ExitStack()
 
     def start(self) -> None:
         """Returns at once: it gets ready while Triton loads the models."""
         command = [sys.executable, "-P", "-m", "despina_gateway"]
         # In a folder of ours, its temporary files go even when it is killed.
-        folder = self._cleanup.enter_context(scratch_folder())
-        environment = os.environ | {"TMPDIR": str(folder), "OPENBLAS_NUM_THREADS": "1"}
+        self._scratch = self._cleanup.enter_context(ScratchFolder())
+        environment = os.environ | {"TMPDIR": str(self._scratch.path), "OPENBLAS_NUM_THREADS": "1"}
         self._child = Child(command, stdin=subprocess.PIPE, env=environment)
         self._cleanup.callback(self._child.stop)
         assert self._child.process.stdin
@@ -40,13 +42,14 @@ class Gateway:
             self._child.process.stdin.flush()
 
     def fault(self) -> str | None:
-        assert self._child
+        assert self._child and self._scratch
+        self._scratch.repair()
         return self._child.cause_of_death()
 
     def drain(self, deadline: float) -> None:
         assert self._child
         self._child.ask_to_stop()
-        self._child.stop(patience=deadline - time.monotonic() + _SECONDS_TO_EXIT)
+        self._child.stop(patience=deadline - awake() + _SECONDS_TO_EXIT)
 
     def kill(self) -> None:
         self._cleanup.close()

@@ -16,7 +16,8 @@ from despina.protocol.tensors import rank_name
 from despina.settings import DecoderSettings
 from despina.sources.settings import SourceSettings
 from despina.supervisor.deployment import Deployment, ModelSpec
-from despina.supervisor.processes import Watchdog
+from despina.supervisor.memory import MemoryWatch
+from despina.supervisor.processes import Watchdog, ending_of
 from despina.supervisor.ranks import rank_settings, stamp_rank
 from despina.supervisor.settings import Scaling
 
@@ -64,13 +65,15 @@ def _run_apart(work: _Work, spec: ModelSpec) -> ServedModel:
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     worker = context.Process(target=_report, args=(sender, work, spec))
+    memory = MemoryWatch()
     worker.start()
     sender.close()
     watchdog = Watchdog('kill -s KILL "$1"', str(worker.pid))
     try:
         served: ServedModel = receiver.recv()
     except EOFError:
-        problem = f"The conversion of {spec.path} was killed. The machine may be out of memory."
+        worker.join()
+        problem = memory.explain(f"The conversion of {spec.path} {ending_of(worker.exitcode or 0)}")
         served = ServedModel(spec, problem=problem)
     except KeyboardInterrupt:
         worker.terminate()

@@ -1,17 +1,13 @@
-"""Child processes and scratch folders that cannot outlive us, even if we get SIGKILL."""
+"""Child processes that cannot outlive us, even if we get SIGKILL."""
 
 import os
-import re
 import signal
 import subprocess
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-#: Triton hands paths to a shell unquoted, and a Unix socket's path has at most 107 bytes.
-_PLAIN_AND_SHORT = re.compile(r"[\w./-]{1,48}", re.ASCII)
 #: A service manager may send SIGTERM to all of our processes at once.
 _WAIT_FOR_EOF = "trap '' HUP INT TERM; read -r _"
 
@@ -34,20 +30,6 @@ class Watchdog:
             self._shell.communicate()
 
 
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """A private folder with a plain, short path."""
-    parent = tempfile.gettempdir()
-    folder = tempfile.mkdtemp(
-        prefix="despina-", dir=parent if _PLAIN_AND_SHORT.fullmatch(parent) else "/tmp"
-    )
-    watchdog = Watchdog('rm -rf -- "$1"', folder)
-    try:
-        yield Path(folder)
-    finally:
-        watchdog.finish()
-
-
 class Child:
     """A process in a group of its own, so Ctrl-C reaches only us and one signal ends the group.
 
@@ -64,11 +46,7 @@ class Child:
     def cause_of_death(self) -> str | None:
         """The end of a sentence that begins with the process's name, or None while it lives."""
         status = self.process.poll()
-        if status is None:
-            return None
-        if status < 0:
-            return f"was ended by signal {-status} ({signal.strsignal(-status)})"
-        return f"exited with status {status}"
+        return None if status is None else ending_of(status)
 
     def dead_children(self) -> set[int]:
         """Its children that have ended, but that it has not waited for."""
@@ -94,6 +72,12 @@ class Child:
             if self.process.stdin:
                 with suppress(BrokenPipeError):
                     self.process.stdin.close()
+
+
+def ending_of(status: int) -> str:
+    if status < 0:
+        return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"
 
 
 def _read_proc(path: str) -> bytes:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import NoReturn, Protocol
 
+from despina.clock import awake
 from despina.errors import SetupError
 
 _SECONDS_BETWEEN_CHECKS = 0.5
@@ -25,7 +26,7 @@ class Service(Protocol):
         """What is wrong, as the rest of a sentence that begins with `name`."""
 
     def drain(self, deadline: float) -> None:
-        """Lets the work in hand finish until `deadline` on the monotonic clock, then stops."""
+        """Lets the work in hand finish until `deadline` on the `awake` clock, then stops."""
 
     def kill(self) -> None:
         """Ends it at once, in whatever state it is."""
@@ -45,30 +46,29 @@ class _Keeper:
         self._service = service
         self._max_restarts = max_restarts
         self._restarts = 0
-        self._started_at = time.monotonic()
+        self._started_at = awake()
         self._restart_at: float | None = None
 
     def check(self) -> None:
         if self._restart_at is None:
             if fault := self._service.fault():
-                self._plan_restart(f"{self._service.name} {fault}.")
-        elif time.monotonic() >= self._restart_at:
+                self._plan_restart(f"{self._service.name} {fault.rstrip('.')}.")
+        elif awake() >= self._restart_at:
             self._restart()
 
     def _plan_restart(self, cause: str) -> None:
         self._service.kill()
-        if self._restart_at is None and time.monotonic() - self._started_at > _STEADY_SECONDS:
+        if self._restart_at is None and awake() - self._started_at > _STEADY_SECONDS:
             self._restarts = 0
         if self._restarts >= self._max_restarts:
             raise SetupError(
-                f"{cause} Giving up, as it has reached --max-restarts {self._max_restarts}. The "
-                "log above may say why; signal 9 often means that memory ran out."
+                f"{cause} Giving up, as it has reached --max-restarts {self._max_restarts}."
             )
         backoff = min(
             _FIRST_BACKOFF_SECONDS * 2 ** min(self._restarts, 16), _LONGEST_BACKOFF_SECONDS
         )
         self._restarts += 1
-        self._restart_at = time.monotonic() + backoff
+        self._restart_at = awake() + backoff
         log.error("%s Restarting it in %g seconds.", cause, backoff)
 
     def _restart(self) -> None:
@@ -77,6 +77,6 @@ class _Keeper:
         except SetupError as error:
             self._plan_restart(f"{self._service.name} did not start: {error}")
         else:
-            self._started_at = time.monotonic()
+            self._started_at = awake()
             self._restart_at = None
             log.info("%s has been restarted.", self._service.name)

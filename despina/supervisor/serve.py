@@ -6,8 +6,9 @@ from collections import Counter
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from despina.clock import awake
 from despina.errors import SetupError, UsageError
-from despina.supervisor.decoders import Decoders
+from despina.supervisor.decoders import REPOSITORY, Decoders
 from despina.supervisor.deployment import Deployment, report_broken
 from despina.supervisor.gateway import Gateway
 from despina.supervisor.greeting import (
@@ -18,9 +19,10 @@ from despina.supervisor.greeting import (
 )
 from despina.supervisor.health import serving_health
 from despina.supervisor.installation import check_machine, check_port, warn_if_exposed
+from despina.supervisor.memory import MemoryWatch
 from despina.supervisor.preparation import ServedModel, prepare_models
-from despina.supervisor.processes import scratch_folder
 from despina.supervisor.restarts import Service, supervise
+from despina.supervisor.scratch import ScratchFolder
 from despina_gateway.listening import check_listening
 from despina_gateway.settings import CatalogueEntry, Plan
 
@@ -37,18 +39,19 @@ def serve(deployment: Deployment) -> None:
         check_port(deployment.triton.triton_host, health_port, "--health-port")
     check_machine(deployment.triton)
     warn_if_exposed(deployment.triton)
-    with suppress(KeyboardInterrupt), scratch_folder() as repository, ExitStack() as cleanup:
-        services = _start(deployment, repository, cleanup)
+    with suppress(KeyboardInterrupt), ScratchFolder() as scratch, ExitStack() as cleanup:
+        services = _start(deployment, scratch, cleanup)
         with suppress(KeyboardInterrupt):
             supervise(services, deployment.supervision.max_restarts)
         _drain(services, deployment.supervision.shutdown_timeout)
 
 
-def _start(deployment: Deployment, repository: Path, cleanup: ExitStack) -> list[Service]:
-    models = _prepare(deployment, repository)
+def _start(deployment: Deployment, scratch: ScratchFolder, cleanup: ExitStack) -> list[Service]:
+    models = _prepare(deployment, scratch.path / REPOSITORY)
+    scratch.remember()
     usable = [model for model in models if not model.problem]
     health_port = deployment.scaling.health_port
-    decoders = Decoders(repository, deployment.triton, usable, is_replica=bool(health_port))
+    decoders = Decoders(scratch, deployment.triton, usable, is_replica=bool(health_port))
     cleanup.callback(decoders.kill)
     if health_port:
         cleanup.enter_context(serving_health(deployment.triton.triton_host, health_port, decoders))
@@ -99,11 +102,11 @@ def _entry(model: ServedModel, models: list[ServedModel], is_default: bool) -> C
 
 
 def _wait_until_ready(gateway: Gateway) -> None:
-    deadline = time.monotonic() + _SECONDS_FOR_GATEWAY
+    deadline = awake() + _SECONDS_FOR_GATEWAY
     while not gateway.is_ready():
         if fault := gateway.fault():
-            raise SetupError(f"{gateway.name} {fault} as it started.")
-        if time.monotonic() > deadline:
+            raise SetupError(MemoryWatch().explain(f"{gateway.name} {fault} as it started"))
+        if awake() > deadline:
             raise SetupError(
                 f"{gateway.name} did not become healthy in {_SECONDS_FOR_GATEWAY} seconds. "
                 "--log-level debug may show why."
@@ -113,6 +116,6 @@ def _wait_until_ready(gateway: Gateway) -> None:
 
 def _drain(services: list[Service], timeout: float) -> None:
     log.info("Stopping. Requests have %g seconds to finish; Ctrl-C again ends them.", timeout)
-    deadline = time.monotonic() + timeout
+    deadline = awake() + timeout
     for service in services:
         service.drain(deadline)

@@ -4,6 +4,7 @@ import http.client
 import json
 import re
 import secrets
+import select
 import subprocess
 import time
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from despina.clock import awake
 from despina.errors import SetupError
 from despina.protocol import tensors
 from despina.protocol.addresses import bracketed
@@ -18,7 +20,9 @@ from despina.protocol.calls import Describe, GetStatus, Query, SaveCache, encode
 from despina.protocol.events import Reply, decode_events
 from despina.protocol.replies import Described, Status
 from despina.supervisor.installation import SHARED_MEMORY, check_machine
-from despina.supervisor.processes import Child, scratch_folder
+from despina.supervisor.memory import MemoryWatch
+from despina.supervisor.processes import Child
+from despina.supervisor.scratch import ScratchFolder
 from despina.supervisor.settings import TritonSettings
 from despina.supervisor.triton_log import TritonLog
 
@@ -26,6 +30,7 @@ Answer = TypeVar("Answer")
 
 _SECONDS_TO_EXIT = 5
 _SECONDS_TO_ANSWER = 10
+_SECONDS_TO_REAP = 5
 #: What no documented caller needs. A gateway lists and loads models over gRPC, so that group
 #: stays open there, and load_by_name.c narrows it.
 _RESTRICTED_OVER_GRPC = "shared-memory,trace,logging"
@@ -53,14 +58,17 @@ class Triton:
     ) -> None:
         self.settings = settings
         self._dead_stubs: set[int] = set()
+        self._memory = MemoryWatch()
         self._key = secrets.token_hex(16)
         installation = check_machine(settings)
         with ExitStack() as cleanup:
-            folder = cleanup.enter_context(scratch_folder())
+            self._scratch = cleanup.enter_context(ScratchFolder())
+            folder = self._scratch.path
             environment = installation.link_into(
                 folder / "backends", not settings.triton_unrestricted
             )
             (folder / "models").symlink_to(repository.absolute())
+            self._scratch.remember()
             self.child = Child(
                 [str(installation.server), *_arguments(folder, settings, preload, self._key)],
                 leftovers=str(SHARED_MEMORY / folder.name),
@@ -71,7 +79,7 @@ class Triton:
             )
             cleanup.callback(self.child.stop)
             assert self.child.process.stdout is not None
-            self._log = TritonLog(self.child.process.stdout, settings.triton_verbose)
+            self._log = TritonLog(self.child.process.stdout, settings.triton_verbose, self._memory)
             self._wait_until_listening()
             self._cleanup = cleanup.pop_all()
 
@@ -91,7 +99,7 @@ class Triton:
                 raise TritonError(known["reason"])
             self._post(f"/v2/repository/models/{name}/load", {}, self.settings.load_timeout)
         except TritonError as error:
-            raise self._too_slow() if error.timed_out else _not_loaded(name, error) from error
+            raise self._too_slow() if error.timed_out else self._not_loaded(name, error) from error
 
     def load_decoder(self, name: str) -> Described:
         """Returns only after a real inference, as Triton's own readiness proves too little."""
@@ -113,11 +121,12 @@ class Triton:
         self._ask(decoder, SaveCache(), Status, timeout)
 
     def fault(self) -> str | None:
-        """Says how it died, or that a stub has. A stub that ends in good order is soon reaped."""
-        if cause := self.child.cause_of_death():
-            return cause
-        earlier, self._dead_stubs = self._dead_stubs, self.child.dead_children()
-        return "lost a model's process" if earlier & self._dead_stubs else None
+        """Says how it died, or that a stub has."""
+        self._scratch.repair()
+        if cause := self.child.cause_of_death() or self._lost_stub():
+            return self._memory.explain(cause)
+        self._memory.all_is_well()
+        return None
 
     def stop(self) -> None:
         """Lets the models finalize if they are quick. Triton's own time-out bounds nothing."""
@@ -128,11 +137,21 @@ class Triton:
     def kill(self) -> None:
         self._cleanup.close()
 
+    def _lost_stub(self) -> str | None:
+        """A stub that ends in good order is reaped before the next look."""
+        earlier, self._dead_stubs = self._dead_stubs, self.child.dead_children()
+        return "lost a model's process" if earlier & self._dead_stubs else None
+
     def _wait_until_listening(self) -> None:
-        deadline = time.monotonic() + self.settings.load_timeout
-        while time.monotonic() < deadline:
-            if cause := self.child.cause_of_death():
-                raise SetupError(f"Triton {cause} as it started: {self._log.last_words()}")
+        deadline, next_look = awake() + self.settings.load_timeout, awake()
+        while awake() < deadline:
+            cause = self.child.cause_of_death()
+            # Triton waits for ever for a stub that dies before it has said a word.
+            if not cause and awake() > next_look:
+                cause, next_look = self._lost_stub(), awake() + _SECONDS_TO_REAP
+            if cause:
+                failure = f"Triton {cause} as it started. {self._log.last_words()}"
+                raise SetupError(self._memory.explain(failure.strip()))
             with suppress(TritonError):
                 self.loaded_models()
                 return
@@ -140,10 +159,18 @@ class Triton:
         raise self._too_slow()
 
     def _too_slow(self) -> SetupError:
-        return SetupError(
+        failure = (
             f"Triton was not ready in {self.settings.load_timeout:g} seconds. Raise "
             "--load-timeout, or see what holds it up with --triton-verbose."
         )
+        return SetupError(self._memory.explain(failure))
+
+    def _not_loaded(self, name: str, error: TritonError) -> SetupError:
+        # Triton wraps the model's exception in its own words, and adds a traceback.
+        reason = str(error).partition("\n\nAt:")[0].strip()
+        if ours := re.search(r"\bSetupError: (.*)", reason, re.DOTALL):
+            return SetupError(ours[1])
+        return SetupError(self._memory.explain(f"Triton could not load {name}: {reason}"))
 
     def _index(self, timeout: float) -> dict[str, dict[str, str]]:
         return {model["name"]: model for model in self._post("/v2/repository/index", {}, timeout)}
@@ -163,6 +190,7 @@ class Triton:
         try:
             with closing(connection):
                 connection.request("POST", path, json.dumps(body), {_KEY_HEADER: self._key})
+                _wait_for_answer(connection, timeout)
                 response = connection.getresponse()
                 answer = json.loads(response.read().decode(errors="replace") or "{}")
         except (OSError, http.client.HTTPException, ValueError) as error:
@@ -172,11 +200,14 @@ class Triton:
         return answer
 
 
-def _not_loaded(name: str, error: TritonError) -> SetupError:
-    # Triton wraps the model's exception in its own words, and adds a traceback.
-    reason = str(error).partition("\n\nAt:")[0].strip()
-    ours = re.search(r"\bSetupError: (.*)", reason, re.DOTALL)
-    return SetupError(ours[1] if ours else f"Triton could not load {name}: {reason}")
+def _wait_for_answer(connection: http.client.HTTPConnection, timeout: float) -> None:
+    """The socket's own time-out would count the time for which we and Triton were both frozen."""
+    deadline, poller = awake() + timeout, select.poll()
+    poller.register(connection.sock, select.POLLIN)
+    while (seconds_left := deadline - awake()) > 0:
+        if poller.poll(1000 * min(seconds_left, _SECONDS_TO_ANSWER)):
+            return
+    raise TimeoutError("timed out")
 
 
 def _arguments(

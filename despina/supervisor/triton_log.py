@@ -7,6 +7,8 @@ import threading
 from contextlib import suppress
 from typing import IO
 
+from despina.supervisor.memory import MemoryWatch
+
 #: A severity, a date, a time, a process id and a source line, then the message.
 _RECORD = re.compile(r"([IWE])\d{4} [\d:.]+ \d+ [\w.]+:\d+\] *(.*)")
 _LEVELS = {"I": logging.INFO, "W": logging.WARNING, "E": logging.ERROR}
@@ -18,12 +20,15 @@ _NOISE = re.compile(
     r"|.*\b(load failed for model|failed to (load|poll model)) '|Poll failed for model"
     r"|ERROR: Failed to create instance|Failed to initialize Python stub|At:$|  .*\(\d+\): \S+$"
 )
+#: What follows any crash, and says nothing of its cause.
+_AFTERMATH = re.compile(r"$|\s*\d+# |Signal \(\d+\) received|Non-graceful termination")
 
 log = logging.getLogger(__name__)
 
 
 class TritonLog:
-    def __init__(self, output: IO[bytes], verbose: bool) -> None:
+    def __init__(self, output: IO[bytes], verbose: bool, memory: MemoryWatch) -> None:
+        self._memory = memory
         self._last_message = ""
         self._reader = threading.Thread(target=self._relay, args=(output, verbose), daemon=True)
         self._reader.start()
@@ -37,8 +42,10 @@ class TritonLog:
         with output:
             for line in output:
                 level, message = _parse(line.decode(errors="replace").rstrip())
+                self._memory.note(message)
                 if verbose or not _NOISE.match(message):
-                    self._last_message = message
+                    if not _AFTERMATH.match(message):
+                        self._last_message = message
                     log.log(level, "Triton: %s", message)
 
 

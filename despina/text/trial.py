@@ -10,6 +10,7 @@ import resource
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 
 from llguidance import LLMatcher, LLTokenizer
 
@@ -27,15 +28,15 @@ def compiles_safely(grammar: bytes) -> bool:
     if len(grammar) <= SAFE_BYTES:
         return True
     command = [sys.executable, "-P", __file__]
-    try:
-        trial = subprocess.run(
-            command, input=grammar, capture_output=True, check=False, timeout=_MAX_WAIT_SECONDS
-        )
-    except subprocess.TimeoutExpired:
-        return False
-    if trial.returncode > 0:
-        raise RuntimeError(f"Cannot try a grammar: {trial.stderr.decode(errors='replace')}")
-    return trial.returncode == 0
+    for _ in range(2):  # The first time-out may only mean that the machine was paused.
+        with suppress(subprocess.TimeoutExpired):
+            trial = subprocess.run(
+                command, input=grammar, capture_output=True, check=False, timeout=_MAX_WAIT_SECONDS
+            )
+            if trial.returncode > 0:
+                raise RuntimeError(f"Cannot try a grammar: {trial.stderr.decode(errors='replace')}")
+            return trial.returncode == 0
+    return False
 
 
 def _compile(grammar: str) -> None:

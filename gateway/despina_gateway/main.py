@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from despina.clock import AwakeEventLoop
 from despina.errors import SetupError
 from despina_gateway import listening
 from despina_gateway.settings import GatewaySettings, Plan
@@ -34,7 +35,8 @@ def run(plan: Plan, *, is_child: bool = False) -> None:
     with _sockets(plan) as sockets:
         if not is_child:
             logger.info("Listening on %s.", settings.uds or listening.url_of(settings))
-        asyncio.run(_until_stopped(partial(serve, plan, sockets), is_child))
+        with asyncio.Runner(loop_factory=AwakeEventLoop) as runner:
+            runner.run(_until_stopped(partial(serve, plan, sockets), is_child))
 
 
 def configure_logging(settings: GatewaySettings) -> None:

@@ -1,9 +1,12 @@
 """Faults, on real processes."""
 
 import json
+import resource
 import shutil
 import signal
+import subprocess
 import tempfile
+import time
 import urllib.request
 from contextlib import closing
 from http.client import HTTPException
@@ -75,8 +78,48 @@ def temporary_folder():
 @pytest.fixture(scope="module")
 def server(tiny_model):
     flags = ("--threads", 1, "--max-restarts", 9, "--heartbeat-timeout", 3, "--stall-timeout", 4)
-    with Server(tiny_model, *flags) as server:
+    flags += ("--enable-admin-endpoints",)
+    with Server(tiny_model, *flags, wrapper=["prlimit", "--nofile=256:"]) as server:
         yield server
+
+
+def scratch_folders(server):
+    return [
+        Path(each.cmdline()[-1]) for each in server.processes if "rm -rf" in str(each.cmdline())
+    ]
+
+
+def test_every_process_may_open_more_files_than_the_shell_allowed(server):
+    for process in (server.triton, server.stub("tiny"), *server.gateways):
+        assert process.rlimit(resource.RLIMIT_NOFILE)[0] > 256
+
+
+def test_streams_resume_after_every_process_was_frozen(server):
+    triton, processes, earlier_log = server.triton, server.processes, server.log
+    stream = open_stream(server, n=4, max_tokens=1500, stream_options={"include_usage": True})
+    try:
+        for process in processes:
+            process.suspend()
+        time.sleep(6)  # Past both time-outs.
+    finally:
+        for process in processes:
+            process.resume()
+
+    assert rest_of(stream)[-1]["usage"]["completion_tokens"] == 6000
+    assert server.is_healthy() and server.triton == triton
+    assert "ERROR" not in server.log.removeprefix(earlier_log)
+
+
+def test_removed_temporary_folders_are_put_back(server):
+    before, triton, folders = answer(server), server.triton, scratch_folders(server)
+    assert len(folders) == 3
+    subprocess.run(["rm", "-rf", *folders])
+
+    # Loading the model again needs its folder, and Triton's own.
+    wait_for(lambda: all(folder.exists() for folder in folders) and server.is_healthy())
+    assert server.request("DELETE", "/v1/admin/models/tiny")[0] == 200
+    assert answer(server) == before
+    assert server.triton == triton
 
 
 @pytest.mark.parametrize(
@@ -159,6 +202,11 @@ def test_a_dead_gateway_worker_is_replaced_and_a_second_signal_does_not_wait(tin
         workers[-1].kill()
         wait_for_restart(server, 0)
         assert len(server.gateways) == 3
+
+        wait_for(server.is_healthy)
+        subprocess.run(["rm", "-rf", *scratch_folders(server)])
+        wait_for_restart(server, 1)
+        assert "its files were removed" in server.log and server.get("/metrics")[0] == 200
 
         with open_stream(server) as stream:
             server.process.send_signal(signal.SIGINT)

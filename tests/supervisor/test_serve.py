@@ -102,7 +102,11 @@ def test_broken_models_do_not_stop_the_others(tiny_model, tmp_path):
         assert server.post("/v1/completions", prompt="Hi")[1]["model"] == "good"
         assert server.post("/v1/completions", model="good", prompt=[5] * 65)[0] == 400
         assert server.post("/v1/completions", model="lazy", prompt=[5] * 65)[0] == 200
+        listed = {card["id"]: card["problem"] for card in server.get("/v1/models")[1]["data"]}
+        problems = server.get("/v1/status")[1]["model_problems"]
+        assert listed == {"good": None, "lazy": None, **problems}
         for model, cause in ("absent", "absent"), ("cramped", "--kv-cache-memory-bytes"):
+            assert cause in problems[model]
             status, reply = server.post("/v1/completions", model=model, prompt="Hi")
             assert status == 503 and cause in reply["error"]["message"]
             assert f"'{model}' is not served" in server.log
@@ -134,6 +138,13 @@ def test_a_decoder_that_cannot_load_is_one_message(tiny_model):
     assert message.startswith("despina: One KV block") and message.endswith(
         "--kv-cache-memory-bytes."
     )
+
+
+def test_too_little_memory_is_the_last_line(tiny_model):
+    limit = ["prlimit", f"--as={400 * 2**20}"]
+    with closing(Server(tiny_model, "--threads", 1, wrapper=limit).launch()) as server:
+        assert server.process.wait(120) == 1
+    assert "memory" in server.log.splitlines()[-1]
 
 
 def test_a_stored_model_takes_its_draft_model_only_from_outside_the_cache(tiny_model, tmp_path):

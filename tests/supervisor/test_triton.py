@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from despina.errors import SetupError, describe_failure
+from despina.supervisor import memory
 from despina.supervisor.installation import Installation, check_machine
 from despina.supervisor.triton import Triton
 from tests.support.ports import triton_on_free_ports
@@ -34,13 +35,39 @@ def test_a_load_that_hangs_meets_a_deadline(tmp_path):
         Triton(repository, triton_on_free_ports(load_timeout=0.5), preload=["slow"])
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "raise MemoryError",
+        "import os, signal; print('std::bad_alloc', flush=True); os.kill(os.getppid(), 9)",
+    ],
+)
+def test_a_load_that_lacks_memory_says_so(tmp_path, source):
+    repository = repository_with(tmp_path, large=source)
+    with (
+        pytest.raises(SetupError, match=r"not enough memory: .* --quantization int4 .*\.$"),
+        Triton(repository, triton_on_free_ports(), preload=["large"]) as triton,
+    ):
+        triton.load("large")
+
+
+def test_memory_is_blamed_only_after_the_kernel_has_killed_for_it(tmp_path, monkeypatch):
+    vmstat = tmp_path / "vmstat"
+    monkeypatch.setattr(memory, "_VMSTAT", vmstat)
+    vmstat.write_text("pgfault 7\noom_kill 2\n")
+    watch = memory.MemoryWatch()
+    assert watch.explain("It was killed") == "It was killed."
+    vmstat.write_text("pgfault 7\noom_kill 3\n")
+    assert watch.explain("It was killed").startswith("It was killed. There is not enough memory")
+
+
 def test_a_named_triton_gives_a_models_failure_without_its_traceback(tmp_path, caplog):
     link = tmp_path / "my triton"
     link.symlink_to(Installation.find(None).server)
     repository = repository_with(tmp_path / "my models", bad="import missing_module")
     triton = Triton(repository, triton_on_free_ports(tritonserver=link), preload=["bad"])
     try:
-        with pytest.raises(SetupError, match=r"^Triton could not load bad: .*'missing_module'$"):
+        with pytest.raises(SetupError, match=r"^Triton could not load bad: .*'missing_module'\.$"):
             triton.load("bad")
     finally:
         triton.kill()
