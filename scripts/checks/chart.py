@@ -6,6 +6,7 @@ It needs helm, kubernetes-validate (from PyPI, with Kubernetes' schemas) and doc
 """
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -25,6 +26,8 @@ CHART = ROOT / "deploy/helm/despina"
 TOOLS = ("helm", "kubernetes-validate", "docker-compose")
 
 IMAGE = {"image": {"repository": "example.org/despina"}}
+CALLER = {"podSelector": {"matchLabels": {"app": "caller"}}}
+NUMBER = 20261225
 VARIANTS = {
     "defaults": {},
     "everything on": {
@@ -33,6 +36,7 @@ VARIANTS = {
         "triton": {
             "args": ["--data-parallel-size", 2, "--max-num-seqs=32"],
             "existingSecret": "hub",
+            "exposeHttp": True,
             "cache": {"existingClaim": "models"},
             "nodeSelector": {"cpu": "one-kind"},
             "tolerations": [{"key": "models", "operator": "Exists"}],
@@ -42,10 +46,24 @@ VARIANTS = {
             "existingSecret": "keys",
             "service": {"sessionAffinity": "ClientIP"},
         },
-        "networkPolicy": {"grpcClients": [{"podSelector": {"matchLabels": {"app": "caller"}}}]},
+        "networkPolicy": {"grpcClients": [CALLER], "httpClients": [CALLER]},
     },
     "everything off": {"disruptionBudget": {"enabled": False}, "networkPolicy": {"enabled": False}},
+    "numbers without quotes": {
+        "image": IMAGE["image"] | {"tag": NUMBER},
+        "model": NUMBER,
+        "triton": {
+            "args": ["--kv-cache-memory-bytes", 4_000_000_000, "--stall-timeout", 0.5],
+            "existingSecret": NUMBER,
+            "cache": {"existingClaim": NUMBER},
+            "podAnnotations": {"built": NUMBER, "1": True},
+            "nodeSelector": {"generation": 4, "fast": True},
+        },
+    },
 }
+#: One for each variant. Helm takes all of these as a release's name.
+RELEASES = ("despina", "7b", "llama-3.2", "7" * 53)
+SERVICE_NAME = re.compile(r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?")
 
 
 def run(*command: object) -> str:
@@ -70,16 +88,22 @@ def containers(objects: list[dict]) -> Iterator[dict]:
             yield from each["spec"]["template"]["spec"]["containers"]
 
 
-def check_variant(name: str, values: dict, folder: Path) -> None:
+def check_variant(name: str, values: dict, release: str, folder: Path) -> None:
     values_file, rendered = folder / "values.yaml", folder / "rendered.yaml"
     values_file.write_text(json.dumps(IMAGE | values))
     run("helm", "lint", "--strict", CHART, "--values", values_file)
-    rendered.write_text(run("helm", "template", "despina", CHART, "--values", values_file))
+    rendered.write_text(run("helm", "template", release, CHART, "--values", values_file))
     objects = list(filter(None, yaml.safe_load_all(rendered.read_text())))
     report = run("kubernetes-validate", "--strict", rendered)
     # It only warns of an object for which it has no schema.
     if report.count(" passed ") != len(objects):
         sys.exit(f"Not every object of '{name}' was validated:\n{report}")
+    # The schemas say nothing of either.
+    if mangled := re.search(r"\de\+\d", rendered.read_text()):
+        sys.exit(f"A number of '{name}' was written with an exponent: {mangled[0]}")
+    for each in objects:
+        if not SERVICE_NAME.fullmatch(each["metadata"]["name"]):
+            sys.exit(f"{each['metadata']['name']} cannot name a Service.")
     for container in containers(objects):
         if "args" in container:
             check_arguments(container["args"])
@@ -100,6 +124,6 @@ if __name__ == "__main__":
     if missing := [tool for tool in TOOLS if not shutil.which(tool)]:
         sys.exit(f"Put {' and '.join(missing)} on PATH; see docs/scaling.md.")
     with tempfile.TemporaryDirectory() as scratch:
-        for variant in VARIANTS.items():
-            check_variant(*variant, Path(scratch))
+        for variant, release in zip(VARIANTS.items(), RELEASES, strict=True):
+            check_variant(*variant, release, Path(scratch))
     check_compose()

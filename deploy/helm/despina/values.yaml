@@ -1,7 +1,7 @@
 image:
   # Build the Dockerfile, and push it where the cluster can pull it.
   repository: ""
-  # Empty: the chart's appVersion.
+  # Empty: the chart's appVersion. Quote a tag such as "1.10", which YAML would read as 1.1.
   tag: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []

@@ -1,7 +1,30 @@
-{{/* Each of these takes (list $ COMPONENT), which is triton, proxy or gateway. */}}
+{{/* A scalar as it was written. Helm reads 20261225 as a float, and would print 2.0261225e+07. */}}
+{{- define "despina.text" -}}
+{{- if not (kindIs "float64" .) }}
+{{- if not (kindIs "invalid" .) }}{{ . }}{{ end }}
+{{- else if ge . 9007199254740992.0 }}
+{{- fail (printf "The number %v has too many digits for Helm to keep. Put it in quotes." .) }}
+{{- else }}{{ toJson . }}
+{{- end }}
+{{- end }}
 
+{{- define "despina.string" -}}
+{{ include "despina.text" . | quote }}
+{{- end }}
+
+{{/* A map whose values Kubernetes wants as strings. */}}
+{{- define "despina.strings" -}}
+{{- $strings := dict }}
+{{- range $key, $value := . }}{{ $_ := set $strings $key (include "despina.text" $value) }}{{ end }}
+{{- toJson $strings }}
+{{- end }}
+
+{{/* Each of the rest takes (list $ COMPONENT), which is triton, proxy or gateway. */}}
+
+{{/* Unlike a release's name, a Service's cannot hold a dot or begin with a digit. */}}
 {{- define "despina.name" -}}
-{{ (first .).Release.Name | trunc 54 | trimSuffix "-" }}-{{ last . }}
+{{- $release := (first .).Release.Name | replace "." "-" }}
+{{- regexReplaceAll "^[0-9]" $release "despina-${0}" | trunc 54 | trimSuffix "-" }}-{{ last . }}
 {{- end }}
 
 {{- define "despina.selector" -}}
@@ -35,7 +58,7 @@ template:
       checksum/config: {{ $root.Files.Get "files/haproxy.cfg" | sha256sum | quote }}
       {{- end }}
       {{- range $key, $value := $own.podAnnotations }}
-      {{ $key }}: {{ $value | quote }}
+      {{ quote $key }}: {{ include "despina.string" $value }}
       {{- end }}
   spec:
     automountServiceAccountToken: false
@@ -43,7 +66,7 @@ template:
     enableServiceLinks: false
     terminationGracePeriodSeconds: {{ add $root.Values.shutdownTimeout 20 }}
     imagePullSecrets: {{ toJson $root.Values.imagePullSecrets }}
-    nodeSelector: {{ toJson $own.nodeSelector }}
+    nodeSelector: {{ include "despina.strings" $own.nodeSelector }}
     tolerations: {{ toJson $own.tolerations }}
     topologySpreadConstraints:
       - maxSkew: 1
@@ -66,11 +89,11 @@ name: {{ last . }}
 image: {{ $root.Values.proxy.image | quote }}
 {{- else }}
 {{- $repository := required "Set image.repository to where you have pushed Despina's image." $image.repository }}
-image: "{{ $repository }}:{{ $image.tag | default $root.Chart.AppVersion }}"
+image: "{{ $repository }}:{{ include "despina.text" $image.tag | default $root.Chart.AppVersion }}"
 imagePullPolicy: {{ $image.pullPolicy }}
 {{- with (get $root.Values (last .)).existingSecret }}
 envFrom:
-  - secretRef: {name: {{ quote . }}}
+  - secretRef: {name: {{ include "despina.string" . }}}
 {{- end }}
 {{- end }}
 resources: {{ toJson (get $root.Values (last .)).resources }}

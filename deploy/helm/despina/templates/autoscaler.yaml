@@ -14,10 +14,10 @@ spec:
     - type: Pods
       pods:
         metric: {name: despina_queue_depth}
-        target: {type: AverageValue, averageValue: {{ quote .Values.autoscaling.targetQueueDepth }}}
+        target: {type: AverageValue, averageValue: {{ include "despina.string" .Values.autoscaling.targetQueueDepth }}}
   behavior:
     # A replica that goes takes its prefix cache with it.
     scaleDown:
-      stabilizationWindowSeconds: {{ .Values.autoscaling.scaleDownAfter }}
+      stabilizationWindowSeconds: {{ include "despina.text" .Values.autoscaling.scaleDownAfter }}
       policies: [{type: Pods, value: 1, periodSeconds: 120}]
 {{- end }}

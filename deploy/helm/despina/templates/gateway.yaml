@@ -14,9 +14,9 @@ spec:
             - --host=0.0.0.0
             - --triton-url={{ include "despina.name" (list . "proxy") }}:8001
             - --behind-proxy
-            - --shutdown-timeout={{ .Values.shutdownTimeout }}
+            - --shutdown-timeout={{ include "despina.text" .Values.shutdownTimeout }}
             {{- range .Values.gateway.args }}
-            - {{ quote . }}
+            - {{ include "despina.string" . }}
             {{- end }}
           ports:
             - {name: http, containerPort: 8080}

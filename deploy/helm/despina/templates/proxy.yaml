@@ -18,8 +18,8 @@ spec:
             # HAProxy uses no search domains.
             - name: REPLICAS_NAME
               value: {{ include "despina.name" (list . "triton") }}.{{ .Release.Namespace }}.svc.{{ .Values.clusterDomain }}
-            - {name: MAX_REPLICAS, value: {{ quote .Values.proxy.maxReplicas }}}
-            - {name: LOAD_BOUND, value: {{ quote .Values.proxy.loadBound }}}
+            - {name: MAX_REPLICAS, value: {{ include "despina.string" .Values.proxy.maxReplicas }}}
+            - {name: LOAD_BOUND, value: {{ include "despina.string" .Values.proxy.loadBound }}}
           ports:
             - {name: grpc, containerPort: 8001}
           readinessProbe:

@@ -20,14 +20,14 @@ spec:
         - {{- include "despina.container" $it | nindent 10 }}
           args:
             - serve
-            - {{ .Values.model | quote }}
+            - {{ include "despina.string" .Values.model }}
             - --headless
             - --triton-host=0.0.0.0
             - --triton-http-host={{ ternary "0.0.0.0" "127.0.0.1" .Values.triton.exposeHttp }}
             - --health-port=8003
-            - --shutdown-timeout={{ .Values.shutdownTimeout }}
+            - --shutdown-timeout={{ include "despina.text" .Values.shutdownTimeout }}
             {{- range .Values.triton.args }}
-            - {{ quote . }}
+            - {{ include "despina.string" . }}
             {{- end }}
           ports:
             {{- if .Values.triton.exposeHttp }}
@@ -54,12 +54,12 @@ spec:
       volumes:
         - name: cache
           {{- with .Values.triton.cache.existingClaim }}
-          persistentVolumeClaim: {claimName: {{ quote . }}}
+          persistentVolumeClaim: {claimName: {{ include "despina.string" . }}}
           {{- else }}
-          emptyDir: {sizeLimit: {{ quote .Values.triton.cache.sizeLimit }}}
+          emptyDir: {sizeLimit: {{ include "despina.string" .Values.triton.cache.sizeLimit }}}
           {{- end }}
         - name: shared-memory
-          emptyDir: {medium: Memory, sizeLimit: {{ quote .Values.triton.sharedMemory }}}
+          emptyDir: {medium: Memory, sizeLimit: {{ include "despina.string" .Values.triton.sharedMemory }}}
 ---
 # Headless, so that its name has an address for each ready pod.
 apiVersion: v1
