@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from itertools import count
 
+from despina.clock import awake
 from despina.errors import ErrorCode, RequestError, timed_out
 from despina.protocol.calls import GenerationRequest
 from despina.protocol.events import Accepted, Done, Failed
@@ -96,7 +97,7 @@ class RoutedGeneration:
         """Raises, unless the generation is to run again."""
         if error.code is ErrorCode.TIMEOUT:
             raise timed_out(self._request.options.timeout_ms)
-        if error.code is ErrorCode.QUEUE_FULL and time.monotonic() < self._waits_until:
+        if error.code is ErrorCode.QUEUE_FULL and awake() < self._waits_until:
             await asyncio.sleep(RETRY_SECONDS)
             return
         if error.code is not ErrorCode.UNAVAILABLE or self._router.is_stopping or not self._replay:
@@ -110,7 +111,7 @@ class RoutedGeneration:
         logger.warning("A generation has lost its decoder, and moves to another.")
         self._num_failovers += 1
         self._lost_instance = seat.instance_id
-        self._waits_until = time.monotonic() + self._settings.failover_timeout
+        self._waits_until = awake() + self._settings.failover_timeout
         self._on_failover()
 
     async def _try_decoders(self) -> Seat:
@@ -123,7 +124,7 @@ class RoutedGeneration:
                 await self._load()
                 return await self._router.seat(self._reissue(), self._key, num_tries, shunned)
             except RequestError as error:
-                has_time = num_tries + 1 < first_tries or time.monotonic() < self._waits_until
+                has_time = num_tries + 1 < first_tries or awake() < self._waits_until
                 if error.code is not ErrorCode.UNAVAILABLE or not has_time:
                     raise
             await asyncio.sleep(RETRY_SECONDS if num_tries else 0)
