@@ -1,6 +1,9 @@
 """`despina serve`: prepare the models, start Triton and the gateway, and look after both."""
 
 import logging
+import os
+import re
+import socket
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
@@ -42,7 +45,9 @@ def serve(deployment: Deployment) -> None:
     with suppress(KeyboardInterrupt), ScratchFolder() as scratch, ExitStack() as cleanup:
         services = _start(deployment, scratch, cleanup)
         with suppress(KeyboardInterrupt):
+            _notify_systemd("READY=1")
             supervise(services, deployment.supervision.max_restarts)
+        _notify_systemd("STOPPING=1")
         _drain(services, deployment.supervision.shutdown_timeout)
 
 
@@ -112,6 +117,13 @@ def _wait_until_ready(gateway: Gateway) -> None:
                 "--log-level debug may show why."
             )
         time.sleep(0.05)
+
+
+def _notify_systemd(state: str) -> None:
+    """For a unit with `Type=notify`. An address that begins with @ is an abstract socket's."""
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+            channel.sendto(state.encode(), re.sub("^@", "\0", address))
 
 
 def _drain(services: list[Service], timeout: float) -> None:

@@ -64,6 +64,18 @@ def test_nothing_in_the_working_folder_is_executed(tiny_model, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_systemd_is_told_when_requests_can_be_served_and_when_that_ends(tiny_model, tmp_path):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(f"\0{tmp_path}")
+        systemd.settimeout(120)
+        server = Server(tiny_model, "--threads", 1, env={"NOTIFY_SOCKET": f"@{tmp_path}"})
+        with closing(server.launch()):
+            assert systemd.recv(64) == b"READY=1"
+            assert server.is_healthy()
+            assert server.stop() == 0
+            assert systemd.recv(64) == b"STOPPING=1"
+
+
 def test_a_converted_repository_is_served_headless_to_a_separate_gateway(tiny_model, tmp_path):
     converted = run_despina(
         "convert", tiny_model, "--out", "out", "--model-id", "a/b", cwd=tmp_path
