@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 _ROOT = Path("/")
-#: Some containers allow a billion, and a program that closes each in turn would take minutes.
-_MOST_OPEN_FILES = 2**20
+#: Some containers allow a billion, which would be no limit on a gateway's connections.
+_MOST_OPEN_FILES = 2**16
 
 
 def available_cpus(root: Path = _ROOT) -> int:
@@ -44,10 +44,12 @@ def process_memory_limit() -> int | None:
     return min((limit for limit in limits if limit != resource.RLIM_INFINITY), default=None)
 
 
-def raise_open_file_limit() -> None:
+def raise_open_file_limit() -> int:
     """Each connection is an open file, and the usual soft limit is 1,024. Children inherit this."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_OPEN_FILES)), hard))
+    soft = max(soft, min(hard, _MOST_OPEN_FILES))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    return soft
 
 
 def default_kv_bytes() -> int:

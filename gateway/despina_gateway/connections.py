@@ -3,10 +3,8 @@
 import asyncio
 import logging
 import math
-import resource
 import socket
 import ssl
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +13,8 @@ from aiohttp import hdrs, web
 from aiohttp.abc import AbstractStreamWriter
 from aiohttp.typedefs import Handler
 
+from despina.clock import awake
+from despina.machine import raise_open_file_limit
 from despina_gateway.socket_progress import (
     ReadingProgress,
     num_arrived_bytes,
@@ -24,7 +24,6 @@ from despina_gateway.socket_progress import (
 
 logger = logging.getLogger(__name__)
 
-_WANTED_FILES = 2**16
 #: For Triton's channel, the log, the stored responses and the images that are being fetched.
 _RESERVED_FILES = 96
 _RETRY_SECONDS = 0.05
@@ -35,11 +34,8 @@ _SWEEPS_PER_TIMEOUT = 8
 
 
 def connection_limit(files_for_each: int) -> int:
-    """Raises the limit on open files as far as is allowed; the usual 1,024 is only a default."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    soft = max(soft, min(hard, _WANTED_FILES))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-    return max(soft - _RESERVED_FILES, soft // 2) // files_for_each
+    num_files = raise_open_file_limit()
+    return max(num_files - _RESERVED_FILES, num_files // 2) // files_for_each
 
 
 @dataclass
@@ -114,7 +110,7 @@ class Connections:
                     logger.debug("Cannot accept a connection just now: %s", error)
                     await asyncio.sleep(_RETRY_SECONDS)
                     continue
-                connection = self._by_fd[sock.fileno()] = _Connection(sock, time.monotonic())
+                connection = self._by_fd[sock.fileno()] = _Connection(sock, awake())
                 handshakes.add(task := asyncio.create_task(_open(connection, server, tls)))
                 task.add_done_callback(handshakes.discard)
 
@@ -136,7 +132,7 @@ class Connections:
             connection.drop()
 
     async def _close_if_full(self, _: web.Request, response: web.StreamResponse) -> None:
-        if time.monotonic() < self._was_full_at + _GRACE_SECONDS:
+        if awake() < self._was_full_at + _GRACE_SECONDS:
             response.force_close()
             response.headers[hdrs.CONNECTION] = "close"
 
@@ -150,11 +146,11 @@ class Connections:
         try:
             return await handler(request)
         finally:
-            connection.is_busy, connection.idle_since = False, time.monotonic()
+            connection.is_busy, connection.idle_since = False, awake()
 
     async def _wait_for_room(self) -> None:
         while len(self._by_fd) >= self._limit and len(held := self._open_ones()) >= self._limit:
-            self._was_full_at = time.monotonic()
+            self._was_full_at = awake()
             used_by = self._was_full_at - _GRACE_SECONDS
             idle = [each for each in held if each.idle_since < used_by and each.is_idle]
             idle.sort(key=lambda connection: connection.idle_since)

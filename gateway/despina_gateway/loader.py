@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 
+from despina.clock import awake
 from despina.errors import ErrorCode, RequestError, cancelled, quoted
 from despina.protocol.replies import Described
 from despina_gateway.served_model import ServedModel, describe
@@ -104,7 +105,7 @@ class Loader:
         return model.description
 
     async def _make_room(self, newcomer: ServedModel) -> None:
-        deadline = time.monotonic() + _ROOM_SECONDS
+        deadline = awake() + _ROOM_SECONDS
         while self._max_loaded:
             loaded = [model for model in self._models if model.description]
             if len(loaded) < self._max_loaded:
@@ -113,7 +114,7 @@ class Loader:
                 raise cancelled()
             if idle := [model for model in loaded if model.is_idle]:
                 await self._unload(min(idle, key=lambda model: model.last_used))
-            elif time.monotonic() < deadline:
+            elif awake() < deadline:
                 if self._draining not in loaded:
                     self._draining = min(loaded, key=lambda model: model.last_request_at or 0)
                 await asyncio.sleep(_ROOM_POLL_SECONDS)
