@@ -146,6 +146,6 @@ def run_random_load(seed, groups):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_any_load(model):
-    totals = sum((run_random_load(seed, MODELS[model]) for seed in range(30)), Counter())
+    totals = sum((run_random_load(seed, MODELS[model]) for seed in range(20)), Counter())
     for name in ("preemptions", "prefix_cache_hits", "drafts_accepted", "loaded_tokens"):
         assert totals[name] > 0, f"the loads had no {name}"

@@ -132,7 +132,7 @@ def test_a_hybrids_windows_and_state_come_from_the_peer_too(tmp_path):
         reply = ask(decoder, prompt(1, 400))
         assert reply["statistics"]["pd_sep"]
         assert_same_as_unsplit(decoder, prompt(1, 400), reply)
-        assert ask(decoder, [*prompt(1, 384), 7])["statistics"]["cached_tokens"] == 368
+        assert ask(decoder, [*prompt(1, 380), 7])["statistics"]["cached_tokens"] == 368
         wait_for(lambda: status(peer).num_used_blocks == 0)
 
 
