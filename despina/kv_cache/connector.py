@@ -10,11 +10,12 @@ from __future__ import annotations
 import queue
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from despina.kv_cache.pool import BlockPool
 from despina.kv_cache.prefix_index import Block, Key
 from despina.kv_cache.sequence import CachedSequence
 from despina.kv_cache.spec import Place
@@ -34,7 +35,7 @@ class Connector(ABC):
 
     @abstractmethod
     def reach(
-        self, sequence: CachedSequence, limit: int, is_cached: Callable[[Place], bool]
+        self, sequence: CachedSequence, limit: int, is_cached: Callable[[Place], object]
     ) -> int:
         """After how many blocks, up to `limit`, it could let the sequence go on."""
 
@@ -57,43 +58,70 @@ class Connector(ABC):
 
 
 class Load:
+    """A connector's thread may read it, and call `deliver` and `close`."""
+
     def __init__(
         self,
         connector: Connector,
         sequence: CachedSequence,
         num_blocks: int,
-        wanted: list[Place],
+        pool: BlockPool,
         wake: Callable[[], None],
     ) -> None:
         self.connector = connector
         self.sequence = sequence
         self.num_blocks = num_blocks
-        self.wanted = wanted
         self.began_at = time.monotonic()
-        #: The sequence was cancelled or preempted, so nothing more need be delivered.
-        self.is_abandoned = False
-        self.is_closed = False
+        self.wanted: list[Place] = []
         #: What is at hand so far. The load holds each.
         self.blocks: dict[Place, Block] = {}
+        #: The sequence was cancelled or preempted, so nothing more need be delivered.
+        self.is_abandoned = False
+        self._is_closed = False
+        self._pool = pool
         self._wake = wake
-        block_bytes = connector.pools[wanted[0].group].shape[1]
         self._arrivals: queue.Queue[tuple[Place, Bytes]] = queue.Queue(
-            max(1, _MAX_BYTES_IN_FLIGHT // block_bytes)
+            max(1, _MAX_BYTES_IN_FLIGHT // pool.layout.block_bytes)
         )
 
+    def begin(self, cached: dict[Place, Block]) -> bool:
+        """Holds what the pool has already, and asks for the rest. False if there is no room."""
+        pool, sequence = self._pool, self.sequence
+        self.wanted = [each for each in pool.layout.needed(self.num_blocks) if each not in cached]
+        idle_bytes = pool.bytes_of(each for each in cached.values() if not pool.num_holders(each))
+        num_bytes = max(sequence.reserved_bytes, pool.bytes_of(self.wanted) + idle_bytes)
+        if not (self.wanted and pool.reserve(sequence, num_bytes)):
+            return False
+        pool.reserve(sequence, num_bytes - idle_bytes)
+        self.blocks = {place: pool.hold(block) for place, block in cached.items()}
+        self.connector.start(self)
+        return True
+
     def deliver(self, place: Place, data: Bytes) -> None:
-        """From the connector's thread. It waits while the engine is behind."""
+        """It waits while the engine is behind."""
         if not self.is_abandoned:
             self._arrivals.put((place, data))
             self._wake()
 
     def close(self) -> None:
-        self.is_closed = True
+        self._is_closed = True
         self._wake()
 
-    def take_arrivals(self) -> Iterator[tuple[Place, Bytes]]:
-        return (self._arrivals.get() for _ in range(self._arrivals.qsize()))
+    def receive(self) -> bool:
+        """Copies what has arrived into the pool. True once nothing more will."""
+        pool, is_over = self._pool, self._is_closed
+        for place, data in self._take_arrivals():
+            pool.reserve(self.sequence, self.sequence.reserved_bytes - pool.bytes_of([place]))
+            block = self.blocks[place] = pool.allocate(place.group)
+            self.connector.pools[place.group][block.id] = data
+        return is_over
 
-    def abandon(self) -> None:
+    def end(self, num_tokens: int) -> None:
         self.is_abandoned = True
-        list(self.take_arrivals())  # The connector's thread may be waiting for room.
+        self._take_arrivals()  # The connector's thread may be waiting for room.
+        for block in self.blocks.values():
+            self._pool.release(block)
+        self.connector.finish(self, num_tokens)
+
+    def _take_arrivals(self) -> list[tuple[Place, Bytes]]:
+        return [self._arrivals.get() for _ in range(self._arrivals.qsize())]

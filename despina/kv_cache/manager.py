@@ -8,6 +8,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from despina.kv_cache.connector import Connector, Load
@@ -85,13 +86,13 @@ class KvCacheManager:
 
     def grow(self, sequence: CachedSequence, num_tokens: int) -> bool:
         """Reserves room for up to `num_tokens`, or changes nothing if there is none."""
-        return self._reserve(sequence, self._missing_bytes(sequence, num_tokens))
+        return self.pool.reserve(sequence, self._missing_bytes(sequence, num_tokens))
 
     def prepare(self, sequence: CachedSequence, token_ids: list[int], num_outputs: int) -> Span:
         """Takes the blocks for the sequence's next tokens, for which it has grown."""
         request, start = sequence.request, sequence.num_computed_tokens
         end = start + len(token_ids)
-        self._reserve(sequence, 0)
+        self.pool.reserve(sequence, 0)
         tables = [table.prepare(sequence, end) for table in sequence.tables]
         self._reserve_rest(sequence)
         embeds = embeds_within(request.prompt_embeds, start, end)
@@ -111,9 +112,8 @@ class KvCacheManager:
 
     def release(self, sequence: CachedSequence) -> None:
         """Takes back all of a sequence's blocks. The finished ones stay cached."""
-        if load := self._loads.get(sequence):
-            load.abandon()
-            self._end_load(load, num_tokens=0)
+        if sequence.is_loading:
+            self._end_load(sequence)
         self.commit(sequence)
         keys = self._worth_keeping(sequence)
         if keys and sequence.request.session_id is not None:
@@ -123,19 +123,13 @@ class KvCacheManager:
         for block in self._held(sequence):
             self.pool.release(block)
         self.index.touch(keys)
-        self._reserve(sequence, 0)
+        self.pool.reserve(sequence, 0)
         sequence.tables, sequence.num_computed_tokens = [], 0
 
     def receive_loads(self) -> None:
         """Copies in what connectors have delivered, and lets those sequences go on that can."""
-        for sequence, load in list(self._loads.items()):
-            is_over = load.is_closed
-            for place, data in load.take_arrivals():
-                size = self.layout.groups[place.group].block_bytes
-                self._reserve(sequence, sequence.reserved_bytes - size)
-                block = load.blocks[place] = self.pool.allocate(place.group)
-                load.connector.pools[place.group][block.id] = data
-            if is_over:
+        for load in list(self._loads.values()):
+            if load.receive():
                 self._finish_load(load)
 
     def save(self) -> None:
@@ -144,8 +138,8 @@ class KvCacheManager:
             connector.save(self.index.worth_keeping())
 
     def close(self) -> None:
-        for load in self._loads.values():
-            load.abandon()
+        for sequence in list(self._loads):
+            self._end_load(sequence)
         self.save()
         for connector in self.connectors:
             connector.close()
@@ -174,21 +168,15 @@ class KvCacheManager:
     def _hashes(self, sequence: CachedSequence, num_blocks: int) -> list[bytes]:
         return [sequence.block_hash(each, self.layout.block_size) for each in range(num_blocks)]
 
-    def _find(self, hashes: list[bytes], place: Place) -> Block | None:
-        return self.index.find(Key(place.group, hashes[place.number]))
-
     def _longest_hit(self, hashes: list[bytes]) -> int:
-        return self.layout.longest_prefix(len(hashes), lambda at: bool(self._find(hashes, at)))
-
-    def _cached_among(self, hashes: list[bytes], places: list[Place]) -> dict[Place, Block]:
-        return {place: block for place in places if (block := self._find(hashes, place))}
+        return self.layout.longest_prefix(len(hashes), partial(self.index.find_at, hashes))
 
     def _cached_prefix(
         self, sequence: CachedSequence, limit: int
     ) -> tuple[int, dict[Place, Block]]:
         hashes = self._hashes(sequence, limit if self._policy.is_enabled else 0)
         num_blocks = self._longest_hit(hashes)
-        return num_blocks, self._cached_among(hashes, self.layout.needed(num_blocks))
+        return num_blocks, self.index.find_all(hashes, self.layout.needed(num_blocks))
 
     def _bytes_to_admit(self, sequence: CachedSequence, hits: Mapping[Place, Block]) -> int:
         # A window or a state moves on, so sharing those saves nothing for long.
@@ -238,17 +226,11 @@ class KvCacheManager:
         tables = sequence.tables
         return sum(table.block_bytes * table.num_missing(sequence, num_tokens) for table in tables)
 
-    def _reserve(self, sequence: CachedSequence, num_bytes: int) -> bool:
-        more = num_bytes - sequence.reserved_bytes
-        if more > self.pool.available_bytes:
-            return False
-        self.pool.reserved_bytes += more
-        sequence.reserved_bytes = num_bytes
-        return True
-
     def _reserve_rest(self, sequence: CachedSequence) -> None:
         room = sequence.reserved_bytes + self.pool.available_bytes
-        self._reserve(sequence, min(room, self._missing_bytes(sequence, len(sequence.token_ids))))
+        self.pool.reserve(
+            sequence, min(room, self._missing_bytes(sequence, len(sequence.token_ids)))
+        )
 
     def _worth_keeping(self, sequence: CachedSequence) -> list[Key]:
         """The tail comes first, since a block is of no use without those before it."""
@@ -285,43 +267,23 @@ class KvCacheManager:
     def _start_load(self, sequence: CachedSequence, connectors: list[Connector]) -> None:
         for connector in connectors:
             hashes = self._hashes(sequence, self._max_hit(sequence))
-            if load := self._plan_load(connector, sequence, hashes):
-                self._loads[sequence], sequence.is_loading = load, True
-                connector.start(load)
-                return
-
-    def _plan_load(
-        self, connector: Connector, sequence: CachedSequence, hashes: list[bytes]
-    ) -> Load | None:
-        num_blocks = connector.reach(sequence, len(hashes), lambda at: bool(self._find(hashes, at)))
-        if num_blocks * self.layout.block_size <= sequence.num_computed_tokens:
-            return None
-        places = self.layout.needed(num_blocks)
-        cached = self._cached_among(hashes, places)
-        wanted = [place for place in places if place not in cached]
-        wanted_bytes = sum(self.layout.groups[place.group].block_bytes for place in wanted)
-        idle_bytes = self.pool.bytes_of(b for b in cached.values() if not self.pool.num_holders(b))
-        num_bytes = max(sequence.reserved_bytes, wanted_bytes + idle_bytes)
-        if not (wanted and self._reserve(sequence, num_bytes)):
-            return None
-        self._reserve(sequence, num_bytes - idle_bytes)
-        load = Load(connector, sequence, num_blocks, wanted, self.on_arrival)
-        load.blocks = {place: self.pool.hold(block) for place, block in cached.items()}
-        return load
+            reach = connector.reach(sequence, len(hashes), partial(self.index.find_at, hashes))
+            if reach * self.layout.block_size > sequence.num_computed_tokens:
+                load = Load(connector, sequence, reach, self.pool, self.on_arrival)
+                if load.begin(self.index.find_all(hashes, self.layout.needed(reach))):
+                    self._loads[sequence], sequence.is_loading = load, True
+                    return
 
     def _finish_load(self, load: Load) -> None:
         sequence, before = load.sequence, load.sequence.num_computed_tokens
-        num_blocks = self.layout.longest_prefix(load.num_blocks, load.blocks.__contains__)
+        num_blocks = self.layout.longest_prefix(load.num_blocks, load.blocks.get)
         if num_blocks * self.layout.block_size > before:
             for block in [block for table in sequence.tables for block in table.held()]:
                 self.pool.release(block)
             self._resume(sequence, num_blocks, load.blocks)
-        self._end_load(load, sequence.num_computed_tokens - before)
+        self._end_load(sequence, sequence.num_computed_tokens - before)
         self._start_load(sequence, self.connectors[self.connectors.index(load.connector) + 1 :])
 
-    def _end_load(self, load: Load, num_tokens: int) -> None:
-        del self._loads[load.sequence]
-        load.sequence.is_loading = False
-        for block in load.blocks.values():
-            self.pool.release(block)
-        load.connector.finish(load, num_tokens)
+    def _end_load(self, sequence: CachedSequence, num_tokens: int = 0) -> None:
+        sequence.is_loading = False
+        self._loads.pop(sequence).end(num_tokens)

@@ -6,9 +6,14 @@ the budget: a group that needs more takes the memory of another's free block.
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import Protocol
 
 from despina.kv_cache.prefix_index import Block, Key, PrefixIndex
-from despina.kv_cache.spec import KvLayout, KvStorage
+from despina.kv_cache.spec import KvLayout, KvStorage, Place
+
+
+class Owner(Protocol):
+    reserved_bytes: int
 
 
 class BlockPool:
@@ -34,7 +39,16 @@ class BlockPool:
     def available_bytes(self) -> int:
         return self.layout.budget_bytes - self.held_bytes - self.reserved_bytes
 
-    def bytes_of(self, blocks: Iterable[Block]) -> int:
+    def reserve(self, owner: Owner, num_bytes: int) -> bool:
+        """Sets what is promised to this owner, or changes nothing if there is no room."""
+        more = num_bytes - owner.reserved_bytes
+        if more > self.available_bytes:
+            return False
+        self.reserved_bytes += more
+        owner.reserved_bytes = num_bytes
+        return True
+
+    def bytes_of(self, blocks: Iterable[Block | Place]) -> int:
         return sum(self._sizes[block.group] for block in blocks)
 
     def num_idle(self, group: int) -> int:

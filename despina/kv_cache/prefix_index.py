@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import takewhile
 from typing import NamedTuple
 
+from despina.kv_cache.spec import Place
+
 _MAX_SEEN_HASHES = 2**16
 
 
@@ -38,6 +40,14 @@ class PrefixIndex:
 
     def find(self, key: Key) -> Block | None:
         return self._blocks.get(key)
+
+    def find_all(self, hashes: list[bytes], places: Iterable[Place]) -> dict[Place, Block]:
+        """Those that are cached, of a sequence with these hashes."""
+        found = ((place, self.find_at(hashes, place)) for place in places)
+        return {place: block for place, block in found if block}
+
+    def find_at(self, hashes: list[bytes], place: Place) -> Block | None:
+        return self.find(Key(place.group, hashes[place.number]))
 
     def idle_blocks(self) -> Iterator[Block]:
         return (block for queue in self._queues for block in queue)

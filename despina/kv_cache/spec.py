@@ -105,7 +105,7 @@ class KvLayout:
             for number in range(spec.first_needed(position, self.block_size), num_blocks)
         ]
 
-    def longest_prefix(self, num_blocks: int, has: Callable[[Place], bool]) -> int:
+    def longest_prefix(self, num_blocks: int, has: Callable[[Place], object]) -> int:
         """The most blocks, up to this many, for which all that is `needed` is at hand."""
         longest, last_missing = 0, [-1] * len(self.groups)
         for number in range(num_blocks):

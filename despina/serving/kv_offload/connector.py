@@ -41,7 +41,7 @@ class DiskConnector(Connector):
         self._quiet_until = 0.0
 
     def reach(
-        self, sequence: CachedSequence, limit: int, is_cached: Callable[[Place], bool]
+        self, sequence: CachedSequence, limit: int, is_cached: Callable[[Place], object]
     ) -> int:
         def has(place: Place) -> bool:
             if is_cached(place):

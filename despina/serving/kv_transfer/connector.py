@@ -53,7 +53,7 @@ class PeerConnector(Connector):
         self._transfers: dict[Load, _Route] = {}
 
     def reach(
-        self, sequence: CachedSequence, limit: int, is_cached: Callable[[Place], bool]
+        self, sequence: CachedSequence, limit: int, is_cached: Callable[[Place], object]
     ) -> int:
         request, layout = _request_of(sequence), self._layout
         num_pending = len(request.prompt_ids) - sequence.num_computed_tokens
