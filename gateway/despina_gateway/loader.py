@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from despina.clock import awake
 from despina.errors import ErrorCode, RequestError, cancelled, quoted
-from despina.protocol.replies import Described
+from despina.protocol.replies import Described, Description
 from despina_gateway.served_model import ServedModel, describe
 from despina_gateway.settings import GatewaySettings
 from despina_gateway.triton import wire
@@ -95,6 +95,9 @@ class Loader:
         model.forget_failure()
         model.last_used = time.monotonic()
         logger.info("The model %s is loaded.", quoted(model.id))
+        # The supervisor says this of the models that it loads at start-up.
+        if isinstance(model.description, Description) and not model.entry.eager:
+            logger.info("%s: %s.", model.id, model.description.chat_formats)
         return model.description
 
     async def _find_loaded(self, model: ServedModel, states: dict[str, str]) -> Described:
