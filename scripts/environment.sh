@@ -2,6 +2,9 @@
 # `prepare_environment [EXTRA]` makes .venv, and installs again when what it came from has changed.
 
 venv="$root/.venv"
+# What the machine lacks, apart from Python packages.
+tools="$root/.venv-tools"
+uv_version=0.13.15
 
 fail() {
     echo "despina: $*" >&2
@@ -12,21 +15,93 @@ is_supported() {
     "$1" -I -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))' 2>/dev/null
 }
 
+# Debian and Ubuntu put venv's pip, and the shared library that Triton needs, in packages of their own.
+is_complete() {
+    "$1" -I -c 'import ensurepip, glob, sys, sysconfig
+folder, name = sysconfig.get_config_var("LIBDIR"), "libpython3.%d.so.1.0" % sys.version_info[1]
+places = (folder, folder + "/*", sys.base_prefix + "/lib")
+sys.exit(not any(glob.glob(place + "/" + name) for place in places))' 2>/dev/null
+}
+
+# Unpacks one of the distribution's packages, and those that it needs, into $tools/system.
+# This needs no root, and changes nothing outside $tools.
+unpack_package() (
+    echo "Fetching the package $1 into $tools." >&2
+    rm -rf "$tools/download"
+    mkdir -p "$tools/system" "$tools/download/lists/partial" "$tools/download/archives/partial"
+    cd "$tools/download" || exit
+    if command -v apt-get; then
+        set -- "$1" -qq -o Dir::State::Lists="$PWD/lists" -o Dir::Cache="$PWD" \
+            -o Dir::Cache::Archives="$PWD/archives" -o Debug::NoLocking=1 -o APT::Sandbox::User="$(id -un)"
+        package=$1 && shift
+        apt-get "$@" update &&
+            apt-get "$@" install --download-only --reinstall --no-install-recommends "$package" || exit
+        for file in archives/*.deb; do dpkg-deb --extract "$file" ../system || exit; done
+    else
+        dnf --quiet download --resolve "$1" || exit
+        for file in *.rpm; do rpm2archive - <"$file" | tar -xz -C ../system || exit; done
+    fi
+    rm -rf "$tools/download"
+) >/dev/null
+
+# Puts a program on PATH, from the package of the same name if the machine lacks it.
+provide_program() {
+    PATH="$PATH:/usr/sbin:$tools/bin"
+    command -v "$1" >/dev/null && return
+    unpack_package "$1" || return
+    mkdir -p "$tools/bin"
+    cat >"$tools/bin/$1" <<END
+#!/bin/sh
+system=\${0%/*}/../system/usr
+PATH=\$system/sbin:\$system/bin LD_LIBRARY_PATH=\$system/lib/$(uname -m)-linux-gnu:\$system/lib64
+export LD_LIBRARY_PATH
+exec $1 "\$@"
+END
+    chmod +x "$tools/bin/$1"
+}
+
+# The machine's own uv, or else one that pip installs into $tools.
+find_uv() {
+    command -v uv && return
+    if ! [ -x "$tools/uv/bin/uv" ]; then
+        if python3 -I -m venv --clear "$tools/pip" >/dev/null 2>&1; then
+            set -- "$tools/pip/bin/python" -I -m pip
+        else
+            unpack_package python3-pip-whl || return
+            set -- "$tools"/system/usr/share/python-wheels/pip-*.whl
+            set -- python3 -I "$1/pip"
+        fi
+        "$@" install --quiet --disable-pip-version-check --target "$tools/uv" "uv==$uv_version" >&2 ||
+            return
+    fi
+    echo "$tools/uv/bin/uv"
+}
+
+download_python() {
+    echo "This machine has no complete Python 3.11 or 3.12, so uv will download one." >&2
+    uv=$(find_uv) || return
+    # Not in the working folder, whose uv.toml could name any program as the Python to download.
+    (cd / && "$uv" run --no-project --python-preference only-managed --python 3.12 \
+        python -I -c 'import sys; print(sys.executable)')
+}
+
 find_python() {
     if [ -n "${DESPINA_PYTHON:-}" ]; then
-        set -- "$DESPINA_PYTHON"
-    else
-        set -- python3 python3.12 python3.11 \
-            "${PYENV_ROOT:-${HOME:-}/.pyenv}"/versions/3.1[12]*/bin/python3
+        is_supported "$DESPINA_PYTHON" || fail "DESPINA_PYTHON must name a Python 3.11 or 3.12."
+        echo "$DESPINA_PYTHON"
+        return
     fi
-    for candidate in "$@"; do
-        if is_supported "$candidate"; then
+    for candidate in python3 python3.12 python3.11 \
+        "${PYENV_ROOT:-${HOME:-}/.pyenv}"/versions/3.1[12]*/bin/python3; do
+        if is_supported "$candidate" && is_complete "$candidate"; then
             echo "$candidate"
             return
         fi
     done
-    fail "Python 3.11 or 3.12 is needed, since the embedded Triton needs NumPy 1. Install one," \
-        "and if it is not on PATH, set DESPINA_PYTHON to it."
+    download_python ||
+        fail "Triton needs Python 3.11 or 3.12 with its shared library, and none could be" \
+            "downloaded. Install one and set DESPINA_PYTHON to it, or install uv and set" \
+            "UV_PYTHON_INSTALL_MIRROR to a mirror that this machine can reach."
 }
 
 make_environment() {

@@ -69,7 +69,7 @@ class Fleet:
 
     def start_proxy(self):
         program = shutil.which("haproxy", path=f"{os.environ['PATH']}:/usr/sbin")
-        assert program, "These tests need HAProxy: apt install haproxy"
+        assert program, "These tests need HAProxy. ./test fetches it."
         self.proxy = subprocess.Popen([program, "-db", "-f", CONFIG], env=self._variables)
         self._cleanup.callback(self.proxy.wait)
         self._cleanup.callback(self.proxy.kill)
