@@ -78,7 +78,7 @@ def main() -> None:
         peers = Peers(
             args.gguf_dir,
             args.llama_server,
-            args.ik_llama_server,
+            None if build == HYBRID else args.ik_llama_server,
             None if build in (MIXTURE, HYBRID) else args.openvino_python,
             tuple(args.flash_attention),
         )
