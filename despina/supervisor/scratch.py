@@ -6,6 +6,7 @@ import os
 import re
 import stat
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -15,6 +16,8 @@ from despina.supervisor.processes import Watchdog
 
 #: Triton hands paths to a shell unquoted, and a Unix socket's path has at most 107 bytes.
 _PLAIN_AND_SHORT = re.compile(r"[\w./-]{1,48}", re.ASCII)
+#: `rm -r` fails if files come back while it works.
+_SECONDS_FOR_CLEANER = 0.1
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +38,7 @@ class ScratchFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._contents.clear()
         os.close(self._lock)
         self._watchdog.finish()
 
@@ -48,10 +52,13 @@ class ScratchFolder:
                     self._contents[path] = None if path.is_dir() else path.read_bytes()
 
     def repair(self) -> None:
-        """Puts back whatever has been removed."""
-        missing = [path for path in self._contents if not os.path.lexists(path)]
-        if missing:
+        """Puts back whatever has been removed. After the `with` block it does nothing."""
+        if not self._contents:
+            return
+        if not all(map(os.path.lexists, self._contents)):
             log.warning("Files were removed from %s. Putting them back.", self.path)
+            time.sleep(_SECONDS_FOR_CLEANER)
+        missing = [path for path in self._contents if not os.path.lexists(path)]
         # If the cleaner is still at work, the next repair finishes this one.
         with suppress(FileNotFoundError):
             self._claim()

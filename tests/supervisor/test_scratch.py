@@ -14,6 +14,7 @@ def scratch():
         (scratch.path / "model/link").symlink_to("/absent")
         scratch.remember()
         yield scratch
+    scratch.repair()  # As when the server is stopped while Triton waits to be restarted.
     assert not scratch.path.exists()
 
 
