@@ -60,10 +60,20 @@ class Pages:
         self.bytes: NDArray[np.uint8] = memory[self._start : self._start + num_bytes]
 
     def discard(self, offset: int, num_bytes: int) -> None:
-        """Gives whole pages back to the system."""
-        # Or the system would fill the hole again, to make a huge page of it.
-        self._use_huge_pages(False)
-        self._map.madvise(mmap.MADV_DONTNEED, self._start + offset, num_bytes)
+        """Gives these bytes' pages back to the system, but for one that holds others' too."""
+        end = offset + num_bytes
+        first, last = offset - offset % mmap.PAGESIZE, end + -end % mmap.PAGESIZE
+        # What is left of a shared page is zeroed, so that the last to leave it sees that it can go.
+        if self.bytes[first:offset].any():
+            first += mmap.PAGESIZE
+            self.bytes[offset : min(first, end)] = 0
+        if self.bytes[end:last].any():
+            last -= mmap.PAGESIZE
+            self.bytes[max(last, offset) : end] = 0
+        if first < last:
+            # Or the system would fill the hole again, to make a huge page of it.
+            self._use_huge_pages(False)
+            self._map.madvise(mmap.MADV_DONTNEED, self._start + first, last - first)
 
     def clear(self) -> None:
         self._map.madvise(mmap.MADV_DONTNEED)

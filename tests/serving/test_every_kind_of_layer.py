@@ -1,14 +1,10 @@
 """The same-answer promise and the prefix cache, on real kernels, for each kind of state."""
 
-import ctypes
-import mmap
-
-import numpy as np
 import pytest
 
 from despina.errors import SetupError
 from tests.support.families import write_case
-from tests.support.in_process import InProcess, prompt_of
+from tests.support.in_process import InProcess, prompt_of, resident_bytes
 
 MODELS = {
     "experts": "granitemoe",
@@ -44,13 +40,6 @@ def start(decoder, request, **more):
 
 def token_ids(answer):
     return [token.token_id for token in answer[0]]
-
-
-def resident_bytes(pool):
-    pages = np.zeros(-(-pool.nbytes // mmap.PAGESIZE), np.uint8)
-    address, size = ctypes.c_void_p(pool.ctypes.data), ctypes.c_size_t(pool.nbytes)
-    assert ctypes.CDLL(None).mincore(address, size, ctypes.c_void_p(pages.ctypes.data)) == 0
-    return int((pages & 1).sum()) * mmap.PAGESIZE
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -97,12 +86,13 @@ def test_a_next_turn_goes_on_from_a_snapshot_that_the_status_shows(checkpoints, 
             assert answer == decoder.generate([*old, 7, 7, 7], cache_salt="cold")[0]
 
 
-def test_memory_that_passes_between_groups_stays_within_the_budget(checkpoints):
+def test_memory_passes_between_groups_and_stays_within_the_budget(checkpoints):
     budget = 2**20
-    with InProcess(checkpoints["delta net"], kv_cache_memory_bytes=budget) as decoder:
+    settings = {"kv_cache_memory_bytes": budget, "block_size": 128}
+    with InProcess(checkpoints["delta net"], **settings) as decoder:
         pools, sizes = decoder.model.runner.kv.pools, []
         # Long prompts fill the pool with blocks, and short ones with snapshots.
-        for length, count in [(500, 12), (40, 80), (500, 12)]:
+        for length, count in [(900, 6), (150, 30), (900, 6)]:
             for seed in range(count):
                 decoder.generate(prompt_of(seed + len(sizes), length), max_tokens=1)
             sizes.append([resident_bytes(pool) for pool in pools])

@@ -1,7 +1,11 @@
 """A whole decoder in the test's own process, which starts far sooner than one in Triton."""
 
+import ctypes
+import mmap
 import queue
 from collections import defaultdict
+
+import numpy as np
 
 from despina.convert import SourceSettings, prepare
 from despina.protocol.calls import GenerationRequest, GetStatus
@@ -73,3 +77,10 @@ class InProcess:
 
 def prompt_of(seed, length):
     return [3 + (seed + index * index) % 250 for index in range(length)]
+
+
+def resident_bytes(array):
+    pages = np.zeros(-(-array.nbytes // mmap.PAGESIZE), np.uint8)
+    address, size = ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes)
+    assert ctypes.CDLL(None).mincore(address, size, ctypes.c_void_p(pages.ctypes.data)) == 0
+    return int((pages & 1).sum()) * mmap.PAGESIZE

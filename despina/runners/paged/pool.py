@@ -19,6 +19,7 @@ KV_DTYPES = {"float32": 4, "float16": 2, "int8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1
 _HEAD_ALIGNMENT = 16
 _STATE_ALIGNMENT = 64
 _FLOAT_BYTES = 4
+_LEAST_PADDED_BYTES = 6 * mmap.PAGESIZE
 _GROUP_INPUTS = (schema.KV_POOL, schema.BLOCK_TABLES)
 
 
@@ -81,9 +82,9 @@ def lay_out_pool(
         chosen |= {} if isinstance(spec, Recurrent) else attention
         node.attribute.extend(onnx.helper.make_attribute(*item) for item in chosen.items())
         node.input[:] = [group_input(n, group) if n in _GROUP_INPUTS else n for n in node.input]
-    # Memory passes between groups in whole pages.
-    unit = mmap.PAGESIZE if len(sizes) > 1 else 1
-    return tuple(Group(spec, _round_up(size, unit)) for spec, size in sizes.items())
+    return tuple(
+        Group(spec, _padded(size) if len(sizes) > 1 else size) for spec, size in sizes.items()
+    )
 
 
 def declare_group_inputs(graph: onnx.GraphProto, groups: tuple[Group, ...]) -> None:
@@ -109,6 +110,11 @@ def _layer_bytes(node: onnx.NodeProto, kv_dtype: str, block_size: int) -> int:
     shape = attributes(node)
     head_bytes = _round_up(shape["head_size"], _HEAD_ALIGNMENT) * KV_DTYPES[kv_dtype] + _FLOAT_BYTES
     return int(2 * block_size * shape["num_kv_heads"] * head_bytes)
+
+
+def _padded(block_bytes: int) -> int:
+    """Memory passes between groups in whole pages. Only a toy model's blocks have to share them."""
+    return _round_up(block_bytes, mmap.PAGESIZE if block_bytes >= _LEAST_PADDED_BYTES else 1)
 
 
 def _round_up(size: int, unit: int) -> int:
