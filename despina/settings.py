@@ -144,7 +144,9 @@ class DecoderSettings(BaseModel):
     max_output_tokens: int = Field(4096, ge=1, description="The longest reply.")
     max_queue_depth: int = Field(256, ge=1, description="Running plus waiting requests.")
     max_sessions: int = Field(256, ge=1, description="The least recently used one is dropped.")
-    max_logprobs: int = Field(20, ge=0, le=1000, description="Most alternatives for a token.")
+    max_logprobs: int = Field(
+        20, ge=-1, le=1000, description="Most alternatives for a token; -1 is all."
+    )
     enable_return_routed_experts: bool = Field(
         False, description="Give each choice of a mixture's reply its `routed_experts`."
     )

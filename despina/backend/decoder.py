@@ -14,15 +14,7 @@ _GIL_SWITCH_SECONDS = 0.001
 class TritonPythonModel:
     @staticmethod
     def auto_complete_config(config: Any) -> Any:
-        """Declares the tensors here, so that a stored repository gains new ones on upgrade."""
-        stored = config.as_dict()
-        declared = {tensor["name"] for kind in ("input", "output") for tensor in stored[kind]}
-        for spec in tensors.INPUTS:
-            if spec.name not in declared:
-                config.add_input({**spec.declaration, "optional": True})
-        for spec in tensors.OUTPUTS:
-            if spec.name not in declared:
-                config.add_output(spec.declaration)
+        tensors.declare(config, tensors.INPUTS, tensors.OUTPUTS)
         config.set_max_batch_size(0)
         config.set_model_transaction_policy({"decoupled": True})
         return config

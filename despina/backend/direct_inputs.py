@@ -1,5 +1,6 @@
 """Reads a direct caller's tensors, which are those of Triton's vLLM backend and a few more."""
 
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter, ValidationError
 
+from despina.aliases import names_by_field
 from despina.backend.triton_api import Tensors
 from despina.errors import ErrorCode, RequestError, explain, invalid
 from despina.formats.vision import Grid
-from despina.protocol.calls import GenerationRequest
+from despina.protocol.calls import Embed, GenerationRequest
+from despina.protocol.dialects import in_our_terms
 from despina.protocol.json_input import parse_json
 from despina.protocol.limits import MAX_IMAGES, MAX_REQUEST_BYTES, MAX_TENSOR_BYTES, MAX_TOKEN_LIST
 from despina.protocol.messages import Image
@@ -32,27 +35,57 @@ class DirectRequest:
 
 def read_direct_request(inputs: Tensors, triton_parameters: str) -> DirectRequest:
     try:
-        return _read(inputs, _read_parameters(inputs, triton_parameters))
+        return _read(inputs, in_our_terms(_read_parameters(inputs, triton_parameters)))
     except ValidationError as error:
         raise explain(error) from None
 
 
+def read_embedding_request(inputs: Tensors) -> tuple[Embed, frozenset[str]]:
+    """The call, and the outputs that were asked for."""
+    name = "embedding_request"
+    match parse_json(_text(inputs, name), name) if name in inputs else {}:
+        case {"input": str() | [int(), *_] as given} as fields:
+            pooling = fields.get("pooling_params") or {}
+        case _:
+            raise invalid(f'Give {name}, as {{"input": a text or its token ids}}.', name)
+    match pooling:
+        case {"dimensions": [dimensions] | dimensions} if len(pooling) == 1:
+            pass
+        case {} if not pooling:
+            dimensions = None
+        case _:
+            raise invalid("pooling_params may hold only dimensions.", name)
+    try:
+        return Embed(id=uuid.uuid4().hex, inputs=[given], dimensions=dimensions), _wanted(inputs)
+    except ValidationError as error:
+        raise explain(error) from None
+
+
+def _wanted(inputs: Tensors) -> frozenset[str]:
+    asked = (name for name in inputs if name.startswith("return_") and _flag(inputs, name, False))
+    return frozenset(name.removeprefix("return_") for name in asked)
+
+
 def _read(inputs: Tensors, parameters: dict[str, Any]) -> DirectRequest:
+    if "embedding_request" in inputs:
+        raise invalid("This model writes text, and gives no embeddings.", "embedding_request")
     flags = {name: parameters.pop(name, None) for name in ("stream", "is_streaming")}
     is_streamed = _flag(inputs, "stream", any(_STREAM_FLAGS.validate_python(flags).values()))
     # A chat's prompt is the template's work, and no part of the caller's text.
     excludes_input = _flag(inputs, "exclude_input_in_output", is_streamed or "messages" in inputs)
     if is_streamed and not excludes_input:
         raise invalid("A stream never carries its prompt: drop exclude_input_in_output=false.")
-    wanted = frozenset(
-        name.removeprefix("return_")
-        for name in inputs
-        if name.startswith("return_") and _flag(inputs, name, False)
-    )
+    # vLLM's backend turns cumulative outputs into deltas, so only the last kind differs.
+    output_kind = str(parameters.pop("output_kind", None) or 0).upper()
+    if output_kind not in ("0", "1", "2", "CUMULATIVE", "DELTA", "FINAL_ONLY"):
+        raise invalid("output_kind must be 0, 1 or 2, as in vLLM.", "output_kind")
+    is_streamed &= output_kind not in ("2", "FINAL_ONLY")
+    wanted = _wanted(inputs)
     session_id = parameters.pop("session_id", None)
 
     if "max_tokens" in inputs:
-        parameters.pop("max_new_tokens", None)
+        for name in names_by_field(GenerationOptions)["max_tokens"]:
+            parameters.pop(name, None)
         parameters["max_tokens"] = int(inputs["max_tokens"][0])
     if "cumulative_logprob" in wanted:
         parameters["return_cum_log_probs"] = True

@@ -1,23 +1,36 @@
-"""The `<id>` Triton model of an embedding model. `execute` only hands the gateway's calls over."""
+"""The `<id>` Triton model of an embedding model. `execute` only hands requests over."""
 
+import base64
 import json
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from despina.backend.bls import BlsModel
+from despina.backend.direct_inputs import read_embedding_request
 from despina.backend.responder import Responder
-from despina.backend.triton_api import forward_logs, read_settings
-from despina.embedding.embedder import Embedder
+from despina.backend.triton_api import Tensors, forward_logs, inputs_of, read_settings
 from despina.errors import RequestError
 from despina.formats.manifest import Header
+from despina.protocol import tensors
 from despina.protocol.calls import decode_call
-from despina.protocol.events import Event
+from despina.protocol.events import Event, Failed, Reply
+from despina.protocol.replies import Embeddings
 from despina.protocol.tensors import encoder_name
 
 
 class TritonPythonModel:
+    @staticmethod
+    def auto_complete_config(config: Any) -> Any:
+        tensors.declare(config, tensors.EMBEDDER_INPUTS, tensors.EMBEDDER_OUTPUTS)
+        return config
+
     def initialize(self, args: dict[str, str]) -> None:
+        # Not above, since Triton also imports this file only to complete the config.
+        from despina.embedding.embedder import Embedder
+
         forward_logs()
         folder = Path(args["model_repository"]) / args["model_version"]
         settings = read_settings(json.loads(args["model_config"]))
@@ -28,15 +41,29 @@ class TritonPythonModel:
         for request in requests:
             responder = Responder(request)
             try:
-                call = decode_call(request.inputs()[0].as_numpy()[0])
+                self._receive(inputs_of(request), responder)
             except RequestError as error:
                 responder.send_error(error)
-            else:
-                self._embedder.answer(call, partial(_respond, responder))
+
+    def _receive(self, inputs: Tensors, responder: Responder) -> None:
+        if tensors.CALL in inputs:
+            call = decode_call(inputs[tensors.CALL][0])
+            self._embedder.answer(call, lambda event: responder.send_events([event], final=True))
+        else:
+            embed, wanted = read_embedding_request(inputs)
+            self._embedder.answer(embed, partial(_respond_directly, responder, wanted))
 
     def finalize(self) -> None:
         self._embedder.close()
 
 
-def _respond(responder: Responder, event: Event) -> None:
-    responder.send_events([event], final=True)
+def _respond_directly(responder: Responder, wanted: frozenset[str], event: Event) -> None:
+    match event:
+        case Failed():
+            responder.send_error(event.as_error())
+        case Reply(result=Embeddings(vectors=[encoded], prompt_tokens=num_tokens)):
+            vector = np.frombuffer(base64.b64decode(encoded), np.float32).tolist()
+            counts = {"num_input_tokens": num_tokens, "num_output_tokens": 0}
+            outputs = {name: np.array([counts[name]], np.uint32) for name in wanted}
+            text = np.array([json.dumps(vector).encode()], object)
+            responder.send({"text_output": text, **outputs}, final=True)

@@ -15,10 +15,7 @@ _NICENESS = 5
 class TritonPythonModel:
     @staticmethod
     def auto_complete_config(config: Any) -> Any:
-        for spec in tensors.VISION_INPUTS:
-            config.add_input({**spec.declaration, "optional": True})
-        for spec in tensors.VISION_OUTPUTS:
-            config.add_output(spec.declaration)
+        tensors.declare(config, tensors.VISION_INPUTS, tensors.VISION_OUTPUTS)
         return config
 
     def initialize(self, args: dict[str, str]) -> None:

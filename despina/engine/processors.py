@@ -37,21 +37,26 @@ def allow_only(token_ids: Collection[int], vocab_size: int) -> LogitsProcessor:
     return process
 
 
-def repetition_penalty(penalty: float, prompt_ids: Sequence[int]) -> LogitsProcessor:
-    in_prompt = np.unique(prompt_ids)
+def repetition_penalty(
+    penalty: float, prompt_ids: Sequence[int], window: int | None = None
+) -> LogitsProcessor:
+    """With a `window`, only that many of the latest tokens count."""
+    in_prompt = np.unique(prompt_ids) if window is None else np.array(prompt_ids[-window:])
 
     def process(logits: Floats, output_ids: list[int]) -> None:
         # An id that is listed twice is assigned the same value twice, so it is penalised once.
-        seen = np.concatenate([in_prompt, np.array(output_ids, in_prompt.dtype)])
+        seen = np.concatenate([in_prompt, np.array(output_ids, in_prompt.dtype)])[-(window or 0) :]
         values = logits[seen]
         logits[seen] = np.where(values > 0, values / penalty, values * penalty)
 
     return process
 
 
-def usage_penalties(frequency: float, presence: float) -> LogitsProcessor:
+def usage_penalties(
+    frequency: float, presence: float, window: int | None = None
+) -> LogitsProcessor:
     def process(logits: Floats, output_ids: list[int]) -> None:
-        ids, counts = np.unique(np.array(output_ids, np.intp), return_counts=True)
+        ids, counts = np.unique(np.array(output_ids[-(window or 0) :], np.intp), return_counts=True)
         logits[ids] -= frequency * counts + presence
 
     return process

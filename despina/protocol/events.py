@@ -127,6 +127,7 @@ class Delta(BaseModel):
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = Field(None, description="The caller's stop that matched.")
     routed_experts: str | None = Field(None, description="With the finish: a .npy file in base64.")
+    cached_tokens: int = Field(0, description="On a choice's first delta, as in `Statistics`.")
     tensors: dict[str, Any] | None = Field(
         None, exclude=True, description="Arrays for a direct caller. They are never encoded."
     )

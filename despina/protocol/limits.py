@@ -20,3 +20,5 @@ MAX_EMBEDDED_TOKENS = 2**20
 MAX_IMAGES = 1024
 MAX_IMAGE_EDGE = 4096
 MAX_SAMPLED_FRAMES = 128
+#: Logprobs, with their alternatives, that one request may make the server hold at once.
+MAX_HELD_SCORES = 2**20

@@ -1,5 +1,7 @@
 """A conversation with its images and tools, in the shape of OpenAI's chat API."""
 
+import base64
+import re
 from itertools import accumulate
 from typing import Annotated, Any, Literal, Self
 
@@ -114,16 +116,29 @@ def _image_fields(part: Any) -> dict[str, Any] | None:
     return None
 
 
+def text_of_file(data: str, kind: str) -> str:
+    """A file in base64, or as a data URL. It must be text."""
+    try:
+        text = base64.b64decode(data.rpartition(",")[2]).decode("utf-8-sig")
+    except ValueError:
+        text = None
+    if text is None or text.startswith("%PDF-") or "\0" in text:
+        raise ValueError(f"only text and images are read, but a '{kind}' is not UTF-8 text")
+    return text
+
+
 def _join_text_parts(content: Any) -> Any:
     if not isinstance(content, list):
         return content
     texts = []
     for part in content:
         match part:
-            case str(text) | {"type": "text", "text": str(text)}:
+            case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
                 texts.append(text)
             case {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
+            case {"type": "file", "file": {"file_data": str(data)} as file}:
+                texts += filter(None, [str(file.get("filename") or ""), text_of_file(data, "file")])
             case {"type": "image_url" | "image_embeds"}:
                 raise ValueError("only text may stand here, but a part is an image")
             case {"type": "input_audio" | "video_url" | "file" as kind}:
@@ -139,6 +154,10 @@ def _join_text_parts(content: Any) -> Any:
 Content = Annotated[
     str, BeforeValidator(_join_text_parts, json_schema_input_type=str | list[dict[str, Any]])
 ]
+
+
+#: Claude Code opens its system prompt with this line, which differs each time.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 
 class FunctionCall(Input):
@@ -184,6 +203,13 @@ class Message(Input):
             for place, offset in zip(places, accumulate(map(len, texts)), strict=False)
         ]
         return fields | {"content": "".join(texts), "images": images}
+
+    @model_validator(mode="after")
+    def _drop_billing_header(self) -> Self:
+        """It is not meant for the model, and would keep all that follows it out of the cache."""
+        if self.role in ("system", "developer") and not self.images:
+            self.content = _BILLING_HEADER.sub("", self.content)
+        return self
 
 
 def _keep_parts_with_images(content: Any) -> Any:

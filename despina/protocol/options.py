@@ -43,6 +43,31 @@ Stops = Annotated[
     BeforeValidator(_as_stop_list, json_schema_input_type=str | list[str]),
 ]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
+#: For an API's own field, whose negative values `_SENTINELS` explains.
+CountOrSentinel = Annotated[int, Field(ge=-2, lt=2**63)]
+
+#: More than any context or vocabulary has.
+UNLIMITED = 2**31 - 1
+
+#: What negative values mean in vLLM, llama-server and Ollama. None is the same as unset.
+_SENTINELS: dict[str, dict[int, int | None]] = {
+    "max_tokens": {-1: UNLIMITED, -2: UNLIMITED},
+    "seed": {-1: None},
+    "thinking_token_budget": {-1: None},
+    "logprobs": {-1: UNLIMITED},
+    "prompt_logprobs": {-1: UNLIMITED},
+}
+
+#: The other fields of vLLM's class, with the values that ask for what we do anyway.
+_CONSTRAINT_TUNING: dict[str, tuple[object, ...]] = {
+    "disable_any_whitespace": (False,),
+    "disable_additional_properties": (False,),
+    "whitespace_pattern": (),
+    "structural_tag": (),
+}
+_CONSTRAINT_BACKEND_FIELDS = (
+    *("backend", "backend_was_auto", "_backend", "_backend_was_auto", "disable_fallback"),
+)
 
 
 def _option(default: Any, description: str, *names: str, **bounds: Any) -> Any:
@@ -66,6 +91,18 @@ class StructuredOutputs(Input):
     )
     grammar: str | None = _option(None, "A Lark or GBNF grammar.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_neutral_fields(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        for name, neutral in _CONSTRAINT_TUNING.items():
+            if fields.get(name) not in (None, *neutral):
+                raise ValueError(f"{name} is not supported: say what you want in a grammar")
+        dropped = {*_CONSTRAINT_TUNING, *_CONSTRAINT_BACKEND_FIELDS}
+        dropped |= {"json_object"} if fields.get("json_object") is False else set()
+        return {name: value for name, value in fields.items() if name not in dropped}
+
     @model_validator(mode="after")
     def _has_one_constraint(self) -> Self:
         if sum(value is not None for _, value in self) != 1:
@@ -81,16 +118,18 @@ class GenerationOptions(Input):
     # Length and choices
     max_tokens: Count | None = _option(
         None,
-        "Most tokens to generate; clamped to what fits. Unset: 16 for a raw prompt, and no "
-        "limit but the server's for a chat.",
+        "Most tokens to generate; clamped to what fits, and -1 is no limit. Unset: 16 for a raw "
+        "prompt, and no limit but the server's for a chat.",
         "max_tokens",
         "max_new_tokens",
+        "n_predict",
+        "num_predict",
     )
     min_tokens: Count = _option(
         0, "No stop applies before this many tokens.", "min_tokens", "min_new_tokens"
     )
     n: int = _option(
-        1, "Number of choices.", "n", "num_return_sequences", ge=1, le=limits.MAX_CHOICES
+        1, "Number of choices.", "n", "num_return_sequences", "n_cmpl", ge=1, le=limits.MAX_CHOICES
     )
     num_beams: int = _option(
         1,
@@ -116,12 +155,23 @@ class GenerationOptions(Input):
         [], "Tokens that restore the first `top_p`."
     )
     seed: int | None = _option(
-        None, "Fixes the random draws.", "seed", "random_seed", ge=-(2**63), lt=2**64
+        None, "Fixes the random draws; -1 does not.", "seed", "random_seed", ge=-(2**63), lt=2**64
     )
 
     # Shaping the logits
     repetition_penalty: float = _option(
-        1.0, "Scales down tokens of the prompt and the reply.", ge=0.01, le=100
+        1.0,
+        "Scales down tokens of the prompt and the reply.",
+        "repetition_penalty",
+        "repeat_penalty",
+        ge=0.01,
+        le=100,
+    )
+    repeat_last_n: int = _option(
+        -1,
+        "The three penalties see only this many of the latest tokens; -1 is all.",
+        ge=-1,
+        lt=2**63,
     )
     frequency_penalty: float = _option(0.0, "Subtracted for each use in the reply.", ge=-2, le=2)
     presence_penalty: float = _option(0.0, "Subtracted if used in the reply.", ge=-2, le=2)
@@ -206,6 +256,7 @@ class GenerationOptions(Input):
         "The end of thinking is forced after this many tokens.",
         "thinking_token_budget",
         "max_thinking_tokens",
+        "thinking_budget_tokens",
     )
     end_think_token_ids: TokenPhrase | None = _option(
         None, "The tokens that end thinking, where the template does not tell."
@@ -230,7 +281,9 @@ class GenerationOptions(Input):
     )
     return_token_ids: bool = _option(False, "The prompt's and the reply's token ids.")
     routed_experts_prompt_start: Count = _option(0, "The first position in `routed_experts`.")
-    logprobs: Count | None = _option(None, "Each token's logprob, with this many alternatives.")
+    logprobs: Count | None = _option(
+        None, "Each token's logprob, with this many alternatives; -1 is all."
+    )
     prompt_logprobs: Count | None = _option(None, "The same for the prompt's tokens.")
     calculate_loss: int = _option(
         0, "1: the prompt's perplexity. 2: its loss for each token.", ge=0, le=2
@@ -267,6 +320,23 @@ class GenerationOptions(Input):
             if guided and rest.get(rival):
                 raise ValueError(f"give either {rival} or a guided_ field, not both")
         return {**rest, "structured_outputs": guided} if guided else rest
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_sentinels(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        fields = dict(fields)
+        for option, meanings in _SENTINELS.items():
+            names = names_by_field(cls).get(option, (option,))
+            # Triton's callers may send numbers as strings.
+            values = {name: str(fields[name]) for name in names if fields.get(name) is not None}
+            for name, value in values.items():
+                if value in map(str, meanings):
+                    # A real value under another of its names wins.
+                    is_alone = set(values.values()) == {value}
+                    fields[name] = meanings[int(value)] if is_alone else None
+        return fields
 
     def with_defaults(self, defaults: dict[str, Any]) -> Self:
         """These options, with a model's own defaults wherever the caller set nothing."""

@@ -1,7 +1,8 @@
 """A model's names in Triton, and their tensors."""
 
 import re
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 MAX_NAME_LENGTH = 200
 
@@ -37,6 +38,7 @@ INPUTS = (
     TensorSpec("return_logprobs", "BOOL", (1,)),
     TensorSpec("return_num_input_tokens", "BOOL", (1,)),
     TensorSpec("return_num_output_tokens", "BOOL", (1,)),
+    TensorSpec("embedding_request", "STRING", (1,)),
     TensorSpec(CALL, "STRING", (1,)),
 )
 
@@ -65,6 +67,14 @@ OUTPUTS = (
 )
 
 
+_OF_EMBEDDER = {
+    *("embedding_request", "return_num_input_tokens", "return_num_output_tokens", CALL),
+    *("text_output", "num_input_tokens", "num_output_tokens", EVENTS),
+    "text_input",  # vLLM's backend demands one even here, so its callers send one.
+}
+EMBEDDER_INPUTS = tuple(spec for spec in INPUTS if spec.name in _OF_EMBEDDER)
+EMBEDDER_OUTPUTS = tuple(spec for spec in OUTPUTS if spec.name in _OF_EMBEDDER)
+
 #: The vision model takes either pictures, or tiles that are already cut to its size.
 VISION_INPUTS = (
     TensorSpec("image", "STRING", (-1,)),
@@ -76,6 +86,18 @@ VISION_OUTPUTS = (
     TensorSpec("image_embeds", "FP32", (-1, -1, -1)),
     TensorSpec("image_grids", "INT32", (-1, 3)),
 )
+
+
+def declare(config: Any, inputs: Iterable[TensorSpec], outputs: Iterable[TensorSpec]) -> None:
+    """For `auto_complete_config`, so that a stored repository gains new tensors on upgrade."""
+    stored = config.as_dict()
+    declared = {tensor["name"] for kind in ("input", "output") for tensor in stored[kind]}
+    for spec in inputs:
+        if spec.name not in declared:
+            config.add_input({**spec.declaration, "optional": True})
+    for spec in outputs:
+        if spec.name not in declared:
+            config.add_output(spec.declaration)
 
 
 def triton_name(model_id: str) -> str:

@@ -3,8 +3,8 @@
 from typing import Any
 
 from despina.errors import ErrorCode, RequestError, check_token_ids, invalid, quoted
-from despina.protocol.limits import MAX_BEAMS, MAX_TENSOR_BYTES
-from despina.protocol.options import GenerationOptions
+from despina.protocol.limits import MAX_BEAMS, MAX_HELD_SCORES, MAX_TENSOR_BYTES
+from despina.protocol.options import UNLIMITED, GenerationOptions
 from despina.serving.model import Model
 
 # Beams are ranked, not drawn, and nothing may follow a single line of text.
@@ -110,6 +110,13 @@ def check_room(options: GenerationOptions, model: Model, prompt_len: int, max_to
                 "routed_experts_prompt_start.",
                 "max_tokens",
             )
+    for name, count in (("logprobs", options.n * max_tokens), ("prompt_logprobs", prompt_len)):
+        if getattr(options, name) == UNLIMITED and count * vocab_size > MAX_HELD_SCORES:
+            raise invalid(
+                f"{name} for the whole vocabulary can be had for at most "
+                f"{MAX_HELD_SCORES // vocab_size:,} tokens, and this request has up to {count:,}.",
+                name,
+            )
     # Beams wait for each other, so all of them must fit at once, even if they share nothing.
     kv_cache, length = model.engine.kv_cache, prompt_len + max_tokens
     if not kv_cache.fits(length, beam_width(options)):
@@ -140,9 +147,9 @@ def _check_against_model(options: GenerationOptions, model: Model) -> None:
     for phrase in options.stop_words_list:
         check_token_ids(phrase, "stop_words_list", description.vocab_size)
     for name in ("logprobs", "prompt_logprobs"):
-        if (getattr(options, name) or 0) > description.max_logprobs:
+        if (asked := _num_alternatives(options, name, model)) > description.max_logprobs:
             raise invalid(
-                f"{name} asks for {getattr(options, name):,} alternatives, but this server gives "
+                f"{name} asks for {asked:,} alternatives, but this server gives "
                 f"at most {description.max_logprobs}. Ask for fewer, or raise --max-logprobs.",
                 name,
             )
@@ -169,6 +176,11 @@ def _check_against_model(options: GenerationOptions, model: Model) -> None:
     if options.task_id not in (None, *description.task_ids):
         message = _unknown("task", options.task_id, description.task_ids, "--task-prompts")
         raise invalid(message, "task_id")
+
+
+def _num_alternatives(options: GenerationOptions, name: str, model: Model) -> int:
+    asked: int = getattr(options, name) or 0
+    return model.description.vocab_size if asked == UNLIMITED else asked
 
 
 def _is_used(options: GenerationOptions, name: str) -> bool:

@@ -83,11 +83,12 @@ def _shared_processors(
     chain = []
     if options.logit_bias:
         chain.append(processors.bias(options.logit_bias))
-    if options.repetition_penalty != 1:
-        chain.append(processors.repetition_penalty(options.repetition_penalty, prompt_ids))
-    if options.frequency_penalty or options.presence_penalty:
+    window = None if options.repeat_last_n < 0 else options.repeat_last_n
+    if options.repetition_penalty != 1 and window != 0:
+        chain.append(processors.repetition_penalty(options.repetition_penalty, prompt_ids, window))
+    if (options.frequency_penalty or options.presence_penalty) and window != 0:
         chain.append(
-            processors.usage_penalties(options.frequency_penalty, options.presence_penalty)
+            processors.usage_penalties(options.frequency_penalty, options.presence_penalty, window)
         )
     if options.dry_multiplier and (window := options.dry_penalty_last_n):
         dry = processors.Dry(

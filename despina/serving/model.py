@@ -121,7 +121,7 @@ def open_model(
         max_output_tokens=settings.max_output_tokens,
         max_num_seqs=settings.max_num_seqs,
         max_queue_depth=settings.max_queue_depth,
-        max_logprobs=settings.max_logprobs,
+        max_logprobs=vocab_size if settings.max_logprobs == -1 else settings.max_logprobs,
         max_images=settings.limit_mm_per_prompt if images else None,
         has_chat_template=text.has_chat_template,
         chat_formats=text.describe_formats(),

@@ -111,6 +111,8 @@ class OutputProcessor:
         for index, choice in enumerate(self._choices):
             if choice.has_delta(self._model.settings.stream_interval):
                 events.append(delta := choice.take_delta(self._id, index, self._tokenizer))
+                if choice.num_tokens == len(delta.token_ids):
+                    delta.cached_tokens = self.request.stats.cached_tokens
                 if delta.finish_reason:
                     delta.routed_experts = self._routed_experts(choice)
         return events

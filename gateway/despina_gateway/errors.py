@@ -1,6 +1,7 @@
 """Every failure as an HTTP reply: the one map from error codes to statuses and bodies."""
 
 import logging
+import re
 from typing import Any, NamedTuple
 
 from aiohttp import web
@@ -39,6 +40,7 @@ _RENDERINGS = {
     ErrorCode.UNAVAILABLE: _Rendering(503, "server_error", "overloaded_error"),
     ErrorCode.TIMEOUT: _Rendering(504, "server_error", "timeout_error"),
 }
+_OVERFLOW = re.compile(r"(\d+) tokens but .*? (\d+) tokens")
 _HEADERS = {
     ErrorCode.INVALID_API_KEY: {"WWW-Authenticate": "Bearer"},
     ErrorCode.QUEUE_FULL: {"Retry-After": "1"},
@@ -58,7 +60,13 @@ def openai_error(error: RequestError) -> dict[str, Any]:
 
 def anthropic_error(error: RequestError) -> dict[str, Any]:
     kind = _RENDERINGS[error.code].anthropic_type
-    return {"type": "error", "error": {"type": kind, "message": error.message}}
+    message = error.message
+    if error.code is ErrorCode.CONTEXT_LENGTH_EXCEEDED and (sizes := _OVERFLOW.search(message)):
+        # Agents compact their conversation on exactly these words. A reply needs a token too.
+        num_tokens, limit = map(int, sizes.groups())
+        most = min(limit, num_tokens - 1)
+        message = f"prompt is too long: {num_tokens} tokens > {most} maximum. {message}"
+    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 @web.middleware
@@ -112,7 +120,9 @@ def _as_request_error(request: web.Request, exception: Exception) -> RequestErro
 
 
 def _reply(request: web.Request, error: RequestError) -> web.Response:
-    render = anthropic_error if route_path(request).startswith("/v1/messages") else openai_error
+    path = route_path(request)
+    is_shared = path.startswith("/v1/models") and "anthropic-version" in request.headers
+    render = anthropic_error if is_shared or path.startswith("/v1/messages") else openai_error
     return web.json_response(
         render(error), status=status_of(error), headers=_HEADERS.get(error.code)
     )

@@ -11,7 +11,7 @@ from aiohttp import web
 from despina.errors import ErrorCode, RequestError, invalid, quoted
 from despina.protocol.calls import GenerationRequest, Query, Tokenize
 from despina.protocol.events import Accepted, Delta, Done, PromptProgress, PromptScores
-from despina.protocol.replies import Description
+from despina.protocol.replies import Description, Tokens
 from despina_gateway.media import fetch_images
 from despina_gateway.observability.observer import Arrival, Observer
 from despina_gateway.routing.failover import RoutedGeneration
@@ -26,6 +26,7 @@ class AcceptedGeneration:
 
     #: The name for replies: the adapter's if the request named one, else the model's.
     model_id: str
+    description: Description
     accepted: Accepted
     _routed: RoutedGeneration
     _observers: list[Observer]
@@ -74,7 +75,9 @@ async def generate(
             held.callback(routed.cancel)
             accepted = await routed.get()
             assert isinstance(accepted, Accepted)
-            generation = AcceptedGeneration(adapter or model.id, accepted, routed, observers)
+            generation = AcceptedGeneration(
+                adapter or model.id, description, accepted, routed, observers
+            )
             yield generation
     except RequestError as error:
         refusal = error
@@ -93,6 +96,12 @@ async def ask(
         if isinstance(query, Tokenize):
             await fetch_images(query.request, description, http_request.app[SETTINGS])
         return await model.ask(query, kind)
+
+
+async def count_tokens(
+    http_request: web.Request, model_name: str | None, request: GenerationRequest
+) -> int:
+    return len((await ask(http_request, model_name, Tokenize(request=request), Tokens)).token_ids)
 
 
 async def describe(http_request: web.Request, model_name: str | None) -> Description:

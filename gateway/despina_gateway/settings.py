@@ -99,7 +99,10 @@ class GatewaySettings(BaseModel):
         1024, ge=0, description="Responses kept for `previous_response_id`; the oldest go first."
     )
     max_stored_response_bytes: Annotated[ByteSize, Scaled] = Field(
-        ByteSize(64 * 2**20), description="The most memory that stored responses may take."
+        ByteSize(64 * 2**20), description="The most room that stored responses may take."
+    )
+    response_store: Path | None = Field(
+        None, description="An SQLite file in which responses outlive the gateway. Unset: memory."
     )
 
     # Security

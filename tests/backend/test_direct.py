@@ -1,6 +1,7 @@
 """The decoder as a drop-in for Triton's vLLM backend."""
 
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.direct import Direct, Refused
-from tests.support.server import wait_for
+from tests.support.server import Server, wait_for
 
 GREEDY = {"temperature": 0, "max_tokens": 12}
 
@@ -110,7 +111,7 @@ def test_a_bad_request_over_http_is_a_400(scripted_server):
         ({"messages": '[{"role": "pirate"}]'}, "messages.0.role"),
         ({"messages": '[{"role": "user", "content": "\\ud800"}]'}, "content"),
         ({"text_input": "a", "image": "aGk="}, "only text"),
-        ({"text_input": "a", "max_tokens": -1}, "max_tokens"),
+        ({"text_input": "a", "max_tokens": -3}, "max_tokens"),
         ({"text_input": "a", "stream": True, "exclude_input_in_output": False}, "exclude_input"),
         ({"despina_call": "{}"}, "op"),
         *(
@@ -152,3 +153,47 @@ def test_the_example(scripted_server):
     example = Path(__file__).parents[2] / "examples/grpc_client.py"
     flags = ["--url", scripted_server.grpc_address, "--model", "scripted"]
     assert subprocess.check_output([sys.executable, example, "/hello", *flags]) == b"Hello there.\n"
+
+
+def test_every_field_of_vllms_classes_is_taken_at_its_default(scripted):
+    constraint = dict.fromkeys(
+        [
+            "regex",
+            "choice",
+            "grammar",
+            "json_object",
+            "whitespace_pattern",
+            "structural_tag",
+            "_backend",
+        ]
+    )
+    constraint |= dict.fromkeys(
+        [
+            "disable_fallback",
+            "disable_any_whitespace",
+            "disable_additional_properties",
+            "_backend_was_auto",
+        ],
+        False,
+    )
+    constraint["json"] = '{"const": 7}'
+    options = {"detokenize": True, "spaces_between_special_tokens": True, "extra_args": None}
+    reply = scripted.generate(
+        "/hello", structured_outputs=json.dumps(constraint), output_kind=0, **options
+    )
+    assert reply["text"].strip() == "7"
+    assert len(scripted.call({"output_kind": 2}, text_input="/hello", stream=True)) == 1
+    for name, value in (("detokenize", False), ("extra_args", {"a": 1})):
+        with pytest.raises(Refused, match=name):
+            scripted.generate("/hello", **{name: value})
+
+
+def test_logprobs_of_minus_one_are_the_whole_vocabulary(tiny_model, scripted):
+    with Server(tiny_model, "--threads", 1, "--max-logprobs", -1) as server:
+        reply = Direct(server, "tiny").generate("a", logprobs=-1, max_tokens=1)
+    [position] = json.loads(reply["logprobs"][0])
+    assert sum(math.exp(each["logprob"]) for each in position.values()) == pytest.approx(
+        1, abs=1e-4
+    )
+    with pytest.raises(Refused, match="--max-logprobs"):
+        scripted.generate("a", logprobs=-1)

@@ -1,11 +1,14 @@
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 from huggingface_hub import constants
 
 from despina.convert import SourceSettings, prepare
 from despina.errors import SetupError
-from tests.support.hub import MODEL
+from tests.support.hub import MODEL, SocksProxy
 from tests.support.tiny import tiny_checkpoint
 
 
@@ -106,3 +109,14 @@ def test_a_mistyped_token_is_not_repeated_in_the_message(hub):
     with pytest.raises(SetupError) as refusal:
         fetch(hf_token="secret\nsecret")
     assert "secret" not in str(refusal.value)
+
+
+def test_a_model_downloads_through_a_socks_proxy(hub, tmp_path):
+    # The hub client reads these once, so this takes a process of its own.
+    env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+    env |= {"HF_ENDPOINT": constants.ENDPOINT, "HF_HUB_CACHE": str(tmp_path / "downloads")}
+    program = f"from despina.convert import *; prepare({MODEL!r}, SourceSettings())"
+    with SocksProxy(hub) as proxy:
+        env["ALL_PROXY"] = f"socks5://127.0.0.1:{proxy.server_address[1]}"
+        subprocess.run([sys.executable, "-c", program], env=env, check=True)
+    assert proxy.num_connections and "config.json" in hub.downloads

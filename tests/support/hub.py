@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import StreamRequestHandler, ThreadingTCPServer
 
 MODEL = "someone/tiny"
 
@@ -61,3 +63,27 @@ class HubHandler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+class SocksProxy(ThreadingTCPServer):
+    """Speaks SOCKS 5, and gives every connection to the hub."""
+
+    def __init__(self, hub):
+        super().__init__(("127.0.0.1", 0), SocksHandler)
+        self.hub, self.num_connections = hub, 0
+        threading.Thread(target=self.serve_forever, args=(0.01,)).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class SocksHandler(StreamRequestHandler):
+    def handle(self):
+        _, num_methods = self.rfile.read(2)
+        self.rfile.read(num_methods)
+        self.wfile.write(b"\5\0")
+        address = self.rfile.read(10)[3:]
+        self.wfile.write(b"\5\0\0" + address)
+        self.server.num_connections += 1
+        HubHandler(self.connection, self.client_address, self.server.hub)

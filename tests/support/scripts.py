@@ -7,6 +7,11 @@ _WEATHER_CALL = [
 ]
 _CLOCK_CALL = ["<tool_call>", '\n{"name": "clock",', ' "arguments": {}}\n', "</tool_call>"]
 
+
+def tool_call(name, *arguments):
+    return ["<tool_call>", f'\n{{"name": "{name}",', *arguments, "</tool_call>"]
+
+
 SCRIPTS = {
     "/hello": "Hello there.",
     "/forever": ["tick", " tock", ...],
@@ -19,5 +24,13 @@ SCRIPTS = {
     "/code": ["one", "\n  ", "  two", "\n\n", "    three\n", "four"],
     "/ponder": "<think>Let me see.</think>It is four.",
     "/weather": _WEATHER_CALL,
+    "/patch": tool_call("patch", ' "arguments": {"input": "+ \\', '"é\\"', '\\n"}}\n'),
+    "/shell": tool_call("shell", ' "arguments": {"commands": ["ls"]}}\n'),
+    "/exec": tool_call("local_shell", ' "arguments": {"command": ["ls"]}}\n'),
+    "/apply": tool_call(
+        "apply_patch", ' "arguments": {"type": "create_file", "path": "a", "diff": "+b"}}\n'
+    ),
+    "/search": tool_call("tool_search", ' "arguments": {"query": "sky"}}\n'),
+    "/look": tool_call("computer", ' "arguments": {"actions": [{"type": "screenshot"}]}}\n'),
     "/both": ["Checking.", *_WEATHER_CALL, *_CLOCK_CALL],
 }

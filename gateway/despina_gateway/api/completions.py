@@ -7,10 +7,11 @@ from pydantic import BeforeValidator, Field
 
 from despina.errors import invalid
 from despina.protocol.calls import GenerationRequest, Infill
-from despina.protocol.events import Accepted, Delta, ScoredToken
+from despina.protocol.events import Delta, ScoredToken
 from despina.protocol.limits import MAX_CHOICES
 from despina.protocol.options import TokenIds
 from despina_gateway.api.openapi import documented
+from despina_gateway.generation import AcceptedGeneration
 from despina_gateway.translation.bodies import expecting, read_body
 from despina_gateway.translation.choices import (
     ChoicesBody,
@@ -98,10 +99,10 @@ class _CompletionTranslation(ChoicesTranslation[CompletionChoice]):
         self._echo = body.echo
         self._text_lengths: dict[int, int] = {}
 
-    def accept(self, prompt_index: int, model_id: str, accepted: Accepted) -> None:
-        super().accept(prompt_index, model_id, accepted)
+    def accept(self, prompt_index: int, generation: AcceptedGeneration) -> None:
+        super().accept(prompt_index, generation)
         # Every choice repeats its prompt's scores.
-        num_tokens = accepted.prompt_tokens * self.options.n
+        num_tokens = generation.accepted.prompt_tokens * self.options.n
         self.hold_scores(num_tokens, self.options.prompt_logprobs)
         self.hold_scores(num_tokens, self.options.logprobs if self._echo else None)
 

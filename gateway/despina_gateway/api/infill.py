@@ -9,17 +9,16 @@ from pydantic import BaseModel, Field
 
 from despina.errors import RequestError
 from despina.protocol.calls import ContextFiles, GenerationRequest, Infill
-from despina.protocol.events import Accepted, Delta, PromptProgress
-from despina.protocol.options import Count
+from despina.protocol.events import Delta, PromptProgress
+from despina.protocol.options import UNLIMITED, Count
 from despina_gateway.api.openapi import documented
 from despina_gateway.errors import openai_error
+from despina_gateway.generation import AcceptedGeneration
 from despina_gateway.translation.blocks import BlocksBody
 from despina_gateway.translation.bodies import names_of_option, read_body
 from despina_gateway.translation.choices import PromptCounts
 from despina_gateway.translation.relay import relay
 from despina_gateway.translation.replies import Omitted, Progress, Translation
-
-_NO_LIMIT = 2**62
 
 
 class InfillRequest(BlocksBody):
@@ -35,6 +34,7 @@ class InfillRequest(BlocksBody):
     )
     return_progress: bool = Field(False, description="Stream how much of the prompt is computed.")
     return_tokens: bool = Field(False, description="Fill `tokens` in a plain reply too.")
+    samplers: Any = Field(None, description="Editors always send it. It has no effect.")
     response_fields: list[str] = Field(
         [], max_length=256, description="Return only these, such as `timings/prompt_n`."
     )
@@ -51,7 +51,7 @@ class InfillRequest(BlocksBody):
         # A reply that is ended here never gets the decoder's statistics, so it counts on these.
         options["return_progress"] = True
         if options.keys().isdisjoint(names_of_option("max_tokens")):
-            options["max_tokens"] = _NO_LIMIT
+            options["max_tokens"] = UNLIMITED
 
 
 class InfillTimings(BaseModel):
@@ -97,8 +97,8 @@ class _InfillTranslation(Translation):
         self._token_ids: list[int] = []
         self._last = Delta(type="delta", id="")
 
-    def accept(self, prompt_index: int, model_id: str, accepted: Accepted) -> None:
-        self._model_id = model_id
+    def accept(self, prompt_index: int, generation: AcceptedGeneration) -> None:
+        self._model_id = generation.model_id
 
     def feed(self, prompt_index: int, event: Progress) -> None:
         if isinstance(event, PromptProgress):
@@ -132,7 +132,7 @@ class _InfillTranslation(Translation):
     def _predicted_ms(self) -> float:
         return (self._last_token_at - self._first_token_at) * 1000
 
-    def finish(self) -> None:
+    async def finish(self) -> None:
         self.emit(self.whole())
 
     def fail(self, error: RequestError) -> None:

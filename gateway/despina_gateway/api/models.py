@@ -1,5 +1,6 @@
-"""OpenAI's model list. Listing loads nothing."""
+"""The model list, with both OpenAI's fields and Anthropic's. Listing loads nothing."""
 
+from datetime import UTC, datetime
 from typing import Any
 
 from aiohttp import web
@@ -16,7 +17,8 @@ async def list_models(request: web.Request) -> web.Response:
         for model in models
         for name in (model.id, *model.entry.aliases, *model.adapters)
     ]
-    return web.json_response({"object": "list", "data": cards})
+    ends = {"first_id": cards[0]["id"], "last_id": cards[-1]["id"]} if cards else {}
+    return web.json_response({"object": "list", "data": cards, "has_more": False, **ends})
 
 
 async def get_model(request: web.Request) -> web.Response:
@@ -31,6 +33,10 @@ def _card(model: ServedModel, name: str) -> dict[str, Any]:
         "id": name,
         "object": "model",
         "created": model.created_at,
+        "type": "model",
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(model.created_at, UTC).isoformat(),
+        "lifecycle": "active",
         "owned_by": "despina",
         "task": "embed" if model.kind == "embedder" else "generate",
         "parent": model.id if name in model.adapters else None,

@@ -1,4 +1,4 @@
-"""With several gateway processes, the first one holds the sessions and the stored responses.
+"""With several gateway processes, the first holds the sessions, and responses kept in memory.
 
 The others pass it the requests that need those, over a private Unix socket.
 """
@@ -14,9 +14,9 @@ from yarl import URL
 from despina_gateway.errors import hang_up
 from despina_gateway.middleware.access import REQUEST_ID_HEADERS
 from despina_gateway.sessions import SESSION_HEADER
-from despina_gateway.state import REQUEST_ID, route_path
+from despina_gateway.state import REQUEST_ID, SETTINGS, route_path
 
-_STATEFUL_PATHS = ("/v1/responses", "/v1/sessions", "/v1/status", "/v1/debug")
+_STATEFUL_PATHS = ("/v1/sessions", "/v1/status", "/v1/debug")
 #: Each process writes these for itself.
 _HOP_HEADERS = (
     *("connection", "content-encoding", "content-length", "expect", "transfer-encoding"),
@@ -38,7 +38,8 @@ class Forwarder:
 
     @web.middleware
     async def forward(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        needs_state = route_path(request).startswith(_STATEFUL_PATHS)
+        in_memory = () if request.app[SETTINGS].response_store else ("/v1/responses",)
+        needs_state = route_path(request).startswith(_STATEFUL_PATHS + in_memory)
         if not needs_state and SESSION_HEADER not in request.headers:
             return await handler(request)
         try:

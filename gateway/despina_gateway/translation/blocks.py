@@ -1,5 +1,6 @@
 """What Responses and Messages share: one reply, made of blocks that open, grow and close."""
 
+import json
 from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
@@ -23,6 +24,25 @@ _REPORTING_OPTIONS = (
     "return_token_ids",
     "routed_experts_prompt_start",
 )
+#: Members of a replayed block or item that say nothing to a model.
+_OPAQUE = ("id", "call_id", "tool_use_id", "cache_control", "caller", "signature", "fingerprint")
+
+
+def readable(record: dict[str, Any]) -> str:
+    """A part of a conversation that no chat template has a place for, as text."""
+    return json.dumps(_without_opaque(record), ensure_ascii=False)
+
+
+def _without_opaque(value: Any) -> Any:
+    match value:
+        case {"type": "base64"}:
+            return "(binary)"
+        case dict():
+            kept = (name for name in value if not name.startswith("encrypted_"))
+            return {name: _without_opaque(value[name]) for name in kept if name not in _OPAQUE}
+        case list():
+            return list(map(_without_opaque, value))
+    return value
 
 
 class BlocksBody(GenerationBody):

@@ -18,6 +18,7 @@ from pydantic import (
 
 from despina.aliases import agreed_value, names_by_field
 from despina.errors import RequestError, explain, invalid
+from despina.protocol.dialects import in_our_terms, with_nested_options
 from despina.protocol.json_input import parse_json
 from despina.protocol.limits import MAX_NAME_LENGTH, MAX_REQUEST_BYTES
 from despina.protocol.messages import Input
@@ -103,7 +104,6 @@ class GenerationBody(Body):
         "prompt_embeds": "send text or token ids",
         "structural_tag": "use structured_outputs",
         "guided_whitespace_pattern": "use a grammar in structured_outputs",
-        "logits_processors": _NO_PLUGINS,
         "kv_transfer_params": _NO_PLUGINS,
         "vllm_xargs": _NO_PLUGINS,
     }
@@ -138,7 +138,7 @@ class GenerationBody(Body):
 
     @model_validator(mode="after")
     def _gather_options(self) -> Self:
-        others = self.model_extra or {}
+        others = in_our_terms(with_nested_options(self.model_extra or {}))
         for name, reason in self.UNSUPPORTED.items():
             # Not `in`, to which a count of 0 is False.
             if (value := others.get(name, False)) is not False and value != "":

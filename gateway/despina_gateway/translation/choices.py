@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import defaultdict
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, Field
 
@@ -20,15 +20,14 @@ from despina.protocol.events import (
     fold,
     ranked_logprobs,
 )
+from despina.protocol.limits import MAX_HELD_SCORES
 from despina.protocol.messages import Input
-from despina.protocol.options import Count
+from despina.protocol.options import CountOrSentinel
 from despina_gateway.errors import openai_error
+from despina_gateway.generation import AcceptedGeneration
 from despina_gateway.translation.bodies import GenerationBody, names_of_option
 from despina_gateway.translation.openai_fields import ResponseFormat
 from despina_gateway.translation.replies import Omitted, Progress, Translation, new_id, now
-
-#: Logprobs, with their alternatives, that one request may make the gateway hold at once.
-MAX_HELD_SCORES = 2**20
 
 
 class StreamOptions(Input):
@@ -42,7 +41,9 @@ class ChoicesBody(GenerationBody):
         "structured_outputs": "response_format",
     }
 
-    max_completion_tokens: Count | None = Field(None, description="Wins over `max_tokens`.")
+    max_completion_tokens: CountOrSentinel | None = Field(
+        None, description="Wins over `max_tokens`."
+    )
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
     best_of: int | None = Field(None, description="Only if it equals `n`.")
@@ -108,7 +109,7 @@ def total_usage(accounts: list[Statistics], predicted: bool) -> Usage:
 
 class ReplyChoice(BaseModel):
     index: int
-    finish_reason: FinishReason | None
+    finish_reason: FinishReason | Literal["function_call"] | None
     stop_reason: Omitted[str | int] = Field(None, description="The caller's stop that matched.")
     token_ids: Omitted[list[int]] = None
     softmax_probs: Omitted[list[float]] = None
@@ -163,6 +164,7 @@ class ChoicesTranslation(Translation, Generic[ChoiceT]):
         self._endings: list[Done] = []
         self._num_output_tokens = 0
         self._num_held_scores = 0
+        self._vocab_size = 0
 
     @abstractmethod
     def choice(self, index: int, delta: Delta, is_first: bool) -> ChoiceT: ...
@@ -170,9 +172,10 @@ class ChoicesTranslation(Translation, Generic[ChoiceT]):
     @abstractmethod
     def envelope(self, choices: list[ChoiceT], **fields: Any) -> Envelope: ...
 
-    def accept(self, prompt_index: int, model_id: str, accepted: Accepted) -> None:
-        self._header["model"] = model_id
-        self.accepted[prompt_index] = accepted
+    def accept(self, prompt_index: int, generation: AcceptedGeneration) -> None:
+        self._header["model"] = generation.model_id
+        self.accepted[prompt_index] = generation.accepted
+        self._vocab_size = generation.description.vocab_size
 
     def feed(self, prompt_index: int, event: Progress) -> None:
         if isinstance(event, Delta):
@@ -193,7 +196,7 @@ class ChoicesTranslation(Translation, Generic[ChoiceT]):
         else:
             self._endings.append(event)
 
-    def finish(self) -> None:
+    async def finish(self) -> None:
         report = self._report()
         if self._stream_options.include_usage:
             report["usage"] = self._usage()
@@ -214,7 +217,7 @@ class ChoicesTranslation(Translation, Generic[ChoiceT]):
 
     def hold_scores(self, num_tokens: int, num_top: int | None) -> None:
         if num_top is not None:
-            self._num_held_scores += num_tokens * (1 + num_top)
+            self._num_held_scores += num_tokens * (1 + min(num_top, self._vocab_size))
         if self._num_held_scores > MAX_HELD_SCORES:
             raise invalid(
                 f"The reply would hold more than {MAX_HELD_SCORES:,} logprobs. Ask for fewer "

@@ -29,7 +29,7 @@ async def relay(
     stream = _EventStream(request)
     try:
         await _Relay(request, body.model, calls, translation, stream).run()
-        translation.finish()
+        await translation.finish()
     except RequestError as error:
         body.respell(error)
         if not stream.response.prepared:
@@ -100,7 +100,7 @@ class _Relay:
     async def _follow(self, index: int) -> None:
         translation = self._translation
         async with generate(self._request, self._model, self._calls[index]) as generation:
-            translation.accept(index, generation.model_id, generation.accepted)
+            translation.accept(index, generation)
             await self._begin_with_the_others()
             async for event in generation:
                 translation.feed(index, event)

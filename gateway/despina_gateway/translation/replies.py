@@ -10,7 +10,8 @@ from pydantic import BaseModel, Field
 from pydantic_core import to_json
 
 from despina.errors import RequestError
-from despina.protocol.events import Accepted, Delta, Done, PromptProgress, PromptScores
+from despina.protocol.events import Delta, Done, PromptProgress, PromptScores
+from despina_gateway.generation import AcceptedGeneration
 
 Progress = PromptProgress | PromptScores | Delta | Done
 
@@ -47,13 +48,13 @@ class Translation(ABC):
         self._frames: list[bytes] = []
 
     @abstractmethod
-    def accept(self, prompt_index: int, model_id: str, accepted: Accepted) -> None: ...
+    def accept(self, prompt_index: int, generation: AcceptedGeneration) -> None: ...
 
     @abstractmethod
     def feed(self, prompt_index: int, event: Progress) -> None: ...
 
     @abstractmethod
-    def finish(self) -> None: ...
+    async def finish(self) -> None: ...
 
     @abstractmethod
     def fail(self, error: RequestError) -> None: ...

@@ -45,7 +45,7 @@ def test_null_and_empty_mean_absent_and_unknown_fields_are_ignored(scripted_serv
         {"audio": {"voice": "alloy"}},
         {"best_of": 2},
         {"chat_template": "{{ messages }}"},
-        {"functions": [{"name": "f"}]},
+        {"mirostat": 2},
         {"modalities": ["audio"]},
         {"return_all_probs": True},
         {"return_hidden_states": True},
@@ -53,7 +53,7 @@ def test_null_and_empty_mean_absent_and_unknown_fields_are_ignored(scripted_serv
         {"select_tokens_id": [1]},
         {"top_logprobs": 2},
         {"top_logprobs": 21, "logprobs": True},
-        {"verbosity": "low"},
+        {"verbosity": "loud"},
         {"web_search_options": {}},
         {"response_format": {"type": "json_schema"}},
         {"response_format": {"type": "json_object"}, "guided_regex": "a"},
@@ -190,3 +190,42 @@ def test_special_tokens_in_a_message_stay_text(scripted_server):
 def test_an_unknown_model_is_a_404(scripted_server):
     error = refusal(scripted_server, CHAT, 404, model="gpt-0", messages=user("Hi"))
     assert error["code"] == "model_not_found"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"json_schema": {"const": 7}},
+        {"format": {"const": 7}},
+        {"grammar": 'root ::= "7"'},
+        {"response_format": {"type": "json_object", "schema": {"const": 7}}},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_other_servers_constraints_are_enforced(scripted_server, fields):
+    fields |= {"messages": user("/ponder"), "think": False, "temperature": 0}
+    message = answer(scripted_server, "/v1/chat/completions", **fields)["choices"][0]["message"]
+    assert (message["content"].strip(), message.get("reasoning")) == ("7", None)
+
+
+def test_other_servers_sampling_options_are_honoured(tiny_server):
+    def text(**fields):
+        fields = {"temperature": 0, "options": {"num_predict": 40, "num_ctx": 9}} | fields
+        reply = answer(tiny_server, "/v1/chat/completions", messages=user("Hi"), **fields)
+        assert reply["usage"]["completion_tokens"] == 40
+        return reply["choices"][0]["message"]["content"]
+
+    assert text(mirostat=0, typical_p=1, mirostat_tau=5, grammar="", max_tokens=-1) == text()
+    assert text(repeat_penalty=9) == text(repetition_penalty=9, repeat_last_n=999) != text()
+    assert text(repeat_penalty=9, repeat_last_n=0) == text()
+    assert text(repeat_penalty=9, repeat_last_n=1) != text(repeat_penalty=9)
+    assert text(temperature=2, seed=-1, ignore_eos=True) != text(
+        temperature=2, seed=-1, ignore_eos=True
+    )
+
+
+def test_no_limit_lets_even_a_raw_prompt_run_on(scripted_server):
+    reply = answer(
+        scripted_server, "/v1/completions", prompt="~" * 4060 + "/forever", max_tokens=-1
+    )
+    assert reply["usage"]["total_tokens"] == 4096

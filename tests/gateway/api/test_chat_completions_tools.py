@@ -3,7 +3,7 @@ import json
 import jsonschema
 import pytest
 
-from tests.support.wire import CHAT_TOOLS, answer, chunks, refusal, user
+from tests.support.wire import CHAT_TOOLS, WEATHER, answer, chunks, refusal, user
 
 CHAT = "/v1/chat/completions"
 
@@ -142,3 +142,44 @@ def test_a_schema_that_cannot_be_enforced_is_refused_with_the_reason(scripted_se
     error = refusal(scripted_server, CHAT, messages=user("Hi"), response_format=asked)
     assert error["param"] == "response_format"
     assert "uniqueItems" in error["message"]
+
+
+def test_the_older_functions_are_answered_in_their_own_shape(scripted):
+    fields = {"model": "scripted", "functions": [WEATHER], "messages": user("/weather")}
+    [choice] = scripted.chat.completions.create(**fields, function_call={"name": "weather"}).choices
+    call = choice.message.function_call
+    assert (choice.finish_reason, call.name, choice.message.tool_calls) == (
+        "function_call",
+        "weather",
+        None,
+    )
+    deltas = [
+        c.choices[0].delta.function_call
+        for c in scripted.chat.completions.create(**fields, stream=True)
+    ]
+    assert (
+        "".join(delta.arguments for delta in deltas if delta)
+        == call.arguments
+        == '{"city": "Oslo"}'
+    )
+
+    fields["messages"] += [
+        choice.message,
+        {"role": "function", "name": "weather", "content": "/hello"},
+    ]
+    assert scripted.chat.completions.create(**fields).choices[0].message.content == "Hello there."
+
+
+def test_a_custom_tool_gets_free_text_beside_a_hosted_one(scripted, scripted_server):
+    tools = [{"type": "custom", "custom": {"name": "patch"}}, {"type": "web_search"}]
+    fields = {"model": "scripted", "tools": tools, "messages": user("/patch")}
+    message = scripted.chat.completions.create(**fields).choices[0].message
+    [call] = message.tool_calls
+    deltas = [
+        c["choices"][0]["delta"] for c in chunks(scripted_server, "/v1/chat/completions", **fields)
+    ]
+    pieces = [each["custom"]["input"] for delta in deltas for each in delta.get("tool_calls", [])]
+    assert "".join(pieces) == call.custom.input == '+ "é"\n'
+
+    fields["messages"] += [message, {"role": "tool", "tool_call_id": call.id, "content": "/hello"}]
+    assert scripted.chat.completions.create(**fields).choices[0].message.content == "Hello there."

@@ -4,6 +4,7 @@ import gzip
 import json
 
 import pytest
+from backports import zstd
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -55,7 +56,7 @@ def test_unusable_json_is_refused_on_every_route(scripted_server, path):
     "fields",
     [
         {"n": 10**9},
-        {"max_tokens": -1},
+        {"max_tokens": -3},
         {"max_completion_tokens": 10**30},
         {"temperature": "NaN"},
         {"stop": ["a"] * 1000},
@@ -83,6 +84,16 @@ def test_an_oversized_body_is_refused_unread_and_however_well_it_compresses(scri
     assert post(scripted_server, CHAT, b"", declared)[0] == 413
     packed = gzip.compress(b" " * (MAX_REQUEST_BYTES + 1), compresslevel=1)
     assert post(scripted_server, CHAT, packed, {"Content-Encoding": "gzip"})[0] == 413
+
+
+def test_a_zstd_body_is_read_within_the_same_limit(scripted_server):
+    def status(data):
+        return post(scripted_server, CHAT, data, {"Content-Encoding": "zstd"})[0]
+
+    body = json.dumps({"messages": user("/hello")}).encode()
+    assert status(zstd.compress(body)) == 200
+    assert status(zstd.compress(body + b" " * MAX_REQUEST_BYTES)) == 413
+    assert status(body) == 400
 
 
 @pytest.mark.parametrize("path", VALID)

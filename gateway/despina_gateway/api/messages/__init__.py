@@ -3,12 +3,10 @@
 from aiohttp import web
 from pydantic import BaseModel
 
-from despina.protocol.calls import Tokenize
-from despina.protocol.replies import Tokens
 from despina_gateway.api.messages.reply import AssistantMessage, MessageTranslation
 from despina_gateway.api.messages.request import CountRequest, MessagesRequest
 from despina_gateway.api.openapi import documented
-from despina_gateway.generation import ask
+from despina_gateway.generation import count_tokens
 from despina_gateway.translation.bodies import read_body
 from despina_gateway.translation.relay import relay
 from despina_gateway.translation.replies import json_reply
@@ -26,14 +24,13 @@ async def create_message(request: web.Request) -> web.StreamResponse:
 
 
 @documented(body=CountRequest, reply=TokenCount)
-async def count_tokens(request: web.Request) -> web.StreamResponse:
+async def count_input_tokens(request: web.Request) -> web.StreamResponse:
     """Counts the tokens that a conversation and its tools would take."""
     body = await read_body(request, CountRequest)
-    tokens = await ask(request, body.model, Tokenize(request=body.call()), Tokens)
-    return json_reply(TokenCount(input_tokens=len(tokens.token_ids)))
+    return json_reply(TokenCount(input_tokens=await count_tokens(request, body.model, body.call())))
 
 
 routes = [
     web.post("/v1/messages", create_message),
-    web.post("/v1/messages/count_tokens", count_tokens),
+    web.post("/v1/messages/count_tokens", count_input_tokens),
 ]

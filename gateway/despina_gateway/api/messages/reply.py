@@ -3,16 +3,19 @@
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
-from pydantic_core import from_json
 
 from despina.errors import RequestError
-from despina.protocol.events import Accepted, ScoredToken
+from despina.protocol.events import Delta, ScoredToken
 from despina_gateway.api.messages.request import MessagesRequest
 from despina_gateway.errors import anthropic_error
+from despina_gateway.generation import AcceptedGeneration
 from despina_gateway.translation.blocks import Block, BlocksTranslation
-from despina_gateway.translation.replies import new_id
+from despina_gateway.translation.replies import Progress, new_id
+from despina_gateway.translation.tools import finished_arguments
 
-StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+StopReason = Literal[
+    "end_turn", "max_tokens", "stop_sequence", "tool_use", "model_context_window_exceeded"
+]
 
 _STOP_REASONS: dict[str | None, StopReason] = {"length": "max_tokens", "tool_calls": "tool_use"}
 _DELTA_SHAPES = {
@@ -63,15 +66,24 @@ class AssistantMessage(BaseModel):
 
 class MessageTranslation(BlocksTranslation):
     _message: AssistantMessage
+    #: The tokens that the context has left for the reply.
+    _room: int
 
     def __init__(self, body: MessagesRequest) -> None:
         super().__init__(body.stream)
         self._omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
+        self._max_tokens = body.options.max_tokens
+        self._has_started = False
 
-    def accept(self, prompt_index: int, model_id: str, accepted: Accepted) -> None:
-        usage = MessageUsage(input_tokens=accepted.prompt_tokens)
-        self._message = AssistantMessage(id=new_id("msg_"), model=model_id, usage=usage)
-        self.emit_named("message_start", message=self._message)
+    def accept(self, prompt_index: int, generation: AcceptedGeneration) -> None:
+        usage = MessageUsage(input_tokens=generation.accepted.prompt_tokens)
+        self._message = AssistantMessage(id=new_id("msg_"), model=generation.model_id, usage=usage)
+        self._room = generation.description.max_model_len - usage.input_tokens
+
+    def feed(self, prompt_index: int, event: Progress) -> None:
+        if isinstance(event, Delta):
+            self._start(event.cached_tokens)
+        super().feed(prompt_index, event)
 
     def opened(self, block: Block) -> None:
         content = self._content(block)
@@ -87,39 +99,39 @@ class MessageTranslation(BlocksTranslation):
         self._message.content.append(self._content(block))
         self.emit_named("content_block_stop", index=block.index)
 
-    def finish(self) -> None:
-        message, last, account = self._message, self.last_delta, self.statistics
+    async def finish(self) -> None:
+        message, last, num_tokens = self._message, self.last_delta, self.statistics.output_tokens
         if last.finish_reason == "stop" and isinstance(last.stop_reason, str):
             message.stop_reason, message.stop_sequence = "stop_sequence", last.stop_reason
+        elif last.finish_reason == "length" and self._room == num_tokens != self._max_tokens:
+            message.stop_reason = "model_context_window_exceeded"
         else:
             message.stop_reason = _STOP_REASONS.get(last.finish_reason, "end_turn")
-        message.usage = MessageUsage(
-            input_tokens=account.prompt_tokens - account.cached_tokens,
-            cache_read_input_tokens=account.cached_tokens,
-            output_tokens=account.output_tokens,
-        )
+        message.usage.output_tokens = num_tokens
         ending = message.model_dump(include={"stop_reason", "stop_sequence"})
         self.emit_named("message_delta", delta=ending, usage=message.usage)
         self.emit_named("message_stop")
 
     def fail(self, error: RequestError) -> None:
+        self._start(num_cached=0)
         self.emit_named("error", **anthropic_error(error))
 
     def whole(self) -> AssistantMessage:
         return self._message
 
+    def _start(self, num_cached: int) -> None:
+        """Waits for the first token, since its usage must agree with the last event's."""
+        if not self._has_started:
+            self._has_started = True
+            self._message.usage.input_tokens -= num_cached
+            self._message.usage.cache_read_input_tokens = num_cached
+            self.emit_named("message_start", message=self._message)
+
     def _content(self, block: Block) -> ContentBlock:
         if block.kind == "tool_call":
-            return ToolUseBlock(id=block.call_id, name=block.name, input=_arguments(block.text))
+            return ToolUseBlock(
+                id=block.call_id, name=block.name, input=finished_arguments(block.text)
+            )
         if block.kind == "reasoning":
             return ThinkingBlock(thinking="" if self._omits_thinking else block.text)
         return TextBlock(text=block.text)
-
-
-def _arguments(text: str) -> dict[str, Any]:
-    """As much as was finished, which is also what the SDKs make of a stream that was cut short."""
-    try:
-        arguments = from_json(text, allow_partial=True)
-    except ValueError:
-        return {}
-    return arguments if isinstance(arguments, dict) else {}

@@ -2,18 +2,23 @@
 
 import json
 from collections.abc import AsyncIterator
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 from aiohttp import web
 
 from despina.errors import ErrorCode, RequestError, invalid, quoted
+from despina.protocol.calls import GenerationRequest
 from despina.protocol.limits import MAX_REQUEST_BYTES
 from despina_gateway.api.openapi import documented
 from despina_gateway.api.responses.items import ITEMS, Item, ItemReference
-from despina_gateway.api.responses.objects import DeletedResponse, Response
+from despina_gateway.api.responses.objects import DeletedResponse, InputTokenCount, Response
 from despina_gateway.api.responses.reply import ResponseTranslation, response_id_of
 from despina_gateway.api.responses.request import ResponseRequest
 from despina_gateway.api.responses.store import ResponseStore, Stored
+from despina_gateway.api.responses.truncation import truncated
+from despina_gateway.generation import count_tokens, describe
 from despina_gateway.state import SETTINGS
 from despina_gateway.translation.bodies import read_body
 from despina_gateway.translation.relay import relay
@@ -24,8 +29,9 @@ STORE = web.AppKey("response_store", ResponseStore)
 
 async def open_store(app: web.Application) -> AsyncIterator[None]:
     settings = app[SETTINGS]
-    app[STORE] = ResponseStore(settings.max_stored_responses, settings.max_stored_response_bytes)
-    yield
+    limits = (settings.max_stored_responses, settings.max_stored_response_bytes)
+    with closing(ResponseStore(settings.response_store, *limits)) as app[STORE]:
+        yield
 
 
 @documented(body=ResponseRequest, reply=Response, streams=True)
@@ -33,13 +39,24 @@ async def create_response(request: web.Request) -> web.StreamResponse:
     """Answers a conversation, in the shape of OpenAI's Responses API."""
     body = await read_body(request, ResponseRequest)
     store = request.app[STORE]
-    conversation = _conversation(store, body)
+    conversation = await _conversation(store, body)
+    call, toolset = body.call(conversation)
+    call = await _fitted(request, body, call)
 
-    def keep(response: Response) -> bool:
+    async def keep(response: Response) -> bool:
         entry = Stored(response.model_dump_json().encode(), ITEMS.dump_json(conversation))
-        return store.put(response.id, entry)
+        return await store.put(response.id, entry)
 
-    return await relay(request, body, [body.call(conversation)], ResponseTranslation(body, keep))
+    return await relay(request, body, [call], ResponseTranslation(body, toolset, keep))
+
+
+@documented(body=ResponseRequest, reply=InputTokenCount)
+async def count_input_tokens(request: web.Request) -> web.StreamResponse:
+    """Counts the tokens that a conversation and its tools would take."""
+    body = await read_body(request, ResponseRequest)
+    call, _ = body.call(await _conversation(request.app[STORE], body))
+    num_tokens = await count_tokens(request, body.model, await _fitted(request, body, call))
+    return json_reply(InputTokenCount(input_tokens=num_tokens))
 
 
 @documented(reply=Response)
@@ -47,7 +64,7 @@ async def get_response(request: web.Request) -> web.StreamResponse:
     """Returns a stored response."""
     if request.query.get("stream", "false") != "false":
         raise invalid("A stored response cannot be streamed again. Leave 'stream' out.", "stream")
-    entry = _find(request.app[STORE], request.match_info["response_id"], "response_id")
+    entry = await _find(request.app[STORE], request.match_info["response_id"], "response_id")
     return json_reply(entry.response)
 
 
@@ -55,28 +72,37 @@ async def get_response(request: web.Request) -> web.StreamResponse:
 async def delete_response(request: web.Request) -> web.StreamResponse:
     """Forgets a stored response."""
     response_id = request.match_info["response_id"]
-    if not request.app[STORE].delete(response_id):
+    if not await request.app[STORE].delete(response_id):
         raise _not_stored(response_id, "response_id")
     return json_reply(DeletedResponse(id=response_id))
 
 
-def _conversation(store: ResponseStore, body: ResponseRequest) -> list[Item]:
+async def _fitted(
+    request: web.Request, body: ResponseRequest, call: GenerationRequest
+) -> GenerationRequest:
+    if body.truncation == "disabled":
+        return call
+    context_length = (await describe(request, body.model)).max_model_len
+    return await truncated(call, context_length, partial(count_tokens, request, body.model))
+
+
+async def _conversation(store: ResponseStore, body: ResponseRequest) -> list[Item]:
     items: list[Item] = []
     if body.previous_response_id:
-        previous = _find(store, body.previous_response_id, "previous_response_id")
+        previous = await _find(store, body.previous_response_id, "previous_response_id")
         items = ITEMS.validate_json(previous.history) + ITEMS.validate_python(_output(previous))
     references = [item.id for item in body.input if isinstance(item, ItemReference)]
-    referred = _referred_items(store, references)
+    referred = await _referred_items(store, references)
     return items + [
         referred[item.id] if isinstance(item, ItemReference) else item for item in body.input
     ]
 
 
-def _referred_items(store: ResponseStore, item_ids: list[str]) -> dict[str, Item]:
+async def _referred_items(store: ResponseStore, item_ids: list[str]) -> dict[str, Item]:
     found = {
         item["id"]: item
         for response_id in set(map(response_id_of, item_ids))
-        if (entry := store.get(response_id))
+        if (entry := await store.get(response_id))
         for item in _output(entry)
     }
     if missing := set(item_ids).difference(found):
@@ -94,8 +120,8 @@ def _output(entry: Stored) -> list[dict[str, Any]]:
     return output
 
 
-def _find(store: ResponseStore, response_id: str, param: str) -> Stored:
-    if entry := store.get(response_id):
+async def _find(store: ResponseStore, response_id: str, param: str) -> Stored:
+    if entry := await store.get(response_id):
         return entry
     raise _not_stored(response_id, param)
 
@@ -103,14 +129,15 @@ def _find(store: ResponseStore, response_id: str, param: str) -> Stored:
 def _not_stored(name: str, param: str) -> RequestError:
     return RequestError(
         ErrorCode.NOT_FOUND,
-        f"{quoted(name)} is not stored: the oldest responses are dropped, and none outlives the "
-        "server. Send the whole conversation as 'input'.",
+        f"{quoted(name)} is not stored: the oldest responses are dropped, and without "
+        "--response-store none outlives the server. Send the whole conversation as 'input'.",
         param,
     )
 
 
 routes = [
     web.post("/v1/responses", create_response),
+    web.post("/v1/responses/input_tokens", count_input_tokens),
     web.get("/v1/responses/{response_id}", get_response),
     web.delete("/v1/responses/{response_id}", delete_response),
 ]

@@ -2,15 +2,11 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from despina.protocol.events import Statistics
-from despina_gateway.api.responses.request import (
-    FunctionTool,
-    ReasoningSettings,
-    ResponseToolChoice,
-    TextSettings,
-)
+from despina_gateway.api.responses.request import ReasoningSettings, TextSettings
+from despina_gateway.api.responses.tools import ResponseToolChoice
 from despina_gateway.translation.logprobs import TokenLogprob
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
@@ -44,16 +40,18 @@ class ReasoningOutput(BaseModel):
     content: list[ReasoningText]
 
 
-class FunctionCallOutput(BaseModel):
-    type: Literal["function_call"] = "function_call"
+class CallOutput(BaseModel):
+    """A tool call. Its other members depend on its type."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: str
     id: str
     status: ItemStatus
     call_id: str
-    name: str
-    arguments: str
 
 
-OutputItem = MessageOutput | ReasoningOutput | FunctionCallOutput
+OutputItem = MessageOutput | ReasoningOutput | CallOutput
 
 
 class InputTokensDetails(BaseModel):
@@ -110,12 +108,12 @@ class Response(BaseModel):
     previous_response_id: str | None
     max_output_tokens: int | None
     text: TextSettings
-    tools: list[FunctionTool]
+    tools: list[dict[str, Any]] = Field(description="Less the hosted ones.")
     tool_choice: ResponseToolChoice
     reasoning: ReasoningSettings
     top_logprobs: int
     metadata: dict[str, Any]
-    truncation: Literal["disabled"]
+    truncation: Literal["auto", "disabled"]
     parallel_tool_calls: bool
     temperature: float | None = Field(description="Null where the model's default applied.")
     top_p: float | None
@@ -125,3 +123,8 @@ class DeletedResponse(BaseModel):
     id: str
     object: Literal["response"] = "response"
     deleted: Literal[True] = True
+
+
+class InputTokenCount(BaseModel):
+    object: Literal["response.input_tokens"] = "response.input_tokens"
+    input_tokens: int

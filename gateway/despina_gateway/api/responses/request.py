@@ -6,50 +6,19 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from despina.errors import invalid
 from despina.protocol.calls import GenerationRequest
-from despina.protocol.limits import MAX_MESSAGES, MAX_TOOLS
-from despina.protocol.messages import Function, Input, Message, Name, Tool
-from despina.protocol.options import Count
-from despina_gateway.api.responses.items import InputItem, Item, as_messages
+from despina.protocol.limits import MAX_MESSAGES
+from despina.protocol.messages import Input, Message, Name
+from despina.protocol.options import CountOrSentinel
+from despina_gateway.api.responses.items import InputItem, Item, added_tools, as_messages
+from despina_gateway.api.responses.tools import ResponseToolChoice, ResponseTools, Toolset
 from despina_gateway.translation.blocks import BlocksBody
-from despina_gateway.translation.bodies import expecting
 from despina_gateway.translation.openai_fields import (
     Effort,
-    ToolMode,
     Verbosity,
-    allowed_tools,
     constrain,
     set_effort,
+    set_verbosity,
 )
-
-
-class FunctionTool(Input):
-    type: Annotated[
-        Literal["function"], expecting("'function': this server has no tools of its own")
-    ] = "function"
-    name: Name
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-    def as_tool(self) -> Tool:
-        return Tool(function=Function.model_validate(dict(self)))
-
-
-class FunctionChoice(Input):
-    type: Literal["function"]
-    name: Name
-
-
-class AllowedFunctions(Input):
-    type: Literal["allowed_tools"]
-    mode: Literal["auto", "required"] = "auto"
-    tools: list[FunctionChoice] = Field(max_length=MAX_TOOLS, fail_fast=True)
-
-
-ResponseToolChoice = Annotated[
-    ToolMode | FunctionChoice | AllowedFunctions,
-    expecting('auto, none, required, or {"type": "function", "name": "..."}'),
-]
 
 
 class TextFormat(Input):
@@ -90,7 +59,7 @@ InputItems = Annotated[
 class ResponseRequest(BlocksBody):
     UNSUPPORTED: ClassVar = BlocksBody.UNSUPPORTED | {
         "background": "set 'stream' to follow a long reply",
-        "context_management": "shorten the conversation yourself",
+        "context_management": "set 'truncation' to auto",
         "conversation": "use previous_response_id",
         "moderation": "this server has no moderation model",
         "prompt": "send the text as instructions",
@@ -106,19 +75,19 @@ class ResponseRequest(BlocksBody):
     instructions: str | None = Field(None, description="A system message, for this turn only.")
     previous_response_id: Name | None = Field(None, description="Continue that conversation.")
     store: bool = Field(True, description="Keep the response, while there is room.")
-    max_output_tokens: Count | None = None
+    max_output_tokens: CountOrSentinel | None = None
     text: TextSettings = TextSettings()
-    tools: list[FunctionTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tools: ResponseTools = Field([])
     tool_choice: ResponseToolChoice = "auto"
     reasoning: ReasoningSettings = ReasoningSettings()
     include: list[str] = Field(
         [], fail_fast=True, description="`message.output_text.logprobs` adds logprobs."
     )
-    top_logprobs: Count = 0
+    top_logprobs: CountOrSentinel = 0
     metadata: dict[str, Any] = Field({}, max_length=64, description="Repeated in the response.")
-    truncation: Annotated[
-        Literal["disabled"], expecting("'disabled': use truncate_prompt_tokens")
-    ] = "disabled"
+    truncation: Literal["auto", "disabled"] = Field(
+        "disabled", description="`auto` drops the oldest turns of a conversation that does not fit."
+    )
 
     def translate(self, options: dict[str, Any]) -> None:
         super().translate(options)
@@ -131,23 +100,14 @@ class ResponseRequest(BlocksBody):
         elif self.text.format.type == "json_schema":
             constrain(options, {"json": self.text.format.json_schema}, "text")
         set_effort(options, self.reasoning.effort)
-        self._translate_tools(options)
+        set_verbosity(options, self.text.verbosity)
 
-    def _translate_tools(self, options: dict[str, Any]) -> None:
-        tools = [tool.as_tool() for tool in self.tools]
-        match self.tool_choice:
-            case AllowedFunctions(mode=mode, tools=allowed):
-                names = [function.name for function in allowed]
-                options.update(tools=allowed_tools(tools, names), tool_choice=mode)
-            case FunctionChoice(name=name):
-                options.update(tools=tools, tool_choice={"function": {"name": name}})
-            case mode:
-                options.update(tools=tools, tool_choice=mode)
-
-    def call(self, conversation: list[Item]) -> GenerationRequest:
-        messages = as_messages(conversation)
+    def call(self, conversation: list[Item]) -> tuple[GenerationRequest, Toolset]:
+        toolset = Toolset(self.tools, added_tools(conversation))
+        messages = as_messages(conversation, toolset)
         if self.instructions:
             messages.insert(0, Message(role="system", content=self.instructions))
         if not 0 < len(messages) <= MAX_MESSAGES:
             raise invalid(f"'input' must come to 1 to {MAX_MESSAGES:,} messages.", "input")
-        return GenerationRequest(messages=messages, options=self.options)
+        request = GenerationRequest(messages=messages, options=self.options)
+        return request.with_options(**toolset.options(self.tool_choice)), toolset

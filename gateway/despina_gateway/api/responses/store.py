@@ -1,46 +1,138 @@
-"""Finished responses, each with the conversation that led to it. They live in memory only."""
+"""Finished responses, each with the conversation that led to it, in SQLite."""
 
-from collections import OrderedDict
-from typing import NamedTuple
+import asyncio
+import logging
+import sqlite3
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from despina.errors import ErrorCode, RequestError, SetupError
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+#: SQLite's mark of whose file it is, and that of the layout below.
+_APPLICATION_ID = int.from_bytes(b"Dspn")
+_FORMAT = 1
+_LOCK_SECONDS = 10
+
+_CREATE = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS bodies (id TEXT PRIMARY KEY, response BLOB, history BLOB);
+-- Apart from the bodies, so that a use does not write one again.
+CREATE TABLE IF NOT EXISTS uses (
+    turn INTEGER PRIMARY KEY, id TEXT UNIQUE REFERENCES bodies ON DELETE CASCADE, size INTEGER
+);
+PRAGMA application_id = {_APPLICATION_ID};
+PRAGMA user_version = {_FORMAT};
+COMMIT;
+"""
+_EVICT = """
+DELETE FROM bodies WHERE id IN (
+    SELECT id FROM (
+        SELECT id, count(*) OVER newer AS count, sum(size) OVER newer AS size
+        FROM uses WINDOW newer AS (ORDER BY turn DESC)
+    ) WHERE count > ? OR size > ?
+)
+"""
 
 
 class Stored(NamedTuple):
-    """Held as JSON, so that its size is known."""
+    """As JSON."""
 
     response: bytes
     #: All the items before the response's own, so that it needs no older one that may be gone.
     history: bytes
 
-    @property
-    def num_bytes(self) -> int:
-        return len(self.response) + len(self.history)
-
 
 class ResponseStore:
-    """Bounded in count and in bytes. The least recently used go first."""
+    """Bounded in count and in bytes; the least recently used go first.
 
-    def __init__(self, max_count: int, max_bytes: int) -> None:
-        self._max_count = max_count
-        self._max_bytes = max_bytes
-        self._entries: OrderedDict[str, Stored] = OrderedDict()
-        self._num_bytes = 0
+    Without a path it is in memory. Several processes may share a file.
+    """
 
-    def put(self, response_id: str, entry: Stored) -> bool:
-        """False if it can never fit, in which case nothing is evicted for it."""
-        if entry.num_bytes > self._max_bytes or not self._max_count:
+    def __init__(self, path: Path | None, max_count: int, max_bytes: int) -> None:
+        self._limits = (max_count, max_bytes)
+        try:
+            self._db = _connect(path)
+            with self._db:
+                self._db.execute(_EVICT, self._limits)
+        except (OSError, sqlite3.Error) as error:
+            raise SetupError(
+                f"Cannot keep responses in {path}: {error}. Choose another --response-store."
+            ) from error
+        # The disk, or another process's lock, must hold up no stream.
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="responses")
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._db.close()
+
+    async def put(self, response_id: str, entry: Stored) -> bool:
+        """False if it cannot be kept, in which case nothing is evicted for it."""
+        (max_count, max_bytes), size = self._limits, sum(map(len, entry))
+
+        def insert() -> bool:
+            self._db.execute("INSERT INTO bodies VALUES (?, ?, ?)", (response_id, *entry))
+            self._db.execute("INSERT INTO uses (id, size) VALUES (?, ?)", (response_id, size))
+            self._db.execute(_EVICT, self._limits)
+            return True
+
+        try:
+            return max_count > 0 and size <= max_bytes and await self._transact(insert)
+        except RequestError:
             return False
-        self._entries[response_id] = entry
-        self._num_bytes += entry.num_bytes
-        while len(self._entries) > self._max_count or self._num_bytes > self._max_bytes:
-            self.delete(next(iter(self._entries)))
-        return True
 
-    def get(self, response_id: str) -> Stored | None:
-        if entry := self._entries.get(response_id):
-            self._entries.move_to_end(response_id)
+    async def get(self, response_id: str) -> Stored | None:
+        def select() -> Stored | None:
+            query = "SELECT response, history FROM bodies WHERE id = ?"
+            row = self._db.execute(query, (response_id,)).fetchone()
+            return Stored(*row) if row else None
+
+        def touch() -> None:
+            query = "UPDATE uses SET turn = (SELECT max(turn) + 1 FROM uses) WHERE id = ?"
+            self._db.execute(query, (response_id,))
+
+        if entry := await self._transact(select):
+            with suppress(RequestError):  # A full disk can still be read.
+                await self._transact(touch)
         return entry
 
-    def delete(self, response_id: str) -> bool:
-        if entry := self._entries.pop(response_id, None):
-            self._num_bytes -= entry.num_bytes
-        return entry is not None
+    async def delete(self, response_id: str) -> bool:
+        query = "DELETE FROM bodies WHERE id = ?"
+        return await self._transact(lambda: self._db.execute(query, (response_id,)).rowcount > 0)
+
+    async def _transact(self, work: Callable[[], T]) -> T:
+        def run() -> T:
+            with self._db:
+                return work()
+
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, run)
+        except sqlite3.Error as error:
+            message = f"The stored responses cannot be reached: {error}."
+            logger.error("%s", message)
+            raise RequestError(ErrorCode.UNAVAILABLE, message) from error
+
+
+def _connect(path: Path | None) -> sqlite3.Connection:
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.exists():  # It holds what users wrote. SQLite gives its journal the same mode.
+            path.touch(0o600)
+    db = sqlite3.connect(
+        path or ":memory:", _LOCK_SECONDS, isolation_level="IMMEDIATE", check_same_thread=False
+    )
+    marks = db.execute(
+        "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
+        "FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if marks[:2] != (_APPLICATION_ID, _FORMAT) and any(marks):
+        db.close()
+        raise sqlite3.DatabaseError("it is another program's database, or a later release's")
+    db.executescript(f"PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON; {_CREATE}")
+    return db

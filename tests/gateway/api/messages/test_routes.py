@@ -4,9 +4,12 @@ from itertools import groupby
 import anthropic
 import pytest
 
+from despina_gateway.api.messages.request import CountRequest
 from tests.support.wire import CHAT_TOOLS, CLOCK, WEATHER, answer, user
 
 TOOLS = [{"name": tool["name"], "input_schema": tool["parameters"]} for tool in (WEATHER, CLOCK)]
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
+PDF = {"type": "document", "source": {"type": "base64", "data": "JVBERi0xLjQ="}}
 UNTHINKING = {"thinking": {"type": "disabled"}}
 BASE = {"model": "scripted", "max_tokens": 100, "extra_body": {"temperature": 0}}
 
@@ -126,10 +129,11 @@ def test_the_output_format_is_enforced(create):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"messages": user([{"type": "document", "source": {}}])}, "only text and images"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "no tools of its own"),
+        ({"messages": user([{"type": "document", "source": {}}])}, "must bring its text"),
+        ({"messages": user([PDF])}, "only text and images"),
+        ({"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "hosted"),
         ({"container": "box"}, "runs no code"),
-        ({"max_tokens": -1}, "max_tokens"),
+        ({"max_tokens": -3}, "max_tokens"),
     ],
 )
 def test_errors_have_anthropics_shape(create, fields, cause):
@@ -138,3 +142,83 @@ def test_errors_have_anthropics_shape(create, fields, cause):
     assert caught.value.body["type"] == "error"
     assert caught.value.body["error"]["type"] == "invalid_request_error"
     assert cause in caught.value.body["error"]["message"]
+
+
+def prompt_of(**fields):
+    request = CountRequest.model_validate({"messages": user("Hi")} | fields).call()
+    return [tool.function.name for tool in request.options.tools], request.messages
+
+
+def test_tools_that_the_client_runs_are_shown_and_hosted_ones_are_not(say):
+    editor = {"type": "text_editor_20250728", "name": "str_replace_based_edit_tool"}
+    tools = [SEARCH, *TOOLS, {"type": "bash_20250124", "name": "bash"}, editor]
+    assert prompt_of(tools=tools)[0] == ["weather", "clock", "bash", editor["name"]]
+    assert say("/weather", tools=tools).content[0].input == {"city": "Oslo"}
+
+
+TEXT = {"type": "text", "text": "NEEDLE"}
+DOCUMENT = {"type": "document", "source": {"type": "text", "data": "NEEDLE"}, "title": "T"}
+FOUND = {"type": "web_search_result", "title": "NEEDLE", "url": "u", "encrypted_content": "OPAQUE"}
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        DOCUMENT,
+        {"type": "document", "source": {"type": "content", "content": [TEXT]}},
+        {"type": "document", "source": {"type": "base64", "data": "TkVFRExF"}},
+        {"type": "search_result", "source": "s", "title": "t", "content": [TEXT]},
+        {"type": "tool_result", "tool_use_id": "1", "content": [DOCUMENT]},
+        {
+            "type": "tool_result",
+            "tool_use_id": "1",
+            "content": [{"type": "tool_reference", "tool_name": "NEEDLE"}],
+        },
+        {"type": "server_tool_use", "id": "OPAQUE", "name": "web_search", "input": {"q": "NEEDLE"}},
+        {"type": "web_search_tool_result", "tool_use_id": "OPAQUE", "content": [FOUND]},
+        {"type": "mcp_tool_result", "tool_use_id": "OPAQUE", "content": [TEXT]},
+        {"type": "compaction", "content": "NEEDLE", "encrypted_content": "OPAQUE"},
+    ],
+    ids=lambda block: block["type"],
+)
+def test_a_block_that_has_a_meaning_as_text_is_rendered(block):
+    [message] = prompt_of(messages=user([block]))[1]
+    assert "NEEDLE" in message.content and "OPAQUE" not in message.content
+
+
+def test_the_billing_line_spoils_no_cache_and_both_usages_say_so(create):
+    def usages(nonce):
+        lines = [f"x-anthropic-billing-header: cch={nonce};", "Be brief. " * 40]
+        system = [{"type": "text", "text": line} for line in lines]
+        start, *_, delta, _ = create(messages=user("/hello"), system=system, stream=True)
+        return [
+            (u.input_tokens, u.cache_read_input_tokens) for u in (start.message.usage, delta.usage)
+        ]
+
+    usages("a1")
+    (fresh, cached), last = usages("b2")
+    assert (fresh, cached) == last and fresh <= 32 and cached > 200
+
+
+def test_the_end_of_the_context_is_told_in_anthropics_words(say, create, scripted_anthropic):
+    def size(text):
+        return scripted_anthropic.messages.count_tokens(
+            model="scripted", messages=user(text)
+        ).input_tokens
+
+    text = "~" * (4090 - size("/forever")) + "/forever"
+    assert say(text).stop_reason == "model_context_window_exceeded"
+    assert say(text, max_tokens=6).stop_reason == "max_tokens"
+    with pytest.raises(anthropic.BadRequestError) as caught:
+        say("~" * 10 + text)
+    message = caught.value.body["error"]["message"]
+    assert message.startswith("prompt is too long: 4100 tokens > 4096 maximum")
+    assert caught.value.request_id
+
+
+def test_the_sdk_reads_the_model_list(scripted_anthropic):
+    [model] = scripted_anthropic.models.list()
+    assert (model.type, model.display_name) == (
+        "model",
+        "scripted",
+    ) and model.created_at.year > 2024

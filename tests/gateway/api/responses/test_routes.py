@@ -149,17 +149,46 @@ def test_a_silent_model_gives_an_empty_message(create):
     ("fields", "param"),
     [
         ({"input": []}, "input"),
-        ({"input": [{"type": "web_search_call"}]}, "input.0"),
+        ({"input": [{"type": "compaction"}]}, "input.0"),
         ({"input": user([{"type": "input_file"}])}, "input.0.message.content"),
         ({"background": True}, "background"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"n": 2}, "n"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"return_timings": True}, "return_timings"),
-        ({"tools": [{"type": "web_search"}]}, "tools.0.type"),
-        ({"truncation": "auto"}, "truncation"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
+        ({"truncation": "some"}, "truncation"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "nope"}}}}, "text"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(scripted_server, fields, param):
     assert refusal(scripted_server, "/v1/responses", **{"input": "Hi"} | fields)["param"] == param
+
+
+def test_input_tokens_are_counted_as_they_are_charged(scripted, create):
+    first = create(input="/hello")
+    fields = {
+        "input": "More",
+        "instructions": "Be brief.",
+        "tools": TOOLS,
+        "previous_response_id": first.id,
+    }
+    counted = scripted.responses.input_tokens.count(model="scripted", **fields)
+    assert counted.input_tokens == create(**fields).usage.input_tokens
+
+
+def test_auto_truncation_drops_only_the_oldest_turns(create, scripted_server):
+    system = [{"role": "system", "content": "Be brief."}]
+    turns = [
+        {"role": role, "content": "~" * 1000} for _ in range(3) for role in ("user", "assistant")
+    ]
+    items = [*system, *turns, *user("/hello")]
+    with pytest.raises(openai.BadRequestError, match="context"):
+        create(input=items, truncation="disabled")
+
+    response = create(input=items, truncation="auto", max_output_tokens=1500)
+
+    assert (response.output_text, response.truncation) == ("Hello there.", "auto")
+    assert response.usage.input_tokens == count(scripted_server, system + items[-3:])
+    with pytest.raises(openai.BadRequestError, match="context"):
+        create(input="~" * 5000, truncation="auto")
