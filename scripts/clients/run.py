@@ -54,29 +54,28 @@ NO_TELEMETRY = {
 }
 
 
-def install(client: Client, home: Path) -> None:
+def install_node(packages: str, home: Path) -> None:
+    npm = ["npm", "install", "--prefix", home, "--no-audit", "--no-fund"]
+    install_once(packages, home, [[*npm, *packages.split()]])
+
+
+def install_python(packages: str, home: Path) -> None:
+    venv, python = [sys.executable, "-m", "venv", home], home / "bin/python"
+    if shutil.which("uv"):
+        venv, pip = [*venv, "--without-pip"], ["uv", "pip", "install", "--python", python]
+    else:
+        pip = [python, "-m", "pip", "install"]
+    install_once(packages, home, [venv, [*pip, "--quiet", *packages.split()]])
+
+
+def install_once(packages: str, home: Path, commands: list[list[str | Path]]) -> None:
     receipt = home / "installed.txt"
-    if receipt.exists() and receipt.read_text() == client.packages:
+    if receipt.exists() and receipt.read_text() == packages:
         return
     home.mkdir(parents=True, exist_ok=True)
-    for command in install_commands(client, home):
+    for command in commands:
         subprocess.run(command, check=True)
-    receipt.write_text(client.packages)
-
-
-def install_commands(client: Client, home: Path) -> list[list[str | Path]]:
-    packages = client.packages.split()
-    if client.is_javascript:
-        return [["npm", "install", "--prefix", home, "--no-audit", "--no-fund", *packages]]
-    if shutil.which("uv"):
-        return [
-            [sys.executable, "-m", "venv", "--without-pip", home],
-            ["uv", "pip", "install", "--quiet", "--python", home / "bin/python", *packages],
-        ]
-    return [
-        [sys.executable, "-m", "venv", home],
-        [home / "bin/python", "-m", "pip", "install", "--quiet", *packages],
-    ]
+    receipt.write_text(packages)
 
 
 def check(client: Client, home: Path, variables: dict[str, str]) -> None:
@@ -94,7 +93,8 @@ def passes(name: str, variables: dict[str, str]) -> bool:
     print(f"== {name}", flush=True)
     home = cache_dir() / "clients" / name
     try:
-        install(CLIENTS[name], home)
+        install = install_node if CLIENTS[name].is_javascript else install_python
+        install(CLIENTS[name].packages, home)
         check(CLIENTS[name], home, variables)
     except (OSError, subprocess.SubprocessError) as error:
         print(error, file=sys.stderr)

@@ -47,7 +47,9 @@ class _Rule(NamedTuple):
     previous: int | None = None
 
 
-def scripted_checkpoint(path, scripts, *, chat_template=THINKING_CHATML) -> Path:
+def scripted_checkpoint(
+    path, scripts, *, chat_template=THINKING_CHATML, context_length=CONTEXT_LENGTH
+) -> Path:
     """Writes the checkpoint. A cue should be a word that prompts do not hold by chance."""
     scripts = {cue: _cut(s) if isinstance(s, str) else list(s) for cue, s in scripts.items()}
     pieces = [_as_bytes(piece) for s in scripts.values() for piece in s if piece is not ...]
@@ -66,7 +68,7 @@ def scripted_checkpoint(path, scripts, *, chat_template=THINKING_CHATML) -> Path
         "num_hidden_layers": 1,
         "num_attention_heads": 2,
         "head_dim": _WIDTH,
-        "max_position_embeddings": CONTEXT_LENGTH,
+        "max_position_embeddings": context_length,
         "rope_theta": _ROPE_THETA,
     }
     weights = {name: values.astype(np.float32) for name, values in weights.items()}
