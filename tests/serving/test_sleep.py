@@ -3,6 +3,7 @@ import pytest
 from despina.convert import SourceSettings, prepare
 from despina.errors import ErrorCode, RequestError
 from despina.protocol.calls import Sleep, WakeUp
+from tests.support.exports import export_folder
 from tests.support.in_process import InProcess, prompt_of
 from tests.support.server import wait_for
 
@@ -74,3 +75,12 @@ def test_requests_in_hand_are_kept_waited_for_or_ended(decoder):
 def test_it_needs_its_flag(tiny_model):
     with InProcess(tiny_model) as decoder, pytest.raises(RequestError, match="--enable-sleep-mode"):
         decoder.ask(Sleep())
+
+
+def test_the_stock_runner_sleeps_too(tmp_path):
+    export = export_folder("llama-with-past", tmp_path / "export")
+    with InProcess(export, "auto", runner="stock", enable_sleep_mode=True) as decoder:
+        answer, _ = decoder.generate(PROMPT[:20])
+        assert decoder.ask(Sleep()).is_sleeping
+        decoder.ask(WakeUp())
+        assert decoder.generate(PROMPT[:20])[0] == answer
