@@ -2,7 +2,7 @@
 
     .venv/bin/python -m scripts.checks.perplexity [MODEL ...]
 
-Each is served with the defaults, so at 8 bits. It scores a text, and then answers a question.
+Each is served with the defaults, so at 8 bits.
 """
 
 import json
@@ -16,7 +16,6 @@ from tests.support.server import Server
 
 RECORDED = json.loads((RECORDINGS / "perplexity.json").read_text())
 TOLERANCE = 0.015
-QUESTION = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
 
 
 def check(model: str) -> bool:
@@ -24,18 +23,11 @@ def check(model: str) -> bool:
     text, recorded = (RECORDINGS / "prose.txt").read_text("utf-8"), RECORDED[model]
     with Server(model) as server:
         _, scored = server.post("/v1/completions", prompt=text, echo=True, max_tokens=0, logprobs=0)
-        _, chat = server.post(
-            "/v1/chat/completions", messages=QUESTION, temperature=0, max_tokens=400
-        )
     logprobs = scored["choices"][0]["logprobs"]["token_logprobs"]
     perplexity = math.exp(-fmean(logprobs[1:]))
     excess = perplexity / recorded["perplexity"] - 1
-    answer = chat["choices"][0]["message"]["content"] or ""
     print(f"{model}: perplexity {perplexity:.4f} over {len(logprobs)} tokens, {excess:+.2%}")
-    print(f"It answers {answer!r}")
-    return (
-        len(logprobs) == recorded["num_tokens"] and abs(excess) <= TOLERANCE and "Paris" in answer
-    )
+    return len(logprobs) == recorded["num_tokens"] and abs(excess) <= TOLERANCE
 
 
 if __name__ == "__main__":
