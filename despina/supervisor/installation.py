@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from despina.errors import SetupError, quoted
-from despina.machine import cache_dir
+from despina.machine import cache_dir, process_memory_limit
 from despina.supervisor.processes import environment_with
 from despina.supervisor.settings import TritonSettings
 
@@ -69,7 +69,10 @@ class Installation:
         if self._is_embedded:
             bundled = self._backends.parents[2] / "nvidia_pytriton.libs"
             paths["LD_LIBRARY_PATH"] = f"{bundled}:{_libpython_folder()}"
+        # glibc reserves 64 MiB of addresses for each thread's heap, which `ulimit -v` counts.
+        heaps = {"MALLOC_ARENA_MAX": "2"} if process_memory_limit() else {}
         return environment_with(**paths) | {
+            **heaps,
             # ONNX Runtime has the cores. Idle BLAS threads would spin beside it.
             "OPENBLAS_NUM_THREADS": "1",
             "OMP_NUM_THREADS": "1",
