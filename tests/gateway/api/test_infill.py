@@ -3,6 +3,13 @@ import pytest
 from tests.support.wire import answer, frames, refusal
 
 CODE = "one\n    two\n\n    three\nfour"
+FROM_AN_EDITOR = {
+    "samplers": ["top_k", "top_p", "infill"],
+    "cache_prompt": True,
+    "id_slot": 0,
+    "n_cmpl": 1,
+    "t_max_prompt_ms": 500,
+}
 
 
 def infill(server, cue, **fields):
@@ -22,7 +29,8 @@ def infill(server, cue, **fields):
         ({}, CODE, "eos"),
         ({"stop": ["\n\n"]}, "one\n    two", "word"),
         ({"max_tokens": 1}, "one", "limit"),
-        ({"max_tokens": 0}, "", "limit"),
+        ({"n_predict": 0}, "", "limit"),
+        ({"n_predict": -1} | FROM_AN_EDITOR, CODE, "eos"),
         ({"n_indent": 4}, "one\n    two\n\n    three\n", "limit"),
         ({"n_indent": 5}, "one\n", "limit"),
     ],
@@ -30,6 +38,14 @@ def infill(server, cue, **fields):
 def test_a_reply_ends_where_the_editor_asks(scripted_server, fields, content, stop_type):
     reply = infill(scripted_server, "/code", **fields)
     assert (reply["content"], reply["stop_type"]) == (content, stop_type)
+
+
+@pytest.mark.parametrize("fields", [{}, {"n_predict": -1}])
+def test_a_reply_has_no_length_limit_unless_one_is_given(scripted_server, fields):
+    reply = answer(
+        scripted_server, "/infill", input_suffix="/forever", stop="tick tock" * 20, **fields
+    )
+    assert reply["stop_type"] == "word"
 
 
 def test_a_slow_reply_ends_with_its_line(scripted_server):
