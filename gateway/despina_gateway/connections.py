@@ -27,8 +27,10 @@ logger = logging.getLogger(__name__)
 #: For Triton's channel, the log, the stored responses and the images that are being fetched.
 _RESERVED_FILES = 96
 _RETRY_SECONDS = 0.05
-#: A connection that is younger, or was used since, may have a request on its way.
+#: A connection that was used since may have its next request on the way.
 _GRACE_SECONDS = 3.0
+#: A busy client opens all its connections before it sends on any.
+_FIRST_GRACE_SECONDS = 10.0
 #: Time is counted in sweeps, so that a gateway which was itself paused blames no client.
 _SWEEPS_PER_TIMEOUT = 8
 
@@ -151,12 +153,15 @@ class Connections:
     async def _wait_for_room(self) -> None:
         while len(self._by_fd) >= self._limit and len(held := self._open_ones()) >= self._limit:
             self._was_full_at = awake()
-            used_by = self._was_full_at - _GRACE_SECONDS
-            idle = [each for each in held if each.idle_since < used_by and each.is_idle]
-            idle.sort(key=lambda connection: connection.idle_since)
-            for connection in idle[: 1 + self._limit // 8]:
-                connection.drop()
+            spare = sorted(filter(self._is_spare, held), key=lambda each: each.idle_since)
             await asyncio.sleep(_RETRY_SECONDS)
+            # A request that had been read, but not yet handled, has shown itself by now.
+            for connection in filter(self._is_spare, spare[: 1 + self._limit // 8]):
+                connection.drop()
+
+    def _is_spare(self, connection: _Connection) -> bool:
+        grace = _GRACE_SECONDS if connection.writer else _FIRST_GRACE_SECONDS
+        return awake() > connection.idle_since + grace and connection.is_idle
 
     def _open_ones(self) -> list[_Connection]:
         self._by_fd = {fd: each for fd, each in self._by_fd.items() if each.sock.fileno() == fd}

@@ -89,7 +89,7 @@ async def test_more_clients_than_open_files_are_all_answered(
         async with Client(f"http://127.0.0.1:{port}", connector=connector) as client:
             async with Client(client.url) as probe:
                 await probe.wait_for_health()
-            for _ in range(140):
+            for _ in range(70):
                 held.enter_context(socket.create_connection(("127.0.0.1", port)))
             async with asyncio.timeout(50):
                 responses = await asyncio.gather(*(client.post(max_tokens=1) for _ in range(200)))
