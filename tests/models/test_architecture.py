@@ -19,6 +19,7 @@ GEMMA = LLAMA | {"model_type": "gemma3_text", "sliding_window_pattern": 2}
 GEMMA4 = LLAMA | {"model_type": "gemma4_text"}
 MIXTRAL = LLAMA | {"model_type": "mixtral"}
 PHI3 = LLAMA | {"model_type": "phi3"}
+EXPERTS = LLAMA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 REMOTE = {"AutoModelForCausalLM": "modeling_own.OwnForCausalLM"}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
 
@@ -38,6 +39,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
         (LLAMA | {"model_type": "lfm2", "full_attn_idxs": [1], "conv_L_cache": 99}, "convolution"),
         (LLAMA | {"model_type": "qwen3_5_text", "linear_num_key_heads": 5}, "key heads"),
         (LLAMA | {"model_type": "nemotron_h", "hybrid_override_pattern": "M?"}, "hybrid_override"),
+        (EXPERTS | {"model_type": "qwen3_next", "hidden_act": "gelu_new"}, "hidden_act"),
         (GEMMA4 | {"enable_moe_block": True}, "top_k_experts"),
         (LLAMA | {"architectures": ["LlamaForSequenceClassification"]}, "does not generate"),
         (LLAMA | {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
@@ -91,6 +93,21 @@ def test_what_is_not_implemented_is_refused_by_name(config, name):
 def test_options_that_change_nothing_are_accepted():
     harmless = {"sliding_window": None, "pretraining_tp": 2, "attention_dropout": 0.1, "notes": []}
     assert read_architecture(LLAMA | harmless, "a") == read_architecture(LLAMA, "b")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "defaults"),
+    [
+        ("qwen2_moe", {}),
+        ("qwen3_moe", {}),
+        ("qwen3_next", {"head_dim": 256}),
+        ("qwen3_5_moe_text", {"head_dim": 256}),
+    ],
+)
+def test_qwens_mixtures_have_their_generations_defaults(model_type, defaults):
+    config = EXPERTS | {"model_type": model_type, "num_hidden_layers": 4}
+    in_full = config | defaults | {"max_position_embeddings": 32768}
+    assert read_architecture(config, "a") == read_architecture(in_full, "b")
 
 
 def first_rope(config):

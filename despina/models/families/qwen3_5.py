@@ -62,7 +62,7 @@ class Qwen35(Family):
         return super().rope_keys(index) | {"mrope_section": None, "mrope_interleaved": None}
 
 
-class Qwen35Moe(QwenExperts, Qwen35):
+class Qwen35Moe(Qwen35, QwenExperts):
     model_type = "qwen3_5_moe_text"
     wrapper = "qwen3_5_moe"
 
@@ -71,7 +71,7 @@ class Qwen35Moe(QwenExperts, Qwen35):
     norm_topk_prob: Literal[True] = True
 
 
-class Qwen3Next(QwenExperts, Qwen35):
+class Qwen3Next(Qwen35, QwenExperts):
     model_type = "qwen3_next"
     is_by_key_head = True
 

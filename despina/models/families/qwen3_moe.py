@@ -16,7 +16,10 @@ from despina.models.layers.moe import GatedSharedExpert, Moe, Router, expert_act
 
 
 class QwenExperts(Family):
-    """The feed-forward keys that every generation shares."""
+    """The feed-forward keys that every generation shares.
+
+    It goes last among the bases, since the first base gives every field that it has its default.
+    """
 
     num_experts: NonNegativeInt = Field(
         validation_alias=AliasChoices("num_experts", "num_local_experts")
@@ -43,7 +46,7 @@ class QwenExperts(Family):
         return Sum(experts, GatedSharedExpert(shared, "mlp.shared_expert_gate"))
 
 
-class Qwen2Moe(QwenExperts, Qwen):
+class Qwen2Moe(Qwen, QwenExperts):
     model_type = "qwen2_moe"
 
     num_key_value_heads: PositiveInt | None = 16
@@ -60,7 +63,7 @@ class Qwen2Moe(QwenExperts, Qwen):
         return SLIDING if has_window else FULL
 
 
-class Qwen3Moe(QwenExperts, Qwen3):
+class Qwen3Moe(Qwen3, QwenExperts):
     model_type = "qwen3_moe"
 
     num_key_value_heads: PositiveInt | None = 4
