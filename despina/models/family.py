@@ -7,7 +7,7 @@ with Transformers' defaults, and it overrides the methods for the parts in which
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, field_validator
 
 from despina.models.config import InvalidConfig, Positive, Unsupported
 from despina.models.decoder import Decoder
@@ -57,6 +57,11 @@ class Family(BaseModel):
     #: Transformers 4 writes `rope_scaling`. Version 5 writes `rope_parameters`, with theta inside.
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
+
+    @field_validator("rope_parameters")
+    @classmethod
+    def _null_is_the_default(cls, given: dict[str, Any] | None) -> Any:
+        return cls.model_fields["rope_parameters"].default if given is None else given
 
     def decoder(self) -> Decoder:
         ropes = [rope for index in range(self.num_hidden_layers) if (rope := self.rope(index))]

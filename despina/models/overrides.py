@@ -31,4 +31,4 @@ def _in_version_4_spelling(config: Config) -> Config:
         return config
     beside = {key: value for key, value in stored.items() if key in _BESIDE_SCALING}
     scaling = {key: value for key, value in stored.items() if key not in _BESIDE_SCALING}
-    return {**config, **beside, "rope_parameters": None, "rope_scaling": scaling}
+    return {**config, **beside, "rope_parameters": {}, "rope_scaling": scaling}

@@ -110,6 +110,28 @@ def test_qwens_mixtures_have_their_generations_defaults(model_type, defaults):
     assert read_architecture(config, "a") == read_architecture(in_full, "b")
 
 
+def _lfm3_ropes(**keys):
+    return {"rope_parameters": {"full_attention": keys, "sliding_attention": keys}}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "given", "as_transformers_reads_it"),
+    [
+        ("gpt_oss", {"rope_parameters": None}, {}),
+        ("ministral3", {"rope_parameters": None}, {}),
+        ("lfm3", {"rope_parameters": None}, {}),
+        ("lfm3", {"rope_theta": 777}, {}),
+        ("lfm3", _lfm3_ropes(rope_type="default"), _lfm3_ropes(rope_theta=1e6)),
+        ("lfm3", {"norm_eps": 0.5, "rms_norm_eps": 0.25}, {"norm_eps": 0.25}),
+        ("lfm2", {"rms_norm_eps": 0.25}, {}),
+    ],
+)
+def test_null_and_rival_keys(model_type, given, as_transformers_reads_it):
+    config = LLAMA | {"model_type": model_type, "num_hidden_layers": 5}
+    meant = read_architecture(config | as_transformers_reads_it, "a")
+    assert read_architecture(config | given, "b") == meant
+
+
 def first_rope(config):
     attention_block, _ = read_architecture(config, "the model").layers[0].modules
     return attention_block.modules[-1].rope

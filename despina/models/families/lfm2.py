@@ -23,7 +23,7 @@ class Lfm(Family):
     """What every generation shares."""
 
     num_key_value_heads: PositiveInt | None = 8
-    rms_norm_eps: Positive = Field(1e-5, validation_alias=AliasChoices("norm_eps", "rms_norm_eps"))
+    rms_norm_eps: Positive = Field(1e-5, alias="norm_eps")
     tie_word_embeddings: bool = Field(
         True, validation_alias=AliasChoices("tie_embedding", "tie_word_embeddings")
     )

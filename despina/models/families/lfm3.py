@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import Any, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import AliasChoices, Field, PositiveInt
 
+from despina.models.config import Positive
 from despina.models.families.lfm2 import CONV, Lfm
 from despina.models.family import FULL, SLIDING
 from despina.models.graph import Module
@@ -13,7 +14,10 @@ from despina.models.layers.containers import Residual, Sequential
 from despina.models.layers.rope import Rope
 from despina.models.readers.weights import Naming
 
-_ROPES = {FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.5}}
+_ROPES = {
+    SLIDING: {"rope_type": "default", "rope_theta": 1e4},
+    FULL: {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.5},
+}
 
 
 class Lfm3(Lfm):
@@ -25,6 +29,7 @@ class Lfm3(Lfm):
     num_key_value_heads: PositiveInt | None = 4
     head_dim: PositiveInt | None = 128
     attention_bias: bool = False
+    rms_norm_eps: Positive = Field(1e-5, validation_alias=AliasChoices("rms_norm_eps", "norm_eps"))
     rope_scaling: None = None
     rope_parameters: dict[str, Any] | None = _ROPES
     sliding_window: PositiveInt | None = 256
@@ -59,4 +64,4 @@ class Lfm3(Lfm):
         return None if self.get_layer_types()[index] == CONV else super().rope(index)
 
     def rope_keys(self, index: int) -> dict[str, Any]:
-        return self.rope_keys_by_layer_type(index, {FULL: self.rope_theta, SLIDING: 10_000})
+        return self.rope_keys_by_layer_type(index, dict.fromkeys(_ROPES, self.rope_theta))
