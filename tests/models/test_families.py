@@ -134,6 +134,7 @@ def test_gpt_oss_in_mxfp4_as_it_is_published(tmp_path):
 def test_nemotron_with_the_remote_code_and_draft_head_that_it_is_published_with(tmp_path):
     config = recording("nemotron_h-moe")["config_as_version_5_saves_it"]
     config |= {"auto_map": {"AutoConfig": "own.Config"}, "time_step_limit": [0, float("inf")]}
+    config |= {"mamba_num_groups": 2, "mamba_state_dim": 16, "num_query_groups": 2}
     file = write_case(tmp_path, "nemotron_h-moe", config) / "model.safetensors"
     save_file(load_file(file) | {"mtp.layers.0.norm.weight": np.ones(128, np.float32)}, file)
     assert error_against_recording(tmp_path, "nemotron_h-moe") < TOLERANCE

@@ -33,7 +33,7 @@ class NemotronH(GroupedRouting):
         *("time_step_min", "time_step_max", "time_step_floor", "time_step_rank"),
         *("rescale_prenorm_residual", "n_shared_experts", "moe_shared_expert_overlap"),
         *("num_nextn_predict_layers", "mtp_hybrid_override_pattern", "mtp_layers_block_type"),
-        "output_router_logits",
+        *("output_router_logits", "mamba_num_groups", "mamba_state_dim", "num_query_groups"),
     )
 
     layer_types: Annotated[
