@@ -25,6 +25,9 @@ class TritonPythonModel:
     @staticmethod
     def auto_complete_config(config: Any) -> Any:
         tensors.declare(config, tensors.EMBEDDER_INPUTS, tensors.EMBEDDER_OUTPUTS)
+        # A stored config may demand the gateway's call, which would shut out every other caller.
+        for tensor in config.as_dict()["input"]:
+            tensor["optional"] = True
         return config
 
     def initialize(self, args: dict[str, str]) -> None:

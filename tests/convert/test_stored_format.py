@@ -85,3 +85,5 @@ def test_triton_serves_the_embedding_model(triton):
     assert reply["embedding"] == pytest.approx(
         unit(token_vectors("red blue").mean(axis=0)), abs=1e-6
     )
+    direct = generate(triton, "embedding", {"embedding_request": '{"input": "red blue"}'})
+    assert json.loads(direct["text_output"]) == pytest.approx(reply["embedding"])
