@@ -48,7 +48,12 @@ VARIANTS = {
         },
         "networkPolicy": {"grpcClients": [CALLER], "httpClients": [CALLER]},
     },
-    "everything off": {"disruptionBudget": {"enabled": False}, "networkPolicy": {"enabled": False}},
+    "everything off": {
+        "disruptionBudget": {"enabled": False},
+        "networkPolicy": {"enabled": False},
+        # Null removes a value, and `helm upgrade --reuse-values` lacks the newer ones too.
+        "triton": {"exposeHttp": None},
+    },
     "numbers without quotes": {
         "image": IMAGE["image"] | {"tag": NUMBER},
         "model": NUMBER,

@@ -23,7 +23,7 @@ spec:
             - {{ include "despina.string" .Values.model }}
             - --headless
             - --triton-host=0.0.0.0
-            - --triton-http-host={{ ternary "0.0.0.0" "127.0.0.1" .Values.triton.exposeHttp }}
+            - --triton-http-host={{ if .Values.triton.exposeHttp }}0.0.0.0{{ else }}127.0.0.1{{ end }}
             - --health-port=8003
             - --shutdown-timeout={{ include "despina.text" .Values.shutdownTimeout }}
             {{- range .Values.triton.args }}
