@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from despina.errors import invalid
 from despina.protocol.events import Delta, Done, ScoredToken, Statistics, ToolCallDelta
-from despina_gateway.translation.bodies import GenerationBody
+from despina_gateway.translation.bodies import GenerationBody, names_of_option
 from despina_gateway.translation.replies import Progress, Translation
 
 BlockKind = Literal["reasoning", "text", "tool_call"]
@@ -26,6 +26,8 @@ _REPORTING_OPTIONS = (
 )
 #: Members of a replayed block or item that say nothing to a model.
 _OPAQUE = ("id", "call_id", "tool_use_id", "cache_control", "caller", "signature", "fingerprint")
+#: Members whose keys are a tool's own, so that an `id` in them means something.
+_VERBATIM = ("input", "input_schema")
 
 
 def readable(record: dict[str, Any]) -> str:
@@ -38,8 +40,11 @@ def _without_opaque(value: Any) -> Any:
         case {"type": "base64"}:
             return "(binary)"
         case dict():
-            kept = (name for name in value if not name.startswith("encrypted_"))
-            return {name: _without_opaque(value[name]) for name in kept if name not in _OPAQUE}
+            return {
+                name: member if name in _VERBATIM else _without_opaque(member)
+                for name, member in value.items()
+                if name not in _OPAQUE and not name.startswith("encrypted_")
+            }
         case list():
             return list(map(_without_opaque, value))
     return value
@@ -51,7 +56,8 @@ class BlocksBody(GenerationBody):
     )
 
     def translate(self, options: dict[str, Any]) -> None:
-        for name, only in (("n", 1), ("num_return_sequences", 1), ("return_incremental", True)):
+        fixed = dict.fromkeys(names_of_option("n"), 1) | {"return_incremental": True}
+        for name, only in fixed.items():
             if options.get(name, only) != only:
                 raise invalid(f"'{name}' is not supported here: use /v1/chat/completions.", name)
 
