@@ -7,9 +7,11 @@ accepted at the value that asks for nothing, and refused by name at any other.
 from collections.abc import Mapping
 from typing import Any
 
-from despina.aliases import agreed_value
+from despina.aliases import agreed_value, names_by_field
 from despina.errors import invalid
+from despina.protocol.options import GUIDED_FIELDS, GenerationOptions
 
+_CONSTRAINT_NAMES = names_by_field(GenerationOptions)["structured_outputs"]
 _NO_SUCH_SAMPLER = "this server has no such sampler"
 
 #: For each field, the values that ask for nothing, and what to say of the others.
@@ -82,18 +84,37 @@ def offer_to_template(options: dict[str, Any], **variables: Any) -> None:
     options["chat_template_kwargs"] = variables | given
 
 
+def constrain(options: dict[str, Any], constraint: dict[str, Any], field: str) -> None:
+    """Clients that suit several servers send one constraint under each server's name for it."""
+    rivals = [options.pop(name, None) for name in _CONSTRAINT_NAMES]
+    for name in GUIDED_FIELDS:
+        if (value := options.pop(name, None)) not in (None, []):
+            rivals.append({name.removeprefix("guided_"): value})
+    for rival in filter(None, rivals):
+        if _implies(rival, constraint):
+            constraint = rival
+        elif not _implies(constraint, rival):
+            raise invalid(f"'{field}' cannot go with another constraint. Give only one.", field)
+    options["structured_outputs"] = constraint
+
+
+def _implies(first: Any, second: Any) -> bool:
+    match first, second:
+        case {"json": {"type": "object"}}, {"json_object": True}:
+            return True
+    return bool(first == second)
+
+
 def _read_constraint(fields: dict[str, Any]) -> None:
     for name, member in (("json_schema", "json"), ("grammar", "grammar"), ("format", "json")):
         if (value := fields.pop(name, None)) in (None, ""):
             continue
-        if fields.get("structured_outputs"):
-            raise invalid(f"'{name}' cannot go with another constraint. Give only one.", name)
         if name == "format" and value == "json":
-            fields["structured_outputs"] = {"json_object": True}
+            constrain(fields, {"json_object": True}, name)
         elif name == "format" and not isinstance(value, dict):
             raise invalid("'format' must be \"json\" or a JSON schema.", name)
         else:
-            fields["structured_outputs"] = {member: value}
+            constrain(fields, {member: value}, name)
 
 
 def _read_think(fields: dict[str, Any]) -> None:

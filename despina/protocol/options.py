@@ -49,13 +49,14 @@ CountOrSentinel = Annotated[int, Field(ge=-2, lt=2**63)]
 #: More than any context or vocabulary has.
 UNLIMITED = 2**31 - 1
 
-#: What negative values mean in vLLM, llama-server and Ollama. None is the same as unset.
+#: What values out of range mean in vLLM, llama-server and Ollama. None is the same as unset.
 _SENTINELS: dict[str, dict[int, int | None]] = {
     "max_tokens": {-1: UNLIMITED, -2: UNLIMITED},
     "seed": {-1: None},
     "thinking_token_budget": {-1: None},
     "logprobs": {-1: UNLIMITED},
     "prompt_logprobs": {-1: UNLIMITED},
+    "dry_base": {0: None},
 }
 
 #: The other fields of vLLM's class, with the values that ask for what we do anyway.
@@ -188,8 +189,8 @@ class GenerationOptions(Input):
     dry_penalty_last_n: int = _option(
         64, "How many of the latest tokens DRY searches; -1 is all.", ge=-1, lt=2**63
     )
-    dry_sequence_breakers: Annotated[list[Phrase], _bounded(limits.MAX_DRY_BREAKERS)] = _option(
-        ["\n", ":", '"', "*"], "Texts across which no repeat counts."
+    dry_sequence_breakers: Annotated[list[Phrase], _bounded(limits.MAX_DRY_BREAKERS), JsonText] = (
+        _option(["\n", ":", '"', "*"], "Texts across which no repeat counts.")
     )
     logit_bias: Annotated[dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], JsonText] = (
         _option({}, "Added to these tokens' logits.", max_length=limits.MAX_TOKEN_LIST)
@@ -329,8 +330,9 @@ class GenerationOptions(Input):
         fields = dict(fields)
         for option, meanings in _SENTINELS.items():
             names = names_by_field(cls).get(option, (option,))
-            # Triton's callers may send numbers as strings.
-            values = {name: str(fields[name]) for name in names if fields.get(name) is not None}
+            # Triton's callers may send numbers as strings, and sliders send them as floats.
+            given = [name for name in names if fields.get(name) is not None]
+            values = {name: str(fields[name]).removesuffix(".0") for name in given}
             for name, value in values.items():
                 if value in map(str, meanings):
                     # A real value under another of its names wins.

@@ -4,11 +4,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from despina.errors import invalid
-from despina.protocol.dialects import offer_to_template
+from despina.protocol.dialects import constrain, offer_to_template
 from despina.protocol.messages import Input
-from despina.protocol.options import GUIDED_FIELDS
-from despina_gateway.translation.bodies import names_of_option
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ToolMode = Literal["auto", "none", "required"]
@@ -38,13 +35,6 @@ class ResponseFormat(Input):
         elif self.type != "text":
             constraint = {"json": self.bare_schema} if self.bare_schema else {"json_object": True}
             constrain(options, constraint, "response_format")
-
-
-def constrain(options: dict[str, Any], constraint: dict[str, Any], field: str) -> None:
-    for rival in GUIDED_FIELDS.union(names_of_option("structured_outputs")):
-        if rival in options:
-            raise invalid(f"Give either '{field}' or '{rival}', not both.", field)
-    options["structured_outputs"] = constraint
 
 
 def set_effort(options: dict[str, Any], effort: Effort | None) -> None:
