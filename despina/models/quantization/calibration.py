@@ -38,16 +38,20 @@ def collect_samples(probe: Path, columns: Mapping[str, slice], context_length: i
     """`probe` is a graph whose hidden states are every module's input, at those `columns`."""
     length = min(_LENGTH, context_length)
     runner = PagedRunner(probe, DecoderSettings(), length)
-    batch = DirectBatch(runner)
     random = np.random.default_rng(0)
-    tokens = random.integers(runner.info.num_logits, size=_NUM_SEQUENCES).tolist()
+    first_tokens = random.integers(runner.info.num_logits, size=_NUM_SEQUENCES).tolist()
+    # A hybrid's states are large, so the pool may hold only some of the sequences at once.
+    layout = runner.kv.layout
+    at_once = max(1, layout.budget_bytes // layout.peak_bytes(length, length))
     samples = Samples(probe.with_name("samples"), columns)
     with samples.file.open("wb") as file:
-        for _ in trange(length, desc="Calibrating", disable=None, delay=1):
-            result = batch.run([[token] for token in tokens], wants_hidden_states=True)
-            assert result.hidden_states is not None
-            file.write(result.hidden_states.astype(bfloat16).tobytes())
-            tokens = _draw(result.logits, random)
+        for start in range(0, _NUM_SEQUENCES, at_once):
+            batch, tokens = DirectBatch(runner), first_tokens[start : start + at_once]
+            for _ in trange(length, desc="Calibrating", disable=None, delay=1):
+                result = batch.run([[token] for token in tokens], wants_hidden_states=True)
+                assert result.hidden_states is not None
+                file.write(result.hidden_states.astype(bfloat16).tobytes())
+                tokens = _draw(result.logits, random)
     return samples
 
 
