@@ -37,11 +37,13 @@ def open_portable_kv(runner: Runner, model_id: str, vocab_size: int) -> Portable
     if not isinstance(runner, PagedRunner):
         return None
     token_ids = np.random.default_rng(0).integers(vocab_size, size=_NUM_PROBE_TOKENS).tolist()
+    # So few tokens never reach the end of a window.
+    model = ascii((model_id, runner.kv.layout.groups)).encode()
     fingerprints = {}
     for adapter in (None, *runner.info.adapters):
         # On a cleared pool, they go to each group's first block.
         DirectBatch(runner).run([token_ids], num_outputs=0, adapter=adapter)
         blocks = b"".join(pool[0].tobytes() for pool in runner.kv.pools)
-        fingerprints[adapter] = hashlib.sha256(model_id.encode() + blocks).hexdigest()
+        fingerprints[adapter] = hashlib.sha256(model + blocks).hexdigest()
     probed = ascii(fingerprints).encode()
     return PortableKv(runner.kv.pools, fingerprints, lambda: runner.digest() + probed)
