@@ -45,6 +45,8 @@ GATED_DELTA_SCAN = "GatedDeltaScan"
 MAMBA2_SCAN = "Mamba2Scan"
 ROUTER = "Router"
 EXPERTS = "Experts"
+BLOCK_MATMUL = "BlockMatMul"
+QUANTIZED_MATMULS = ("MatMulNBits", BLOCK_MATMUL)
 
 #: In the order of the C enum.
 ACTIVATIONS = ("none", "relu_squared", "silu_gate", "gelu_tanh_gate", "clamped_silu_gate")
@@ -386,7 +388,7 @@ class Activation:
 class ExpertMatrices:
     """The names of every expert's [columns, depth] matrix, end to end, and of their biases.
 
-    With `scales`, the values are codes in the layout of `MatMulNBits`. Otherwise they are floats.
+    With `scales`, the values are codes, as `block_matmul` takes them. Otherwise they are floats.
     """
 
     values: str
@@ -396,6 +398,7 @@ class ExpertMatrices:
     block_size: int = 0
     #: Whether the rows are stored as `rotate` gives them.
     rotated: bool = False
+    zero_points: str = ""
 
 
 def experts(
@@ -417,9 +420,10 @@ def experts(
         for name, matrices in (("up", up), ("down", down))
         for field in ("bits", "block_size", "rotated")
     }
+    weights = [up.values, down.values, up.scales, down.scales, up.zero_points, down.zero_points]
     return helper.make_node(
         EXPERTS,
-        [rows, shares, ids, up.bias, down.bias, up.values, down.values, up.scales, down.scales],
+        [rows, shares, ids, up.bias, down.bias, *weights],
         [output],
         name=output,
         domain=DOMAIN,
@@ -431,6 +435,44 @@ def experts(
         limit=float(activation.limit),
         **formats,
     )
+
+
+def block_matmul(
+    inputs: Sequence[str], output: str, *, shape: tuple[int, int], bits: int, block_size: int
+) -> NodeProto:
+    """ONNX Runtime's `MatMulNBits`, widened to the forms in which people have quantised weights.
+
+    The inputs are rows, codes, scales and perhaps zero points, and a weight is
+    `(code - zero_point) * scale`. Codes are as `pack_codes` gives them. The other two are floats,
+    one for each block of a matrix's row. Without zero points, the middle code stands for zero.
+    """
+    sizes: dict[str, Any] = {"N": shape[0], "K": shape[1], "bits": bits, "block_size": block_size}
+    return helper.make_node(BLOCK_MATMUL, inputs, [output], output, domain=DOMAIN, **sizes)
+
+
+def run_length(bits: int) -> int:
+    """A block is a whole number of runs of this many codes."""
+    return 16 if bits == 6 else 32
+
+
+def pack_codes(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
+    """Packs the last axis. At 4 and 8 bits this is the layout of `MatMulNBits`.
+
+    A run starts with its codes' low four bits, two to a byte, with the first in the low half. At 5
+    and 6 bits, four more bytes follow. Byte i has the other bits of the codes whose low bits are in
+    the run's bytes i, i + 4 and so on, in that order, from its lowest bit up.
+    """
+    if bits == 8:
+        return codes
+    runs = codes.reshape(-1, run_length(bits))
+    packed = runs[:, 0::2] & 15 | runs[:, 1::2] << 4
+    if bits > 4:
+        high_bits = (runs >> 4).reshape(len(runs), -1, 4, 2)
+        more = np.zeros((len(runs), 4), np.uint8)
+        for place in range(runs.shape[1] // 4):
+            more |= np.left_shift(high_bits[:, place // 2, :, place % 2], place * (bits - 4))
+        packed = np.hstack([packed, more])
+    return packed.reshape(*codes.shape[:-1], -1).astype(np.uint8, copy=False)
 
 
 def hadamard(source: str, output: str) -> NodeProto:

@@ -97,6 +97,7 @@ class Case:
     rotated: bool = False
     bias: bool = False
     num_tokens: int = 40
+    zero_points: bool = False
 
 
 class Matrices:
@@ -115,12 +116,14 @@ class Matrices:
         self.by_column = case.rotated and case.bits == 8
         scales = normal(rng, *shape[:2], 1 if self.by_column else shape[2]) * 4 / 2**case.bits
         scales = np.broadcast_to(scales / depth**0.5, shape).astype(np.float32)
-        levels = codes - 2.0 ** (case.bits - 1)
+        zero_points = normal(rng, *shape) * case.zero_points + 2 ** (case.bits - 1)
+        levels = codes - zero_points[..., None]
         self.weights = (levels * scales[..., None]).reshape(*shape[:2], -1)[..., :depth]
-        self.constants[name] = codes if case.bits == 8 else codes[..., ::2] | codes[..., 1::2] << 4
-        self.constants[f"{name}.scales"] = scales
+        self.constants[name] = schema.pack_codes(codes, case.bits)
+        self.constants |= {f"{name}.scales": scales, f"{name}.zeros": zero_points}
+        zeros = f"{name}.zeros" * case.zero_points
         self.stored = schema.ExpertMatrices(
-            name, bias, f"{name}.scales", case.bits, self.block_size, case.rotated
+            name, bias, f"{name}.scales", case.bits, self.block_size, case.rotated, zeros
         )
 
     def multiply(self, x, expert, build):
@@ -195,6 +198,7 @@ CASES = [
     Case(4, 128, 64, Activation("gelu_tanh_gate"), rotated=True),
     Case(4, 50, 36),
     Case(8, 8192, 16, num_tokens=90),  # several bands for each expert
+    Case(5, 64, 40, zero_points=True),
 ]
 
 

@@ -28,6 +28,11 @@ class Case:
     norm: str | None = None  # plain or skip
     gate: str | None = None  # silu or gelu
     bias: bool = False
+    zero_points: bool = False
+
+    @property
+    def is_standard(self):
+        return self.bits in (4, 8) and not self.zero_points
 
 
 class Projection:
@@ -41,6 +46,8 @@ class Projection:
         self.scales = np.broadcast_to(scales, (case.columns, blocks)).astype(np.float32)
         self.gains, self.bias = normal(rng, case.depth), normal(rng, case.columns)
         self.x, self.skip = normal(rng, 2, 40, case.depth)
+        shifts = normal(rng, case.columns, blocks).astype("f2") * case.zero_points
+        self.zero_points = shifts.astype(np.float32) + 2 ** (case.bits - 1)
 
     def model(self, **overrides):
         case, nodes, node = self.case, [], helper.make_node
@@ -57,14 +64,21 @@ class Projection:
         inputs += ["", "", "bias"] if case.bias else []
         shape = {"K": case.depth, "N": case.columns, "bits": case.bits, "accuracy_level": 4}
         shape |= {"block_size": case.block_size} | overrides
-        nodes.append(node("MatMulNBits", inputs, ["y"], domain=MICROSOFT, **shape))
+        if case.is_standard:
+            nodes.append(node("MatMulNBits", inputs, ["y"], domain=MICROSOFT, **shape))
+        else:
+            inputs += ["zeros"] * case.zero_points
+            sizes = {"bits": case.bits, "block_size": case.block_size}
+            nodes.append(
+                schema.block_matmul(inputs, "y", shape=(case.columns, case.depth), **sizes)
+            )
         if case.gate:
             silu = [node("Sigmoid", ["gate"], ["s"]), node("Mul", ["gate", "s"], ["a"])]
             gelu = [node("Gelu", ["gate"], ["a"], approximate="tanh")]
             nodes.append(node("Split", ["y"], ["gate", "up"], axis=-1, num_outputs=2))
             nodes += [*(silu if case.gate == "silu" else gelu), node("Mul", ["a", "up"], ["z"])]
-        codes = self.codes if case.bits == 8 else self.codes[..., ::2] | self.codes[..., 1::2] << 4
-        constants = {"codes": codes.astype(np.uint8), "scales": self.scales}
+        codes = schema.pack_codes(self.codes.astype(np.uint8), case.bits)
+        constants = {"codes": codes, "scales": self.scales, "zeros": self.zero_points}
         constants |= {"gains": self.gains, "bias": self.bias}
         outputs = [nodes[-1].output[0], *(["sum"] if case.norm == "skip" else [])]
         model = make_model(nodes, {"x": self.x, "skip": self.skip}, outputs)
@@ -88,13 +102,13 @@ class Projection:
             x = x / np.sqrt((x * x).mean(-1, keepdims=True) + 0.1) * self.gains
         x = schema.rotate(x) if case.rotate else x
         build = INSTRUCTION_SETS[isa]
-        group = case.block_size if case.bits == 8 else min(case.block_size, 64)
+        group = case.block_size if case.bits > 4 else min(case.block_size, 64)
         if case.rotate and case.scales == "by_column" and build == "vnni":
             group = 128
         by_pairs = case.bits == 8 and build in ("avx2", "avx512")
         groups = np.hsplit(x, range(group, case.depth, group))
         x = np.hstack([as_int8(part, by_pairs) for part in groups])
-        weights = (self.codes - 2 ** (case.bits - 1)) * self.scales[..., None]
+        weights = (self.codes - self.zero_points[..., None]) * self.scales[..., None]
         y = x @ weights.reshape(case.columns, -1)[:, : case.depth].T + case.bias * self.bias
         if not case.gate:
             return y
@@ -116,6 +130,12 @@ CASES = [
     Case(columns=42, bits=4, block_size=64, rotate=True, norm="plain", gate="gelu"),
     Case(columns=42, bias=True, gate="silu"),
     Case(depth=16384, columns=32),  # several bands
+    Case(bits=4, zero_points=True, norm="skip", gate="silu"),
+    Case(depth=200, columns=5, bits=4, block_size=128, scales="float32", zero_points=True),
+    Case(bits=5),
+    Case(depth=100, columns=37, bits=5, block_size=64, zero_points=True),
+    Case(depth=176, columns=42, bits=6, block_size=16, gate="gelu"),
+    Case(depth=32, zero_points=True),
 ]
 
 
@@ -133,7 +153,7 @@ def test_matches_the_twin(isa, case):
         np.testing.assert_array_equal(total, projection.x + projection.skip)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [case for case in CASES if case.is_standard])
 def test_agrees_with_the_graph_that_it_replaces(case):
     projection = Projection(case)
     stock = open_packed_session(projection.model(accuracy_level=1), Path("model.onnx"), 1)
@@ -153,7 +173,7 @@ def test_a_row_has_the_same_bits_in_any_batch(isa, case):
 
 
 @pytest.mark.parametrize("isa", BUILDS)
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [4, 5, 6, 8])
 @pytest.mark.parametrize("pattern", [(-3, -3), (3, 3), (3, -3), (3, 0), (1.4, 1.6)])
 def test_extreme_values_neither_saturate_nor_divide_by_zero(isa, bits, pattern):
     projection = Projection(Case(bits=bits, block_size=128))

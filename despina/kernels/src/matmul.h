@@ -1,20 +1,25 @@
 /* PackedMatMul: y = activate(rotate(norm(x + skip)) . W + bias); all but x and W are optional.
  * It exists only at run time; runners/paged/packing.py lays W out:
  *
- *   weights  [panel][block]            a panel is 32 columns: with a gate, 16 gates then 16 ups
- *   block    scales  [32]              float, or float16 where that loses nothing
- *            values  [step][32][4]     a lane holds 4 bytes of one column: 4 values, or 8 nibbles
+ *   weights  [panel][block]              a panel is 32 columns: with a gate, 16 gates then 16 ups
+ *   block    scales       [32]           float, or float16 where that loses nothing
+ *            zero points  [32]           likewise, less the middle code; only if the matrix has them
+ *            codes        [step][32][4]  a lane holds 4 bytes of one column
  *
- * Values are unsigned, with zero at 128 or 8. Each row of x is rounded to int8 in groups with
- * scales of their own. Either a group spans exactly one block, or, at 8 bits, one spans all. */
+ * Codes are unsigned, and have 4, 5, 6 or 8 bits. `schema.pack_codes` says which bits a lane holds.
+ * Each row of x is rounded to int8 in groups with scales of their own. Either a group spans exactly
+ * one block, or, at 8 bits, one block spans all. */
 #pragma once
 
 #include "operator.h"
 
 enum { PANEL = 32, STEP_BYTES = 4 * PANEL, HADAMARD_SIZE = 64 };
 
-/* Groups and blocks are whole strips of this many values. */
-enum { STRIP = 32 };
+/* A tile's rounded rows take turns in memory, with this many values each. */
+enum { STRIP = 16 };
+
+/* The codes that are unpacked together. Groups and blocks are whole runs. */
+static inline int run_length(int bits) { return bits == 6 ? STRIP : 2 * STRIP; }
 
 /* Half of this many products of a 4-bit weight and an int8 value still fit an int16. */
 enum { MAX_4_BIT_BLOCK = 64 };
@@ -40,7 +45,7 @@ static inline int64_t panel_width(const Activation *activation) {
 typedef struct {
     int64_t depth, columns; /* the widths of x and y */
     Activation activation;
-    int64_t offset, bits, block_size, scale_bytes, group_size, rotate;
+    int64_t offset, bits, block_size, scale_bytes, has_zero_points, group_size, rotate;
 } PackedMatrix;
 
 #define SHAPE_ATTRIBUTES(Config, m) \
@@ -52,11 +57,13 @@ typedef struct {
     INT_ATTRIBUTE(Config, m.offset, 0, INT64_MAX / 2), INT_ATTRIBUTE(Config, m.bits, 4, 8), \
         INT_ATTRIBUTE(Config, m.block_size, STRIP, MAX_WIDTH),                              \
         INT_ATTRIBUTE(Config, m.scale_bytes, 2, 4),                                         \
+        INT_ATTRIBUTE(Config, m.has_zero_points, 0, 1),                                     \
         INT_ATTRIBUTE(Config, m.group_size, STRIP, 1 << 14), INT_ATTRIBUTE(Config, m.rotate, 0, 1)
 
 typedef struct {
     float scale;
-    int32_t bias; /* cancels the weights' zero point */
+    float sum;    /* of the rounded values */
+    int32_t bias; /* makes the middle code stand for zero */
 } GroupScale;
 
 /* `weights` and `bias` may hold several experts' matrices, end to end. */
@@ -71,6 +78,17 @@ typedef struct {
     GroupScale *scales; /* [tile][group][row] */
     float *staging;     /* [worker][padded_depth] */
 } MatMulJob;
+
+/* What a block holds before its codes. */
+static inline int64_t header_bytes(const PackedMatrix *matrix) {
+    return PANEL * matrix->scale_bytes * (1 + matrix->has_zero_points);
+}
+
+/* Whether one block spans all the groups, so that its scales are applied once, at the end. */
+static inline bool has_column_scales(const MatMulJob *job) {
+    const PackedMatrix *matrix = &job->matrix;
+    return matrix->bits == 8 && matrix->block_size == job->padded_depth && !matrix->has_zero_points;
+}
 
 /* Checks `job->matrix` against the weights, and works out the sizes that follow from it. */
 OrtStatus *bind_weights(MatMulJob *job, const Tensor *weights, int64_t num_experts);

@@ -45,7 +45,7 @@ static void prepare_row(const MatMulJob *job, int64_t row, float *restrict x) {
     if (job->matrix.rotate) rotate(x, depth);
 }
 
-/* A lane of 4-bit weights has the even values in its low nibbles and the odd ones in its high. */
+/* A lane of nibbles has the even codes in its low ones, and the odd codes in its high ones. */
 INLINE void match_nibbles(int8_t *strip) {
     for (int i = 0; i < STRIP; i += 8) {
         uint64_t bytes, moved;
@@ -72,10 +72,9 @@ INLINE float find_peak(const float *x, int64_t count, int64_t bits) {
 }
 
 /* `sums` are the rounded values, added up by their place in a vector. */
-INLINE int32_t cancel_zero_point(Floats sums, int64_t bits) {
-    if (bits == 8) return -128 * sum_lanes(sums);
-    int32_t whole = -8 * sum_lanes(sums);
-    if (!SUMS_PAIRS) return whole;
+INLINE int32_t cancel_middle_code(Floats sums, int64_t bits) {
+    int32_t whole = -(1 << (bits - 1)) * sum_lanes(sums);
+    if (!SUMS_PAIRS || bits != 4) return whole;
     int32_t high = -8 * sum_lanes(choose((lane_numbers() & 4) != 0, sums, splat(0)));
     return (uint16_t)(whole - high) | (uint32_t)high << 16;
 }
@@ -89,9 +88,9 @@ INLINE GroupScale quantize_group(int8_t *strip, const float *x, int64_t count, i
             AT(Bytes, strip + i) = CONVERT(rounded, Bytes);
             sums += (Floats)rounded - ROUNDER;
         }
-        if (bits == 4) match_nibbles(strip);
+        if (bits < 8) match_nibbles(strip);
     }
-    return (GroupScale){peak * (1.0f / 127), cancel_zero_point(sums, bits)};
+    return (GroupScale){peak * (1.0f / 127), sum_lanes(sums), cancel_middle_code(sums, bits)};
 }
 
 INLINE int8_t *strips_of(const MatMulJob *job, int64_t row) {
@@ -136,30 +135,36 @@ INLINE void prefetch(Prefetcher *prefetcher) {
     prefetcher->next += prefetcher->pace;
 }
 
-INLINE void add_step(Ints sums[][VECTORS], const Ints *weights, const int8_t *x, int rows,
-                     int bits) {
-    UNROLLED for (int r = 0; r < rows; r++) {
-        Ints values = splat_int(AT(Lane, x + r * STRIP));
-        UNROLLED for (int v = 0; v < VECTORS; v++)
-            sums[r][v] = dot_bytes(sums[r][v], weights[v], values, bits == 4);
+/* Four codes of each column, one to a byte, in the order of the rounded row. */
+INLINE Ints unpack_quad(Ints lane, Ints high_bits, int quad, int bits) {
+    if (bits == 8) return lane;
+    Ints nibbles = lane >> quad % 2 * 4 & 0x0f0f0f0f;
+    if (bits == 4) return nibbles;
+    int shift = quad * (bits - 4) - 4;
+    high_bits = shift < 0 ? (Ints)((Words)high_bits << -shift) : high_bits >> shift;
+    return nibbles | (high_bits & (bits == 5 ? 0x10101010 : 0x30303030));
+}
+
+INLINE void load_step(Ints *lanes, const uint8_t *codes, int step, Prefetcher *prefetcher) {
+    UNROLLED for (int v = 0; v < VECTORS; v++) {
+        if ((step * VECTORS + v) * sizeof(Ints) % CACHE_LINE == 0) prefetch(prefetcher);
+        lanes[v] = load_once(codes + step * STEP_BYTES + v * sizeof(Ints));
     }
 }
 
-INLINE void add_strip(Ints sums[][VECTORS], const uint8_t *packed, const int8_t *x,
-                      Prefetcher *prefetcher, int rows, int bits) {
-    UNROLLED for (int step = 0; step < bits; step++) {
-        Ints weights[VECTORS], low[VECTORS], high[VECTORS];
-        UNROLLED for (int v = 0; v < VECTORS; v++) {
-            if ((step * VECTORS + v) * sizeof(Ints) % CACHE_LINE == 0) prefetch(prefetcher);
-            weights[v] = load_once(packed + step * STEP_BYTES + v * sizeof(Ints));
-            low[v] = weights[v] & 0x0f0f0f0f;
-            high[v] = weights[v] >> 4 & 0x0f0f0f0f;
-        }
-        if (bits == 8) {
-            add_step(sums, weights, x + 4 * step, rows, bits);
-        } else {
-            add_step(sums, low, x + 8 * step, rows, bits);
-            add_step(sums, high, x + 8 * step + 4, rows, bits);
+INLINE void add_run(Ints sums[][VECTORS], const uint8_t *codes, const int8_t *x,
+                    Prefetcher *prefetcher, int rows, int bits) {
+    int num_quads = run_length(bits) / 4, quads_in_lane = bits == 8 ? 1 : 2;
+    Ints lanes[VECTORS] = {0}, high_bits[VECTORS] = {0}, weights[VECTORS];
+    if (bits == 5 || bits == 6) load_step(high_bits, codes, num_quads / 2, prefetcher);
+    UNROLLED for (int quad = 0; quad < num_quads; quad++) {
+        if (quad % quads_in_lane == 0) load_step(lanes, codes, quad / quads_in_lane, prefetcher);
+        UNROLLED for (int v = 0; v < VECTORS; v++)
+            weights[v] = unpack_quad(lanes[v], high_bits[v], quad, bits);
+        UNROLLED for (int r = 0; r < rows; r++) {
+            Ints values = splat_int(AT(Lane, x + (quad / 4 * TILE + r) * STRIP + quad % 4 * 4));
+            UNROLLED for (int v = 0; v < VECTORS; v++)
+                sums[r][v] = dot_bytes(sums[r][v], weights[v], values, bits == 4);
         }
     }
 }
@@ -169,13 +174,33 @@ INLINE Floats read_scales(const uint8_t *scales, int64_t scale_bytes, int column
                             : AT(Floats, scales + 4 * column);
 }
 
-/* What a tile and a panel bring to one group. `block_scales` is null where one block spans all. */
+/* What a tile and a panel bring to one group. `header` is null where one block spans all. */
 typedef struct {
     const int8_t *x;
     const GroupScale *row_scales;
-    const uint8_t *packed, *block_scales;
-    int64_t num_strips, scale_bytes;
+    const uint8_t *codes, *header;
+    int64_t size, scale_bytes;
+    bool has_zero_points;
 } Group;
+
+INLINE void add_to_totals(Totals totals, Ints sums[][VECTORS], const Group *group, int column,
+                          int rows, int bits, bool blocked, bool has_zero_points) {
+    UNROLLED for (int v = 0; v < VECTORS; v++, column += LANES) {
+        Floats scales, zero_points;
+        if (blocked) scales = read_scales(group->header, group->scale_bytes, column);
+        if (has_zero_points)
+            zero_points = read_scales(group->header, group->scale_bytes, PANEL + column);
+        UNROLLED for (int r = 0; r < rows; r++) {
+            const GroupScale *row = &group->row_scales[r];
+            float *total = &totals[r][column];
+            Ints exact = SUMS_PAIRS && bits == 4 ? join_halves(sums[r][v]) : sums[r][v];
+            Floats sum = CONVERT(exact, Floats);
+            if (has_zero_points) sum = fused(-zero_points, splat(row->sum), sum);
+            if (blocked) sum *= scales;
+            AT(Floats, total) = fused(sum, splat(row->scale), AT(Floats, total));
+        }
+    }
+}
 
 INLINE void add_group(Totals totals, const Group *group, int column, Prefetcher *prefetcher,
                       int rows, int bits, bool blocked) {
@@ -183,54 +208,45 @@ INLINE void add_group(Totals totals, const Group *group, int column, Prefetcher 
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < VECTORS; v++)
             sums[r][v] = splat_int(group->row_scales[r].bias);
-    int64_t strip = 0;
+    int64_t k = 0;
     do
-        add_strip(sums, group->packed + strip * bits * STEP_BYTES + 4 * column,
-                  group->x + strip * TILE * STRIP, prefetcher, rows, bits);
-    while (++strip < group->num_strips);
-    Floats block_scales[VECTORS];
-    UNROLLED for (int v = 0; v < VECTORS; v++)
-        block_scales[v] =
-            blocked ? read_scales(group->block_scales, group->scale_bytes, column + v * LANES)
-                    : splat(1);
-    UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int v = 0; v < VECTORS; v++) {
-            float *total = &totals[r][column + v * LANES];
-            Ints exact = SUMS_PAIRS && bits == 4 ? join_halves(sums[r][v]) : sums[r][v];
-            Floats sum = CONVERT(exact, Floats);
-            if (blocked) sum *= block_scales[v];
-            AT(Floats, total) = fused(sum, splat(group->row_scales[r].scale), AT(Floats, total));
-        }
+        add_run(sums, group->codes + k * (PANEL * bits / 8) + 4 * column, group->x + k * TILE,
+                prefetcher, rows, bits);
+    while ((k += run_length(bits)) < group->size);
+    if (blocked && group->has_zero_points)
+        add_to_totals(totals, sums, group, column, rows, bits, true, true);
+    else
+        add_to_totals(totals, sums, group, column, rows, bits, blocked, false);
 }
 
 INLINE void sum_groups(Totals totals, const MatMulJob *job, int64_t tile, const uint8_t *panel,
                        Prefetcher prefetcher, int rows, int bits, bool blocked) {
-    int64_t scale_bytes = job->matrix.scale_bytes, group_strips = job->matrix.group_size / STRIP;
+    int64_t header_size = header_bytes(&job->matrix), group_size = job->matrix.group_size;
     Group group = {
         .x = job->quantized + tile * TILE * job->padded_depth,
         .row_scales = job->scales + tile * TILE * job->num_groups,
-        .packed = blocked ? panel : panel + PANEL * scale_bytes,
-        .scale_bytes = scale_bytes,
+        .codes = blocked ? panel : panel + header_size,
+        .scale_bytes = job->matrix.scale_bytes,
+        .has_zero_points = job->matrix.has_zero_points,
     };
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int c = 0; c < PANEL; c += LANES) AT(Floats, &totals[r][c]) = splat(0);
-    for (int64_t left = job->padded_depth / STRIP; left > 0; left -= group_strips) {
-        group.num_strips = MIN(group_strips, left);
+    for (int64_t left = job->padded_depth; left > 0; left -= group_size) {
+        group.size = MIN(group_size, left);
         if (blocked) {
-            group.block_scales = group.packed;
-            group.packed += PANEL * scale_bytes;
-            prefetch(&prefetcher);
-            if (scale_bytes == 4) prefetch(&prefetcher);
+            group.header = group.codes;
+            group.codes += header_size;
+            ROLLED for (int64_t i = 0; i < header_size; i += CACHE_LINE) prefetch(&prefetcher);
         }
         ROLLED for (int column = 0; column < PANEL; column += VECTORS * LANES)
             add_group(totals, &group, column, &prefetcher, rows, bits, blocked);
-        group.x += group_strips * TILE * STRIP;
+        group.x += group_size * TILE;
         group.row_scales += TILE;
-        group.packed += group_strips * bits * STEP_BYTES;
+        group.codes += group_size * (PANEL * bits / 8);
     }
     if (blocked) return;
     for (int c = 0; c < PANEL; c += LANES) {
-        Floats scales = read_scales(panel, scale_bytes, c);
+        Floats scales = read_scales(panel, group.scale_bytes, c);
         for (int r = 0; r < rows; r++) AT(Floats, &totals[r][c]) *= scales;
     }
 }
@@ -251,12 +267,14 @@ INLINE void sum_rows(Totals totals, const MatMulJob *job, int64_t tile, const ui
 
 OUTLINE void multiply_tile(Totals totals, const MatMulJob *job, int64_t tile, const uint8_t *panel,
                            Prefetcher prefetcher, int64_t rows) {
-    if (job->matrix.bits == 4)
-        sum_rows(totals, job, tile, panel, prefetcher, rows, 4, true);
-    else if (job->matrix.block_size < job->padded_depth)
-        sum_rows(totals, job, tile, panel, prefetcher, rows, 8, true);
-    else
-        sum_rows(totals, job, tile, panel, prefetcher, rows, 8, false);
+#define SUM_ROWS(bits, blocked) sum_rows(totals, job, tile, panel, prefetcher, rows, bits, blocked)
+    if (has_column_scales(job)) return SUM_ROWS(8, false);
+    switch (job->matrix.bits) {
+    case 4: return SUM_ROWS(4, true);
+    case 5: return SUM_ROWS(5, true);
+    case 6: return SUM_ROWS(6, true);
+    default: return SUM_ROWS(8, true);
+    }
 }
 
 enum { PREFETCH_BYTES = 4096 };

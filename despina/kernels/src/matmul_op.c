@@ -24,17 +24,17 @@ OrtStatus *bind_weights(MatMulJob *job, const Tensor *weights, int64_t num_exper
     job->padded_depth = ROUND_UP(matrix->depth, matrix->block_size);
     job->num_groups = CEIL_DIV(job->padded_depth, matrix->group_size);
     int64_t num_blocks = job->padded_depth / matrix->block_size;
-    bool spans_groups = num_blocks == 1 && matrix->bits == 8;
-    REQUIRE(matrix->bits % 4 == 0 && matrix->scale_bytes % 2 == 0 &&
-                matrix->block_size % STRIP == 0 && matrix->group_size % STRIP == 0 &&
-                (matrix->bits == 8 || matrix->block_size <= MAX_4_BIT_BLOCK) &&
-                (matrix->group_size == matrix->block_size || spans_groups),
+    int run = run_length(matrix->bits);
+    REQUIRE(matrix->bits != 7 && matrix->scale_bytes % 2 == 0 && matrix->block_size % run == 0 &&
+                matrix->group_size % run == 0 &&
+                (matrix->bits != 4 || matrix->block_size <= MAX_4_BIT_BLOCK) &&
+                (matrix->group_size == matrix->block_size || has_column_scales(job)),
             "the bits, scales, blocks and groups do not fit together");
     REQUIRE(!matrix->rotate || matrix->depth % HADAMARD_SIZE == 0,
             "a rotated input must be a multiple of %d wide", HADAMARD_SIZE);
     job->num_panels = CEIL_DIV(matrix->columns, panel_width(&matrix->activation));
     job->panel_bytes =
-        PANEL * (num_blocks * matrix->scale_bytes + job->padded_depth * matrix->bits / 8);
+        num_blocks * header_bytes(matrix) + PANEL * job->padded_depth * matrix->bits / 8;
     REQUIRE(matrix->offset + num_experts * job->num_panels * job->panel_bytes <= weights->size,
             "the packed weights are too short");
     job->weights = (const uint8_t *)weights->data + matrix->offset;

@@ -9,7 +9,7 @@ from onnx import NodeProto, helper
 
 from despina.kernels import schema
 from despina.models.quantization.gptq import Gptq
-from despina.models.quantization.rtn import Format, quantize
+from despina.models.quantization.rtn import Format, Quantized, quantize
 from despina.models.writer import MICROSOFT, Extent, GraphWriter
 from despina.protocol.step import Floats
 
@@ -50,14 +50,24 @@ class QuantizedMatrix:
     form: Format
     codes: Extent
     scales: Extent
+    zero_points: Extent | None = None
 
     def multiply(self, inputs: str, output: str) -> NodeProto:
         """`inputs @ matrix.T`"""
         if self.form.rotated:
             inputs = self.writer.add(schema.hadamard(inputs, f"{output}.rotated_input"))
+        weights = self._views(output, [self._blocks, self._block_bytes])
+        if not self.is_standard:
+            return schema.block_matmul(
+                [inputs, *weights],
+                output,
+                shape=self.shape,
+                bits=self.form.bits,
+                block_size=self.form.block_size,
+            )
         return helper.make_node(
             "MatMulNBits",
-            [inputs, *self._views(output, [self._blocks, self._block_bytes])],
+            [inputs, *weights],
             [output],
             output,
             domain=MICROSOFT,
@@ -69,6 +79,7 @@ class QuantizedMatrix:
         )
 
     def look_up(self, ids: str, name: str) -> str:
+        assert self.is_standard
         codes, scales = self._views(name, [self._blocks * self._block_bytes])
         rows = self.writer.op(
             "GatherBlockQuantized",
@@ -88,9 +99,16 @@ class QuantizedMatrix:
         return self.writer.op("Slice", [rows, *names], f"{name}.trimmed")
 
     def of_experts(self, name: str, bias: str = "") -> schema.ExpertMatrices:
-        codes, scales = self._views(name, [self._blocks, self._block_bytes])
+        codes, scales, *zero_points = self._views(name, [self._blocks, self._block_bytes])
         form = self.form
-        return schema.ExpertMatrices(codes, bias, scales, form.bits, form.block_size, form.rotated)
+        return schema.ExpertMatrices(
+            codes, bias, scales, form.bits, form.block_size, form.rotated, *zero_points
+        )
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether ONNX Runtime's own operators read it. Only then can rows be looked up."""
+        return self.form.bits in (4, 8) and not self.zero_points
 
     @property
     def _blocks(self) -> int:
@@ -100,11 +118,14 @@ class QuantizedMatrix:
     def _block_bytes(self) -> int:
         return self.form.block_size * self.form.bits // 8
 
-    def _views(self, name: str, row_shape: list[int]) -> tuple[str, str]:
-        return (
-            self.writer.view(f"{name}.weight", self.codes, [self.shape[0], *row_shape]),
-            self.writer.view(f"{name}.scales", self.scales, [self.shape[0], self._blocks]),
-        )
+    def _views(self, name: str, row_shape: list[int]) -> list[str]:
+        """The codes, the scales, and the zero points if there are any."""
+        rows, by_block = self.shape[0], {"scales": self.scales, "zero_points": self.zero_points}
+        return [self.writer.view(f"{name}.weight", self.codes, [rows, *row_shape])] + [
+            self.writer.view(f"{name}.{part}", extent, [rows, self._blocks])
+            for part, extent in by_block.items()
+            if extent
+        ]
 
 
 Matrix = FloatMatrix | QuantizedMatrix
@@ -130,12 +151,22 @@ def store_matrix(
     else:
         rounding = Gptq(inputs, form)
         parts = (rounding(rows) for rows in read_rows(_MANY_ROWS))
-    scales = []
+    return store_quantized(writer, parts, shape, form)
+
+
+def store_quantized(
+    writer: GraphWriter, parts: Iterable[Quantized], shape: tuple[int, int], form: Format
+) -> QuantizedMatrix:
+    """Each part is some rows. Either all have zero points, or none."""
+    scales, zero_points = [], []
 
     def codes() -> Iterator[NDArray[np.uint8]]:
         for part in parts:
             scales.append(part.scales)
+            if part.zero_points is not None:
+                zero_points.append(part.zero_points)
             yield part.codes
 
-    stored_codes = writer.store(codes())
-    return QuantizedMatrix(writer, shape, form, stored_codes, writer.store(scales))
+    stored_codes, stored_scales = writer.store(codes()), writer.store(scales)
+    stored_zero_points = writer.store(zero_points) if zero_points else None
+    return QuantizedMatrix(writer, shape, form, stored_codes, stored_scales, stored_zero_points)

@@ -1,7 +1,7 @@
-"""Symmetric quantisation, in the layout of ONNX Runtime's `MatMulNBits`.
+"""Quantised blocks, and rounding each weight to its nearest level.
 
-Each block of a row has one scale, and a weight is `(code - 2 ** (bits - 1)) * scale`. Scales are
-exact in float16, so a kernel may store them so.
+Each block of a row has one scale, and a weight is `(code - zero_point) * scale`. Our own zero point
+is always the middle code. Scales are exact in float16, so a kernel may store them so.
 """
 
 from dataclasses import dataclass
@@ -22,7 +22,9 @@ _FLOAT16_MAX = 65504
 
 @dataclass(frozen=True)
 class Format:
-    bits: Bits
+    #: 4 or 8, or for weights that come quantised also 5 or 6.
+    bits: int
+    #: A multiple of `schema.run_length(bits)`.
     block_size: int
     #: Whether the rows are stored as `schema.rotate` gives them.
     rotated: bool
@@ -41,16 +43,30 @@ class Format:
 
 
 class Quantized(NamedTuple):
-    #: [rows, blocks, bytes]. Of two 4-bit codes, the first is in a byte's low half.
+    #: [rows, blocks, bytes], as `schema.pack_codes` gives them.
     codes: NDArray[np.uint8]
     #: [rows, blocks]
     scales: Floats
+    #: [rows, blocks], or None for the middle code.
+    zero_points: Floats | None = None
 
     @classmethod
-    def pack(cls, levels: Floats, scales: Floats, bits: Bits) -> Self:
+    def pack(cls, levels: Floats, scales: Floats, bits: int) -> Self:
         """`levels` are whole numbers around zero, in the order of the weights."""
         codes = (levels + 2 ** (bits - 1)).astype(np.uint8).reshape(*scales.shape, -1)
-        return cls(codes[..., 0::2] | (codes[..., 1::2] << 4) if bits == 4 else codes, scales)
+        return cls(schema.pack_codes(codes, bits), scales)
+
+    @classmethod
+    def of_codes(
+        cls, codes: NDArray[np.uint8], scales: Floats, zero_points: Floats | None, bits: int
+    ) -> Self:
+        """Weights that come quantised. `codes` are [rows, blocks, block size], one to a byte.
+
+        Rounding the rest to float16 moves a weight by about a hundredth of a level at most.
+        """
+        if zero_points is not None:
+            zero_points = _to_float16(zero_points - 2 ** (bits - 1)) + 2 ** (bits - 1)
+        return cls(schema.pack_codes(codes, bits), _to_float16(scales), zero_points)
 
 
 def quantize(rows: Floats, form: Format) -> Quantized:
@@ -87,7 +103,7 @@ def search_scales(blocks: Floats, importance: Floats) -> Floats:
     return _to_float16(best_scales)
 
 
-def round_to_levels(values: Floats, bits: Bits) -> Floats:
+def round_to_levels(values: Floats, bits: int) -> Floats:
     """Overwrites `values`."""
     np.rint(values, out=values)
     np.maximum(values, -(2 ** (bits - 1)), out=values)

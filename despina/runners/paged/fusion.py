@@ -59,7 +59,8 @@ class _Product:
             "offset": self.offset,
             "bits": matrix.bits,
             "block_size": matrix.block_size,
-            "scale_bytes": matrix.scales.itemsize,
+            "scale_bytes": matrix.scale_bytes,
+            "has_zero_points": int(matrix.has_zero_points),
             "group_size": _ROTATED_GROUP_SIZE if has_long_groups else matrix.stored_block_size,
             "rotate": int(self.rotate),
         }
@@ -143,12 +144,12 @@ def _plan_experts(node: Node, wiring: Wiring, path: Path) -> _Swap:
     }
     rows_and_biases, values, scales = node.input[:5], node.input[5:7], node.input[7:9]
     op_type, weights = ("PackedExperts", [_WEIGHTS]) if any(scales) else ("FloatExperts", values)
-    for (name, product), *tensors in zip(products.items(), values, scales, strict=True):
+    for index, (name, product) in enumerate(products.items()):
         if any(scales):
-            codes, scale = (wiring.constants[tensor] for tensor in tensors)
+            tensors = [wiring.constants[each] for each in node.input[5 + index :: 2] if each]
             shape = count, product.columns * (1 + product.activation.has_gate), product.depth
             bits, block_size = stored[f"{name}_bits"], stored[f"{name}_block_size"]
-            product.matrix = Matrix.read(path, codes, scale, shape, bits, block_size)
+            product.matrix = Matrix.read(path, tensors, shape, bits, block_size)
             product.rotate = bool(stored[f"{name}_rotated"])
     inputs = [*rows_and_biases, *weights]
     return _Swap([node], op_type, inputs, node.output, {"num_experts": count}, products)

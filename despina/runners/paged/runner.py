@@ -103,7 +103,7 @@ class PagedRunner:
         return model
 
     def _lay_out(self, model: onnx.ModelProto) -> tuple[Group, ...]:
-        is_quantized = any(node.op_type == "MatMulNBits" for node in model.graph.node)
+        is_quantized = any(node.op_type in schema.QUANTIZED_MATMULS for node in model.graph.node)
         groups = lay_out_pool(
             model.graph.node,
             kv_dtype=self._kv_dtype,
