@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, Confi
 
 from despina.errors import SetupError
 from despina.formats.embedding import PoolerConfig
-from despina.formats.manifest import KIND_NAMES, ModelKind
+from despina.formats.tasks import Task
 from despina.protocol.addresses import Address
 from despina.protocol.limits import MAX_IMAGES
 from despina.protocol.messages import SizeOptions
@@ -227,18 +227,18 @@ class DecoderSettings(BaseModel):
     def caches_prefixes(self) -> bool:
         return self.enable_prefix_caching and self.mamba_cache_mode != "none"
 
-    def unread_by(self, kind: ModelKind) -> list[str]:
-        """The settings that ask for something, and mean nothing to this kind of model."""
+    def unread_by(self, task: Task) -> list[str]:
+        """The settings that ask for something, and mean nothing to a model with this task."""
         changed = self.model_dump(exclude_defaults=True)
-        if kind == "embedder":
-            return [name for name in changed if name not in EMBEDDER_SETTINGS]
-        return [name for name in changed if name == "pooler_config"]
+        if task.generates:
+            return [name for name in changed if name == "pooler_config"]
+        return [name for name in changed if name not in EMBEDDER_SETTINGS]
 
-    def check_read_by(self, kind: ModelKind, model_id: str) -> None:
-        for name in self.unread_by(kind):
+    def check_read_by(self, task: Task, model_id: str) -> None:
+        for name in self.unread_by(task):
             raise SetupError(
                 f"--{name.replace('_', '-')} means nothing for {model_id}, which is "
-                f"{KIND_NAMES[kind]}. Leave it out."
+                f"{task.noun}. Leave it out."
             )
 
     def without(self, names: Iterable[str]) -> Self:

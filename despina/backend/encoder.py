@@ -1,16 +1,12 @@
 """The `<id>_encoder` Triton model. Triton's dynamic batcher gathers each `execute`'s requests."""
 
 import json
-from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from despina.backend.triton_api import failure, inputs_of, read_settings, success
 from despina.embedding.encoder import Encoder, Row
-from despina.embedding.pooling import Vectors
 from despina.errors import RequestError
 
 
@@ -29,15 +25,9 @@ class TritonPythonModel:
                 responses[index] = failure(error)
         outcomes = iter(self._encoder.encode([row for own in rows.values() for row in own]))
         for index, own in rows.items():
-            responses[index] = _response(own, list(islice(outcomes, len(own))))
+            own_outcomes = list(islice(outcomes, len(own)))
+            try:
+                responses[index] = success(self._encoder.respond(own, own_outcomes))
+            except RequestError as error:
+                responses[index] = failure(error)
         return [responses[index] for index in range(len(requests))]
-
-
-def _response(rows: list[Row], outcomes: Sequence[Vectors | RequestError]) -> Any:
-    vectors = []
-    for outcome in outcomes:
-        if isinstance(outcome, RequestError):
-            return failure(outcome)
-        vectors.append(outcome)
-    counts = np.array([[len(row)] for row in rows], np.uint32)
-    return success({"embedding": np.stack(vectors), "num_input_tokens": counts})

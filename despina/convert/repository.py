@@ -108,8 +108,8 @@ Prepared = PreparedModel | PreparedEmbedder
 
 
 def open_prepared(model: Path) -> Prepared:
-    is_embedder = Header.read(model / "1").kind == "embedder"
-    return (PreparedEmbedder if is_embedder else PreparedModel).open(model)
+    generates = Header.read(model / "1").task.generates
+    return (PreparedModel if generates else PreparedEmbedder).open(model)
 
 
 def stamp(prepared: Prepared, into: Path, model_id: str, settings: DecoderSettings) -> Prepared:
@@ -135,7 +135,7 @@ def write_decoder(
 ) -> PreparedModel:
     parameters = settings.as_parameters() if settings else {}
     if settings:
-        settings.check_read_by("decoder", description.manifest.model_id)
+        settings.check_read_by(description.manifest.task, description.manifest.model_id)
     folder = _new_model(repository, description.manifest, parameters)
     _place_all(description.files, folder, shutil.copyfile)
     return PreparedModel(repository, folder, description.manifest)
@@ -210,7 +210,7 @@ def _check_replaceable(old: Path, new: Path) -> None:
 def _lay(
     prepared: Prepared, repository: Path, model_id: str, settings: DecoderSettings, place: _Place
 ) -> None:
-    settings.check_read_by(prepared.manifest.kind, model_id)
+    settings.check_read_by(prepared.manifest.task, model_id)
     parameters = _stored_parameters(prepared) | settings.as_parameters()
     if isinstance(prepared, PreparedEmbedder):
         header = prepared.manifest.model_copy(update={"model_id": model_id})

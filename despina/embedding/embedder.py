@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from despina.embedding.encoder import Encoder
 from despina.embedding.feeder import Feeder, check_wanted
 from despina.embedding.form import configured_form, tokens_per_run
 from despina.embedding.inputs import InputReader
@@ -22,6 +23,8 @@ from despina.settings import EMBEDDER_SETTINGS, DecoderSettings
 
 #: The encoder's `max_batch_size`.
 MAX_ROWS = 128
+#: Requests that take turns at the encoder. Further ones wait for one of those to end.
+_MAX_WORKERS = 256
 
 Respond = Callable[[Event], None]
 
@@ -30,13 +33,13 @@ class Embedder:
     """`answer` never waits, and is only ever called by one thread."""
 
     def __init__(self, folder: Path, settings: DecoderSettings, encoder: Graph) -> None:
-        self._model_id = Header.read(folder).model_id
-        encoder_folder = folder.parent.parent / encoder_name(self._model_id) / "1"
+        header, encoder_folder = Header.read(folder), _encoder_folder(folder)
+        self._model_id, self._task = header.model_id, header.task
         self._settings = settings
         self._form = configured_form(encoder_folder, settings)
         self._reader = InputReader(encoder_folder, self._form)
         self._feeder = Feeder(encoder, settings.stall_timeout)
-        self._workers = ThreadPoolExecutor(settings.max_queue_depth, "embed")
+        self._workers = ThreadPoolExecutor(_MAX_WORKERS, "embed")
         #: For each request in hand, the flag that stops it.
         self._stops: dict[str, threading.Event] = {}
 
@@ -67,7 +70,7 @@ class Embedder:
             case calls.GetStatus() | calls.DropSession():
                 pass
             case _:
-                raise invalid(f"{self._model_id} is an embedding model, and writes no text.")
+                raise invalid(f"{self._model_id} is {self._task.noun}, and writes no text.")
         return self._feeder.status(num_requests=len(self._stops))
 
     def _describe(self) -> EmbedderDescription:
@@ -75,6 +78,7 @@ class Embedder:
             kind="embedder",
             protocol_version=calls.PROTOCOL_VERSION,
             model_id=self._model_id,
+            task=self._task,
             max_model_len=self._form.context_length,
             dimensions=self._form.vector_length,
             pooling=self._form.pooling,
@@ -130,6 +134,15 @@ class Embedder:
                     "input",
                 )
         return rows
+
+
+def open_embedder(folder: Path, settings: DecoderSettings) -> Embedder:
+    """An embedder whose encoder runs in this process, with no Triton."""
+    return Embedder(folder, settings, Encoder(_encoder_folder(folder), settings))
+
+
+def _encoder_folder(folder: Path) -> Path:
+    return folder.parent.parent / encoder_name(Header.read(folder).model_id) / "1"
 
 
 def _pieces(rows: list[list[int]], max_tokens: int) -> Iterator[list[int]]:

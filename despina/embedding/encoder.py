@@ -1,7 +1,7 @@
 """Answers a batch of the encoder's requests with as few runs of the graph as it can."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from despina.runners.encoder import EncoderRunner
 from despina.settings import DecoderSettings
 
 Row = list[int]
+Tensors = Mapping[str, NDArray[Any]]
 
 #: A row is padded to a multiple of this, and never to suit its neighbours, which so cannot change
 #: its arithmetic.
@@ -32,7 +33,7 @@ class Encoder:
         self._runner = EncoderRunner(graph, form.inputs, form.output, settings.threads)
         self._tokens_per_run = tokens_per_run(settings)
 
-    def read(self, inputs: Mapping[str, NDArray[Any]]) -> list[Row]:
+    def read(self, inputs: Tensors) -> list[Row]:
         """The tokens of each row of one request."""
         if ("text_input" in inputs) == ("input_ids" in inputs):
             raise invalid("Give exactly one of text_input and input_ids.")
@@ -51,6 +52,22 @@ class Encoder:
         for length, indices in self._plan_runs(rows):
             outcomes |= zip(indices, self._run([rows[i] for i in indices], length), strict=True)
         return [outcomes[index] for index in range(len(rows))]
+
+    def respond(self, rows: Sequence[Row], outcomes: Iterable[Vectors | RequestError]) -> Tensors:
+        """The output tensors of one request, which fails if any of its rows did."""
+        vectors = []
+        for outcome in outcomes:
+            if isinstance(outcome, RequestError):
+                raise outcome
+            vectors.append(outcome)
+        counts = np.array([[len(row)] for row in rows], np.uint32)
+        return {"embedding": np.stack(vectors), "num_input_tokens": counts}
+
+    def run(self, feeds: Tensors, outputs: Sequence[str]) -> list[NDArray[Any]]:
+        """One whole request, for a caller in this process."""
+        rows = self.read(feeds)
+        tensors = self.respond(rows, self.encode(rows))
+        return [tensors[name] for name in outputs]
 
     def _plan_runs(self, rows: Sequence[Row]) -> Iterator[tuple[int, list[int]]]:
         step = _LENGTH_STEP if self._form.can_batch else 1
@@ -72,7 +89,7 @@ class Encoder:
         return [_finite(pool(output, self._form)) for output in outputs]
 
 
-def _texts(inputs: Mapping[str, NDArray[Any]]) -> Sequence[str]:
+def _texts(inputs: Tensors) -> Sequence[str]:
     if "attention_mask" in inputs:
         raise invalid("attention_mask goes with input_ids. Leave it out.")
     try:
@@ -81,7 +98,7 @@ def _texts(inputs: Mapping[str, NDArray[Any]]) -> Sequence[str]:
         raise invalid("text_input must be UTF-8.") from None
 
 
-def _token_ids(inputs: Mapping[str, NDArray[Any]]) -> Sequence[Row]:
+def _token_ids(inputs: Tensors) -> Sequence[Row]:
     input_ids = inputs["input_ids"]
     mask = inputs.get("attention_mask", np.ones_like(input_ids))
     if mask.shape != input_ids.shape:

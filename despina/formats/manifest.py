@@ -18,6 +18,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field, ValidationError
 
 from despina.errors import SetupError
+from despina.formats.tasks import Task
 from despina.formats.vision import VisionFormat
 
 FORMAT_VERSION = 1
@@ -26,13 +27,8 @@ GRAPH_FILE = "model.onnx"
 #: In the metadata of a graph built from a checkpoint, since the logits model has no manifest.
 CONTEXT_LENGTH_KEY = "despina.context_length"
 
-#: A decoder writes text, and an embedder gives vectors.
+#: The Triton model that takes the requests. An embedder serves every task but generating.
 ModelKind = Literal["decoder", "embedder"]
-#: For messages.
-KIND_NAMES: dict[ModelKind, str] = {
-    "decoder": "a model that writes text",
-    "embedder": "an embedding model",
-}
 
 
 class _Versioned(BaseModel):
@@ -43,6 +39,10 @@ class Header(_Versioned):
     """The start of every manifest, and all of an embedder's."""
 
     kind: ModelKind = "decoder"
+    # Early manifests name no task, since each kind had only one.
+    task: Task = Field(
+        default_factory=lambda read: Task.EMBED if read["kind"] == "embedder" else Task.GENERATE
+    )
     model_id: str
 
     @classmethod

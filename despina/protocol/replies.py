@@ -1,21 +1,20 @@
 """The answers to a gateway's queries."""
 
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
 from despina.errors import invalid
 from despina.formats.embedding import Pooling
-from despina.formats.manifest import ModelKind
+from despina.formats.tasks import Task
 
 
 class Described(BaseModel):
     """What `Describe` is answered with, whatever the kind of model."""
 
-    MODEL_KIND: ClassVar[ModelKind]
-
     protocol_version: int
     model_id: str
+    task: Task = Task.GENERATE
     adapters: list[str] = []
     quantization: str
     max_model_len: int
@@ -23,8 +22,6 @@ class Described(BaseModel):
 
 class Description(Described):
     """All that a gateway on another host needs to know about a decoder."""
-
-    MODEL_KIND = "decoder"
 
     kind: Literal["description"]
     task_ids: list[str]
@@ -55,9 +52,8 @@ class Description(Described):
 
 
 class EmbedderDescription(Described):
-    MODEL_KIND = "embedder"
-
     kind: Literal["embedder"]
+    task: Task = Task.EMBED
     dimensions: int
     pooling: list[Pooling]
     normalize: bool

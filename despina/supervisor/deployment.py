@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pydantic import ByteSize
 
 from despina.errors import SetupError, UsageError, quoted
-from despina.formats.manifest import ModelKind
+from despina.formats.tasks import Task
 from despina.machine import default_kv_bytes
 from despina.protocol.tensors import triton_name
 from despina.settings import DecoderSettings
@@ -46,27 +46,28 @@ class Deployment:
 
     @property
     def models(self) -> list[ModelSpec]:
-        """Kinds are known only after conversion. Until then each model is taken for a decoder."""
+        """Tasks are known only after conversion. Until then each model is taken for a decoder."""
         return self.models_given({})
 
-    def models_given(self, kinds: Mapping[str, ModelKind]) -> list[ModelSpec]:
+    def models_given(self, tasks: Mapping[str, Task]) -> list[ModelSpec]:
         """The models, with the options and the KV budget dealt to those that can use them."""
         max_loaded = self.gateway.max_loaded_models if self.gateway else None
         specs = sharers = self.listed
-        if len(set(kinds.values())) > 1:
-            specs = [_without_others_options(spec, kinds[spec.id]) for spec in specs]
-            sharers = [spec for spec in specs if kinds[spec.id] != "embedder"]
-        # Where there are only embedders, they are given a budget that was asked for, and refuse it.
-        if self.kv_budget or (len(specs) > 1 and set(kinds.values()) != {"embedder"}):
+        generating = {task.generates for task in tasks.values()}
+        if len(generating) > 1:
+            specs = [_without_others_options(spec, tasks[spec.id]) for spec in specs]
+            sharers = [spec for spec in specs if tasks[spec.id].generates]
+        # Where no model generates, they are still given a budget that was asked for, and refuse it.
+        if self.kv_budget or (len(specs) > 1 and generating != {False}):
             divided = _divide_kv_budget(sharers, self.kv_budget or default_kv_bytes(), max_loaded)
             specs = list({spec.id: spec for spec in (*specs, *divided)}.values())
         startable = [spec for spec in specs if spec.eager][:max_loaded]
         return [replace(spec, eager=spec in startable) for spec in specs]
 
 
-def _without_others_options(spec: ModelSpec, kind: ModelKind) -> ModelSpec:
-    """An option of the whole server passes by the models whose kind does not read it."""
-    unread = [name for name in spec.decoder.unread_by(kind) if name not in spec.own_options]
+def _without_others_options(spec: ModelSpec, task: Task) -> ModelSpec:
+    """An option of the whole server passes by the models whose task does not read it."""
+    unread = [name for name in spec.decoder.unread_by(task) if name not in spec.own_options]
     if unread:
         log.info(
             "Not applied to %s: %s.",

@@ -3,7 +3,7 @@
 import json
 import shlex
 
-from despina.formats.manifest import ModelKind
+from despina.formats.tasks import Task
 from despina.protocol.replies import Described, Description
 from despina.protocol.tensors import encoder_name, triton_name
 from despina.supervisor.deployment import ModelSpec
@@ -13,14 +13,14 @@ from despina_gateway.settings import GatewaySettings
 
 _QUESTION = "What is the capital of France?"
 _OPENING = "The capital of France is"
+_CHAT_ROUTE = "/v1/chat/completions"
 _BODIES: dict[str, dict[str, object]] = {
-    "chat/completions": {"messages": [{"role": "user", "content": _QUESTION}], "max_tokens": 32},
-    "completions": {"prompt": _OPENING, "max_tokens": 32},
-    "embeddings": {"input": _QUESTION},
+    _CHAT_ROUTE: {"messages": [{"role": "user", "content": _QUESTION}], "max_tokens": 32},
+    Task.GENERATE.route: {"prompt": _OPENING, "max_tokens": 32},
+    Task.EMBED.route: {"input": _QUESTION},
+    Task.SCORE.route: {"query": _QUESTION, "documents": ["Oslo is cold.", f"{_OPENING} Paris."]},
+    Task.CLASSIFY.route: {"input": "What a fine day!"},
 }
-
-#: What any model of a kind answers. Whether one can chat is unknown until it is loaded.
-PLAIN_ROUTES: dict[ModelKind, str] = {"decoder": "completions", "embedder": "embeddings"}
 
 
 def summary(spec: ModelSpec, model: Description) -> str:
@@ -36,12 +36,12 @@ def summary(spec: ModelSpec, model: Description) -> str:
 
 def example_route(model: Described) -> str:
     can_chat = isinstance(model, Description) and model.has_chat_template
-    return "chat/completions" if can_chat else PLAIN_ROUTES[model.MODEL_KIND]
+    return _CHAT_ROUTE if can_chat else model.task.route
 
 
 def gateway_greeting(settings: GatewaySettings, model_id: str, route: str) -> str:
     url = url_of(settings)
-    words = ["curl", f"{url}/v1/{route}"]
+    words = ["curl", url + route]
     if settings.uds:
         words += ["--unix-socket", str(settings.uds)]
     if settings.ssl_certfile:
@@ -53,7 +53,7 @@ def gateway_greeting(settings: GatewaySettings, model_id: str, route: str) -> st
 
 
 def headless_greeting(settings: TritonSettings, model: Described) -> str:
-    name_of = encoder_name if model.MODEL_KIND == "embedder" else triton_name
+    name_of = triton_name if model.task.generates else encoder_name
     url = f"http://{settings.http_address}/v2/models/{name_of(model.model_id)}/generate"
     command = shlex.join(["curl", url, "-d", json.dumps({"text_input": _OPENING})])
     return _greeting(f"{settings.grpc_address} (gRPC) and {settings.http_address} (HTTP)", command)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from despina import convert
 from despina.errors import describe_failure
-from despina.formats.manifest import ModelKind
+from despina.formats.tasks import Task
 from despina.protocol.tensors import rank_name
 from despina.settings import DecoderSettings
 from despina.sources.settings import SourceSettings
@@ -27,7 +27,7 @@ _SECONDS_TO_TIDY_UP = 5
 @dataclass(frozen=True)
 class ServedModel:
     spec: ModelSpec
-    kind: ModelKind = "decoder"
+    task: Task = Task.GENERATE
     #: The Triton models to load before its own.
     companions: tuple[str, ...] = ()
     #: Its further decoders, with `--data-parallel-size`.
@@ -50,13 +50,13 @@ _Work = Callable[[ModelSpec], ServedModel]
 
 
 def prepare_models(deployment: Deployment, repository: Path) -> list[ServedModel]:
-    """Several are all converted first, since each one's settings depend on the others' kinds."""
+    """Several are all converted first, since each one's settings depend on the others' tasks."""
     stamp = partial(_stamp, repository=repository, scaling=deployment.scaling)
     if len(deployment.models) == 1:
         return [_run_apart(stamp, deployment.models[0])]
     converted = [_run_apart(_convert, spec) for spec in deployment.models]
     broken = {model.spec.id: model for model in converted if model.problem}
-    specs = deployment.models_given({model.spec.id: model.kind for model in converted})
+    specs = deployment.models_given({model.spec.id: model.task for model in converted})
     return [broken.get(spec.id) or _run_apart(stamp, spec) for spec in specs]
 
 
@@ -97,20 +97,20 @@ def _report(sender: Connection, work: _Work, spec: ModelSpec) -> None:
 
 
 def _convert(spec: ModelSpec) -> ServedModel:
-    return ServedModel(spec, convert.prepare(spec.path, spec.source).manifest.kind)
+    return ServedModel(spec, convert.prepare(spec.path, spec.source).manifest.task)
 
 
 def _stamp(spec: ModelSpec, repository: Path, scaling: Scaling) -> ServedModel:
     prepared = convert.prepare(spec.path, spec.source)
     decoder = with_draft_model(spec.decoder, spec.source)
-    kind = prepared.manifest.kind
-    first, *others = rank_settings(decoder, scaling) if kind == "decoder" else [decoder]
+    task = prepared.manifest.task
+    first, *others = rank_settings(decoder, scaling) if task.generates else [decoder]
     stamped = convert.stamp(prepared, repository, spec.id, first)
     ranks = {rank_name(spec.id, rank): each for rank, each in enumerate(others, start=1)}
     for name, settings in ranks.items():
         stamp_rank(stamped.folder, name, settings)
     return ServedModel(
-        spec, kind, tuple(stamped.companions), tuple(ranks), aliases=prepared.aliases
+        spec, task, tuple(stamped.companions), tuple(ranks), aliases=prepared.aliases
     )
 
 

@@ -15,7 +15,6 @@ from despina.supervisor.decoders import REPOSITORY, Decoders
 from despina.supervisor.deployment import Deployment, report_broken
 from despina.supervisor.gateway import Gateway
 from despina.supervisor.greeting import (
-    PLAIN_ROUTES,
     example_route,
     gateway_greeting,
     headless_greeting,
@@ -65,7 +64,7 @@ def _start(deployment: Deployment, scratch: ScratchFolder, cleanup: ExitStack) -
         print(headless_greeting(deployment.triton, decoders.loaded[0]), flush=True)
         return [decoders]
 
-    default = min(usable, key=lambda model: model.kind == "embedder")
+    default = min(usable, key=lambda model: not model.task.generates)
     catalogue = [_entry(model, models, is_default=model is default) for model in models]
     gateway = Gateway(Plan(settings=deployment.gateway, catalogue=catalogue))
     cleanup.callback(gateway.kill)
@@ -73,7 +72,7 @@ def _start(deployment: Deployment, scratch: ScratchFolder, cleanup: ExitStack) -
     decoders.start()
     _wait_until_ready(gateway)
     examples = [(loaded.model_id, example_route(loaded)) for loaded in decoders.loaded]
-    examples += [(m.spec.id, PLAIN_ROUTES[m.kind]) for m in usable if not m.spec.eager]
+    examples += [(m.spec.id, m.task.route) for m in usable if not m.spec.eager]
     print(gateway_greeting(deployment.gateway, *examples[0]), flush=True)
     return [gateway, decoders]
 
@@ -82,10 +81,10 @@ def _prepare(deployment: Deployment, repository: Path) -> list[ServedModel]:
     models = prepare_models(deployment, repository)
     problems = {model.spec.id: model.problem for model in models if model.problem}
     report_broken(problems, len(models), needs_all=bool(deployment.scaling.health_port))
-    if deployment.scaling.binds_ranks and all(model.kind == "embedder" for model in models):
+    if deployment.scaling.binds_ranks and not any(model.task.generates for model in models):
         raise UsageError(
-            "--data-parallel-size and --numa-bind mean nothing for an embedding model. Give it "
-            "more cores with --threads."
+            f"--data-parallel-size and --numa-bind mean nothing for {models[0].task.noun}. "
+            "Give it more cores with --threads."
         )
     return models
 
@@ -100,7 +99,7 @@ def _entry(model: ServedModel, models: list[ServedModel], is_default: bool) -> C
         default=is_default,
         aliases=[*model.spec.aliases, *(name for name in model.aliases if claims[name] == 1)],
         adapters=list(model.spec.decoder.lora_modules),
-        kind=model.kind,
+        task=model.task,
         companions=list(model.companions),
         problem=model.problem,
     )

@@ -3,12 +3,12 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple, TypeVar
 
 from despina.errors import ErrorCode, RequestError, quoted
-from despina.formats.manifest import ModelKind
+from despina.formats.tasks import Task
 from despina.protocol.calls import GetStatus, Query
 from despina.protocol.replies import Described, Status
 from despina_gateway.loader import Loader
@@ -25,6 +25,7 @@ DescribedT = TypeVar("DescribedT", bound=Described)
 
 _MAX_NAMES_IN_ERROR = 10
 _CLOSE_SECONDS = 1.0
+_GENERATING = (Task.GENERATE,)
 
 
 class Target(NamedTuple):
@@ -69,10 +70,10 @@ class Registry:
 
     @property
     def models(self) -> list[ServedModel]:
-        """The default comes first, and embedders last, since clients chat with the first listed."""
+        """The default comes first, then those that generate: clients chat with the first listed."""
         return sorted(
             self._models.values(),
-            key=lambda model: (not model.entry.default, model.kind == "embedder"),
+            key=lambda model: (not model.entry.default, not model.task.generates),
         )
 
     @property
@@ -85,13 +86,13 @@ class Registry:
             await self.survey()
         return self.models
 
-    async def find(self, name: str | None, kind: ModelKind = "decoder") -> Target:
-        """Without a name, the first model of that kind, or else the default."""
-        if target := self._match(name, kind):
+    async def find(self, name: str | None, tasks: Sequence[Task] = _GENERATING) -> Target:
+        """Without a name, the first model with the earliest of these tasks, or else the default."""
+        if target := self._match(name, tasks):
             return target
         if self._discovers:
             await self.survey()
-        if target := self._match(name, kind):
+        if target := self._match(name, tasks):
             return target
         if self._models and not name:
             return Target(self.models[0])
@@ -106,17 +107,17 @@ class Registry:
 
     @asynccontextmanager
     async def use(
-        self, model: ServedModel, expected: type[DescribedT]
+        self, model: ServedModel, expected: type[DescribedT], tasks: Sequence[Task] = _GENERATING
     ) -> AsyncIterator[DescribedT]:
         """Loads the model if need be, and keeps it from being unloaded."""
-        # The kind of a model that could not be converted is unknown.
-        if model.kind != expected.MODEL_KIND and not model.entry.problem:
-            raise model.wrong_kind(expected.MODEL_KIND)
+        # The task of a model that could not be converted is unknown.
+        if not model.entry.problem:
+            model.require_task(tasks)
         model.last_request_at = time.time()
         with model.in_flight():
             description = await self.loader.ensure_loaded(model)
-            if not isinstance(description, expected):
-                raise model.wrong_kind(expected.MODEL_KIND)
+            model.require_task(tasks)
+            assert isinstance(description, expected)
             try:
                 yield description
             except RequestError as error:
@@ -142,7 +143,7 @@ class Registry:
         calls = [
             model.router.ask_at(place, query, Status, timeout)
             for place, model in (await self._places()).items()
-            if model.kind == "decoder"
+            if model.task.generates
         ]
         for outcome in await asyncio.gather(*calls, return_exceptions=True):
             if isinstance(outcome, BaseException):
@@ -219,7 +220,7 @@ class Registry:
         entry = CatalogueEntry(
             id=description.model_id,
             triton_name=triton_name,
-            kind=description.MODEL_KIND,
+            task=description.task,
             eager=False,
             adapters=description.adapters,
         )
@@ -229,10 +230,10 @@ class Registry:
         self._models[entry.id] = ServedModel(entry, self._client, self._settings)
         return self._models[entry.id]
 
-    def _match(self, name: str | None, kind: ModelKind) -> Target | None:
+    def _match(self, name: str | None, tasks: Sequence[Task]) -> Target | None:
         if not name:
-            fitting = (m for m in self.models if m.kind == kind and not m.entry.problem)
-            return next(map(Target, fitting), None)
+            usable = [model for model in self.models if not model.entry.problem]
+            return next((Target(m) for task in tasks for m in usable if m.task is task), None)
         if name in self._models:
             return Target(self._models[name])
         for model in self.models:

@@ -2,11 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from despina.errors import RequestError, invalid, quoted
-from despina.formats.manifest import KIND_NAMES, ModelKind
+from despina.errors import invalid, quoted
+from despina.formats.tasks import Task
 from despina.protocol.calls import PROTOCOL_VERSION, Describe, Embed, Query
 from despina.protocol.replies import Described, Embeddings
 from despina_gateway.routing.router import Router
@@ -19,8 +19,6 @@ ANSWER_SECONDS = 4.0
 # Each try of a broken model starts processes in Triton, and may evict a good model.
 _FIRST_RETRY_SECONDS = 5
 _LONGEST_RETRY_SECONDS = 300
-
-_ROUTES: dict[ModelKind, str] = {"decoder": "/v1/chat/completions", "embedder": "/v1/embeddings"}
 
 
 class ServedModel:
@@ -57,8 +55,8 @@ class ServedModel:
         return [*self.entry.companions, *self.entry.ranks]
 
     @property
-    def kind(self) -> ModelKind:
-        return self.description.MODEL_KIND if self.description else self.entry.kind
+    def task(self) -> Task:
+        return self.description.task if self.description else self.entry.task
 
     @property
     def adapters(self) -> list[str]:
@@ -68,12 +66,13 @@ class ServedModel:
     def is_idle(self) -> bool:
         return self.num_in_flight <= (self.num_held_back if self.loading else 0)
 
-    def wrong_kind(self, wanted: ModelKind) -> RequestError:
-        return invalid(
-            f"{quoted(self.id)} is {KIND_NAMES[self.kind]}, but this route needs "
-            f"{KIND_NAMES[wanted]}. Name one in 'model', or call {_ROUTES[self.kind]}.",
-            "model",
-        )
+    def require_task(self, tasks: Sequence[Task]) -> None:
+        if self.task not in tasks:
+            raise invalid(
+                f"{quoted(self.id)} is {self.task.noun}, but this route needs {tasks[0].noun}. "
+                f"Name one in 'model', or call {self.task.route}.",
+                "model",
+            )
 
     def forget_failure(self) -> None:
         self.problem, self.num_failures, self.retry_at = self.entry.problem, 0, 0.0

@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from despina.formats.manifest import ModelKind
+from despina.formats.tasks import Task
 from despina.protocol.addresses import Address
 from despina.settings import DecoderSettings
 from despina.spellings import Scaled, any_case, listed, split_words
@@ -180,7 +180,7 @@ class CatalogueEntry(BaseModel):
     id: str
     triton_name: str
     other_ranks: list[str] = Field([], description="Further decoders of it in the same Triton.")
-    kind: ModelKind = "decoder"
+    task: Task = Task.GENERATE
     companions: list[str] = Field([], description="Triton models loaded before it, unloaded after.")
     eager: bool = Field(True, description="Load it at the start, and not on first use.")
     default: bool = Field(False, description="It serves requests that name no model.")

@@ -3,12 +3,14 @@
 import asyncio
 import base64
 from array import array
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from aiohttp import web
 from pydantic import BaseModel, Field, Strict, model_validator
 
 from despina.errors import invalid
+from despina.formats.tasks import Task
 from despina.protocol.calls import Embed, Shaping
 from despina.protocol.limits import MAX_EMBEDDED_INPUTS, MAX_TOKEN_LIST
 from despina.protocol.options import TokenId
@@ -80,18 +82,25 @@ class EmbeddingList(BaseModel):
     usage: EmbeddingUsage
 
 
+async def embed(
+    request: web.Request, model_name: str | None, call: Embed, tasks: Sequence[Task] = (Task.EMBED,)
+) -> tuple[EmbedderDescription, Embeddings]:
+    """The model that answered, which has one of `tasks`, and its vector for each input."""
+    registry = request.app[REGISTRY]
+    model, _ = await registry.find(model_name, tasks)
+    async with registry.use(model, EmbedderDescription, tasks) as description:
+        return description, await model.embed(call)
+
+
 @documented(body=EmbeddingRequest, reply=EmbeddingList)
 async def create_embeddings(request: web.Request) -> web.StreamResponse:
     """Returns a vector for each input."""
     body = await read_body(request, EmbeddingRequest)
-    registry = request.app[REGISTRY]
-    model, _ = await registry.find(body.model, "embedder")
-    async with registry.use(model, EmbedderDescription):
-        result = await model.embed(body.as_call())
+    model, result = await embed(request, body.model, body.as_call())
     as_floats = body.encoding_format == "float"
     if len(result.vectors) <= _MAX_INLINE_VECTORS:
-        return json_reply(_render(model.id, result, as_floats))
-    return json_reply(await asyncio.to_thread(_render, model.id, result, as_floats))
+        return json_reply(_render(model.model_id, result, as_floats))
+    return json_reply(await asyncio.to_thread(_render, model.model_id, result, as_floats))
 
 
 def _render(model_id: str, result: Embeddings, as_floats: bool) -> bytes:

@@ -38,7 +38,7 @@ def _card(model: ServedModel, name: str) -> dict[str, Any]:
         "created_at": datetime.fromtimestamp(model.created_at, UTC).isoformat(),
         "lifecycle": "active",
         "owned_by": "despina",
-        "task": "embed" if model.kind == "embedder" else "generate",
+        "task": model.task,
         "parent": model.id if name in model.adapters else None,
         "max_model_len": model.description.max_model_len if model.description else None,
         "runner": getattr(model.description, "runner", None),

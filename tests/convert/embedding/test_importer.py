@@ -139,6 +139,7 @@ def test_a_written_repository_stands_alone_in_format_1(tmp_path):
     assert json.loads((out / "team_words/1/despina.json").read_text()) == {
         "format_version": 1,
         "kind": "embedder",
+        "task": "embed",
         "model_id": "team/words",
     }
     assert json.loads((out / "team_words_encoder/1/encoder.json").read_text()) == {
