@@ -33,7 +33,10 @@ class Description(Described):
     max_queue_depth: int
     max_logprobs: int
     max_images: int | None = Field(None, description="In one prompt. None: it reads only text.")
+    model_type: str = ""
     has_chat_template: bool
+    can_think: bool = False
+    can_infill: bool = False
     chat_formats: str = Field("", description="Its tool and reasoning formats, in words.")
     has_hidden_states: bool
     batch_invariant: bool = Field(description="The same-answer self-test passed at load.")

@@ -30,6 +30,10 @@ _ENDINGS = ("<|fim_pad|>", "<fim_pad>", "<fim-pad>", "▁<EOT>", "<|endoftext|>"
 _REPLY_TOKENS = 256
 
 
+def find_markers(tokenizer: Tokenizer) -> tuple[str, str, str] | None:
+    return next((each for each in _MARKERS if len(tokenizer.ids_of(each)) == len(each)), None)
+
+
 @dataclass(frozen=True)
 class InfillWriter:
     tokenizer: Tokenizer
@@ -37,9 +41,8 @@ class InfillWriter:
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> Self:
-        for markers in _MARKERS:
-            if len(tokenizer.ids_of(markers)) == len(markers):
-                return cls(tokenizer, markers)
+        if markers := find_markers(tokenizer):
+            return cls(tokenizer, markers)
         raise invalid(
             "This model cannot fill in the middle: its tokenizer has no tokens for that, such as "
             "<|fim_prefix|>. Serve a code model that has, or send a prompt with no suffix.",

@@ -20,7 +20,7 @@ from despina.settings import DecoderSettings
 from despina.text.chat import Chat, ChatWriter
 from despina.text.constraint import Constraint, GrammarCompiler
 from despina.text.images import for_images
-from despina.text.infill import InfillWriter
+from despina.text.infill import InfillWriter, find_markers
 from despina.text.patterns import one_of
 from despina.text.prompts import PromptEncoder
 from despina.text.reader import ReplyReader
@@ -151,6 +151,14 @@ class TextModel:
     @property
     def has_chat_template(self) -> bool:
         return self._writer is not None
+
+    @property
+    def can_think(self) -> bool:
+        return self._think is not None
+
+    @property
+    def can_infill(self) -> bool:
+        return find_markers(self.tokenizer) is not None
 
     def describe_formats(self) -> str:
         """For the log at start-up."""

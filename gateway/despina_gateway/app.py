@@ -17,6 +17,7 @@ from despina_gateway.api import (
     infill,
     messages,
     models,
+    ollama,
     openapi,
     page,
     responses,
@@ -92,7 +93,7 @@ def _add_observers(app: web.Application, settings: GatewaySettings) -> None:
 
 def _add_routes(app: web.Application, settings: GatewaySettings) -> None:
     resources = [chat_completions, completions, infill, responses, messages, embeddings, tokens]
-    resources += [models, sessions, status, openapi, page]
+    resources += [ollama, models, sessions, status, openapi, page]
     optional = {
         admin: settings.enable_admin_endpoints,
         debug: settings.enable_debug_endpoints,

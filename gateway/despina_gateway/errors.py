@@ -69,6 +69,10 @@ def anthropic_error(error: RequestError) -> dict[str, Any]:
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
+def ollama_error(error: RequestError) -> dict[str, Any]:
+    return {"error": error.message}
+
+
 @web.middleware
 async def render_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
@@ -122,7 +126,8 @@ def _as_request_error(request: web.Request, exception: Exception) -> RequestErro
 def _reply(request: web.Request, error: RequestError) -> web.Response:
     path = route_path(request)
     is_shared = path.startswith("/v1/models") and "anthropic-version" in request.headers
-    render = anthropic_error if is_shared or path.startswith("/v1/messages") else openai_error
-    return web.json_response(
-        render(error), status=status_of(error), headers=_HEADERS.get(error.code)
-    )
+    if is_shared or path.startswith("/v1/messages"):
+        body = anthropic_error(error)
+    else:
+        body = ollama_error(error) if path.startswith("/api/") else openai_error(error)
+    return web.json_response(body, status=status_of(error), headers=_HEADERS.get(error.code))

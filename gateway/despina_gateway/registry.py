@@ -23,6 +23,9 @@ logger = logging.getLogger(__name__)
 
 DescribedT = TypeVar("DescribedT", bound=Described)
 
+#: Ollama's clients add this to a name that has no tag.
+LATEST_TAG = ":latest"
+
 _MAX_NAMES_IN_ERROR = 10
 _CLOSE_SECONDS = 1.0
 _GENERATING = (Task.GENERATE,)
@@ -234,13 +237,14 @@ class Registry:
         if not name:
             usable = [model for model in self.models if not model.entry.problem]
             return next((Target(m) for task in tasks for m in usable if m.task is task), None)
-        if name in self._models:
-            return Target(self._models[name])
-        for model in self.models:
-            if name in model.entry.aliases:
-                return Target(model)
-            if name in model.adapters:
-                return Target(model, name)
+        for meant in (name, name.removesuffix(LATEST_TAG)):
+            if meant in self._models:
+                return Target(self._models[meant])
+            for model in self.models:
+                if meant in model.entry.aliases:
+                    return Target(model)
+                if meant in model.adapters:
+                    return Target(model, meant)
         return None
 
     def _problem(self, asked: list[ServedModel], statuses: dict[Place, Status]) -> str | None:

@@ -14,6 +14,7 @@ from despina import __version__
 from despina.protocol.options import GenerationOptions
 from despina_gateway.state import SETTINGS
 from despina_gateway.translation.bodies import GenerationBody
+from despina_gateway.translation.replies import Translation
 
 HandlerT = TypeVar("HandlerT")
 Schema = dict[str, Any]
@@ -24,7 +25,8 @@ _SCHEMAS_AT = "#/components/schemas/"
 class _Shapes(NamedTuple):
     body: type[BaseModel] | None
     reply: type[BaseModel]
-    streams: bool
+    failure: type[BaseModel]
+    stream_type: str | None
 
 
 _SHAPES: dict[object, _Shapes] = {}
@@ -42,12 +44,17 @@ class ErrorReply(BaseModel):
 
 
 def documented(
-    *, reply: type[BaseModel], body: type[BaseModel] | None = None, streams: bool = False
+    *,
+    reply: type[BaseModel],
+    body: type[BaseModel] | None = None,
+    failure: type[BaseModel] = ErrorReply,
+    streams: bool = False,
+    stream_type: str = Translation.STREAM_TYPE,
 ) -> Callable[[HandlerT], HandlerT]:
     """Says what a handler reads and writes. Without this, its route is listed with no schemas."""
 
     def note(handler: HandlerT) -> HandlerT:
-        _SHAPES[handler] = _Shapes(body, reply, streams)
+        _SHAPES[handler] = _Shapes(body, reply, failure, stream_type if streams else None)
         return handler
 
     return note
@@ -79,21 +86,19 @@ async def get_openapi(request: web.Request) -> web.Response:
 
 def _operation(path: str, handler: Callable[..., Any]) -> Schema:
     success: Schema = {"description": "Success."}
+    failure: Schema = {"description": "A failure.", "content": _json(ErrorReply)}
     operation: Schema = {
         "summary": (inspect.getdoc(handler) or handler.__name__.replace("_", " ")).splitlines()[0],
         "parameters": [
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
             for name in re.findall(r"\{(\w+)\}", path)
         ],
-        "responses": {
-            "200": success,
-            "default": {"description": "A failure.", "content": _json(ErrorReply)},
-        },
+        "responses": {"200": success, "default": failure},
     }
     if shapes := _SHAPES.get(handler):
-        success["content"] = _json(shapes.reply)
-        if shapes.streams:
-            success["content"]["text/event-stream"] = {}
+        success["content"], failure["content"] = _json(shapes.reply), _json(shapes.failure)
+        if shapes.stream_type:
+            success["content"][shapes.stream_type] = {}
         if shapes.body:
             operation["requestBody"] = {"required": True, "content": _json(shapes.body)}
     return operation
@@ -108,9 +113,9 @@ def _schemas() -> Schema:
     bodies = [shapes.body for shapes in _SHAPES.values() if shapes.body]
     models: list[tuple[type[BaseModel], JsonSchemaMode]] = [
         (GenerationOptions, "validation"),
-        (ErrorReply, "serialization"),
         *((body, "validation") for body in bodies),
         *((shapes.reply, "serialization") for shapes in _SHAPES.values()),
+        *((shapes.failure, "serialization") for shapes in _SHAPES.values()),
     ]
     _, document = models_json_schema(models, ref_template=_SCHEMAS_AT + "{model}")
     schemas: Schema = document["$defs"]

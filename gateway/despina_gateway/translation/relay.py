@@ -13,7 +13,6 @@ from despina_gateway.translation.bodies import GenerationBody
 from despina_gateway.translation.replies import Translation, json_reply
 
 _HEADERS = {
-    "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",  # Else nginx holds the events back.
 }
@@ -26,7 +25,7 @@ async def relay(
     translation: Translation,
 ) -> web.StreamResponse:
     """Runs `calls` side by side. No header is sent until the decoder has accepted them all."""
-    stream = _EventStream(request)
+    stream = _Stream(request, translation)
     try:
         await _Relay(request, body.model, calls, translation, stream).run()
         await translation.finish()
@@ -42,29 +41,32 @@ async def relay(
     return stream.response
 
 
-class _EventStream:
-    """A response made of server-sent events."""
+class _Stream:
+    """A response made of what a translation emits."""
 
-    def __init__(self, request: web.Request) -> None:
-        self.response = web.StreamResponse(headers=_HEADERS)
+    def __init__(self, request: web.Request, translation: Translation) -> None:
+        content_type = {"Content-Type": f"{translation.STREAM_TYPE}; charset=utf-8"}
+        self.response = web.StreamResponse(headers=_HEADERS | content_type)
         self._request = request
+        self._translation = translation
         self._written_at = time.monotonic()
 
     async def open(self) -> None:
         await self.response.prepare(self._request)
 
-    async def write(self, frames: bytes) -> None:
-        if frames:
+    async def flush(self) -> None:
+        if frames := self._translation.take_frames():
             self._written_at = time.monotonic()
             await self.response.write(frames)
 
     async def keep_alive(self) -> None:
-        """Fills the stream's silences with comments, until it is cancelled."""
+        """Fills the stream's silences, until it is cancelled."""
         interval = self._request.app[SETTINGS].sse_keepalive_interval
         while interval:
             await asyncio.sleep(self._written_at + interval - time.monotonic())
             if time.monotonic() >= self._written_at + interval:
-                await self.write(b": keep-alive\n\n")
+                self._translation.fill_silence()
+                await self.flush()
 
 
 class _Relay:
@@ -74,7 +76,7 @@ class _Relay:
         model: str | None,
         calls: list[GenerationRequest],
         translation: Translation,
-        stream: _EventStream,
+        stream: _Stream,
     ) -> None:
         self._request = request
         self._model = model
@@ -104,7 +106,7 @@ class _Relay:
             await self._begin_with_the_others()
             async for event in generation:
                 translation.feed(index, event)
-                await self._stream.write(translation.take_frames())
+                await self._stream.flush()
                 if translation.has_enough:
                     break
 
@@ -113,6 +115,6 @@ class _Relay:
         if self._num_accepted == len(self._calls):
             if self._translation.stream:
                 await self._stream.open()
-                await self._stream.write(self._translation.take_frames())
+                await self._stream.flush()
             self._begun.set()
         await self._begun.wait()

@@ -3,7 +3,7 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from aiohttp import web
 from pydantic import BaseModel, Field
@@ -41,6 +41,8 @@ class Translation(ABC):
     A stream is made of what it emits meanwhile. A plain reply is `whole`, after the same calls.
     """
 
+    STREAM_TYPE: ClassVar = "text/event-stream"
+
     def __init__(self, stream: bool) -> None:
         self.stream = stream
         #: Once this is set, the generation is cancelled and the reply is finished as it stands.
@@ -71,10 +73,27 @@ class Translation(ABC):
             self._frames.append(f"event: {name}\n".encode())
             self.emit({"type": name, **fields})
 
+    def fill_silence(self) -> None:
+        """Emits something that says nothing, so that a proxy or a client does not give up."""
+        self._frames.append(b": keep-alive\n\n")
+
     def take_frames(self) -> bytes:
         frames = b"".join(self._frames)
         self._frames.clear()
         return frames
+
+
+class JsonLinesTranslation(Translation):
+    """Its stream is one JSON object a line, and has no comments to fill a silence with."""
+
+    STREAM_TYPE: ClassVar = "application/x-ndjson"
+
+    def emit(self, data: BaseModel | dict[str, Any] | bytes) -> None:
+        if self.stream:
+            self._frames += _on_one_line(data), b"\n"
+
+    @abstractmethod
+    def fill_silence(self) -> None: ...
 
 
 def _on_one_line(data: BaseModel | dict[str, Any] | bytes) -> bytes:

@@ -14,6 +14,7 @@ from despina_gateway.api import (
     embeddings,
     infill,
     messages,
+    ollama,
     responses,
     tokens,
 )
@@ -25,7 +26,7 @@ from despina_gateway.api.responses.request import ResponseRequest
 from despina_gateway.api.tokens import TokenizeRequest
 from tests.support.wire import CHAT_TOOLS, user
 
-APIS = (chat_completions, completions, infill, responses, messages, embeddings, tokens)
+APIS = (chat_completions, completions, infill, responses, messages, embeddings, tokens, ollama)
 
 CHECKS = [not_a_server_error, content_type_conformance, response_schema_conformance]
 SCORES = {"prompt_logprobs": 1, "return_token_ids": True, "return_timings": True}

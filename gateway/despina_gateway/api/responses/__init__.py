@@ -3,7 +3,6 @@
 import json
 from collections.abc import AsyncIterator
 from contextlib import closing
-from functools import partial
 from typing import Any
 
 from aiohttp import web
@@ -17,12 +16,12 @@ from despina_gateway.api.responses.objects import DeletedResponse, InputTokenCou
 from despina_gateway.api.responses.reply import ResponseTranslation, response_id_of
 from despina_gateway.api.responses.request import ResponseRequest
 from despina_gateway.api.responses.store import ResponseStore, Stored
-from despina_gateway.api.responses.truncation import truncated
-from despina_gateway.generation import count_tokens, describe
+from despina_gateway.generation import count_tokens
 from despina_gateway.state import SETTINGS
 from despina_gateway.translation.bodies import read_body
 from despina_gateway.translation.relay import relay
 from despina_gateway.translation.replies import json_reply
+from despina_gateway.translation.truncation import truncated
 
 STORE = web.AppKey("response_store", ResponseStore)
 
@@ -80,10 +79,7 @@ async def delete_response(request: web.Request) -> web.StreamResponse:
 async def _fitted(
     request: web.Request, body: ResponseRequest, call: GenerationRequest
 ) -> GenerationRequest:
-    if body.truncation == "disabled":
-        return call
-    context_length = (await describe(request, body.model)).max_model_len
-    return await truncated(call, context_length, partial(count_tokens, request, body.model))
+    return call if body.truncation == "disabled" else await truncated(request, body.model, call)
 
 
 async def _conversation(store: ResponseStore, body: ResponseRequest) -> list[Item]:

@@ -1,28 +1,31 @@
-"""`truncation: auto`, which drops a conversation's oldest turns until the rest fits."""
+"""Drops a conversation's oldest turns until the rest fits."""
 
-from collections.abc import Awaitable, Callable
 from itertools import takewhile
+
+from aiohttp import web
 
 from despina.protocol.calls import GenerationRequest
 from despina.protocol.messages import Message
+from despina_gateway.generation import count_tokens, describe
 
-#: Without `max_output_tokens`, one part in this many of the context is left for the reply.
+#: Without a token limit, one part in this many of the context is left for the reply.
 _REPLY_SHARE = 8
 
 
 async def truncated(
-    request: GenerationRequest,
-    context_length: int,
-    count_tokens: Callable[[GenerationRequest], Awaitable[int]],
+    http_request: web.Request, model_name: str | None, request: GenerationRequest
 ) -> GenerationRequest:
     """If even the last turn is too long, that is returned, and is refused as too long."""
-    if await count_tokens(request) < context_length:
-        return request
-    wanted = request.options.max_tokens or context_length // _REPLY_SHARE
-    room = context_length - min(wanted, context_length // 2)
     messages = request.messages or []
     # A result is never parted from its call.
     starts = [at for at, message in enumerate(messages) if message.role in ("user", "assistant")]
+    if len(starts) < 2 or request.options.truncate_prompt_tokens is not None:
+        return request
+    context_length = (await describe(http_request, model_name)).max_model_len
+    if await count_tokens(http_request, model_name, request) < context_length:
+        return request
+    wanted = request.options.max_tokens or context_length // _REPLY_SHARE
+    room = context_length - min(wanted, context_length // 2)
 
     def from_turn(index: int) -> GenerationRequest:
         return request.model_copy(update={"messages": _from(messages, starts[index])})
@@ -30,11 +33,11 @@ async def truncated(
     first, last = 0, len(starts) - 1
     while first < last:
         middle = (first + last) // 2
-        if await count_tokens(from_turn(middle)) <= room:
+        if await count_tokens(http_request, model_name, from_turn(middle)) <= room:
             last = middle
         else:
             first = middle + 1
-    return from_turn(first) if starts else request
+    return from_turn(first)
 
 
 def _from(messages: list[Message], start: int) -> list[Message]:

@@ -1,0 +1,153 @@
+"""The bodies of POST /api/chat and /api/generate. `protocol.dialects` reads their options."""
+
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from despina.errors import invalid
+from despina.protocol.calls import GenerationRequest, Infill
+from despina.protocol.limits import MAX_IMAGES, MAX_MESSAGES, MAX_TOOLS
+from despina.protocol.messages import Image, Input, Message, Tool, ToolCall
+from despina.protocol.options import UNLIMITED, Count, TokenIds
+from despina_gateway.translation.blocks import BlocksBody
+from despina_gateway.translation.bodies import names_of_option
+
+Base64Images = Annotated[list[str], Field(max_length=MAX_IMAGES, fail_fast=True)]
+Role = Annotated[
+    Literal["system", "user", "assistant", "tool"], BeforeValidator(lambda role: str(role).lower())
+]
+
+#: Ollama has dropped these samplers and ignores them, so its clients still send any value.
+_RETIRED_OPTIONS = ("mirostat", "tfs_z", "penalize_newline")
+_NO_TIME = re.compile(r"[-+]?0+(\.0*)?[a-zµ]*")
+_BARE_TEMPLATE = re.compile(r"\s*\{\{-?\s*\.Prompt\s*-?\}\}\s*")
+
+
+class OllamaBody(BlocksBody):
+    SPELLINGS: ClassVar = {"logprobs": "top_logprobs"}
+
+    stream: bool = Field(True, description="Reply with one JSON object a line.")
+    keep_alive: float | str | None = Field(None, description="0 with no prompt unloads the model.")
+    truncate: bool = Field(True, description="Leave out the oldest turns that do not fit.")
+    logprobs: bool = Field(False, description="Return each token's logprob.")
+    top_logprobs: Count = Field(0, description="And this many alternatives.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_retired_options(cls, fields: Any) -> Any:
+        match fields:
+            case {"options": dict(given)}:
+                kept = {name: given[name] for name in given if name not in _RETIRED_OPTIONS}
+                return fields | {"options": kept}
+        return fields
+
+    def translate(self, options: dict[str, Any]) -> None:
+        super().translate(options)
+        options["logprobs"] = self.top_logprobs if self.logprobs else None
+
+    @property
+    def wants_unloading(self) -> bool:
+        return bool(_NO_TIME.fullmatch(str(self.keep_alive)))
+
+
+class OllamaTurn(Input):
+    role: Role
+    content: str = ""
+    thinking: str | None = None
+    images: Base64Images = Field([])
+    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_name: str | None = None
+    tool_call_id: str | None = None
+
+
+class OllamaChatRequest(OllamaBody):
+    messages: list[OllamaTurn] = Field(
+        [], max_length=MAX_MESSAGES, fail_fast=True, description="None only loads the model."
+    )
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+
+    def translate(self, options: dict[str, Any]) -> None:
+        super().translate(options)
+        options["tools"] = self.tools
+        match self.messages:
+            case [*_, OllamaTurn(role="assistant", content=opening, tool_calls=[])] if opening:
+                options.update(continue_final_message=True, add_generation_prompt=False)
+
+    def call(self) -> GenerationRequest:
+        messages = []
+        unanswered: list[ToolCall] = []
+        for index, turn in enumerate(self.messages):
+            # Ollama's clients seldom keep a call's id, but chat templates pair results by it.
+            calls = [
+                call.model_copy(update={"id": call.id or f"call_{index}_{place}"})
+                for place, call in enumerate(turn.tool_calls)
+            ]
+            unanswered = list(calls) or unanswered
+            is_result = turn.role == "tool"
+            message = Message(
+                role=turn.role,
+                content=turn.content,
+                reasoning_content=turn.thinking,
+                images=_as_images(turn.images),
+                tool_calls=calls,
+                tool_call_id=_take_call_id(turn, unanswered) if is_result else None,
+                name=turn.tool_name if is_result else None,
+            )
+            messages.append(message)
+        return GenerationRequest(messages=messages, options=self.options)
+
+
+def _take_call_id(result: OllamaTurn, unanswered: list[ToolCall]) -> str | None:
+    """The id of the first call that the result can belong to."""
+    for call in unanswered:
+        is_named = (result.tool_name or call.function.name) == call.function.name
+        if call.id == result.tool_call_id if result.tool_call_id else is_named:
+            unanswered.remove(call)
+            return call.id
+    return result.tool_call_id
+
+
+class OllamaGenerateRequest(OllamaBody):
+    prompt: str = Field("", description="With no `suffix` either, the model is only loaded.")
+    suffix: str = Field("", description="The text after the reply.")
+    system: str = ""
+    images: Base64Images = Field([])
+    raw: bool = Field(False, description="Use no chat template.")
+    template: str = Field("", description="Only `{{ .Prompt }}`, which means the same as `raw`.")
+    context: TokenIds = Field([], description="That of an earlier reply, to continue from.")
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> Self:
+        if self.template and not _BARE_TEMPLATE.fullmatch(self.template):
+            raise invalid(
+                "'template' is not supported here: write the prompt yourself and set 'raw', or "
+                "start the server with --chat-template.",
+                "template",
+            )
+        if self.raw and (self.system or self.context):
+            raise invalid("'raw' cannot go with 'system' or 'context'.", "raw")
+        if self.context and self.images:
+            raise invalid("'context' cannot go with 'images'. Use /api/chat.", "context")
+        return self
+
+    def translate(self, options: dict[str, Any]) -> None:
+        super().translate(options)
+        if options.keys().isdisjoint(names_of_option("max_tokens")):
+            options["max_tokens"] = UNLIMITED
+
+    def call(self, has_chat_template: bool) -> GenerationRequest:
+        """Without `context`. A base model's prompt stays as it is, as in Ollama."""
+        images = _as_images(self.images)
+        if self.suffix or self.raw or self.template or not (has_chat_template or self.system):
+            infill = Infill(suffix=self.suffix) if self.suffix else None
+            return GenerationRequest(
+                prompt=self.prompt, infill=infill, images=images, options=self.options
+            )
+        messages = [Message(role="system", content=self.system)] if self.system else []
+        messages.append(Message(role="user", content=self.prompt, images=images))
+        return GenerationRequest(messages=messages, options=self.options)
+
+
+def _as_images(encoded: list[str]) -> list[Image]:
+    return [Image(url=f"data:;base64,{data}") for data in encoded]
