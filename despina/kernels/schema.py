@@ -49,7 +49,10 @@ BLOCK_MATMUL = "BlockMatMul"
 QUANTIZED_MATMULS = ("MatMulNBits", BLOCK_MATMUL)
 
 #: In the order of the C enum.
-ACTIVATIONS = ("none", "relu_squared", "silu_gate", "gelu_tanh_gate", "clamped_silu_gate")
+ACTIVATIONS = (
+    *("none", "relu_squared", "gelu"),
+    *("silu_gate", "gelu_gate", "gelu_tanh_gate", "clamped_silu_gate"),
+)
 
 INPUT_IDS = "input_ids"
 POSITIONS = "positions"

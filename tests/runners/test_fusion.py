@@ -1,5 +1,6 @@
 """Our matmul, reached as the runner reaches it: by rewriting a graph that has `MatMulNBits`."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -26,7 +27,9 @@ class Case:
     scales: str = "float16"  # or float32, or by_column
     rotate: bool = False
     norm: str | None = None  # plain or skip
-    gate: str | None = None  # silu or gelu
+    gate: str | None = None  # silu, gelu or exact_gelu
+    #: A bias in a node of its own, and then GELU with no gate.
+    plain_gelu: bool = False
     bias: bool = False
     zero_points: bool = False
 
@@ -72,9 +75,13 @@ class Projection:
             nodes.append(
                 schema.block_matmul(inputs, "y", shape=(case.columns, case.depth), **sizes)
             )
+        if case.plain_gelu:
+            nodes += [node("Add", ["y", "bias"], ["biased"]), node("Gelu", ["biased"], ["z"])]
         if case.gate:
             silu = [node("Sigmoid", ["gate"], ["s"]), node("Mul", ["gate", "s"], ["a"])]
-            gelu = [node("Gelu", ["gate"], ["a"], approximate="tanh")]
+            gelu = [
+                node("Gelu", ["gate"], ["a"], approximate="tanh" if case.gate == "gelu" else "none")
+            ]
             nodes.append(node("Split", ["y"], ["gate", "up"], axis=-1, num_outputs=2))
             nodes += [*(silu if case.gate == "silu" else gelu), node("Mul", ["a", "up"], ["z"])]
         codes = schema.pack_codes(self.codes.astype(np.uint8), case.bits)
@@ -111,11 +118,17 @@ class Projection:
         weights = (self.codes - self.zero_points[..., None]) * self.scales[..., None]
         y = x @ weights.reshape(case.columns, -1)[:, : case.depth].T + case.bias * self.bias
         if not case.gate:
-            return y
+            return exact_gelu(y + self.bias) if case.plain_gelu else y
         gate, up = np.hsplit(y, 2)
+        if case.gate == "exact_gelu":
+            return exact_gelu(gate) * up
         if case.gate == "silu":
             return gate / (1 + np.exp(-gate)) * up
         return gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) * up
+
+
+def exact_gelu(x):
+    return x / 2 * (1 + np.vectorize(math.erf)(x / 2**0.5))
 
 
 CASES = [
@@ -129,6 +142,8 @@ CASES = [
     Case(depth=320, block_size=64, scales="by_column", rotate=True, norm="skip", gate="silu"),
     Case(columns=42, bits=4, block_size=64, rotate=True, norm="plain", gate="gelu"),
     Case(columns=42, bias=True, gate="silu"),
+    Case(columns=42, gate="exact_gelu"),
+    Case(columns=42, plain_gelu=True),
     Case(depth=16384, columns=32),  # several bands
     Case(bits=4, zero_points=True, norm="skip", gate="silu"),
     Case(depth=200, columns=5, bits=4, block_size=128, scales="float32", zero_points=True),

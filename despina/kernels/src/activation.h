@@ -4,11 +4,27 @@
 #include "matmul.h"
 #include "simd.h"
 
+/* x times the normal distribution's share below x, within 1e-6. The polynomial is fitted to the
+ * base-2 logarithm of the share beyond |x|, of which nothing is left at 6. */
+INLINE Floats gelu(Floats x) {
+    Floats distance = -larger(splat(-6), -absolute(x));
+    Floats tail = fused(distance, splat(-4.73317194e-4f), splat(7.08456999e-3f));
+    tail = fused(distance, tail, splat(-5.18272970e-2f));
+    tail = fused(distance, tail, splat(-4.59992679e-1f));
+    tail = fused(distance, tail, splat(-1.15078766f));
+    tail = fused(distance, tail, splat(-1.00003766f));
+    return fused(-distance, power_of_two(tail), larger(splat(0), x));
+}
+
 /* `up` is the gate's partner, and is not read by an activation that has no gate. */
 INLINE Floats activate(const Activation *activation, Floats x, Floats up) {
     switch (activation->kind) {
     case SILU_GATE:
         return x * sigmoid(x) * up;
+    case GELU:
+        return gelu(x);
+    case GELU_GATE:
+        return gelu(x) * up;
     case GELU_TANH_GATE:
         return x * sigmoid(x * fused(x * x, splat(0.0713548163f), splat(1.59576912f))) * up;
     case CLAMPED_SILU_GATE: {

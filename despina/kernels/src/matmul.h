@@ -28,7 +28,7 @@ enum { MAX_4_BIT_BLOCK = 64 };
 enum { BAND_BYTES = 320 << 10 };
 
 /* In the order of `schema.ACTIVATIONS`. */
-enum { NO_ACTIVATION, RELU_SQUARED, SILU_GATE, GELU_TANH_GATE, CLAMPED_SILU_GATE };
+enum { NO_ACTIVATION, RELU_SQUARED, GELU, SILU_GATE, GELU_GATE, GELU_TANH_GATE, CLAMPED_SILU_GATE };
 
 typedef struct {
     int64_t kind;

@@ -8,10 +8,11 @@
 #include <stdlib.h>
 
 extern const Operator paged_attention, rotary_angles, packed_matmul, hadamard, low_rank_update,
-    short_conv, gated_delta_scan, mamba2_scan, router, float_experts, packed_experts;
+    short_conv, gated_delta_scan, mamba2_scan, router, float_experts, packed_experts,
+    encoder_attention;
 static const Operator *const OPERATORS[] = {
     &paged_attention, &rotary_angles, &packed_matmul, &hadamard, &low_rank_update, &short_conv,
-    &gated_delta_scan, &mamba2_scan, &router, &float_experts, &packed_experts,
+    &gated_delta_scan, &mamba2_scan, &router, &float_experts, &packed_experts, &encoder_attention,
 };
 enum { NUM_OPERATORS = sizeof OPERATORS / sizeof *OPERATORS };
 

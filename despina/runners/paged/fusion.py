@@ -2,7 +2,7 @@
 
 A `PackedMatMul` also takes over the nodes around its `MatMulNBits`:
 
-    norm and residual sum -> Hadamard -> MatMulNBits -> Split -> activation(gate) * up
+    norm and residual sum -> Hadamard -> MatMulNBits -> bias -> GELU, or activation(gate) * up
 """
 
 from collections.abc import Sequence
@@ -163,6 +163,7 @@ class _Fused:
     source: str
     output: str
     absorbed: list[Node]
+    bias: str = ""
     skip: str = ""
     sum: str = ""
     norm: str = ""
@@ -171,13 +172,15 @@ class _Fused:
 
 def _plan_matmul(matmul: Node, matrix: Matrix, wiring: Wiring) -> _Swap:
     product = _Product(matrix.depth, matrix.columns, matrix)
-    plan = _Fused(product, matmul.input[0], matmul.output[0], [matmul])
+    plan = _Fused(product, matmul.input[0], matmul.output[0], [matmul], "".join(matmul.input[5:6]))
     if rotation := wiring.private_maker(plan.source, schema.HADAMARD):
         plan.source, product.rotate = rotation.input[0], True
         plan.absorbed.append(rotation)
     _absorb_norm(plan, wiring)
+    _absorb_bias(plan, wiring)
     _absorb_gate(plan, wiring)
-    inputs = [_WEIGHTS, plan.source, plan.skip, plan.norm, "".join(matmul.input[5:6])]
+    _absorb_gelu(plan, wiring)
+    inputs = [_WEIGHTS, plan.source, plan.skip, plan.norm, plan.bias]
     outputs = [plan.output, plan.sum] if plan.skip else [plan.output]
     epsilon = {"epsilon": plan.epsilon}
     return _Swap(plan.absorbed, "PackedMatMul", inputs, outputs, epsilon, {"matrix": product})
@@ -200,6 +203,22 @@ def _absorb_norm(plan: _Fused, wiring: Wiring) -> None:
     plan.absorbed.append(norm)
 
 
+def _absorb_bias(plan: _Fused, wiring: Wiring) -> None:
+    add = wiring.only_reader(plan.output, "Add")
+    bias = wiring.constants.get(add.input[1]) if add and not plan.bias else None
+    if add and bias and list(bias.dims) == [plan.product.columns]:
+        plan.output, plan.bias = add.output[0], bias.name
+        plan.absorbed.append(add)
+
+
+def _absorb_gelu(plan: _Fused, wiring: Wiring) -> None:
+    kind, activation = _find_activation(plan.output, wiring)
+    if kind == "gelu" and not plan.product.activation.has_gate:
+        plan.output = activation[0].output[0]
+        plan.product.activation = schema.Activation(kind)
+        plan.absorbed += activation
+
+
 def _absorb_gate(plan: _Fused, wiring: Wiring) -> None:
     split = wiring.only_reader(plan.output, "Split")
     if not split or attributes(split) != {"axis": -1, "num_outputs": 2}:
@@ -209,7 +228,7 @@ def _absorb_gate(plan: _Fused, wiring: Wiring) -> None:
     product = wiring.only_reader(up, "Mul")
     if activation and product and wiring.readers(activation[-1].output[0]) == [product]:
         plan.output = product.output[0]
-        plan.product.activation = schema.Activation(kind)
+        plan.product.activation = schema.Activation(f"{kind}_gate")
         plan.product.columns //= 2
         plan.absorbed += [split, *activation, product]
 
@@ -217,8 +236,9 @@ def _absorb_gate(plan: _Fused, wiring: Wiring) -> None:
 def _find_activation(source: str, wiring: Wiring) -> tuple[str, list[Node]]:
     readers = wiring.readers(source)
     match [node.op_type for node in readers]:
-        case ["Gelu"] if attributes(readers[0]) == {"approximate": b"tanh"}:
-            return "gelu_tanh_gate", readers
+        case ["Gelu"]:
+            is_tanh = attributes(readers[0]) == {"approximate": b"tanh"}
+            return "gelu_tanh" if is_tanh else "gelu", readers
         case ["Sigmoid", "Mul"] if wiring.readers(readers[0].output[0]) == readers[1:]:
-            return "silu_gate", readers
+            return "silu", readers
     return "none", []
