@@ -1,7 +1,7 @@
 """Converted models, each made once. An entry appears whole or not at all.
 
 models/<name>-<identity>/<version>/     a model repository
-models/<name>-<identity>/partial/       one being made, or left by a killed conversion
+models/<name>-<identity>/partial/       one being made, or left by an interrupted conversion
 models/<name>-<identity>/lock
 """
 
@@ -14,6 +14,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+import despina
 from despina.formats.manifest import FORMAT_VERSION
 from despina.machine import cache_dir
 from despina.protocol.tensors import triton_name
@@ -22,16 +23,18 @@ from despina.sources.files import digest, explained_disk_errors, files_under, fl
 _log = logging.getLogger(__name__)
 
 #: Raise this whenever the same source would convert to something better than before.
-_RECIPE = 5
+_RECIPE = 6
 #: The version before the newest stays, since a server that is still running may link to it.
 _KEPT_VERSIONS = 2
 _INVENTORY = "inventory.json"
+#: What `build` keeps in this folder of its repository is there again after an interruption.
+WORK_FOLDER = ".work"
 
 
 def cached(
     name: str, identity: Sequence[object], version: str, build: Callable[[Path], None]
 ) -> Path:
-    """The repository that `build` writes into an empty folder, built only if it is not there.
+    """The repository that `build` writes into a new folder, built only if it is not there.
 
     `identity` is where the model comes from and the options; `version` is the state of its files.
     """
@@ -78,17 +81,29 @@ def _locked(home: Path, name: str) -> Iterator[None]:
 
 def _build_entry(entry: Path, build: Callable[[Path], None]) -> None:
     partial = entry.with_name("partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
+    _clear(partial, f"{entry.name}-{despina.__version__}")
     try:
         build(partial)
+        shutil.rmtree(partial / WORK_FOLDER)
         sizes = {str(p.relative_to(partial)): p.stat().st_size for p in files_under(partial)}
         (partial / _INVENTORY).write_text(json.dumps(sizes))
         flush_to_disk(partial)
         shutil.rmtree(entry, ignore_errors=True)
         partial.rename(entry)
-    finally:
+    except Exception:  # Which Ctrl-C is not.
         shutil.rmtree(partial, ignore_errors=True)
+        raise
+
+
+def _clear(partial: Path, purpose: str) -> None:
+    """Leaves only the work folder, and that only if it was begun for the same `purpose`."""
+    mark = partial / WORK_FOLDER / purpose
+    if mark.exists():
+        for model in set(partial.iterdir()) - {mark.parent}:
+            shutil.rmtree(model)
+    else:
+        shutil.rmtree(partial, ignore_errors=True)
+        mark.mkdir(parents=True)
 
 
 def _is_whole(entry: Path) -> bool:

@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+from despina.convert.cache import WORK_FOLDER
 from despina.convert.description import GraphFacts, describe
 from despina.convert.repository import write_decoder, write_logits, write_vision
 from despina.models.architecture import read_architecture, skipped_towers
@@ -40,6 +41,14 @@ def convert_checkpoint(
     for tower in facts.skipped_towers:
         _log.info("Its %s weights are skipped, since only its text model is served.", tower)
     folder = write_logits(repository, stored.manifest.logits_model)
-    write_graph(decoder, read_tensors(source), source.origin, quantization, folder)
+    write_graph(
+        decoder,
+        read_tensors(source),
+        source.origin,
+        quantization,
+        folder,
+        tokenizer=stored.folder / "tokenizer.json",
+        work=repository / WORK_FOLDER,
+    )
     if vision:
         write_vision_graph(source, vision, quantization, write_vision(repository, model_id))

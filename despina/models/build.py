@@ -1,14 +1,15 @@
 """Writes a decoder's packed graph: any family, from any reader's tensors, at any quantisation."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from despina.formats.manifest import GRAPH_FILE
 from despina.models.decoder import Decoder
 from despina.models.graph import Graph
-from despina.models.quantization.calibration import Samples, collect_samples
+from despina.models.progress import Progress
+from despina.models.quantization.calibration import Calibration, read_text
 from despina.models.readers.weights import Tensor, Weights
 from despina.models.writer import DATA_FILE, GraphWriter
 from despina.sources.settings import Quantization
@@ -20,21 +21,24 @@ def write_graph(
     origin: str,
     quantization: Quantization,
     folder: Path,
+    *,
+    tokenizer: Path,
+    work: Path | None = None,
     data_file: str = DATA_FILE,
 ) -> None:
-    """Writes model.onnx and its external data into `folder`. `origin` names the model."""
-    tensors = decoder.naming.text_model(stored)
+    """Writes model.onnx and its external data into `folder`. `origin` names the model.
 
-    @contextmanager
-    def new_graph(folder: Path, samples: Samples | None = None) -> Iterator[Graph]:
-        with Weights(tensors, origin) as weights, GraphWriter(folder, data_file) as writer:
-            yield Graph(weights, writer, quantization != "none", samples)
-
-    with TemporaryDirectory(dir=folder) as scratch:
-        samples = None
-        if quantization == "int4":
-            with new_graph(Path(scratch)) as probe:
-                columns = decoder.write_probe(probe)
-            samples = collect_samples(Path(scratch, GRAPH_FILE), columns, decoder.context_length)
-        with new_graph(folder, samples) as graph:
-            decoder.write(graph)
+    A call that was interrupted is resumed by one with the same arguments and `work` folder.
+    """
+    with nullcontext(work) if work else TemporaryDirectory(dir=folder) as scratch:
+        with (
+            Weights(decoder.naming.text_model(stored), origin) as weights,
+            GraphWriter(Path(scratch), data_file) as writer,
+        ):
+            graph = Graph(weights, writer, quantization != "none")
+            if quantization == "int4":
+                sizes = decoder.vocab_size, decoder.hidden_size, decoder.context_length
+                graph.calibration = Calibration(writer, read_text(tokenizer, *sizes))
+            decoder.write(graph, Progress(graph, len(decoder.layers)))
+        for name in (GRAPH_FILE, data_file):
+            Path(scratch, name).rename(folder / name)

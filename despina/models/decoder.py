@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, pairwise
 
 import numpy as np
 from onnx import NodeProto
@@ -11,6 +10,7 @@ from despina.formats.manifest import CONTEXT_LENGTH_KEY
 from despina.kernels import schema
 from despina.models.graph import Graph, Module, Values
 from despina.models.layers.containers import Sequential
+from despina.models.progress import Progress
 from despina.models.quantization.matrices import Matrix
 from despina.models.readers.weights import HEAD, Naming
 from despina.models.rewrites import compute_only_wanted_rows, fuse_residual_norms
@@ -36,33 +36,20 @@ class Decoder:
     embedding_name: str = "embed_tokens"
     layers_name: str = "layers"
 
-    def write(self, graph: Graph) -> None:
-        hidden, logits = self._emit(graph)
-        self._save(graph, hidden, logits)
-
-    def write_probe(self, graph: Graph) -> dict[str, slice]:
-        """Makes the hidden states hold every linear module's input, and says where each is."""
-        _, logits = self._emit(graph)
-        inputs = graph.linear_inputs
-        bounds = [0, *accumulate(each.width for each in inputs.values())]
-        self._save(
-            graph, graph.op("Concat", *inputs.values(), axis=1)._replace(width=bounds[-1]), logits
-        )
-        return {name: slice(*pair) for name, pair in zip(inputs, pairwise(bounds), strict=True)}
-
-    def _emit(self, graph: Graph) -> tuple[Values, Values]:
-        """The hidden states and the logits."""
+    def write(self, graph: Graph, progress: Progress) -> None:
         scope = self.naming.prefix
         embedding, head = self._vocabulary_tables(graph)
         x = Values(embedding.look_up(schema.INPUT_IDS, "embeddings"), self.hidden_size)
         x = self.after_embedding.emit(graph, x, scope)
         if self.takes_prompt_embeds:
             x = graph.op("ScatterND", x, schema.EMBEDS_TOKENS, schema.EMBEDS_ROWS)
-        for index, layer in enumerate(self.layers):
+        num_done, x = progress.resume(x)
+        for index, layer in enumerate(self.layers[num_done:], num_done):
             x = layer.emit(graph, x, f"{scope}{self.layers_name}.{index}.")
+            progress.end_layer(index, x)
         x = self.final_norm.emit(graph, x, scope)
         logits = Values(graph.writer.add(head.multiply(x.name, HEAD)), self.vocab_size)
-        return x, self.after_head.emit(graph, logits, scope)
+        self._save(graph, x, self.after_head.emit(graph, logits, scope))
 
     def _vocabulary_tables(self, graph: Graph) -> tuple[Matrix, Matrix]:
         """The embedding and the head: one stored matrix if they are tied."""

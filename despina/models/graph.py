@@ -1,6 +1,6 @@
 """What a layer builds with: a decoder's graph so far, and the checkpoint's weights."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 from onnx import NodeProto, helper
 
 from despina.kernels import schema
-from despina.models.quantization.calibration import Samples
+from despina.models.quantization.calibration import Calibration
+from despina.models.quantization.gptq import Samples
 from despina.models.quantization.matrices import Matrix, RowReader, store_matrix
 from despina.models.readers.weights import Weights, in_chunks
 from despina.models.writer import GraphWriter
@@ -31,29 +32,26 @@ class Module(Protocol):
 
 
 class Graph:
-    """With `quantize`, weights get 8 bits. With `samples` as well, those in the layers get 4."""
+    """With `quantize`, weights get 8 bits. With `calibration` too, those in the layers get 4."""
 
-    def __init__(
-        self, weights: Weights, writer: GraphWriter, quantize: bool, samples: Samples | None = None
-    ) -> None:
+    def __init__(self, weights: Weights, writer: GraphWriter, quantize: bool) -> None:
         self.weights = weights
         self.writer = writer
         self.quantize = quantize
-        #: What each matrix that may get 4 bits is multiplied with, for calibration to sample.
-        self.linear_inputs: dict[str, Values] = {}
-        self._samples = samples
-        self._shared: dict[Hashable, str] = {}
-        self._num_names = 0
+        self.calibration: Calibration | None = None
+        #: The tensors of `once`, by their keys' `repr`.
+        self.shared: dict[str, str] = {}
+        self.num_names = 0
 
     def new_name(self, hint: str) -> str:
-        self._num_names += 1
-        return f"{hint}.{self._num_names}"
+        self.num_names += 1
+        return f"{hint}.{self.num_names}"
 
-    def once(self, key: Hashable, emit: Callable[[], str]) -> str:
-        """A tensor that several layers read, emitted for the first of them."""
-        if key not in self._shared:
-            self._shared[key] = emit()
-        return self._shared[key]
+    def once(self, key: object, emit: Callable[[], str]) -> str:
+        """A tensor that several layers read, emitted for the first of them. `key` describes it."""
+        if repr(key) not in self.shared:
+            self.shared[repr(key)] = emit()
+        return self.shared[repr(key)]
 
     def constant(self, values: NDArray[Any]) -> str:
         return self.writer.constant(self.new_name("constant"), values)
@@ -112,20 +110,19 @@ class Graph:
         """A matrix with a row for each token of the vocabulary. It never gets under 8 bits."""
         return store_matrix(self.writer, read_rows, shape, self.quantize)
 
-    def samples_of(self, name: str, x: Values) -> Floats | None:
-        """Rows of `x`, if the matrix of that name is to be fitted to them at 4 bits."""
-        self.linear_inputs[name] = x
-        return self._samples.inputs_of(name) if self._samples else None
-
     def _multiply(self, x: Values, read_rows: RowReader, output: Values) -> NodeProto:
         writer, name, shape = self.writer, output.name, (output.width, x.width)
         if not self.quantize:
             matrix = np.concatenate(list(read_rows(output.width)))
             weight = writer.view(f"{name}.weight", writer.store([matrix.T]), shape[::-1])
             return helper.make_node("MatMul", [x.name, weight], [name], name)
-        samples = self.samples_of(name, x)
+        samples = _samples(self.calibration, x, output) if self.calibration else None
         return store_matrix(writer, read_rows, shape, True, samples).multiply(x.name, name)
 
     def _rows(self, modules: Mapping[str, int], inputs: int, at_once: int) -> Iterator[Floats]:
         for module, outputs in modules.items():
             yield from self.weights.chunks(f"{module}.weight", (outputs, inputs), at_once)
+
+
+def _samples(calibration: Calibration, x: Values, output: Values) -> Iterator[Samples]:
+    yield Samples(calibration.values(x.name)[0], output.width)

@@ -1,12 +1,13 @@
 """Collects a graph's nodes, and streams its large tensors straight to the data file."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from despina.formats.manifest import GRAPH_FILE
 from despina.kernels import schema
@@ -29,18 +30,24 @@ class Extent(NamedTuple):
 
 class GraphWriter:
     def __init__(self, folder: Path, data_file: str = DATA_FILE) -> None:
-        self._folder = folder
-        self._data_file = data_file
+        self.folder = folder
+        self.data_path = folder / data_file
         #: Each comes after those whose outputs it reads.
         self.nodes: list[NodeProto] = []
         self._initializers: list[TensorProto] = []
 
     def __enter__(self) -> Self:
-        self._data = (self._folder / self._data_file).open("wb")
+        # Not emptied, since it may hold the layers of a conversion that was interrupted.
+        descriptor = os.open(self.data_path, os.O_RDWR | os.O_CREAT, 0o666)
+        self._data = os.fdopen(descriptor, "r+b")
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._data.close()
+
+    @property
+    def data_bytes(self) -> int:
+        return self._data.tell()
 
     def add(self, node: NodeProto) -> str:
         """Returns the node's first output."""
@@ -70,11 +77,38 @@ class GraphWriter:
             data_type=helper.np_dtype_to_tensor_dtype(extent.dtype),
             data_location=TensorProto.EXTERNAL,
         )
-        place = {"location": self._data_file, "offset": extent.offset, "length": extent.length}
+        place = {"location": self.data_path.name, "offset": extent.offset, "length": extent.length}
         for key, value in place.items():
             tensor.external_data.add(key=key, value=str(value))
         self._initializers.append(tensor)
         return name
+
+    def flush(self) -> Path:
+        """Lets others read what is stored so far. Returns the path that the graph will have."""
+        self._data.flush()
+        return self.folder / GRAPH_FILE
+
+    def model(
+        self,
+        name: str = "unfinished",
+        inputs: Sequence[ValueInfoProto] = (),
+        outputs: Sequence[ValueInfoProto] = (),
+    ) -> ModelProto:
+        """A copy of the graph so far."""
+        graph = helper.make_graph(self.nodes, name, inputs, outputs, self._initializers)
+        opsets = [
+            helper.make_opsetid("", _OPSET),
+            helper.make_opsetid(MICROSOFT, 1),
+            schema.opset(),
+        ]
+        return helper.make_model(
+            graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="despina"
+        )
+
+    def restore(self, model: ModelProto, data_bytes: int) -> None:
+        """Goes on from an earlier writer's `model` and `data_bytes`."""
+        self.nodes, self._initializers = list(model.graph.node), list(model.graph.initializer)
+        self._data.seek(data_bytes)
 
     def save(
         self,
@@ -83,14 +117,7 @@ class GraphWriter:
         outputs: Sequence[ValueInfoProto],
         metadata: Mapping[str, str] | None = None,
     ) -> None:
-        graph = helper.make_graph(self.nodes, name, inputs, outputs, self._initializers)
-        opsets = [
-            helper.make_opsetid("", _OPSET),
-            helper.make_opsetid(MICROSOFT, 1),
-            schema.opset(),
-        ]
-        model = helper.make_model(
-            graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="despina"
-        )
+        model = self.model(name, inputs, outputs)
         helper.set_model_props(model, dict(metadata or {}))
-        (self._folder / GRAPH_FILE).write_bytes(model.SerializeToString())
+        self._data.truncate()
+        self.flush().write_bytes(model.SerializeToString())

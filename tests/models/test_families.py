@@ -109,19 +109,6 @@ def test_quantised_mixtures_and_hybrids_stay_close_to_float32(name, tmp_path):
     assert at_8_bits < 2 * with_noise < at_4_bits < 12 * with_noise
 
 
-def test_a_hybrid_gets_4_bits_where_memory_holds_few_of_its_states(tmp_path, monkeypatch):
-    """Granite 4's 3B model has 77 MB of state, and calibration writes 32 texts."""
-
-    def error(folder):
-        exact = exact_model(write_case(folder, "granitemoehybrid-dense")).run(TOKEN_IDS).logits
-        model = Forward(prepare(str(folder), SourceSettings(quantization="int4")), threads=1)
-        return np.linalg.norm(model.run(TOKEN_IDS).logits - exact)
-
-    with_room = error(tmp_path / "roomy")
-    monkeypatch.setattr("despina.runners.memory.default_kv_bytes", lambda: 1_000_000)
-    assert error(tmp_path / "tight") == pytest.approx(with_room, rel=0.15)
-
-
 def test_gpt_oss_in_mxfp4_as_it_is_published(tmp_path):
     rng, levels = np.random.default_rng(0), np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     config = CASES["gpt_oss"].config() | {"quantization_config": {"quant_method": "mxfp4"}}

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from despina.kernels import schema
+from despina.models.quantization.calibration import tokens_of_experts
 from despina.models.quantization.gptq import Gptq
 from despina.models.quantization.rtn import Format, quantize
 
@@ -53,3 +54,18 @@ def test_zero_rows_and_degenerate_inputs_stay_finite(inputs):
     for values in (restored(rows, 8), restored(rows, 4), restored(rows, 4, samples)):
         assert not values[:2].any()
         assert relative_error(values[2], rows[2]) < 0.2
+
+
+@pytest.mark.parametrize("num_reached", [0, 3, 1000])
+def test_an_expert_is_rounded_well_however_few_tokens_reached_it(num_reached):
+    rows = normal(0, 32, 512)
+    inputs = normal(1, 6000, 16) @ normal(2, 16, 512) + normal(3, 6000, 512)
+    seen, unseen = inputs[:4000], inputs[4000:]
+    ids = (np.arange(len(seen)) >= num_reached).astype(np.int32)[:, None]
+
+    tokens, importance = next(tokens_of_experts(np.ones(ids.shape, np.float32), ids, 2))
+
+    assert set(range(num_reached)) <= set(tokens)
+    plain, ours = restored(rows, 4), restored(rows, 4, seen[tokens] * importance)
+    exact = unseen @ rows.T
+    assert relative_error(unseen @ ours.T, exact) < 0.6 * relative_error(unseen @ plain.T, exact)

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 from onnx import ModelProto
 
-from despina.convert.description import GraphFacts, tokenizer_source
+from despina.convert.description import GraphFacts, tokenizer_files, tokenizer_source
 from despina.convert.imported import files
 from despina.convert.imported.checks import check_rewrite, explained_run_errors, trial_logits
 from despina.convert.imported.context import context_length, switches_in_graph
@@ -47,8 +47,9 @@ def import_graph(source: Source, settings: SourceSettings, graph_folder: Path) -
     with TemporaryDirectory(dir=graph_folder) as scratch:
         decoder = None
         if not has_fused_attention:
+            tokenizer = tokenizer_files(source, settings, subfolder)["tokenizer.json"]
             with _falling_back(title):
-                rebuilder = Rebuilder(model, path, signature, hints)
+                rebuilder = Rebuilder(model, path, signature, hints, tokenizer)
                 _rebuild(title, rebuilder, originals, bits, Path(scratch))
                 decoder = rebuilder.decoder
         # The export itself stays, for the other runners and for callers of the logits model.

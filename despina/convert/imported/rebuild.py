@@ -35,7 +35,9 @@ _TOLERANCE, _FLOAT16_TOLERANCE = 0.005, 0.15
 class Rebuilder:
     """Each method raises NotRewritable if the export is not the model that its config describes."""
 
-    def __init__(self, model: ModelProto, path: Path, signature: Signature, hints: Hints) -> None:
+    def __init__(
+        self, model: ModelProto, path: Path, signature: Signature, hints: Hints, tokenizer: Path
+    ) -> None:
         if not hints.config:
             raise NotRewritable("there is no config.json beside it or beside its tokenizer")
         if signature.hidden_states:
@@ -46,6 +48,7 @@ class Rebuilder:
             raise NotRewritable(_first_sentence(error)) from error
         self._tensors = read_tensors(model, path)
         self._signature = signature
+        self._tokenizer = tokenizer
         self._tolerance = _FLOAT16_TOLERANCE if files.has_float16(model) else _TOLERANCE
 
     def write(self, quantization: Quantization, folder: Path) -> None:
@@ -56,7 +59,8 @@ class Rebuilder:
                 "the graph",
                 quantization,
                 folder,
-                files.REBUILT_DATA_FILE,
+                tokenizer=self._tokenizer,
+                data_file=files.REBUILT_DATA_FILE,
             )
         except SetupError as error:
             problem = f"its weights do not fit its config.json: {_first_sentence(error)}"

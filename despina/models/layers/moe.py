@@ -1,8 +1,10 @@
 """A mixture of experts: a router chooses a few small MLPs for each token."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +14,8 @@ from despina.models.config import InvalidConfig, Unsupported
 from despina.models.graph import Graph, Module, Values
 from despina.models.layers.containers import Sequential
 from despina.models.layers.mlp import Activation, Mlp
+from despina.models.quantization.calibration import tokens_of_experts
+from despina.models.quantization.gptq import Samples
 from despina.models.quantization.matrices import store_matrix
 from despina.models.readers.weights import Weights, in_chunks
 from despina.protocol.step import Floats
@@ -92,6 +96,10 @@ class Router:
         return shares, ids
 
 
+#: Computes the calibration text's rows, and the shares and ids of each one's experts.
+_Routed = Callable[[], list[NDArray[Any]]]
+
+
 class _Projection(NamedTuple):
     """Where the checkpoint has one of the experts' two matrices."""
 
@@ -124,17 +132,19 @@ class Moe:
         scope += f"{self.name}." if self.name else ""
         shares, ids = self.router.route(graph, x, scope)
         x, scope = self.before.emit(graph, x, scope), f"{scope}experts"
-        samples = graph.samples_of(scope, x)
+        up, down = self._up(scope, x.width), self._down(scope, x.width)
+        up_samples = down_samples = None
+        if graph.calibration:
+            routed = partial(graph.calibration.values, x.name, shares, ids)
+            up_samples = self._up_samples(routed, up)
+            down_samples = self._down_samples(routed, up, graph.weights)
         node = schema.experts(
             x.name,
             shares,
             ids,
             scope,
-            up=self._store(graph, self._up(scope, x.width), samples),
-            # What each expert's second matrix is given cannot be sampled from outside the node.
-            down=self._store(
-                graph, self._down(scope, x.width), None if samples is None else samples[:0]
-            ),
+            up=self._store(graph, up, up_samples),
+            down=self._store(graph, down, down_samples),
             num_experts=self._count,
             width=x.width,
             inner_width=self.size,
@@ -156,8 +166,26 @@ class Moe:
     def _down(self, scope: str, width: int) -> _Projection:
         return _Projection(scope, "down_proj", (self.output,), width, self.size, slice(None))
 
+    def _up_samples(self, routed: _Routed, up: _Projection) -> Iterator[Samples]:
+        rows, shares, ids = routed()
+        for tokens, importance in tokens_of_experts(shares, ids, self._count):
+            yield Samples(rows[tokens] * importance, up.columns)
+
+    def _down_samples(
+        self, routed: _Routed, up: _Projection, weights: Weights
+    ) -> Iterator[Samples]:
+        """These never leave the operator, so its first half is repeated here."""
+        rows, shares, ids = routed()
+        biases = self._read_bias(weights, up) if self.is_gpt_oss else np.zeros(self._count, "f")
+        choices = tokens_of_experts(shares, ids, self._count)
+        for matrix, bias, (tokens, importance) in zip(
+            self._read_each(weights, up), biases, choices, strict=True
+        ):
+            inner = _activate(rows[tokens] @ matrix[up.order].T + bias, self.activation)
+            yield Samples(inner * importance, up.depth)
+
     def _store(
-        self, graph: Graph, projection: _Projection, samples: Floats | None
+        self, graph: Graph, projection: _Projection, samples: Iterable[Samples] | None
     ) -> schema.ExpertMatrices:
         name, columns = f"{projection.scope}.{projection.fused}", projection.columns
 
@@ -169,8 +197,11 @@ class Moe:
         matrix = store_matrix(graph.writer, read_rows, shape, graph.quantize, samples)
         if not self.is_gpt_oss:
             return matrix.of_experts(name)
-        bias = graph.weights.whole(f"{name}_bias", (self._count, columns))
-        return matrix.of_experts(name, graph.constant(bias[:, projection.order]))
+        return matrix.of_experts(name, graph.constant(self._read_bias(graph.weights, projection)))
+
+    def _read_bias(self, weights: Weights, projection: _Projection) -> Floats:
+        name = f"{projection.scope}.{projection.fused}_bias"
+        return weights.whole(name, (self._count, projection.columns))[:, projection.order]
 
     def _read_each(self, weights: Weights, projection: _Projection) -> Iterator[Floats]:
         scope, fused, parts, columns, depth, _ = projection
@@ -184,6 +215,20 @@ class Moe:
             for expert in range(self._count):
                 names = [f"{scope}.{expert}.{part}.weight" for part in parts]
                 yield np.concatenate([weights.whole(each, shape) for each in names])
+
+
+def _activate(rows: Floats, activation: schema.Activation) -> Floats:
+    if not activation.has_gate:
+        return rows.clip(min=0) ** 2
+    gate, up = np.split(rows, 2, axis=1)
+    argument = gate
+    if activation.kind == "gelu_tanh_gate":
+        argument = math.sqrt(8 / math.pi) * (gate + 0.044715 * gate * gate * gate)
+    elif activation.kind == "clamped_silu_gate":
+        gate, up = gate.clip(max=activation.limit), up.clip(-activation.limit, activation.limit) + 1
+        argument = activation.alpha * gate
+    sigmoid = (1 + np.tanh(argument / 2)) / 2
+    return np.asarray(gate * sigmoid * up, np.float32)
 
 
 @dataclass(frozen=True)

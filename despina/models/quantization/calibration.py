@@ -1,61 +1,83 @@
-"""Samples of what each linear module is given, for the 4-bit quantiser.
+"""Samples of what each matrix is multiplied with, for the 4-bit quantiser.
 
-No text comes with the package. The model writes its own at 8 bits, starting from random tokens,
-so the samples suit whatever languages it knows.
+A few thousand tokens of text follow the graph as it is written. When a matrix asks for its inputs,
+only the nodes since the last known values are run, so at most one layer's weights are in memory.
+Those nodes are already rounded, so each matrix is fitted to the inputs that it will really get.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from ml_dtypes import bfloat16
-from tqdm import trange
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
 
+from despina.models.writer import GraphWriter
 from despina.protocol.step import Floats
-from despina.runners.direct import DirectBatch
-from despina.runners.paged import PagedRunner
-from despina.settings import DecoderSettings
+from despina.runners.paged.probe import Text, probe
 
-_NUM_SEQUENCES = 32
-_LENGTH = 64
-
-
-@dataclass(frozen=True)
-class Samples:
-    """On disk, since for a large model they take gigabytes. Each token is a row."""
-
-    file: Path
-    columns: Mapping[str, slice]
-
-    def inputs_of(self, module: str) -> Floats:
-        width = max(columns.stop for columns in self.columns.values())
-        table = np.memmap(self.file, bfloat16, "r").reshape(-1, width)
-        return np.array(table[:, self.columns[module]], np.float32)
+#: Prose, chat, code, mathematics and several languages, written by a model.
+_PASSAGES = Path(__file__).with_suffix(".txt")
+_MAX_PASSAGE_TOKENS = 256
+#: Every expert is also shown this many tokens that may not have chosen it, at this weight.
+_BORROWED_TOKENS, _BORROWED_WEIGHT = 512, 0.4
 
 
-def collect_samples(probe: Path, columns: Mapping[str, slice], context_length: int) -> Samples:
-    """`probe` is a graph whose hidden states are every module's input, at those `columns`."""
-    length = min(_LENGTH, context_length)
-    runner = PagedRunner(probe, DecoderSettings(), length)
-    random = np.random.default_rng(0)
-    first_tokens = random.integers(runner.info.num_logits, size=_NUM_SEQUENCES).tolist()
-    # A hybrid's states are large, so the pool may hold only some of the sequences at once.
-    layout = runner.kv.layout
-    at_once = max(1, layout.budget_bytes // layout.peak_bytes(length, length))
-    samples = Samples(probe.with_name("samples"), columns)
-    with samples.file.open("wb") as file:
-        for start in range(0, _NUM_SEQUENCES, at_once):
-            batch, tokens = DirectBatch(runner), first_tokens[start : start + at_once]
-            for _ in trange(length, desc="Calibrating", disable=None, delay=1):
-                result = batch.run([[token] for token in tokens], wants_hidden_states=True)
-                assert result.hidden_states is not None
-                file.write(result.hidden_states.astype(bfloat16).tobytes())
-                tokens = _draw(result.logits, random)
-    return samples
+def read_text(tokenizer: Path, vocab_size: int, hidden_size: int, context_length: int) -> Text:
+    encode = Tokenizer.from_file(tokenizer).compile().encode
+    passages = _PASSAGES.read_text(encoding="utf-8").split("\n---\n")
+    length = min(_MAX_PASSAGE_TOKENS, context_length)
+    # A tokenizer may have a few tokens that its model lacks.
+    sequences = [[each % vocab_size for each in encode(text).ids[:length]] for text in passages]
+    return Text(list(filter(None, sequences)), hidden_size)
 
 
-def _draw(logits: Floats, random: np.random.Generator) -> list[int]:
-    totals = np.exp(logits - logits.max(axis=1, keepdims=True)).cumsum(axis=1)
-    thresholds = random.random((len(totals), 1)) * totals[:, -1:]
-    return [int(token) for token in (totals < thresholds).sum(axis=1)]
+class Calibration:
+    def __init__(self, writer: GraphWriter, text: Text) -> None:
+        self._writer = writer
+        self._text = text
+        self._in_layer: dict[str, NDArray[Any]] = {}
+        #: They are on disk. Earlier ones are read again by layers that share keys and values.
+        self.layer_outputs: list[str] = []
+
+    def values(self, *names: str) -> list[NDArray[Any]]:
+        """Tensors of the graph so far, each with a row for every token."""
+        if missing := [name for name in names if name not in self._in_layer]:
+            known = {*self._in_layer, *self.layer_outputs}
+            model, path = self._writer.model(), self._writer.flush()
+            self._in_layer |= probe(model, path, self._text, missing, known, self._read)
+        return [self._in_layer[name] for name in names]
+
+    def end_layer(self, output: str) -> None:
+        [rows] = self.values(output)
+        rows.astype(bfloat16).tofile(self._file(len(self.layer_outputs)))
+        self.layer_outputs.append(output)
+        self._in_layer.clear()
+
+    def _read(self, name: str) -> NDArray[Any]:
+        if name in self._in_layer:
+            return self._in_layer[name]
+        rows = np.fromfile(self._file(self.layer_outputs.index(name)), bfloat16)
+        return rows.reshape(-1, self._text.hidden_size).astype(np.float32)
+
+    def _file(self, layer: int) -> Path:
+        return self._writer.folder / f"layer.{layer}"
+
+
+def tokens_of_experts(
+    shares: Floats, ids: NDArray[np.int32], num_experts: int
+) -> Iterator[tuple[NDArray[np.intp], Floats]]:
+    """For each expert, the tokens to fit it to, and a column with the weight of each.
+
+    The borrowed tokens count for little beside a busy expert's own. For one that the text hardly
+    reached, they stand in for what it will be given.
+    """
+    borrowed = np.zeros(len(ids), np.float32)
+    borrowed[:: max(1, len(ids) // _BORROWED_TOKENS)] = _BORROWED_WEIGHT
+    shares = np.abs(shares) / (np.abs(shares).mean() or 1)
+    for expert in range(num_experts):
+        weights = np.maximum((shares * (ids == expert)).sum(axis=1), borrowed)
+        tokens = np.flatnonzero(weights)
+        yield tokens, weights[tokens, None]

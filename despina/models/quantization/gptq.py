@@ -6,6 +6,9 @@ outputs' squared error is `|errors @ L|^2`. Since L is triangular, the term that
 that sum holds only its own error and those already made, so it can aim to cancel them.
 """
 
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
 import numpy as np
 
 from despina.models.quantization.rtn import (
@@ -19,8 +22,29 @@ from despina.protocol.step import Floats
 
 #: Errors are made up for within this many columns, which keeps the cost linear in the weights.
 _GROUP_SIZE = 512
-#: A few thousand samples overstate how columns move together, so each one's own share is raised.
-_DAMPING = 0.1
+#: Samples overstate how columns move together, so each column's own share is raised: by this much
+#: where there are as many samples as columns, and by less where there are more.
+_DAMPING = 0.5
+
+
+class Samples(NamedTuple):
+    """What some rows of a matrix, such as one expert's, are multiplied with."""
+
+    inputs: Floats
+    num_rows: int
+
+
+def round_rows(
+    chunks: Iterable[Floats], samples: Iterable[Samples], form: Format
+) -> Iterator[Quantized]:
+    """Both go through the matrix from top to bottom, and no chunk is part of two `samples`."""
+    chunks = iter(chunks)
+    for inputs, num_rows in samples:
+        rounding = Gptq(inputs, form)
+        while num_rows:
+            rows = next(chunks)
+            num_rows -= len(rows)
+            yield rounding(rows)
 
 
 class Gptq:
@@ -45,9 +69,10 @@ class Gptq:
 def _cholesky(inputs: Floats, form: Format) -> Floats:
     moments = (inputs.T @ inputs).astype(np.float64)
     moments /= moments.diagonal().mean() or 1
+    damping = _DAMPING * _GROUP_SIZE / len(inputs)
     # Columns that were never used, and padding, still need some weight.
-    floor = 0.1 * _DAMPING * (np.median(moments.diagonal()) or 1)
-    moments += np.diag(_DAMPING * moments.diagonal())
+    floor = 0.1 * damping * (np.median(moments.diagonal()) or 1)
+    moments += np.diag(damping * moments.diagonal())
     moments = form.arrange(form.arrange(moments).T)
     return np.linalg.cholesky(moments + floor * np.eye(len(moments))).astype(np.float32)
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from onnx import NodeProto, helper
 
 from despina.kernels import schema
-from despina.models.quantization.gptq import Gptq
+from despina.models.quantization.gptq import Samples, round_rows
 from despina.models.quantization.rtn import Format, Quantized, quantize
 from despina.models.writer import MICROSOFT, Extent, GraphWriter
 from despina.protocol.step import Floats
@@ -18,7 +18,7 @@ _INT8_ACCURACY = 4
 #: Keeps the working arrays in the CPU's cache.
 _FEW_ROWS = 128
 #: For feedback rounding, which steps through the columns in Python.
-_MANY_ROWS = 4096
+_MANY_ROWS = 2048
 
 #: Gives a matrix's rows, at most so many at once.
 RowReader = Callable[[int], Iterable[Floats]]
@@ -136,21 +136,19 @@ def store_matrix(
     read_rows: RowReader,
     shape: tuple[int, int],
     quantized: bool,
-    inputs: Floats | None = None,
+    samples: Iterable[Samples] | None = None,
 ) -> Matrix:
     """Stores rows as `read_rows(at_once)` gives them. Only their scales are held in memory.
 
-    A quantised matrix gets 8 bits, or 4 if there are samples of its `inputs` to fit them to.
-    With `inputs` that have no rows it gets 4 as well, and each weight is rounded by itself.
+    A quantised matrix gets 8 bits, or 4 if there are `samples` to fit them to.
     """
     if not quantized:
         return FloatMatrix(writer, shape, writer.store(read_rows(_FEW_ROWS)))
-    form = Format.choose(8 if inputs is None else 4, shape[1])
-    if inputs is None or not len(inputs):
-        parts = (quantize(rows, form) for rows in read_rows(_FEW_ROWS))
+    form = Format.choose(8 if samples is None else 4, shape[1])
+    if samples is None:
+        parts: Iterable[Quantized] = (quantize(rows, form) for rows in read_rows(_FEW_ROWS))
     else:
-        rounding = Gptq(inputs, form)
-        parts = (rounding(rows) for rows in read_rows(_MANY_ROWS))
+        parts = round_rows(read_rows(_MANY_ROWS), samples, form)
     return store_quantized(writer, parts, shape, form)
 
 

@@ -96,7 +96,7 @@ class Weights:
     def __init__(self, tensors: Mapping[str, Tensor], origin: str) -> None:
         self._tensors = tensors
         self._origin = origin
-        self._unused = set(tensors)
+        self.unused = set(tensors)
 
     def __enter__(self) -> Self:
         total = sum(math.prod(tensor.shape) for tensor in self._tensors.values())
@@ -117,19 +117,25 @@ class Weights:
     def chunks(self, name: str, shape: tuple[int, ...], rows: int = 128) -> Iterator[Floats]:
         """The tensor, cut along its first axis."""
         tensor = self._checked(name, shape)
-        is_first_read = name in self._unused
-        self._unused.discard(name)
+        is_first_read = name in self.unused
+        self.unused.discard(name)
         for chunk in tensor.chunks(rows):
             if not np.isfinite(chunk).all():
                 raise damaged(tensor.path, f"{name} holds NaN or infinity")
             self._progress.update(chunk.size * is_first_read)
             yield chunk
 
+    def skip_all_but(self, unused: set[str]) -> None:
+        """The others were read before an interruption."""
+        skipped = self.unused - unused
+        self._progress.update(sum(math.prod(self._tensors[name].shape) for name in skipped))
+        self.unused -= skipped
+
     def check_all_used(self) -> None:
         """A weight that the graph leaves out would silently give wrong answers."""
-        if self._unused:
+        if self.unused:
             raise SetupError(
-                f"{self._origin} has the tensor {quoted(min(self._unused))}, for which its "
+                f"{self._origin} has the tensor {quoted(min(self.unused))}, for which its "
                 "config.json has no place. Check that the two belong together."
             )
 
