@@ -37,6 +37,8 @@ _RESTRICTED_OVER_GRPC = "shared-memory,trace,logging"
 _RESTRICTED_OVER_HTTP = f"{_RESTRICTED_OVER_GRPC},model-repository"
 #: Triton names the header when it refuses a call, so the name points to the cure.
 _KEY_HEADER = "despina-needs-triton-unrestricted"
+#: On a busy machine, Triton now and then aborts with this as it starts a model's process.
+_LOST_RACE = "boost::interprocess::lock_exception"
 
 
 class TritonError(Exception):
@@ -57,9 +59,18 @@ class Triton:
         self, repository: Path, settings: TritonSettings, preload: Sequence[str] = ()
     ) -> None:
         self.settings = settings
+        self._key = secrets.token_hex(16)
+        try:
+            self._launch(repository, preload)
+        except SetupError as error:
+            if _LOST_RACE not in str(error):
+                raise
+            self._launch(repository, preload)
+
+    def _launch(self, repository: Path, preload: Sequence[str]) -> None:
+        settings = self.settings
         self._dead_stubs: set[int] = set()
         self._memory = MemoryWatch()
-        self._key = secrets.token_hex(16)
         installation = check_machine(settings)
         with ExitStack() as cleanup:
             self._scratch = cleanup.enter_context(ScratchFolder())

@@ -74,6 +74,24 @@ def test_a_named_triton_gives_a_models_failure_without_its_traceback(tmp_path, c
     assert caplog.messages == []
 
 
+def test_a_start_that_aborts_on_tritons_own_lock_is_tried_again(tmp_path):
+    first_time = f"""
+import os, pathlib
+if not (seen := pathlib.Path({str(tmp_path / "seen")!r})).exists():
+    seen.touch()
+    os.write(2, b"  what():  boost::interprocess::lock_exception\\n")
+    os.kill(os.getppid(), 9)
+    os._exit(1)
+raise ValueError("the second time")
+"""
+    repository = repository_with(tmp_path / "models", racing=first_time)
+    with (
+        Triton(repository, triton_on_free_ports(), preload=["racing"]) as triton,
+        pytest.raises(SetupError, match="the second time"),
+    ):
+        triton.load("racing")
+
+
 @pytest.mark.parametrize(
     ("server", "message"), [("/nowhere", "is not a program"), ("/bin/true", "no Python backend")]
 )
