@@ -79,7 +79,7 @@ def open_model(
     vocab_size = min(text.tokenizer.vocab_size, info.num_logits)
     _check_vocabulary(text.tokenizer.vocab_size, info.num_logits)
 
-    portable_kv = open_portable_kv(runner, manifest.model_id, vocab_size)
+    portable_kv = open_portable_kv(runner)
     if settings.enable_sleep_mode and info.name == "bls":
         raise SetupError("--enable-sleep-mode cannot free the weights of the bls runner's model.")
     # Triton allows no BLS call while a model is loading.

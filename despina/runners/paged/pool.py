@@ -13,6 +13,7 @@ from despina.kernels import schema
 from despina.kv_cache.spec import FullAttention, Group, KvLayout, Recurrent, SlidingWindow, Spec
 from despina.runners.memory import Pages
 from despina.runners.stored import attributes
+from despina.settings import DecoderSettings
 
 #: Bytes for each value, in the order of the C enum.
 KV_DTYPES = {"float32": 4, "float16": 2, "int8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1}
@@ -45,6 +46,10 @@ class KvPools:
     def clear(self) -> None:
         for pages in self._pages:
             pages.clear()
+
+
+def kv_dtype_of(settings: DecoderSettings) -> str:
+    return "float16" if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
 
 
 def group_input(name: str, group: int) -> str:

@@ -1,7 +1,7 @@
 """Runs a step as one ONNX Runtime call over all its sequences' new tokens."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +10,27 @@ import onnx
 import onnxruntime
 from numpy.typing import NDArray
 
-import despina
 from despina.errors import SetupError
 from despina.kernels import library, schema
 from despina.kernels.compiler import LIBRARY
-from despina.kv_cache.spec import Group, Recurrent
+from despina.kv_cache.spec import Group, KvLayout, Recurrent
 from despina.machine import available_cpus
-from despina.protocol.step import NO_BLOCK, Span, StepPlan, StepResult
+from despina.protocol.step import NO_BLOCK, Floats, Span, StepPlan, StepResult
 from despina.runners.interface import RunnerInfo
 from despina.runners.memory import plan_layout
 from despina.runners.paged.adapters import ADAPTER_IDS, NO_ADAPTER, attach_adapters
+from despina.runners.paged.fingerprint import Fingerprint
 from despina.runners.paged.fusion import fuse_matmuls
+from despina.runners.paged.layers import Layers
 from despina.runners.paged.peft import adapter_files
-from despina.runners.paged.pool import KvPools, declare_group_inputs, group_input, lay_out_pool
-from despina.runners.paged.routes import ROUTED_EXPERTS, expose_routes
+from despina.runners.paged.pool import (
+    KvPools,
+    declare_group_inputs,
+    group_input,
+    kv_dtype_of,
+    lay_out_pool,
+)
+from despina.runners.paged.routes import expose_routes
 from despina.runners.session import open_packed_session
 from despina.runners.stored import data_files, read_graph
 from despina.settings import DecoderSettings
@@ -33,27 +40,42 @@ _CHEAP_TOKENS = {"portable": 4, "avx2": 8, "avx512": 8, "vnni": 18}
 
 class PagedRunner:
     def __init__(
-        self, graph: Path, settings: DecoderSettings, context_length: int, model_id: str = ""
+        self,
+        graph: Path,
+        settings: DecoderSettings,
+        context_length: int,
+        model_id: str = "",
+        layers: range | None = None,
     ) -> None:
-        """`model_id` is what adapters must have been trained on."""
+        """`model_id` is what adapters must have been trained on.
+
+        With `layers`, it holds only those layers' weights and state, and is run by `compute`.
+        """
         self._graph = graph
         self._settings = settings
         self._context_length = context_length
         self._model_id = model_id
+        self._layers = layers
         self._threads = settings.threads or available_cpus()
         self._isa = library.chosen_isa()
         self._build = library.INSTRUCTION_SETS[self._isa]
-        self._kv_dtype = "float16" if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
-        model = self._read_graph()
+        self._kv_dtype = kv_dtype_of(settings)
+        model = read_graph(graph)
         self._files = data_files(graph, model) + adapter_files(settings.lora_modules)
-        self.kv = KvPools(plan_layout(self._lay_out(model), settings, context_length))
+        widths = {
+            each.name: each.type.tensor_type.shape.dim[-1].dim_value
+            for each in (*model.graph.input, *model.graph.output)
+        }
+        self._embeds_width = widths.get(schema.EMBEDS_ROWS)
         self._feeds: dict[str, NDArray[Any]] = {}
         self._route_bytes = 0
+        groups = self._prepare(model)
+        stateless = KvLayout((), settings.block_size, 0)
+        self.kv = KvPools(plan_layout(groups, settings, context_length) if groups else stateless)
         self._session = self._open(model)
         self._file_stamps = self._stamp_files()
-        widths = {output.name: output.shape[-1] for output in self._session.get_outputs()}
-        inputs = {each.name: each.shape for each in self._session.get_inputs()}
-        self._embeds_width = inputs[schema.EMBEDS_ROWS][1] if schema.EMBEDS_ROWS in inputs else None
+        self.inputs: set[str] = {each.name for each in self._session.get_inputs()}
+        self.outputs: list[str] = [each.name for each in self._session.get_outputs()]
         self.info = RunnerInfo(
             name="paged",
             num_logits=widths[schema.LOGITS],
@@ -65,14 +87,19 @@ class PagedRunner:
         )
 
     def run(self, plan: StepPlan) -> StepResult:
-        outputs = [schema.LOGITS, *([schema.HIDDEN_STATES] if plan.wants_hidden_states else [])]
-        outputs += [ROUTED_EXPERTS] if self.info.route_bytes else []
-        feeds = _pack(plan.spans) | self._pack_tables(plan.spans) | self._feeds
+        return StepResult(**self.compute(plan, {}))
+
+    def compute(self, plan: StepPlan, rows: Mapping[str, Floats]) -> dict[str, Any]:
+        """The graph's outputs, by name. `rows` has what earlier layers have given."""
+        feeds = {**rows, **_pack(plan.spans), **self._pack_tables(plan.spans), **self._feeds}
         if self._embeds_width:
             feeds |= _pack_prompt_embeds(plan.spans, self._embeds_width)
         if self.info.adapters:
             feeds[ADAPTER_IDS] = self._adapter_ids(plan.spans)
-        return StepResult(**dict(zip(outputs, self._session.run(outputs, feeds), strict=True)))
+        unwanted = None if plan.wants_hidden_states else schema.HIDDEN_STATES
+        outputs = [name for name in self.outputs if name != unwanted]
+        read = {name: values for name, values in feeds.items() if name in self.inputs}
+        return dict(zip(outputs, self._session.run(outputs, read), strict=True))
 
     def unload(self) -> None:
         self._session = None
@@ -82,51 +109,51 @@ class PagedRunner:
         # All that was worked out at the start, such as `digest`, holds only for the same files.
         if self._stamp_files() != self._file_stamps:
             raise SetupError(f"The files of {self._graph} have changed. Restart the server.")
-        model = self._read_graph()
-        self._lay_out(model)
+        model = read_graph(self._graph)
+        self._prepare(model)
         self._session = self._open(model)
 
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint.of(self._graph, self._settings, self._context_length)
+
     def digest(self) -> bytes:
-        """A hash of the weights, settings and code that decide the bits of a block."""
-        versions = (despina.__version__, onnxruntime.__version__, self._build)
-        layout = (self.kv.layout.groups, self.kv.layout.block_size, self._kv_dtype)
-        digest = hashlib.sha256(ascii((versions, layout, self.info.adapters)).encode())
-        digest.update(self._read_graph().SerializeToString(deterministic=True))
+        """The fingerprint, and every byte of the weights and the operator library."""
+        digest = hashlib.sha256(ascii((self.fingerprint(), self.kv.layout.groups)).encode())
         for path in (LIBRARY, *self._files):
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.digest()
 
-    def _read_graph(self) -> onnx.ModelProto:
-        model = read_graph(self._graph)
-        schema.choose_frequencies(model.graph, self._context_length)
-        return model
-
-    def _lay_out(self, model: onnx.ModelProto) -> tuple[Group, ...]:
-        is_quantized = any(node.op_type in schema.QUANTIZED_MATMULS for node in model.graph.node)
+    def _prepare(self, model: onnx.ModelProto) -> tuple[Group, ...]:
+        """Makes the changes that the settings ask for, and says what state the layers keep."""
+        graph, isa, threads = model.graph, self._isa, self._threads
+        schema.choose_frequencies(graph, self._context_length)
+        is_quantized = any(node.op_type in schema.QUANTIZED_MATMULS for node in graph.node)
+        if adapters := self._settings.lora_modules:
+            self._feeds = attach_adapters(graph, adapters, self._model_id, isa=isa, threads=threads)
+        if self._settings.enable_return_routed_experts:
+            self._route_bytes = expose_routes(graph)
+        if self._layers is not None:
+            Layers(graph).keep(self._layers)
+            read = {each.name for each in graph.input}
+            self._feeds = {name: feed for name, feed in self._feeds.items() if name in read}
         groups = lay_out_pool(
-            model.graph.node,
+            graph.node,
             kv_dtype=self._kv_dtype,
             block_size=self._settings.block_size,
             # Without VNNI, AVX-512 multiplies int16 no faster than floats.
             integer_math=is_quantized and self._kv_dtype != "float32" and self._build != "avx512",
-            isa=self._isa,
-            threads=self._threads,
+            isa=isa,
+            threads=threads,
         )
-        declare_group_inputs(model.graph, groups)
+        declare_group_inputs(graph, groups)
         return groups
 
     def _open(self, model: onnx.ModelProto) -> onnxruntime.InferenceSession:
         isa, threads = self._isa, self._threads
-        self._feeds = {
+        self._feeds |= {
             group_input(schema.KV_POOL, group): pool for group, pool in enumerate(self.kv.pools)
         }
-        if adapters := self._settings.lora_modules:
-            self._feeds |= attach_adapters(
-                model.graph, adapters, self._model_id, isa=isa, threads=threads
-            )
-        if self._settings.enable_return_routed_experts:
-            self._route_bytes = expose_routes(model.graph)
         self._feeds |= fuse_matmuls(model.graph, self._graph, isa=isa, threads=threads)
         return open_packed_session(model, self._graph, threads)
 
