@@ -219,7 +219,7 @@ class Moe:
 
 def _activate(rows: Floats, activation: schema.Activation) -> Floats:
     if not activation.has_gate:
-        return rows.clip(min=0) ** 2
+        return np.asarray(rows.clip(min=0) ** 2, np.float32)
     gate, up = np.split(rows, 2, axis=1)
     argument = gate
     if activation.kind == "gelu_tanh_gate":
