@@ -29,6 +29,7 @@ from despina.spellings import (
 )
 
 KvCacheDtype = Literal["auto", "float32", "float16", "int8", "fp8_e4m3", "fp8_e5m2"]
+LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 
 #: All that an embedding model reads. A decoder reads every setting but `pooler_config`.
 EMBEDDER_SETTINGS = (
@@ -142,10 +143,15 @@ class DecoderSettings(BaseModel):
         "replies stream, so that they keep their pace.",
     )
     max_output_tokens: int = Field(4096, ge=1, description="The longest reply.")
-    max_queue_depth: int = Field(256, ge=1, description="Running plus waiting requests.")
+    max_queue_depth: int = Field(4096, ge=1, description="Running plus waiting requests.")
     max_sessions: int = Field(256, ge=1, description="The least recently used one is dropped.")
     max_logprobs: int = Field(
         20, ge=-1, le=1000, description="Most alternatives for a token; -1 is all."
+    )
+    logprobs_mode: LogprobsMode = Field(
+        "raw_logprobs",
+        description="What a reply's `logprobs` hold: the model's own values, or those that "
+        "penalties, grammars and sampling options have processed.",
     )
     enable_return_routed_experts: bool = Field(
         False, description="Give each choice of a mixture's reply its `routed_experts`."

@@ -83,6 +83,8 @@ class DirectReply:
                 self._said_once["statistics"] = _strings([event.statistics.model_dump_json()])
                 if event.loss is not None:
                     self._said_once["loss"] = np.array(event.loss, np.float32)
+                if event.choice_probs is not None:
+                    self._said_once["choice_probs"] = _strings([json.dumps(event.choice_probs)])
                 if event.timeline is not None:
                     self._said_once["timeline"] = _strings([json.dumps(event.timeline)])
 

@@ -7,8 +7,9 @@ from despina.engine.events import TokenChosen
 from despina.engine.processors import LogitsProcessor
 from despina.engine.request import Branches, Row, Sequence
 from despina.engine.sampler import Candidates, Sampler
-from despina.engine.scores import score_tokens
+from despina.engine.scores import Score, score_tokens
 from despina.protocol.step import Floats
+from despina.settings import LogprobsMode
 
 #: Takes something to return from the raw row or the final candidates. It must make a copy.
 Collector = Callable[[Row, Candidates], Floats]
@@ -22,6 +23,7 @@ class Draws:
     #: If set, tokens are scored, with this many alternatives each.
     num_alternatives: int | None = None
     collectors: Mapping[str, Collector] = field(default_factory=dict)
+    logprobs_mode: LogprobsMode = "raw_logprobs"
 
     def advance(self, sequence: Sequence, row: Row, branches: Branches) -> list[TokenChosen]:
         choices = [sequence]
@@ -44,10 +46,17 @@ class Draws:
         finish = sequence.request.finish_after(token_id, len(sequence.output_ids))
         if finish:
             branches.retire(sequence)
-        score = None
-        if self.num_alternatives is not None:
-            [score] = score_tokens(row.logits, [token_id], self.num_alternatives)
+        score = self._score(token_id, row.logits, logits, candidates)
         collected = {name: collect(row, candidates) for name, collect in self.collectors.items()}
         return TokenChosen(
             sequence.request.id, sequence.choice, token_id, finish, score, collected, row.routes
         )
+
+    def _score(
+        self, token_id: int, raw: Floats, shaped: Floats, candidates: Candidates
+    ) -> Score | None:
+        if self.num_alternatives is None:
+            return None
+        stage, unit = self.logprobs_mode.split("_")
+        logits = raw if stage == "raw" else self.sampler.processed(shaped, candidates)
+        return score_tokens(logits, [token_id], self.num_alternatives, unit == "logprobs")[0]

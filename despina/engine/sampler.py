@@ -91,6 +91,15 @@ class Sampler:
             candidates = candidates.at_least(float(kth))
         return _nucleus(candidates, top_p) if top_p < 1 else candidates
 
+    def processed(self, logits: Floats, candidates: Candidates) -> Floats:
+        """The logits that a draw follows. As in vLLM, a greedy draw leaves them as they are."""
+        if self.temperature < _COLDEST:
+            return logits
+        kept = slice(None) if candidates.ids is None else candidates.ids
+        processed = np.full_like(logits, -np.inf)
+        processed[kept] = logits[kept] / np.float32(self.temperature)
+        return processed
+
     def draw(self, candidates: Candidates, choice: int, position: int) -> int:
         if candidates.ids is not None and len(candidates.ids) == 1:
             return int(candidates.ids[0])

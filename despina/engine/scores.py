@@ -1,4 +1,4 @@
-"""Logprobs. They are the model's raw ones, before any penalty or temperature."""
+"""Logprobs, ranks and alternatives, from a row of logits."""
 
 from typing import NamedTuple
 
@@ -34,12 +34,15 @@ def best_ids(values: Floats, count: int) -> NDArray[np.intp]:
     return ids[np.argsort(-values[ids], kind="stable")]
 
 
-def score_tokens(logits: Floats, token_ids: list[int], num_alternatives: int) -> list[Score]:
-    """The scores that these tokens would have at one position."""
-    logprobs = log_softmax(logits)
+def score_tokens(
+    logits: Floats, token_ids: list[int], num_alternatives: int, normalize: bool = True
+) -> list[Score]:
+    """The scores that these tokens would have at one position. No alternative is impossible."""
+    logprobs = log_softmax(logits) if normalize else logits
     if np.isnan(logprobs[0]):
         raise broken_logits_error()
-    top = [(int(each), float(logprobs[each])) for each in best_ids(logits, num_alternatives)]
+    best = best_ids(logits, num_alternatives)
+    top = [(int(each), float(logprobs[each])) for each in best if logits[each] > -np.inf]
     return [
         Score(each, float(logprobs[each]), 1 + int(np.count_nonzero(logits > logits[each])), top)
         for each in token_ids

@@ -164,6 +164,7 @@ class Done(BaseModel):
     id: str
     statistics: Statistics
     loss: list[float] | None = None
+    choice_probs: dict[str, float] | None = None
     timeline: dict[str, Any] | None = None
 
 

@@ -291,6 +291,9 @@ class GenerationOptions(Input):
     )
     return_cum_log_probs: bool = _option(False, "The sum of each choice's logprobs.")
     return_softmax_probs: bool = _option(False, "Each chosen token's probability.")
+    return_choice_probs: bool = _option(
+        False, "The probability of each string of `structured_outputs.choice`."
+    )
     return_logits: bool = _option(False, "The logits behind each token (gRPC only).")
     select_tokens_id: TokenIds = _option([], "Slices the returned logits to these tokens.")
     return_hidden_states: bool = _option(

@@ -60,6 +60,7 @@ OUTPUTS = (
     TensorSpec("all_probs", "FP32", (-1, -1)),
     TensorSpec("prompt_logprobs", "STRING", (1,)),
     TensorSpec("loss", "FP32", (-1,)),
+    TensorSpec("choice_probs", "STRING", (1,)),
     TensorSpec("statistics", "STRING", (1,)),
     TensorSpec("timeline", "STRING", (1,)),
     TensorSpec(EVENTS, "STRING", (1,)),

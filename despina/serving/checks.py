@@ -3,7 +3,7 @@
 from typing import Any
 
 from despina.errors import ErrorCode, RequestError, check_token_ids, invalid, quoted
-from despina.protocol.limits import MAX_BEAMS, MAX_HELD_SCORES, MAX_TENSOR_BYTES
+from despina.protocol.limits import MAX_BEAMS, MAX_HELD_SCORES, MAX_SCORED_CHOICES, MAX_TENSOR_BYTES
 from despina.protocol.options import UNLIMITED, GenerationOptions
 from despina.serving.model import Model
 
@@ -25,6 +25,7 @@ _NOT_WITH_BEAMS = (
     "return_logits",
     "return_hidden_states",
     "return_all_probs",
+    "return_choice_probs",
     "routed_experts_prompt_start",
 )
 _DRAFT_OPTIONS = ("prediction", "sp_advice_prompt_token_ids", "sp_input_lookup", "sp_edit")
@@ -33,6 +34,8 @@ _CONFLICTS = (
     ("prediction", "sp_advice_prompt_token_ids"),
     ("ignore_eos", "structured_outputs"),
     ("min_tokens", "structured_outputs"),
+    ("return_choice_probs", "tools"),
+    ("return_choice_probs", "continue_final_message"),
     *(("force_disable_sp_run", name) for name in _DRAFT_OPTIONS),
 )
 _TOKEN_LISTS = (
@@ -58,6 +61,18 @@ def first_routed(options: GenerationOptions, model: Model) -> int | None:
     """The first position whose experts are reported, if any are."""
     is_reported = model.runner.info.route_bytes and not beam_width(options)
     return options.routed_experts_prompt_start if is_reported else None
+
+
+def scored_choices(options: GenerationOptions) -> list[str]:
+    """For a request with `return_choice_probs`."""
+    choices = options.structured_outputs and options.structured_outputs.choice
+    if not choices or len(choices) > MAX_SCORED_CHOICES or options.max_tokens == 0:
+        raise invalid(
+            f"return_choice_probs needs structured_outputs.choice with 1 to {MAX_SCORED_CHOICES:,} "
+            "strings, and a max_tokens above 0.",
+            "return_choice_probs",
+        )
+    return choices
 
 
 def check_options(options: GenerationOptions, model: Model) -> None:
@@ -153,6 +168,7 @@ def _check_against_model(options: GenerationOptions, model: Model) -> None:
                 f"at most {description.max_logprobs}. Ask for fewer, or raise --max-logprobs.",
                 name,
             )
+    _check_logprobs_mode(options, model.settings.logprobs_mode)
     if options.return_hidden_states and not description.has_hidden_states:
         raise invalid(
             f"return_hidden_states cannot be used with {description.model_id}, whose graph "
@@ -176,6 +192,14 @@ def _check_against_model(options: GenerationOptions, model: Model) -> None:
     if options.task_id not in (None, *description.task_ids):
         message = _unknown("task", options.task_id, description.task_ids, "--task-prompts")
         raise invalid(message, "task_id")
+
+
+def _check_logprobs_mode(options: GenerationOptions, mode: str) -> None:
+    for name in ("return_softmax_probs", "return_cum_log_probs"):
+        if getattr(options, name) and mode.endswith("logits"):
+            raise invalid(
+                f"{name} needs logprobs, but this server's --logprobs-mode is {mode}.", name
+            )
 
 
 def _num_alternatives(options: GenerationOptions, name: str, model: Model) -> int:

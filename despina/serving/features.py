@@ -4,17 +4,19 @@ import numpy as np
 
 from despina.engine import processors
 from despina.engine.beams import BeamSearch
+from despina.engine.choices import ChoiceScoring
 from despina.engine.drafters import EditCursor, OwnTokens, Paced, Reference
 from despina.engine.draws import Collector, Draws
 from despina.engine.processors import LogitsProcessor
 from despina.engine.request import Drafter, Row, Search
 from despina.engine.sampler import Candidates, Sampler, TopP
 from despina.engine.thinking import ThinkingBudget
+from despina.errors import check_token_ids, invalid
 from despina.protocol.options import GenerationOptions
 from despina.protocol.step import Floats
-from despina.serving.checks import beam_width
+from despina.serving.checks import beam_width, scored_choices
 from despina.serving.model import Model
-from despina.text import PreparedPrompt
+from despina.text import PreparedPrompt, context_length_error
 
 _LOOKUP_DRAFT_LENGTH = 16
 _COSTLY_DRAFT_LENGTH = 4
@@ -43,7 +45,12 @@ def build_search(
     if options.return_cum_log_probs or options.return_softmax_probs:
         num_alternatives = num_alternatives or 0
     by_choice = [shared + _own_processors(options, prompt) for _ in range(options.n)]
-    return Draws(sampler, by_choice, num_alternatives, _collectors(options))
+    mode = model.settings.logprobs_mode
+    draws = Draws(sampler, by_choice, num_alternatives, _collectors(options), mode)
+    if not options.return_choice_probs:
+        return draws
+    paths = _choice_paths(options, model, prompt, len(prompt_ids))
+    return ChoiceScoring(draws, options.n, paths, stop_token_ids(options, model, prompt))
 
 
 def build_drafter(
@@ -74,6 +81,25 @@ def build_drafter(
     if model.draft_model is not None:
         drafters.append(model.draft_model)
     return Paced(drafters, settings.spec_tokens or max_length) if drafters else None
+
+
+def _choice_paths(
+    options: GenerationOptions, model: Model, prompt: PreparedPrompt, prompt_len: int
+) -> dict[str, list[int]]:
+    if prompt.thinking and (prompt.thinking.is_open or prompt.thinking.headers):
+        raise invalid(
+            "return_choice_probs needs a reply that begins with its answer, and this one begins "
+            "by thinking. Turn thinking off.",
+            "return_choice_probs",
+        )
+    encode = model.text.tokenizer.encode_inner
+    paths = {choice: encode(choice, as_text=True) for choice in scored_choices(options)}
+    description = model.description
+    for path in paths.values():
+        check_token_ids(path, "structured_outputs", description.vocab_size)
+        if prompt_len + len(path) > description.max_model_len:
+            raise context_length_error(prompt_len + len(path), description.max_model_len)
+    return paths
 
 
 def _shared_processors(

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from despina.engine.choices import ChoiceScoring
 from despina.engine.events import Finish, PromptScored, TokenChosen
 from despina.engine.request import Request
 from despina.engine.scores import Score
@@ -122,6 +123,8 @@ class OutputProcessor:
         for choice in self._choices:
             choice.finish("length")
         done = Done(type="done", id=self._id, statistics=self._statistics(), loss=self._loss())
+        if isinstance(search := self.request.search, ChoiceScoring):
+            done.choice_probs = search.probabilities
         if (steps := self.request.stats.timeline) is not None:
             queue = StepRecord("queue", self._received_at, steps[0].started_at)
             done.timeline = chrome_trace([queue, *steps], self._received_at)

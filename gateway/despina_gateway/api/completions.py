@@ -28,7 +28,7 @@ MAX_PROMPTS = MAX_CHOICES
 MAX_TOTAL_CHOICES = 1024
 
 # These describe one run, and a reply has one place for each.
-_ONE_PROMPT_OPTIONS = ("return_timings", "gen_timeline", "calculate_loss")
+_ONE_PROMPT_OPTIONS = ("return_timings", "gen_timeline", "calculate_loss", "return_choice_probs")
 
 
 def _as_batch(prompt: Any) -> Any:

@@ -17,6 +17,7 @@ _REPORTING_OPTIONS = (
     "gen_timeline",
     "logprobs",
     "prompt_logprobs",
+    "return_choice_probs",
     "return_cum_log_probs",
     "return_progress",
     "return_softmax_probs",

@@ -29,6 +29,8 @@ from despina_gateway.translation.bodies import GenerationBody, names_of_option
 from despina_gateway.translation.openai_fields import ResponseFormat
 from despina_gateway.translation.replies import Omitted, Progress, Translation, new_id, now
 
+_FROM_THE_ENDING = ("loss", "choice_probs", "timeline")
+
 
 class StreamOptions(Input):
     include_usage: bool = Field(False, description="End with a chunk that has `usage`.")
@@ -139,6 +141,7 @@ class Envelope(BaseModel):
     timings: Omitted[Timings] = None
     prompt_progress: Omitted[PromptCounts] = None
     loss: Omitted[list[float]] = None
+    choice_probs: Omitted[dict[str, float]] = None
     timeline: Omitted[dict[str, Any]] = None
 
 
@@ -284,7 +287,7 @@ class ChoicesTranslation(Translation, Generic[ChoiceT]):
     def _report(self) -> dict[str, Any]:
         """These are refused for a list of prompts, so there is one ending to report on."""
         done = self._endings[0]
-        report: dict[str, Any] = {"loss": done.loss, "timeline": done.timeline}
+        report: dict[str, Any] = {name: getattr(done, name) for name in _FROM_THE_ENDING}
         if self.options.return_timings:
             report["timings"] = Timings(**dict(done.statistics), seed=self.accepted[0].seed)
         return report
