@@ -27,7 +27,7 @@ def perform(arguments: Sequence[str]) -> None:
     command, values = parse(arguments, os.environ)
     logging.getLogger("despina").setLevel(validate(Logging, values).log_level.upper())
     raise_open_file_limit()
-    if command.name in ("serve", "convert", "attach", "pull"):
+    if command.name in ("serve", "run-batch", "convert", "attach", "pull"):
         _unwind_on_signals()
         # A conversion uses NumPy's BLAS, which counts the host's cores and knows of no quota.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", str(available_cpus()))
@@ -87,6 +87,12 @@ def _gateway(values: Values) -> None:
     run(Plan(settings=validate(GatewaySettings, values)))
 
 
+def _run_batch(values: Values) -> None:
+    from despina.cli.batch import run_batch
+
+    run_batch(values)
+
+
 def _bench(values: Values) -> None:
     from despina.clients.bench.command import run
 
@@ -95,6 +101,7 @@ def _bench(values: Values) -> None:
 
 _ACTIONS: dict[str, Callable[[Values], None]] = {
     "serve": lambda values: serve(deployment_of(values)),
+    "run-batch": _run_batch,
     "gateway": _gateway,
     "convert": _convert,
     "attach": _attach,

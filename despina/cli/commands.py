@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from despina.cli.cached_models import Listing, Pull, Removal
 from despina.cli.options import Command, Section
+from despina.clients.batch.settings import BatchSettings
 from despina.clients.bench.settings import BenchSettings
 from despina.clients.chat import ChatSettings
 from despina.protocol.messages import Name
@@ -95,6 +96,10 @@ ENTRY = Section("A listed model", ListedModel)
 #: An entry of `--models-config` is read as if it were a command.
 LISTED_MODEL = Command("a listed model", "", (ENTRY, SOURCE, DECODER))
 
+_NEEDS_A_SERVER = ("cpus", "enable_sleep_mode", "enable_return_routed_experts", "stream_interval")
+#: So are the arguments of `LLM`.
+PYTHON_API = Command("LLM", "", (SOURCE, Section("", DecoderSettings, without=_NEEDS_A_SERVER)))
+
 SERVE = Command(
     "despina serve",
     "Convert a model if need be, then run Triton and the gateway and look after both.",
@@ -110,10 +115,27 @@ SERVE = Command(
     positional="model",
 )
 
+RUN_BATCH = Command(
+    "despina run-batch",
+    "Answer a file of requests in OpenAI's batch format. Run it again to resume.",
+    (
+        Section("Batch", BatchSettings),
+        Section("The batch's models", ModelChoice),
+        SOURCE,
+        DECODER,
+        Section("Ranks", Scaling, without=("health_port",)),
+        Section("Images", GatewaySettings, only=("allowed_media_domains", "media_fetch_timeout")),
+        Section("Its Triton", TritonSettings, only=("tritonserver", "load_timeout")),
+        _LOGGING,
+    ),
+    positional="model",
+)
+
 COMMANDS = {
     command.name: command
     for command in (
         SERVE,
+        RUN_BATCH,
         Command(
             "despina gateway", "Run only the gateway, in front of a Triton elsewhere.", (GATEWAY,)
         ),

@@ -72,10 +72,11 @@ class Section:
     title: str
     model: type[BaseModel]
     without: tuple[str, ...] = ()
+    only: tuple[str, ...] = ()
 
     def __iter__(self) -> Iterator[Option]:
         for name, field in self.model.model_fields.items():
-            if name not in self.without:
+            if name not in self.without and (name in self.only or not self.only):
                 yield Option(field.alias or name, field)
 
 

@@ -11,6 +11,8 @@ from despina.cli.options import name_of
 from despina.errors import UsageError, quoted
 
 SHORT_FLAGS = {
+    "-i": "--input-file",
+    "-o": "--output-file",
     "-q": "--quantization",
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",

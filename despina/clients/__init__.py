@@ -1,1 +1,1 @@
-"""Programs that talk to a running server: the terminal chat and the load generator."""
+"""Programs that talk to a running server: the terminal chat, batches and the load generator."""

@@ -14,4 +14,12 @@ class ClientSettings(BaseModel):
 
     @property
     def api_url(self) -> str:
-        return self.url.rstrip("/").removesuffix("/v1") + "/v1"
+        return f"{root_of(self.url)}/v1"
+
+
+def root_of(url: str) -> str:
+    return url.rstrip("/").removesuffix("/v1")
+
+
+def authorization(api_key: SecretStr | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {api_key.get_secret_value()}"} if api_key else {}

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import sysconfig
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -213,6 +214,12 @@ def check_port(host: str, port: int, flag: str, host_flag: str = "--triton-host"
                 f"{host_flag}, such as 127.0.0.1 or 0.0.0.0."
             ) from error
         raise SetupError(f"{cause} with {flag}.") from error
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as held:
+        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [server.getsockname()[1] for server in sockets]
 
 
 def _is_loopback(host: str) -> bool:

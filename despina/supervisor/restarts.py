@@ -34,14 +34,16 @@ class Service(Protocol):
 
 def supervise(services: Sequence[Service], max_restarts: int) -> NoReturn:
     """Looks after started services. Ends by `KeyboardInterrupt`, or `SetupError` on giving up."""
-    keepers = [_Keeper(service, max_restarts) for service in services]
+    keepers = [Keeper(service, max_restarts) for service in services]
     while True:
         for keeper in keepers:
             keeper.check()
         time.sleep(_SECONDS_BETWEEN_CHECKS)
 
 
-class _Keeper:
+class Keeper:
+    """Looks after one service, each time that `check` is called."""
+
     def __init__(self, service: Service, max_restarts: int) -> None:
         self._service = service
         self._max_restarts = max_restarts

@@ -6,7 +6,8 @@ import re
 import socket
 import time
 from collections import Counter
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from despina.clock import awake
@@ -35,22 +36,35 @@ log = logging.getLogger(__name__)
 
 def serve(deployment: Deployment) -> None:
     """Returns after Ctrl-C or SIGTERM. A second one cuts the wait for requests short."""
+    with suppress(KeyboardInterrupt), running(deployment) as (services, greeting):
+        with suppress(KeyboardInterrupt):
+            print(greeting, flush=True)
+            _notify_systemd("READY=1")
+            supervise(services, deployment.supervision.max_restarts)
+        _notify_systemd("STOPPING=1")
+        log.info(
+            "Stopping. Requests have %g seconds to finish; Ctrl-C again ends them.",
+            deployment.supervision.shutdown_timeout,
+        )
+        drain(services, deployment.supervision.shutdown_timeout)
+
+
+@contextmanager
+def running(deployment: Deployment) -> Iterator[tuple[list[Service], str]]:
+    """Gives the started services, and a greeting that says how to call them. Leaving kills them."""
     if deployment.gateway:
         check_listening(deployment.gateway)
     if health_port := deployment.scaling.health_port:
         check_port(deployment.triton.triton_host, health_port, "--health-port")
     check_machine(deployment.triton)
     warn_if_exposed(deployment.triton)
-    with suppress(KeyboardInterrupt), ScratchFolder() as scratch, ExitStack() as cleanup:
-        services = _start(deployment, scratch, cleanup)
-        with suppress(KeyboardInterrupt):
-            _notify_systemd("READY=1")
-            supervise(services, deployment.supervision.max_restarts)
-        _notify_systemd("STOPPING=1")
-        _drain(services, deployment.supervision.shutdown_timeout)
+    with ScratchFolder() as scratch, ExitStack() as cleanup:
+        yield _start(deployment, scratch, cleanup)
 
 
-def _start(deployment: Deployment, scratch: ScratchFolder, cleanup: ExitStack) -> list[Service]:
+def _start(
+    deployment: Deployment, scratch: ScratchFolder, cleanup: ExitStack
+) -> tuple[list[Service], str]:
     models = _prepare(deployment, scratch.path / REPOSITORY)
     scratch.remember()
     usable = [model for model in models if not model.problem]
@@ -61,8 +75,7 @@ def _start(deployment: Deployment, scratch: ScratchFolder, cleanup: ExitStack) -
         cleanup.enter_context(serving_health(deployment.triton.triton_host, health_port, decoders))
     if deployment.gateway is None:
         decoders.start()
-        print(headless_greeting(deployment.triton, decoders.loaded[0]), flush=True)
-        return [decoders]
+        return [decoders], headless_greeting(deployment.triton, decoders.loaded[0])
 
     default = min(usable, key=lambda model: not model.task.generates)
     catalogue = [_entry(model, models, is_default=model is default) for model in models]
@@ -73,8 +86,7 @@ def _start(deployment: Deployment, scratch: ScratchFolder, cleanup: ExitStack) -
     _wait_until_ready(gateway)
     examples = [(loaded.model_id, example_route(loaded)) for loaded in decoders.loaded]
     examples += [(m.spec.id, m.task.route) for m in usable if not m.spec.eager]
-    print(gateway_greeting(deployment.gateway, *examples[0]), flush=True)
-    return [gateway, decoders]
+    return [gateway, decoders], gateway_greeting(deployment.gateway, *examples[0])
 
 
 def _prepare(deployment: Deployment, repository: Path) -> list[ServedModel]:
@@ -125,8 +137,7 @@ def _notify_systemd(state: str) -> None:
             channel.sendto(state.encode(), re.sub("^@", "\0", address))
 
 
-def _drain(services: list[Service], timeout: float) -> None:
-    log.info("Stopping. Requests have %g seconds to finish; Ctrl-C again ends them.", timeout)
+def drain(services: list[Service], timeout: float) -> None:
     deadline = awake() + timeout
     for service in services:
         service.drain(deadline)

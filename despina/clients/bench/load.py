@@ -12,6 +12,7 @@ from despina.clients.bench.prompts import random_prompt
 from despina.clients.bench.report import Report
 from despina.clients.bench.settings import BenchSettings
 from despina.clients.bench.timing import ReplyError, Timing
+from despina.clients.settings import authorization
 from despina.errors import SetupError
 
 _WARMUP_TOKENS = 8
@@ -21,10 +22,9 @@ _MAX_STREAM_BYTES = 2**28
 
 async def measure(settings: BenchSettings, prompts: Iterable[str] | None = None) -> Report:
     """Runs the load, with random prompts unless some are given. Raises if no request succeeds."""
-    key = settings.api_key
     session = aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
-        headers={"Authorization": f"Bearer {key.get_secret_value()}"} if key else None,
+        headers=authorization(settings.api_key),
         timeout=aiohttp.ClientTimeout(),
     )
     try:

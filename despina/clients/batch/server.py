@@ -1,0 +1,135 @@
+"""Asks a server for one line's answer. It outwaits a server that is busy or away."""
+
+import asyncio
+import json
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from http import HTTPStatus
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import aiohttp
+from pydantic_core import to_json
+
+from despina.clients.batch.lines import BatchRequest, Line
+from despina.clients.batch.settings import BatchSettings
+from despina.clients.settings import authorization, root_of
+from despina.clock import awake
+from despina.errors import RequestError, SetupError
+
+_CLIENT_LEFT = 499
+_AWAY = (_CLIENT_LEFT, HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE)
+_FIRST_PAUSE_SECONDS = 0.05
+_LONGEST_PAUSE_SECONDS = 2.0
+_CONNECT_SECONDS = 30
+_MAX_ERROR_CHARS = 500
+
+
+@dataclass(frozen=True)
+class Target:
+    url: str
+    concurrency: int
+    #: For the lines that name none.
+    model: str | None = None
+    uds: Path | None = None
+    #: Called now and then, to keep the server alive.
+    look_after: Callable[[], None] = lambda: None
+
+
+class _Reply(NamedTuple):
+    status: int
+    request_id: str
+    body: Any
+
+
+class BatchServer:
+    """A fault of the server's is a `SetupError`, and leaves its lines for the next run."""
+
+    def __init__(self, target: Target, settings: BatchSettings) -> None:
+        self._target = target
+        self._retry_timeout = settings.retry_timeout
+        self.session = aiohttp.ClientSession(
+            connector=aiohttp.UnixConnector(str(target.uds), limit=0)
+            if target.uds
+            else aiohttp.TCPConnector(limit=0),
+            headers=authorization(settings.api_key),
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
+        )
+
+    async def check(self) -> None:
+        reply = await self._call("GET", "/v1/models")
+        if reply.status != HTTPStatus.OK:
+            raise SetupError(f"Cannot use {self._target.url}: {_message(reply)} Check --url.")
+
+    async def answer(self, line: Line) -> bytes:
+        try:
+            request = line.request()
+        except RequestError as error:
+            return line.refusal(error)
+        return line.answer(request.custom_id, *await self._insist(request))
+
+    async def _insist(self, request: BatchRequest) -> _Reply:
+        if self._target.model and not request.body.get("model"):
+            request.body["model"] = self._target.model
+        gives_up_at = None
+        for num_tries in count():
+            reply = await self._call("POST", request.url, request.body)
+            if reply.status == HTTPStatus.TOO_MANY_REQUESTS:
+                gives_up_at = None
+            elif reply.status not in _AWAY:
+                break
+            elif awake() >= (gives_up_at := gives_up_at or awake() + self._retry_timeout):
+                await self._check_health(reply)
+                break
+            pause = min(_FIRST_PAUSE_SECONDS * 2 ** min(num_tries, 16), _LONGEST_PAUSE_SECONDS)
+            await asyncio.sleep(pause * random.uniform(0.5, 1))
+        return reply
+
+    async def _check_health(self, failure: _Reply) -> None:
+        """If the server is well, the fault was the line's."""
+        if (await self._call("GET", "/health")).status != HTTPStatus.OK:
+            raise SetupError(
+                f"The server has been away for {self._retry_timeout:g} seconds: "
+                f"{_message(failure)} Run the same command again to resume."
+            )
+
+    async def _call(self, method: str, route: str, body: Any = None) -> _Reply:
+        try:
+            async with self.session.request(
+                method,
+                root_of(self._target.url) + route,
+                data=None if body is None else to_json(body),
+                headers={"Content-Type": "application/json"},
+                allow_redirects=False,
+            ) as response:
+                text = await response.text(errors="replace")
+        except aiohttp.ClientError as error:
+            return _Reply(HTTPStatus.BAD_GATEWAY, "", _as_error(f"{error}."))
+        if response.status == HTTPStatus.UNAUTHORIZED:
+            raise SetupError("The server wants a valid API key. Give it with --api-key.")
+        request_id = response.headers.get("X-Request-Id", "")
+        return _Reply(response.status, request_id, _read_body(response.status, text))
+
+
+def _read_body(status: int, text: str) -> Any:
+    """A failure's always has an `error`, even if a proxy wrote it."""
+    try:
+        body = json.loads(text)
+    except ValueError:
+        body = text
+    match body:
+        case {"error": {"message": str()}}:
+            return body
+        case _ if status == HTTPStatus.OK:
+            return body
+    return _as_error(f"It answered {status}: {text[:_MAX_ERROR_CHARS]!r}.")
+
+
+def _as_error(message: str) -> dict[str, Any]:
+    return {"error": {"message": message, "param": None, "code": None}}
+
+
+def _message(failure: _Reply) -> str:
+    return str(failure.body["error"]["message"])
