@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from enum import StrEnum
 
-from pydantic import ValidationError
+from pydantic import ByteSize, ValidationError
 
 logger = logging.getLogger(__name__)
 
@@ -107,6 +107,11 @@ def check_token_ids(token_ids: Iterable[int], name: str, vocab_size: int) -> Non
 def quoted(text: str) -> str:
     """Users' text made safe for a message or a log line: escaped, and cut if it is long."""
     return repr(text if len(text) <= _MAX_QUOTED_CHARS else text[:_MAX_QUOTED_CHARS] + "...")
+
+
+def in_units(num_bytes: float) -> str:
+    """Such as 4.2 GB."""
+    return ByteSize(num_bytes).human_readable(decimal=True, separator=" ")
 
 
 def explain(error: ValidationError) -> RequestError:

@@ -9,6 +9,8 @@ from pathlib import Path
 _ROOT = Path("/")
 #: Some containers allow a billion, which would be no limit on a gateway's connections.
 _MOST_OPEN_FILES = 2**16
+#: What Triton, a decoder and the gateway take, besides weights and KV.
+PROGRAMS_BYTES = 2**29
 
 
 def available_cpus(root: Path = _ROOT) -> int:
@@ -52,9 +54,13 @@ def raise_open_file_limit() -> int:
     return soft
 
 
-def default_kv_bytes() -> int:
-    """The budget that all of a machine's decoders divide, unless the user gives one."""
-    return memory_limit() // 4
+def default_kv_bytes(weights_bytes: int) -> int:
+    """The budget that all of a machine's decoders divide, unless the user gives one.
+
+    It is half of what the weights and the programs leave, within bounds that suit any model.
+    """
+    memory = memory_limit()
+    return max(min((memory - weights_bytes - PROGRAMS_BYTES) // 2, memory // 4), memory // 32)
 
 
 def cache_dir() -> Path:

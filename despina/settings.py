@@ -109,7 +109,9 @@ class DecoderSettings(BaseModel):
         "auto", description="auto is float16 on the paged runner, else the graph's own."
     )
     kv_cache_memory_bytes: Annotated[ByteSize | None, Scaled] = Field(
-        None, gt=0, description="The KV pool's size, such as 4GiB. Unset: from the memory limit."
+        None,
+        gt=0,
+        description="The KV pool's size, such as 4GiB. Unset: from what the weights leave.",
     )
     block_size: int = Field(16, ge=16, le=256, multiple_of=16, description="Tokens in a KV block.")
     enable_prefix_caching: bool = Field(True, description="Reuse the KV of a prompt's prefix.")
@@ -122,6 +124,13 @@ class DecoderSettings(BaseModel):
     )
     kv_offloading_dir: Annotated[str | None, path_unless()] = Field(
         None, min_length=1, description="Where that KV is kept. Unset: in the cache folder."
+    )
+    packed_cache_size: float = Field(
+        200,
+        ge=0,
+        allow_inf_nan=False,
+        description="GiB of the cache folder for weights that are packed for the kernels, which "
+        "later starts and all ranks map. 0: pack them into private memory at each start.",
     )
     enable_sleep_mode: bool = Field(False, description="Serve /sleep, /wake_up and /is_sleeping.")
     mamba_cache_mode: Literal["align", "all", "none"] = Field(

@@ -5,17 +5,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
-from pydantic import ByteSize, Field
+from pydantic import Field
 
 from despina.convert import SourceSettings, cache, prepare
 from despina.convert.repository import open_prepared
-from despina.errors import SetupError, quoted
+from despina.errors import SetupError, in_units, quoted
 from despina.formats.manifest import MANIFEST_FILE
+from despina.runners import packed_store
 from despina.sources.files import files_under
 from despina.sources.hub import download_folder
 from despina.sources.locate import local_path
 from despina.spellings import MaybePath
 from despina.supervisor.settings import Settings
+
+#: Stands for the packed weights of the repositories that are not in the cache.
+_OTHER_PACKED = "packed-weights"
 
 
 class Pull(Settings):
@@ -53,23 +57,34 @@ def pull(model: str, settings: SourceSettings) -> None:
 
 
 def show(listing: Listing) -> None:
-    rows = [("NAME", "QUANTIZATION", "CONVERTED", "DOWNLOADED")]
+    rows = [("NAME", "QUANTIZATION", "CONVERTED", "PACKED", "DOWNLOADED")]
     for name, quantization, home in _conversions():
-        rows.append(
-            (name, quantization, _size(home), _size(download_folder(name, listing.download_dir)))
-        )
+        packed = packed_store.made_from(home)
+        downloads = download_folder(name, listing.download_dir)
+        rows.append((name, quantization, _size(home), _size(*packed), _size(downloads)))
+    if others := _other_packed():
+        rows.append((_OTHER_PACKED, "-", "-", _size(*others), "-"))
     width = max(len(name) for name, *_ in rows)
-    for name, quantization, converted, downloaded in rows:
-        print(f"{name:{width}}  {quantization:12}  {converted:>9}  {downloaded:>10}")
+    for name, quantization, converted, packed_size, downloaded in rows:
+        print(
+            f"{name:{width}}  {quantization:12}  {converted:>9}  {packed_size:>9}  {downloaded:>10}"
+        )
 
 
 def remove(removal: Removal) -> None:
+    if removal.name == _OTHER_PACKED and (others := _other_packed()):
+        size = _size(*others)
+        _delete(others)
+        print(f"Removed the packed weights of repositories outside the cache ({size}).")
+        return
     name, downloads = removal.name, download_folder(removal.name, removal.download_dir)
     conversions = [each for each in _conversions() if each.name == name]
     if not (conversions or (removal.downloads and downloads.is_dir())):
         raise SetupError(f"The cache has no model {quoted(name)}. despina list shows the names.")
     for _, quantization, home in conversions:
-        size = _size(home)
+        packed = packed_store.made_from(home)
+        size = _size(home, *packed)
+        _delete(packed)
         cache.remove(home, name)
         print(f"Removed {name} ({quantization}, {size}).")
     if not downloads.is_dir():
@@ -87,6 +102,16 @@ def _conversions() -> list[_Conversion]:
     return sorted(_describe(home) for home in cache.homes() if any(home.glob("*/")))
 
 
+def _other_packed() -> list[Path]:
+    ours = {entry for home in cache.homes() for entry in packed_store.made_from(home)}
+    return [entry for entry in packed_store.entries() if entry not in ours]
+
+
+def _delete(packed: list[Path]) -> None:
+    for entry in packed:
+        shutil.rmtree(entry)
+
+
 def _describe(home: Path) -> _Conversion:
     for manifest in home.glob(f"*/*/1/{MANIFEST_FILE}"):
         with suppress(SetupError):
@@ -98,7 +123,8 @@ def _describe(home: Path) -> _Conversion:
     return _Conversion(home.name, "unfinished", home)
 
 
-def _size(folder: Path) -> str:
+def _size(*folders: Path) -> str:
     """A link takes no room."""
-    total = sum(path.stat().st_size for path in files_under(folder) if not path.is_symlink())
-    return ByteSize(total).human_readable(decimal=True, separator=" ") if total else "-"
+    files = (path for folder in folders for path in files_under(folder))
+    total = sum(path.stat().st_size for path in files if not path.is_symlink())
+    return in_units(total) if total else "-"

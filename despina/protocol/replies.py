@@ -27,6 +27,8 @@ class Description(Described):
     task_ids: list[str]
     runner: str
     kv_cache_dtype: str
+    weights_bytes: int = Field(0, description="In memory. 0: another Triton model holds them.")
+    kv_cache_bytes: int = Field(0, description="The KV pool's budget.")
     vocab_size: int
     max_output_tokens: int
     max_num_seqs: int

@@ -22,6 +22,8 @@ class RunnerInfo:
     cheap_tokens: int = 8
     #: The size of one row of a step's `routed_experts`, or 0 if it gives none.
     route_bytes: int = 0
+    #: In memory. 0 where another Triton model holds them.
+    weights_bytes: int = 0
 
 
 class Runner(Protocol):

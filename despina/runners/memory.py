@@ -21,12 +21,13 @@ _SLOTS_IN_A_CONTEXT = 32
 
 
 def plan_layout(
-    groups: tuple[Group, ...], settings: DecoderSettings, context_length: int
+    groups: tuple[Group, ...], settings: DecoderSettings, context_length: int, weights_bytes: int
 ) -> KvLayout:
     """A small model gets no larger a budget than its sequences could ever fill."""
-    layout = KvLayout(
-        groups, settings.block_size, settings.kv_cache_memory_bytes or default_kv_bytes()
-    )
+    if not groups:
+        return KvLayout((), settings.block_size, 0)
+    wanted = settings.kv_cache_memory_bytes or default_kv_bytes(weights_bytes)
+    layout = KvLayout(groups, settings.block_size, wanted)
     if layout.budget_bytes < (least := layout.peak_bytes(1, 1)):
         raise SetupError(
             f"The shortest sequence takes {least:,} bytes of this model's KV and state, but the "

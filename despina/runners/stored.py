@@ -1,6 +1,7 @@
 """Reads a stored graph and its weights without holding them in memory."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -10,6 +11,8 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from despina.errors import SetupError, quoted
+
+_LOOKUPS = ("Gather", "GatherBlockQuantized")
 
 
 def read_graph(graph: Path) -> onnx.ModelProto:
@@ -31,8 +34,8 @@ def data_file(graph: Path, location: str) -> Path:
     return (beside_link if beside_link.exists() else graph.resolve().parent / name).resolve()
 
 
-def data_files(graph: Path, model: onnx.ModelProto) -> list[Path]:
-    entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
+def data_files(graph: Path, tensors: Iterable[onnx.TensorProto]) -> list[Path]:
+    entries = (entry for tensor in tensors for entry in tensor.external_data)
     locations = {entry.value for entry in entries if entry.key == "location"}
     return [data_file(graph, location) for location in sorted(locations)]
 
@@ -48,6 +51,23 @@ def read_tensor(graph: Path, tensor: onnx.TensorProto) -> NDArray[Any]:
         return np.memmap(file, dtype, "r", int(place.get("offset", 0)), int(np.prod(tensor.dims)))
     except (OSError, ValueError) as error:
         raise _damaged(file) from error
+
+
+def weight_sizes(graph: onnx.GraphProto) -> dict[str, int]:
+    """In bytes, by name. A table whose rows are only looked up stays on disk, and is left out."""
+    nodes = (node for each in all_graphs(graph) for node in each.node)
+    read = {name for node in nodes if node.op_type not in _LOOKUPS for name in node.input}
+    dtype_of = onnx.helper.tensor_dtype_to_np_dtype
+    return {
+        tensor.name: math.prod(tensor.dims) * dtype_of(tensor.data_type).itemsize
+        for tensor in graph.initializer
+        if tensor.name in read
+    }
+
+
+def weights_bytes(graph: Path) -> int:
+    """About what the weights take in memory once the graph is loaded."""
+    return sum(weight_sizes(read_graph(graph).graph).values())
 
 
 def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:

@@ -140,7 +140,9 @@ def open_draft_model(
     folder = Path(settings.spec_model)
     manifest = Manifest.read(folder)
     draft_settings = DecoderSettings(
-        threads=settings.threads, kv_cache_memory_bytes=target.layout.budget_bytes
+        threads=settings.threads,
+        kv_cache_memory_bytes=target.layout.budget_bytes,
+        packed_cache_size=settings.packed_cache_size,
     )
     ours = text.tokenizer
     theirs = TextModel.load(folder, draft_settings, manifest.eos_token_ids).tokenizer

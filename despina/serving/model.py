@@ -116,6 +116,8 @@ def open_model(
         runner=info.name,
         quantization=manifest.quantization,
         kv_cache_dtype=info.kv_cache_dtype,
+        weights_bytes=info.weights_bytes,
+        kv_cache_bytes=runner.kv.layout.budget_bytes,
         vocab_size=vocab_size,
         max_model_len=max_model_len,
         max_output_tokens=settings.max_output_tokens,

@@ -91,7 +91,7 @@ class Decoders:
                 descriptions = [triton.load_decoder(rank) for rank in model.ranks]
                 self.loaded.append(descriptions[0])
                 if isinstance(descriptions[0], Description):
-                    log.info("%s", summary(model.spec, descriptions[0]))
+                    log.info("%s", summary(model.spec, descriptions[0], len(model.ranks)))
             except SetupError as error:
                 problems[model.spec.id] = str(error)
         report_broken(problems, len(self._models), needs_all=self._is_replica)

@@ -1,7 +1,7 @@
 """What `despina serve` is to run, and how its models share the server's options and KV budget."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from pydantic import ByteSize
@@ -49,7 +49,9 @@ class Deployment:
         """Tasks are known only after conversion. Until then each model is taken for a decoder."""
         return self.models_given({})
 
-    def models_given(self, tasks: Mapping[str, Task]) -> list[ModelSpec]:
+    def models_given(
+        self, tasks: Mapping[str, Task], weights_bytes: Sequence[int] = ()
+    ) -> list[ModelSpec]:
         """The models, with the options and the KV budget dealt to those that can use them."""
         max_loaded = self.gateway.max_loaded_models if self.gateway else None
         specs = sharers = self.listed
@@ -59,7 +61,9 @@ class Deployment:
             sharers = [spec for spec in specs if tasks[spec.id].generates]
         # Where no model generates, they are still given a budget that was asked for, and refuse it.
         if self.kv_budget or (len(specs) > 1 and generating != {False}):
-            divided = _divide_kv_budget(sharers, self.kv_budget or default_kv_bytes(), max_loaded)
+            most_weights = sum(sorted(weights_bytes, reverse=True)[:max_loaded])
+            budget = self.kv_budget or default_kv_bytes(most_weights)
+            divided = _divide_kv_budget(sharers, budget, max_loaded)
             specs = list({spec.id: spec for spec in (*specs, *divided)}.values())
         startable = [spec for spec in specs if spec.eager][:max_loaded]
         return [replace(spec, eager=spec in startable) for spec in specs]

@@ -3,6 +3,7 @@
 import json
 import shlex
 
+from despina.errors import in_units
 from despina.formats.tasks import Task
 from despina.protocol.replies import Described, Description
 from despina.protocol.tensors import encoder_name, triton_name
@@ -23,12 +24,16 @@ _BODIES: dict[str, dict[str, object]] = {
 }
 
 
-def summary(spec: ModelSpec, model: Description) -> str:
+def summary(spec: ModelSpec, model: Description, num_ranks: int) -> str:
     """How a loaded model runs."""
     line = (
         f"{spec.id} runs on the {model.runner} runner, with quantization {model.quantization} and "
         f"a context of {model.max_model_len:,} tokens: {model.chat_formats}."
     )
+    if model.weights_bytes:
+        line += f" The weights take {in_units(model.weights_bytes)}."
+    line += f" The KV budget is {in_units(model.kv_cache_bytes)}"
+    line += f" for each of {num_ranks} ranks." if num_ranks > 1 else "."
     if model.quantization == "none" and spec.source.quantization == "auto":
         return f"{line} Its weights are as they came; --quantization int8 would be faster."
     return line

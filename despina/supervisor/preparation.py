@@ -4,13 +4,15 @@ import multiprocessing
 import signal
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from despina import convert
+from despina.convert.repository import Prepared
 from despina.errors import describe_failure
+from despina.formats.manifest import GRAPH_FILE
 from despina.formats.tasks import Task
 from despina.protocol.tensors import rank_name
 from despina.settings import DecoderSettings
@@ -36,6 +38,8 @@ class ServedModel:
     problem: str | None = None
     #: Names that its user already knows it by, which it answers to unless another model does.
     aliases: tuple[str, ...] = ()
+    #: Known only where several models have to share the memory.
+    weights_bytes: int = 0
 
     @property
     def names(self) -> list[str]:
@@ -54,10 +58,14 @@ def prepare_models(deployment: Deployment, repository: Path) -> list[ServedModel
     stamp = partial(_stamp, repository=repository, scaling=deployment.scaling)
     if len(deployment.models) == 1:
         return [_run_apart(stamp, deployment.models[0])]
-    converted = [_run_apart(_convert, spec) for spec in deployment.models]
-    broken = {model.spec.id: model for model in converted if model.problem}
-    specs = deployment.models_given({model.spec.id: model.task for model in converted})
-    return [broken.get(spec.id) or _run_apart(stamp, spec) for spec in specs]
+    converted = [_run_apart(_convert, spec) for spec in deployment.listed]
+    usable = [model for model in converted if not model.problem]
+    specs = replace(deployment, listed=[model.spec for model in usable]).models_given(
+        {model.spec.id: model.task for model in converted},
+        [model.weights_bytes for model in usable],
+    )
+    stamped = {spec.id: _run_apart(stamp, spec) for spec in specs}
+    return [stamped.get(model.spec.id, model) for model in converted]
 
 
 def _run_apart(work: _Work, spec: ModelSpec) -> ServedModel:
@@ -97,14 +105,28 @@ def _report(sender: Connection, work: _Work, spec: ModelSpec) -> None:
 
 
 def _convert(spec: ModelSpec) -> ServedModel:
-    return ServedModel(spec, convert.prepare(spec.path, spec.source).manifest.task)
+    prepared = convert.prepare(spec.path, spec.source)
+    return ServedModel(spec, prepared.manifest.task, weights_bytes=_weigh(prepared))
+
+
+def _weigh(prepared: Prepared) -> int:
+    from despina.runners.stored import weights_bytes  # It brings in the onnx package.
+
+    folders = [prepared.repository / name / "1" for name in prepared.companions]
+    graphs = [folder / GRAPH_FILE for folder in (prepared.folder, *folders)]
+    return sum(weights_bytes(graph) for graph in graphs if graph.is_file())
 
 
 def _stamp(spec: ModelSpec, repository: Path, scaling: Scaling) -> ServedModel:
     prepared = convert.prepare(spec.path, spec.source)
     decoder = with_draft_model(spec.decoder, spec.source)
     task = prepared.manifest.task
-    first, *others = rank_settings(decoder, scaling) if task.generates else [decoder]
+    weights_bytes = _weigh(prepared) if scaling.binds_ranks else 0
+    first, *others = (
+        rank_settings(decoder, scaling, weights_bytes=weights_bytes)
+        if task.generates
+        else [decoder]
+    )
     stamped = convert.stamp(prepared, repository, spec.id, first)
     ranks = {rank_name(spec.id, rank): each for rank, each in enumerate(others, start=1)}
     for name, settings in ranks.items():

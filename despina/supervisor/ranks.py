@@ -37,7 +37,10 @@ class Topology:
 
 
 def rank_settings(
-    decoder: DecoderSettings, scaling: Scaling, topology: Topology | None = None
+    decoder: DecoderSettings,
+    scaling: Scaling,
+    topology: Topology | None = None,
+    weights_bytes: int = 0,
 ) -> list[DecoderSettings]:
     """The settings of each rank of a model. A lone, unbound decoder keeps its own."""
     allowed = os.sched_getaffinity(0)
@@ -54,7 +57,7 @@ def rank_settings(
             f"Each of {size} ranks needs a CPU for each of its threads ({decoder.threads or 1}), "
             f"but can have only {most_threads}. Lower --data-parallel-size or --threads."
         )
-    budget = decoder.kv_cache_memory_bytes or default_kv_bytes()
+    budget = decoder.kv_cache_memory_bytes or default_kv_bytes(weights_bytes)
     shared = {
         "threads": decoder.threads or most_threads,
         "kv_cache_memory_bytes": ByteSize(max(1, budget // size)),

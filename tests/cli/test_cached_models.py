@@ -3,7 +3,9 @@ import logging
 import pytest
 
 from despina.cli.main import main
-from despina.convert import SourceSettings, prepare
+from despina.convert import SourceSettings, prepare, write_repository
+from despina.runners import packed_store
+from tests.support.forward import Forward
 from tests.support.hub import MODEL
 from tests.support.tiny import tiny_checkpoint
 
@@ -27,8 +29,8 @@ def listed(despina):
 def test_a_pulled_model_is_listed_and_served_with_no_network(despina, hub):
     assert listed(despina) == []
     assert f"{MODEL} is ready: int8" in despina("pull", MODEL)
-    [(name, quantization, converted, _, downloaded, unit)] = listed(despina)
-    assert (name, quantization, unit) == (MODEL, "int8", "MB")
+    [(name, quantization, converted, _, packed, downloaded, unit)] = listed(despina)
+    assert (name, quantization, packed, unit) == (MODEL, "int8", "-", "MB")
     assert float(downloaded) == round(sum(map(len, hub.files.values())) / 1e6, 1)
     assert float(converted) > 0
     hub.requests.clear()
@@ -56,6 +58,19 @@ def test_rm_takes_one_models_conversions_and_its_downloads_only_if_asked(despina
     despina("rm", "own", "--downloads")
     assert listed(despina) == []
     assert (folder / "model.safetensors").exists()
+
+
+def test_packed_weights_are_listed_and_removed_with_their_model(despina, tmp_path):
+    Forward(prepare(MODEL, SourceSettings()))
+    Forward(write_repository(MODEL, SourceSettings(), tmp_path / "elsewhere"))
+    own, other = listed(despina)
+    assert other[:3] == ["packed-weights", "-", "-"]
+    assert float(own[4]) == pytest.approx(float(other[3]), abs=1)
+
+    despina("rm", MODEL)
+    assert listed(despina) == [other]
+    despina("rm", "packed-weights")
+    assert packed_store.entries() == []
 
 
 @pytest.mark.parametrize("name", ["someone/else", "..", "*"])

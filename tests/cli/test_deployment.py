@@ -24,7 +24,7 @@ def test_each_folder_of_models_dir_is_a_model(plan):
     Path("all/notes.txt").touch()
     deployment = plan("--models-dir all")
     assert [(model.id, model.eager) for model in deployment.models] == [("a", True), ("b", True)]
-    assert pools(deployment) == [default_kv_bytes() // 2] * 2
+    assert pools(deployment) == [default_kv_bytes(0) // 2] * 2
 
 
 @pytest.mark.parametrize("folder", ["missing", "."])

@@ -1,5 +1,6 @@
 import asyncio
 import os
+import re
 
 import pytest
 
@@ -66,6 +67,19 @@ def test_every_thread_of_a_rank_keeps_to_its_own_cpus(server):
     )
 
     assert not first & second
+
+
+def test_the_ranks_map_one_copy_of_the_weights_and_the_log_has_the_sizes(server):
+    first, second = (
+        [each.path for each in server.stub(name).memory_maps() if "/packed/" in each.path]
+        for name in RANKS
+    )
+
+    assert len(first) == 1
+    assert first == second
+    sizes = r"The weights take ([\d.]+) KB. The KV budget is [\d.]+ .B for each of 2 ranks."
+    said = float(re.search(sizes, server.log)[1]) * 1000
+    assert said == pytest.approx(os.path.getsize(first[0]), rel=0.05)  # noqa: PTH202
 
 
 async def test_chats_spread_over_the_ranks_and_keep_to_their_own(server):

@@ -71,7 +71,9 @@ def check_rewrite(original: Path, packed: Path, signature: Signature, logits: Ar
 
 
 def _compare(packed: Path, expected: Array, tolerance: float) -> None:
-    settings = DecoderSettings(kv_cache_dtype="float32", block_size=_BLOCK_SIZE)
+    settings = DecoderSettings(
+        kv_cache_dtype="float32", block_size=_BLOCK_SIZE, packed_cache_size=0
+    )
     try:
         found = _run_trial(PagedRunner(packed, settings, _NUM_BLOCKS * _BLOCK_SIZE))
     except Exception as error:

@@ -6,9 +6,7 @@ A `PackedMatMul` also takes over the nodes around its `MatMulNBits`:
 """
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from itertools import accumulate
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +16,8 @@ from numpy.typing import NDArray
 from onnx import helper
 
 from despina.kernels import library, schema
-from despina.runners.memory import reserve
-from despina.runners.paged.packing import Matrix
+from despina.runners.paged.packed_cache import load_packed
+from despina.runners.paged.packing import Layout, Matrix
 from despina.runners.paged.wiring import Node, Wiring, drop_unused_constants
 from despina.runners.stored import attributes
 
@@ -41,7 +39,8 @@ class _Product:
     matrix: Matrix | None = None
     rotate: bool = False
     activation: schema.Activation = field(default_factory=schema.Activation)
-    offset: int = 0
+    #: Known once it is packed.
+    layout: Layout | None = None
 
     def attributes(self, isa: int) -> dict[str, Any]:
         described = {
@@ -51,17 +50,17 @@ class _Product:
             "activation.alpha": self.activation.alpha,
             "activation.limit": self.activation.limit,
         }
-        if not (matrix := self.matrix):
+        if not (self.matrix and (layout := self.layout)):
             return described
-        is_smooth = self.rotate and matrix.block_size > matrix.stored_block_size
+        is_smooth = self.rotate and layout.block_size > layout.unjoined_block_size
         has_long_groups = is_smooth and library.INSTRUCTION_SETS[isa] == "vnni"
         return described | {
-            "offset": self.offset,
-            "bits": matrix.bits,
-            "block_size": matrix.block_size,
-            "scale_bytes": matrix.scale_bytes,
-            "has_zero_points": int(matrix.has_zero_points),
-            "group_size": _ROTATED_GROUP_SIZE if has_long_groups else matrix.stored_block_size,
+            "offset": layout.offset,
+            "bits": self.matrix.bits,
+            "block_size": layout.block_size,
+            "scale_bytes": layout.scale_bytes,
+            "has_zero_points": layout.has_zero_points,
+            "group_size": _ROTATED_GROUP_SIZE if has_long_groups else layout.unjoined_block_size,
             "rotate": int(self.rotate),
         }
 
@@ -88,14 +87,18 @@ class _Swap:
 
 
 def fuse_matmuls(
-    graph: onnx.GraphProto, path: Path, *, isa: int, threads: int
+    graph: onnx.GraphProto, path: Path, *, isa: int, threads: int, cache_bytes: int = 0
 ) -> dict[str, NDArray[np.uint8]]:
-    """Rewrites `graph`, which was read from `path`. Returns what each run must now be fed too."""
+    """Rewrites `graph`, which was read from `path`. Returns what each run must now be fed too.
+
+    `cache_bytes` is the limit of the packed weights' cache on disk.
+    """
     wiring = Wiring(graph)
     swaps = [swap for node in graph.node if (swap := _plan_swap(node, wiring, path))]
     if not swaps:
         return {}
-    feeds = _pack([product for swap in swaps for product in swap.products.values()], threads)
+    products = [product for swap in swaps for product in swap.products.values()]
+    feeds = _pack([product for product in products if product.matrix], threads, cache_bytes)
     replaced = {node.output[0] for swap in swaps for node in swap.replaced}
     nodes = [node for node in graph.node if node.output[0] not in replaced]
     nodes += [swap.node(isa, threads) for swap in swaps]
@@ -108,20 +111,18 @@ def fuse_matmuls(
     return feeds
 
 
-def _pack(products: Sequence[_Product], threads: int) -> dict[str, NDArray[np.uint8]]:
-    """Lays every quantised matrix out in one allocation, and sets its product's offset."""
-    sizes = [product.matrix.packed_bytes() if product.matrix else 0 for product in products]
-    if not any(sizes):
+def _pack(
+    products: Sequence[_Product], threads: int, cache_bytes: int
+) -> dict[str, NDArray[np.uint8]]:
+    """Lays every quantised matrix out in one array, and sets its product's layout."""
+    matrices = [
+        replace(each.matrix, is_gated=each.activation.has_gate) for each in products if each.matrix
+    ]
+    if not matrices:
         return {}
-    weights = reserve(sum(sizes))
-
-    def pack(product: _Product, size: int, end: int) -> None:
-        product.offset = end - size
-        if product.matrix:
-            product.matrix.pack(weights[product.offset : end], product.activation.has_gate)
-
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(pack, products, sizes, accumulate(sizes)))
+    weights, layouts = load_packed(matrices, threads, cache_bytes)
+    for product, layout in zip(products, layouts, strict=True):
+        product.layout = layout
     return {_WEIGHTS: weights}
 
 
@@ -149,7 +150,7 @@ def _plan_experts(node: Node, wiring: Wiring, path: Path) -> _Swap:
             tensors = [wiring.constants[each] for each in node.input[5 + index :: 2] if each]
             shape = count, product.columns * (1 + product.activation.has_gate), product.depth
             bits, block_size = stored[f"{name}_bits"], stored[f"{name}_block_size"]
-            product.matrix = Matrix.read(path, tensors, shape, bits, block_size)
+            product.matrix = Matrix(path, tensors, *shape, bits, block_size)
             product.rotate = bool(stored[f"{name}_rotated"])
     inputs = [*rows_and_biases, *weights]
     return _Swap([node], op_type, inputs, node.output, {"num_experts": count}, products)

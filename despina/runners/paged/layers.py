@@ -12,13 +12,12 @@ import onnx
 
 from despina.kernels import schema
 from despina.runners.paged.wiring import Node, drop_unused_constants
-from despina.runners.stored import attributes
+from despina.runners.stored import attributes, weight_sizes
 
 #: The embedding counts as the layer before the first, and the head as the one after the last.
 EMBEDDING = -1
 
 _NUMBERED = re.compile(r"(?:^|\.)(?:layers|h)\.(\d+)\.")
-_LOOKUPS = ("Gather", "GatherBlockQuantized")
 
 
 class Layers:
@@ -42,18 +41,12 @@ class Layers:
         self._layers = {name: at for name in self._makers if (at := layer_of(name)) is not None}
 
     def weight_bytes(self) -> Counter[int]:
-        """By layer. A table in which rows are only looked up stays on disk, and is left out."""
-        sizes = {
-            tensor.name: int(entry.value)
-            for tensor in self._graph.initializer
-            for entry in tensor.external_data
-            if entry.key == "length"
-        }
+        """By layer."""
+        sizes = weight_sizes(self._graph)
         totals: Counter[int] = Counter()
         for node in self._graph.node:
-            if node.op_type not in _LOOKUPS:
-                layer = self._layers.get(node.output[0], EMBEDDING)
-                totals[layer] += sum(sizes.get(name, 0) for name in node.input)
+            layer = self._layers.get(node.output[0], EMBEDDING)
+            totals[layer] += sum(sizes.get(name, 0) for name in node.input)
         return totals
 
     def cuts(self) -> list[int]:

@@ -1,10 +1,12 @@
 """Lays quantised weights out in panels for our own matmul. kernels/src/matmul.h draws them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -22,19 +24,28 @@ _INT8_ACCURACY = 4
 
 @dataclass(frozen=True)
 class Matrix:
-    """A stored matrix, or those of several experts end to end.
-
-    At 8 bits, a column that repeats one scale counts as a single block.
-    """
+    """A stored matrix, or those of several experts end to end, as the graph declares it."""
 
     graph: Path
-    codes: onnx.TensorProto
-    #: [experts, columns, blocks, 1 or 2], in the narrowest float that is exact: each block's scale,
-    #: and its zero point less the middle code if it has one.
-    headers: NDArray[Any]
+    #: The codes, the scales and perhaps the zero points.
+    tensors: Sequence[onnx.TensorProto]
+    num_experts: int
+    columns: int
     depth: int
     bits: int
-    stored_block_size: int
+    block_size: int
+    #: Whether each panel takes half its columns from each half of a matrix.
+    is_gated: bool = False
+
+    def __post_init__(self) -> None:
+        num_blocks = self.num_experts * self.columns * -(-self.depth // self.block_size)
+        codes, *by_block = self.tensors
+        sizes = [num_blocks * self.block_size * self.bits // 8] + [num_blocks] * len(by_block)
+        if [math.prod(tensor.dims) for tensor in self.tensors] != sizes:
+            raise SetupError(
+                f"The weights {codes.name} in {self.graph} do not have the shape that their node "
+                "declares. Convert the model again."
+            )
 
     @classmethod
     def of_matmul(cls, node: onnx.NodeProto, wiring: Wiring, graph: Path) -> "Matrix | None":
@@ -43,88 +54,77 @@ class Matrix:
             return None
         sizes = {"bits": 4} | attributes(node)
         tensors = [wiring.constants[name] for name in node.input[1:4] if name]
-        shape = 1, sizes["N"], sizes["K"]
-        return cls.read(graph, tensors, shape, sizes["bits"], sizes["block_size"])
+        return cls(graph, tensors, 1, sizes["N"], sizes["K"], sizes["bits"], sizes["block_size"])
 
-    @classmethod
-    def read(
-        cls,
-        graph: Path,
-        tensors: Sequence[onnx.TensorProto],
-        shape: tuple[int, int, int],
-        bits: int,
-        block_size: int,
-    ) -> "Matrix":
-        """`tensors` are the codes, the scales and perhaps the zero points.
 
-        `shape` is the number of experts, and each one's columns and depth.
-        """
-        codes, *by_block = tensors
-        num_experts, columns, depth = shape
-        num_blocks = num_experts * columns * -(-depth // block_size)
-        sizes = [num_blocks * block_size * bits // 8] + [num_blocks] * len(by_block)
-        if [math.prod(tensor.dims) for tensor in tensors] != sizes:
-            raise SetupError(
-                f"The weights {codes.name} in {graph} do not have the shape that their node "
-                "declares. Convert the model again."
-            )
-        parts = [read_tensor(graph, each).reshape(num_experts, columns, -1) for each in by_block]
+class Layout(NamedTuple):
+    """Where a matrix was packed, and what its values allowed."""
+
+    offset: int
+    #: At 8 bits, a column that repeats one scale is a single block.
+    block_size: int
+    #: The block size, had no blocks been joined.
+    unjoined_block_size: int
+    scale_bytes: int
+    has_zero_points: int
+
+
+class Packed(NamedTuple):
+    weights: NDArray[np.uint8]
+    layouts: list[Layout]
+
+
+def pack(
+    matrices: Sequence[Matrix], threads: int, allocate: Callable[[int], NDArray[np.uint8]]
+) -> Packed:
+    """Lays the matrices out end to end. `allocate` gives so many bytes of zeros."""
+    with ThreadPoolExecutor(threads) as pool:
+        packers = list(pool.map(_Packer, matrices))
+        *offsets, size = accumulate((each.num_bytes for each in packers), initial=0)
+        weights = allocate(size)
+        layouts = pool.map(lambda packer, offset: packer.pack(weights, offset), packers, offsets)
+        return Packed(weights, list(layouts))
+
+
+class _Packer:
+    def __init__(self, matrix: Matrix) -> None:
+        shape, bits = (matrix.num_experts, matrix.columns, -1), matrix.bits
+        parts = [read_tensor(matrix.graph, each).reshape(shape) for each in matrix.tensors[1:]]
         headers = np.stack(parts, axis=-1)
         headers[..., 1:] -= 2 ** (bits - 1)
-        headers = _compact(headers, bits)
-        if bits == 4 and block_size > _MAX_4_BIT_BLOCK:
-            smaller = math.gcd(block_size, _MAX_4_BIT_BLOCK)
-            headers = headers.repeat(block_size // smaller, axis=2)[:, :, : -(-depth // smaller)]
-            block_size = smaller
-        return cls(graph, codes, headers, depth, bits, block_size)
+        headers, size = _compact(headers, bits), matrix.block_size
+        if bits == 4 and size > _MAX_4_BIT_BLOCK:
+            size = math.gcd(size, _MAX_4_BIT_BLOCK)
+            headers = headers.repeat(matrix.block_size // size, axis=2)
+            headers = headers[:, :, : -(-matrix.depth // size)]
+        self._matrix = matrix
+        #: [experts, columns, blocks, 1 or 2], in the narrowest float that is exact: each block's
+        #: scale, and its zero point less the middle code if it has one.
+        self._headers = headers
+        self._unjoined_block_size = size
+        self._block_size = matrix.depth + -matrix.depth % size if headers.shape[2] == 1 else size
+        self._header_bytes = headers.itemsize * headers.shape[3]
+        self._code_bytes = self._block_size * bits // 8
+        num_panels = matrix.num_experts * -(-matrix.columns // _PANEL)
+        column_bytes = headers.shape[2] * (self._header_bytes + self._code_bytes)
+        self.num_bytes: int = num_panels * _PANEL * column_bytes
 
-    @property
-    def columns(self) -> int:
-        return int(self.headers.shape[1])
-
-    @property
-    def scale_bytes(self) -> int:
-        return self.headers.itemsize
-
-    @property
-    def has_zero_points(self) -> bool:
-        return bool(self.headers.shape[3] == 2)
-
-    @property
-    def block_size(self) -> int:
-        is_single = self.headers.shape[2] == 1
-        return (
-            self.depth + -self.depth % self.stored_block_size
-            if is_single
-            else self.stored_block_size
-        )
-
-    def packed_bytes(self) -> int:
-        num_experts, columns, num_blocks, _ = self.headers.shape
-        column_bytes = num_blocks * (self._header_bytes + self._block_bytes)
-        return int(num_experts * -(-columns // _PANEL) * _PANEL * column_bytes)
-
-    def pack(self, target: NDArray[np.uint8], gated: bool) -> None:
-        """With `gated`, each panel takes half its columns from each half of a matrix."""
-        num_experts, columns, num_blocks, _ = self.headers.shape
-        block_bytes = _PANEL * (self._header_bytes + self._block_bytes)
+    def pack(self, weights: NDArray[np.uint8], offset: int) -> Layout:
+        matrix, stored = self._matrix, self._headers
+        num_experts, columns, num_blocks, num_parts = stored.shape
+        block_bytes = _PANEL * (self._header_bytes + self._code_bytes)
+        target = weights[offset : offset + self.num_bytes]
         blocks = target.reshape(num_experts, -1, num_blocks, block_bytes)
         headers, lanes = np.split(blocks, [_PANEL * self._header_bytes], axis=-1)
-        headers = headers.view(self.headers.dtype).reshape(*blocks.shape[:3], -1, _PANEL)
+        headers = headers.view(stored.dtype).reshape(*blocks.shape[:3], -1, _PANEL)
         lanes = lanes.view(np.uint32).reshape(*blocks.shape[:3], -1, _PANEL)
-        codes = read_tensor(self.graph, self.codes).view(np.uint32)
-        codes = codes.reshape(num_experts, columns, -1, self._block_bytes // codes.itemsize)
+        codes = read_tensor(matrix.graph, matrix.tensors[0]).view(np.uint32)
+        codes = codes.reshape(num_experts, columns, -1, self._code_bytes // codes.itemsize)
         for expert in range(num_experts):
-            _fill_panels(headers[expert], self.headers[expert], gated)
-            _fill_panels(lanes[expert], codes[expert, :, :num_blocks], gated)
-
-    @property
-    def _header_bytes(self) -> int:
-        return self.scale_bytes * (1 + self.has_zero_points)
-
-    @property
-    def _block_bytes(self) -> int:
-        return self.block_size * self.bits // 8
+            _fill_panels(headers[expert], stored[expert], matrix.is_gated)
+            _fill_panels(lanes[expert], codes[expert, :, :num_blocks], matrix.is_gated)
+        sizes = self._block_size, self._unjoined_block_size
+        return Layout(offset, *sizes, stored.itemsize, has_zero_points=num_parts - 1)
 
 
 def _is_plain(node: onnx.NodeProto, wiring: Wiring) -> bool:

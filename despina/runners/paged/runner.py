@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from despina.errors import SetupError
 from despina.kernels import library, schema
 from despina.kernels.compiler import LIBRARY
-from despina.kv_cache.spec import Group, KvLayout, Recurrent
+from despina.kv_cache.spec import Group, Recurrent
 from despina.machine import available_cpus
 from despina.protocol.step import NO_BLOCK, Floats, Span, StepPlan, StepResult
 from despina.runners.interface import RunnerInfo
@@ -32,7 +32,7 @@ from despina.runners.paged.pool import (
 )
 from despina.runners.paged.routes import expose_routes
 from despina.runners.session import open_packed_session
-from despina.runners.stored import data_files, read_graph
+from despina.runners.stored import data_files, read_graph, weight_sizes
 from despina.settings import DecoderSettings
 
 _CHEAP_TOKENS = {"portable": 4, "avx2": 8, "avx512": 8, "vnni": 18}
@@ -61,7 +61,8 @@ class PagedRunner:
         self._build = library.INSTRUCTION_SETS[self._isa]
         self._kv_dtype = kv_dtype_of(settings)
         model = read_graph(graph)
-        self._files = data_files(graph, model) + adapter_files(settings.lora_modules)
+        self._files = data_files(graph, model.graph.initializer)
+        self._files += adapter_files(settings.lora_modules)
         widths = {
             each.name: each.type.tensor_type.shape.dim[-1].dim_value
             for each in (*model.graph.input, *model.graph.output)
@@ -70,8 +71,9 @@ class PagedRunner:
         self._feeds: dict[str, NDArray[Any]] = {}
         self._route_bytes = 0
         groups = self._prepare(model)
-        stateless = KvLayout((), settings.block_size, 0)
-        self.kv = KvPools(plan_layout(groups, settings, context_length) if groups else stateless)
+        weights_bytes = sum(weight_sizes(model.graph).values())
+        weights_bytes += sum(feed.nbytes for feed in self._feeds.values())
+        self.kv = KvPools(plan_layout(groups, settings, context_length, weights_bytes))
         self._session = self._open(model)
         self._file_stamps = self._stamp_files()
         self.inputs: set[str] = {each.name for each in self._session.get_inputs()}
@@ -84,6 +86,7 @@ class PagedRunner:
             adapters=tuple(settings.lora_modules),
             cheap_tokens=_CHEAP_TOKENS[self._build],
             route_bytes=self._route_bytes,
+            weights_bytes=weights_bytes,
         )
 
     def run(self, plan: StepPlan) -> StepResult:
@@ -125,7 +128,7 @@ class PagedRunner:
         return digest.digest()
 
     def _prepare(self, model: onnx.ModelProto) -> tuple[Group, ...]:
-        """Makes the changes that the settings ask for, and says what state the layers keep."""
+        """Makes the changes that the settings ask for, packs, and says what state is kept."""
         graph, isa, threads = model.graph, self._isa, self._threads
         schema.choose_frequencies(graph, self._context_length)
         is_quantized = any(node.op_type in schema.QUANTIZED_MATMULS for node in graph.node)
@@ -147,15 +150,17 @@ class PagedRunner:
             threads=threads,
         )
         declare_group_inputs(graph, groups)
+        cache_bytes = int(self._settings.packed_cache_size * 2**30)
+        self._feeds |= fuse_matmuls(
+            graph, self._graph, isa=isa, threads=threads, cache_bytes=cache_bytes
+        )
         return groups
 
     def _open(self, model: onnx.ModelProto) -> onnxruntime.InferenceSession:
-        isa, threads = self._isa, self._threads
         self._feeds |= {
             group_input(schema.KV_POOL, group): pool for group, pool in enumerate(self.kv.pools)
         }
-        self._feeds |= fuse_matmuls(model.graph, self._graph, isa=isa, threads=threads)
-        return open_packed_session(model, self._graph, threads)
+        return open_packed_session(model, self._graph, self._threads)
 
     def _stamp_files(self) -> list[tuple[int, int] | None]:
         found = (path.stat() if path.exists() else None for path in (self._graph, *self._files))

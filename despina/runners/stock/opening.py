@@ -12,6 +12,7 @@ from despina.runners.stock.local import LocalGraph, imported_graph
 from despina.runners.stock.past import PastPool, past_group
 from despina.runners.stock.runner import StockRunner
 from despina.runners.stock.signature import SIGNATURE_FILE, Graph, Signature
+from despina.runners.stored import read_graph, weights_bytes
 from despina.settings import DecoderSettings
 
 logger = logging.getLogger(__name__)
@@ -35,8 +36,9 @@ def open_stock(folder: Path, manifest: Manifest, settings: DecoderSettings) -> S
             "it was converted from a checkpoint. Use --runner auto, paged or bls."
         )
     signature = Signature.read(graph_folder)
-    info, kv = _plan("stock", signature, manifest, settings)
-    graph = LocalGraph(imported_graph(graph_folder), settings.threads)
+    path = imported_graph(graph_folder)
+    info, kv = _plan("stock", signature, manifest, settings, weights_bytes(path))
+    graph = LocalGraph(path, settings.threads)
     return StockRunner(graph, signature, info, kv, min(_MAX_LOCAL_RUN_BYTES, memory_limit() // 16))
 
 
@@ -49,7 +51,7 @@ def open_bls(
             "Triton. Use a checkpoint or an ONNX folder here."
         )
     signature = _remote_signature(folder, manifest)
-    info, kv = _plan("bls", signature, manifest, settings)
+    info, kv = _plan("bls", signature, manifest, settings, 0)
     return StockRunner(remote, signature, info, kv, _MAX_REMOTE_RUN_BYTES)
 
 
@@ -59,14 +61,12 @@ def _remote_signature(folder: Path, manifest: Manifest) -> Signature:
     graph = manifest.graph_path(folder)
     if (graph.parent / SIGNATURE_FILE).exists():
         return Signature.read(graph.parent)
-    from despina.runners.stored import read_graph  # Only this case needs the onnx package.
-
     logits = read_graph(graph).graph.output[0]
     return Signature.without_cache(logits.type.tensor_type.shape.dim[-1].dim_value)
 
 
 def _plan(
-    name: str, signature: Signature, manifest: Manifest, settings: DecoderSettings
+    name: str, signature: Signature, manifest: Manifest, settings: DecoderSettings, weights: int
 ) -> tuple[RunnerInfo, PastPool]:
     if settings.lora_modules:
         raise SetupError(
@@ -82,7 +82,7 @@ def _plan(
     if not signature.past:
         _warn_of_recompute(manifest)
     group = past_group(signature.past, settings.block_size, kv_cache_dtype)
-    layout = plan_layout((group,), settings, manifest.context_length)
+    layout = plan_layout((group,), settings, manifest.context_length, weights)
     info = RunnerInfo(
         name=name,
         num_logits=signature.num_logits,
@@ -91,6 +91,7 @@ def _plan(
         # A draft takes its sequence out of the batch. Without a cache there is no batch, and a
         # few more tokens are nothing beside those that are computed again.
         verifies_cheaply=not signature.past and signature.logits.shape[1:-1] == (None,),
+        weights_bytes=weights,
     )
     return info, PastPool(signature.past, layout, kv_cache_dtype)
 
