@@ -53,8 +53,11 @@ provide_program() {
     cat >"$tools/bin/$1" <<END
 #!/bin/sh
 system=\${0%/*}/../system/usr
-PATH=\$system/sbin:\$system/bin LD_LIBRARY_PATH=\$system/lib/$(uname -m)-linux-gnu:\$system/lib64
-export LD_LIBRARY_PATH
+libraries=lib/$(uname -m)-linux-gnu
+# Chromium's own launcher looks for it only in /usr/lib. It also needs PulseAudio's parts, and a font.
+PATH=\$system/lib/$1:\$system/sbin:\$system/bin
+LD_LIBRARY_PATH=\$system/\$libraries:\$system/../\$libraries:\$system/\$libraries/pulseaudio:\$system/lib64
+export LD_LIBRARY_PATH FONTCONFIG_PATH=\$system/../etc/fonts XDG_DATA_HOME=\$system/share
 exec $1 "\$@"
 END
     chmod +x "$tools/bin/$1"

@@ -40,7 +40,6 @@ CLIENTS = {
     "agents": Client("openai-agents==0.28.0", "check_agents.py"),
     "lm-eval": Client("lm-eval[api]==0.4.13 transformers==5.27.1", "check_lm_eval.py"),
     "aiperf": Client("aiperf==0.13.0", "check_aiperf.py"),
-    "page": Client("playwright==1.66.1", "check_page.py"),
 }
 
 NO_TELEMETRY = {

@@ -1,5 +1,3 @@
-"""scripts/clients/run.py drives the page in a browser."""
-
 import re
 import urllib.request
 
@@ -12,6 +10,6 @@ def test_the_page_is_whole_and_may_load_nothing_else(pieces_server, path):
     with opener.open(pieces_server.url + path) as response:
         html = response.read().decode()
         assert response.headers["Content-Security-Policy"].startswith("default-src 'none';")
-    assert "v1/chat/completions" in html
+    assert "page/reply" in html
     assert re.findall(r'(?:src|href)="([^"]*)"', html) == ["data:,"]
     assert not re.search(r"innerHTML|outerHTML|insertAdjacentHTML|document\.write", html)

@@ -1,0 +1,66 @@
+// What outlasts a reload. Chats are in IndexedDB, which has room for their pictures.
+//
+// chat:  { id, updatedAt, settings: { model, system, temperature }, turns }
+// turn:  { text, pictures, replies, shown }, where `shown` is an index into `replies`
+// reply: { state, model, text, thinking, blocks, tokens, ... }; see `newReply` in server.js
+
+import { notify } from "./dom.js";
+
+/** A small value. These are written at once, so that a draft survives even a crash. */
+export function remember(name, value, place = "localStorage") {
+  try {
+    if (value.length === 0) window[place].removeItem(`despina.${name}`);
+    else window[place].setItem(`despina.${name}`, JSON.stringify(value));
+  } catch {
+    warnOfStorage();
+  }
+}
+
+export function recall(name, otherwise, place = "localStorage") {
+  try {
+    return JSON.parse(window[place].getItem(`despina.${name}`)) ?? otherwise;
+  } catch {
+    return otherwise;
+  }
+}
+
+function warnOfStorage() {
+  notify("This browser's storage is full or turned off, so a reload will lose your latest work.");
+}
+
+/** Tells the other tabs the id of a chat that has changed. */
+export const otherTabs = new BroadcastChannel("despina.chats");
+
+const database = new Promise((resolve, reject) => {
+  const opening = indexedDB.open("despina");
+  opening.onupgradeneeded = () => opening.result.createObjectStore("chats", { keyPath: "id" });
+  opening.onsuccess = () => resolve(opening.result);
+  opening.onerror = () => reject(opening.error);
+});
+
+async function transact(mode, act) {
+  try {
+    const transaction = (await database).transaction("chats", mode);
+    const request = act(transaction.objectStore("chats"));
+    transaction.commit();
+    return await new Promise((resolve, reject) => {
+      transaction.oncomplete = () => resolve(request.result);
+      transaction.onabort = () => reject(transaction.error);
+    });
+  } catch {
+    warnOfStorage();
+  }
+}
+
+export const loadChats = async () => (await transact("readonly", (store) => store.getAll())) ?? [];
+export const loadChat = (id) => transact("readonly", (store) => store.get(id));
+
+export async function storeChat(chat) {
+  await transact("readwrite", (store) => store.put(chat));
+  otherTabs.postMessage(chat.id);
+}
+
+export async function eraseChat(chat) {
+  await transact("readwrite", (store) => store.delete(chat.id));
+  otherTabs.postMessage(chat.id);
+}
