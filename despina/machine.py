@@ -1,9 +1,11 @@
 """What this process may use of its machine: CPUs, memory, open files and a cache folder."""
 
 import os
+import re
 import resource
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 _ROOT = Path("/")
@@ -13,12 +15,66 @@ _MOST_OPEN_FILES = 2**16
 PROGRAMS_BYTES = 2**29
 
 
-def available_cpus(root: Path = _ROOT) -> int:
-    """The smaller of CPU affinity and the cgroup quota.
+@dataclass(frozen=True)
+class Topology:
+    """The CPUs that this process may use."""
 
-    A quota of 2.5 counts as 2, because threads that outrun it are all paused together.
+    #: By NUMA node. A core's hyperthreads are adjacent.
+    nodes: list[list[int]]
+    #: Each CPU's physical core, as the number of that core's first CPU.
+    core_of: dict[int, int]
+    #: How many of them the cgroup's quota lets it keep busy.
+    num_usable: int
+
+    @classmethod
+    def read(cls, allowed: set[int] | None = None, root: Path = _ROOT) -> "Topology":
+        cpus, system = allowed or os.sched_getaffinity(0), root / "sys/devices/system"
+        siblings = "cpu/cpu{}/topology/thread_siblings_list"
+        core_of = {cpu: min(_read_cpus(system / siblings.format(cpu)) or {cpu}) for cpu in cpus}
+        listed = [_read_cpus(path) & cpus for path in system.glob("node/node[0-9]*/cpulist")]
+        # A kernel without NUMA support lists no nodes.
+        nodes = list(filter(None, listed)) or [cpus]
+        ordered = sorted(sorted(node, key=lambda cpu: (core_of[cpu], cpu)) for node in nodes)
+        # A quota of 2.5 counts as 2, because threads that outrun it are all paused together.
+        return cls(ordered, core_of, max(1, int(min([len(cpus), *_cpu_quotas(root)]))))
+
+    def count_cores(self, cpus: Iterable[int]) -> int:
+        return len({self.core_of[cpu] for cpu in cpus})
+
+    def divide(self, count: int, by_node: bool) -> list[list[int]]:
+        """Equal shares of the CPUs. `by_node` first deals the shares to the nodes in turn."""
+        nodes = self.nodes if by_node else [[cpu for node in self.nodes for cpu in node]]
+        shares = []
+        for share in range(count):
+            place, number = divmod(share, len(nodes))
+            width = len(nodes[number]) // len(range(number, count, len(nodes)))
+            shares.append(nodes[number][place * width : (place + 1) * width])
+        return shares
+
+
+def available_cpus(root: Path = _ROOT) -> int:
+    """The physical cores that CPU affinity and the cgroup quota let this process keep busy.
+
+    Hyperthreads do not count: they share their core's multipliers and its way to memory.
     """
-    return max(1, int(min([len(os.sched_getaffinity(0)), *_cpu_quotas(root)])))
+    topology = Topology.read(root=root)
+    return min(topology.num_usable, topology.count_cores(topology.core_of))
+
+
+def parse_cpus(text: str) -> set[int]:
+    """A list as Linux writes one: `0-3,8`."""
+    cpus: set[int] = set()
+    for part in text.split(",") if text else []:
+        bounds = re.fullmatch(r"\s*(\d{1,4})(?:-(\d{1,4}))?\s*", part)
+        span = range(int(bounds[1]), int(bounds[2] or bounds[1]) + 1) if bounds else None
+        if not span:
+            raise ValueError("write CPUs as numbers and rising ranges, such as 0-3,8")
+        cpus.update(span)
+    return cpus
+
+
+def spell_cpus(cpus: Iterable[int]) -> str:
+    return ",".join(map(str, sorted(cpus)))
 
 
 def bind_to_cpus(cpus: set[int]) -> None:
@@ -91,6 +147,10 @@ def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
             mount = root / "sys/fs/cgroup" / ("" if is_version_2 else controller)
             own = Path(path.lstrip("/"))
             yield from (mount / group for group in (own, *own.parents))
+
+
+def _read_cpus(path: Path) -> set[int]:
+    return parse_cpus(_read(path).strip())
 
 
 def _read_limits(path: Path) -> list[int]:

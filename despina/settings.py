@@ -5,7 +5,6 @@ An embedding model reads a few of them, in the same way.
 """
 
 import json
-import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
@@ -14,6 +13,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, Confi
 from despina.errors import SetupError
 from despina.formats.embedding import PoolerConfig
 from despina.formats.tasks import Task
+from despina.machine import parse_cpus
 from despina.protocol.addresses import Address
 from despina.protocol.limits import MAX_IMAGES
 from despina.protocol.messages import SizeOptions
@@ -66,18 +66,6 @@ def _image_count(limit: Any) -> Any:
             return count
 
 
-def parse_cpus(text: str) -> set[int]:
-    """A list as Linux writes one: `0-3,8`."""
-    cpus: set[int] = set()
-    for part in text.split(",") if text else []:
-        bounds = re.fullmatch(r"\s*(\d{1,4})(?:-(\d{1,4}))?\s*", part)
-        span = range(int(bounds[1]), int(bounds[2] or bounds[1]) + 1) if bounds else None
-        if not span:
-            raise ValueError("write CPUs as numbers and rising ranges, such as 0-3,8")
-        cpus.update(span)
-    return cpus
-
-
 def _cpu_text(cpus: Any) -> Any:
     """A config file may give a number, or a list."""
     return ",".join(map(str, cpus if isinstance(cpus, list) else [cpus]))
@@ -100,7 +88,10 @@ class DecoderSettings(BaseModel):
         "auto", description="How the model is run."
     )
     threads: int | None = Field(
-        None, ge=1, le=1024, description="Unset: the smaller of CPU affinity and the cgroup quota."
+        None,
+        ge=1,
+        le=1024,
+        description="Unset: one for each physical core, up to the cgroup quota.",
     )
     cpus: CpuList | None = Field(
         None, description="Keep the decoder on these CPUs, such as 0-3,8. Ranks divide them."

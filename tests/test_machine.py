@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from despina import machine
+from tests.support.topology import LAPTOP, TWO_SOCKETS, made_up_topology
 
 GIB = 2**30
 
@@ -35,6 +36,24 @@ def root_with(path, cgroups, files):
 def test_cpus_follow_the_quota(tmp_path, monkeypatch, cgroups, files, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
     assert machine.available_cpus(root_with(tmp_path, cgroups, files)) == expected
+
+
+@pytest.mark.parametrize(
+    ("described", "allowed", "quota", "expected"),
+    [
+        (TWO_SOCKETS, "0-15", "max", 8),
+        (TWO_SOCKETS, "0-15", "300000", 3),
+        (TWO_SOCKETS, "0-15", "1200000", 8),
+        (TWO_SOCKETS, "0,1,8,9", "max", 2),
+        (TWO_SOCKETS, "8-11", "max", 4),
+        (LAPTOP, "0-7", "max", 6),
+    ],
+)
+def test_hyperthreads_do_not_count(tmp_path, monkeypatch, described, allowed, quota, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: machine.parse_cpus(allowed))
+    made_up_topology(tmp_path, *described)
+    root = root_with(tmp_path, "0::/", {"cpu.max": f"{quota} 100000"})
+    assert machine.available_cpus(root) == expected
 
 
 @pytest.mark.parametrize(

@@ -14,14 +14,13 @@ from despina.backend.triton_api import forward_logs, inputs_of, read_settings
 from despina.backend.watch import Watch
 from despina.errors import ErrorCode, RequestError, SetupError, as_request_error, invalid
 from despina.formats.manifest import Manifest
-from despina.machine import bind_to_cpus
+from despina.machine import bind_to_cpus, parse_cpus
 from despina.protocol import calls, tensors
 from despina.protocol.calls import HEARTBEAT_SECONDS, Generate
 from despina.protocol.events import Failed, GenerationEvent, Reply
 from despina.protocol.replies import Opened
 from despina.serving.model import open_model
 from despina.serving.service import Decoder
-from despina.settings import parse_cpus
 
 _MAX_STREAMS = 4096
 # Half the promised interval, which leaves room for a late tick.

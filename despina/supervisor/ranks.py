@@ -1,39 +1,17 @@
 """Divides a machine's CPUs and a model's KV budget among data-parallel ranks."""
 
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import ByteSize
 
 from despina.convert.templates import read_config, write_model
 from despina.errors import UsageError, quoted
-from despina.machine import available_cpus, default_kv_bytes
+from despina.machine import Topology, default_kv_bytes, parse_cpus, spell_cpus
 from despina.protocol.tensors import rank_name
-from despina.settings import DecoderSettings, parse_cpus
+from despina.settings import DecoderSettings
 from despina.supervisor.deployment import ModelSpec
 from despina.supervisor.settings import Scaling
-
-
-@dataclass(frozen=True)
-class Topology:
-    """The CPUs that this process may use, by NUMA node. A core's hyperthreads are adjacent."""
-
-    nodes: list[list[int]]
-    #: How many of them the cgroup's quota lets it keep busy.
-    num_usable: int
-
-    @classmethod
-    def read(cls, allowed: set[int], system: Path = Path("/sys/devices/system")) -> "Topology":
-        def core(cpu: int) -> tuple[int, int]:
-            siblings = _read_cpus(system / f"cpu/cpu{cpu}/topology/thread_siblings_list")
-            return min(siblings, default=cpu), cpu
-
-        nodes = [_read_cpus(path) & allowed for path in system.glob("node/node[0-9]*/cpulist")]
-        # A kernel without NUMA support lists no nodes.
-        ordered = sorted(sorted(node, key=core) for node in list(filter(None, nodes)) or [allowed])
-        return cls(ordered, min(available_cpus(), len(allowed)))
 
 
 def rank_settings(
@@ -46,11 +24,13 @@ def rank_settings(
     allowed = os.sched_getaffinity(0)
     chosen = parse_cpus(decoder.cpus or "") or allowed
     if not chosen <= allowed:
-        raise UsageError(f"--cpus is {decoder.cpus}, but Despina may use only {_spell(allowed)}.")
+        raise UsageError(
+            f"--cpus is {decoder.cpus}, but Despina may use only {spell_cpus(allowed)}."
+        )
     if not scaling.binds_ranks:
         return [decoder]
     size, topology = scaling.data_parallel_size, topology or Topology.read(chosen)
-    shares = _share_cpus(topology, scaling)
+    shares = topology.divide(size, by_node=scaling.numa_bind)
     most_threads = min(topology.num_usable // size, *map(len, shares))
     if most_threads < (decoder.threads or 1):
         raise UsageError(
@@ -59,10 +39,10 @@ def rank_settings(
         )
     budget = decoder.kv_cache_memory_bytes or default_kv_bytes(weights_bytes)
     shared = {
-        "threads": decoder.threads or most_threads,
+        "threads": decoder.threads or min(most_threads, *map(topology.count_cores, shares)),
         "kv_cache_memory_bytes": ByteSize(max(1, budget // size)),
     }
-    return [decoder.model_copy(update={**shared, "cpus": _spell(share)}) for share in shares]
+    return [decoder.model_copy(update={**shared, "cpus": spell_cpus(share)}) for share in shares]
 
 
 def check_ranks(models: list[ModelSpec], scaling: Scaling) -> None:
@@ -84,27 +64,3 @@ def stamp_rank(first: Path, name: str, settings: DecoderSettings) -> None:
     for file in first.iterdir():
         if not (folder / file.name).exists():
             (folder / file.name).symlink_to(file)
-
-
-def _share_cpus(topology: Topology, scaling: Scaling) -> list[list[int]]:
-    """Ranks are dealt to the nodes in turn, and those of one node divide its CPUs."""
-    size, nodes = scaling.data_parallel_size, topology.nodes
-    if not scaling.numa_bind:
-        nodes = [[cpu for node in nodes for cpu in node]]
-    shares = []
-    for rank in range(size):
-        place, number = divmod(rank, len(nodes))
-        width = len(nodes[number]) // len(range(number, size, len(nodes)))
-        shares.append(nodes[number][place * width : (place + 1) * width])
-    return shares
-
-
-def _spell(cpus: Iterable[int]) -> str:
-    return ",".join(map(str, sorted(cpus)))
-
-
-def _read_cpus(path: Path) -> set[int]:
-    try:
-        return parse_cpus(path.read_text(encoding="ascii").strip())
-    except OSError:
-        return set()

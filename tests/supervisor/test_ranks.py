@@ -5,27 +5,15 @@ import re
 import pytest
 
 from despina.settings import DecoderSettings
-from despina.supervisor.ranks import Topology, rank_settings
+from despina.supervisor.ranks import rank_settings
 from despina.supervisor.settings import Scaling
 from tests.support.direct import Direct
 from tests.support.gateway import Client, gateway_client
 from tests.support.server import Server, run_despina
 from tests.support.streams import Stream, later_turn_hits, wait_for_decoders
+from tests.support.topology import TWO_SOCKETS, made_up_topology
 
 RANKS = ("tiny", "tiny_rank1")
-
-
-@pytest.fixture
-def two_sockets(tmp_path):
-    """Four cores on each node, numbered as Linux does: CPU n + 8 is the hyperthread of CPU n."""
-    files = {"node/node0/cpulist": "0-3,8-11\n", "node/node1/cpulist": "4-7,12-15\n"}
-    files["node/node2/cpulist"] = "\n"  # Only memory.
-    for cpu in range(16):
-        files[f"cpu/cpu{cpu}/topology/thread_siblings_list"] = f"{cpu % 8},{cpu % 8 + 8}\n"
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True)
-        (tmp_path / name).write_text(text)
-    return Topology(Topology.read(set(range(16)), tmp_path).nodes, num_usable=16)
 
 
 @pytest.mark.parametrize(
@@ -36,13 +24,14 @@ def two_sockets(tmp_path):
         (4, False, ["0,1,8,9", "2,3,10,11", "4,5,12,13", "6,7,14,15"]),
     ],
 )
-def test_ranks_get_whole_cores_of_their_own_and_divide_the_pool(two_sockets, size, numa_bind, cpus):
+def test_ranks_get_whole_cores_of_their_own_and_divide_the_pool(tmp_path, size, numa_bind, cpus):
     scaling = Scaling(data_parallel_size=size, numa_bind=numa_bind)
+    topology = made_up_topology(tmp_path, *TWO_SOCKETS)
 
-    ranks = rank_settings(DecoderSettings(kv_cache_memory_bytes=1200), scaling, two_sockets)
+    ranks = rank_settings(DecoderSettings(kv_cache_memory_bytes=1200), scaling, topology)
 
     assert [rank.cpus for rank in ranks] == cpus
-    assert {rank.threads for rank in ranks} == {cpus[0].count(",") + 1}
+    assert {rank.threads for rank in ranks} == {len(cpus[0].split(",")) // 2}
     assert {rank.kv_cache_memory_bytes for rank in ranks} == {1200 // size}
 
 
