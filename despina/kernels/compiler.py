@@ -27,11 +27,16 @@ _FLAGS = [
 ]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-_VNNI = [*_AVX512, "-mavx512vnni"]
 #: Each `*.simd.c` is compiled once for each of the machine's builds.
 _BUILDS: dict[str, dict[str, list[str]]] = {
-    "x86_64": {"portable": [], "avx2": _AVX2, "avx512": _AVX512, "vnni": _VNNI},
-    "aarch64": {"portable": []},
+    "x86_64": {
+        "portable": [],
+        "avx2": _AVX2,
+        "avx512": _AVX512,
+        "avx_vnni": [*_AVX2, "-mavxvnni"],
+        "vnni": [*_AVX512, "-mavx512vnni"],
+    },
+    "aarch64": {"portable": [], "sdot": [], "smmla": []},
 }
 
 
@@ -73,7 +78,7 @@ def build(library: Path, sources: list[Path], compiler: list[str], machine: str)
 
 
 def _translation_units(sources: list[Path], machine: str) -> list[list[str]]:
-    builds = [[f"-DBUILD_{name}", *flags] for name, flags in _BUILDS[machine].items()]
+    builds = [[f"-DBUILD={name}", f"-DBUILD_{name}", *flags] for name, flags in _BUILDS[machine].items()]
     return [
         [*flags, str(source)]
         for source in sources

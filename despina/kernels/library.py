@@ -7,8 +7,8 @@ import os
 from despina.errors import SetupError, quoted
 from despina.kernels.compiler import LIBRARY
 
-#: In the order of the C enum. A CPU that runs one runs those before it.
-INSTRUCTION_SETS = ("portable", "avx2", "avx512", "vnni")
+#: In the order of the C enum, which numbers an `isa`. Of two that a CPU runs, the later is faster.
+INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx_vnni", "vnni", "sdot", "smmla")
 
 
 @functools.cache
@@ -23,11 +23,12 @@ def load() -> ctypes.CDLL:
 
 
 def supported_instruction_sets() -> tuple[str, ...]:
-    return INSTRUCTION_SETS[: int(load().despina_best_isa()) + 1]
+    bits = load().despina_supported_isas()
+    return tuple(name for isa, name in enumerate(INSTRUCTION_SETS) if bits >> isa & 1)
 
 
 def chosen_isa() -> int:
-    """The widest build, unless DESPINA_ISA names a narrower one."""
+    """The fastest build, unless DESPINA_ISA names another."""
     supported = supported_instruction_sets()
     name = os.environ.get("DESPINA_ISA") or supported[-1]
     if name not in supported:
@@ -35,4 +36,4 @@ def chosen_isa() -> int:
             f"DESPINA_ISA is {quoted(name)}, but this CPU runs only {', '.join(supported)}. "
             "Choose one of those, or unset it."
         )
-    return supported.index(name)
+    return INSTRUCTION_SETS.index(name)

@@ -9,7 +9,7 @@ from despina.kernels import library, schema
 from despina.runners.session import open_packed_session
 
 #: Every build that this CPU can run, as the value of the `isa` attribute.
-BUILDS = list(range(len(library.supported_instruction_sets())))
+BUILDS = [library.INSTRUCTION_SETS.index(name) for name in library.supported_instruction_sets()]
 
 
 def make_model(nodes, feeds, outputs):

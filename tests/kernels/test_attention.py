@@ -16,7 +16,6 @@ SCALED_TYPES = {
     "fp8_e4m3": (448, ml_dtypes.float8_e4m3fn),
     "fp8_e5m2": (14336, ml_dtypes.float8_e5m2),
 }
-LONGEST = 300
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,7 @@ class Layer:
     integer: bool = False
     isa: int = BUILDS[-1]
     threads: int = 2
+    length: int = 300
 
 
 class Attention:
@@ -44,10 +44,10 @@ class Attention:
     def __init__(self, layer):
         self.layer = layer
         rng = np.random.default_rng(0)
-        self.qkv = normal(rng, 3, LONGEST, layer.heads + 2 * layer.kv_heads, layer.size)
+        self.qkv = normal(rng, 3, layer.length, layer.heads + 2 * layer.kv_heads, layer.size)
         self.norms = 1 + normal(rng, 3, layer.size) / 4
         self.sinks = 3 * normal(rng, layer.heads)
-        angles = normal(rng, LONGEST, layer.rotary)
+        angles = normal(rng, layer.length, layer.rotary)
         self.cos, self.sin = np.cos(angles), np.sin(angles)
         self.node = schema.paged_attention(
             "qkv" if layer.packed else ("q", "k", "v"),
@@ -70,7 +70,7 @@ class Attention:
             isa=layer.isa,
             threads=layer.threads,
         )
-        num_blocks = 3 * -(-LONGEST // layer.block_size)
+        num_blocks = 3 * -(-layer.length // layer.block_size)
         self.pool = np.full((num_blocks, block_bytes), 0xFF, np.uint8)
         self.tables = rng.permutation(num_blocks).astype(np.int32).reshape(3, -1)
 
@@ -97,7 +97,7 @@ class Attention:
         return {name: feeds[name] for name in self.node.input if name}
 
     def run(self, *spans):
-        return run_node(self.node, self.feeds(spans), self.layer.threads)[0]
+        return run_node(self.node, self.feeds(spans), min(self.layer.threads, 3))[0]
 
     def expected(self, sequence, start, end):
         """The NumPy twin."""
@@ -181,7 +181,7 @@ def test_every_shape_and_option_matches_the_twin(isa, layer):
 @pytest.mark.parametrize("window", [None, 70])
 def test_bits_do_not_depend_on_chunks_batch_threads_or_block_size(isa, dtype, integer, window):
     layer = Layer(rotary=32, window=window, dtype=dtype, integer=integer, isa=isa)
-    whole = Attention(replace(layer, threads=1)).run((0, 0, LONGEST))
+    whole = Attention(replace(layer, threads=1)).run((0, 0, 300))
     crowded = Attention(replace(layer, threads=3, block_size=32))
     cuts = [0, 1, 2, 37, 127, 128, 129, 255, 260, 299, 300]
     for start, end in pairwise(cuts):
@@ -190,11 +190,26 @@ def test_bits_do_not_depend_on_chunks_batch_threads_or_block_size(isa, dtype, in
 
 
 @pytest.mark.parametrize("isa", BUILDS)
+@pytest.mark.parametrize("integer", [False, True])
+@pytest.mark.parametrize("options", [{}, {"window": 520, "sinks": True, "softcap": 3.0}])
+def test_a_context_that_threads_divide_gives_the_same_bits(isa, integer, options):
+    layer = Layer(3, 1, 16, dtype="float16", integer=integer, isa=isa, length=910, **options)
+    attention = Attention(replace(layer, threads=1))
+    whole = attention.run((0, 0, 910))
+    np.testing.assert_allclose(whole, attention.expected(0, 0, 910), atol=1.5e-3)
+    for threads in (2, 64):
+        divided = Attention(replace(layer, threads=threads))
+        # Two spans cross a chunk's edge, and in one the window's start does.
+        for start, end in pairwise([0, 511, 512, 513, 636, 650, 895, 898, 909, 910]):
+            np.testing.assert_array_equal(divided.run((0, start, end)), whole[start:end])
+
+
+@pytest.mark.parametrize("isa", BUILDS)
 @pytest.mark.parametrize(("dtype", "integer"), MODES[:2] + MODES[-4:-2])
 @pytest.mark.parametrize("window", [5, 70])
 def test_blocks_before_the_window_may_be_freed(isa, dtype, integer, window):
     layer = Layer(rotary=32, window=window, dtype=dtype, integer=integer, isa=isa)
-    whole, freeing = Attention(layer).run((0, 0, LONGEST)), Attention(layer)
+    whole, freeing = Attention(layer).run((0, 0, 300)), Attention(layer)
     for start, end in pairwise([0, 90, 156, 157, 230, 299, 300]):
         unseen = freeing.tables[0, : max(0, start + 1 - window) // layer.block_size]
         freeing.pool[unseen[unseen >= 0]] = 0xFF

@@ -13,11 +13,9 @@
 
 enum { PAGE = 16, MAX_HEAD_SIZE = 512 };
 
-/* Softmax is folded over chunks of this many tokens, which start at fixed absolute positions. */
+/* The context is cut into chunks of this many tokens, at fixed absolute positions. Each has a
+ * softmax of its own, and a row merges those in order. So any thread may take any chunk. */
 enum { CHUNK = 128 };
-
-/* A tile aims at this many query rows (tokens times grouped heads), which share each chunk. */
-enum { TILE_ROWS = 192 };
 
 enum { KV_FLOAT32, KV_FLOAT16, KV_INT8, KV_FP8_E4M3, KV_FP8_E5M2 };
 
@@ -30,11 +28,32 @@ typedef struct {
     int64_t integer_math; /* multiply in int16, at twice the rate and about float16's precision */
 } AttentionConfig;
 
-/* Neighbouring new tokens of one sequence, as seen by the query heads of one KV head. */
+/* One chunk's softmax for one query row. */
+typedef struct {
+    float weight_sums[PAGE]; /* the denominator, still spread over lanes */
+    float max_score;
+    float unit; /* what one step of the mixed values is worth */
+} ChunkSoftmax;
+
+/* All that a chunk gives a row, kept until another thread merges it. */
+typedef struct {
+    ChunkSoftmax softmax;
+    _Alignas(CACHE_LINE) char mixed[]; /* [dims] lanes */
+} Partial;
+
+/* Neighbouring new tokens of one sequence, as seen by the query heads of one KV head, and the part
+ * [start, end) of their context. If that is only a piece of it, the tile leaves partials. */
 typedef struct {
     const int32_t *block_table;
-    int64_t first_token, num_tokens, kv_head;
+    int64_t first_token, num_tokens, kv_head, start, end;
+    char *partials; /* [chunk][row] */
 } Tile;
+
+/* A query row whose context was split, and its partials from the first chunk that it sees on. */
+typedef struct {
+    int64_t token, head, stride;
+    const char *partials;
+} SplitRow;
 
 typedef struct {
     const float *data;
@@ -51,17 +70,22 @@ typedef struct {
     float *output;
     const int32_t **block_table_of_token;
     Tile *tiles;
-    int64_t num_tiles, max_tile_rows;
+    SplitRow *split_rows;
+    int64_t num_tiles, num_split_rows, max_tile_rows;
     char *workspaces;
     size_t workspace_bytes;
 } AttentionJob;
 
 typedef struct {
-    Task *write_token, *attend_tile;
+    Task *write_token, *attend_tile, *merge_row;
     size_t (*workspace_bytes)(const AttentionJob *job);
 } AttentionKernels;
 
 extern const AttentionKernels EACH_BUILD(attention_kernels);
+
+/* Borrows the job's scratch, and cuts the sequences, which have been checked, into tiles. */
+OrtStatus *plan_attention(AttentionJob *job, const AttentionKernels *kernels, const Tensor *starts,
+                          const Tensor *block_tables);
 
 static inline int64_t element_bytes(int64_t kv_dtype) {
     return kv_dtype == KV_FLOAT32 ? 4 : kv_dtype == KV_FLOAT16 ? 2 : 1;
@@ -69,6 +93,10 @@ static inline int64_t element_bytes(int64_t kv_dtype) {
 
 static inline int64_t first_visible(const AttentionJob *job, int64_t position) {
     return job->config.window ? MAX(0, position + 1 - job->config.window) : 0;
+}
+
+static inline int64_t partial_bytes(const AttentionJob *job) {
+    return sizeof(Partial) + job->dims * sizeof(float);
 }
 
 static inline char *find_page(const AttentionJob *job, const int32_t *block_table, int64_t kv_head,

@@ -1,10 +1,13 @@
 /* Attention over the pool. Prefill and decode are one algorithm: a decode is a tile of one token.
  *
- * A tile walks its sequence chunk by chunk, and each query row folds the part of the chunk that it
- * may see into a running softmax. What a row may not see adds exact zeros, so the row's result is
- * the same in any tile. */
+ * A tile walks its context chunk by chunk. Each query row takes the softmax of the part of a chunk
+ * that it may see, and merges that into a running one. What a row may not see adds exact zeros, so
+ * the row's result is the same in any tile. */
 #include "chunk.h"
 #include "heads.h"
+
+/* Lower than any score, and finite, so that the difference of two of them is zero. */
+#define NO_SCORE -1e30f
 
 typedef struct {
     Floats weight_sums; /* the softmax denominator, still spread over lanes */
@@ -64,6 +67,16 @@ static float quantize_query(Lane *lanes, const float *query, int64_t dims) {
 
 static void start_row(const Workspace *w, int64_t row, int64_t token, int64_t head) {
     const AttentionJob *job = w->job;
+    memset(w->totals + row * job->dims, 0, job->dims * sizeof(float));
+    w->rows[row] = (RowState){.max_score = NO_SCORE, .position = job->positions[token]};
+    if (job->sinks) { /* as if the row had already seen one token, whose value is zero */
+        w->rows[row].max_score = job->sinks[head] * LOG2_E;
+        w->rows[row].weight_sums[0] = 1;
+    }
+}
+
+static void load_query(const Workspace *w, int64_t row, int64_t token, int64_t head) {
+    const AttentionJob *job = w->job;
     float query[MAX_HEAD_SIZE], scale = job->config.scale * LOG2_E;
     Lane *lanes = w->queries + row * job->dims;
     copy_head(query, job, job->queries, token, head);
@@ -72,13 +85,7 @@ static void start_row(const Workspace *w, int64_t row, int64_t token, int64_t he
         scale *= quantize_query(lanes, query, job->dims);
     else
         memcpy(lanes, query, job->dims * sizeof(float));
-    memset(w->totals + row * job->dims, 0, job->dims * sizeof(float));
-    w->rows[row] =
-        (RowState){.max_score = -1e30f, .query_scale = scale, .position = job->positions[token]};
-    if (job->sinks) { /* as if the row had already seen one token, whose value is zero */
-        w->rows[row].max_score = job->sinks[head] * LOG2_E;
-        w->rows[row].weight_sums[0] = 1;
-    }
+    w->rows[row].query_scale = scale;
 }
 
 /* A row's view of a chunk. Slots outside [first, end) may hold anything, even NaN. A `plain` view
@@ -89,10 +96,10 @@ typedef struct {
     bool plain, integer;
 } View;
 
-/* Turns a row's sums into scores, in powers of two, and returns the largest so far. */
+/* Turns a row's sums into scores, in powers of two, and returns the largest. */
 INLINE float scale_scores(const Workspace *w, const RowState *row, float *scores, View view) {
     float cap = view.plain ? 0 : w->job->config.softcap * LOG2_E, query_scale = row->query_scale;
-    Floats best = splat(row->max_score);
+    Floats best = splat(NO_SCORE);
     ROLLED for (int32_t i = 0; i < view.count; i += LANES) {
         Floats sums = read_sums(scores + i, view.integer);
         Floats score = sums * key_scales(view.chunk, i) * query_scale;
@@ -104,14 +111,9 @@ INLINE float scale_scores(const Workspace *w, const RowState *row, float *scores
     return max_lanes(best);
 }
 
-/* A chunk changes a row's totals to `totals * keep + mixed * add`. */
-typedef struct {
-    float keep, add;
-} Blend;
-
 /* Writes each slot's weight times its value's scale. Integer weights will sum to INT16_MAX. */
-INLINE Blend weigh(RowState *row, const float *scores, float max_score,
-                   float *weights, View view) {
+INLINE void weigh(ChunkSoftmax *found, const float *scores, float *weights, View view) {
+    float max_score = found->max_score;
     Floats sums = {0}, mass = {0};
     ROLLED for (int32_t i = 0; i < view.count; i += LANES) {
         Floats weight = power_of_two(AT(Floats, scores + i) - max_score);
@@ -120,35 +122,54 @@ INLINE Blend weigh(RowState *row, const float *scores, float max_score,
         if (!view.plain) weight = choose(lane_numbers() + i < view.end, weight, splat(0));
         mass += AT(Floats, weights + i) = weight;
     }
-    Floats keep = power_of_two(splat(row->max_score - max_score));
-    row->weight_sums = fused(row->weight_sums, keep, sums);
-    row->max_score = max_score;
-    return (Blend){keep[0], view.integer ? sum_lanes(mass) * (1.0f / INT16_MAX) : 1};
+    AT(Floats, found->weight_sums) = sums;
+    found->unit = view.integer ? sum_lanes(mass) * (1.0f / INT16_MAX) : 1;
 }
 
 /* Each stage ends by reducing a vector, so the rows go through it together to hide the wait. */
-INLINE void softmax(const Workspace *w, RowState *rows, int64_t num_rows, const Chunk *chunk,
-                    Blend *blends, int32_t count, bool plain, bool integer) {
+INLINE void softmax(const Workspace *w, const RowState *rows, int64_t num_rows, const Chunk *chunk,
+                    ChunkSoftmax *found, int32_t count, bool plain, bool integer) {
     Staging *staging = w->staging;
-    float max_scores[PRODUCT_ROWS];
     View view = {chunk, 0, 0, count, plain, integer};
     ROLLED for (int64_t r = 0; r < num_rows; r++) {
         view.first = first_visible(w->job, rows[r].position) - chunk->start;
         view.end = rows[r].position + 1 - chunk->start;
-        max_scores[r] = scale_scores(w, &rows[r], staging->scores[r], view);
+        found[r].max_score = scale_scores(w, &rows[r], staging->scores[r], view);
     }
     ROLLED for (int64_t r = 0; r < num_rows; r++) {
         float *weights = integer ? staging->scores[r] : (float *)staging->weights[r];
         view.end = rows[r].position + 1 - chunk->start;
-        blends[r] = weigh(&rows[r], staging->scores[r], max_scores[r], weights, view);
+        weigh(&found[r], staging->scores[r], weights, view);
     }
     ROLLED for (int64_t r = 0; integer && r < num_rows; r++)
-        store_shorts(staging->weights[r], staging->scores[r], count, 1 / (blends[r].add + 1e-30f));
+        store_shorts(staging->weights[r], staging->scores[r], count, 1 / (found[r].unit + 1e-30f));
 }
 
-/* Folds a chunk into a few neighbouring rows. */
-INLINE void fold(const Workspace *w, const Chunk *chunk, int64_t first_row, int64_t num_rows,
-                 bool is_unpacked, bool integer) {
+INLINE void merge(const Workspace *w, int64_t row, const ChunkSoftmax *found, const Lane *mixed,
+                  bool integer) {
+    RowState *state = &w->rows[row];
+    float max_score = MAX(state->max_score, found->max_score);
+    Floats keep = power_of_two(splat(state->max_score - max_score));
+    Floats gain = power_of_two(splat(found->max_score - max_score)), unit = gain * found->unit;
+    state->max_score = max_score;
+    state->weight_sums = fused(AT(Floats, found->weight_sums), gain, state->weight_sums * keep);
+    int64_t dims = w->job->dims;
+    float *totals = w->totals + row * dims;
+    ROLLED for (int64_t d = 0; d < dims; d += LANES)
+        AT(Floats, totals + d) =
+            fused(read_sums(mixed + d, integer), unit, AT(Floats, totals + d) * keep);
+}
+
+static void keep_partial(const AttentionJob *job, char *partials, int64_t row,
+                         const ChunkSoftmax *found, const Lane *mixed) {
+    Partial *partial = (Partial *)(partials + row * partial_bytes(job));
+    partial->softmax = *found;
+    memcpy(partial->mixed, mixed, job->dims * sizeof(Lane));
+}
+
+/* Folds a chunk into a few neighbouring rows, or into their `partials` if there are any. */
+INLINE void fold(const Workspace *w, const Chunk *chunk, char *partials, int64_t first_row,
+                 int64_t num_rows, bool is_unpacked, bool integer) {
     Staging *staging = w->staging;
     RowState *rows = w->rows + first_row;
     int64_t dims = w->job->dims, per_lane = integer + 1, start = chunk->start;
@@ -163,12 +184,12 @@ INLINE void fold(const Workspace *w, const Chunk *chunk, int64_t first_row, int6
     else
         score_chunk(chunk, queries, scores, num_rows, integer);
 
-    Blend blends[PRODUCT_ROWS];
+    ChunkSoftmax found[PRODUCT_ROWS];
     if (first_visible(w->job, last) <= start && rows[0].position + 1 >= start + CHUNK &&
         !w->job->config.softcap)
-        softmax(w, rows, num_rows, chunk, blends, CHUNK, true, integer);
+        softmax(w, rows, num_rows, chunk, found, CHUNK, true, integer);
     else
-        softmax(w, rows, num_rows, chunk, blends, count, false, integer);
+        softmax(w, rows, num_rows, chunk, found, count, false, integer);
 
     if (is_unpacked)
         multiply(&(Product){weights, w->values, staging->mixed, CHUNK, dims, dims, num_rows, dims,
@@ -177,23 +198,23 @@ INLINE void fold(const Workspace *w, const Chunk *chunk, int64_t first_row, int6
     else
         mix_chunk(chunk, weights, staging->mixed, num_rows, integer);
 
-    float *totals = w->totals + first_row * dims;
     ROLLED for (int64_t r = 0; r < num_rows; r++)
-        for (int64_t i = r * dims; i < (r + 1) * dims; i += LANES)
-            AT(Floats, totals + i) =
-                fused(read_sums(staging->mixed + i, integer), splat(blends[r].add),
-                      AT(Floats, totals + i) * blends[r].keep);
+        if (partials)
+            keep_partial(w->job, partials, first_row + r, &found[r], staging->mixed + r * dims);
+        else
+            merge(w, first_row + r, &found[r], staging->mixed + r * dims, integer);
 }
 
 INLINE void fold_chunks(const Workspace *w, const Tile *tile, int64_t rows, bool integer) {
-    const AttentionJob *job = w->job;
     bool is_unpacked = rows > PRODUCT_ROWS;
-    for (int64_t start = first_chunk(job, tile); start < end_of(job, tile); start += CHUNK) {
+    char *partials = tile->partials;
+    for (int64_t start = tile->start; start < tile->end; start += CHUNK) {
         Chunk chunk;
-        find_chunk(&chunk, job, tile, start);
+        find_chunk(&chunk, w->job, tile, start);
         if (is_unpacked) unpack_chunk(&chunk, w->keys, w->values, integer);
         for (int64_t row = 0; row < rows; row += PRODUCT_ROWS)
-            fold(w, &chunk, row, MIN(PRODUCT_ROWS, rows - row), is_unpacked, integer);
+            fold(w, &chunk, partials, row, MIN(PRODUCT_ROWS, rows - row), is_unpacked, integer);
+        if (partials) partials += rows * partial_bytes(w->job);
     }
 }
 
@@ -211,14 +232,31 @@ static void attend_tile(const void *shared, int64_t index, int64_t worker) {
     Workspace w = open_workspace(job, worker);
     int64_t group = job->group_size, rows = tile->num_tokens * group;
     int64_t token = tile->first_token, head = tile->kv_head * group;
-    for (int64_t row = 0; row < rows; row++)
+    for (int64_t row = 0; row < rows; row++) {
         start_row(&w, row, token + row / group, head + row % group);
+        load_query(&w, row, token + row / group, head + row % group);
+    }
     if (job->config.integer_math)
         fold_chunks(&w, tile, rows, true);
     else
         fold_chunks(&w, tile, rows, false);
-    for (int64_t row = 0; row < rows; row++)
+    for (int64_t row = 0; row < rows && !tile->partials; row++)
         finish_row(&w, row, token + row / group, head + row % group);
 }
 
-const AttentionKernels THIS_BUILD(attention_kernels) = {write_token, attend_tile, workspace_bytes};
+static void merge_row(const void *shared, int64_t index, int64_t worker) {
+    const AttentionJob *job = shared;
+    const SplitRow *row = &job->split_rows[index];
+    Workspace w = open_workspace(job, worker);
+    int64_t position = job->positions[row->token];
+    int64_t num_chunks = position / CHUNK + 1 - first_visible(job, position) / CHUNK;
+    start_row(&w, 0, row->token, row->head);
+    for (int64_t i = 0; i < num_chunks; i++) {
+        const Partial *partial = (const Partial *)(row->partials + i * row->stride);
+        merge(&w, 0, &partial->softmax, (const Lane *)partial->mixed, job->config.integer_math);
+    }
+    finish_row(&w, 0, row->token, row->head);
+}
+
+const AttentionKernels THIS_BUILD(attention_kernels) = {write_token, attend_tile, merge_row,
+                                                        workspace_bytes};

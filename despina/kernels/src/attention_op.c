@@ -1,11 +1,11 @@
-/* The PagedAttention and RotaryAngles operators: they check their inputs and plan the work. */
+/* The PagedAttention and RotaryAngles operators: they check their inputs and run the work. */
 #include <math.h>
 
 #include "attention.h"
 
 enum { POOL, POSITIONS, STARTS, TABLES, QUERY, KEY, VALUE, COS, SIN,
        QUERY_NORM, KEY_NORM, VALUE_NORM, SINKS };
-enum { MAX_HEADS = 1024, MAX_POSITION = 1 << 30, FEW_TOKENS = 2 };
+enum { MAX_HEADS = 1024, MAX_POSITION = 1 << 30 };
 
 static OrtStatus *bind_pool(AttentionJob *job, const Tensor *pool) {
     const AttentionConfig *config = &job->config;
@@ -65,35 +65,25 @@ static OrtStatus *bind_options(AttentionJob *job, const Tensor *inputs) {
     return NULL;
 }
 
-/* Checks one sequence's tokens [first, end) and every block they reach, and cuts it into tiles. */
-static OrtStatus *plan_sequence(AttentionJob *job, const Tensor *inputs, int64_t sequence,
-                                int64_t first, int64_t end) {
+/* Checks one sequence's tokens [first, end) and every block they reach. */
+static OrtStatus *check_sequence(const AttentionJob *job, const Tensor *inputs, int64_t sequence,
+                                 int64_t first, int64_t end) {
     int64_t table_width = last_axis(&inputs[TABLES]), start = job->positions[first];
     const int32_t *table = (const int32_t *)inputs[TABLES].data + sequence * table_width;
     REQUIRE(start >= 0 && start < MAX_POSITION, "position %ld is out of range", start);
-    for (int64_t token = first; token < end; token++) {
+    for (int64_t token = first; token < end; token++)
         REQUIRE(job->positions[token] == start + token - first,
                 "the positions of sequence %ld are not consecutive", sequence);
-        job->block_table_of_token[token] = table;
-    }
     int64_t num_blocks = CEIL_DIV(start + end - first, job->config.block_size);
     REQUIRE(num_blocks <= table_width, "sequence %ld needs %ld blocks, but its table has %ld",
             sequence, num_blocks, table_width);
     for (int64_t i = first_visible(job, start) / job->config.block_size; i < num_blocks; i++)
         REQUIRE(table[i] >= 0 && table[i] < inputs[POOL].shape[0],
                 "block %d is outside the pool of %ld", table[i], inputs[POOL].shape[0]);
-
-    /* Later tokens see more, so they go first and the threads finish together. */
-    int64_t tile_tokens = job->max_tile_rows / job->group_size;
-    for (; end > first; end -= tile_tokens) {
-        int64_t count = MIN(tile_tokens, end - first);
-        for (int64_t head = 0; head < job->config.num_kv_heads; head++)
-            job->tiles[job->num_tiles++] = (Tile){table, end - count, count, head};
-    }
     return NULL;
 }
 
-static OrtStatus *plan(AttentionJob *job, const Tensor *inputs) {
+static OrtStatus *check_sequences(const AttentionJob *job, const Tensor *inputs) {
     const int32_t *starts = inputs[STARTS].data;
     int64_t num_sequences = inputs[STARTS].size - 1, num_tokens = inputs[POSITIONS].size;
     REQUIRE(inputs[TABLES].rank == 2 && inputs[TABLES].shape[0] == num_sequences,
@@ -103,19 +93,8 @@ static OrtStatus *plan(AttentionJob *job, const Tensor *inputs) {
     for (int64_t s = 0; s < num_sequences; s++)
         REQUIRE(starts[s] <= starts[s + 1], "sequence_starts must not decrease");
     for (int64_t s = 0; s < num_sequences; s++)
-        if (starts[s] < starts[s + 1]) TRY(plan_sequence(job, inputs, s, starts[s], starts[s + 1]));
-    return NULL;
-}
-
-static OrtStatus *reserve_scratch(AttentionJob *job, const AttentionKernels *kernels,
-                                  int64_t num_tokens) {
-    job->max_tile_rows = MAX(TILE_ROWS, job->group_size);
-    job->workspace_bytes = ROUND_UP(kernels->workspace_bytes(job), CACHE_LINE);
-    size_t workspaces = job->config.threads * job->workspace_bytes;
-    size_t tiles = num_tokens * job->config.num_kv_heads * sizeof(Tile);
-    TRY(borrow_scratch(workspaces + tiles + num_tokens * sizeof(int32_t *), &job->workspaces));
-    job->tiles = (Tile *)(job->workspaces + workspaces);
-    job->block_table_of_token = (const int32_t **)(job->workspaces + workspaces + tiles);
+        if (starts[s] < starts[s + 1])
+            TRY(check_sequence(job, inputs, s, starts[s], starts[s + 1]));
     return NULL;
 }
 
@@ -139,13 +118,14 @@ static OrtStatus *compute_attention(const void *attributes, const Tensor *inputs
     TRY(bind_pool(&job, &inputs[POOL]));
     TRY(bind_qkv(&job, inputs));
     TRY(bind_options(&job, inputs));
-    TRY(reserve_scratch(&job, kernels, num_tokens));
-    TRY(plan(&job, inputs));
+    TRY(check_sequences(&job, inputs));
+    TRY(plan_attention(&job, kernels, &inputs[STARTS], &inputs[TABLES]));
     TRY(make_output(context, 0, &inputs[QUERY], config->num_heads * config->head_size,
                     &job.output));
-    int64_t writers = num_tokens > FEW_TOKENS ? config->threads : 1;
-    if (job.keys.data) TRY(run_parallel(context, writers, kernels->write_token, &job, num_tokens));
-    return run_parallel(context, config->threads, kernels->attend_tile, &job, job.num_tiles);
+    int64_t threads = config->threads;
+    if (job.keys.data) TRY(run_for_rows(context, threads, kernels->write_token, &job, num_tokens));
+    TRY(run_parallel(context, threads, kernels->attend_tile, &job, job.num_tiles));
+    return run_parallel(context, threads, kernels->merge_row, &job, job.num_split_rows);
 }
 
 const Operator paged_attention = {
@@ -166,8 +146,7 @@ const Operator paged_attention = {
             FLOAT_ATTRIBUTE(AttentionConfig, scale),
             FLOAT_ATTRIBUTE(AttentionConfig, softcap),
             FLOAT_ATTRIBUTE(AttentionConfig, qk_norm_epsilon),
-            INT_ATTRIBUTE(AttentionConfig, isa, ISA_PORTABLE, ISA_VNNI),
-            INT_ATTRIBUTE(AttentionConfig, threads, 1, MAX_THREADS),
+            TARGET_ATTRIBUTES(AttentionConfig),
             INT_ATTRIBUTE(AttentionConfig, kv_dtype, KV_FLOAT32, KV_FP8_E5M2),
             INT_ATTRIBUTE(AttentionConfig, block_size, PAGE, 1 << 16),
             INT_ATTRIBUTE(AttentionConfig, pool_offset, 0, INT64_MAX / 2),

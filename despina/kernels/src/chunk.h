@@ -17,14 +17,6 @@ typedef struct {
     const float *scales[CHUNK_PAGES];
 } Chunk;
 
-static int64_t first_chunk(const AttentionJob *job, const Tile *tile) {
-    return first_visible(job, job->positions[tile->first_token]) / CHUNK * CHUNK;
-}
-
-static int64_t end_of(const AttentionJob *job, const Tile *tile) {
-    return job->positions[tile->first_token] + tile->num_tokens;
-}
-
 /* A chunk may begin before the window, where the blocks have been freed. Zeros stand in there. */
 static const char *page_to_read(const AttentionJob *job, const Tile *tile, int64_t position) {
     static _Alignas(CACHE_LINE) float zeros[2 * PAGE * (MAX_HEAD_SIZE + 1)];
@@ -34,7 +26,7 @@ static const char *page_to_read(const AttentionJob *job, const Tile *tile, int64
 }
 
 static void find_chunk(Chunk *chunk, const AttentionJob *job, const Tile *tile, int64_t start) {
-    int64_t count = MIN(CHUNK, end_of(job, tile) - start), pages = CEIL_DIV(count, PAGE);
+    int64_t count = MIN(CHUNK, tile->end - start), pages = CEIL_DIV(count, PAGE);
     *chunk = (Chunk){start, count, pages, job->dims, job->config.kv_dtype, {0}, {0}};
     for (int64_t i = 0; i < pages; i++) {
         const char *page = page_to_read(job, tile, start + i * PAGE);
@@ -45,11 +37,10 @@ static void find_chunk(Chunk *chunk, const AttentionJob *job, const Tile *tile, 
         __builtin_prefetch(chunk->scales[i] + PAGE);
     }
     start += CHUNK;
-    if (start >= end_of(job, tile) && tile + 1 < job->tiles + job->num_tiles)
-        start = first_chunk(job, ++tile);
+    if (start >= tile->end && tile + 1 < job->tiles + job->num_tiles) start = (++tile)->start;
     for (int64_t i = 0; i < PREFETCH_HALVES; i++)
         chunk->halves[2 * pages + i] =
-            page_to_read(job, tile, MIN(start + i * PAGE, end_of(job, tile) - 1));
+            page_to_read(job, tile, MIN(start + i * PAGE, tile->end - 1));
 }
 
 INLINE Floats key_scales(const Chunk *chunk, uint32_t slot) {

@@ -1,26 +1,46 @@
-/* Finds the widest build of the kernels that both the CPU and the operating system support. */
+/* Asks which builds of the kernels this CPU can run. */
 #include "operator.h"
+
+static bool has_all(unsigned long bits, unsigned long wanted) { return (bits & wanted) == wanted; }
 
 #ifdef __x86_64__
 #include <cpuid.h>
 
-enum { SAVES_YMM = 0x06, SAVES_ZMM = 0xe6 };
+enum { SAVES_YMM = 0x06, SAVES_ZMM = 0xe6, HAS_AVX_VNNI = 1 << 4 };
 
-static bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
-
-int despina_best_isa(void) {
-    unsigned a, b, c, d, saved;
+unsigned despina_supported_isas(void) {
+    unsigned a, b, c, d, saved, isas = 1 << ISA_PORTABLE;
     if (!__get_cpuid(1, &a, &b, &c, &d) || !has_all(c, bit_OSXSAVE | bit_FMA | bit_F16C))
-        return ISA_PORTABLE;
+        return isas;
     __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
     if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has_all(b, bit_AVX2) ||
         !has_all(saved, SAVES_YMM))
-        return ISA_PORTABLE;
-    if (!has_all(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) ||
-        !has_all(saved, SAVES_ZMM))
-        return ISA_AVX2;
-    return has_all(c, bit_AVX512VNNI) ? ISA_VNNI : ISA_AVX512;
+        return isas;
+    isas |= 1 << ISA_AVX2;
+    if (has_all(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) &&
+        has_all(saved, SAVES_ZMM))
+        isas |= 1 << ISA_AVX512 | has_all(c, bit_AVX512VNNI) << ISA_VNNI;
+    unsigned last_subleaf = a;
+    if (last_subleaf >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d))
+        isas |= has_all(a, HAS_AVX_VNNI) << ISA_AVX_VNNI;
+    return isas;
 }
 #else
-int despina_best_isa(void) { return ISA_PORTABLE; }
+#include <sys/auxv.h>
+
+/* Linux's HWCAP_ASIMDDP and HWCAP2_I8MM, which older headers lack. */
+enum { HAS_SDOT = 1 << 20, HAS_SMMLA = 1 << 13 };
+
+unsigned despina_supported_isas(void) {
+    bool has_sdot = has_all(getauxval(AT_HWCAP), HAS_SDOT);
+    bool has_smmla = has_sdot && has_all(getauxval(AT_HWCAP2), HAS_SMMLA);
+    return 1 << ISA_PORTABLE | has_sdot << ISA_SDOT | has_smmla << ISA_SMMLA;
+}
 #endif
+
+OrtStatus *require_isa(int64_t isa) {
+    static _Atomic unsigned supported; /* asking the CPU traps to the hypervisor, so ask once */
+    if (!supported) supported = despina_supported_isas();
+    REQUIRE(supported >> isa & 1, "this CPU lacks instruction set %ld", isa);
+    return NULL;
+}

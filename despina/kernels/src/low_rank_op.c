@@ -50,7 +50,7 @@ static OrtStatus *gather_runs(const LowRankJob *job, const Tensor *inputs, int64
 
 static OrtStatus *compute_update(const void *attributes, const Tensor *inputs,
                                  OrtKernelContext *context) {
-    static Task *const builds[] = {EACH_BUILD(update_run)};
+    static Task *const builds[] = {EACH_BUILD_ADDRESS(update_run)};
     const LowRankConfig *config = attributes;
     TRY(require_isa(config->isa));
     LowRankJob job = {
@@ -81,8 +81,7 @@ const Operator low_rank_update = {
     .config_size = sizeof(LowRankConfig),
     .attributes =
         (const Attribute[]){
-            INT_ATTRIBUTE(LowRankConfig, isa, ISA_PORTABLE, ISA_VNNI),
-            INT_ATTRIBUTE(LowRankConfig, threads, 1, MAX_THREADS),
+            TARGET_ATTRIBUTES(LowRankConfig),
             {0},
         },
     .compute = compute_update,

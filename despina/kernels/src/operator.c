@@ -3,7 +3,6 @@
 
 #include <pthread.h>
 #include <stdarg.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -28,13 +27,6 @@ OrtStatus *fail(const char *format, ...) {
     vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
     return ort.CreateStatus(INVALID_ARGUMENT, message);
-}
-
-OrtStatus *require_isa(int64_t isa) {
-    static _Atomic int best = -1; /* asking the CPU traps to the hypervisor, so ask once */
-    if (best < 0) best = despina_best_isa();
-    REQUIRE(isa <= best, "this CPU lacks instruction set %ld", isa);
-    return NULL;
 }
 
 /* Tensors */
@@ -101,41 +93,8 @@ OrtStatus *borrow_scratch(size_t bytes, char **scratch) {
     return NULL;
 }
 
-typedef struct {
-    _Alignas(CACHE_LINE) _Atomic int64_t next;
-    int64_t end;
-} Share;
-
-typedef struct {
-    Task *task;
-    const void *job;
-    Share *shares;
-    int64_t num_shares;
-} Queue;
-
-/* A worker does its own share and then helps with the others, so a thread that has lost its core
- * holds up one item at most. */
-static void drain(void *shared, size_t worker) {
-    const Queue *queue = shared;
-    for (int64_t turn = 0; turn < queue->num_shares; turn++) {
-        Share *share = &queue->shares[(worker + turn) % queue->num_shares];
-        for (int64_t item; share->next < share->end && (item = share->next++) < share->end;)
-            queue->task(queue->job, item, worker);
-    }
-}
-
-OrtStatus *run_parallel(OrtKernelContext *context, int64_t threads, Task *task, const void *job,
-                        int64_t num_items) {
-    int64_t count = MAX(1, MIN(threads, num_items));
-    Share shares[count];
-    for (int64_t i = 0; i < count; i++) {
-        atomic_init(&shares[i].next, CEIL_DIV(i * num_items, count));
-        shares[i].end = CEIL_DIV((i + 1) * num_items, count);
-    }
-    Queue queue = {task, job, shares, count};
-    if (count > 1) return ort.KernelContext_ParallelFor(context, drain, count, 0, &queue);
-    drain(&queue, 0);
-    return NULL;
+OrtStatus *call_workers(OrtKernelContext *context, Worker *worker, void *shared, int64_t count) {
+    return ort.KernelContext_ParallelFor(context, worker, count, 0, shared);
 }
 
 /* The callbacks of an OrtCustomOp */
@@ -200,6 +159,7 @@ static OrtStatus *compute(void *created, OrtKernelContext *context) {
     size_t count;
     TRY(ort.KernelContext_GetInputCount(context, &count));
     for (size_t i = 0; i < MIN(count, MAX_INPUTS); i++) TRY(read_input(context, i, &inputs[i]));
+    running_operator = kernel->op->name;
     return kernel->op->compute(kernel->config, inputs, context);
 }
 

@@ -3,9 +3,9 @@
 
 #include <stdbool.h>
 
-#include "ort_abi.h"
+#include "builds.h"
+#include "threads.h"
 
-#define EXPORT __attribute__((visibility("default")))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
@@ -21,19 +21,6 @@
 
 enum { MAX_RANK = 8, MAX_INPUTS = 16, MAX_OUTPUTS = 2, MAX_THREADS = 1024, CACHE_LINE = 64 };
 enum { MAX_WIDTH = 1 << 24 };
-
-/* Each kernel is compiled once for each of these. A CPU that runs one runs those before it. */
-enum { ISA_PORTABLE, ISA_AVX2, ISA_AVX512, ISA_VNNI };
-
-#ifdef __x86_64__
-#define EACH_BUILD(name) name##_portable, name##_avx2, name##_avx512, name##_vnni
-#define EACH_BUILD_ADDRESS(name) &name##_portable, &name##_avx2, &name##_avx512, &name##_vnni
-#else
-#define EACH_BUILD(name) name##_portable
-#define EACH_BUILD_ADDRESS(name) &name##_portable
-#endif
-
-EXPORT int despina_best_isa(void);
 
 /* An optional input that was left out is all zeros. */
 typedef struct {
@@ -53,9 +40,8 @@ typedef struct {
 #define FLOAT_ATTRIBUTE(Config, field) {#field, offsetof(Config, field), true, 0, 0}
 
 /* Which build runs, and on how many threads. The runner adds them at load. */
-#define TARGET_ATTRIBUTES(Config)                       \
-    INT_ATTRIBUTE(Config, isa, ISA_PORTABLE, ISA_VNNI), \
-        INT_ATTRIBUTE(Config, threads, 1, MAX_THREADS)
+#define TARGET_ATTRIBUTES(Config) \
+    INT_ATTRIBUTE(Config, isa, 0, NUM_ISAS - 1), INT_ATTRIBUTE(Config, threads, 1, MAX_THREADS)
 
 typedef struct {
     const char *name;
@@ -68,7 +54,6 @@ typedef struct {
 } Operator;
 
 OrtStatus *fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
-OrtStatus *require_isa(int64_t isa);
 
 static inline int64_t last_axis(const Tensor *tensor) {
     return tensor->rank ? tensor->shape[tensor->rank - 1] : 0;
@@ -95,17 +80,4 @@ static inline void *take(Arena *arena, size_t bytes) {
     char *part = arena->memory ? arena->memory + arena->used : NULL;
     arena->used += ROUND_UP(bytes, CACHE_LINE);
     return part;
-}
-
-/* No two calls that overlap in time have the same `worker`, which is under `threads`. */
-typedef void Task(const void *job, int64_t item, int64_t worker);
-
-/* Shares items out over ONNX Runtime's threads. A worker mostly gets neighbours, in order. */
-OrtStatus *run_parallel(OrtKernelContext *context, int64_t threads, Task *task, const void *job,
-                        int64_t num_items);
-
-/* For light work on each row: a row or two is done before another thread could start on it. */
-static inline OrtStatus *run_for_rows(OrtKernelContext *context, int64_t threads, Task *task,
-                                      const void *job, int64_t num_rows) {
-    return run_parallel(context, num_rows > 2 ? threads : 1, task, job, num_rows);
 }

@@ -9,24 +9,31 @@
 
 #include "operator.h"
 
-#if defined(BUILD_vnni)
+/* For the build `name`, compiler.py defines BUILD as that, and BUILD_name. */
+#define JOIN(name, build) name##_##build
+#define WITH_BUILD(name, build) JOIN(name, build)
+#define THIS_BUILD(name) WITH_BUILD(name, BUILD)
+
+#if defined(BUILD_vnni) || defined(BUILD_avx512)
 #define LANES 16
-#define THIS_BUILD(name) name##_vnni
 #define X86(name) _mm512_##name
-#define SUMS_PAIRS 0
-#elif defined(BUILD_avx512)
-#define LANES 16
-#define THIS_BUILD(name) name##_avx512
-#define X86(name) _mm512_##name
-#define SUMS_PAIRS 1
-#elif defined(BUILD_avx2)
+#elif defined(BUILD_avx_vnni) || defined(BUILD_avx2)
 #define LANES 8
-#define THIS_BUILD(name) name##_avx2
 #define X86(name) _mm256_##name
-#define SUMS_PAIRS 1
 #else
 #define LANES 4
-#define THIS_BUILD(name) name##_portable
+#endif
+
+/* The prefix with which the assembler takes VNNI's instructions at this width. */
+#if defined(BUILD_vnni)
+#define VNNI ""
+#elif defined(BUILD_avx_vnni)
+#define VNNI "%{vex%} "
+#endif
+
+#if defined(X86) && !defined(VNNI)
+#define SUMS_PAIRS 1
+#else
 #define SUMS_PAIRS 0
 #endif
 
@@ -258,9 +265,9 @@ INLINE Floats from_shorts(Shorts shorts) {
 
 /* Adds to each lane of `sum` the dot product of the two int16 values in that lane of a and b. */
 INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
-#if defined(BUILD_vnni)
+#if defined(VNNI)
     /* With the intrinsic, GCC copies the sum to another register and back on every use. */
-    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    __asm__(VNNI "vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 #elif defined(X86)
     return pinned(sum + (Ints)X86(madd_epi16)((Native)a, (Native)b));
@@ -286,8 +293,8 @@ INLINE Ints join_halves(Ints x) {
  * With SUMS_PAIRS, each pair of products passes through an int16, which it must fit. If a's bytes
  * are `nibbles`, the sum even stays a pair of int16 values, which wrap, until `join_halves`. */
 INLINE Ints dot_bytes(Ints sum, Ints a, Ints b, bool nibbles) {
-#if defined(BUILD_vnni)
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#if defined(VNNI)
+    __asm__(VNNI "vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 #elif SUMS_PAIRS
     Native pairs = X86(maddubs_epi16)((Native)a, (Native)b);

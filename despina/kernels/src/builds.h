@@ -1,0 +1,30 @@
+/* Each kernel is compiled once for each instruction set of its architecture. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "ort_abi.h"
+
+/* In the order of `library.INSTRUCTION_SETS`. */
+enum { ISA_PORTABLE, ISA_AVX2, ISA_AVX512, ISA_AVX_VNNI, ISA_VNNI, ISA_SDOT, ISA_SMMLA, NUM_ISAS };
+
+#ifdef __x86_64__
+#define FOR_BUILDS(X, name)                                                          \
+    X(ISA_PORTABLE, name##_portable), X(ISA_AVX2, name##_avx2),                      \
+        X(ISA_AVX512, name##_avx512), X(ISA_AVX_VNNI, name##_avx_vnni), X(ISA_VNNI, name##_vnni)
+#else
+#define FOR_BUILDS(X, name) \
+    X(ISA_PORTABLE, name##_portable), X(ISA_SDOT, name##_sdot), X(ISA_SMMLA, name##_smmla)
+#endif
+
+#define BUILD_NAME(isa, name) name
+#define BUILD_ENTRY(isa, name) [isa] = &name
+
+/* To declare a kernel's builds, and to list them in a table that an `isa` indexes. */
+#define EACH_BUILD(name) FOR_BUILDS(BUILD_NAME, name)
+#define EACH_BUILD_ADDRESS(name) FOR_BUILDS(BUILD_ENTRY, name)
+
+/* A bit for each instruction set that both the CPU and the operating system support. */
+EXPORT unsigned despina_supported_isas(void);
+
+OrtStatus *require_isa(int64_t isa);
