@@ -47,20 +47,22 @@ def system_compiler() -> list[str] | None:
     return next(([name] for name in ("cc", "gcc", "clang") if shutil.which(name)), None)
 
 
-def zig_compiler(machine: str) -> list[str]:
-    """The compiler in the `ziglang` package. Naming a target stops it tuning for this CPU."""
-    return [sys.executable, "-P", "-m", "ziglang", "cc", "-target", f"{machine}-linux-gnu.2.28"]
+def find_compiler(machine: str = platform.machine()) -> list[str]:
+    """The system's, else the `ziglang` package's. Naming a target stops it tuning for this CPU."""
+    zig = [sys.executable, "-P", "-m", "ziglang", "cc", "-target", f"{machine}-linux-gnu.2.28"]
+    return system_compiler() or zig
 
 
 def build_all(machine: str = platform.machine()) -> None:
     if machine not in _BUILDS:
         raise SystemExit(f"Despina runs on x86_64 and aarch64, but this machine is {machine}.")
-    compiler = system_compiler() or zig_compiler(machine)
     for library, sources in LIBRARIES.items():
-        build(library, sources, compiler, machine)
+        build(library, sources, find_compiler(machine), machine)
 
 
-def build(library: Path, sources: list[Path], compiler: list[str], machine: str) -> None:
+def build(
+    library: Path, sources: list[Path], compiler: list[str], machine: str, linkage: str = "-shared"
+) -> None:
     """Replaces `library` atomically. With DESPINA_WERROR=1, warnings are errors."""
     strictness = ["-Werror"] if os.environ.get("DESPINA_WERROR") == "1" else []
     units = _translation_units(sources, machine)
@@ -73,12 +75,14 @@ def build(library: Path, sources: list[Path], compiler: list[str], machine: str)
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             list(pool.map(subprocess.check_call, commands))
         linked = Path(scratch, library.name)
-        subprocess.check_call([*compiler, "-shared", *objects, "-lm", "-lpthread", "-o", linked])
+        subprocess.check_call([*compiler, linkage, *objects, "-lm", "-lpthread", "-o", linked])
         linked.replace(library)
 
 
 def _translation_units(sources: list[Path], machine: str) -> list[list[str]]:
-    builds = [[f"-DBUILD={name}", f"-DBUILD_{name}", *flags] for name, flags in _BUILDS[machine].items()]
+    builds = [
+        [f"-DBUILD={name}", f"-DBUILD_{name}", *flags] for name, flags in _BUILDS[machine].items()
+    ]
     return [
         [*flags, str(source)]
         for source in sources

@@ -9,6 +9,8 @@ from despina.kernels.compiler import LIBRARY
 
 #: In the order of the C enum, which numbers an `isa`. Of two that a CPU runs, the later is faster.
 INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx_vnni", "vnni", "sdot", "smmla")
+#: Those that add products of bytes to 32-bit sums in one instruction.
+BYTE_DOT_SETS = ("avx_vnni", "vnni", "sdot", "smmla")
 
 
 @functools.cache
@@ -22,9 +24,12 @@ def load() -> ctypes.CDLL:
         ) from error
 
 
-def supported_instruction_sets() -> tuple[str, ...]:
-    bits = load().despina_supported_isas()
+def name_instruction_sets(bits: int) -> tuple[str, ...]:
     return tuple(name for isa, name in enumerate(INSTRUCTION_SETS) if bits >> isa & 1)
+
+
+def supported_instruction_sets() -> tuple[str, ...]:
+    return name_instruction_sets(load().despina_supported_isas())
 
 
 def chosen_isa() -> int:

@@ -9,7 +9,7 @@ from onnx import TensorProto, numpy_helper
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from despina.kernels import schema
-from despina.kernels.library import INSTRUCTION_SETS
+from despina.kernels.library import BYTE_DOT_SETS, INSTRUCTION_SETS
 from despina.kernels.schema import Activation, Routing
 from despina.runners.paged.fusion import fuse_matmuls
 from despina.runners.session import open_packed_session
@@ -129,7 +129,7 @@ class Matrices:
     def multiply(self, x, expert, build):
         if self.case.bits < 32:
             x = schema.rotate(x) if self.case.rotated else x
-            group = 128 if self.by_column and build == "vnni" else self.block_size
+            group = 128 if self.by_column and build in BYTE_DOT_SETS else self.block_size
             by_pairs = self.case.bits == 8 and build in ("avx2", "avx512")
             groups = np.hsplit(x, range(group, self.depth, group))
             x = np.hstack([as_int8(part, by_pairs) for part in groups])

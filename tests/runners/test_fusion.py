@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from despina.errors import SetupError
 from despina.kernels import schema
-from despina.kernels.library import INSTRUCTION_SETS
+from despina.kernels.library import BYTE_DOT_SETS, INSTRUCTION_SETS
 from despina.runners.paged.fusion import fuse_matmuls
 from despina.runners.session import open_packed_session
 from tests.kernels.operators import BUILDS, as_int8, make_model, normal, run_node
@@ -110,7 +110,7 @@ class Projection:
         x = schema.rotate(x) if case.rotate else x
         build = INSTRUCTION_SETS[isa]
         group = case.block_size if case.bits > 4 else min(case.block_size, 64)
-        if case.rotate and case.scales == "by_column" and build == "vnni":
+        if case.rotate and case.scales == "by_column" and build in BYTE_DOT_SETS:
             group = 128
         by_pairs = case.bits == 8 and build in ("avx2", "avx512")
         groups = np.hsplit(x, range(group, case.depth, group))

@@ -53,7 +53,7 @@ static void take_scratch(EncoderAttentionJob *job, Arena *arena, int64_t num_spa
 
 static OrtStatus *compute_attention(const void *attributes, const Tensor *inputs,
                                     OrtKernelContext *context) {
-    static Task *const builds[] = {EACH_BUILD(attend_both_ways)};
+    static Task *const builds[] = {EACH_BUILD_ADDRESS(attend_both_ways)};
     const EncoderAttentionConfig *config = attributes;
     TRY(require_isa(config->isa));
     const Tensor *starts = &inputs[SEQUENCE_STARTS];

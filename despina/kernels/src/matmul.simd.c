@@ -2,8 +2,8 @@
  * and groups are added in order, so a row's result is the same in any batch. */
 #include "activation.h"
 
-/* Rows that share each load of the weights: two vectors of sums each fill the registers. */
-enum { TILE = LANES == 16 ? 12 : 4, VECTORS = 2 };
+/* Rows that share each load of the weights: a few vectors of sums each fill the registers. */
+enum { TILE = LANES == 16 ? 12 : 4, VECTORS = SIGNED_BYTES ? 4 : 2 };
 
 /* Preparing a row */
 
@@ -73,6 +73,7 @@ INLINE float find_peak(const float *x, int64_t count, int64_t bits) {
 
 /* `sums` are the rounded values, added up by their place in a vector. */
 INLINE int32_t cancel_middle_code(Floats sums, int64_t bits) {
+    if (SIGNED_BYTES && bits == 8) return 0;
     int32_t whole = -(1 << (bits - 1)) * sum_lanes(sums);
     if (!SUMS_PAIRS || bits != 4) return whole;
     int32_t high = -8 * sum_lanes(choose((lane_numbers() & 4) != 0, sums, splat(0)));
@@ -137,7 +138,7 @@ INLINE void prefetch(Prefetcher *prefetcher) {
 
 /* Four codes of each column, one to a byte, in the order of the rounded row. */
 INLINE Ints unpack_quad(Ints lane, Ints high_bits, int quad, int bits) {
-    if (bits == 8) return lane;
+    if (bits == 8) return SIGNED_BYTES ? lane ^ (int32_t)0x80808080 : lane;
     Ints nibbles = lane >> quad % 2 * 4 & 0x0f0f0f0f;
     if (bits == 4) return nibbles;
     int shift = quad * (bits - 4) - 4;
@@ -152,20 +153,51 @@ INLINE void load_step(Ints *lanes, const uint8_t *codes, int step, Prefetcher *p
     }
 }
 
+/* Adds one quad of each column times each row's four values at x. */
+INLINE void add_quad(Ints sums[][VECTORS], const Ints *weights, const int8_t *x, int rows,
+                     int bits) {
+    UNROLLED for (int r = 0; r < rows; r++) {
+        Ints values = splat_int(AT(Lane, x + r * STRIP));
+        UNROLLED for (int v = 0; v < VECTORS; v++)
+            sums[r][v] = dot_bytes(sums[r][v], weights[v], values, bits == 4);
+    }
+}
+
+#ifdef BUILD_smmla
+/* Likewise for two quads, and two rows at a time. */
+INLINE void add_quads(Ints sums[][VECTORS], Ints weights[2][VECTORS], const int8_t *x, int rows) {
+    UNROLLED for (int r = 0; r < rows; r += 2)
+        UNROLLED for (int v = 0; v < VECTORS; v++)
+            dot_squares(&sums[r][v], &sums[r + 1][v], weights[0][v], weights[1][v], x + r * STRIP,
+                        x + (r + 1) * STRIP);
+}
+#endif
+
+/* Into the order in which `add_run` keeps sums, or back. */
+INLINE void reorder_sums(Ints sums[][VECTORS], int rows) {
+#ifdef BUILD_smmla
+    UNROLLED for (int r = 0; r + 1 < rows; r += 2)
+        UNROLLED for (int v = 0; v < VECTORS; v++) swap_squares(&sums[r][v], &sums[r + 1][v]);
+#endif
+}
+
 INLINE void add_run(Ints sums[][VECTORS], const uint8_t *codes, const int8_t *x,
                     Prefetcher *prefetcher, int rows, int bits) {
     int num_quads = run_length(bits) / 4, quads_in_lane = bits == 8 ? 1 : 2;
-    Ints lanes[VECTORS] = {0}, high_bits[VECTORS] = {0}, weights[VECTORS];
+    Ints lanes[VECTORS] = {0}, high_bits[VECTORS] = {0}, weights[2][VECTORS];
     if (bits == 5 || bits == 6) load_step(high_bits, codes, num_quads / 2, prefetcher);
     UNROLLED for (int quad = 0; quad < num_quads; quad++) {
         if (quad % quads_in_lane == 0) load_step(lanes, codes, quad / quads_in_lane, prefetcher);
         UNROLLED for (int v = 0; v < VECTORS; v++)
-            weights[v] = unpack_quad(lanes[v], high_bits[v], quad, bits);
-        UNROLLED for (int r = 0; r < rows; r++) {
-            Ints values = splat_int(AT(Lane, x + (quad / 4 * TILE + r) * STRIP + quad % 4 * 4));
-            UNROLLED for (int v = 0; v < VECTORS; v++)
-                sums[r][v] = dot_bytes(sums[r][v], weights[v], values, bits == 4);
+            weights[quad % 2][v] = unpack_quad(lanes[v], high_bits[v], quad, bits);
+        const int8_t *values = x + quad / 4 * TILE * STRIP + quad % 4 * 4;
+#ifdef BUILD_smmla
+        if (rows > 1) {
+            if (quad % 2) add_quads(sums, weights, values - 4, rows);
+            continue;
         }
+#endif
+        add_quad(sums, weights[quad % 2], values, rows, bits);
     }
 }
 
@@ -208,11 +240,13 @@ INLINE void add_group(Totals totals, const Group *group, int column, Prefetcher 
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < VECTORS; v++)
             sums[r][v] = splat_int(group->row_scales[r].bias);
+    reorder_sums(sums, rows);
     int64_t k = 0;
     do
         add_run(sums, group->codes + k * (PANEL * bits / 8) + 4 * column, group->x + k * TILE,
                 prefetcher, rows, bits);
     while ((k += run_length(bits)) < group->size);
+    reorder_sums(sums, rows);
     if (blocked && group->has_zero_points)
         add_to_totals(totals, sums, group, column, rows, bits, true, true);
     else

@@ -31,10 +31,13 @@
 #define VNNI "%{vex%} "
 #endif
 
+/* How `dot_bytes` falls short of its description. */
 #if defined(X86) && !defined(VNNI)
-#define SUMS_PAIRS 1
+enum { SUMS_PAIRS = true, SIGNED_BYTES = false };
+#elif defined(BUILD_sdot) || defined(BUILD_smmla)
+enum { SUMS_PAIRS = false, SIGNED_BYTES = true };
 #else
-#define SUMS_PAIRS 0
+enum { SUMS_PAIRS = false, SIGNED_BYTES = false };
 #endif
 
 #if defined(__x86_64__)
@@ -291,12 +294,17 @@ INLINE Ints join_halves(Ints x) {
 /* Like `dot_shorts`, for four unsigned bytes of a and four signed bytes of b.
  *
  * With SUMS_PAIRS, each pair of products passes through an int16, which it must fit. If a's bytes
- * are `nibbles`, the sum even stays a pair of int16 values, which wrap, until `join_halves`. */
+ * are `nibbles`, the sum even stays a pair of int16 values, which wrap, until `join_halves`.
+ * With SIGNED_BYTES, those of a are signed too. */
 INLINE Ints dot_bytes(Ints sum, Ints a, Ints b, bool nibbles) {
 #if defined(VNNI)
     __asm__(VNNI "vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
-#elif SUMS_PAIRS
+#elif defined(BUILD_sdot) || defined(BUILD_smmla)
+    /* GCC and zig share no flag for this, so the assembler is told. */
+    __asm__(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
+    return sum;
+#elif defined(X86)
     Native pairs = X86(maddubs_epi16)((Native)a, (Native)b);
     return pinned(nibbles ? (Ints)X86(add_epi16)((Native)sum, pairs)
                           : sum + join_halves((Ints)pairs));
@@ -307,3 +315,25 @@ INLINE Ints dot_bytes(Ints sum, Ints a, Ints b, bool nibbles) {
     return dot_shorts(sum, (Ints)((Unsigned)a >> 8), (Ints)((Signed)b >> 8));
 #endif
 }
+
+#ifdef BUILD_smmla
+/* For two rows, `smmla` keeps 2 x 2 squares: lanes (0 1 2 3) and (a b c d) become (0 1 a b) and
+ * (2 3 c d). Doing this again undoes it. */
+INLINE void swap_squares(Ints *upper, Ints *lower) {
+    int64x2_t x = (int64x2_t)*upper, y = (int64x2_t)*lower;
+    *upper = (Ints)vzip1q_s64(x, y);
+    *lower = (Ints)vzip2q_s64(x, y);
+}
+
+/* Four `dot_bytes` in two instructions, on sums that are in squares: each lane's bytes in a and
+ * then in `next_a`, times the eight bytes of each of two rows. */
+INLINE void dot_squares(Ints *upper, Ints *lower, Ints a, Ints next_a, const int8_t *upper_row,
+                        const int8_t *lower_row) {
+    int8x16_t rows = vcombine_s8(vld1_s8(upper_row), vld1_s8(lower_row));
+#define SMMLA(sum, columns)                                          \
+    __asm__(".arch armv8.2-a+i8mm\n smmla %0.4s, %1.16b, %2.16b" \
+            : "+w"(sum) : "w"(rows), "w"(columns))
+    SMMLA(*upper, vzip1q_s32(a, next_a));
+    SMMLA(*lower, vzip2q_s32(a, next_a));
+}
+#endif

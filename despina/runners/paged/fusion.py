@@ -24,7 +24,7 @@ from despina.runners.stored import attributes
 _WEIGHTS = "packed_weights"
 
 #: A rotated row has no outliers left, so this many of its values can share a scale. That pays only
-#: with VNNI. The other x86 builds need the precision for keeping pairs of products within int16.
+#: with a dot product of bytes. Other x86 builds need the precision for keeping pairs within int16.
 _ROTATED_GROUP_SIZE = 128
 
 
@@ -53,7 +53,7 @@ class _Product:
         if not (self.matrix and (layout := self.layout)):
             return described
         is_smooth = self.rotate and layout.block_size > layout.unjoined_block_size
-        has_long_groups = is_smooth and library.INSTRUCTION_SETS[isa] == "vnni"
+        has_long_groups = is_smooth and library.INSTRUCTION_SETS[isa] in library.BYTE_DOT_SETS
         return described | {
             "offset": layout.offset,
             "bits": self.matrix.bits,

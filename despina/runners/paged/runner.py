@@ -35,7 +35,8 @@ from despina.runners.session import open_packed_session
 from despina.runners.stored import data_files, read_graph, weight_sizes
 from despina.settings import DecoderSettings
 
-_CHEAP_TOKENS = {"portable": 4, "avx2": 8, "avx512": 8, "vnni": 18}
+#: By build, where it is not 8.
+_CHEAP_TOKENS = {"portable": 4, "vnni": 18}
 
 
 class PagedRunner:
@@ -84,7 +85,7 @@ class PagedRunner:
             hidden_size=widths.get(schema.HIDDEN_STATES),
             kv_cache_dtype=self._kv_dtype,
             adapters=tuple(settings.lora_modules),
-            cheap_tokens=_CHEAP_TOKENS[self._build],
+            cheap_tokens=_CHEAP_TOKENS.get(self._build, 8),
             route_bytes=self._route_bytes,
             weights_bytes=weights_bytes,
         )
