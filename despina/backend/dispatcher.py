@@ -1,6 +1,5 @@
 """Routes each Triton request: to a gateway's stream, to a query, or to a direct generation."""
 
-import os
 import time
 import uuid
 from pathlib import Path
@@ -10,11 +9,10 @@ from despina.backend.bls import BlsModel
 from despina.backend.direct_inputs import read_direct_request
 from despina.backend.direct_outputs import DirectCall
 from despina.backend.responder import Responder
-from despina.backend.triton_api import forward_logs, inputs_of, read_settings
+from despina.backend.triton_api import bind_to_own_cpus, forward_logs, inputs_of, read_settings
 from despina.backend.watch import Watch
 from despina.errors import ErrorCode, RequestError, SetupError, as_request_error, invalid
 from despina.formats.manifest import Manifest
-from despina.machine import bind_to_cpus, parse_cpus
 from despina.protocol import calls, tensors
 from despina.protocol.calls import HEARTBEAT_SECONDS, Generate
 from despina.protocol.events import Failed, GenerationEvent, Reply
@@ -147,16 +145,8 @@ def open_dispatcher(folder: Path, config: dict[str, Any]) -> Dispatcher:
             "that holds the request. Set the count in its config.pbtxt to 1."
         )
     settings = read_settings(config)
-    if settings.cpus:
-        _bind(settings.cpus)
+    bind_to_own_cpus(settings)
     manifest = Manifest.read(folder)
     logits = BlsModel(manifest.logits_model)
     vision = BlsModel(tensors.vision_name(manifest.model_id), "vision")
     return Dispatcher(Decoder(open_model(folder, settings, logits, vision)))
-
-
-def _bind(cpus: str) -> None:
-    """Before the model is opened, so that Linux takes its memory from these CPUs' node."""
-    if not parse_cpus(cpus) <= os.sched_getaffinity(0):
-        raise SetupError(f"--cpus {cpus} has CPUs that Triton may not use. Leave those out.")
-    bind_to_cpus(parse_cpus(cpus))

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from despina.errors import ErrorCode, RequestError, SetupError, as_request_error, explain
+from despina.machine import bind_to_cpus, parse_cpus
 from despina.settings import DecoderSettings
 
 Tensors = Mapping[str, NDArray[Any]]
@@ -32,6 +34,17 @@ def read_settings(config: dict[str, Any]) -> DecoderSettings:
         return DecoderSettings.model_validate(given)
     except ValidationError as error:
         raise SetupError(f"In the model's config.pbtxt: {explain(error).message}") from error
+
+
+def bind_to_own_cpus(settings: DecoderSettings) -> None:
+    """Before the model is opened, so that Linux takes its memory from these CPUs' node."""
+    if not (cpus := parse_cpus(settings.cpus or "")):
+        return
+    if not cpus <= os.sched_getaffinity(0):
+        raise SetupError(
+            f"--cpus {settings.cpus} has CPUs that Triton may not use. Leave those out."
+        )
+    bind_to_cpus(cpus)
 
 
 def configured_threads(args: dict[str, str]) -> int | None:

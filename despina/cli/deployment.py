@@ -23,6 +23,7 @@ from despina.sources.settings import SourceSettings
 from despina.supervisor.deployment import Deployment, ModelSpec
 from despina.supervisor.ranks import check_ranks
 from despina.supervisor.settings import Scaling, Supervision, TritonSettings
+from despina.supervisor.stages import check_pipeline
 from despina_gateway.settings import GatewaySettings
 
 
@@ -30,7 +31,9 @@ def deployment_of(values: Values) -> Deployment:
     supervision = validate(Supervision, values)
     triton = validate(TritonSettings, values)
     scaling = validate(Scaling, values)
-    if supervision.headless:
+    if scaling.node_rank and triton.triton_http_host is None:
+        triton = triton.model_copy(update={"triton_http_host": "127.0.0.1"})
+    if supervision.headless or scaling.node_rank:
         _refuse_gateway_options(values)
         gateway = None
         ports = {"--health-port": scaling.health_port} if scaling.health_port else {}
@@ -49,6 +52,7 @@ def deployment_of(values: Values) -> Deployment:
     kv_budget = validate(DecoderSettings, values).kv_cache_memory_bytes
     deployment = Deployment(models, kv_budget, triton, gateway, supervision, scaling)
     check_ranks(deployment.models, scaling)
+    check_pipeline(deployment)
     return deployment
 
 

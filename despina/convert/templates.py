@@ -9,7 +9,7 @@ from google.protobuf import text_format
 
 from despina.errors import SetupError
 
-Kind = Literal["decoder", "logits", "vision", "embedder", "encoder"]
+Kind = Literal["decoder", "logits", "vision", "embedder", "encoder", "stage"]
 
 CONFIG_FILE = "config.pbtxt"
 _SCRIPT = Path("1/model.py")

@@ -16,10 +16,12 @@ from despina.engine.trace import StepRecord
 from despina.errors import RequestError, as_request_error, cancelled, invalid
 from despina.kv_cache.manager import KvCacheManager
 from despina.protocol.replies import Totals
-from despina.protocol.step import StepPlan
+from despina.protocol.step import StepPlan, StepResult
 from despina.runners.interface import Runner
 
 logger = logging.getLogger(__name__)
+
+Outcome = list[Row] | Exception
 
 _NUM_TRACED_STEPS = 1024
 
@@ -44,6 +46,11 @@ class Engine:
     def has_requests(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
+    @property
+    def is_broken(self) -> bool:
+        """Whether every step must fail from now on."""
+        return False
+
     def submit(self, request: Request) -> None:
         length = len(request.prompt_ids)
         if not (length and self.kv_cache.fits(length + request.max_tokens)):
@@ -63,23 +70,24 @@ class Engine:
 
     def step(self) -> list[EngineEvent]:
         started_at = time.monotonic()
-        self.kv_cache.receive_loads()
-        self._propose_drafts()
-        turns = self.scheduler.schedule()
+        turns = self._schedule()
         self.is_blocked = not turns
         if not turns:
             return []
-        names = ["decode" if turn.sequence.is_decoding else "prefill" for turn in turns]
-
-        events: list[EngineEvent] = []
-        for turn, outcome in zip(turns, self._run(turns), strict=True):
-            events += self._settle(turn, outcome)
+        names = names_of(turns)
+        events = self._settle_all(turns, self._run(turns))
         self._record(turns, names, started_at)
         return events
 
+    def _schedule(self) -> list[ScheduledSequence]:
+        self.kv_cache.receive_loads()
+        self._propose_drafts()
+        return self.scheduler.schedule()
+
     def _propose_drafts(self) -> None:
         running = self.scheduler.running
-        drafting = [each for each in running if each.is_decoding and each.request.drafter]
+        streams = (each for each in running if each.is_decoding and each.is_ready)
+        drafting = [each for each in streams if each.request.drafter]
         # Drafts within the cheap tokens are nearly free. Beyond them they slow everyone down.
         num_cheap = self._limits.cheap_tokens - len(running) - len(self.scheduler.waiting)
         for index, sequence in enumerate(drafting):
@@ -90,26 +98,33 @@ class Engine:
             sequence.draft_ids = _draft(sequence, length)
             num_cheap -= len(sequence.draft_ids)
 
-    def _run(self, turns: list[ScheduledSequence]) -> list[list[Row] | Exception]:
+    def _run(self, turns: list[ScheduledSequence]) -> list[Outcome]:
         """Each turn's rows. If the batch fails, each is run alone to find whose fault it is."""
-        wants_hidden_states = any(turn.sequence.request.wants_hidden_states for turn in turns)
         try:
-            result = self._runner.run(StepPlan([turn.span for turn in turns], wants_hidden_states))
+            result = self._runner.run(plan_of(turns))
         except Exception as error:
             if len(turns) == 1:
                 return [error]
             return [outcome for turn in turns for outcome in self._run([turn])]
+        return self._share_out(turns, result)
+
+    def _share_out(self, turns: list[ScheduledSequence], result: StepResult) -> list[Outcome]:
         extras = (result.hidden_states, result.routed_experts)
         columns = [repeat(None) if each is None else each for each in extras]
         rows = map(Row, (logits[: self._vocab_size] for logits in result.logits), *columns)
         return [[next(rows) for _ in range(turn.span.num_outputs)] for turn in turns]
 
-    def _settle(
-        self, turn: ScheduledSequence, outcome: list[Row] | Exception
-    ) -> Iterator[EngineEvent]:
+    def _settle_all(
+        self, turns: list[ScheduledSequence], outcomes: list[Outcome]
+    ) -> list[EngineEvent]:
+        return [
+            event for each in zip(turns, outcomes, strict=True) for event in self._settle(*each)
+        ]
+
+    def _settle(self, turn: ScheduledSequence, outcome: Outcome) -> Iterator[EngineEvent]:
         """Applies a turn's outcome. Whatever goes wrong ends its request and no other."""
         request = turn.sequence.request
-        if turn.sequence not in request.sequences:
+        if not turn.sequence.is_admitted:
             return
         try:
             if isinstance(outcome, Exception):
@@ -186,6 +201,15 @@ class Engine:
             request.stats.add_step(share)
         self.recent_steps.append(step)
         self.totals.steps += 1
+
+
+def plan_of(turns: list[ScheduledSequence]) -> StepPlan:
+    wants_hidden_states = any(turn.sequence.request.wants_hidden_states for turn in turns)
+    return StepPlan([turn.span for turn in turns], wants_hidden_states)
+
+
+def names_of(turns: list[ScheduledSequence]) -> list[str]:
+    return ["decode" if turn.sequence.is_decoding else "prefill" for turn in turns]
 
 
 def _draft(sequence: Sequence, max_tokens: int) -> list[int]:

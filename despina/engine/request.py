@@ -119,11 +119,13 @@ class Sequence(CachedSequence):
     draft_ids: list[int] = field(default_factory=list)
     #: The furthest that it had got when it was preempted.
     num_lost_tokens: int = 0
+    #: Kept out of the next step, because a pipeline has it in another.
+    is_held: bool = False
 
     @property
     def is_ready(self) -> bool:
         """False also for a beam that has its logits and waits for the other beams."""
-        return self.next_output < len(self.token_ids) and not self.is_loading
+        return self.next_output < len(self.token_ids) and not (self.is_loading or self.is_held)
 
     @property
     def num_pending_tokens(self) -> int:

@@ -5,6 +5,15 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
+#: For a gRPC channel from a decoder to a prefill peer or a pipeline stage.
+CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", 2**30),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    # A proxy in the environment is meant for downloads.
+    ("grpc.enable_http_proxy", 0),
+)
+
 _LOOPBACK_FOR = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -21,6 +30,10 @@ def bracketed(host: str) -> str:
     return f"[{host}]" if ":" in host else host
 
 
-def local_address(host: str, port: int) -> str:
+def local_host(host: str) -> str:
     """How a client on this machine reaches a server that listens on `host`."""
-    return f"{bracketed(_LOOPBACK_FOR.get(host, host))}:{port}"
+    return _LOOPBACK_FOR.get(host, host)
+
+
+def local_address(host: str, port: int) -> str:
+    return f"{bracketed(local_host(host))}:{port}"

@@ -27,6 +27,7 @@ class Description(Described):
     task_ids: list[str]
     runner: str
     kv_cache_dtype: str
+    stage_layers: list[int] = Field([], description="In a pipeline, each stage's layers.")
     weights_bytes: int = Field(0, description="In memory. 0: another Triton model holds them.")
     kv_cache_bytes: int = Field(0, description="The KV pool's budget.")
     vocab_size: int

@@ -9,6 +9,8 @@ MAX_NAME_LENGTH = 200
 CALL = "despina_call"
 EVENTS = "despina_events"
 KV = "despina_kv"
+ROWS = "despina_rows"
+ANSWER = "despina_answer"
 
 
 class TensorSpec(NamedTuple):
@@ -107,6 +109,10 @@ def triton_name(model_id: str) -> str:
 
 def rank_name(model_id: str, rank: int) -> str:
     return f"{triton_name(model_id)}_rank{rank}" if rank else triton_name(model_id)
+
+
+def stage_name(model_id: str, stage: int) -> str:
+    return f"{triton_name(model_id)}_stage{stage}"
 
 
 def is_usable_name(name: str) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from despina.errors import SetupError
+from despina.runners.pipeline.messages import Placement
 
 if TYPE_CHECKING:
     from despina.formats.manifest import Manifest
@@ -18,6 +19,10 @@ def open_runner(
     folder: Path, manifest: Manifest, settings: DecoderSettings, remote: Remote | None = None
 ) -> Runner:
     """`folder` is the decoder's version folder. Only the chosen runner's code is imported."""
+    if placement := Placement.read(folder):
+        from despina.runners.pipeline.runner import PipelineRunner
+
+        return PipelineRunner(settings, placement)
     name = manifest.runner if settings.runner == "auto" else settings.runner
     if name != "paged":
         from despina.runners.stock import open_bls, open_stock

@@ -1,7 +1,8 @@
 """All that the engine knows of a runner."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from despina.kv_cache.spec import KvStorage
 from despina.protocol.step import StepPlan, StepResult
@@ -24,6 +25,8 @@ class RunnerInfo:
     route_bytes: int = 0
     #: In memory. 0 where another Triton model holds them.
     weights_bytes: int = 0
+    #: In a pipeline, how many layers each stage has.
+    stage_layers: tuple[int, ...] = ()
 
 
 class Runner(Protocol):
@@ -40,3 +43,16 @@ class Runner(Protocol):
         """Gives back the memory of the weights. Nothing can run until `load`."""
 
     def load(self) -> None: ...
+
+
+@runtime_checkable
+class PipelinedRunner(Runner, Protocol):
+    @property
+    def is_broken(self) -> bool:
+        """A stage is lost, and every step will fail."""
+
+    def submit(self, plan: StepPlan) -> Callable[[], StepResult]:
+        """Starts a step, and gives a call that waits for its result.
+
+        Any later step finds this one's blocks written, or else fails.
+        """

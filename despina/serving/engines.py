@@ -10,6 +10,7 @@ from despina.engine.draft_model import CATCH_UP_TOKENS, DraftModel
 from despina.engine.draws import Draws
 from despina.engine.engine import Engine
 from despina.engine.events import Ended
+from despina.engine.pipelined import PipelinedEngine, PipelinedLimits
 from despina.engine.request import Request
 from despina.engine.scheduler import StepLimits
 from despina.errors import RequestError, SetupError
@@ -20,7 +21,7 @@ from despina.kv_cache.tables import CachePolicy
 from despina.machine import cache_dir
 from despina.protocol.tensors import triton_name
 from despina.runners import open_runner
-from despina.runners.interface import Runner
+from despina.runners.interface import PipelinedRunner, Runner
 from despina.serving.kv_offload.connector import DiskConnector
 from despina.serving.kv_offload.store import DiskStore
 from despina.serving.portable_kv import PortableKv
@@ -36,7 +37,7 @@ _RECURRENT_SETTINGS = {"mamba_cache_mode", "mamba_block_size"}
 def build_engine(runner: Runner, settings: DecoderSettings, vocab_size: int) -> Engine:
     """It takes the runner's KV pool, which nothing else may use from here on."""
     layout = runner.kv.layout
-    limits = StepLimits(
+    limits = (PipelinedLimits if isinstance(runner, PipelinedRunner) else StepLimits)(
         settings.max_num_seqs,
         settings.max_num_batched_tokens,
         runner.info.cheap_tokens,
@@ -69,6 +70,8 @@ def build_engine(runner: Runner, settings: DecoderSettings, vocab_size: int) -> 
     kv_cache = KvCacheManager(runner.kv, policy)
     if kv_cache.max_tokens() <= layout.block_size:
         raise SetupError("The KV pool is too small to use. Raise --kv-cache-memory-bytes.")
+    if isinstance(runner, PipelinedRunner):
+        return PipelinedEngine(runner, kv_cache, limits, vocab_size)
     return Engine(runner, kv_cache, limits, vocab_size)
 
 

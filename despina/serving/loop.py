@@ -48,7 +48,7 @@ class EngineLoop:
 
     @property
     def is_open(self) -> bool:
-        return self._is_open
+        return self._is_open and not self._engine.is_broken
 
     @property
     def seconds_in_step(self) -> float:

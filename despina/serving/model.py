@@ -116,6 +116,7 @@ def open_model(
         runner=info.name,
         quantization=manifest.quantization,
         kv_cache_dtype=info.kv_cache_dtype,
+        stage_layers=list(info.stage_layers),
         weights_bytes=info.weights_bytes,
         kv_cache_bytes=runner.kv.layout.budget_bytes,
         vocab_size=vocab_size,

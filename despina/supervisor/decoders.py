@@ -14,6 +14,7 @@ from despina.supervisor.greeting import summary
 from despina.supervisor.preparation import ServedModel
 from despina.supervisor.scratch import ScratchFolder
 from despina.supervisor.settings import TritonSettings
+from despina.supervisor.stages import Stages
 from despina.supervisor.triton import Triton, TritonError
 
 #: Where the models are, within the scratch folder.
@@ -46,7 +47,10 @@ class Decoders:
         settings: TritonSettings,
         models: list[ServedModel],
         is_replica: bool,
+        stages: Stages | None = None,
     ) -> None:
+        """`stages` are started and restarted with the decoder, which waits for them as it loads."""
+        self._stages = stages
         self._scratch = scratch
         self._settings = settings
         self._models = models
@@ -80,6 +84,8 @@ class Decoders:
         # Loaded before the ports open, so that a gateway never begins a second load of one.
         names = [name for model in eager for name in (*model.companions, *model.ranks)]
         self._scratch.repair()
+        if self._stages:
+            self._stages.start()
         self._triton = triton = Triton(
             self._scratch.path / REPOSITORY, self._settings, preload=names
         )
@@ -101,7 +107,8 @@ class Decoders:
     def fault(self) -> str | None:
         assert self._triton and self._probe
         self._scratch.repair()
-        return self._triton.fault() or self._probe.fault
+        of_stages = self._stages.fault() if self._stages else None
+        return of_stages or self._triton.fault() or self._probe.fault
 
     def drain(self, deadline: float) -> None:
         """Waits for those who call Triton directly, then stops it."""
@@ -124,6 +131,8 @@ class Decoders:
             self._probe.stop()
         if self._triton:
             self._triton.kill()
+        if self._stages:
+            self._stages.kill()
 
     def _save_caches(self, triton: Triton, deadline: float) -> None:
         """A decoder also saves as it ends, but Triton waits only a few seconds for that."""

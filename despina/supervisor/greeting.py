@@ -30,6 +30,8 @@ def summary(spec: ModelSpec, model: Description, num_ranks: int) -> str:
         f"{spec.id} runs on the {model.runner} runner, with quantization {model.quantization} and "
         f"a context of {model.max_model_len:,} tokens: {model.chat_formats}."
     )
+    if layers := model.stage_layers:
+        line += f" Its {len(layers)} stages have {' + '.join(map(str, layers))} layers."
     if model.weights_bytes:
         line += f" The weights take {in_units(model.weights_bytes)}."
     line += f" The KV budget is {in_units(model.kv_cache_bytes)}"

@@ -14,7 +14,7 @@ from despina.convert.repository import Prepared
 from despina.errors import describe_failure
 from despina.formats.manifest import GRAPH_FILE
 from despina.formats.tasks import Task
-from despina.protocol.tensors import rank_name
+from despina.protocol.tensors import logits_name, rank_name
 from despina.settings import DecoderSettings
 from despina.sources.settings import SourceSettings
 from despina.supervisor.deployment import Deployment, ModelSpec
@@ -40,6 +40,8 @@ class ServedModel:
     aliases: tuple[str, ...] = ()
     #: Known only where several models have to share the memory.
     weights_bytes: int = 0
+    #: The settings of each of its ranks or stages on this machine.
+    shares: tuple[DecoderSettings, ...] = ()
 
     @property
     def names(self) -> list[str]:
@@ -121,18 +123,20 @@ def _stamp(spec: ModelSpec, repository: Path, scaling: Scaling) -> ServedModel:
     prepared = convert.prepare(spec.path, spec.source)
     decoder = with_draft_model(spec.decoder, spec.source)
     task = prepared.manifest.task
-    weights_bytes = _weigh(prepared) if scaling.binds_ranks else 0
-    first, *others = (
-        rank_settings(decoder, scaling, weights_bytes=weights_bytes)
-        if task.generates
-        else [decoder]
-    )
+    weights_bytes = _weigh(prepared) // scaling.nnodes if scaling.binds_ranks else 0
+    shares = [decoder]
+    if task.generates:
+        shares = rank_settings(decoder, scaling, weights_bytes=weights_bytes)
+    first, *others = shares[: scaling.data_parallel_size]  # Any more are pipeline stages'.
     stamped = convert.stamp(prepared, repository, spec.id, first)
     ranks = {rank_name(spec.id, rank): each for rank, each in enumerate(others, start=1)}
     for name, settings in ranks.items():
         stamp_rank(stamped.folder, name, settings)
+    # The logits model would open all of a pipeline's layers for whoever called it.
+    unloaded = logits_name(spec.id) if scaling.pipeline_parallel_size > 1 else None
+    companions = tuple(name for name in stamped.companions if name != unloaded)
     return ServedModel(
-        spec, task, tuple(stamped.companions), tuple(ranks), aliases=prepared.aliases
+        spec, task, companions, tuple(ranks), aliases=prepared.aliases, shares=tuple(shares)
     )
 
 

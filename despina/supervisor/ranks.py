@@ -1,4 +1,4 @@
-"""Divides a machine's CPUs and a model's KV budget among data-parallel ranks."""
+"""Divides a machine's CPUs and a model's KV budget among ranks: decoders, or pipeline stages."""
 
 import os
 from pathlib import Path
@@ -29,13 +29,16 @@ def rank_settings(
         )
     if not scaling.binds_ranks:
         return [decoder]
-    size, topology = scaling.data_parallel_size, topology or Topology.read(chosen)
+    size, topology = scaling.num_ranks, topology or Topology.read(chosen)
     shares = topology.divide(size, by_node=scaling.numa_bind)
     most_threads = min(topology.num_usable // size, *map(len, shares))
     if most_threads < (decoder.threads or 1):
+        flag = (
+            "--data-parallel-size" if scaling.data_parallel_size > 1 else "--pipeline-parallel-size"
+        )
         raise UsageError(
             f"Each of {size} ranks needs a CPU for each of its threads ({decoder.threads or 1}), "
-            f"but can have only {most_threads}. Lower --data-parallel-size or --threads."
+            f"but can have only {most_threads}. Lower {flag} or --threads."
         )
     budget = decoder.kv_cache_memory_bytes or default_kv_bytes(weights_bytes)
     shared = {
@@ -49,7 +52,8 @@ def check_ranks(models: list[ModelSpec], scaling: Scaling) -> None:
     """Refuses now what would fail after the conversion."""
     owners = {model.triton_name: model.id for model in models}
     for model in models:
-        for rank in range(1, len(rank_settings(model.decoder, scaling))):
+        rank_settings(model.decoder, scaling)
+        for rank in range(1, scaling.data_parallel_size):
             if (name := rank_name(model.id, rank)) in owners:
                 raise UsageError(
                     f"{quoted(owners[name])} and a rank of {quoted(model.id)} would both be {name} "

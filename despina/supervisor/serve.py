@@ -26,6 +26,7 @@ from despina.supervisor.memory import MemoryWatch
 from despina.supervisor.preparation import ServedModel, prepare_models
 from despina.supervisor.restarts import Service, supervise
 from despina.supervisor.scratch import ScratchFolder
+from despina.supervisor.stages import Stages
 from despina_gateway.listening import check_listening
 from despina_gateway.settings import CatalogueEntry, Plan
 
@@ -66,10 +67,16 @@ def _start(
     deployment: Deployment, scratch: ScratchFolder, cleanup: ExitStack
 ) -> tuple[list[Service], str]:
     models = _prepare(deployment, scratch.path / REPOSITORY)
+    stages = _lay_out_stages(deployment, scratch, models[0])
     scratch.remember()
+    if stages and deployment.scaling.node_rank:
+        cleanup.callback(stages.kill)
+        stages.start()
+        return [stages], f"Despina is ready, and joins node 0 at {stages.master_address}.\n"
+
     usable = [model for model in models if not model.problem]
     health_port = deployment.scaling.health_port
-    decoders = Decoders(scratch, deployment.triton, usable, is_replica=bool(health_port))
+    decoders = Decoders(scratch, deployment.triton, usable, bool(health_port), stages)
     cleanup.callback(decoders.kill)
     if health_port:
         cleanup.enter_context(serving_health(deployment.triton.triton_host, health_port, decoders))
@@ -93,12 +100,27 @@ def _prepare(deployment: Deployment, repository: Path) -> list[ServedModel]:
     models = prepare_models(deployment, repository)
     problems = {model.spec.id: model.problem for model in models if model.problem}
     report_broken(problems, len(models), needs_all=bool(deployment.scaling.health_port))
-    if deployment.scaling.binds_ranks and not any(model.task.generates for model in models):
+    scaling = deployment.scaling
+    is_divided = scaling.binds_ranks or scaling.pipeline_parallel_size > 1
+    if is_divided and not any(model.task.generates for model in models):
         raise UsageError(
-            f"--data-parallel-size and --numa-bind mean nothing for {models[0].task.noun}. "
-            "Give it more cores with --threads."
+            "--pipeline-parallel-size, --data-parallel-size and --numa-bind mean nothing for "
+            f"{models[0].task.noun}. Give it more cores with --threads."
         )
     return models
+
+
+def _lay_out_stages(
+    deployment: Deployment, scratch: ScratchFolder, model: ServedModel
+) -> Stages | None:
+    scaling = deployment.scaling
+    if scaling.pipeline_parallel_size == 1:
+        return None
+    decoder = scratch.path / REPOSITORY / model.spec.triton_name
+    stages = Stages(scratch, decoder, model, deployment)
+    if scaling.nnodes > 1 and not scaling.node_rank:
+        log.info("Waiting for the other nodes to join at %s.", stages.master_address)
+    return stages
 
 
 def _entry(model: ServedModel, models: list[ServedModel], is_default: bool) -> CatalogueEntry:

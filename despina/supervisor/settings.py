@@ -1,9 +1,9 @@
 """The supervisor's options. Each field is also a flag, a variable and a config key."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from despina.protocol.addresses import local_address
 from despina.spellings import MaybePath
@@ -33,14 +33,59 @@ class Scaling(Settings):
     data_parallel_size: int = Field(
         1, ge=1, le=256, description="Decoders of each model, each on CPUs of its own."
     )
-    numa_bind: bool = Field(False, description="Keep each of them within one NUMA node.")
+    numa_bind: bool = Field(False, description="Keep each decoder or stage within one NUMA node.")
+    pipeline_parallel_size: int = Field(
+        1, ge=1, le=64, description="Stages that divide the model's layers, on all nodes together."
+    )
+    nnodes: int = Field(1, ge=1, description="Machines that run the stages, each as many.")
+    node_rank: int = Field(
+        0, ge=0, description="This machine's number. Node 0 has the decoder and the gateway."
+    )
+    master_addr: str = Field(
+        "127.0.0.1", min_length=1, description="Node 0's address, where the other nodes join it."
+    )
+    master_port: int | None = Field(
+        None, ge=1, le=65535, description="Its port for that. Unset: 29501."
+    )
     health_port: int | None = Field(
         None, ge=1, le=65535, description="With --headless: be a replica, and serve /health here."
     )
 
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.pipeline_parallel_size % self.nnodes:
+            raise ValueError(
+                f"--pipeline-parallel-size must be a multiple of --nnodes {self.nnodes}"
+            )
+        if self.node_rank >= self.nnodes:
+            raise ValueError(
+                f"--node-rank counts from 0, so it must be below --nnodes {self.nnodes}"
+            )
+        if self.nnodes == 1 and (self.master_port or self.master_addr != "127.0.0.1"):
+            raise ValueError("--master-addr and --master-port need --nnodes 2 or more")
+        if self.pipeline_parallel_size > 1 and self.data_parallel_size > 1:
+            raise ValueError(
+                "--data-parallel-size does not work with --pipeline-parallel-size. Run several "
+                "pipelines as replicas behind a proxy"
+            )
+        if self.node_rank and self.health_port:
+            raise ValueError("--health-port is for node 0, which answers for the whole pipeline")
+        return self
+
+    @property
+    def own_stages(self) -> range:
+        """The numbers of the pipeline stages on this machine. Stage 0 is the decoder."""
+        count = self.pipeline_parallel_size // self.nnodes
+        return range(self.node_rank * count, (self.node_rank + 1) * count)
+
+    @property
+    def num_ranks(self) -> int:
+        """The decoders or stages of one model that divide this machine."""
+        return self.data_parallel_size * len(self.own_stages)
+
     @property
     def binds_ranks(self) -> bool:
-        return self.data_parallel_size > 1 or self.numa_bind
+        return self.num_ranks > 1 or self.numa_bind
 
 
 class TritonSettings(Settings):

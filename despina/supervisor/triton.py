@@ -53,12 +53,18 @@ class Triton:
     """Leaving the `with` block leaves nothing behind.
 
     The models in `preload` are loaded before its ports open; `load` then tells how that went.
+    If it `is_sealed`, only we can load and unload models, and metrics listen where HTTP does.
     """
 
     def __init__(
-        self, repository: Path, settings: TritonSettings, preload: Sequence[str] = ()
+        self,
+        repository: Path,
+        settings: TritonSettings,
+        preload: Sequence[str] = (),
+        is_sealed: bool = False,
     ) -> None:
         self.settings = settings
+        self._is_sealed = is_sealed
         self._key = secrets.token_hex(16)
         try:
             self._launch(repository, preload)
@@ -80,8 +86,9 @@ class Triton:
             )
             (folder / "models").symlink_to(repository.absolute())
             self._scratch.remember()
+            arguments = _arguments(folder, settings, preload, self._key, self._is_sealed)
             self.child = Child(
-                [str(installation.server), *_arguments(folder, settings, preload, self._key)],
+                [str(installation.server), *arguments],
                 leftovers=str(SHARED_MEMORY / folder.name),
                 cwd=installation.working_folder,
                 env=environment,
@@ -130,6 +137,10 @@ class Triton:
 
     def save_cache(self, decoder: str, timeout: float) -> None:
         self._ask(decoder, SaveCache(), Status, timeout)
+
+    def call_stage(self, stage: str, timeout: float) -> bytes:
+        """What a pipeline stage answers to a request without inputs."""
+        return bytes(self._post(f"/v2/models/{stage}/generate", {}, timeout)[tensors.ANSWER])
 
     def fault(self) -> str | None:
         """Says how it died, or that a stub has."""
@@ -222,12 +233,13 @@ def _wait_for_answer(connection: http.client.HTTPConnection, timeout: float) -> 
 
 
 def _arguments(
-    folder: Path, settings: TritonSettings, preload: Sequence[str], key: str
+    folder: Path, settings: TritonSettings, preload: Sequence[str], key: str, is_sealed: bool
 ) -> list[str]:
     host = settings.triton_host
+    over_grpc = _RESTRICTED_OVER_HTTP if is_sealed else _RESTRICTED_OVER_GRPC
     restrictions = [
         f"--http-restricted-api={_RESTRICTED_OVER_HTTP}:{_KEY_HEADER}={key}",
-        f"--grpc-restricted-protocol={_RESTRICTED_OVER_GRPC}:{_KEY_HEADER}={key}",
+        f"--grpc-restricted-protocol={over_grpc}:{_KEY_HEADER}={key}",
     ]
     return [
         f"--model-repository={folder / 'models'}",
@@ -242,7 +254,7 @@ def _arguments(
         f"--http-port={settings.triton_http_port}",
         f"--grpc-address={bracketed(host)}",
         f"--grpc-port={settings.triton_grpc_port}",
-        f"--metrics-address={host}",
+        f"--metrics-address={settings.http_host if is_sealed else host}",
         f"--metrics-port={settings.triton_metrics_port}",
         *([] if settings.triton_unrestricted else restrictions),
         "--allow-gpu-metrics=false",

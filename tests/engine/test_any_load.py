@@ -93,7 +93,7 @@ def answer_alone(seed):
     return answer(drain(engine), str(seed))
 
 
-def run_random_load(seed, groups):
+def run_random_load(seed, groups, stages):
     rng = random.Random(seed)
     block_size, budget = rng.choice([1, 2, 4]), rng.choice([1, 3, 16, 100, 100])
     least = MAX_WIDTH * KvLayout(groups, block_size, 0, 2).peak_bytes(MAX_LENGTH, budget)
@@ -103,6 +103,7 @@ def run_random_load(seed, groups):
         seqs=(seqs := rng.choice([1, 2, 5, 16, 16])),
         budget=budget,
         groups=groups,
+        stages=stages,
         rewritten_tokens=2,
         allows_costly_drafts=rng.random() < 0.5,
         is_enabled=rng.random() < 0.7,
@@ -144,8 +145,10 @@ def run_random_load(seed, groups):
     return Counter(engine.totals.model_dump(), loaded_tokens=store.num_loaded_tokens)
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_any_load(model):
-    totals = sum((run_random_load(seed, MODELS[model]) for seed in range(20)), Counter())
+@pytest.mark.parametrize(
+    ("model", "stages"), [*((model, 1) for model in MODELS), ("dense", 2), ("everything", 3)]
+)
+def test_any_load(model, stages):
+    totals = sum((run_random_load(seed, MODELS[model], stages) for seed in range(20)), Counter())
     for name in ("preemptions", "prefix_cache_hits", "drafts_accepted", "loaded_tokens"):
         assert totals[name] > 0, f"the loads had no {name}"

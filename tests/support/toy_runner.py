@@ -6,11 +6,14 @@ fails the run or changes the answer.
 """
 
 import zlib
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from despina.engine.engine import Engine
 from despina.engine.events import TokenChosen
+from despina.engine.pipelined import PipelinedEngine
 from despina.engine.scheduler import StepLimits
 from despina.kv_cache.manager import KvCacheManager
 from despina.kv_cache.spec import FullAttention, Group, KvLayout, Recurrent, SlidingWindow
@@ -110,6 +113,30 @@ class ToyRunner:
                 pool[target, 0] = story
 
 
+class ToyPipeline(ToyRunner):
+    """It runs each step as it is submitted, which is the order in which real stages would."""
+
+    is_broken = False
+
+    def __init__(self, num_stages, *arguments, **layout):
+        super().__init__(*arguments, **layout)
+        self.info = replace(self.info, stage_layers=(1,) * num_stages)
+        #: For each step, how many were in flight once it had been submitted.
+        self.depths = []
+        self._num_in_flight = 0
+
+    def submit(self, plan):
+        result = self.run(plan)
+        self._num_in_flight += 1
+        self.depths.append(self._num_in_flight)
+
+        def finish():
+            self._num_in_flight -= 1
+            return result
+
+        return finish
+
+
 def _inputs(span):
     inputs = dict(enumerate(span.token_ids, span.start))
     for embeds in span.prompt_embeds:
@@ -132,13 +159,17 @@ def toy_engine(
     rewritten_tokens=16,
     cheap_tokens=18,
     allows_costly_drafts=False,
+    stages=1,
     **policy,
 ):
     """A dense model's block is one byte, so `num_blocks` is the budget in bytes."""
-    runner = ToyRunner(num_blocks, block_size, logits_of, groups, rewritten_tokens=rewritten_tokens)
+    runner_type = partial(ToyPipeline, stages) if stages > 1 else ToyRunner
+    runner = runner_type(
+        num_blocks, block_size, logits_of, groups, rewritten_tokens=rewritten_tokens
+    )
     limits = StepLimits(seqs, budget, cheap_tokens, allows_costly_drafts)
     kv_cache = KvCacheManager(runner.kv, CachePolicy(step_tokens=limits.max_span_tokens, **policy))
-    return Engine(runner, kv_cache, limits, VOCAB_SIZE), runner
+    return (PipelinedEngine if stages > 1 else Engine)(runner, kv_cache, limits, VOCAB_SIZE), runner
 
 
 def drain(engine, max_steps=20_000):

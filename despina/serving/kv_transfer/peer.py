@@ -11,22 +11,16 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from despina.errors import ErrorCode, RequestError
 from despina.protocol import tensors
+from despina.protocol.addresses import CHANNEL_OPTIONS
 from despina.protocol.calls import Finish, LeaseCall, encode_call
 
 Ask = Callable[[LeaseCall], NDArray[np.uint8]]
-
-_CHANNEL_OPTIONS = (
-    ("grpc.max_receive_message_length", 2**30),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-    # A proxy in the environment is meant for downloads.
-    ("grpc.enable_http_proxy", 0),
-)
 
 
 class Peer:
     def __init__(self, address: str, triton_name: str) -> None:
         self._triton_name = triton_name
-        self._channel = grpc.insecure_channel(address, options=_CHANNEL_OPTIONS)
+        self._channel = grpc.insecure_channel(address, options=CHANNEL_OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
     def close(self) -> None:

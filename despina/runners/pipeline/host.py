@@ -1,0 +1,119 @@
+"""A later stage's side of a pipeline: it joins a decoder, and answers that decoder's calls."""
+
+import ipaddress
+import secrets
+import socket
+import threading
+import time
+from contextlib import suppress
+
+from pydantic import ValidationError
+from safetensors.numpy import load, save
+
+from despina.errors import ErrorCode, RequestError, explain, invalid
+from despina.protocol.calls import HEARTBEAT_SECONDS
+from despina.runners.pipeline.messages import (
+    SILENT_SECONDS,
+    Assign,
+    Assigned,
+    HoldWeights,
+    Join,
+    Placement,
+    Report,
+    StageCall,
+    Step,
+    Verdict,
+    read_line,
+    send_line,
+)
+from despina.runners.pipeline.stage import Stage, WholeModel
+from despina.settings import DecoderSettings
+
+_SECONDS_BETWEEN_TRIES = 0.25
+
+
+class StageHost:
+    """It holds layers only while it belongs to a decoder, and then looks for the next one."""
+
+    def __init__(self, settings: DecoderSettings, placement: Placement, triton_name: str) -> None:
+        self._refusal: str | None = None
+        self._answered_at = 0.0
+        self._model = WholeModel(settings, placement)
+        self._placement = placement
+        self._triton_name = triton_name
+        self._key = secrets.token_hex(16)
+        self._stage: Stage | None = None
+        self._closed = threading.Event()
+        threading.Thread(target=self._keep_joining, name="join", daemon=True).start()
+
+    def answer(self, payload: bytes, rows: bytes) -> bytes:
+        """For one thread."""
+        try:
+            signed = StageCall.model_validate_json(payload)
+        except ValidationError as error:
+            raise explain(error) from None
+        if not secrets.compare_digest(signed.key.encode(), self._key.encode()):
+            raise RequestError(ErrorCode.FORBIDDEN, "A stage answers only the decoder it joined.")
+        answer = self._serve(signed.call, rows)
+        self._answered_at = time.monotonic()
+        return answer
+
+    def report(self) -> Report:
+        return Report(refusal=self._refusal, idle_seconds=time.monotonic() - self._answered_at)
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _serve(self, call: Assign | Step | HoldWeights, rows: bytes) -> bytes:
+        match call, self._stage:
+            case Assign(first_layer=first, end_layer=end), _:
+                stage = self._stage = Stage(self._model, range(first, end))
+                assigned = Assigned(budget_bytes=stage.budget_bytes, inputs=stage.runner.inputs)
+                return assigned.model_dump_json().encode()
+            case Step() as step, Stage() as stage:
+                stage.edit(step.edits)
+                return save(stage.compute(step.plan, load(rows)))
+            case HoldWeights(edits=edits, are_held=are_held), Stage() as stage:
+                stage.edit(edits)
+                (stage.runner.load if are_held else stage.runner.unload)()
+                return b"{}"
+        raise invalid("This stage has no layers yet.")
+
+    def _keep_joining(self) -> None:
+        host = self._placement.grpc[0]
+        # The decoder calls back to the address that it sees, so that must be one where we listen.
+        source = None if _is_wildcard(host) else (host, 0)
+        while not (self._refusal or self._closed.wait(_SECONDS_BETWEEN_TRIES)):
+            with (
+                suppress(OSError, ValueError),
+                socket.create_connection(self._placement.master, SILENT_SECONDS, source) as link,
+            ):
+                self._join(link)
+            self._key, self._stage = secrets.token_hex(16), None
+
+    def _join(self, link: socket.socket) -> None:
+        """Returns or raises once the decoder has gone."""
+        placement = self._placement
+        join = Join(
+            stage=placement.stage,
+            triton_name=self._triton_name,
+            grpc_port=placement.grpc[1],
+            key=self._key,
+            memory_bytes=placement.memory_bytes,
+            fingerprint=self._model.fingerprint,
+        )
+        send_line(link, join)
+        self._refusal = Verdict.model_validate_json(read_line(link)).refusal
+        # The system then ends the connection if the decoder's machine stops taking our bytes.
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * SILENT_SECONDS))
+        link.settimeout(HEARTBEAT_SECONDS)
+        while not (self._refusal or self._closed.is_set()):
+            link.sendall(b".")
+            with suppress(TimeoutError):
+                if not link.recv(1):
+                    return
+
+
+def _is_wildcard(host: str) -> bool:
+    found = socket.getaddrinfo(host or None, 0, flags=socket.AI_PASSIVE)
+    return any(ipaddress.ip_address(address[0]).is_unspecified for *_, address in found)

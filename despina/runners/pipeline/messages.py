@@ -1,0 +1,150 @@
+"""What the decoder and a later stage say to each other. Internal.
+
+A stage connects to the decoder's master port and sends a `Join`, which gets a `Verdict`. That
+connection stays open, and the stage sends a byte on it every second. When it ends or falls silent,
+each side gives the other up.
+
+Meanwhile the decoder calls the stage's Triton model. A request has a `StageCall` as JSON in its
+`despina_call` tensor, and a step's hidden rows in `despina_rows`, in the safetensors format.
+"""
+
+import socket
+import time
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple, Self
+
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
+
+from despina.protocol.step import Span, StepPlan
+
+#: A stage counts as lost after this much silence. It is less than a gateway's patience.
+SILENT_SECONDS = 5.0
+
+_PLACEMENT_FILE = "pipeline.json"
+_MAX_LINE_BYTES = 2**16
+
+
+class Placement(BaseModel):
+    """A Triton model's place in a pipeline. The supervisor lays it in the version folder."""
+
+    stage: int
+    num_stages: int
+    #: The decoder's version folder on this machine.
+    model_folder: Path
+    #: Its share of its machine's memory. The layers are divided in proportion.
+    memory_bytes: int
+    master: tuple[str, int]
+    #: Where its own Triton listens for gRPC.
+    grpc: tuple[str, int]
+    #: The longest wait for the stages to join, and for each to load.
+    load_seconds: float
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        path = folder / _PLACEMENT_FILE
+        return cls.model_validate_json(path.read_bytes()) if path.exists() else None
+
+    def write(self, folder: Path) -> None:
+        (folder / _PLACEMENT_FILE).write_text(self.model_dump_json(), "utf-8")
+
+
+class Join(BaseModel):
+    """It names no host. The decoder calls the address that the connection came from."""
+
+    stage: int
+    triton_name: str
+    grpc_port: int = Field(ge=1, le=65535)
+    #: New for each join. So a call reaches only the very state that its caller has built.
+    key: str
+    memory_bytes: PositiveInt
+    fingerprint: dict[str, str]
+
+
+class Verdict(BaseModel):
+    refusal: str | None
+
+
+class BlockEdit(NamedTuple):
+    """A call of a `KvStorage` method."""
+
+    method: Literal["copy_block", "discard_block", "clear"]
+    group: NonNegativeInt = 0
+    blocks: tuple[NonNegativeInt, ...] = ()
+
+
+class BareSpan(NamedTuple):
+    """A `Span` without its tokens, which only the embedding reads."""
+
+    length: PositiveInt
+    start: NonNegativeInt
+    block_tables: list[list[int]]
+    num_outputs: NonNegativeInt
+    adapter: str | None
+
+    @classmethod
+    def of(cls, span: Span) -> Self:
+        """It copies the tables, which the engine may change while the step is on its way."""
+        tables = [list(table) for table in span.block_tables]
+        return cls(len(span.token_ids), span.start, tables, span.num_outputs, span.adapter)
+
+
+class Assign(BaseModel):
+    """Answered with `Assigned`."""
+
+    op: Literal["assign"] = "assign"
+    first_layer: int
+    end_layer: int
+
+
+class Assigned(BaseModel):
+    #: The largest budget, for all the model's layers, of which the stage can hold its part.
+    budget_bytes: int
+    #: The names of the tensors that it reads.
+    inputs: set[str]
+
+
+class Step(BaseModel):
+    op: Literal["step"] = "step"
+    #: Those since the last call, to be made first.
+    edits: list[BlockEdit]
+    spans: list[BareSpan]
+
+    @property
+    def plan(self) -> StepPlan:
+        spans = [Span([0] * span.length, *span[1:]) for span in self.spans]
+        return StepPlan(spans, wants_hidden_states=True)
+
+
+class HoldWeights(BaseModel):
+    """For sleep mode."""
+
+    op: Literal["hold_weights"] = "hold_weights"
+    edits: list[BlockEdit]
+    are_held: bool
+
+
+class Report(BaseModel):
+    """For the stage's supervisor, in answer to a request without inputs."""
+
+    #: Why a decoder has turned it away. It then tries no more.
+    refusal: str | None
+    idle_seconds: float
+
+
+class StageCall(BaseModel):
+    key: str
+    call: Annotated[Assign | Step | HoldWeights, Field(discriminator="op")]
+
+
+def send_line(link: socket.socket, message: BaseModel) -> None:
+    link.sendall(message.model_dump_json().encode() + b"\n")
+
+
+def read_line(link: socket.socket) -> bytes:
+    """What has come when the line, the connection, or the room or time for it has ended."""
+    line, deadline = b"", time.monotonic() + SILENT_SECONDS
+    while b"\n" not in line and len(line) < _MAX_LINE_BYTES and time.monotonic() < deadline:
+        if not (more := link.recv(_MAX_LINE_BYTES)):
+            break
+        line += more
+    return line

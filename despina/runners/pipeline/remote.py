@@ -1,0 +1,173 @@
+"""The decoder's side of the later stages: it waits for them, calls them, and notices their loss."""
+
+import logging
+import select
+import socket
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import grpc
+from safetensors.numpy import load, save
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from despina.clock import awake
+from despina.errors import ErrorCode, RequestError, SetupError
+from despina.protocol import tensors
+from despina.protocol.addresses import CHANNEL_OPTIONS, bracketed
+from despina.protocol.step import Floats
+from despina.runners.paged.fingerprint import first_difference
+from despina.runners.pipeline.messages import (
+    SILENT_SECONDS,
+    Assign,
+    Assigned,
+    HoldWeights,
+    Join,
+    Placement,
+    StageCall,
+    Step,
+    Verdict,
+    read_line,
+    send_line,
+)
+
+logger = logging.getLogger(__name__)
+
+Rows = dict[str, Floats]
+
+_POLL_SECONDS = 0.25
+
+
+class RemoteStage:
+    """Its calls run one at a time, in the order in which they were made.
+
+    After any failure it is lost for good, since nobody knows what its blocks then hold.
+    """
+
+    def __init__(self, link: socket.socket, join: Join, load_seconds: float) -> None:
+        address = f"{bracketed(link.getpeername()[0])}:{join.grpc_port}"
+        self.name = f"Stage {join.stage} at {address}"
+        self.memory_bytes = join.memory_bytes
+        #: Why it was lost.
+        self.loss: str | None = None
+        self._link = link
+        self._join = join
+        self._inputs: set[str] = set()
+        self._load_seconds = self._patience = load_seconds
+        self._heard_at = awake()
+        self._channel = grpc.insecure_channel(address, options=CHANNEL_OPTIONS)
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._calls = ThreadPoolExecutor(1, thread_name_prefix=f"stage{join.stage}")
+        threading.Thread(target=self._watch, name=f"watch{join.stage}", daemon=True).start()
+
+    def assign(self, layers: range) -> Future[int]:
+        """Has it load these layers. The result is its `Stage.budget_bytes`."""
+
+        def assign() -> int:
+            with self._loading():
+                answer = self._call(Assign(first_layer=layers.start, end_layer=layers.stop))
+            assigned = Assigned.model_validate_json(answer)
+            self._inputs = assigned.inputs
+            return assigned.budget_bytes
+
+        return self._calls.submit(assign)
+
+    def step(self, step: Step, earlier: Future[Rows]) -> Future[Rows]:
+        """The result has what the earlier stages gave, and what this one adds."""
+
+        def compute() -> Rows:
+            rows = earlier.result()
+            read = {name: values for name, values in rows.items() if name in self._inputs}
+            return rows | load(self._call(step, save(read)))
+
+        return self._calls.submit(compute)
+
+    def hold_weights(self, call: HoldWeights) -> Future[None]:
+        def hold() -> None:
+            with self._loading():
+                self._call(call)
+
+        return self._calls.submit(hold)
+
+    def check(self) -> None:
+        if self.loss:
+            raise RequestError(ErrorCode.UNAVAILABLE, f"{self.name} was lost: {self.loss}.")
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        """ONNX Runtime holds the GIL while it opens a graph, and so silences the stage."""
+        self._patience = self._load_seconds
+        yield
+        self._heard_at, self._patience = awake(), SILENT_SECONDS
+
+    def _call(self, call: Assign | Step | HoldWeights, rows: bytes = b"") -> bytes:
+        payload = StageCall(key=self._join.key, call=call).model_dump_json().encode()
+        request = service_pb2.ModelInferRequest(model_name=self._join.triton_name)
+        for name, data in ((tensors.CALL, payload), (tensors.ROWS, rows)):
+            request.inputs.add(name=name, datatype="UINT8", shape=[len(data)])
+            request.raw_input_contents.append(data)
+        try:
+            # A stage joins as its Triton starts, a moment before that listens.
+            response = self._stub.ModelInfer(
+                request, timeout=self._load_seconds, wait_for_ready=isinstance(call, Assign)
+            )
+            return bytes(response.raw_output_contents[0])
+        except (grpc.RpcError, ValueError) as error:  # A closed channel raises the second.
+            self._lose(error.details() if isinstance(error, grpc.Call) else str(error))
+            self.check()
+            raise
+
+    def _watch(self) -> None:
+        with suppress(OSError), self._link:
+            while not self.loss:
+                if select.select([self._link], [], [], _POLL_SECONDS)[0]:
+                    if not self._link.recv(64):
+                        break
+                    self._heard_at = awake()
+                elif awake() - self._heard_at > self._patience:
+                    self._lose(f"it has been silent for {self._patience:g} seconds")
+        self._lose("its connection has ended")
+
+    def _lose(self, reason: str) -> None:
+        if not self.loss:
+            self.loss = reason.strip().rstrip(".")
+            logger.error("%s was lost: %s.", self.name, self.loss)
+            self._channel.close()  # This ends a call that waits for it.
+
+
+def gather_stages(placement: Placement, fingerprint: Mapping[str, str]) -> list[RemoteStage]:
+    """Opens the master port until a stage of each number has joined."""
+    numbers, stages = range(1, placement.num_stages), dict[int, RemoteStage]()
+    deadline = awake() + placement.load_seconds
+    host, port = placement.master
+    family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    with socket.create_server(address, family=family) as server:
+        server.settimeout(_POLL_SECONDS)
+        while missing := [each for each in numbers if each not in stages or stages[each].loss]:
+            if awake() > deadline:
+                raise SetupError(
+                    f"Stage {missing[0]} has not joined at {bracketed(host)}:{port}. "
+                    "Start its node with this --master-addr, or raise --load-timeout."
+                )
+            with suppress(OSError, ValueError), server.accept()[0] as link:
+                if join := _admit(link, missing, fingerprint):
+                    stages[join.stage] = RemoteStage(link.dup(), join, placement.load_seconds)
+    return [stages[number] for number in numbers]
+
+
+def _admit(link: socket.socket, missing: list[int], fingerprint: Mapping[str, str]) -> Join | None:
+    """One whose place is taken gets no verdict, and tries again: another decoder may want it."""
+    link.settimeout(SILENT_SECONDS)
+    join = Join.model_validate_json(read_line(link))
+    if difference := first_difference(fingerprint, join.fingerprint):
+        refusal = (
+            f"Stage {join.stage} at {link.getpeername()[0]} is refused, because it has another "
+            f"{difference} than node 0. Make them the same on every node."
+        )
+        logger.warning("%s", refusal)
+        send_line(link, Verdict(refusal=refusal))
+    elif join.stage in missing:
+        send_line(link, Verdict(refusal=None))
+        return join
+    return None

@@ -1,0 +1,3 @@
+from despina.backend.stage import TritonPythonModel
+
+__all__ = ["TritonPythonModel"]
