@@ -1,4 +1,4 @@
-"""Converts a safetensors checkpoint."""
+"""Converts a checkpoint, in safetensors or GGUF."""
 
 import logging
 from dataclasses import replace
@@ -9,7 +9,7 @@ from despina.convert.description import GraphFacts, describe
 from despina.convert.repository import write_decoder, write_logits, write_vision
 from despina.models.architecture import read_architecture, skipped_towers
 from despina.models.build import write_graph
-from despina.models.readers.safetensors import read_tensors
+from despina.models.readers.checkpoint import Checkpoint, open_checkpoint
 from despina.models.vision import read_vision_architecture, write_vision_graph
 from despina.sources.settings import Quantization, SourceSettings
 from despina.sources.source import Source
@@ -20,6 +20,14 @@ _log = logging.getLogger(__name__)
 def convert_checkpoint(
     source: Source, settings: SourceSettings, model_id: str, repository: Path
 ) -> None:
+    with open_checkpoint(source, with_tokenizer=settings.tokenizer is None) as checkpoint:
+        _convert(checkpoint, settings, model_id, repository)
+
+
+def _convert(
+    checkpoint: Checkpoint, settings: SourceSettings, model_id: str, repository: Path
+) -> None:
+    source = checkpoint.source
     quantization: Quantization = (
         "int8" if settings.quantization == "auto" else settings.quantization
     )
@@ -30,20 +38,23 @@ def convert_checkpoint(
         decoder = replace(decoder, takes_prompt_embeds=True)
     facts = GraphFacts(
         "paged",
-        quantization,
+        # Eight bits are only a ceiling, under which quantised weights stay as they came.
+        (quantization == "int8" and checkpoint.quantization) or quantization,
         decoder.context_length,
         long_context_length=decoder.long_context_length,
         vision=vision.form if vision else None,
         skipped_towers=[] if vision else skipped_towers(config),
     )
     stored = write_decoder(repository, describe(source, settings, facts, model_id))
-    _log.info("Converting %s (quantization: %s). This is done once.", source.name, quantization)
+    _log.info(
+        "Converting %s (quantization: %s). This is done once.", source.name, facts.quantization
+    )
     for tower in facts.skipped_towers:
         _log.info("Its %s weights are skipped, since only its text model is served.", tower)
     folder = write_logits(repository, stored.manifest.logits_model)
     write_graph(
         decoder,
-        read_tensors(source),
+        checkpoint.read_tensors(),
         source.origin,
         quantization,
         folder,

@@ -19,6 +19,7 @@ from despina.convert.repository import (
 from despina.errors import SetupError, quoted
 from despina.formats.manifest import FORMAT_VERSION, Header
 from despina.protocol.tensors import logits_name, triton_name
+from despina.sources.gguf import GgufSource
 from despina.sources.locate import open_source
 from despina.sources.settings import SourceSettings
 from despina.sources.source import Source
@@ -71,6 +72,9 @@ def convert(model: str, settings: SourceSettings) -> Prepared:
 
 def _is_checkpoint(source: Source, settings: SourceSettings) -> bool:
     """False for ONNX files. Anything else is refused here, before it is downloaded."""
+    if isinstance(source, GgufSource):
+        refuse_options(settings, ["onnx_file"], f"{source.origin} is GGUF. Leave that out.")
+        return True
     if MODULES_FILE in source.files:
         return False  # An embedding model, whose checkpoint we cannot read.
     suffixes = {Path(name).suffix for name in source.files}
@@ -90,10 +94,8 @@ def _is_checkpoint(source: Source, settings: SourceSettings) -> bool:
             "has only pickled weights, and loading those can run any code. Save them as "
             "safetensors with Transformers' save_pretrained, or choose a copy that has them."
         )
-    elif ".gguf" in suffixes:
-        problem = "has only GGUF files. Give the safetensors checkpoint they were made from."
     else:
-        problem = "has no weights. Give a folder or hub id with safetensors or ONNX files."
+        problem = "has no weights. Give a folder or hub id with safetensors, GGUF or ONNX files."
     raise SetupError(f"{source.origin} {problem}")
 
 

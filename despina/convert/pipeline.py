@@ -14,6 +14,7 @@ from despina.errors import SetupError
 from despina.formats.manifest import GRAPH_FILE, MANIFEST_FILE
 from despina.settings import DecoderSettings
 from despina.sources.files import explained_disk_errors
+from despina.sources.gguf import is_gguf, model_name
 from despina.sources.locate import local_path
 from despina.sources.settings import SourceSettings
 
@@ -26,7 +27,7 @@ def prepare(model: str, settings: SourceSettings) -> Prepared:
     with explained_disk_errors(Path(model), "name another model"):
         path = local_path(model)
         if path and path.is_file():
-            return convert(model, _settings_for_file(path, settings))
+            return convert(model, settings if is_gguf(path) else _settings_for_file(path, settings))
         if path is None or settings.onnx_file or (path / "config.json").exists():
             return convert(model, settings)
         if decoders := _stored_decoders(path):
@@ -63,7 +64,7 @@ def default_model_id(model: str) -> str:
         if path is None:
             return model
         if path.is_file():
-            return path.parent.name
+            return model_name(path) if is_gguf(path) else path.parent.name
         decoders = [] if (path / "config.json").exists() else _stored_decoders(path)
         return open_prepared(decoders[0]).model_id if len(decoders) == 1 else path.name
 
@@ -71,8 +72,8 @@ def default_model_id(model: str) -> str:
 def _settings_for_file(path: Path, settings: SourceSettings) -> SourceSettings:
     if path.suffix != ".onnx":
         raise SetupError(
-            f"{path} is not an ONNX file. Give the folder of a safetensors checkpoint, an ONNX "
-            "file or a hub id."
+            f"{path} is neither an ONNX nor a GGUF file. Give the folder of a safetensors "
+            "checkpoint, one of those files or a hub id."
         )
     if settings.onnx_file not in (None, path.name):
         raise SetupError(f"{path} is already one ONNX file. Leave out --onnx-file.")

@@ -32,7 +32,6 @@ _NEUTRAL_VALUES: Config = {
     "partial_rotary_factor": 1.0,
     "per_layer_config": {},
     "pruned_heads": {},
-    "quantization_config": None,
     "query_pre_attn_scalar": None,
     "rope_interleaved": False,
     "rope_local_base_freq": None,
@@ -44,6 +43,7 @@ _IDENTITY = {"architectures", "auto_map", "model_type"}
 #: Keys about training, saving or generating, which not even remote code would compute with.
 _BOOKKEEPING = re.compile(
     r"_.*|.*(_token_id|dropout|pdrop|_version|dtype)|unsloth_.*|initializer_range|pretraining_tp|"
+    r"quantization_config|"
     r"use_cache|max_window_layers|use_sliding_window|task_specific_params|transformers.js_config"
 )
 #: Keys of models with experts, recurrent state, or latent or sparse attention. An export of those
@@ -83,7 +83,7 @@ def _text_config(config: Config) -> Config:
         return config
     if not isinstance(text := config.get("text_config"), dict):
         raise InvalidConfig("text_config must be an object")
-    outer = {key: config[key] for key in ("auto_map", "quantization_config") if config.get(key)}
+    outer = {"auto_map": config["auto_map"]} if config.get("auto_map") else {}
     # Whether the head is tied is the wrapper's to say. A head that is stored is used in any case.
     is_tied = config.get("tie_word_embeddings", True) or text.get("tie_word_embeddings", False)
     return {"model_type": family.model_type, **text, **outer, "tie_word_embeddings": is_tied}

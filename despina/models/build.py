@@ -10,7 +10,8 @@ from despina.models.decoder import Decoder
 from despina.models.graph import Graph
 from despina.models.progress import Progress
 from despina.models.quantization.calibration import Calibration, read_text
-from despina.models.readers.weights import Tensor, Weights
+from despina.models.readers.tensors import Tensor
+from despina.models.readers.weights import Weights
 from despina.models.writer import DATA_FILE, GraphWriter
 from despina.sources.settings import Quantization
 

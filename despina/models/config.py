@@ -24,9 +24,6 @@ class Limits(NamedTuple):
     high: _Bound = math.inf
 
 
-_CURES = {"quantization_config": "Give the unquantised checkpoint; --quantization shrinks it."}
-
-
 class ConfigError(Exception):
     """Its message continues a sentence that begins with the model's name."""
 
@@ -35,7 +32,7 @@ class Unsupported(ConfigError):
     def __init__(self, key: str, value: object) -> None:
         super().__init__(
             f"sets {quoted(key)} to {quoted(json.dumps(value))} in config.json, which Despina does "
-            f"not implement for this family. {_CURES.get(key, 'Choose another model.')}"
+            "not implement for this family. Choose another model."
         )
 
 

@@ -61,7 +61,10 @@ class Decoder:
             chunks = zip(*(weights.chunks(name, shape) for name in names), strict=True)
             if len(names) == 2 and all(np.array_equal(*pair) for pair in chunks):
                 del names[1]
-        tables = [graph.table(partial(weights.chunks, name, shape), shape) for name in names]
+        tables = [
+            graph.table(partial(weights.rows, name, shape), shape, weights.form([name]))
+            for name in names
+        ]
         return tables[0], tables[-1]
 
     def _save(self, graph: Graph, hidden: Values, logits: Values) -> None:

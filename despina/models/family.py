@@ -12,12 +12,14 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt,
 from despina.models.config import InvalidConfig, Positive, Unsupported
 from despina.models.decoder import Decoder
 from despina.models.graph import Module
-from despina.models.layers.attention import Attention
+from despina.models.layers.attention import MAX_HEAD_SIZE, Attention
 from despina.models.layers.containers import Residual, Sequential
 from despina.models.layers.mlp import Activation, Mlp
 from despina.models.layers.norm import RmsNorm
 from despina.models.layers.rope import Rope, RopeParameters
 from despina.models.readers.weights import Naming
+
+MAX_LAYERS = 1024
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 AttentionType = Literal["full_attention", "sliding_attention"]
@@ -43,7 +45,7 @@ class Family(BaseModel):
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt = 11008
-    num_hidden_layers: int = Field(gt=0, le=1024)
+    num_hidden_layers: int = Field(gt=0, le=MAX_LAYERS)
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt | None = None
     head_dim: PositiveInt | None = None
@@ -141,7 +143,9 @@ class Family(BaseModel):
         )
         if parameters.partial_rotary_factor != 1 and not may_be_partial:
             raise Unsupported("partial_rotary_factor", parameters.partial_rotary_factor)
-        return parameters.rope(self.head_size(index))
+        if (head_size := self.head_size(index)) > MAX_HEAD_SIZE:
+            raise Unsupported("head_dim", head_size)  # Before that many frequencies are made.
+        return parameters.rope(head_size)
 
     def rope_keys(self, index: int) -> dict[str, Any]:
         """A layer's `rope_parameters`, from either spelling."""

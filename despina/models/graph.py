@@ -1,7 +1,8 @@
 """What a layer builds with: a decoder's graph so far, and the checkpoint's weights."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -9,12 +10,12 @@ from numpy.typing import ArrayLike, NDArray
 from onnx import NodeProto, helper
 
 from despina.kernels import schema
+from despina.models.quantization.blocks import BlockFormat, Rows, as_floats, in_chunks
 from despina.models.quantization.calibration import Calibration
 from despina.models.quantization.gptq import Samples
 from despina.models.quantization.matrices import Matrix, RowReader, store_matrix
-from despina.models.readers.weights import Weights, in_chunks
+from despina.models.readers.weights import Weights
 from despina.models.writer import GraphWriter
-from despina.protocol.step import Floats
 
 
 class Values(NamedTuple):
@@ -86,42 +87,75 @@ class Graph:
         return parts
 
     def linear(self, x: Values, modules: Mapping[str, int], bias: bool = False) -> Values:
-        """One matmul for linear modules side by side, each given with its number of outputs."""
-        output = Values(next(iter(modules)), sum(modules.values()))
-        node = self._multiply(x, partial(self._rows, modules, x.width), output)
-        schema.tag_projection(node, modules)
-        self.writer.add(node)
+        """The outputs of linear modules side by side, each given with its number of them."""
+
+        def read_rows(module: str, at_once: int) -> Iterator[Rows]:
+            return self.weights.rows(f"{module}.weight", (modules[module], x.width), at_once)
+
+        output = self._project(x, modules, read_rows, takes_adapters=True)
         # Transformers starts a bias that the checkpoint lacks at zero.
         if not (bias and any(f"{module}.bias" in self.weights for module in modules)):
             return output
         biases = [self.weights.whole(f"{name}.bias", (width,)) for name, width in modules.items()]
         return self.op("Add", output, self.constant(np.concatenate(biases)))
 
-    def reordered_linear(
-        self, x: Values, modules: Mapping[str, int], order: NDArray[np.intp]
+    def reordered_linear(self, x: Values, orders: Mapping[str, NDArray[np.intp]]) -> Values:
+        """As `linear`, with each module's outputs in another order. No adapter can be applied."""
+        modules = {module: len(order) for module, order in orders.items()}
+
+        def read_rows(module: str, at_once: int) -> list[Rows]:
+            shape = (modules[module], x.width)
+            [matrix] = self.weights.rows(f"{module}.weight", shape, shape[0])
+            return in_chunks(matrix[orders[module]], at_once)
+
+        return self._project(x, modules, read_rows, takes_adapters=False)
+
+    def table(
+        self, read_rows: RowReader, shape: tuple[int, int], form: BlockFormat | None = None
+    ) -> Matrix:
+        """A matrix with a row for each token of the vocabulary. We never round it under 8 bits."""
+        return store_matrix(self.writer, read_rows, shape, self.quantize, form=form)
+
+    def _project(
+        self,
+        x: Values,
+        modules: Mapping[str, int],
+        read_rows: Callable[[str, int], Iterable[Rows]],
+        takes_adapters: bool,
     ) -> Values:
-        """As `linear`, with the outputs in another order. No adapter can be applied to it."""
-        output = Values(next(iter(modules)), len(order))
-        matrix = np.concatenate(list(self._rows(modules, x.width, output.width)))[order]
-        self.writer.add(self._multiply(x, partial(in_chunks, matrix), output))
-        return output
+        """One matmul for each run of modules whose weights come in one format."""
+        parts = []
+        for form, names in groupby(modules, self._form):
+            run = {name: modules[name] for name in names}
+            parts.append(part := Values(next(iter(run)), sum(run.values())))
+            node = self._multiply(x, partial(_end_to_end, read_rows, run), part, form)
+            if takes_adapters:
+                schema.tag_projection(node, run)
+            self.writer.add(node)
+        if len(parts) == 1:
+            return parts[0]
+        return self.op("Concat", *parts, axis=1)._replace(width=sum(modules.values()))
 
-    def table(self, read_rows: RowReader, shape: tuple[int, int]) -> Matrix:
-        """A matrix with a row for each token of the vocabulary. It never gets under 8 bits."""
-        return store_matrix(self.writer, read_rows, shape, self.quantize)
+    def _form(self, module: str) -> BlockFormat | None:
+        return self.weights.form([f"{module}.weight"], in_any_order=True) if self.quantize else None
 
-    def _multiply(self, x: Values, read_rows: RowReader, output: Values) -> NodeProto:
+    def _multiply(
+        self, x: Values, read_rows: RowReader, output: Values, form: BlockFormat | None
+    ) -> NodeProto:
         writer, name, shape = self.writer, output.name, (output.width, x.width)
         if not self.quantize:
-            matrix = np.concatenate(list(read_rows(output.width)))
+            matrix = np.concatenate([as_floats(rows) for rows in read_rows(output.width)])
             weight = writer.view(f"{name}.weight", writer.store([matrix.T]), shape[::-1])
             return helper.make_node("MatMul", [x.name, weight], [name], name)
         samples = _samples(self.calibration, x, output) if self.calibration else None
-        return store_matrix(writer, read_rows, shape, True, samples).multiply(x.name, name)
+        return store_matrix(writer, read_rows, shape, True, samples, form).multiply(x.name, name)
 
-    def _rows(self, modules: Mapping[str, int], inputs: int, at_once: int) -> Iterator[Floats]:
-        for module, outputs in modules.items():
-            yield from self.weights.chunks(f"{module}.weight", (outputs, inputs), at_once)
+
+def _end_to_end(
+    read_rows: Callable[[str, int], Iterable[Rows]], modules: Iterable[str], at_once: int
+) -> Iterator[Rows]:
+    for module in modules:
+        yield from read_rows(module, at_once)
 
 
 def _samples(calibration: Calibration, x: Values, output: Values) -> Iterator[Samples]:

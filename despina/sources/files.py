@@ -12,6 +12,7 @@ from typing import Any
 from despina.errors import SetupError
 
 MAX_JSON_BYTES = 64 * 2**20
+_LFS_POINTER = b"version https://git-lfs."
 
 #: Triton puts a version folder on Python's path, so code that is stored there could get run.
 CODE_SUFFIXES = (".py", ".pyc", ".so")
@@ -28,6 +29,15 @@ def damaged(path: Path, reason: object) -> SetupError:
         f"{path} is damaged or cut short ({reason}). Delete {path.resolve()} and download or "
         "copy it again."
     )
+
+
+def unreadable_weights(path: Path, reason: object) -> SetupError:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            return SetupError(
+                f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` there."
+            )
+    return damaged(path, reason)
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -91,7 +91,7 @@ class HubSource(Source):
         if (snapshot := next(snapshots, None)) is None:
             return None
         files = [path.relative_to(snapshot).as_posix() for path in files_under(snapshot)]
-        has_weights = any(name.endswith((".safetensors", ".onnx")) for name in files)
+        has_weights = any(name.endswith((".safetensors", ".onnx", ".gguf")) for name in files)
         return _Listing(commit=snapshot.name, files=files) if has_weights else None
 
     def _fetch(self, names: list[str]) -> Path:

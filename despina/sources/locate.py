@@ -1,9 +1,10 @@
-"""Tells a folder from a hub id, and opens either."""
+"""Tells a folder or a file from a hub id, and opens any of them."""
 
 import os
 from pathlib import Path
 
 from despina.errors import SetupError
+from despina.sources.gguf import GgufSource, has_only_gguf, is_gguf
 from despina.sources.hub import HubSource
 from despina.sources.settings import SourceSettings
 from despina.sources.source import FolderSource, Source
@@ -15,16 +16,24 @@ def local_path(model: str) -> Path | None:
     path = Path(os.path.abspath(os.path.expanduser(model)))  # noqa: PTH100, PTH111
     if model and os.path.exists(path):  # noqa: PTH110
         return path
-    if not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
-        raise SetupError(f"There is no folder {model!r}. Give a model's folder or its hub id.")
+    hub_id = model.partition(":")[0]
+    if hub_id.lower().endswith(".gguf") and "/" not in hub_id:
+        raise SetupError(f"There is no file {model!r}. Check its name and folder.")
+    if not hub_id or hub_id.startswith(("/", ".", "~")) or hub_id.count("/") > 1:
+        raise SetupError(f"There is no folder or file {model!r}. Give a model's path or hub id.")
     return None
 
 
 def open_source(model: str, settings: SourceSettings) -> Source:
-    """A path that names a file stands for the folder that holds it."""
-    path = local_path(model)
+    """A file that is not GGUF stands for its folder. A hub id may end in a tag, like :Q4_K_M."""
+    path, tag = local_path(model), None
     if path is None:
-        return HubSource(model, settings)
-    if settings.revision:
+        hub_id, _, tag = model.partition(":")
+        source: Source = HubSource(hub_id, settings)
+    elif settings.revision:
         raise SetupError(f"--revision is for hub models, and {path} is on disk. Leave it out.")
-    return FolderSource(path if path.is_dir() else path.parent)
+    elif path.is_file() and is_gguf(path):
+        return GgufSource.of_file(path)
+    else:
+        source = FolderSource(path if path.is_dir() else path.parent)
+    return GgufSource.chosen_from(source, tag) if tag or has_only_gguf(source) else source

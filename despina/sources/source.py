@@ -5,6 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -58,18 +59,19 @@ class Source(ABC):
 
 
 class FolderSource(Source):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, names: Iterable[str] | None = None) -> None:
+        """With `names`, the folder's other files are left out."""
         self._folder = folder
         self.name = folder.name
         self.origin = str(folder)
-        names = []
-        for path in _visible_files(folder, _MAX_DEPTH):
-            names.append(path.relative_to(folder).as_posix())
-            if len(names) > MAX_FILES:
-                raise SetupError(
-                    f"{folder} holds more than {MAX_FILES:,} files. Name the model's own folder."
-                )
-        self.files = tuple(names)
+        if names is None:
+            paths = _visible_files(folder, _MAX_DEPTH)
+            names = (path.relative_to(folder).as_posix() for path in paths)
+        self.files = tuple(islice(names, MAX_FILES + 1))
+        if len(self.files) > MAX_FILES:
+            raise SetupError(
+                f"{folder} holds more than {MAX_FILES:,} files. Name the model's own folder."
+            )
 
     @cached_property
     def version(self) -> str:

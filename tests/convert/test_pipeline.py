@@ -42,7 +42,6 @@ def test_a_missing_folder_is_not_looked_for_on_the_hub(path):
     ("instead", "words"),
     [
         ("pytorch_model.bin", "only pickled weights"),
-        ("model.gguf", "only GGUF"),
         ("adapter_config.json", "--lora-modules"),
         ("model-00001-of-00002.safetensors", "model.safetensors.index.json"),
         ("README.md", "has no weights"),

@@ -318,4 +318,14 @@ CASES = {
         _GROUPS | {"moe_latent_size": 64},
         _NEMOTRON3 | {"hybrid_override_pattern": "*EME", "num_hidden_layers": 4},
     ),
+    # Without the options that GGUF has no place for.
+    "gemma3_text-plain": Case(
+        "gemma3_text",
+        {},
+        {"num_hidden_layers": 6, "head_dim": 32, "query_pre_attn_scalar": 32}
+        | {"sliding_window": 20, "rope_scaling": _LINEAR},
+    ),
+    "lfm2-plain": Case("lfm2", {}, {"layer_types": ["conv", _FULL], "block_ff_dim": 200}),
+    "qwen2_moe-plain": Case("qwen2_moe", {}, _SHARED_EXPERT),
+    "qwen3_moe-plain": Case("qwen3_moe", {}, _EXPERTS | {"norm_topk_prob": True}),
 }

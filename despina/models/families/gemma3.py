@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt
 
 from despina.models.config import Positive
 from despina.models.decoder import Decoder
-from despina.models.family import FULL, SLIDING, AttentionType, Family
+from despina.models.family import FULL, MAX_LAYERS, SLIDING, AttentionType, Family
 from despina.models.graph import Module
 from despina.models.layers.attention import Attention
 from despina.models.layers.containers import Residual, Scale, Sequential
@@ -50,7 +50,7 @@ class Gemma3(Gemma):
     wrapper = "gemma3"
 
     vocab_size: PositiveInt = 262208
-    num_hidden_layers: int = Field(26, gt=0, le=1024)
+    num_hidden_layers: int = Field(26, gt=0, le=MAX_LAYERS)
     query_pre_attn_scalar: Positive = 256
     rope_theta: Positive = 1_000_000
     rope_local_base_freq: Positive = 10_000

@@ -9,7 +9,7 @@ from despina.kernels.schema import Routing
 from despina.models.config import InvalidConfig, Positive
 from despina.models.decoder import Decoder
 from despina.models.families.gemma3 import Gemma
-from despina.models.family import FULL, SLIDING
+from despina.models.family import FULL, MAX_LAYERS, SLIDING
 from despina.models.graph import Module
 from despina.models.layers.attention import Attention
 from despina.models.layers.containers import Residual, Scale, Sequential, SoftCap, Sum
@@ -35,7 +35,7 @@ class Gemma4(Gemma):
     wrapper = "gemma4"
 
     vocab_size: PositiveInt = 262144
-    num_hidden_layers: int = Field(30, gt=0, le=1024)
+    num_hidden_layers: int = Field(30, gt=0, le=MAX_LAYERS)
     sliding_window: PositiveInt = 512
     rope_scaling: None = None
     final_logit_softcapping: Positive | None = None

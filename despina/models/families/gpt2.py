@@ -6,7 +6,7 @@ from pydantic import AliasChoices, Field, PositiveInt
 
 from despina.models.config import Positive
 from despina.models.decoder import Decoder
-from despina.models.family import Family
+from despina.models.family import MAX_LAYERS, Family
 from despina.models.graph import Module
 from despina.models.layers.attention import Attention
 from despina.models.layers.containers import Residual, Sequential
@@ -24,7 +24,7 @@ class Gpt2(Family):
 
     hidden_size: PositiveInt = Field(validation_alias=AliasChoices("hidden_size", "n_embd"))
     num_hidden_layers: int = Field(
-        gt=0, le=1024, validation_alias=AliasChoices("num_hidden_layers", "n_layer")
+        gt=0, le=MAX_LAYERS, validation_alias=AliasChoices("num_hidden_layers", "n_layer")
     )
     num_attention_heads: PositiveInt = Field(
         validation_alias=AliasChoices("num_attention_heads", "n_head")

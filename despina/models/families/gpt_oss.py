@@ -1,9 +1,9 @@
 """gpt-oss: experts with a clamped gate, attention sinks, and a window in every other layer."""
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import AliasChoices, BaseModel, Field, PositiveInt
+from pydantic import AliasChoices, Field, PositiveInt
 
 from despina.kernels.schema import Activation, Routing
 from despina.models.config import Positive
@@ -11,6 +11,7 @@ from despina.models.family import FULL, SLIDING, AttentionType, Family
 from despina.models.graph import Module
 from despina.models.layers.attention import Attention
 from despina.models.layers.moe import Moe, Router
+from despina.models.readers.weights import Naming
 
 _ROPE = {
     "rope_type": "yarn",
@@ -20,14 +21,9 @@ _ROPE = {
 }
 
 
-class _Mxfp4(BaseModel):
-    """The published experts are stored so. The reader unpacks them."""
-
-    quant_method: Literal["mxfp4"]
-
-
 class GptOss(Family):
     model_type = "gpt_oss"
+    naming = Naming(transposed=(r"\.experts\.\w+_proj$",))
 
     num_key_value_heads: PositiveInt | None = 8
     head_dim: PositiveInt | None = 64
@@ -44,7 +40,6 @@ class GptOss(Family):
     num_experts_per_tok: PositiveInt = 4
     swiglu_alpha: Positive = 1.702
     swiglu_limit: Positive = 7
-    quantization_config: _Mxfp4 | None = None
 
     def attention(self, index: int) -> Attention:
         return replace(super().attention(index), has_sinks=True)

@@ -10,7 +10,7 @@ from despina.models.graph import Graph, Values
 from despina.models.layers.norm import RmsNorm
 from despina.models.layers.rope import Rope
 
-_MAX_HEAD_SIZE = 512
+MAX_HEAD_SIZE = 512
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Attention:
     def __post_init__(self) -> None:
         if self.num_heads % self.num_kv_heads:
             raise InvalidConfig("num_key_value_heads must divide num_attention_heads")
-        if self.head_size % 2 or not 0 < self.head_size <= _MAX_HEAD_SIZE:
+        if self.head_size % 2 or not 0 < self.head_size <= MAX_HEAD_SIZE:
             raise Unsupported("head_dim", self.head_size)
 
     def emit(self, graph: Graph, x: Values, scope: str) -> Values:

@@ -14,10 +14,11 @@ from despina.models.config import InvalidConfig, Unsupported
 from despina.models.graph import Graph, Module, Values
 from despina.models.layers.containers import Sequential
 from despina.models.layers.mlp import Activation, Mlp
+from despina.models.quantization.blocks import Rows, as_floats, in_chunks, join
 from despina.models.quantization.calibration import tokens_of_experts
 from despina.models.quantization.gptq import Samples
 from despina.models.quantization.matrices import store_matrix
-from despina.models.readers.weights import Weights, in_chunks
+from despina.models.readers.weights import Weights
 from despina.protocol.step import Floats
 
 _MAX_EXPERTS, _MAX_TOP_K = 4096, 64
@@ -123,7 +124,7 @@ class Moe:
     #: Of each expert's own tensors.
     inputs: tuple[str, ...] = ("gate_proj", "up_proj")
     output: str = "down_proj"
-    #: gpt-oss has biases, stores [inputs, outputs], and alternates its gates and ups.
+    #: gpt-oss has biases, and alternates its gates and ups.
     is_gpt_oss: bool = False
     #: What the experts are given, where that is not the router's input.
     before: Module = Sequential()  # noqa: RUF009 - It is frozen.
@@ -181,7 +182,7 @@ class Moe:
         for matrix, bias, (tokens, importance) in zip(
             self._read_each(weights, up), biases, choices, strict=True
         ):
-            inner = _activate(rows[tokens] @ matrix[up.order].T + bias, self.activation)
+            inner = _activate(rows[tokens] @ as_floats(matrix[up.order]).T + bias, self.activation)
             yield Samples(inner * importance, up.depth)
 
     def _store(
@@ -189,12 +190,14 @@ class Moe:
     ) -> schema.ExpertMatrices:
         name, columns = f"{projection.scope}.{projection.fused}", projection.columns
 
-        def read_rows(at_once: int) -> Iterator[Floats]:
+        def read_rows(at_once: int) -> Iterator[Rows]:
             for matrix in self._read_each(graph.weights, projection):
                 yield from in_chunks(matrix[projection.order], at_once)
 
         shape = (self._count * columns, projection.depth)
-        matrix = store_matrix(graph.writer, read_rows, shape, graph.quantize, samples)
+        names = self._names(graph.weights, projection)
+        form = graph.weights.form(name for of_expert in names for name in of_expert)
+        matrix = store_matrix(graph.writer, read_rows, shape, graph.quantize, samples, form)
         if not self.is_gpt_oss:
             return matrix.of_experts(name)
         return matrix.of_experts(name, graph.constant(self._read_bias(graph.weights, projection)))
@@ -203,18 +206,24 @@ class Moe:
         name = f"{projection.scope}.{projection.fused}_bias"
         return weights.whole(name, (self._count, projection.columns))[:, projection.order]
 
-    def _read_each(self, weights: Weights, projection: _Projection) -> Iterator[Floats]:
-        scope, fused, parts, columns, depth, _ = projection
-        name = f"{scope}.{fused}"
-        if self.is_gpt_oss:
-            yield from (one[0].T for one in weights.chunks(name, (self._count, depth, columns), 1))
-        elif name in weights:
-            yield from (one[0] for one in weights.chunks(name, (self._count, columns, depth), 1))
-        else:
-            shape = (columns // len(parts), depth)
-            for expert in range(self._count):
-                names = [f"{scope}.{expert}.{part}.weight" for part in parts]
-                yield np.concatenate([weights.whole(each, shape) for each in names])
+    def _names(self, weights: Weights, projection: _Projection) -> list[list[str]]:
+        """Of the tensors that make each expert's matrix, or of the one that holds them all."""
+        scope, fused, parts, *_ = projection
+        if f"{scope}.{fused}" in weights or self.is_gpt_oss:
+            return [[f"{scope}.{fused}"]]
+        return [[f"{scope}.{one}.{part}.weight" for part in parts] for one in range(self._count)]
+
+    def _read_each(self, weights: Weights, projection: _Projection) -> Iterator[Rows]:
+        columns, depth = projection.columns, projection.depth
+        for names in self._names(weights, projection):
+            if names[0].endswith(projection.fused):
+                yield from (
+                    one[0] for one in weights.rows(names[0], (self._count, columns, depth), 1)
+                )
+            else:
+                shape = (columns // len(names), depth)
+                parts = [next(weights.rows(name, shape, columns)) for name in names]
+                yield join(parts, weights.form(names))
 
 
 def _activate(rows: Floats, activation: schema.Activation) -> Floats:

@@ -108,8 +108,7 @@ class GatedDeltaNet(_Scan):
             widths = {"qkv": 2 * keys + values, "z": values, "b": heads, "a": heads}
             return graph.linear(x, {prefix + name: width for name, width in widths.items()})
         qkvz, ba = self._regrouped(keys, keys, values, values), self._regrouped(heads, heads)
-        modules = {f"{prefix}qkvz": len(qkvz), f"{prefix}ba": len(ba)}
-        return graph.reordered_linear(x, modules, np.concatenate([qkvz, len(qkvz) + ba]))
+        return graph.reordered_linear(x, {f"{prefix}qkvz": qkvz, f"{prefix}ba": ba})
 
     def _regrouped(self, *widths: int) -> NDArray[np.intp]:
         """Where the parts are, in a row that has each key head's share of them in turn."""

@@ -1,17 +1,18 @@
 """Weight matrices in the data file, float32 or quantised, and the nodes that read them."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import NodeProto, helper
+from onnx import NodeProto, TensorProto, helper
 
 from despina.kernels import schema
+from despina.models.quantization.blocks import BlockFormat, Blocks, Rows, as_floats
 from despina.models.quantization.gptq import Samples, round_rows
 from despina.models.quantization.rtn import Format, Quantized, quantize
 from despina.models.writer import MICROSOFT, Extent, GraphWriter
-from despina.protocol.step import Floats
 
 #: Lets `MatMulNBits` round its input to 8 bits, block by block.
 _INT8_ACCURACY = 4
@@ -19,9 +20,12 @@ _INT8_ACCURACY = 4
 _FEW_ROWS = 128
 #: For feedback rounding, which steps through the columns in Python.
 _MANY_ROWS = 2048
+#: Weights that come this narrow are kept even when 4 bits are asked for. MXFP4 takes five.
+_MAX_NARROW_BITS = 5
+_BITS_OF_BYTES = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).astype(np.float32)
 
 #: Gives a matrix's rows, at most so many at once.
-RowReader = Callable[[int], Iterable[Floats]]
+RowReader = Callable[[int], Iterable[Rows]]
 
 
 @dataclass(frozen=True)
@@ -51,9 +55,14 @@ class QuantizedMatrix:
     codes: Extent
     scales: Extent
     zero_points: Extent | None = None
+    #: As in `BlockFormat`. Only `multiply` follows it.
+    column_order: tuple[int, ...] | None = None
 
     def multiply(self, inputs: str, output: str) -> NodeProto:
         """`inputs @ matrix.T`"""
+        if self.column_order:
+            order = self.writer.constant(f"{output}.order", np.array(self.column_order, np.int32))
+            inputs = self.writer.op("Gather", [inputs, order], f"{output}.ordered_input", axis=1)
         if self.form.rotated:
             inputs = self.writer.add(schema.hadamard(inputs, f"{output}.rotated_input"))
         weights = self._views(output, [self._blocks, self._block_bytes])
@@ -79,7 +88,8 @@ class QuantizedMatrix:
         )
 
     def look_up(self, ids: str, name: str) -> str:
-        assert self.is_standard
+        if not self.is_standard:
+            return self._look_up_in_steps(ids, name)
         codes, scales = self._views(name, [self._blocks * self._block_bytes])
         rows = self.writer.op(
             "GatherBlockQuantized",
@@ -107,8 +117,31 @@ class QuantizedMatrix:
 
     @property
     def is_standard(self) -> bool:
-        """Whether ONNX Runtime's own operators read it. Only then can rows be looked up."""
+        """Whether ONNX Runtime's own operators read it."""
         return self.form.bits in (4, 8) and not self.zero_points
+
+    def _look_up_in_steps(self, ids: str, name: str) -> str:
+        """A code is a weighted sum of its run's bits, so a small matmul unpacks it exactly."""
+
+        def step(op_type: str, *inputs: str | NDArray[Any], **attributes: Any) -> str:
+            output = f"{name}.{len(self.writer.nodes)}"
+            names = [
+                each if isinstance(each, str) else self.writer.constant(f"{output}.{at}", each)
+                for at, each in enumerate(inputs)
+            ]
+            return self.writer.op(op_type, names, output, **attributes)
+
+        views = self._views(name, [self._blocks, self._block_bytes])
+        packed, *by_block = (step("Gather", view, ids) for view in views)
+        scales, *zero_points = (step("Unsqueeze", each, np.array([2])) for each in by_block)
+        place_values = _place_values(self.form.bits)
+        bits = step("Gather", _BITS_OF_BYTES, step("Cast", packed, to=TensorProto.INT32))
+        runs = step("Reshape", bits, np.array([-1, len(place_values)]))
+        shape = np.array([-1, self._blocks, self.form.block_size])
+        codes = step("Reshape", step("MatMul", runs, place_values), shape)
+        middle = np.array(2 ** (self.form.bits - 1), np.float32)
+        weights = step("Mul", step("Sub", codes, zero_points[0] if zero_points else middle), scales)
+        return step("Reshape", weights, np.array([-1, self.shape[1]]))
 
     @property
     def _blocks(self) -> int:
@@ -131,25 +164,48 @@ class QuantizedMatrix:
 Matrix = FloatMatrix | QuantizedMatrix
 
 
+def _place_values(bits: int) -> NDArray[np.float32]:
+    """What each bit of a packed run adds to each of its codes."""
+    codes = np.eye(schema.run_length(bits), dtype=np.uint8)
+    with_one_bit = np.vstack([codes << bit for bit in range(bits)])
+    places = np.unpackbits(schema.pack_codes(with_one_bit, bits), axis=1)
+    return places.T.astype(np.float32) @ with_one_bit
+
+
 def store_matrix(
     writer: GraphWriter,
     read_rows: RowReader,
     shape: tuple[int, int],
     quantized: bool,
     samples: Iterable[Samples] | None = None,
+    form: BlockFormat | None = None,
 ) -> Matrix:
     """Stores rows as `read_rows(at_once)` gives them. Only their scales are held in memory.
 
-    A quantised matrix gets 8 bits, or 4 if there are `samples` to fit them to.
+    A quantised matrix gets 8 bits, or 4 if there are `samples` to fit them to. But if its rows
+    come as blocks that `form` holds, in no more bits than that, they are kept as they are.
     """
     if not quantized:
-        return FloatMatrix(writer, shape, writer.store(read_rows(_FEW_ROWS)))
-    form = Format.choose(8 if samples is None else 4, shape[1])
+        return FloatMatrix(writer, shape, writer.store(map(as_floats, read_rows(_FEW_ROWS))))
+    if form and (samples is None or form.bits <= _MAX_NARROW_BITS):
+        kept = (_packed(rows, form) for rows in read_rows(_FEW_ROWS))
+        matrix = store_quantized(writer, kept, shape, Format(form.bits, form.block_size, False))
+        return replace(matrix, column_order=form.column_order)
+    own = Format.choose(8 if samples is None else 4, shape[1])
     if samples is None:
-        parts: Iterable[Quantized] = (quantize(rows, form) for rows in read_rows(_FEW_ROWS))
+        parts: Iterable[Quantized] = (
+            quantize(as_floats(rows), own) for rows in read_rows(_FEW_ROWS)
+        )
     else:
-        parts = round_rows(read_rows(_MANY_ROWS), samples, form)
-    return store_quantized(writer, parts, shape, form)
+        parts = round_rows(map(as_floats, read_rows(_MANY_ROWS)), samples, own)
+    return store_quantized(writer, parts, shape, own)
+
+
+def _packed(rows: Rows, form: BlockFormat) -> Quantized:
+    assert isinstance(rows, Blocks)
+    blocks = rows.widened(form)
+    zero_points = blocks.zero_points if form.has_zero_points else None
+    return Quantized.of_codes(blocks.by_block(), blocks.scales, zero_points, form.bits)
 
 
 def store_quantized(

@@ -62,11 +62,13 @@ class Quantized(NamedTuple):
     ) -> Self:
         """Weights that come quantised. `codes` are [rows, blocks, block size], one to a byte.
 
-        Rounding the rest to float16 moves a weight by about a hundredth of a level at most.
+        Rounding the rest to float16 moves a weight by about a hundredth of a level at most. At 8
+        bits it would be more, so there the scales stay as they are.
         """
         if zero_points is not None:
             zero_points = _to_float16(zero_points - 2 ** (bits - 1)) + 2 ** (bits - 1)
-        return cls(schema.pack_codes(codes, bits), _to_float16(scales), zero_points)
+        scales = scales if bits == 8 else _to_float16(scales)
+        return cls(schema.pack_codes(codes, bits), scales, zero_points)
 
 
 def quantize(rows: Floats, form: Format) -> Quantized:

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto
 
-from despina.models.readers.weights import Tensor
+from despina.models.readers.tensors import Tensor
 from despina.protocol.step import Floats
 from despina.runners.stored import all_graphs, read_tensor
 
@@ -27,6 +27,7 @@ class _Initializer:
     path: Path
     stored: TensorProto
     is_transposed: bool = False
+    form = None
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,51 +1,69 @@
 """Reads a safetensors checkpoint, in one file or in shards."""
 
+import json
+import math
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401 - Importing it teaches NumPy bfloat16.
+import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 from safetensors import SafetensorError, safe_open
 
 from despina.errors import SetupError
-from despina.models.readers import mxfp4
-from despina.models.readers.weights import Tensor
 from despina.protocol.step import Floats
-from despina.sources.files import damaged
+from despina.sources.files import damaged, unreadable_weights
 from despina.sources.source import Source
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
-_FLOAT_TYPES = ("F32", "F16", "BF16")
+FLOAT_TYPES = ("F32", "F16", "BF16")
+_TYPES: dict[str, DTypeLike] = {
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "U8": np.uint8,
+    "I8": np.int8,
+    "I32": np.int32,
+    "I64": np.int64,
+}
 
 
 @dataclass(frozen=True)
-class _Stored:
+class StoredTensor:
     path: Path
     name: str
     shape: tuple[int, ...]
     dtype: str
+    offset: int
+    form = None
 
     def chunks(self, rows: int) -> Iterator[Floats]:
-        if self.dtype not in (("U8",) if mxfp4.is_part(self.name) else _FLOAT_TYPES):
+        for start in range(0, self.shape[0], rows):
+            yield self.read(FLOAT_TYPES, slice(start, start + rows)).astype(np.float32)
+
+    def read(self, dtypes: tuple[str, ...], rows: slice = slice(None)) -> NDArray[Any]:
+        """Some rows, if they are stored in one of those types. The library cannot give FP8."""
+        if self.dtype not in dtypes:
             raise SetupError(
-                f"In {self.path}, the tensor {self.name} is stored as {self.dtype}. Give a "
-                "checkpoint in bfloat16, float16 or float32."
+                f"In {self.path}, the tensor {self.name} is stored as {self.dtype}, and not as "
+                f"{' or '.join(dtypes)}. Check that the weights and config.json belong together."
             )
-        # Opened for each tensor, so that the pages of those before it leave our memory.
-        with _opened(self.path) as file:
-            stored, length = file.get_slice(self.name), self.shape[0]
-            for start in range(0, length, rows):
-                yield stored[start : min(start + rows, length)].astype(np.float32)
+        dtype, (length, *row_shape) = np.dtype(_TYPES[self.dtype]), self.shape or (1,)
+        start, stop, _ = rows.indices(length)
+        row_bytes = math.prod(row_shape) * dtype.itemsize
+        offset = self.offset + start * row_bytes
+        data = np.fromfile(self.path, np.uint8, (stop - start) * row_bytes, offset=offset)
+        return data.view(dtype).reshape(stop - start, *row_shape)
 
 
-def read_tensors(source: Source) -> dict[str, Tensor]:
+def read_tensors(source: Source) -> dict[str, StoredTensor]:
     """Downloads the files if need be, and reads only their headers."""
-    stored = {tensor.name: tensor for path in _shards(source) for tensor in _list_tensors(path)}
-    return mxfp4.unpack(stored)
+    return {tensor.name: tensor for path in _shards(source) for tensor in _list_tensors(path)}
 
 
 def _shards(source: Source) -> list[Path]:
@@ -60,21 +78,17 @@ def _shards(source: Source) -> list[Path]:
     return [folder / name for name in names]
 
 
-def _list_tensors(path: Path) -> list[_Stored]:
-    with _opened(path) as file:
-        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 - No dict.
-        return [_Stored(path, n, tuple(s.get_shape()), s.get_dtype()) for n, s in slices.items()]
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _list_tensors(path: Path) -> list[StoredTensor]:
     try:
-        with safe_open(path, framework="numpy") as file:
-            yield file
+        # This checks the header's size, and that its tensors fill the file exactly.
+        with safe_open(path, framework="numpy") as checked:
+            names = checked.keys()
     except SafetensorError as error:
-        with path.open("rb") as start:
-            if start.read(24) == b"version https://git-lfs.":
-                raise SetupError(
-                    f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` there."
-                ) from error
-        raise damaged(path, error) from error
+        raise unreadable_weights(path, error) from error
+    with path.open("rb") as file:
+        header, start = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
+    entries = {name: header[name] for name in names}
+    return [
+        StoredTensor(path, name, (*each["shape"],), each["dtype"], start + each["data_offsets"][0])
+        for name, each in entries.items()
+    ]

@@ -2,16 +2,17 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Protocol, Self
+from typing import Self
 
 import numpy as np
 from tqdm import tqdm
 
 from despina.errors import SetupError, quoted
 from despina.kernels.schema import unwrapped_name
+from despina.models.quantization.blocks import BlockFormat, Blocks, Rows, as_floats, common_format
+from despina.models.readers.tensors import Tensor, transposed
 from despina.protocol.step import Floats
 from despina.sources.files import damaged
 
@@ -23,40 +24,6 @@ TOWERS = re.compile(
 )
 #: Buffers that old checkpoints have, and heads that draft tokens for servers that use them.
 _UNUSED = (r"\.rotary_emb\.inv_freq$", r"^model\.mtp\.")
-
-
-class Tensor(Protocol):
-    """What a reader gives for each name."""
-
-    @property
-    def path(self) -> Path: ...
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    def chunks(self, rows: int) -> Iterator[Floats]:
-        """The values as float32, cut along the first axis."""
-
-
-@dataclass(frozen=True)
-class _Transposed:
-    stored: Tensor
-
-    @property
-    def path(self) -> Path:
-        return self.stored.path
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.stored.shape[::-1]
-
-    def chunks(self, rows: int) -> Iterator[Floats]:
-        [whole] = self.stored.chunks(self.stored.shape[0])
-        yield from in_chunks(whole.T, rows)
-
-
-def in_chunks(matrix: Floats, rows: int) -> list[Floats]:
-    return np.split(matrix, range(rows, len(matrix), rows))
 
 
 @dataclass(frozen=True)
@@ -82,12 +49,19 @@ class Naming:
             if not name.startswith((self.prefix, HEAD)):
                 name = self.prefix + name
             if not (TOWERS.match(stored_name) or _matches((*_UNUSED, *self.ignored), name)):
-                tensors[name] = _Transposed(tensor) if _matches(self.transposed, name) else tensor
+                tensors[name] = transposed(tensor) if _matches(self.transposed, name) else tensor
         return tensors
 
 
 def _matches(patterns: tuple[str, ...], name: str) -> bool:
     return any(re.search(pattern, name) for pattern in patterns)
+
+
+def _is_finite(rows: Rows) -> bool:
+    if isinstance(rows, Blocks):  # Their scales are kept as float16.
+        is_in_range = np.abs(rows.scales).max() <= np.finfo(np.float16).max
+        return bool(is_in_range and np.isfinite(rows.zero_points).all())
+    return bool(np.isfinite(rows).all())
 
 
 class Weights:
@@ -115,14 +89,18 @@ class Weights:
         return next(self.chunks(name, shape, rows=shape[0]))
 
     def chunks(self, name: str, shape: tuple[int, ...], rows: int = 128) -> Iterator[Floats]:
-        """The tensor, cut along its first axis."""
+        """The tensor's values, cut along its first axis."""
+        return map(as_floats, self.rows(name, shape, rows))
+
+    def rows(self, name: str, shape: tuple[int, ...], at_once: int) -> Iterator[Rows]:
+        """As `chunks`, but what comes quantised stays so."""
         tensor = self._checked(name, shape)
         is_first_read = name in self.unused
         self.unused.discard(name)
-        for chunk in tensor.chunks(rows):
-            if not np.isfinite(chunk).all():
+        for chunk in tensor.chunks(at_once):
+            if not _is_finite(chunk):
                 raise damaged(tensor.path, f"{name} holds NaN or infinity")
-            self._progress.update(chunk.size * is_first_read)
+            self._progress.update(math.prod(chunk.shape) * is_first_read)
             yield chunk
 
     def skip_all_but(self, unused: set[str]) -> None:
@@ -130,6 +108,14 @@ class Weights:
         skipped = self.unused - unused
         self._progress.update(sum(math.prod(self._tensors[name].shape) for name in skipped))
         self.unused -= skipped
+
+    def form(self, names: Iterable[str], in_any_order: bool = False) -> BlockFormat | None:
+        """The format that holds all these tensors as they come; None if only floats do.
+
+        Columns may be `in_any_order` only where a matrix's inputs can be put in that order too.
+        """
+        form = common_format(self._tensors[name].form if name in self else None for name in names)
+        return None if form and form.column_order and not in_any_order else form
 
     def check_all_used(self) -> None:
         """A weight that the graph leaves out would silently give wrong answers."""

@@ -49,7 +49,7 @@ def attach_adapters(
             feeds |= _add_update(
                 graph,
                 node,
-                _unrotated_input(node, wiring),
+                _plain_input(node, wiring),
                 choices,
                 joined,
                 isa=isa,
@@ -95,7 +95,11 @@ def _depth(projection: Node, wiring: Wiring) -> int:
     return int(attributes(projection).get("K") or wiring.constants[projection.input[1]].dims[0])
 
 
-def _unrotated_input(projection: Node, wiring: Wiring) -> str:
+def _plain_input(projection: Node, wiring: Wiring) -> str:
+    """As it was before it was rotated, or its columns were put in the weights' order."""
+    gather = wiring.maker(projection.input[0], "Gather")
+    if gather and attributes(gather).get("axis") == 1:
+        return str(gather.input[0])
     return str((wiring.maker(projection.input[0], schema.HADAMARD) or projection).input[0])
 
 

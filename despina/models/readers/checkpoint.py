@@ -1,0 +1,41 @@
+"""Chooses the reader for a source, so that what follows need not know the kind of file."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from despina.models.readers import safetensors
+from despina.models.readers.gguf.unpacking import unpack
+from despina.models.readers.quantized import read_scheme
+from despina.models.readers.tensors import Tensor
+from despina.sources.gguf import GgufSource
+from despina.sources.source import FolderSource, Source
+
+
+class Checkpoint(NamedTuple):
+    #: Has config.json, the tokenizer and the other small files.
+    source: Source
+    #: What it is called, if the weights come quantised.
+    quantization: str | None
+    #: Downloads the weights, if that has not been done.
+    read_tensors: Callable[[], Mapping[str, Tensor]]
+
+
+@contextmanager
+def open_checkpoint(source: Source, with_tokenizer: bool) -> Iterator[Checkpoint]:
+    if isinstance(source, GgufSource):
+        with TemporaryDirectory() as folder:
+            tensors, quantization = unpack(
+                [*map(source.path, source.files)], Path(folder), with_tokenizer
+            )
+            small_files = FolderSource(Path(folder))
+            small_files.name, small_files.origin = source.name, source.origin
+            yield Checkpoint(small_files, quantization, lambda: tensors)
+    elif scheme := read_scheme(source.read_json("config.json"), source.origin):
+        yield Checkpoint(
+            source, scheme.quant_method, lambda: scheme.unpack(safetensors.read_tensors(source))
+        )
+    else:
+        yield Checkpoint(source, None, lambda: safetensors.read_tensors(source))

@@ -1,0 +1,82 @@
+"""Puts the parts together: a GGUF model as a checkpoint's small files, and its tensors."""
+
+import json
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import ByteSize
+from tokenizers import Tokenizer
+
+from despina.models.readers.gguf.architecture import Architecture
+from despina.models.readers.gguf.config import read_config, read_sampling_defaults
+from despina.models.readers.gguf.file import GgufFile
+from despina.models.readers.gguf.tokenizer import Vocabulary
+from despina.models.readers.gguf.weights import read_tensors
+from despina.models.readers.tensors import Tensor
+from despina.sources.files import damaged
+
+_log = logging.getLogger(__name__)
+
+
+class Unpacked(NamedTuple):
+    tensors: dict[str, Tensor]
+    quantization: str | None
+
+
+def unpack(paths: Sequence[Path], folder: Path, with_tokenizer: bool) -> Unpacked:
+    """Writes config.json and the other small files into `folder`. Only headers are read."""
+    file = GgufFile.read(paths)
+    architecture = Architecture.of(file)
+    with _explained_errors(file.path):
+        config, vocabulary = read_config(file, architecture), Vocabulary(file)
+        ends = {"eos_token_id": vocabulary.end_token_ids()}
+        files = {"config": config, "generation_config": read_sampling_defaults(file) | ends}
+        if with_tokenizer:
+            files["tokenizer"] = vocabulary.tokenizer()
+            files["tokenizer_config"] = vocabulary.tokenizer_config()
+        tensors = read_tensors(file, architecture, config)
+    for name, contents in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(contents))
+    if with_tokenizer:
+        try:
+            Tokenizer.from_file(folder / "tokenizer.json").compile()
+        except Exception as error:  # The library raises nothing narrower.
+            raise damaged(file.path, f"its tokenizer does not load: {error}") from error
+    _report_widened_types(file)
+    return Unpacked(tensors, file.quantization)
+
+
+@contextmanager
+def _explained_errors(path: Path) -> Iterator[None]:
+    """Any key may be missing from a header, or be of any type."""
+    try:
+        yield
+    except KeyError as error:
+        raise damaged(path, f"it has no {error}") from error
+    except ValueError as error:
+        raise damaged(path, error) from error
+    except (ArithmeticError, AttributeError, IndexError, TypeError) as error:
+        raise damaged(path, "a key in its header has an impossible value") from error
+
+
+def _report_widened_types(file: GgufFile) -> None:
+    widened = [
+        each
+        for each in file.tensors.values()
+        if not each.form and each.num_bytes < math.prod(each.shape)
+    ]
+    if widened:
+        sizes = [
+            sum(math.prod(each.shape) for each in widened),
+            sum(each.num_bytes for each in widened),
+        ]
+        _log.info(
+            "There is no kernel for %s, so at int8 those weights take %s of memory, and not %s. "
+            "A Q4_K_M file would be smaller in memory, and faster.",
+            ", ".join(sorted({each.type.name for each in widened})),
+            *(ByteSize(size).human_readable(decimal=True, separator=" ") for size in sizes),
+        )

@@ -1,0 +1,80 @@
+"""Records what llama.cpp's converter makes of the tiny checkpoints.
+
+Run it from the checkout's root, in an environment that has the converter's requirements and
+backports.zstd:
+
+    python -m scripts.references.record_gguf LLAMA_CPP [CASE ...]
+"""
+
+# ruff: noqa: E402
+
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from tests.support.families import CASES, recording, write_case
+
+# The converter needs its own copy of the `gguf` package. Its `tests` would have hidden ours.
+sys.path[:0] = [sys.argv[1], f"{sys.argv[1]}/gguf-py"]
+
+import gguf
+import transformers
+from backports import zstd
+from conversion import get_model_class
+from conversion.base import ModelType, TextModel, get_model_architecture
+
+from tests.support.gguf_files import GGUF_CASES, PATCHES, patch_base
+
+
+def published_config(name: str) -> dict[str, Any]:
+    """With every key written out, in the spellings that the converter knows."""
+    config: dict[str, Any] = recording(name)["config_as_version_5_saves_it"]
+    given = CASES[name].config()
+    match CASES[name].model_type:
+        case "gpt2":
+            config["n_ctx"] = config["n_positions"]
+        case "granitemoehybrid":
+            config["layer_types"] = given["layer_types"]
+        case "nemotron_h":
+            unwanted = {
+                "layers_block_type",
+                "layer_types",
+                "num_experts_per_tok",
+                "n_routed_experts",
+            }
+            config = {key: value for key, value in config.items() if key not in unwanted}
+            config |= given | {"d_head": given["mamba_head_dim"]}
+    return config
+
+
+def convert(name: str, folder: Path) -> bytes:
+    config, file = published_config(name), folder / "model.gguf"
+    model = get_model_class(get_model_architecture(config, ModelType.TEXT))
+    # The converter knows real tokenizers only, and would look for a draft head.
+    model.set_vocab, model.no_mtp = TextModel._set_vocab_gpt2, True
+    options: dict[str, Any] = dict.fromkeys(GGUF_CASES[name].options, True)
+    if name == "nemotron_h":  # Transformers would add the keys of experts, which it has not.
+        options["hparams"] = config
+    checkpoint = write_case(folder / name, name, config)
+    model(checkpoint, gguf.LlamaFileType.ALL_F32, file, eager=True, **options).write()
+    return file.read_bytes()
+
+
+def main() -> None:
+    TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
+    transformers.AutoTokenizer.from_pretrained = (
+        transformers.PreTrainedTokenizerFast.from_pretrained
+    )
+    parameter = zstd.CompressionParameter
+    effort = {parameter.compression_level: 19, parameter.enable_long_distance_matching: 1}
+    PATCHES.mkdir(exist_ok=True)
+    for name in sys.argv[2:] or GGUF_CASES:
+        with TemporaryDirectory() as folder:
+            data = convert(name, Path(folder))
+        patch = zstd.compress(data, options=effort, zstd_dict=patch_base(name))
+        (PATCHES / f"{name}.zst").write_bytes(patch)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,174 @@
+"""GGUF files from llama.cpp's converter, against the logits of Transformers' checkpoint."""
+
+import logging
+import math
+
+import gguf
+import numpy as np
+import onnx
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from despina.convert import SourceSettings, prepare
+from despina.models.families import FAMILIES
+from despina.models.readers.gguf import block_types
+from despina.models.readers.gguf.architecture import ARCHITECTURES, Architecture
+from despina.models.readers.gguf.config import read_config
+from despina.models.readers.gguf.file import GgufFile
+from tests.models.test_families import TOLERANCE, error_against_recording
+from tests.support.families import TOKEN_IDS
+from tests.support.forward import Forward
+from tests.support.gguf_files import GGUF_CASES, converted, rewrite
+
+#: What rounding the activations, and perhaps the weights, to 8 bits may do to these logits.
+EIGHT_BITS = 0.07
+#: Where the float16 scales are in a block, for the types that the package cannot make.
+HALVES = {
+    Type.Q2_K: (80, 82),
+    Type.Q3_K: (108,),
+    Type.Q4_K: (0, 2),
+    Type.Q5_K: (0, 2),
+    Type.Q6_K: (208,),
+    Type.IQ4_XS: (0,),
+}
+
+
+def random_blocks(kind, shape, seed=0):
+    """The bytes of a matrix of that type, whose weights are about as large as a real one's."""
+    rng = np.random.default_rng(seed)
+    if kind not in HALVES:
+        return gguf.quantize(rng.standard_normal(shape, np.float32) / shape[-1] ** 0.5, kind)
+    data = rng.integers(256, size=gguf.quant_shape_to_byte_shape(shape, kind), dtype=np.uint8)
+    blocks = data.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
+    spread = rng.uniform(0.5, 1.5, (len(blocks), 1))
+
+    def set_scales(size):
+        for at, factor in zip(HALVES[kind], (1, 1.5 if kind == Type.Q2_K else 8), strict=False):
+            blocks[:, at : at + 2] = (size * factor * spread).astype(np.float16).view(np.uint8)
+
+    set_scales(1)
+    set_scales(shape[-1] ** -0.5 / gguf.dequantize(data, kind).std())
+    return data
+
+
+def logits(path, quantization="auto"):
+    prepared = prepare(str(path), SourceSettings(quantization=quantization))
+    return Forward(prepared, threads=1).run(TOKEN_IDS[:60]).logits
+
+
+def distance(found, exact):
+    """The median, since rounding may send the odd token to another expert."""
+    return np.median(np.linalg.norm(found - exact, axis=1) / np.linalg.norm(exact, axis=1))
+
+
+@pytest.mark.parametrize("name", GGUF_CASES)
+def test_logits_match_transformers(name, tmp_path):
+    overrides = GGUF_CASES[name].overrides
+    error = error_against_recording(converted(tmp_path, name), name, hf_overrides=overrides)
+    assert error < TOLERANCE
+
+
+def test_every_architecture_and_every_family_has_a_case(tmp_path):
+    files = [GgufFile.read([converted(tmp_path, name)]) for name in GGUF_CASES]
+    assert {file.keys["general.architecture"] for file in files} == set(ARCHITECTURES)
+    model_types = {read_config(file, Architecture.of(file))["model_type"] for file in files}
+    # These are read as a family that they are a case of.
+    assert set(FAMILIES) - model_types == {"gemma4_unified_text", "granitemoe", "ministral"}
+
+
+@pytest.mark.parametrize(
+    "kind", [kind for kind in Type if block_types.block_format(kind)], ids=repr
+)
+def test_blocks_hold_what_the_gguf_package_unpacks(kind):
+    data = random_blocks(kind, (6, 512))
+    if kind == Type.Q4_K:
+        data[0, :2] = 0  # A block with a minimum, but no scale.
+    blocks, expected = block_types.unpack(data, kind), gguf.dequantize(data, kind)
+    assert blocks.codes.max() < 2**blocks.form.bits
+    assert np.abs(blocks.values() - expected).max() < 1e-6 * np.abs(expected).max()
+
+
+def wide_llama(tmp_path, type_of):
+    """Tied, and wide enough for the K-quants. `type_of` gives each matrix's type, by its name."""
+    shapes = {"attn_k": (128, 256), "attn_v": (128, 256)}
+    shapes |= dict.fromkeys(("attn_q", "attn_output", "ffn_gate", "ffn_up", "ffn_down"), (256, 256))
+    shapes = {f"blk.{index}.{name}": shape for index in (0, 1) for name, shape in shapes.items()}
+    source = converted(tmp_path / "source")
+    shapes["token_embd"] = (GgufFile.read([source]).tensors["token_embd.weight"].shape[0], 256)
+    norms = ["output_norm", *(f"blk.{i}.{name}_norm" for i in (0, 1) for name in ("attn", "ffn"))]
+    tensors = {f"{name}.weight": np.ones(256, np.float32) for name in norms}
+    for seed, (name, shape) in enumerate(shapes.items()):
+        tensors[f"{name}.weight"] = random_blocks(type_of(name), shape, seed)
+    keys = {"embedding_length": 256, "feed_forward_length": 256, "rope.dimension_count": 64}
+    keys |= {"attention.head_count": 4, "attention.head_count_kv": 2, "attention.key_length": 64}
+    keys = {f"llama.{key}": value for key, value in keys.items()} | {"general.file_type": None}
+    return rewrite(source, tmp_path / "wide.gguf", keys, type_of, tensors)
+
+
+def stored_bytes(path):
+    prepared = prepare(str(path), SourceSettings())
+    graph = onnx.load(prepared.manifest.graph_path(prepared.folder), load_external_data=False)
+    codes = [each for each in graph.graph.initializer if each.data_type == onnx.TensorProto.UINT8]
+    return sum(math.prod(each.dims) for each in codes if not each.name.startswith("embeddings"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "bits"),
+    [
+        *[(Type.Q4_0, 4), (Type.Q4_1, 4), (Type.Q5_0, 5), (Type.Q5_1, 5), (Type.Q8_0, 8)],
+        *[(Type.Q2_K, 8), (Type.Q3_K, 6), (Type.Q4_K, 4), (Type.Q5_K, 5), (Type.Q6_K, 6)],
+        *[(Type.MXFP4, 5), (Type.IQ4_XS, 8), (Type.F16, 8), (Type.BF16, 8)],
+    ],
+    ids=lambda each: getattr(each, "name", each),
+)
+def test_a_type_keeps_its_values_in_so_many_bits(kind, bits, tmp_path):
+    path = wide_llama(tmp_path, lambda _: kind)
+    assert distance(logits(path), logits(path, "none")) < EIGHT_BITS
+    matrices = [each.shape for each in GgufFile.read([path]).tensors.values() if each.shape[1:]]
+    assert stored_bytes(path) == sum(map(math.prod, matrices)) * bits // 8
+
+
+def test_the_parts_of_one_projection_keep_their_own_types(tmp_path):
+    """As in Q4_K_M, whose values and embeddings have 6 bits."""
+    wider = ("attn_v", "token_embd")
+    path = wide_llama(tmp_path, lambda name: Type.Q6_K if name.endswith(wider) else Type.Q4_K)
+    assert distance(logits(path), logits(path, "none")) < EIGHT_BITS
+    assert stored_bytes(path) < path.stat().st_size
+    assert prepare(str(path), SourceSettings()).quantization == "Q4_K"
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gpt_oss", "granitemoeshared", "qwen3_5", "qwen3_next"])
+def test_rearranged_weights_are_not_rounded_again(name, tmp_path):
+    """Gates and ups differ in type here, so an expert's matrix must hold both."""
+    types = {"gate": Type.Q4_1, "up": Type.MXFP4, "ssm_ba": Type.Q8_0}
+
+    def type_of(tensor):
+        return next((kind for word, kind in types.items() if word in tensor), Type.Q4_0)
+
+    path = rewrite(converted(tmp_path, name), tmp_path / "mixed.gguf", type_of=type_of)
+    assert distance(logits(path), logits(path, "none")) < EIGHT_BITS
+    num_weights = sum(math.prod(each.shape) for each in GgufFile.read([path]).tensors.values())
+    assert stored_bytes(path) < num_weights * 5 / 8
+
+
+def test_int4_rounds_only_what_is_wider(tmp_path):
+    source = converted(tmp_path, "qwen3")
+    narrow, wide = (
+        rewrite(source, tmp_path / f"{kind}.gguf", type_of=lambda _, kind=kind: kind)
+        for kind in (Type.Q4_0, Type.Q8_0)
+    )
+    assert np.array_equal(logits(narrow, "int4"), logits(narrow))
+    assert distance(logits(wide, "int4"), logits(wide)) > 2 * EIGHT_BITS
+
+
+def test_a_type_with_no_kernel_says_what_it_costs(tmp_path, caplog):
+    with caplog.at_level(logging.INFO):
+        prepare(str(wide_llama(tmp_path, lambda _: Type.IQ4_XS)), SourceSettings())
+    assert "no kernel for IQ4_XS, so at int8 those weights take 879.6 KB" in caplog.text
+
+
+def test_layers_that_only_draft_are_left_out(tmp_path):
+    keys = {"glm4moe.block_count": 3, "glm4moe.nextn_predict_layers": 1}
+    drafter = {"blk.2.nextn.enorm.weight": np.ones(128, np.float32)}
+    path = rewrite(converted(tmp_path, "glm4_moe"), tmp_path / "a.gguf", keys, tensors=drafter)
+    assert error_against_recording(path, "glm4_moe") < TOLERANCE
