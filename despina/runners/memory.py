@@ -55,10 +55,10 @@ class Pages:
                 f"The system refused {num_bytes:,} bytes of memory. Lower "
                 "--kv-cache-memory-bytes, or choose a smaller model."
             ) from error
-        self._use_huge_pages(True)
         memory = np.frombuffer(self._map, np.uint8)
         self._start = -memory.ctypes.data % _HUGE_PAGE
         self.bytes: NDArray[np.uint8] = memory[self._start : self._start + num_bytes]
+        self._use_huge_pages(True)
 
     def discard(self, offset: int, num_bytes: int) -> None:
         """Gives these bytes' pages back to the system, but for one that holds others' too."""
@@ -82,7 +82,10 @@ class Pages:
 
     def _use_huge_pages(self, are_wanted: bool) -> None:
         with contextlib.suppress(OSError):
-            self._map.madvise(mmap.MADV_HUGEPAGE if are_wanted else mmap.MADV_NOHUGEPAGE)
+            self._map.madvise(mmap.MADV_NOHUGEPAGE)
+            if are_wanted:  # A last one that is only partly ours would take more than was asked.
+                whole = len(self.bytes) // _HUGE_PAGE * _HUGE_PAGE
+                self._map.madvise(mmap.MADV_HUGEPAGE, self._start, whole)
 
 
 def reserve(num_bytes: int) -> NDArray[np.uint8]:

@@ -1,9 +1,10 @@
+import mmap
 import random
 
 import numpy as np
 import pytest
 
-from despina.runners.memory import Pages
+from despina.runners.memory import Pages, reserve
 from tests.support.in_process import resident_bytes
 
 
@@ -17,3 +18,10 @@ def test_discarded_blocks_give_back_their_pages_and_harm_no_neighbour(block_byte
         pages.discard(block * block_bytes, block_bytes)
         assert np.all(blocks[order[count:]] == 7)
     assert resident_bytes(pages.bytes) == 0
+
+
+def test_memory_under_a_huge_page_takes_only_what_is_touched_wherever_it_lies():
+    arrays = [reserve(2**20 + 4096 * count) for count in range(16)]
+    for array in arrays:
+        array[0] = 1
+    assert {resident_bytes(array) for array in arrays} == {mmap.PAGESIZE}
