@@ -9,7 +9,7 @@ from despina.errors import invalid
 from despina.protocol.calls import GenerationRequest, Infill
 from despina.protocol.limits import MAX_IMAGES, MAX_MESSAGES, MAX_TOOLS
 from despina.protocol.messages import Image, Input, Message, Tool, ToolCall
-from despina.protocol.options import UNLIMITED, Count, TokenIds
+from despina.protocol.options import UNLIMITED, TokenIds
 from despina_gateway.translation.blocks import BlocksBody
 from despina_gateway.translation.bodies import names_of_option
 
@@ -31,7 +31,7 @@ class OllamaBody(BlocksBody):
     keep_alive: float | str | None = Field(None, description="0 with no prompt unloads the model.")
     truncate: bool = Field(True, description="Leave out the oldest turns that do not fit.")
     logprobs: bool = Field(False, description="Return each token's logprob.")
-    top_logprobs: Count = Field(0, description="And this many alternatives.")
+    top_logprobs: int = Field(0, ge=0, le=20, description="And this many alternatives.")
 
     @model_validator(mode="before")
     @classmethod

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.gateway import gateway_command
+from tests.support.gateway import ENDLESS, gateway_command
 from tests.support.pictures import as_base64, as_file, noise, shapes
 from tests.support.ports import free_ports
 from tests.support.scripted import scripted_checkpoint
@@ -61,6 +61,15 @@ class ChatPage:
     def say(self, text):
         self.box.fill(text)
         self.box.press("Enter")
+
+    def say_endlessly(self):
+        """The script alone would end after a few seconds."""
+        self.page.route(
+            "**/page/reply",
+            lambda route: route.continue_(post_data=route.request.post_data_json | ENDLESS),
+            times=1,
+        )
+        self.say("/forever")
 
     def ask(self, text):
         self.say(text)
@@ -238,12 +247,30 @@ def test_a_prompt_shows_its_progress_and_is_kept_when_it_is_stopped(chat, narrow
     wait_for(lambda: narrow_server.get("/load")[1] == {"server_load": 0})
 
 
+def test_a_growing_reply_can_be_scrolled_back_stopped_and_reloaded(chat, server):
+    chat.open(server.url).say_endlessly()
+    first, later = (chat.answers.locator(f"p:nth-child({place})") for place in (1, 60))
+    expect(later).to_be_attached()
+    expect(first).not_to_be_in_viewport()
+    chat.page.locator("main").evaluate("(main) => main.scrollTo(0, 0)")
+    expect(first).to_be_in_viewport()
+    chat.box.press("Escape")
+    expect(chat.facts).to_contain_text("stopped")
+    expect(first).to_be_in_viewport()
+    chat.button("Regenerate").click()
+    expect(chat.facts).not_to_contain_text("stopped")
+    expect(later).to_be_attached()
+    chat.page.reload()
+    chat.button("Previous reply").click()
+    expect(later).to_have_text("tick tock")
+
+
 def test_the_page_follows_a_server_that_dies_and_returns_with_other_models(
     chat, server, scripted_server
 ):
     (port,) = free_ports(1)
     with gateway_at(port, server) as url:
-        chat.open(url).say("/forever")
+        chat.open(url).say_endlessly()
         expect(chat.answers).to_contain_text("tick tock")
     expect(chat.problem).to_have_text(re.compile("The connection to the server was lost"))
     expect(chat.footer).to_contain_text("The server cannot be reached.")
