@@ -15,7 +15,7 @@ from despina.backend.triton_api import (
 )
 from despina.protocol import tensors
 from despina.runners.pipeline.host import StageHost
-from despina.runners.pipeline.messages import Placement
+from despina.runners.pipeline.placement import Placement
 
 
 class TritonPythonModel:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from despina.errors import SetupError
-from despina.runners.pipeline.messages import Placement
+from despina.runners.pipeline.placement import Placement
 
 if TYPE_CHECKING:
     from despina.formats.manifest import Manifest

@@ -17,8 +17,7 @@ from despina.errors import SetupError, UsageError
 from despina.machine import memory_limit
 from despina.protocol.addresses import bracketed, local_host
 from despina.protocol.tensors import stage_name
-from despina.runners.pipeline import refuse_unsupported
-from despina.runners.pipeline.messages import Placement, Report
+from despina.runners.pipeline.placement import Placement, Report, refuse_unsupported
 from despina.supervisor.deployment import Deployment
 from despina.supervisor.installation import check_port
 from despina.supervisor.preparation import ServedModel

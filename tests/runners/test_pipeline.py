@@ -15,7 +15,7 @@ from despina.convert.templates import write_model
 from despina.errors import ErrorCode, RequestError, SetupError
 from despina.protocol.calls import Sleep, WakeUp
 from despina.runners import open_runner
-from despina.runners.pipeline.messages import Placement
+from despina.runners.pipeline.placement import Placement
 from despina.runners.pipeline.runner import divide_layers
 from despina.serving.model import open_model
 from despina.serving.service import Decoder

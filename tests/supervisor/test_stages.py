@@ -11,7 +11,7 @@ from despina.cli.flags import parse
 from despina.errors import UsageError
 from tests.support.gateway import Client
 from tests.support.ports import free_ports
-from tests.support.server import PATIENCE, Server, wait_for
+from tests.support.server import Server, wait_for
 from tests.support.streams import Stream
 
 ASKED = {"model": "tiny", "prompt": "Once", "max_tokens": 30, "seed": 1, "logprobs": 1}
@@ -34,60 +34,61 @@ def test_two_stages_on_one_machine_answer_as_one_process(tiny_model, tiny_server
         assert "ERROR" not in server.log
 
 
-class TestTwoNodes:
-    @pytest.fixture(scope="class")
-    def nodes(self, tiny_model):
-        """Node 0, node 1, and a node 1 with another KV dtype."""
-        shared = (tiny_model, *TWO_NODES.split(), "--master-port", *free_ports(1), "--threads", 1)
-        later = (*shared, "--headless", "--node-rank", 1, "--triton-host", "127.0.0.2")
-        first, unfit = Server(*shared), Server(*later, "--kv-cache-dtype", "int8")
-        try:
-            first.launch(), unfit.launch().process.wait(PATIENCE)
-            with Server(*later) as second:
-                wait_for(lambda: "Despina is ready" in first.log or first.process.poll())
-                yield first, second, unfit
-        finally:
-            first.close(), unfit.close()
+@pytest.fixture(scope="module")
+def nodes(tiny_model):
+    """Node 0, node 1, and a node 1 with another KV dtype."""
+    shared = (tiny_model, *TWO_NODES.split(), "--master-port", *free_ports(1), "--threads", 1)
+    later = (*shared, "--headless", "--node-rank", 1, "--triton-host", "127.0.0.2")
+    first, unfit = Server(*shared), Server(*later, "--kv-cache-dtype", "int8")
+    try:
+        first.launch(), unfit.launch()
+        wait_for(lambda: unfit.process.poll() or first.process.poll())
+        with Server(*later) as second:
+            wait_for(lambda: "Despina is ready" in first.log or first.process.poll())
+            yield first, second, unfit
+    finally:
+        first.close(), unfit.close()
 
-    def test_a_node_that_differs_is_refused_and_the_right_one_is_then_taken(
-        self, nodes, tiny_server
-    ):
-        first, _, unfit = nodes
-        refusal = "Stage 1 at 127.0.0.2 is refused, because it has another --kv-cache-dtype"
-        assert unfit.process.returncode == 1
-        assert refusal in unfit.log and refusal in first.log
-        assert answer(first) == answer(tiny_server) is not None
 
-    def test_a_node_opens_one_port_which_serves_only_its_decoder(self, nodes):
-        first, second, _ = nodes
-        port = int(second.grpc_address.split(":")[1])
-        listening = {
-            tuple(each.laddr)
-            for each in second.triton.net_connections()
-            if each.status == psutil.CONN_LISTEN
-        }
-        assert [each for host, each in listening if host.endswith("127.0.0.2")] == [port]
-        call = {"key": "guessed", "call": {"op": "assign", "first_layer": 0, "end_layer": 1}}
-        data = np.frombuffer(json.dumps(call).encode(), np.uint8)
-        tensor = tritonclient.grpc.InferInput("despina_call", data.shape, "UINT8")
-        with tritonclient.grpc.InferenceServerClient(f"127.0.0.2:{port}") as client:
-            with pytest.raises(InferenceServerException, match="only the decoder it joined"):
-                client.infer("tiny_stage1", [tensor.set_data_from_numpy(data)])
-            with pytest.raises(InferenceServerException, match="restricted"):
-                client.unload_model("tiny_stage1")
-        assert answer(first)
+def test_a_node_that_differs_is_refused_and_the_right_one_is_then_taken(nodes, tiny_server):
+    first, _, unfit = nodes
+    refusal = "Stage 1 at 127.0.0.2 is refused, because it has another --kv-cache-dtype"
+    assert unfit.process.returncode == 1
+    assert refusal in unfit.log and refusal in first.log
+    assert answer(first) == answer(tiny_server) is not None
 
-    async def test_a_stage_that_dies_fails_its_streams_and_is_replaced(self, nodes, tiny_server):
-        first, second, _ = nodes
-        async with Client(first.url) as client:
-            stream = await Stream.begin(client, prompt="Once", max_tokens=2000, temperature=0)
-            second.stub("tiny_stage1").kill()
-            outcome = await stream.outcome()
-        assert "Stage 1 at 127.0.0.2" in outcome.error
-        asked = {"prompt": "Once", "max_tokens": 2000, "temperature": 0, "ignore_eos": True}
-        [whole] = tiny_server.post("/v1/completions", model="tiny", **asked)[1]["choices"]
-        assert whole["text"].startswith(outcome.texts[0])
-        assert wait_for(lambda: answer(first)) == answer(tiny_server)
+
+def test_a_node_opens_one_port_which_serves_only_its_decoder(nodes):
+    first, second, _ = nodes
+    port = int(second.grpc_address.split(":")[1])
+    listening = {
+        tuple(each.laddr)
+        for each in second.triton.net_connections()
+        if each.status == psutil.CONN_LISTEN
+    }
+    assert [each for host, each in listening if host.endswith("127.0.0.2")] == [port]
+    call = {"key": "guessed", "call": {"op": "assign", "first_layer": 0, "end_layer": 1}}
+    data = np.frombuffer(json.dumps(call).encode(), np.uint8)
+    tensor = tritonclient.grpc.InferInput("despina_call", data.shape, "UINT8")
+    with tritonclient.grpc.InferenceServerClient(f"127.0.0.2:{port}") as client:
+        with pytest.raises(InferenceServerException, match="only the decoder it joined"):
+            client.infer("tiny_stage1", [tensor.set_data_from_numpy(data)])
+        with pytest.raises(InferenceServerException, match="restricted"):
+            client.unload_model("tiny_stage1")
+    assert answer(first)
+
+
+async def test_a_stage_that_dies_fails_its_streams_and_is_replaced(nodes, tiny_server):
+    first, second, _ = nodes
+    async with Client(first.url) as client:
+        stream = await Stream.begin(client, prompt="Once", max_tokens=2000, temperature=0)
+        second.stub("tiny_stage1").kill()
+        outcome = await stream.outcome()
+    assert "Stage 1 at 127.0.0.2" in outcome.error
+    asked = {"prompt": "Once", "max_tokens": 2000, "temperature": 0, "ignore_eos": True}
+    [whole] = tiny_server.post("/v1/completions", model="tiny", **asked)[1]["choices"]
+    assert whole["text"].startswith(outcome.texts[0])
+    assert wait_for(lambda: answer(first)) == answer(tiny_server)
 
 
 @pytest.mark.parametrize(

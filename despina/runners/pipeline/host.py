@@ -5,6 +5,7 @@ import secrets
 import socket
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 
 from pydantic import ValidationError
@@ -18,14 +19,13 @@ from despina.runners.pipeline.messages import (
     Assigned,
     HoldWeights,
     Join,
-    Placement,
-    Report,
     StageCall,
     Step,
     Verdict,
     read_line,
     send_line,
 )
+from despina.runners.pipeline.placement import Placement, Report
 from despina.runners.pipeline.stage import Stage, WholeModel
 from despina.settings import DecoderSettings
 
@@ -83,13 +83,23 @@ class StageHost:
         host = self._placement.grpc[0]
         # The decoder calls back to the address that it sees, so that must be one where we listen.
         source = None if _is_wildcard(host) else (host, 0)
-        while not (self._refusal or self._closed.wait(_SECONDS_BETWEEN_TRIES)):
+        for master in self._masters():
             with (
                 suppress(OSError, ValueError),
-                socket.create_connection(self._placement.master, SILENT_SECONDS, source) as link,
+                socket.create_connection(master, SILENT_SECONDS, source) as link,
             ):
                 self._join(link)
             self._key, self._stage = secrets.token_hex(16), None
+            if self._refusal:
+                return
+
+    def _masters(self) -> Iterator[tuple[str, int]]:
+        """Each address of the master's name, again and again. Each may be another replica's."""
+        host, port = self._placement.master
+        while not self._closed.wait(_SECONDS_BETWEEN_TRIES):
+            with suppress(OSError):
+                found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+                yield from ((str(address[0]), port) for *_, address in found)
 
     def _join(self, link: socket.socket) -> None:
         """Returns or raises once the decoder has gone."""

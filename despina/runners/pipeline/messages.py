@@ -10,7 +10,6 @@ Meanwhile the decoder calls the stage's Triton model. A request has a `StageCall
 
 import socket
 import time
-from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
@@ -20,32 +19,7 @@ from despina.protocol.step import Span, StepPlan
 #: A stage counts as lost after this much silence. It is less than a gateway's patience.
 SILENT_SECONDS = 5.0
 
-_PLACEMENT_FILE = "pipeline.json"
 _MAX_LINE_BYTES = 2**16
-
-
-class Placement(BaseModel):
-    """A Triton model's place in a pipeline. The supervisor lays it in the version folder."""
-
-    stage: int
-    num_stages: int
-    #: The decoder's version folder on this machine.
-    model_folder: Path
-    #: Its share of its machine's memory. The layers are divided in proportion.
-    memory_bytes: int
-    master: tuple[str, int]
-    #: Where its own Triton listens for gRPC.
-    grpc: tuple[str, int]
-    #: The longest wait for the stages to join, and for each to load.
-    load_seconds: float
-
-    @classmethod
-    def read(cls, folder: Path) -> Self | None:
-        path = folder / _PLACEMENT_FILE
-        return cls.model_validate_json(path.read_bytes()) if path.exists() else None
-
-    def write(self, folder: Path) -> None:
-        (folder / _PLACEMENT_FILE).write_text(self.model_dump_json(), "utf-8")
 
 
 class Join(BaseModel):
@@ -121,14 +95,6 @@ class HoldWeights(BaseModel):
     op: Literal["hold_weights"] = "hold_weights"
     edits: list[BlockEdit]
     are_held: bool
-
-
-class Report(BaseModel):
-    """For the stage's supervisor, in answer to a request without inputs."""
-
-    #: Why a decoder has turned it away. It then tries no more.
-    refusal: str | None
-    idle_seconds: float
 
 
 class StageCall(BaseModel):

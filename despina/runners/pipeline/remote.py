@@ -24,13 +24,13 @@ from despina.runners.pipeline.messages import (
     Assigned,
     HoldWeights,
     Join,
-    Placement,
     StageCall,
     Step,
     Verdict,
     read_line,
     send_line,
 )
+from despina.runners.pipeline.placement import Placement
 
 logger = logging.getLogger(__name__)
 

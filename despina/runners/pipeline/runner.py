@@ -14,7 +14,8 @@ from despina.kernels import schema
 from despina.kv_cache.spec import KvLayout
 from despina.protocol.step import StepPlan, StepResult
 from despina.runners.paged.layers import EMBEDDING, Layers
-from despina.runners.pipeline.messages import BareSpan, BlockEdit, HoldWeights, Placement, Step
+from despina.runners.pipeline.messages import BareSpan, BlockEdit, HoldWeights, Step
+from despina.runners.pipeline.placement import Placement
 from despina.runners.pipeline.remote import Rows, gather_stages
 from despina.runners.pipeline.stage import Stage, WholeModel
 from despina.runners.stored import read_graph

@@ -10,8 +10,8 @@ from despina.protocol.step import Floats, StepPlan
 from despina.runners.paged.fingerprint import Fingerprint
 from despina.runners.paged.pool import kv_dtype_of, lay_out_pool
 from despina.runners.paged.runner import PagedRunner
-from despina.runners.pipeline import refuse_unsupported
-from despina.runners.pipeline.messages import BlockEdit, Placement
+from despina.runners.pipeline.messages import BlockEdit
+from despina.runners.pipeline.placement import Placement, refuse_unsupported
 from despina.runners.stored import read_graph
 from despina.settings import DecoderSettings
 

@@ -77,8 +77,9 @@ class Leases:
         if kv is None or kv.fingerprints.get(call.adapter) != call.fingerprint:
             raise RequestError(
                 ErrorCode.CONFLICT,
-                "The prefill peer's KV differs from ours. Both sides need the same model, "
-                "adapters, quantization, --kv-cache-dtype, --block-size and kind of CPU.",
+                "The prefill peer's KV differs from ours. Both sides need the same release, model, "
+                "adapters, quantization, --hf-overrides, --kv-cache-dtype, --block-size and kind "
+                "of CPU.",
             )
         if self._loop.refusal:
             raise RequestError(ErrorCode.UNAVAILABLE, "The prefill peer is asleep.")
