@@ -48,11 +48,12 @@ VARIANTS = {
         },
         "networkPolicy": {"grpcClients": [CALLER], "httpClients": [CALLER]},
     },
+    "three stages": {"triton": {"pipelineNodes": 3, "args": ["--kv-cache-dtype", "int8"]}},
     "everything off": {
         "disruptionBudget": {"enabled": False},
         "networkPolicy": {"enabled": False},
         # Null removes a value, and `helm upgrade --reuse-values` lacks the newer ones too.
-        "triton": {"exposeHttp": None},
+        "triton": {"exposeHttp": None, "pipelineNodes": None},
     },
     "numbers without quotes": {
         "image": IMAGE["image"] | {"tag": NUMBER},
@@ -67,7 +68,7 @@ VARIANTS = {
     },
 }
 #: One for each variant. Helm takes all of these as a release's name.
-RELEASES = ("despina", "7b", "llama-3.2", "7" * 53)
+RELEASES = ("despina", "7b", "8" * 53, "llama-3.2", "7" * 53)
 SERVICE_NAME = re.compile(r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?")
 
 

@@ -14,11 +14,13 @@ clusterDomain: cluster.local
 triton:
   # Unused with autoscaling.
   replicas: 2
+  # The pods that divide each replica's layers among them. Each gets the values below.
+  pipelineNodes: 1
   # More flags for `despina serve`.
   args: []
   # A Secret of yours whose keys become variables, such as HF_TOKEN.
   existingSecret: ""
-  # Threads follow the CPU limit, and the KV pool is a quarter of the memory limit.
+  # Threads follow the CPU limit, and the KV pool is at most a quarter of the memory limit.
   resources:
     limits: {cpu: 4, memory: 8Gi}
   sharedMemory: 1Gi
@@ -29,6 +31,7 @@ triton:
   cache:
     # A ReadWriteMany claim. Empty: each pod downloads and converts the model itself.
     existingClaim: ""
+    # It holds the download, the converted model and a packed copy of the weights.
     sizeLimit: 20Gi
   podAnnotations:
     prometheus.io/scrape: "true"

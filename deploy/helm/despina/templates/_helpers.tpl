@@ -19,7 +19,50 @@
 {{- toJson $strings }}
 {{- end }}
 
-{{/* Each of the rest takes (list $ COMPONENT), which is triton, proxy or gateway. */}}
+{{/* The pods that one replica of the model takes. */}}
+{{- define "despina.nodes" -}}
+{{ .Values.triton.pipelineNodes | default 1 | int }}
+{{- end }}
+
+{{/* What every node of a replica is started with. */}}
+{{- define "despina.serve" -}}
+{{- $nodes := include "despina.nodes" . -}}
+- serve
+- {{ include "despina.string" .Values.model }}
+- --headless
+- --triton-host=0.0.0.0
+- --shutdown-timeout={{ include "despina.text" .Values.shutdownTimeout }}
+{{- if ne $nodes "1" }}
+- --pipeline-parallel-size={{ $nodes }}
+- --nnodes={{ $nodes }}
+- --load-timeout={{ include "despina.text" .Values.triton.startupTimeout }}
+{{- end }}
+{{- end }}
+
+{{/* The end of the spec of a pod that runs Triton. */}}
+{{- define "despina.volumes" -}}
+{{ "    " }}volumeMounts:
+      - {name: cache, mountPath: /cache}
+      - {name: shared-memory, mountPath: /dev/shm}
+volumes:
+  - name: cache
+    {{- with .Values.triton.cache.existingClaim }}
+    persistentVolumeClaim: {claimName: {{ include "despina.string" . }}}
+    {{- else }}
+    emptyDir: {sizeLimit: {{ include "despina.string" .Values.triton.cache.sizeLimit }}}
+    {{- end }}
+  - name: shared-memory
+    emptyDir: {medium: Memory, sizeLimit: {{ include "despina.string" .Values.triton.sharedMemory }}}
+# The pause container then reaps what a restarted Triton leaves.
+shareProcessNamespace: true
+{{- end }}
+
+{{/* Each of the rest takes (list $ COMPONENT), which is triton, proxy, gateway or stageN. */}}
+
+{{/* The key of its values. A stage has Triton's. */}}
+{{- define "despina.values" -}}
+{{ regexReplaceAll "^stage[0-9]+$" (last .) "triton" }}
+{{- end }}
 
 {{/* Unlike a release's name, a Service's cannot hold a dot or begin with a digit. */}}
 {{- define "despina.name" -}}
@@ -45,9 +88,15 @@ labels:
 {{/* A Deployment's spec, up to its containers. */}}
 {{- define "despina.deployment" -}}
 {{- $root := first . }}
-{{- $own := get $root.Values (last .) -}}
+{{- $key := include "despina.values" . }}
+{{- $own := get $root.Values $key -}}
 strategy:
+  {{- if and (eq $key "triton") (ne (include "despina.nodes" $root) "1") }}
+  # A new pod would wait for ever: the old ones have each other, and may be of another release.
+  type: Recreate
+  {{- else }}
   rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  {{- end }}
 selector:
   matchLabels: {{- include "despina.selector" . | nindent 4 }}
 template:
@@ -57,8 +106,11 @@ template:
       {{- if eq (last .) "proxy" }}
       checksum/config: {{ $root.Files.Get "files/haproxy.cfg" | sha256sum | quote }}
       {{- end }}
-      {{- range $key, $value := $own.podAnnotations }}
-      {{ quote $key }}: {{ include "despina.string" $value }}
+      {{- range $name, $value := $own.podAnnotations }}
+      {{- /* A stage has no metrics to scrape. */}}
+      {{- if or (eq $key (last $)) (not (hasPrefix "prometheus.io/" $name)) }}
+      {{ quote $name }}: {{ include "despina.string" $value }}
+      {{- end }}
       {{- end }}
   spec:
     automountServiceAccountToken: false
@@ -83,6 +135,7 @@ template:
 
 {{- define "despina.container" -}}
 {{- $root := first . }}
+{{- $own := get $root.Values (include "despina.values" .) }}
 {{- $image := $root.Values.image -}}
 name: {{ last . }}
 {{- if eq (last .) "proxy" }}
@@ -91,12 +144,12 @@ image: {{ $root.Values.proxy.image | quote }}
 {{- $repository := required "Set image.repository to where you have pushed Despina's image." $image.repository }}
 image: "{{ $repository }}:{{ include "despina.text" $image.tag | default $root.Chart.AppVersion }}"
 imagePullPolicy: {{ $image.pullPolicy }}
-{{- with (get $root.Values (last .)).existingSecret }}
+{{- with $own.existingSecret }}
 envFrom:
   - secretRef: {name: {{ include "despina.string" . }}}
 {{- end }}
 {{- end }}
-resources: {{ toJson (get $root.Values (last .)).resources }}
+resources: {{ toJson $own.resources }}
 securityContext:
   allowPrivilegeEscalation: false
   capabilities: {drop: [ALL]}

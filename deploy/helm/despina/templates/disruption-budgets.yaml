@@ -1,5 +1,9 @@
 {{- if .Values.disruptionBudget.enabled }}
-{{- range list "triton" "proxy" "gateway" }}
+{{- $components := list "triton" "proxy" "gateway" }}
+{{- range untilStep 1 (include "despina.nodes" . | int) 1 }}
+{{- $components = append $components (print "stage" .) }}
+{{- end }}
+{{- range $components }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

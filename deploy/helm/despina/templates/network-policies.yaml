@@ -12,6 +12,12 @@ spec:
         - podSelector:
             matchLabels: {{- include "despina.selector" (list . "proxy") | nindent 14 }}
       ports: [{port: grpc}, {port: health}]
+    {{- range untilStep 1 (include "despina.nodes" . | int) 1 }}
+    - from:
+        - podSelector:
+            matchLabels: {{- include "despina.selector" (list $ (print "stage" .)) | nindent 14 }}
+      ports: [{port: master}]
+    {{- end }}
     {{- with and .Values.triton.exposeHttp .Values.networkPolicy.httpClients }}
     - from: {{ toJson . }}
       ports: [{port: http}]
@@ -36,4 +42,20 @@ spec:
         - {{ toJson . }}
         {{- end }}
       ports: [{port: grpc}]
+{{- range untilStep 1 (include "despina.nodes" . | int) 1 }}
+{{- $it := list $ (print "stage" .) }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{- include "despina.metadata" $it | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "despina.selector" $it | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {{- include "despina.selector" (list $ "triton") | nindent 14 }}
+      ports: [{port: grpc}]
+{{- end }}
 {{- end }}

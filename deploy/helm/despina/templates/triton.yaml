@@ -1,4 +1,5 @@
 {{- $it := list . "triton" }}
+{{- $hasStages := ne (include "despina.nodes" .) "1" }}
 {{- $most := ternary .Values.autoscaling.maxReplicas .Values.triton.replicas .Values.autoscaling.enabled }}
 {{- if ge (int $most) (int .Values.proxy.maxReplicas) }}
 {{- fail "proxy.maxReplicas must be above the number of Triton replicas. Raise it." }}
@@ -14,18 +15,15 @@ spec:
   minReadySeconds: 35
   progressDeadlineSeconds: {{ add .Values.triton.startupTimeout 120 }}
   {{- include "despina.deployment" $it | nindent 2 }}
-      # The pause container then reaps what a restarted Triton leaves.
-      shareProcessNamespace: true
       containers:
         - {{- include "despina.container" $it | nindent 10 }}
           args:
-            - serve
-            - {{ include "despina.string" .Values.model }}
-            - --headless
-            - --triton-host=0.0.0.0
+            {{- include "despina.serve" . | nindent 12 }}
             - --triton-http-host={{ if .Values.triton.exposeHttp }}0.0.0.0{{ else }}127.0.0.1{{ end }}
             - --health-port=8003
-            - --shutdown-timeout={{ include "despina.text" .Values.shutdownTimeout }}
+            {{- if $hasStages }}
+            - --master-addr=0.0.0.0
+            {{- end }}
             {{- range .Values.triton.args }}
             - {{ include "despina.string" . }}
             {{- end }}
@@ -36,6 +34,9 @@ spec:
             - {name: grpc, containerPort: 8001}
             - {name: triton-metrics, containerPort: 8002}
             - {name: health, containerPort: 8003}
+            {{- if $hasStages }}
+            - {name: master, containerPort: 29501}
+            {{- end }}
           startupProbe:
             httpGet: {path: /health, port: health}
             periodSeconds: 5
@@ -48,18 +49,7 @@ spec:
           livenessProbe:
             tcpSocket: {port: health}
             timeoutSeconds: 4
-          volumeMounts:
-            - {name: cache, mountPath: /cache}
-            - {name: shared-memory, mountPath: /dev/shm}
-      volumes:
-        - name: cache
-          {{- with .Values.triton.cache.existingClaim }}
-          persistentVolumeClaim: {claimName: {{ include "despina.string" . }}}
-          {{- else }}
-          emptyDir: {sizeLimit: {{ include "despina.string" .Values.triton.cache.sizeLimit }}}
-          {{- end }}
-        - name: shared-memory
-          emptyDir: {medium: Memory, sizeLimit: {{ include "despina.string" .Values.triton.sharedMemory }}}
+      {{- include "despina.volumes" . | nindent 6 }}
 ---
 # Headless, so that its name has an address for each ready pod.
 apiVersion: v1
