@@ -74,12 +74,13 @@ class Fleet:
         self._cleanup.callback(self.proxy.wait)
         self._cleanup.callback(self.proxy.kill)
 
-    def launch(self, host, *arguments):
+    def launch(self, host, *arguments, wrapper=()):
         """Starts a replica without waiting for it. `arguments` follow `despina serve`."""
         replica = Server(
             *arguments,
             *("--headless", "--triton-host", host),
             *("--triton-grpc-port", self._grpc_port, "--health-port", self.health_port),
+            wrapper=wrapper,
         )
         replica.grpc_address = f"{host}:{self._grpc_port}"
         self.replicas[host] = replica.launch()
