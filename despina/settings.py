@@ -96,6 +96,16 @@ class DecoderSettings(BaseModel):
     cpus: CpuList | None = Field(
         None, description="Keep the decoder on these CPUs, such as 0-3,8. Ranks divide them."
     )
+    tensor_parallel_size: int = Field(
+        1,
+        ge=1,
+        le=64,
+        description="Divide the weights among this many pinned groups of threads: one for each "
+        "NUMA node.",
+    )
+    enable_expert_parallel: bool = Field(
+        False, description="Give each of those groups whole experts, not a part of every expert."
+    )
     kv_cache_dtype: Annotated[KvCacheDtype, _KV_DTYPE_SPELLINGS] = Field(
         "auto", description="auto is float16 on the paged runner, else the graph's own."
     )

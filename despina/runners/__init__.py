@@ -25,6 +25,11 @@ def open_runner(
         return PipelineRunner(settings, placement)
     name = manifest.runner if settings.runner == "auto" else settings.runner
     if name != "paged":
+        if settings.tensor_parallel_size > 1 or settings.enable_expert_parallel:
+            raise SetupError(
+                f"Tensor and expert parallelism need the paged runner, and {manifest.model_id} "
+                f"runs on {name}. Use --threads alone."
+            )
         from despina.runners.stock import open_bls, open_stock
 
         if name == "bls":

@@ -1,6 +1,7 @@
 """Opens ONNX Runtime sessions, with the same threading for every runner."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
@@ -31,9 +32,17 @@ def open_session(graph: Path, threads: int | None) -> ort.InferenceSession:
     return _open(str(graph.resolve()), graph, session_options(threads))
 
 
-def open_packed_session(model: onnx.ModelProto, graph: Path, threads: int) -> ort.InferenceSession:
-    """Opens `model`, which uses our operators and the external data of the file `graph`."""
+def open_packed_session(
+    model: onnx.ModelProto, graph: Path, threads: int, worker_cpus: Sequence[list[int]] = ()
+) -> ort.InferenceSession:
+    """Opens `model`, which uses our operators and the external data of the file `graph`.
+
+    `worker_cpus` pins each thread but the calling one.
+    """
     options = session_options(threads)
+    if worker_cpus:  # ONNX Runtime counts CPUs from 1.
+        lists = (",".join(str(cpu + 1) for cpu in cpus) for cpus in worker_cpus)
+        options.add_session_config_entry("session.intra_op_thread_affinities", ";".join(lists))
     options.register_custom_ops_library(library.load()._name)
     if folder := _follow_data_links(model, graph):
         options.add_session_config_entry(

@@ -62,5 +62,5 @@ def test_files_and_variables_are_held_to_the_same_rules(plan):
     Path("c.yaml").write_text("enable-lora: true\ngpu-memory-utilization: 0.9\n")
     with pytest.raises(UsageError, match=r"'gpu-memory-utilization' .* --kv-cache-memory-bytes"):
         plan("--config c.yaml")
-    with pytest.raises(UsageError, match="DESPINA_TENSOR_PARALLEL_SIZE can only be 1"):
-        plan(DESPINA_TENSOR_PARALLEL_SIZE="2")
+    with pytest.raises(UsageError, match="DESPINA_DECODE_CONTEXT_PARALLEL_SIZE can only be 1"):
+        plan(DESPINA_DECODE_CONTEXT_PARALLEL_SIZE="2")

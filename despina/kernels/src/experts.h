@@ -7,7 +7,8 @@
  *   weights  [expert][column][depth] as floats, or [expert][panel] as matmul.h draws them
  *
  * The first matmul is shared out by expert and panel. The second is shared out by panel alone, and
- * each goes through the experts in order, so a token's sum is the same in any batch. */
+ * each goes through the experts in order, so a token's sum is the same in any batch. Where
+ * groups of threads hold whole experts, the second is done like the first, and then added up so. */
 #pragma once
 
 #include "matmul.h"
@@ -51,11 +52,12 @@ typedef struct {
     int32_t *row_of_choice, *token_of_row;
     float *share_of_row;
     float *sums; /* [worker][num_tokens + max_band_rows][PANEL] */
+    float *output;
 } ExpertsJob;
 
 typedef struct {
     Task *score_experts, *choose_experts;
-    Task *spread_token, *multiply_up, *quantize_inner, *multiply_down;
+    Task *spread_token, *multiply_up, *quantize_inner, *multiply_down, *sum_panel;
 } ExpertsKernels;
 
 extern const ExpertsKernels EACH_BUILD(experts_kernels);

@@ -169,31 +169,42 @@ static void multiply(const Projection *projection, const Piece *piece,
         MATMUL.multiply_piece(&projection->matmul, piece);
 }
 
-static void multiply_up(const void *shared, int64_t item, int64_t worker) {
-    const ExpertsJob *job = shared;
-    const MatMulJob *up = &job->up.matmul;
-    const Band *band = &job->bands[item / up->num_panels];
-    const Band *next = &job->bands[(item + 1) / up->num_panels % job->num_bands];
-    int64_t panel = item % up->num_panels, columns = up->matrix.columns;
-    int64_t width = panel_width(&up->matrix.activation);
+/* One band times one panel, into the projection's own rows of output. */
+static void multiply_band(const ExpertsJob *job, const Projection *projection, int64_t item,
+                          const int32_t *input_of_row) {
+    const MatMulJob *matmul = &projection->matmul;
+    const Band *band = &job->bands[item / matmul->num_panels];
+    const Band *next = &job->bands[(item + 1) / matmul->num_panels % job->num_bands];
+    int64_t panel = item % matmul->num_panels, columns = matmul->matrix.columns;
+    int64_t width = panel_width(&matmul->matrix.activation);
     Piece piece = {
         .first_row = band->first_row,
         .rows = band->rows,
         .expert = band->expert,
         .panel = panel,
-        .next = find_panel(up, next->expert, (item + 1) % up->num_panels),
-        .output = up->output + band->first_row * columns + panel * width,
+        .next = find_panel(matmul, next->expert, (item + 1) % matmul->num_panels),
+        .output = matmul->output + band->first_row * columns + panel * width,
         .output_stride = columns,
     };
-    multiply(&job->up, &piece, job->token_of_row);
+    multiply(projection, &piece, input_of_row);
 }
 
-static void multiply_down(const void *shared, int64_t panel, int64_t worker) {
+static void multiply_up(const void *shared, int64_t item, int64_t worker) {
+    const ExpertsJob *job = shared;
+    multiply_band(job, &job->up, item, job->token_of_row);
+}
+
+static void multiply_down(const void *shared, int64_t item, int64_t worker) {
+    const ExpertsJob *job = shared;
+    multiply_band(job, &job->down, item, NULL);
+}
+
+/* Unless `multiply_down` has left them all, each band's results are made on the way. */
+static void sum_panel(const void *shared, int64_t panel, int64_t worker) {
     const ExpertsJob *job = shared;
     const MatMulJob *down = &job->down.matmul;
     int64_t columns = down->matrix.columns, count = MIN(PANEL, columns - panel * PANEL);
     float *sums = job->sums + worker * (job->num_tokens + job->max_band_rows) * PANEL;
-    float *results = sums + job->num_tokens * PANEL;
     memset(sums, 0, job->num_tokens * PANEL * sizeof(float));
     for (int64_t b = 0; b < job->num_bands; b++) {
         const Band *band = &job->bands[b], *next = &job->bands[(b + 1) % job->num_bands];
@@ -203,23 +214,25 @@ static void multiply_down(const void *shared, int64_t panel, int64_t worker) {
             .expert = band->expert,
             .panel = panel,
             .next = find_panel(down, next->expert, panel + (next == job->bands)),
-            .output = results,
-            .output_stride = PANEL,
+            .output = down->output ? down->output + band->first_row * columns + panel * PANEL
+                                   : sums + job->num_tokens * PANEL,
+            .output_stride = down->output ? columns : PANEL,
         };
-        multiply(&job->down, &piece, NULL);
+        if (!down->output) multiply(&job->down, &piece, NULL);
         for (int64_t r = 0; r < band->rows; r++) {
             float *sum = sums + job->token_of_row[band->first_row + r] * PANEL;
+            const float *result = piece.output + r * piece.output_stride;
             Floats share = splat(job->share_of_row[band->first_row + r]);
             UNROLLED for (int c = 0; c < PANEL; c += LANES)
-                AT(Floats, sum + c) =
-                    fused(AT(Floats, results + r * PANEL + c), share, AT(Floats, sum + c));
+                AT(Floats, sum + c) = fused(AT(Floats, result + c), share, AT(Floats, sum + c));
         }
     }
     for (int64_t token = 0; token < job->num_tokens; token++)
-        memcpy(down->output + token * columns + panel * PANEL, sums + token * PANEL,
+        memcpy(job->output + token * columns + panel * PANEL, sums + token * PANEL,
                count * sizeof(float));
 }
 
 const ExpertsKernels THIS_BUILD(experts_kernels) = {
-    score_experts, choose_experts, spread_token, multiply_up, quantize_inner, multiply_down,
+    score_experts,  choose_experts, spread_token, multiply_up,
+    quantize_inner, multiply_down,  sum_panel,
 };

@@ -103,6 +103,9 @@ static size_t lay_out_scratch(ExpertsJob *job, const ExpertsConfig *config, int6
     job->sums = take(&arena, sums * sizeof(float));
     job->up.matmul.output = take(&arena, rows * config->up.columns * sizeof(float));
     job->down.matmul.input = job->up.matmul.output;
+    if (current_groups()->has_whole_experts) /* the last panel is read whole */
+        job->down.matmul.output =
+            take(&arena, (rows * config->down.columns + PANEL) * sizeof(float));
     take_matmul_scratch(&job->up.matmul, &arena, rows, config->threads);
     take_matmul_scratch(&job->down.matmul, &arena, rows, config->threads);
     return arena.used;
@@ -139,6 +142,21 @@ static OrtStatus *sort_rows(ExpertsJob *job, const ExpertsConfig *config, const 
     return NULL;
 }
 
+/* A group of threads has either its own experts, or its own panels of each. */
+static OrtStatus *run_for_bands(OrtKernelContext *context, const ExpertsConfig *config, Task *task,
+                                const ExpertsJob *job, int64_t num_panels) {
+    const ThreadGroups *groups = current_groups();
+    if (!groups->has_whole_experts)
+        return run_for_panels(context, config->threads, task, job, job->num_bands, num_panels);
+    int64_t bounds[MAX_GROUPS + 1], band = 0;
+    for (int64_t group = 0; group <= groups->count; group++) {
+        int64_t first_expert = group * config->num_experts / groups->count;
+        while (band < job->num_bands && job->bands[band].expert < first_expert) band++;
+        bounds[group] = band * num_panels;
+    }
+    return run_in_groups(context, config->threads, task, job, 1, bounds);
+}
+
 static OrtStatus *compute_experts(const ExpertsConfig *config, const Tensor *inputs,
                                   OrtKernelContext *context, bool is_packed) {
     TRY(require_isa(config->isa));
@@ -152,15 +170,17 @@ static OrtStatus *compute_experts(const ExpertsConfig *config, const Tensor *inp
     TRY(bind_projection(&job.down, &config->down, inputs, DOWN, DOWN_BIAS, num_experts, is_packed));
     TRY(sort_rows(&job, config, inputs));
     job.up.matmul.input = inputs[INPUT].data;
-    TRY(make_output(context, 0, &inputs[INPUT], config->down.columns, &job.down.matmul.output));
+    TRY(make_output(context, 0, &inputs[INPUT], config->down.columns, &job.output));
 
     const ExpertsKernels *kernels = BUILDS[config->isa];
     if (is_packed) TRY(run_for_rows(context, threads, kernels->spread_token, &job, job.num_tokens));
-    TRY(run_parallel(context, threads, kernels->multiply_up, &job,
-                     job.num_bands * job.up.matmul.num_panels));
+    TRY(run_for_bands(context, config, kernels->multiply_up, &job, job.up.matmul.num_panels));
     if (is_packed)
         TRY(run_for_rows(context, threads, kernels->quantize_inner, &job, inputs[IDS].size));
-    return run_parallel(context, threads, kernels->multiply_down, &job, job.down.matmul.num_panels);
+    int64_t num_panels = job.down.matmul.num_panels;
+    if (job.down.matmul.output)
+        TRY(run_for_bands(context, config, kernels->multiply_down, &job, num_panels));
+    return run_for_panels(context, threads, kernels->sum_panel, &job, 1, num_panels);
 }
 
 static OrtStatus *compute_floats(const void *config, const Tensor *inputs,

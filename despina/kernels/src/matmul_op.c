@@ -109,8 +109,8 @@ static OrtStatus *compute_matmul(const void *attributes, const Tensor *inputs,
     TRY(bind_rows(&plan.job, inputs, context));
     TRY(plan_bands(&plan, config->threads));
     TRY(run_for_rows(context, config->threads, quantize_row, &plan, plan.rows));
-    return run_parallel(context, config->threads, multiply_panel, &plan,
-                        plan.num_bands * plan.job.num_panels);
+    return run_for_panels(context, config->threads, multiply_panel, &plan, plan.num_bands,
+                          plan.job.num_panels);
 }
 
 const Operator packed_matmul = {

@@ -5,13 +5,13 @@
 
 #include "operator.h"
 
-static _Thread_local const Placement *chosen_placement;
+static _Thread_local const ThreadGroups *chosen_groups;
 
-void despina_set_placement(const Placement *placement) { chosen_placement = placement; }
+void despina_set_groups(const ThreadGroups *groups) { chosen_groups = groups; }
 
-const Placement *current_placement(void) {
-    static const Placement single_group = {.num_groups = 1};
-    return chosen_placement ? chosen_placement : &single_group;
+const ThreadGroups *current_groups(void) {
+    static const ThreadGroups single_group = {.count = 1};
+    return chosen_groups ? chosen_groups : &single_group;
 }
 
 /* A run of one group's items, which are numbered from 0 within the group. */
@@ -23,7 +23,7 @@ typedef struct {
 typedef struct {
     Task *task;
     const void *job;
-    const Placement *placement;
+    const ThreadGroups *groups;
     const int64_t *bounds;
     int64_t shares_per_group;
     Share *shares; /* [group][share] */
@@ -32,7 +32,7 @@ typedef struct {
 
 static void drain_group(const Queue *queue, int64_t group, int64_t first_share, int64_t worker) {
     int64_t count = queue->shares_per_group;
-    int64_t round_size = queue->bounds[queue->placement->num_groups];
+    int64_t round_size = queue->bounds[queue->groups->count];
     int64_t first = queue->bounds[group], width = queue->bounds[group + 1] - first;
     for (int64_t turn = 0; turn < count; turn++) {
         Share *share = &queue->shares[group * count + (first_share + turn) % count];
@@ -45,20 +45,20 @@ static void drain_group(const Queue *queue, int64_t group, int64_t first_share, 
  * one that has lost its core, holds up one item at most. */
 static void drain(void *shared, size_t worker) {
     Queue *queue = shared;
-    const Placement *placement = queue->placement;
+    const ThreadGroups *groups = queue->groups;
     int64_t group = 0, share = worker;
-    if (placement->num_groups > 1) {
+    if (groups->count > 1) {
         int cpu = sched_getcpu();
-        group = cpu >= 0 && cpu < placement->num_cpus ? placement->group_of_cpu[cpu] : 0;
+        group = cpu >= 0 && cpu < groups->num_cpus ? groups->group_of_cpu[cpu] : 0;
         share = queue->arrivals[group]++;
     }
-    for (int64_t turn = 0; turn < placement->num_groups; turn++)
-        drain_group(queue, (group + turn) % placement->num_groups, share, worker);
+    for (int64_t turn = 0; turn < groups->count; turn++)
+        drain_group(queue, (group + turn) % groups->count, share, worker);
 }
 
 static OrtStatus *share_out(OrtKernelContext *context, int64_t num_workers, Queue *queue,
                             int64_t num_rounds) {
-    int64_t num_groups = queue->placement->num_groups, count = CEIL_DIV(num_workers, num_groups);
+    int64_t num_groups = queue->groups->count, count = CEIL_DIV(num_workers, num_groups);
     Share shares[num_groups * count], *share = shares;
     for (int64_t group = 0; group < num_groups; group++) {
         int64_t num_items = num_rounds * (queue->bounds[group + 1] - queue->bounds[group]);
@@ -91,8 +91,8 @@ static int64_t nanoseconds(void) {
 
 OrtStatus *run_in_groups(OrtKernelContext *context, int64_t threads, Task *task, const void *job,
                          int64_t num_rounds, const int64_t *bounds) {
-    Queue queue = {.task = task, .job = job, .placement = current_placement(), .bounds = bounds};
-    int64_t num_items = num_rounds * bounds[queue.placement->num_groups];
+    Queue queue = {.task = task, .job = job, .groups = current_groups(), .bounds = bounds};
+    int64_t num_items = num_rounds * bounds[queue.groups->count];
     if (!num_items) return NULL;
     int64_t start = phases_left ? nanoseconds() : 0;
     TRY(share_out(context, MIN(threads, num_items), &queue, num_rounds));
@@ -105,7 +105,7 @@ OrtStatus *run_in_groups(OrtKernelContext *context, int64_t threads, Task *task,
 
 OrtStatus *run_for_panels(OrtKernelContext *context, int64_t threads, Task *task, const void *job,
                           int64_t num_rounds, int64_t num_panels) {
-    int64_t num_groups = current_placement()->num_groups, bounds[MAX_GROUPS + 1];
+    int64_t num_groups = current_groups()->count, bounds[MAX_GROUPS + 1];
     for (int64_t group = 0; group <= num_groups; group++)
         bounds[group] = group * num_panels / num_groups;
     return run_in_groups(context, threads, task, job, num_rounds, bounds);

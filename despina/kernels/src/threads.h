@@ -31,15 +31,15 @@ OrtStatus *run_for_panels(OrtKernelContext *context, int64_t threads, Task *task
 OrtStatus *run_in_groups(OrtKernelContext *context, int64_t threads, Task *task, const void *job,
                          int64_t num_rounds, const int64_t *bounds);
 
-/* runners/paged/placement.py fills this in. */
+/* runners/paged/thread_groups.py fills this in. */
 typedef struct {
-    int32_t num_groups, has_whole_experts, num_cpus;
+    int32_t count, has_whole_experts, num_cpus;
     const uint8_t *group_of_cpu;
-} Placement;
+} ThreadGroups;
 
 /* It holds for the operators that the calling thread runs. Null stands for a single group. */
-EXPORT void despina_set_placement(const Placement *placement);
-const Placement *current_placement(void);
+EXPORT void despina_set_groups(const ThreadGroups *groups);
+const ThreadGroups *current_groups(void);
 
 /* One division of work, for a profile. */
 typedef struct {

@@ -14,7 +14,6 @@ from despina.errors import SetupError
 from despina.kernels import library, schema
 from despina.kernels.compiler import LIBRARY
 from despina.kv_cache.spec import Group, Recurrent
-from despina.machine import available_cpus
 from despina.protocol.step import NO_BLOCK, Floats, Span, StepPlan, StepResult
 from despina.runners.interface import RunnerInfo
 from despina.runners.memory import plan_layout
@@ -31,6 +30,7 @@ from despina.runners.paged.pool import (
     lay_out_pool,
 )
 from despina.runners.paged.routes import expose_routes
+from despina.runners.paged.thread_groups import ThreadGroups
 from despina.runners.session import open_packed_session
 from despina.runners.stored import data_files, read_graph, weight_sizes
 from despina.settings import DecoderSettings
@@ -57,11 +57,12 @@ class PagedRunner:
         self._context_length = context_length
         self._model_id = model_id
         self._layers = layers
-        self._threads = settings.threads or available_cpus()
+        self._workers = ThreadGroups(settings)
         self._isa = library.chosen_isa()
         self._build = library.INSTRUCTION_SETS[self._isa]
         self._kv_dtype = kv_dtype_of(settings)
         model = read_graph(graph)
+        self._workers.check_model(model.graph)
         self._files = data_files(graph, model.graph.initializer)
         self._files += adapter_files(settings.lora_modules)
         widths = {
@@ -103,7 +104,8 @@ class PagedRunner:
         unwanted = None if plan.wants_hidden_states else schema.HIDDEN_STATES
         outputs = [name for name in self.outputs if name != unwanted]
         read = {name: values for name, values in feeds.items() if name in self.inputs}
-        return dict(zip(outputs, self._session.run(outputs, read), strict=True))
+        with self._workers.running():
+            return dict(zip(outputs, self._session.run(outputs, read), strict=True))
 
     def unload(self) -> None:
         self._session = None
@@ -130,7 +132,7 @@ class PagedRunner:
 
     def _prepare(self, model: onnx.ModelProto) -> tuple[Group, ...]:
         """Makes the changes that the settings ask for, packs, and says what state is kept."""
-        graph, isa, threads = model.graph, self._isa, self._threads
+        graph, isa, threads = model.graph, self._isa, self._workers.threads
         schema.choose_frequencies(graph, self._context_length)
         is_quantized = any(node.op_type in schema.QUANTIZED_MATMULS for node in graph.node)
         if adapters := self._settings.lora_modules:
@@ -152,16 +154,16 @@ class PagedRunner:
         )
         declare_group_inputs(graph, groups)
         cache_bytes = int(self._settings.packed_cache_size * 2**30)
-        self._feeds |= fuse_matmuls(
-            graph, self._graph, isa=isa, threads=threads, cache_bytes=cache_bytes
-        )
+        packed = fuse_matmuls(graph, self._graph, isa=isa, threads=threads, cache_bytes=cache_bytes)
+        self._feeds |= {name: self._workers.place(graph, each) for name, each in packed.items()}
         return groups
 
     def _open(self, model: onnx.ModelProto) -> onnxruntime.InferenceSession:
         self._feeds |= {
             group_input(schema.KV_POOL, group): pool for group, pool in enumerate(self.kv.pools)
         }
-        return open_packed_session(model, self._graph, self._threads)
+        workers = self._workers
+        return open_packed_session(model, self._graph, workers.threads, workers.pinned_cores())
 
     def _stamp_files(self) -> list[tuple[int, int] | None]:
         found = (path.stat() if path.exists() else None for path in (self._graph, *self._files))
