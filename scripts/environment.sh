@@ -23,32 +23,32 @@ places = (folder, folder + "/*", sys.base_prefix + "/lib")
 sys.exit(not any(glob.glob(place + "/" + name) for place in places))' 2>/dev/null
 }
 
-# Unpacks one of the distribution's packages, and those that it needs, into $tools/system.
+# Unpacks some of the distribution's packages, and those that they need, into $tools/system.
 # This needs no root, and changes nothing outside $tools.
-unpack_package() (
-    echo "Fetching the package $1 into $tools." >&2
+unpack_packages() (
+    echo "Fetching $* into $tools." >&2
     rm -rf "$tools/download"
     mkdir -p "$tools/system" "$tools/download/lists/partial" "$tools/download/archives/partial"
     cd "$tools/download" || exit
     if command -v apt-get; then
-        set -- "$1" -qq -o Dir::State::Lists="$PWD/lists" -o Dir::Cache="$PWD" \
+        packages=$*
+        set -- -qq -o Dir::State::Lists="$PWD/lists" -o Dir::Cache="$PWD" \
             -o Dir::Cache::Archives="$PWD/archives" -o Debug::NoLocking=1 -o APT::Sandbox::User="$(id -un)"
-        package=$1 && shift
         apt-get "$@" update &&
-            apt-get "$@" install --download-only --reinstall --no-install-recommends "$package" || exit
+            apt-get "$@" install --download-only --reinstall --no-install-recommends $packages || exit
         for file in archives/*.deb; do dpkg-deb --extract "$file" ../system || exit; done
     else
-        dnf --quiet download --resolve "$1" || exit
+        dnf --quiet download --resolve "$@" || exit
         for file in *.rpm; do rpm2archive - <"$file" | tar -xz -C ../system || exit; done
     fi
     rm -rf "$tools/download"
 ) >/dev/null
 
-# Puts a program on PATH, from the package of the same name if the machine lacks it.
+# `provide_program PROGRAM PACKAGE...` puts it on PATH, from those packages if the machine lacks it.
 provide_program() {
     PATH="$PATH:/usr/sbin:$tools/bin"
     command -v "$1" >/dev/null && return
-    unpack_package "$1" || return
+    (shift && unpack_packages "$@") || return
     mkdir -p "$tools/bin"
     cat >"$tools/bin/$1" <<END
 #!/bin/sh
@@ -70,7 +70,7 @@ find_uv() {
         if python3 -I -m venv --clear "$tools/pip" >/dev/null 2>&1; then
             set -- "$tools/pip/bin/python" -I -m pip
         else
-            unpack_package python3-pip-whl || return
+            unpack_packages python3-pip-whl || return
             set -- "$tools"/system/usr/share/python-wheels/pip-*.whl
             set -- python3 -I "$1/pip"
         fi
