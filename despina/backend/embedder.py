@@ -1,6 +1,5 @@
-"""The `<id>` Triton model of an embedding model. `execute` only hands requests over."""
+"""The `<id>` Triton model of a model that does not generate. `execute` only hands requests over."""
 
-import base64
 import json
 from functools import partial
 from pathlib import Path
@@ -12,8 +11,9 @@ from despina.backend.bls import BlsModel
 from despina.backend.direct_inputs import read_embedding_request
 from despina.backend.responder import Responder
 from despina.backend.triton_api import Tensors, forward_logs, inputs_of, read_settings
-from despina.errors import RequestError
+from despina.errors import RequestError, invalid
 from despina.formats.manifest import Header
+from despina.formats.tasks import Task
 from despina.protocol import tensors
 from despina.protocol.calls import decode_call
 from despina.protocol.events import Event, Failed, Reply
@@ -37,8 +37,9 @@ class TritonPythonModel:
         forward_logs()
         folder = Path(args["model_repository"]) / args["model_version"]
         settings = read_settings(json.loads(args["model_config"]))
-        encoder = BlsModel(encoder_name(Header.read(folder).model_id), "encoder")
-        self._embedder = Embedder(folder, settings, encoder)
+        header = Header.read(folder)
+        self._task, self._encoder_name = header.task, encoder_name(header.model_id)
+        self._embedder = Embedder(folder, settings, BlsModel(self._encoder_name, "encoder"))
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -53,6 +54,8 @@ class TritonPythonModel:
             call = decode_call(inputs[tensors.CALL][0])
             self._embedder.answer(call, lambda event: responder.send_events([event], final=True))
         else:
+            if self._task is not Task.EMBED:
+                raise invalid(f"This is {self._task.noun}. Call {self._encoder_name} instead.")
             embed, wanted = read_embedding_request(inputs)
             self._embedder.answer(embed, partial(_respond_directly, responder, wanted))
 
@@ -64,8 +67,8 @@ def _respond_directly(responder: Responder, wanted: frozenset[str], event: Event
     match event:
         case Failed():
             responder.send_error(event.as_error())
-        case Reply(result=Embeddings(vectors=[encoded], prompt_tokens=num_tokens)):
-            vector = np.frombuffer(base64.b64decode(encoded), np.float32).tolist()
+        case Reply(result=Embeddings(prompt_tokens=num_tokens) as result):
+            [vector] = result.as_floats()
             counts = {"num_input_tokens": num_tokens, "num_output_tokens": 0}
             outputs = {name: np.array([counts[name]], np.uint32) for name in wanted}
             text = np.array([json.dumps(vector).encode()], object)

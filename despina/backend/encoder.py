@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from despina.backend.triton_api import failure, inputs_of, read_settings, success
-from despina.embedding.encoder import Encoder, Row
+from despina.embedding.encoder import Encoder
 from despina.errors import RequestError
+from despina.runners.encoder import Row
 
 
 class TritonPythonModel:

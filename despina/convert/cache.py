@@ -23,7 +23,7 @@ from despina.sources.files import digest, explained_disk_errors, files_under, fl
 _log = logging.getLogger(__name__)
 
 #: Raise this whenever the same source would convert to something better than before.
-_RECIPE = 6
+_RECIPE = 7
 #: The version before the newest stays, since a server that is still running may link to it.
 _KEPT_VERSIONS = 2
 _INVENTORY = "inventory.json"

@@ -9,22 +9,14 @@ from despina.convert.description import GraphFacts, describe
 from despina.convert.repository import write_decoder, write_logits, write_vision
 from despina.models.architecture import read_architecture, skipped_towers
 from despina.models.build import write_graph
-from despina.models.readers.checkpoint import Checkpoint, open_checkpoint
+from despina.models.readers.checkpoint import Checkpoint
 from despina.models.vision import read_vision_architecture, write_vision_graph
 from despina.sources.settings import Quantization, SourceSettings
-from despina.sources.source import Source
 
 _log = logging.getLogger(__name__)
 
 
 def convert_checkpoint(
-    source: Source, settings: SourceSettings, model_id: str, repository: Path
-) -> None:
-    with open_checkpoint(source, with_tokenizer=settings.tokenizer is None) as checkpoint:
-        _convert(checkpoint, settings, model_id, repository)
-
-
-def _convert(
     checkpoint: Checkpoint, settings: SourceSettings, model_id: str, repository: Path
 ) -> None:
     source = checkpoint.source

@@ -3,11 +3,12 @@
 The converters are imported only when there is converting to do, to keep a warm start quick.
 """
 
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 from despina.convert.cache import cached
 from despina.convert.description import describe, tokenizer_source
-from despina.convert.embedding.modules import MODULES_FILE
 from despina.convert.repository import (
     Prepared,
     PreparedModel,
@@ -17,7 +18,6 @@ from despina.convert.repository import (
     write_logits,
 )
 from despina.errors import SetupError, quoted
-from despina.formats.manifest import FORMAT_VERSION, Header
 from despina.protocol.tensors import logits_name, triton_name
 from despina.sources.gguf import GgufSource
 from despina.sources.locate import open_source
@@ -29,13 +29,13 @@ _CHECKPOINT_FILES = {"model.safetensors", "model.safetensors.index.json"}
 
 def refuse_options(settings: SourceSettings, names: list[str], reason: str) -> None:
     for name in names:
-        if getattr(settings, name):
+        if getattr(settings, name) not in (None, {}, "auto"):
             raise SetupError(f"--{name.replace('_', '-')} cannot be applied: {reason}")
 
 
 def require_decoder(prepared: Prepared, model: str) -> PreparedModel:
     if not isinstance(prepared, PreparedModel):
-        raise SetupError(f"{model} is an embedding model. Name one that writes text.")
+        raise SetupError(f"{model} is {prepared.manifest.task.noun}. Name one that writes text.")
     return prepared
 
 
@@ -44,7 +44,9 @@ def convert(model: str, settings: SourceSettings) -> Prepared:
     reason = f"{source.origin} is not a Triton repository. Leave that out."
     refuse_options(settings, ["logits_model"], reason)
     is_checkpoint = _is_checkpoint(source, settings)
-    if is_checkpoint and settings.quantization == "auto":
+    # An encoder's export may be served in the checkpoint's place, and auto leaves that as it is.
+    has_export = any(name.endswith(".onnx") for name in source.files)
+    if settings.quantization == "auto" and not has_export:
         settings = settings.model_copy(update={"quantization": "int8"})
     if not is_checkpoint:
         reason = f"{source.origin} is an ONNX graph, which no config can change. Leave that out."
@@ -52,7 +54,6 @@ def convert(model: str, settings: SourceSettings) -> Prepared:
     tokenizer = tokenizer_source(source, settings)
     # A folder's name may be one that Triton cannot take, and --served-model-name comes later.
     model_id = source.name.lstrip(".")[:100] if source.name != model else model
-    build = _build_checkpoint if is_checkpoint else _build_imported
     repository = cached(
         model_id,
         [
@@ -61,9 +62,10 @@ def convert(model: str, settings: SourceSettings) -> Prepared:
             settings.quantization,
             settings.onnx_file,
             settings.hf_overrides,
+            settings.convert,
         ],
         source.version + tokenizer.version,
-        lambda folder: build(source, settings, model_id, folder),
+        lambda folder: _build(source, settings, is_checkpoint, model_id, folder),
     )
     source.remember()
     tokenizer.remember()
@@ -75,8 +77,6 @@ def _is_checkpoint(source: Source, settings: SourceSettings) -> bool:
     if isinstance(source, GgufSource):
         refuse_options(settings, ["onnx_file"], f"{source.origin} is GGUF. Leave that out.")
         return True
-    if MODULES_FILE in source.files:
-        return False  # An embedding model, whose checkpoint we cannot read.
     suffixes = {Path(name).suffix for name in source.files}
     if settings.onnx_file is None and _CHECKPOINT_FILES.intersection(source.files):
         return True
@@ -99,23 +99,25 @@ def _is_checkpoint(source: Source, settings: SourceSettings) -> bool:
     raise SetupError(f"{source.origin} {problem}")
 
 
-def _build_checkpoint(
-    source: Source, settings: SourceSettings, model_id: str, repository: Path
+def _build(
+    source: Source, settings: SourceSettings, is_checkpoint: bool, model_id: str, repository: Path
 ) -> None:
     from despina.convert.checkpoint import convert_checkpoint
-
-    convert_checkpoint(source, settings, model_id, repository)
-
-
-def _build_imported(
-    source: Source, settings: SourceSettings, model_id: str, repository: Path
-) -> None:
-    from despina.convert.embedding.importer import import_encoder, is_encoder
+    from despina.convert.embedding.converter import convert_encoder, is_encoder
     from despina.convert.imported.importer import import_graph
+    from despina.models.readers.checkpoint import open_checkpoint
 
-    if is_encoder(source, settings):
-        header = Header(format_version=FORMAT_VERSION, kind="embedder", model_id=model_id)
-        import_encoder(source, settings, write_embedder(repository, header, {}))
-        return
-    facts = import_graph(source, settings, write_logits(repository, logits_name(model_id)))
-    write_decoder(repository, describe(source, settings, facts, model_id))
+    has_own_tokenizer = settings.tokenizer is None
+    with (
+        open_checkpoint(source, has_own_tokenizer) if is_checkpoint else nullcontext() as checkpoint
+    ):
+        source = checkpoint.source if checkpoint else source
+        if is_encoder(source, settings, is_checkpoint):
+            write_embedder(
+                repository, model_id, partial(convert_encoder, source, checkpoint, settings)
+            )
+        elif checkpoint:
+            convert_checkpoint(checkpoint, settings, model_id, repository)
+        else:
+            facts = import_graph(source, settings, write_logits(repository, logits_name(model_id)))
+            write_decoder(repository, describe(source, settings, facts, model_id))

@@ -169,6 +169,7 @@ def _refuse_graph_options(model: TritonModel, settings: SourceSettings) -> None:
         "--quantization": settings.quantization != "auto",
         "--onnx-file": settings.onnx_file is not None,
         "--revision": settings.revision is not None,
+        "--convert": settings.convert != "auto",
         "--hf-overrides": bool(settings.hf_overrides),
     }
     if flags := [flag for flag, is_given in given.items() if is_given]:

@@ -12,6 +12,7 @@ from despina.convert.repository import (
 from despina.convert.templates import CONFIG_FILE
 from despina.errors import SetupError
 from despina.formats.manifest import GRAPH_FILE, MANIFEST_FILE
+from despina.formats.tasks import Task
 from despina.settings import DecoderSettings
 from despina.sources.files import explained_disk_errors
 from despina.sources.gguf import is_gguf, model_name
@@ -20,6 +21,8 @@ from despina.sources.settings import SourceSettings
 
 #: Either of these makes a folder a Triton model, and its parent a Triton repository.
 _TRITON_SIGNS = (CONFIG_FILE, f"[0-9]*/{GRAPH_FILE}")
+#: The value of `--convert` that a stored model of each task already fulfils.
+_CONVERSIONS = {Task.EMBED: "embed", Task.SCORE: "classify", Task.CLASSIFY: "classify"}
 
 
 def prepare(model: str, settings: SourceSettings) -> Prepared:
@@ -102,6 +105,8 @@ def _open_stored(decoders: list[Path], settings: SourceSettings) -> Prepared:
         return existing.prepare_attached(prepared, settings)
     reason = f"{decoders[0]} is already converted. Convert its source again, or leave that out."
     refuse_options(settings, ["revision", "tokenizer", "logits_model", "hf_overrides"], reason)
+    if settings.convert != _CONVERSIONS.get(prepared.manifest.task):
+        refuse_options(settings, ["convert"], reason)
     if settings.quantization not in ("auto", prepared.quantization):
         raise SetupError(f"--quantization {settings.quantization} cannot be applied: {reason}")
     return prepared

@@ -13,7 +13,7 @@ from despina.convert.description import Description
 from despina.convert.templates import kind_of, read_config, write_model
 from despina.errors import SetupError, quoted
 from despina.formats.embedding import EncoderFormat
-from despina.formats.manifest import MANIFEST_FILE, Header, Manifest, ModelKind
+from despina.formats.manifest import FORMAT_VERSION, MANIFEST_FILE, Header, Manifest, ModelKind
 from despina.protocol.tensors import (
     MAX_NAME_LENGTH,
     encoder_name,
@@ -152,10 +152,15 @@ def write_vision(repository: Path, model_id: str, threads: str | None = None) ->
     return write_model(repository / vision_name(model_id), "vision", parameters)
 
 
-def write_embedder(repository: Path, header: Header, parameters: dict[str, str]) -> Path:
-    """Makes an embedder and its encoder, and returns the folder that the graph belongs in."""
-    _new_model(repository, header, parameters)
-    return write_model(repository / encoder_name(header.model_id), "encoder", parameters)
+def write_embedder(repository: Path, model_id: str, write: Callable[[Path], EncoderFormat]) -> None:
+    """Makes an embedder and its encoder, whose version folder `write` fills."""
+    folder = write_model(repository / encoder_name(model_id), "encoder", {})
+    form = write(folder)
+    form.write(folder)
+    header = Header(
+        format_version=FORMAT_VERSION, kind="embedder", task=form.task, model_id=model_id
+    )
+    _new_model(repository, header, {})
 
 
 @contextmanager
@@ -214,7 +219,8 @@ def _lay(
     parameters = _stored_parameters(prepared) | settings.as_parameters()
     if isinstance(prepared, PreparedEmbedder):
         header = prepared.manifest.model_copy(update={"model_id": model_id})
-        encoder_folder = write_embedder(repository, header, parameters)
+        _new_model(repository, header, parameters)
+        encoder_folder = write_model(repository / encoder_name(model_id), "encoder", parameters)
         _place_all(_data_files(prepared.encoder_folder), encoder_folder, place)
         if settings.pooler_config:  # Refuses now what would fail the load.
             EncoderFormat.read(encoder_folder).overridden(settings.pooler_config)

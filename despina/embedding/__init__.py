@@ -1,6 +1,6 @@
-"""Texts in, one vector each out. Nothing here knows that it runs inside Triton.
+"""Texts in, one vector each out: an embedding, or a reranker's or classifier's logits.
 
-An embedding model is two Triton models. The `Encoder` holds the graph behind Triton's dynamic
-batcher. The `Embedder` takes the gateway's calls and feeds it, and so can still say how it is while
-a long batch runs.
+Such a model is two Triton models. The `Encoder` holds the graph behind Triton's dynamic batcher.
+The `Embedder` takes the gateway's calls and feeds it, and so can still say how it is while a long
+batch runs. Nothing here knows that it runs inside Triton.
 """

@@ -10,7 +10,7 @@ from despina.embedding.encoder import Encoder
 from despina.embedding.feeder import Feeder, check_wanted
 from despina.embedding.form import configured_form, tokens_per_run
 from despina.embedding.inputs import InputReader
-from despina.embedding.pooling import shorten
+from despina.embedding.pooling import ACTIVATIONS, Vectors
 from despina.errors import ErrorCode, RequestError, as_request_error, invalid
 from despina.formats.manifest import Header
 from despina.protocol import calls
@@ -18,6 +18,7 @@ from despina.protocol.events import Event, Failed, Reply
 from despina.protocol.limits import MAX_EMBEDDED_TOKENS
 from despina.protocol.replies import EmbedderDescription, Embeddings, Inspection, Result
 from despina.protocol.tensors import encoder_name
+from despina.runners.encoder import Row
 from despina.runners.stock.signature import Graph
 from despina.settings import EMBEDDER_SETTINGS, DecoderSettings
 
@@ -38,7 +39,8 @@ class Embedder:
         self._settings = settings
         self._form = configured_form(encoder_folder, settings)
         self._reader = InputReader(encoder_folder, self._form)
-        self._feeder = Feeder(encoder, settings.stall_timeout)
+        output = "logits" if self._form.labels else "embedding"
+        self._feeder = Feeder(encoder, output, settings.stall_timeout)
         self._workers = ThreadPoolExecutor(_MAX_WORKERS, "embed")
         #: For each request in hand, the flag that stops it.
         self._stops: dict[str, threading.Event] = {}
@@ -83,6 +85,7 @@ class Embedder:
             dimensions=self._form.vector_length,
             pooling=self._form.pooling,
             normalize=self._form.normalize,
+            labels=self._form.labels,
             quantization=self._form.quantization,
         )
 
@@ -116,16 +119,28 @@ class Embedder:
         for piece in _pieces(rows, tokens_per_run(self._settings)):
             vectors = self._feeder.encode([rows[index] for index in piece], stop)
             for index, vector in zip(piece, vectors, strict=True):
-                if call.dimensions and call.dimensions < longest:
-                    vector = shorten(vector, call.dimensions, self._form.normalize)
-                encoded[index] = base64.b64encode(vector.tobytes()).decode()
+                encoded[index] = base64.b64encode(self._finish(vector, call).tobytes()).decode()
         return Embeddings(kind="embeddings", vectors=encoded, prompt_tokens=sum(map(len, rows)))
 
-    def _read(self, call: calls.Embed, stop: threading.Event) -> list[list[int]]:
+    def _finish(self, vector: Vectors, call: calls.Embed) -> Vectors:
+        """`vector` is a classifier's logits, or an embedding that has had its activation."""
+        if not self._form.labels and (call.dimensions or len(vector)) == len(vector):
+            return vector
+        vector = vector[: call.dimensions]
+        is_activated = self._form.normalize if call.use_activation is None else call.use_activation
+        return ACTIVATIONS[self._form.activation](vector) if is_activated else vector
+
+    def _read(self, call: calls.Embed, stop: threading.Event) -> list[Row]:
         rows, num_tokens = [], 0
         for index, given in enumerate(call.inputs):
             check_wanted(stop)
-            rows.append(self._reader.read(given, call.shaping, f"Input {index}"))
+            if call.max_text_tokens and isinstance(given, str):
+                given = self._reader.cut(given, call.max_text_tokens, f"Input {index}")
+            if call.queries and isinstance(given, str):
+                query = call.queries[index % len(call.queries)]
+                rows.append(self._reader.read_pair(query, given, call.shaping, f"Pair {index}"))
+            else:
+                rows.append(self._reader.read(given, call.shaping, f"Input {index}"))
             num_tokens += len(rows[-1])
             if num_tokens > MAX_EMBEDDED_TOKENS:
                 raise invalid(
@@ -145,7 +160,7 @@ def _encoder_folder(folder: Path) -> Path:
     return folder.parent.parent / encoder_name(Header.read(folder).model_id) / "1"
 
 
-def _pieces(rows: list[list[int]], max_tokens: int) -> Iterator[list[int]]:
+def _pieces(rows: list[Row], max_tokens: int) -> Iterator[list[int]]:
     """Indices of rows of like length. Other requests get their turn between two pieces."""
     piece: list[int] = []
     for index in sorted(range(len(rows)), key=lambda index: len(rows[index])):

@@ -1,7 +1,6 @@
 """Answers a batch of the encoder's requests with as few runs of the graph as it can."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,58 +9,61 @@ from numpy.typing import NDArray
 
 from despina.embedding.form import configured_form, tokens_per_run
 from despina.embedding.inputs import InputReader
-from despina.embedding.pooling import Vectors, pool
+from despina.embedding.pooling import ACTIVATIONS, Vectors, pool
 from despina.errors import ErrorCode, RequestError, invalid
+from despina.formats.embedding import HEAD_FOLDER, HEAD_INPUT, HEAD_OUTPUT, EncoderFormat
 from despina.formats.manifest import GRAPH_FILE
 from despina.protocol.calls import Shaping
-from despina.runners.encoder import EncoderRunner
+from despina.runners.encoder import EncoderRunner, PaddedRunner, Row
+from despina.runners.packed_encoder import PackedRunner
+from despina.runners.stock.local import LocalGraph
 from despina.settings import DecoderSettings
 
-Row = list[int]
 Tensors = Mapping[str, NDArray[Any]]
 
-#: A row is padded to a multiple of this, and never to suit its neighbours, which so cannot change
-#: its arithmetic.
-_LENGTH_STEP = 4
+#: The optional inputs that go with each of the two ways to give a row.
+_COMPANIONS = {"text_input": ["text_pair"], "input_ids": ["attention_mask", "token_type_ids"]}
 
 
 class Encoder:
     def __init__(self, folder: Path, settings: DecoderSettings) -> None:
         self._form = form = configured_form(folder, settings)
         self._reader = InputReader(folder, form)
-        graph = folder / GRAPH_FILE
-        self._runner = EncoderRunner(graph, form.inputs, form.output, settings.threads)
+        self._runner = _open_runner(folder / GRAPH_FILE, form, settings.threads)
+        self._head = LocalGraph(folder / HEAD_FOLDER / GRAPH_FILE, 1) if form.head_width else None
         self._tokens_per_run = tokens_per_run(settings)
 
     def read(self, inputs: Tensors) -> list[Row]:
         """The tokens of each row of one request."""
         if ("text_input" in inputs) == ("input_ids" in inputs):
             raise invalid("Give exactly one of text_input and input_ids.")
-        is_text = "text_input" in inputs
-        givens: Sequence[str | Row] = _texts(inputs) if is_text else _token_ids(inputs)
-        limits = inputs.get("truncate_prompt_tokens")
-        rows = []
-        for index, given in enumerate(givens):
-            limit = None if limits is None else int(limits[index, 0])
-            shaping = Shaping(truncate_prompt_tokens=limit, add_special_tokens=is_text)
-            rows.append(self._reader.read(given, shaping, f"Row {index}"))
-        return rows
+        for main, companions in _COMPANIONS.items():
+            for name in companions:
+                if name in inputs and main not in inputs:
+                    raise invalid(f"{name} goes with {main}. Leave it out.")
+        num_rows = len(inputs["text_input" if "text_input" in inputs else "input_ids"])
+        return [self._read_row(inputs, index) for index in range(num_rows)]
 
     def encode(self, rows: Sequence[Row]) -> list[Vectors | RequestError]:
+        """Each row's vector, before its activation."""
         outcomes: dict[int, Vectors | RequestError] = {}
-        for length, indices in self._plan_runs(rows):
-            outcomes |= zip(indices, self._run([rows[i] for i in indices], length), strict=True)
+        for indices in self._runner.batches(rows, self._tokens_per_run):
+            outcomes |= zip(indices, self._run([rows[index] for index in indices]), strict=True)
         return [outcomes[index] for index in range(len(rows))]
 
     def respond(self, rows: Sequence[Row], outcomes: Iterable[Vectors | RequestError]) -> Tensors:
         """The output tensors of one request, which fails if any of its rows did."""
-        vectors = []
+        form, vectors = self._form, []
         for outcome in outcomes:
             if isinstance(outcome, RequestError):
                 raise outcome
             vectors.append(outcome)
-        counts = np.array([[len(row)] for row in rows], np.uint32)
-        return {"embedding": np.stack(vectors), "num_input_tokens": counts}
+        activate = ACTIVATIONS[form.activation] if form.normalize else np.asarray
+        answers = np.stack([activate(vector) for vector in vectors])
+        counts = {"num_input_tokens": np.array([[len(row)] for row in rows], np.uint32)}
+        if form.labels:
+            return {"scores": answers, "logits": np.stack(vectors), **counts}
+        return {"embedding": answers, **counts}
 
     def run(self, feeds: Tensors, outputs: Sequence[str]) -> list[NDArray[Any]]:
         """One whole request, for a caller in this process."""
@@ -69,44 +71,61 @@ class Encoder:
         tensors = self.respond(rows, self.encode(rows))
         return [tensors[name] for name in outputs]
 
-    def _plan_runs(self, rows: Sequence[Row]) -> Iterator[tuple[int, list[int]]]:
-        step = _LENGTH_STEP if self._form.can_batch else 1
-        by_length = defaultdict(list)
-        for index, row in enumerate(rows):
-            by_length[min(len(row) + -len(row) % step, self._form.context_length)].append(index)
-        for length, indices in by_length.items():
-            size = max(1, self._tokens_per_run // length) if self._form.can_batch else 1
-            for start in range(0, len(indices), size):
-                yield length, indices[start : start + size]
+    def _read_row(self, inputs: Tensors, index: int) -> Row:
+        name, limits = f"Row {index}", inputs.get("truncate_prompt_tokens")
+        shaping = Shaping(
+            truncate_prompt_tokens=None if limits is None else int(limits[index, 0]),
+            add_special_tokens="text_input" in inputs,
+        )
+        if "input_ids" in inputs:
+            ids, types = _unpadded(inputs, index)
+            row = self._reader.read(ids, shaping, name)
+            return Row(row.ids, types[: len(row)])
+        text = _text(inputs, "text_input", index)
+        if "text_pair" in inputs:
+            return self._reader.read_pair(text, _text(inputs, "text_pair", index), shaping, name)
+        return self._reader.read(text, shaping, name)
 
-    def _run(self, rows: list[Row], length: int) -> list[Vectors | RequestError]:
+    def _run(self, rows: list[Row]) -> list[Vectors | RequestError]:
         try:
-            outputs = self._runner.run(rows, length)
+            outputs = self._runner.run(rows)
         except Exception as error:  # ONNX Runtime's errors share no narrower base class.
             if len(rows) == 1:
                 return [invalid(f"The model cannot read an input: {error}")]
-            return [outcome for row in rows for outcome in self._run([row], length)]
-        return [_finite(pool(output, self._form)) for output in outputs]
+            return [outcome for row in rows for outcome in self._run([row])]
+        return [self._to_vector(output) for output in outputs]
+
+    def _to_vector(self, output: Vectors) -> Vectors | RequestError:
+        vector = pool(output, self._form.pooling)
+        if self._head:  # A row at a time, so that no other can change its arithmetic.
+            vector = self._head.run({HEAD_INPUT: vector[None]}, [HEAD_OUTPUT])[0][0]
+        if np.isfinite(vector).all():
+            return vector[: self._form.vector_length]
+        return RequestError(ErrorCode.INTERNAL, "The model gave NaN or infinity for an input.")
 
 
-def _texts(inputs: Tensors) -> Sequence[str]:
-    if "attention_mask" in inputs:
-        raise invalid("attention_mask goes with input_ids. Leave it out.")
+def _open_runner(graph: Path, form: EncoderFormat, threads: int | None) -> EncoderRunner:
+    if form.is_packed:
+        return PackedRunner(graph, threads, is_quantized=form.quantization != "none")
+    imported = LocalGraph(graph, threads)
+    return PaddedRunner(imported, form.inputs, form.output, form.context_length, form.can_batch)
+
+
+def _text(inputs: Tensors, name: str, index: int) -> str:
     try:
-        return [text.decode() for text in inputs["text_input"][:, 0]]
+        return str(inputs[name][index, 0].decode())
     except UnicodeDecodeError:
-        raise invalid("text_input must be UTF-8.") from None
+        raise invalid(f"{name} must be UTF-8.") from None
 
 
-def _token_ids(inputs: Tensors) -> Sequence[Row]:
-    input_ids = inputs["input_ids"]
-    mask = inputs.get("attention_mask", np.ones_like(input_ids))
-    if mask.shape != input_ids.shape:
-        raise invalid("attention_mask must have the shape of input_ids.")
-    return [row[is_real != 0].tolist() for row, is_real in zip(input_ids, mask, strict=True)]
-
-
-def _finite(vector: Vectors) -> Vectors | RequestError:
-    if np.isfinite(vector).all():
-        return vector
-    return RequestError(ErrorCode.INTERNAL, "The model gave NaN or infinity for an input.")
+def _unpadded(inputs: Tensors, index: int) -> tuple[list[int], list[int]]:
+    """A row's ids, and their types if any were given."""
+    ids = inputs["input_ids"]
+    for name in _COMPANIONS["input_ids"]:
+        if inputs.get(name, ids).shape != ids.shape:
+            raise invalid(f"{name} must have the shape of input_ids.")
+    is_real = inputs["attention_mask"][index] != 0 if "attention_mask" in inputs else slice(None)
+    types = inputs["token_type_ids"][index][is_real].tolist() if "token_type_ids" in inputs else []
+    if min(types, default=0) < 0:
+        raise invalid("token_type_ids must not be negative.")
+    return ids[index][is_real].tolist(), types

@@ -7,7 +7,7 @@ from despina.clock import awake
 from despina.embedding.pooling import Vectors
 from despina.errors import cancelled
 from despina.protocol.replies import Status, Totals
-from despina.runners.encoder import pad
+from despina.runners.encoder import Row, pad
 from despina.runners.stock.signature import Graph
 
 #: Each call holds one of the 32 threads with which Triton also sends this model's responses.
@@ -17,8 +17,9 @@ _MAX_CALLS = 16
 class Feeder:
     """Safe to share between threads."""
 
-    def __init__(self, encoder: Graph, stall_timeout: float) -> None:
+    def __init__(self, encoder: Graph, output: str, stall_timeout: float) -> None:
         self._encoder = encoder
+        self._output = output
         self._stall_timeout = stall_timeout
         # Not a semaphore, which lets the thread that has just left jump the queue.
         self._calls = ThreadPoolExecutor(_MAX_CALLS, "feed")
@@ -27,7 +28,7 @@ class Feeder:
         self._moved_at = awake()
         self._totals = Totals()
 
-    def encode(self, rows: list[list[int]], stop: threading.Event) -> Vectors:
+    def encode(self, rows: list[Row], stop: threading.Event) -> Vectors:
         return self._calls.submit(self._call, rows, stop).result()
 
     def status(self, num_requests: int) -> Status:
@@ -41,15 +42,18 @@ class Feeder:
                 totals=self._totals.model_copy(),
             )
 
-    def _call(self, rows: list[list[int]], stop: threading.Event) -> Vectors:
+    def _call(self, rows: list[Row], stop: threading.Event) -> Vectors:
         check_wanted(stop)
         with self._lock:
             if not self._num_running:
                 self._moved_at = awake()
             self._num_running += 1
             self._totals.prompt_tokens += sum(map(len, rows))
+        feeds = pad(rows, max(map(len, rows)))
+        if not feeds["token_type_ids"].any():
+            del feeds["token_type_ids"]  # Early encoders' configs do not declare it.
         try:
-            return self._encoder.run(pad(rows, max(map(len, rows))), ["embedding"])[0]
+            return self._encoder.run(feeds, [self._output])[0]
         finally:
             with self._lock:
                 self._num_running -= 1

@@ -1,11 +1,11 @@
-"""From a vector for each token to one for the text."""
+"""From a vector for each token to one for the text, and from that to the answer."""
 
 from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from despina.formats.embedding import EncoderFormat, Pooling
+from despina.formats.embedding import FinalActivation, Pooling
 
 Vectors = NDArray[np.float32]
 
@@ -20,15 +20,13 @@ _POOLERS: dict[Pooling, Callable[[Vectors], Vectors]] = {
     "LAST": lambda tokens: tokens[-1],
 }
 
+ACTIVATIONS: dict[FinalActivation, Callable[[Vectors], Vectors]] = {
+    "unit_length": lambda x: x / np.float32(max(float(np.linalg.norm(x)), _LEAST_NORM)),
+    "sigmoid": lambda x: np.exp(-np.logaddexp(np.float32(0), -x)),
+    "softmax": lambda x: np.exp(x - np.logaddexp.reduce(x)),
+}
 
-def pool(output: Vectors, form: EncoderFormat) -> Vectors:
-    """`output` is what the graph gave for one input."""
-    parts = [_POOLERS[kind](output) for kind in form.pooling] or [output]
-    return shorten(np.concatenate(parts, dtype=np.float32), form.vector_length, form.normalize)
 
-
-def shorten(vector: Vectors, length: int, normalize: bool) -> Vectors:
-    vector = vector[:length]
-    if not normalize:
-        return vector
-    return vector / np.float32(max(float(np.linalg.norm(vector)), _LEAST_NORM))
+def pool(output: Vectors, modes: list[Pooling]) -> Vectors:
+    """`output` is what the graph gave for one input. With no modes, it has pooled already."""
+    return np.concatenate([_POOLERS[mode](output) for mode in modes] or [output], dtype=np.float32)

@@ -1,7 +1,9 @@
-"""From config.json to a `Decoder`. A key means what it does in Transformers, or is refused."""
+"""From config.json to a model. A key means what it does in Transformers, or is refused."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
 from pydantic import AliasChoices, ValidationError
 
@@ -14,9 +16,13 @@ from despina.models.config import (
     explained_config_errors,
 )
 from despina.models.decoder import Decoder
+from despina.models.encoder import Encoder
+from despina.models.encoders import ENCODERS
 from despina.models.families import FAMILIES, WRAPPERS
 from despina.models.family import Family
 from despina.models.overrides import apply_overrides, of_text_model
+
+_Model = TypeVar("_Model", Decoder, Encoder)
 
 #: Keys that change what a model computes somewhere, each with the value at which it does nothing.
 #: A family that does not read one refuses any other value. Other keys that it does not read are
@@ -56,10 +62,20 @@ _NOT_EXPORTABLE = re.compile(
 def read_architecture(config: Config, origin: str, overrides: Config | None = None) -> Decoder:
     """The text model that config.json describes. `origin` names it in messages."""
     with explained_config_errors(origin):
-        config = _text_config(config)
-        if overrides:
-            return _read_overridden(config, of_text_model(overrides))
-        return _read(config)
+        return _read_overridden(_text_config(config), overrides, lambda family: family.decoder())
+
+
+def read_encoder(config: Config, origin: str, overrides: Config | None = None) -> Encoder:
+    """Like `read_architecture`, for a model of any family that is only to read texts."""
+    with explained_config_errors(origin):
+        if {**config, **(overrides or {})}.get("auto_map"):
+            # That is how a decoder's attention is made to look both ways, with no key to say so.
+            raise ConfigError(
+                "has remote code, which Despina never runs. If that changes nothing, add "
+                """--hf-overrides '{"auto_map": null}'."""
+            )
+        config = _text_config(config and {**config, "architectures": None})
+        return _read_overridden(config, overrides, lambda family: family.encoder())
 
 
 def skipped_towers(config: Config) -> list[str]:
@@ -89,12 +105,17 @@ def _text_config(config: Config) -> Config:
     return {"model_type": family.model_type, **text, **outer, "tie_word_embeddings": is_tied}
 
 
-def _read_overridden(config: Config, overrides: Config) -> Decoder:
+def _read_overridden(
+    config: Config, overrides: Config | None, describe: Callable[[Family], _Model]
+) -> _Model:
+    if not overrides:
+        return describe(_read(config))
+    overrides = of_text_model(overrides)
     changed = apply_overrides(config, overrides)
-    family, decoder = _find_family(changed), _read(changed)
+    family, model = _find_family(changed), describe(_read(changed))
     ignored = overrides.keys() - _known_keys(family)
     with suppress(ConfigError, ValidationError):  # The overrides may be what mends the file.
-        if not ignored and decoder == _read(config):
+        if not ignored and model == describe(_read(config)):
             ignored = {
                 key for key in overrides.keys() - _IDENTITY if overrides[key] != config.get(key)
             }
@@ -103,13 +124,13 @@ def _read_overridden(config: Config, overrides: Config) -> Decoder:
             f"--hf-overrides sets {quoted(min(ignored))}, which changes nothing in this "
             f"{family.model_type} model. Use the names in its config.json, or leave that out."
         )
-    return decoder
+    return model
 
 
 def _find_family(config: Config) -> type[Family]:
     model_type = str(config.get("model_type"))
-    if model_type in FAMILIES:
-        return FAMILIES[model_type]
+    if family := FAMILIES.get(model_type) or ENCODERS.get(model_type):
+        return family
     if config.get("auto_map"):
         raise ConfigError(
             f"needs its own remote code (model_type {quoted(model_type)}), and Despina never runs "
@@ -117,7 +138,7 @@ def _find_family(config: Config) -> type[Family]:
         )
     raise ConfigError(
         f"has the unsupported architecture {quoted(model_type)}. Checkpoints of these types "
-        f"convert: {', '.join(sorted([*FAMILIES, *WRAPPERS]))}. {_export_cure(config)}"
+        f"convert: {', '.join(sorted([*FAMILIES, *WRAPPERS, *ENCODERS]))}. {_export_cure(config)}"
     )
 
 
@@ -129,7 +150,7 @@ def _export_cure(config: Config) -> str:
     return "If Optimum can export the model to ONNX, serve that."
 
 
-def _read(config: Config) -> Decoder:
+def _read(config: Config) -> Family:
     family = _find_family(config)
     if config.get("auto_map"):
         known = {*_known_keys(family), *family.inert_keys}
@@ -145,7 +166,7 @@ def _read(config: Config) -> Decoder:
     for key, neutral in neutral_values.items():
         if key not in family.model_fields and config.get(key) not in (None, neutral):
             raise Unsupported(key, config[key])
-    return model.decoder()
+    return model
 
 
 def _known_keys(family: type[Family]) -> set[str]:

@@ -9,8 +9,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, field_validator
 
-from despina.models.config import InvalidConfig, Positive, Unsupported
+from despina.models.config import ConfigError, InvalidConfig, Positive, Unsupported
 from despina.models.decoder import Decoder
+from despina.models.encoder import Encoder
 from despina.models.graph import Module
 from despina.models.layers.attention import MAX_HEAD_SIZE, Attention
 from despina.models.layers.containers import Residual, Sequential
@@ -81,6 +82,10 @@ class Family(BaseModel):
             ties_embeddings=self.tie_word_embeddings,
             naming=self.naming,
         )
+
+    def encoder(self) -> Encoder:
+        """The model as one that gives a vector for each token of a text."""
+        return Encoder.of_decoder(self.decoder())
 
     def layer(self, index: int) -> Module:
         return Sequential(
@@ -177,3 +182,15 @@ class Family(BaseModel):
     def _optional(self, key: str, default: Any) -> Any:
         """A key that only some families read. Such a family need only declare it."""
         return getattr(self, key, default)
+
+
+class EncoderFamily(Family):
+    """One whose tokens see the whole text. It overrides `encoder`."""
+
+    def decoder(self) -> Decoder:
+        raise ConfigError("does not generate text. Give a causal language model.")
+
+    def head_size(self, index: int) -> int:
+        if self.hidden_size % self.num_attention_heads:
+            raise InvalidConfig("num_attention_heads must divide hidden_size")
+        return self.hidden_size // self.num_attention_heads

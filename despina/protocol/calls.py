@@ -25,7 +25,7 @@ from despina.protocol.limits import MAX_CONTEXT_FILES, MAX_EMBEDDED_INPUTS, MAX_
 from despina.protocol.messages import Image, Images, Input, Message, Name
 from despina.protocol.options import GenerationOptions, TokenIds
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 
 #: A stream is never silent for longer than this while its decoder lives.
 HEARTBEAT_SECONDS = 1.0
@@ -181,7 +181,10 @@ class Embed(BaseModel):
     inputs: list[str | TokenIds] = Field(
         min_length=1, max_length=MAX_EMBEDDED_INPUTS, fail_fast=True
     )
+    queries: list[str] = Field([], description="A reranker's: one for all texts, or one for each.")
     shaping: Shaping = Shaping()
+    max_text_tokens: int | None = Field(None, ge=1, description="Each text is first cut to this.")
+    use_activation: bool | None = Field(None, description="For a reranker or a classifier.")
     dimensions: int | None = Field(None, ge=1)
 
 

@@ -1,5 +1,7 @@
 """The answers to a gateway's queries."""
 
+import base64
+from array import array
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -63,6 +65,7 @@ class EmbedderDescription(Described):
     dimensions: int
     pooling: list[Pooling]
     normalize: bool
+    labels: list[str] = []
 
 
 class Opened(BaseModel):
@@ -144,6 +147,9 @@ class Embeddings(BaseModel):
     kind: Literal["embeddings"]
     vectors: list[str] = Field(description="Each as the base64 of its little-endian float32s.")
     prompt_tokens: int
+
+    def as_floats(self) -> list[list[float]]:
+        return [array("f", base64.b64decode(vector)).tolist() for vector in self.vectors]
 
 
 Result = (

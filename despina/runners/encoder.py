@@ -1,43 +1,82 @@
-"""Runs an embedding model's graph."""
+"""What it takes to run a graph that reads whole texts, and the runner of imported ones."""
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from despina.protocol.step import Floats
 from despina.runners.stock.local import LocalGraph
 
-#: All that a graph may ask for.
+#: All that an imported graph may ask for.
 INPUT_NAMES = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
-
-def pad(rows: Sequence[Sequence[int]], length: int) -> dict[str, NDArray[np.int32]]:
-    """The rows as `input_ids` of one length, with their `attention_mask`."""
-    input_ids, mask = np.zeros((2, len(rows), length), np.int32)
-    for index, row in enumerate(rows):
-        input_ids[index, : len(row)] = row
-        mask[index, : len(row)] = 1
-    return {"input_ids": input_ids, "attention_mask": mask}
+#: A row is padded to a multiple of this, and never to suit its neighbours, which so cannot change
+#: its arithmetic.
+_LENGTH_STEP = 4
 
 
-class EncoderRunner:
-    """`inputs` gives NumPy's name for the type of each input that the graph has."""
+@dataclass(frozen=True)
+class Row:
+    """One input's tokens."""
 
-    def __init__(
-        self, graph: Path, inputs: Mapping[str, str], output: str, threads: int | None
-    ) -> None:
-        self._graph = LocalGraph(graph, threads)
-        self._dtypes = inputs
-        self._output = output
+    ids: list[int]
+    #: Which text of a pair each belongs to. Empty: all are of type 0.
+    types: Sequence[int] = ()
 
-    def run(self, rows: Sequence[Sequence[int]], length: int) -> list[NDArray[np.float32]]:
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+class EncoderRunner(Protocol):
+    def batches(self, rows: Sequence[Row], max_tokens: int) -> Iterator[list[int]]:
+        """The indices of the rows of each run. A row above `max_tokens` runs alone."""
+
+    def run(self, rows: Sequence[Row]) -> list[Floats]:
         """For each row, a vector for each of its tokens, or just one if the graph pools."""
+
+
+def pad(rows: Sequence[Row], length: int) -> dict[str, NDArray[np.int32]]:
+    input_ids, mask, types = np.zeros((3, len(rows), length), np.int32)
+    for index, row in enumerate(rows):
+        input_ids[index, : len(row)] = row.ids
+        mask[index, : len(row)] = 1
+        types[index, : len(row.types)] = row.types
+    return {"input_ids": input_ids, "attention_mask": mask, "token_type_ids": types}
+
+
+@dataclass
+class PaddedRunner:
+    graph: LocalGraph
+    #: NumPy's name for the type of each input that the graph has.
+    inputs: Mapping[str, str]
+    output: str
+    context_length: int
+    #: Whether a row's result ignores padding and the other rows.
+    can_batch: bool
+
+    def batches(self, rows: Sequence[Row], max_tokens: int) -> Iterator[list[int]]:
+        by_length = defaultdict(list)
+        for index, row in enumerate(rows):
+            by_length[self._padded_length(row)].append(index)
+        for length, indices in by_length.items():
+            size = max(1, max_tokens // length) if self.can_batch else 1
+            for start in range(0, len(indices), size):
+                yield indices[start : start + size]
+
+    def run(self, rows: Sequence[Row]) -> list[Floats]:
+        length = max(map(self._padded_length, rows))
         feeds = pad(rows, length)
-        feeds["token_type_ids"] = np.zeros_like(feeds["input_ids"])
         feeds["position_ids"] = np.tile(np.arange(length, dtype=np.int32), (len(rows), 1))
-        wanted = {name: feeds[name].astype(dtype) for name, dtype in self._dtypes.items()}
-        results = self._graph.run(wanted, [self._output])[0].astype(np.float32, copy=False)
+        wanted = {name: feeds[name].astype(dtype) for name, dtype in self.inputs.items()}
+        results = self.graph.run(wanted, [self.output])[0].astype(np.float32, copy=False)
         if results.ndim == 2:
             return list(results)
         return [result[: len(row)] for result, row in zip(results, rows, strict=True)]
+
+    def _padded_length(self, row: Row) -> int:
+        padded = min(len(row) + -len(row) % _LENGTH_STEP, self.context_length)
+        return max(padded, len(row)) if self.can_batch else len(row)

@@ -17,6 +17,11 @@ class SourceSettings(BaseModel):
     quantization: Annotated[Literal["auto", "none", "int8", "int4"], any_case()] = Field(
         "auto", description="auto is int8 for a checkpoint, and leaves an ONNX file unchanged."
     )
+    convert: Annotated[Literal["auto", "embed", "classify"], any_case(none="auto")] = Field(
+        "auto",
+        description="Serve any model as an embedding model, or as a classifier or reranker. auto "
+        "goes by its files.",
+    )
     hf_overrides: Annotated[dict[str, Any], JsonText] | None = Field(
         None, description="Keys as JSON, laid over a checkpoint's config.json."
     )

@@ -78,6 +78,11 @@ class Tokenizer:
             encode_special_tokens=as_text or self._splits_special_tokens,
         ).ids
 
+    def encode_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
+        """The ids, special tokens included, and the type of each."""
+        encoding = self._compiled.encode((_checked(first), _checked(second)))
+        return encoding.ids, encoding.type_ids
+
     def encode_inner(self, text: str, as_text: bool = False) -> list[int]:
         """Encodes text from the middle of a reply, where SentencePiece adds no space before it."""
         token_ids = self.encode(text, False, as_text)

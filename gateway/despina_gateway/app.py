@@ -21,6 +21,7 @@ from despina_gateway.api import (
     openapi,
     page,
     responses,
+    scores,
     sessions,
     sleep,
     status,
@@ -93,7 +94,7 @@ def _add_observers(app: web.Application, settings: GatewaySettings) -> None:
 
 def _add_routes(app: web.Application, settings: GatewaySettings) -> None:
     resources = [chat_completions, completions, infill, responses, messages, embeddings, tokens]
-    resources += [ollama, models, sessions, status, openapi, page]
+    resources += [scores, ollama, models, sessions, status, openapi, page]
     optional = {
         admin: settings.enable_admin_endpoints,
         debug: settings.enable_debug_endpoints,

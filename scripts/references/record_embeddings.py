@@ -1,4 +1,4 @@
-"""Records sentence-transformers' vectors into tests/data/reference/embeddings.json.
+"""Records sentence-transformers' vectors and scores into tests/data/reference/embeddings.json.
 
 Run it in an environment of its own, which has sentence-transformers and so PyTorch.
 """
@@ -8,10 +8,11 @@ import tempfile
 from pathlib import Path
 
 import sentence_transformers
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Pooling
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 OUT = Path(__file__).resolve().parents[2] / "tests/data/reference/embeddings.json"
 
 TEXTS = [
@@ -25,6 +26,7 @@ TEXTS = [
     "The ferry leaves at dawn, and the harbour is quiet until noon. " * 14,
 ]
 LONG_TEXT = " ".join(f"Chapter {number} tells of the river." for number in range(2000))
+TRUNCATIONS = [(512, "right"), (16, "right"), (16, "left")]
 POOLINGS = [[mode] for mode in Pooling.POOLING_MODES] + [["mean", "cls"]]
 #: A pooling's vector is recorded at every so many places.
 STRIDE = 16
@@ -46,6 +48,21 @@ def variant(model):
     return {"files": configs_of(model), "vector": rounded(model.encode(TEXTS[1])[::STRIDE])}
 
 
+def ranking():
+    model, query, documents = CrossEncoder(RERANKER, device="cpu"), TEXTS[0], TEXTS[4:] + TEXTS[1:3]
+    record = {
+        "query": query,
+        "documents": documents,
+        "scores": rounded(model.predict([(query, text) for text in documents])),
+        "num_tokens": sum(len(model.tokenizer.encode(query, text)) for text in documents),
+        "truncated": {},
+    }
+    for length, side in TRUNCATIONS:
+        model.max_seq_length, model.tokenizer.truncation_side = length, side
+        [record["truncated"][f"{length} {side}"]] = rounded(model.predict([(query, LONG_TEXT)]))
+    return record
+
+
 def main():
     model = SentenceTransformer(MODEL, device="cpu")
     cases = [
@@ -61,7 +78,7 @@ def main():
     prompted = {"prompts": {"query": "Question: "}, "default_prompt_name": "query"}
     variants["prompted"] = variant(SentenceTransformer(MODEL, device="cpu", **prompted))
     truncated = {}
-    for length, side in [(512, "right"), (16, "right"), (16, "left")]:
+    for length, side in TRUNCATIONS:
         model.max_seq_length, model.tokenizer.truncation_side = length, side
         truncated[f"{length} {side}"] = rounded(model.encode(LONG_TEXT))
     record = {
@@ -69,6 +86,7 @@ def main():
         "cases": cases,
         "truncated": truncated,
         "variants": variants,
+        "ranking": ranking(),
     }
     OUT.write_text(json.dumps(record, separators=(",", ":")) + "\n")
 

@@ -5,7 +5,7 @@ from despina.convert import SourceSettings, prepare
 from despina.embedding.encoder import Encoder
 from despina.errors import RequestError
 from despina.settings import DecoderSettings
-from tests.support.encoders import WORDS, tiny_encoder, token_vectors, unit
+from tests.support.encoders import WORDS, tiny_encoder, token_vectors
 
 
 @pytest.fixture(scope="module")
@@ -23,18 +23,19 @@ def test_a_row_that_fails_the_run_or_gives_nan_harms_no_other(encoder):
     red, missing, nan, others = encoder.encode(rows)
     assert "cannot read an input" in missing.message
     assert "NaN" in nan.message
-    assert red == pytest.approx(unit(token_vectors("red").mean(axis=0)), abs=1e-6)
-    assert others == pytest.approx(unit(token_vectors("blue green").mean(axis=0)), abs=1e-6)
+    assert red == pytest.approx(token_vectors("red").mean(axis=0), abs=1e-6)
+    assert others == pytest.approx(token_vectors("blue green").mean(axis=0), abs=1e-6)
 
 
 def test_masked_ids_are_dropped_from_either_end(encoder):
     ids, mask = np.array([[0, 2, 4, 3], [2, 5, 3, -1]]), np.array([[0, 1, 1, 1], [1, 1, 1, 0]])
-    assert encoder.read({"input_ids": ids, "attention_mask": mask}) == [[2, 4, 3], [2, 5, 3]]
+    rows = encoder.read({"input_ids": ids, "attention_mask": mask})
+    assert [row.ids for row in rows] == [[2, 4, 3], [2, 5, 3]]
 
 
 def test_words_beyond_a_long_run_of_spaces_are_still_read(encoder):
     [row] = encoder.read({"text_input": texts(b"red" + b" " * 50_000 + b"blue")})
-    assert [WORDS[token] for token in row] == ["[CLS]", "red", "blue", "[SEP]"]
+    assert [WORDS[token] for token in row.ids] == ["[CLS]", "red", "blue", "[SEP]"]
 
 
 @pytest.mark.parametrize(
@@ -46,6 +47,8 @@ def test_words_beyond_a_long_run_of_spaces_are_still_read(encoder):
         ({"text_input": texts(b" " * (2**22 + 1))}, "characters"),
         ({"text_input": texts(b"red"), "attention_mask": np.ones((1, 1))}, "goes with input_ids"),
         ({"text_input": texts(b"red"), "truncate_prompt_tokens": np.array([[2]])}, "no room"),
+        ({"text_input": texts(b"red"), "text_pair": texts(b"red")}, "takes no pairs"),
+        ({"input_ids": np.array([[4]]), "token_type_ids": np.array([[-1]])}, "not be negative"),
         ({"input_ids": np.array([[-1]])}, "token id -1"),
         ({"input_ids": np.array([[4]]), "attention_mask": np.zeros((1, 1))}, "no tokens"),
         ({"input_ids": np.array([[4]]), "attention_mask": np.ones((1, 2))}, "shape of input_ids"),

@@ -1,1 +1,1 @@
-"""Embedding models, from an ONNX encoder and any files of sentence-transformers beside it."""
+"""Embedding models, rerankers and classifiers, from a checkpoint or an ONNX graph."""

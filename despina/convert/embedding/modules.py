@@ -1,20 +1,23 @@
 """Reads the steps that sentence-transformers takes around the graph, from that library's files."""
 
+import re
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, PositiveInt, TypeAdapter, ValidationError
 
 from despina.errors import SetupError, quoted
 from despina.formats.embedding import Pooling
-from despina.sources.files import damaged
+from despina.sources.files import damaged, read_json_object
 from despina.sources.source import Source
 
 MODULES_FILE = "modules.json"
 
 _USUAL_POOLING_FILE = "1_Pooling/config.json"
-_STEPS = ("Transformer", "Pooling", "Normalize")
+#: An embedding model's modules, or a reranker's.
+_STEPS = re.compile(r"Transformer( Pooling( Dense)*( Normalize)?| LogitScore)?")
 
 #: Each mode's name, and the switch that older files have for it, in the order of joining.
 _MODES: dict[str, tuple[str, Pooling]] = {
@@ -40,37 +43,76 @@ class _Options(BaseModel):
     prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
     truncate_dim: int | None = None
+    activation_fn: str | None = None
+    processing_kwargs: dict[str, dict[str, Any]] = {}
+
+
+class Dense(BaseModel):
+    """A linear module and its activation, for the pooled vector."""
+
+    out_features: PositiveInt
+    bias: bool = True
+    activation_function: str = "torch.nn.Tanh"
+    use_residual: Literal[False] = False
+    module_input_name: Literal["sentence_embedding"] = "sentence_embedding"
+    module_output_name: Literal["sentence_embedding"] | None = None
+
+
+class _LogitScore(BaseModel):
+    true_token_id: int
+    false_token_id: int | None = None
+
+
+_Config = TypeVar("_Config", bound=BaseModel)
 
 
 @dataclass(frozen=True)
 class Recipe:
     #: Empty if no file says.
     pooling: list[Pooling]
+    #: Its list of modules has no pooling.
+    gives_token_vectors: bool
     normalize: bool
     prefix: str
     lowercases: bool
     max_length: int | None
     dimensions: int | None
+    #: By their folders, in order.
+    dense: dict[str, Dense]
+
+    #: For a reranker that is a decoder: the token for no, if there is one, and that for yes.
+    score_tokens: tuple[int, ...]
+    activation_function: str | None
+    template_variables: dict[str, Any]
 
 
 def read_recipe(source: Source) -> Recipe:
     options = _read_options(source)
     prefix = options.prompts.get(options.default_prompt_name or "") or ""
-    pooling_file, normalize = _USUAL_POOLING_FILE, True
-    if MODULES_FILE in source.files:
-        _, pooler, *normalizer = _read_modules(source)
-        pooling_file, normalize = str(PurePosixPath(pooler.path, "config.json")), bool(normalizer)
-        source.fetch([pooling_file])
-    pooling = source.read_json(pooling_file)
+    folders = _read_modules(source)
+    pooling_files = [_config_file(each) for each in folders["Pooling"]]
+    source.fetch(pooling_files)
+    pooling = source.read_json(next(iter(pooling_files), _USUAL_POOLING_FILE))
     if prefix and pooling.get("include_prompt") is False:
-        raise _unimplemented(source, "pooling that leaves out its default prompt")
+        raise unimplemented(source, "pooling that leaves out its default prompt")
+    scores = [_read_config(source, each, _LogitScore) for each in folders["LogitScore"]]
     return Recipe(
         pooling=_read_modes(source, pooling) if pooling else [],
-        normalize=normalize,
+        gives_token_vectors=MODULES_FILE in source.files and not pooling_files,
+        normalize=not pooling_files or bool(folders["Normalize"]),
         prefix=prefix,
         lowercases=options.do_lower_case,
         max_length=options.max_seq_length,
         dimensions=options.truncate_dim,
+        dense={each: _read_config(source, each, Dense) for each in folders["Dense"]},
+        score_tokens=tuple(
+            token
+            for s in scores
+            for token in (s.false_token_id, s.true_token_id)
+            if token is not None
+        ),
+        activation_function=options.activation_fn,
+        template_variables=options.processing_kwargs.get("chat_template", {}),
     )
 
 
@@ -85,19 +127,36 @@ def _read_options(source: Source) -> _Options:
     return checked
 
 
-def _read_modules(source: Source) -> list[_Module]:
+def _read_modules(source: Source) -> defaultdict[str, list[str]]:
+    """The folders of the modules of each class."""
+    if MODULES_FILE not in source.files:
+        return defaultdict(list)
     path = source.path(MODULES_FILE)
     try:
         modules = TypeAdapter(list[_Module]).validate_json(path.read_bytes())
     except ValidationError as error:
         raise damaged(path, "it is not a list of modules") from error
-    for position, module in enumerate(modules):
-        library, step = module.type.partition(".")[0], module.type.rpartition(".")[2]
-        if library != "sentence_transformers" or _STEPS[position : position + 1] != (step,):
-            raise _unimplemented(source, f"the module {quoted(module.type)}")
-    if len(modules) < 2:
-        raise _unimplemented(source, "no Pooling module, and so a vector for each token")
-    return modules
+    steps, folders = [], defaultdict(list)
+    for module in modules:
+        steps.append(module.type.rpartition(".")[2])
+        if not (
+            module.type.startswith("sentence_transformers.") and _STEPS.fullmatch(" ".join(steps))
+        ):
+            raise unimplemented(source, f"the module {quoted(module.type)}")
+        folders[steps[-1]].append(module.path)
+    return folders
+
+
+def _config_file(folder: str) -> str:
+    return str(PurePosixPath(folder, "config.json"))
+
+
+def _read_config(source: Source, folder: str, kind: type[_Config]) -> _Config:
+    try:
+        return kind.model_validate(read_json_object(source.path(_config_file(folder))))
+    except ValidationError as error:
+        key = error.errors()[0]["loc"][0]
+        raise unimplemented(source, f"a form of {key} in {quoted(folder)}") from error
 
 
 def _read_modes(source: Source, config: dict[str, Any]) -> list[Pooling]:
@@ -106,13 +165,13 @@ def _read_modes(source: Source, config: dict[str, Any]) -> list[Pooling]:
     modes = []
     for name in map(str, names if isinstance(names, list) else [names]):
         if name not in _MODES:
-            raise _unimplemented(source, f"the pooling mode {quoted(name)}")
+            raise unimplemented(source, f"the pooling mode {quoted(name)}")
         modes.append(_MODES[name][1])
     return modes
 
 
-def _unimplemented(source: Source, what: str) -> SetupError:
+def unimplemented(source: Source, what: str) -> SetupError:
     return SetupError(
         f"{source.origin} has {what}, which Despina does not implement. Choose a model that is a "
-        "Transformer, then Pooling, then perhaps Normalize."
+        "Transformer, then Pooling, then perhaps Dense and Normalize."
     )

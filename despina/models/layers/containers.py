@@ -1,5 +1,6 @@
 """Ways to join modules."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -32,6 +33,22 @@ class Sum(Sequential):
     def emit(self, graph: Graph, x: Values, scope: str) -> Values:
         results = [module.emit(graph, x, scope) for module in self.modules]
         return reduce(partial(graph.op, "Add"), results)
+
+
+@dataclass(frozen=True)
+class Scoped:
+    """A module whose weights' names have a further prefix."""
+
+    prefix: str
+    module: Module
+
+    def emit(self, graph: Graph, x: Values, scope: str) -> Values:
+        return self.module.emit(graph, x, scope + self.prefix)
+
+
+def numbered(name: str, layers: Iterable[Module]) -> Sequential:
+    """Layers in turn, whose weights are under `name.0.`, `name.1.` and so on."""
+    return Sequential(*(Scoped(f"{name}.{index}.", layer) for index, layer in enumerate(layers)))
 
 
 @dataclass(frozen=True)

@@ -20,12 +20,19 @@ _LAYER_INPUT = "per_layer_input.{}"
 class LearnedPositions:
     name: str
     count: int
+    #: The row for position 0.
+    first: int = 0
+    #: The input that chooses each token's row.
+    index: str = schema.POSITIONS
 
     def emit(self, graph: Graph, x: Values, scope: str) -> Values:
         name, shape = scope + self.name, (self.count, x.width)
         read_rows = partial(graph.weights.chunks, f"{name}.weight", shape)
         table = store_matrix(graph.writer, read_rows, shape, quantized=False)
-        return graph.op("Add", x, table.look_up(schema.POSITIONS, name))
+        rows = Values(self.index, 1)
+        if self.first:
+            rows = graph.op("Add", rows, graph.constant(np.array(self.first)))
+        return graph.op("Add", x, table.look_up(rows.name, name))
 
 
 @dataclass(frozen=True)

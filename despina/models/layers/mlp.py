@@ -7,6 +7,8 @@ from despina.models.graph import Graph, Values
 
 #: As Transformers' configs name them.
 Activation = Literal["silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu2"]
+#: Classifiers' heads have two more.
+AnyActivation = Activation | Literal["relu", "tanh"]
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,19 @@ class Mlp:
         return graph.linear(inner, {scope + self.output: x.width}, self.bias)
 
 
-def activate(graph: Graph, x: Values, activation: Activation) -> Values:
+@dataclass(frozen=True)
+class Activate:
+    activation: AnyActivation
+
+    def emit(self, graph: Graph, x: Values, scope: str) -> Values:
+        return activate(graph, x, self.activation)
+
+
+def activate(graph: Graph, x: Values, activation: AnyActivation) -> Values:
     if activation in ("silu", "swish"):
         return graph.op("Mul", x, graph.op("Sigmoid", x))
+    if activation in ("relu", "tanh"):
+        return graph.op(activation.title(), x)
     if activation == "relu2":
         return graph.op("Mul", x, graph.op("Relu", x))
     return graph.op("Gelu", x, approximate="none" if activation == "gelu" else "tanh")

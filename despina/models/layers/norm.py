@@ -30,8 +30,9 @@ class RmsNorm:
 class LayerNorm:
     name: str
     epsilon: float
+    bias: bool = True
 
     def emit(self, graph: Graph, x: Values, scope: str) -> Values:
         weight = graph.parameter(f"{scope}{self.name}.weight", x.width)
-        bias = graph.parameter(f"{scope}{self.name}.bias", x.width)
-        return graph.op("LayerNormalization", x, weight, bias, epsilon=self.epsilon)
+        bias = [graph.parameter(f"{scope}{self.name}.bias", x.width)] if self.bias else []
+        return graph.op("LayerNormalization", x, weight, *bias, epsilon=self.epsilon)

@@ -1,10 +1,8 @@
-"""POST /v1/embeddings."""
+"""POST /v1/embeddings, and what the other routes of models that do not generate share with it."""
 
 import asyncio
-import base64
-from array import array
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from aiohttp import web
 from pydantic import BaseModel, Field, Strict, model_validator
@@ -29,22 +27,20 @@ _Ids = Annotated[
 ]
 _Batch = Annotated[list[str | _Ids], Field(max_length=MAX_EMBEDDED_INPUTS, fail_fast=True)]
 _SHAPES = f"a string, a list of token ids, or a list of up to {MAX_EMBEDDED_INPUTS:,} of those"
+Inputs = Annotated[str | _Ids | _Batch, expecting(_SHAPES)]
 _POOLER = "start the server with --pooler-config"
 
 
-class EmbeddingRequest(Body, Shaping):
-    #: vLLM's fields that we cannot honour: the value that asks for nothing, and the cure.
-    UNSUPPORTED: ClassVar[dict[str, tuple[object, str]]] = {
-        "messages": (None, "send the text as 'input'"),
-        "normalize": (None, _POOLER),
-        "use_activation": (None, _POOLER),
-        "embed_dtype": ("float32", "vectors are float32"),
-        "endianness": ("native", "vectors are little-endian"),
-    }
+def listed(given: Any) -> list[Any]:
+    """One text, or one list of token ids, may stand for a list of one."""
+    return [given] if isinstance(given, str) or isinstance(given[0], int) else list(given)
 
-    input: Annotated[str | _Ids | _Batch, expecting(_SHAPES)]
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = Field(None, ge=1, description="Cut each vector to this length.")
+
+class EncoderRequest(Body, Shaping):
+    """What every request to a model that does not generate has."""
+
+    #: Other servers' fields that we cannot honour: the value that asks for nothing, and the cure.
+    UNSUPPORTED: ClassVar[dict[str, tuple[object, str]]] = {"messages": (None, "send plain text")}
 
     @model_validator(mode="before")
     @classmethod
@@ -54,14 +50,23 @@ class EmbeddingRequest(Body, Shaping):
                 raise invalid(f"'{name}' is not supported here: {cure}.", name)
         return fields
 
-    def as_call(self) -> Embed:
-        is_one = isinstance(self.input, str) or isinstance(self.input[0], int)
-        inputs: Any = [self.input] if is_one else self.input
+    def as_call(self, inputs: list[Any], **fields: Any) -> Embed:
         shaping = Shaping(**self.model_dump(include=set(Shaping.model_fields)))
         # Checking a million ids a second time would hold up the event loop.
-        return Embed.model_construct(
-            id=new_id("embd-"), inputs=inputs, shaping=shaping, dimensions=self.dimensions
-        )
+        return Embed.model_construct(id=new_id("embd-"), inputs=inputs, shaping=shaping, **fields)
+
+
+class EmbeddingRequest(EncoderRequest):
+    UNSUPPORTED: ClassVar = EncoderRequest.UNSUPPORTED | {
+        "normalize": (None, _POOLER),
+        "use_activation": (None, _POOLER),
+        "embed_dtype": ("float32", "vectors are float32"),
+        "endianness": ("native", "vectors are little-endian"),
+    }
+
+    input: Inputs
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1, description="Cut each vector to this length.")
 
 
 class Embedding(BaseModel):
@@ -70,16 +75,21 @@ class Embedding(BaseModel):
     embedding: list[float] | str
 
 
-class EmbeddingUsage(BaseModel):
+class EncoderUsage(BaseModel):
     prompt_tokens: int
     total_tokens: int
+
+    @classmethod
+    def of(cls, *results: Embeddings) -> Self:
+        count = sum(result.prompt_tokens for result in results)
+        return cls(prompt_tokens=count, total_tokens=count)
 
 
 class EmbeddingList(BaseModel):
     object: Literal["list"] = "list"
     model: str
     data: list[Embedding]
-    usage: EmbeddingUsage
+    usage: EncoderUsage
 
 
 async def embed(
@@ -96,7 +106,8 @@ async def embed(
 async def create_embeddings(request: web.Request) -> web.StreamResponse:
     """Returns a vector for each input."""
     body = await read_body(request, EmbeddingRequest)
-    model, result = await embed(request, body.model, body.as_call())
+    call = body.as_call(listed(body.input), dimensions=body.dimensions)
+    model, result = await embed(request, body.model, call)
     as_floats = body.encoding_format == "float"
     if len(result.vectors) <= _MAX_INLINE_VECTORS:
         return json_reply(_render(model.model_id, result, as_floats))
@@ -104,16 +115,10 @@ async def create_embeddings(request: web.Request) -> web.StreamResponse:
 
 
 def _render(model_id: str, result: Embeddings, as_floats: bool) -> bytes:
-    data = [
-        Embedding(index=index, embedding=_floats(vector) if as_floats else vector)
-        for index, vector in enumerate(result.vectors)
-    ]
-    usage = EmbeddingUsage(prompt_tokens=result.prompt_tokens, total_tokens=result.prompt_tokens)
-    return EmbeddingList(model=model_id, data=data, usage=usage).model_dump_json().encode()
-
-
-def _floats(vector: str) -> list[float]:
-    return array("f", base64.b64decode(vector)).tolist()
+    vectors: Sequence[list[float] | str] = result.as_floats() if as_floats else result.vectors
+    data = [Embedding(index=index, embedding=vector) for index, vector in enumerate(vectors)]
+    reply = EmbeddingList(model=model_id, data=data, usage=EncoderUsage.of(result))
+    return reply.model_dump_json().encode()
 
 
 routes = [web.post("/v1/embeddings", create_embeddings)]

@@ -9,6 +9,7 @@ from despina.embedding.encoder import Encoder
 from despina.errors import SetupError
 from despina.formats.embedding import EncoderFormat
 from despina.settings import DecoderSettings
+from tests.support.encoder_cases import modules
 from tests.support.encoders import MINILM, REFERENCE, cosine, tiny_encoder, token_vectors, unit
 
 POOLED = {
@@ -16,13 +17,6 @@ POOLED = {
     "body": "token_embeddings = Identity(looked_up)\n first = Constant<value_int = 1>()\n"
     "sentence_embedding = Gather<axis = 1>(looked_up, first)",
 }
-
-
-def modules(*steps):
-    return [
-        {"path": f"{n}_{step}", "type": f"sentence_transformers.models.{step}"}
-        for n, step in enumerate(steps)
-    ]
 
 
 def form_of(folder):
@@ -33,7 +27,7 @@ def embed(model, texts, source=None, **settings):
     prepared = prepare(str(model), source or SourceSettings())
     encoder = Encoder(prepared.encoder_folder, DecoderSettings(threads=1, **settings))
     texts = np.array([[text.encode()] for text in texts], object)
-    return encoder.encode(encoder.read({"text_input": texts}))
+    return encoder.run({"text_input": texts}, ["embedding"])[0]
 
 
 def test_without_files_that_say_otherwise_it_is_the_normalised_mean(tmp_path):
@@ -49,7 +43,7 @@ def test_older_files_give_pooling_case_length_and_no_normalising(tmp_path):
         "config_sentence_transformers.json": {"truncate_dim": 12},
     }
     folder = tiny_encoder(tmp_path, files)
-    (folder / "model.safetensors").touch()  # Such repositories hold the checkpoint as well.
+    (folder / "model.safetensors").touch()  # Its config.json does not describe a checkpoint.
     tokens = token_vectors("red blue")
     assert embed(folder, ["Red blue"])[0] == pytest.approx([*tokens[0], *tokens.max(axis=0)[:4]])
     assert form_of(folder).context_length == 6
@@ -87,7 +81,7 @@ def test_roberta_has_two_positions_fewer_than_its_table(tmp_path):
     ("changes", "message"),
     [
         (
-            {"files": {"modules.json": modules("Transformer", "Pooling", "Dense", "Normalize")}},
+            {"files": {"modules.json": modules("Transformer", "Pooling", "Normalize", "Dense")}},
             "the module 'sentence_transformers.models.Dense', which Despina does not implement",
         ),
         ({"files": {"modules.json": [{"type": "custom_st.Transformer"}]}}, "custom_st.Transformer"),
@@ -103,11 +97,6 @@ def test_roberta_has_two_positions_fewer_than_its_table(tmp_path):
 def test_what_cannot_be_served_is_refused_by_name(tmp_path, changes, message):
     with pytest.raises(SetupError, match=message):
         form_of(tiny_encoder(tmp_path, **changes))
-
-
-def test_an_embedding_checkpoint_is_told_how_to_become_onnx():
-    with pytest.raises(SetupError, match="embedding model with no ONNX file"):
-        form_of("sentence-transformers/all-MiniLM-L6-v2")
 
 
 def test_it_cannot_be_a_draft_model(tmp_path):
@@ -147,6 +136,7 @@ def test_a_written_repository_stands_alone_in_format_1(tmp_path):
         "context_length": 16,
         "prefix": "",
         "lowercases": False,
+        "model_type": "bert",
         "can_batch": True,
         "inputs": {"input_ids": "int64", "attention_mask": "int64"},
         "output": "last_hidden_state",

@@ -1,10 +1,8 @@
 """POST /api/embed, and the older /api/embeddings."""
 
 import asyncio
-import base64
 import math
 import time
-from array import array
 from typing import Annotated
 
 from aiohttp import web
@@ -80,7 +78,7 @@ async def _embed(
             )
             result = await model.embed(call)
     scale = to_unit_length and not description.normalize
-    vectors = await asyncio.to_thread(lambda: [_floats(each, scale) for each in result.vectors])
+    vectors = await asyncio.to_thread(lambda: [_scaled(each, scale) for each in result.as_floats()])
     return OllamaEmbedReply.model_construct(
         model=body.model or model.id,
         embeddings=vectors,
@@ -90,8 +88,7 @@ async def _embed(
     )
 
 
-def _floats(encoded: str, to_unit_length: bool) -> list[float]:
-    vector = array("f", base64.b64decode(encoded)).tolist()
+def _scaled(vector: list[float], to_unit_length: bool) -> list[float]:
     length = math.hypot(*vector) if to_unit_length else 0
     return [value / length for value in vector] if length else vector
 

@@ -1,0 +1,157 @@
+"""One server has a real reranker and a real embedding model, and a tiny classifier."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support.encoder_cases import TEXTS, recording, write_case
+from tests.support.encoders import LONG_TEXT, REFERENCE, cosine
+from tests.support.server import Server
+
+RERANKER, EMBEDDER = "cross-encoder/ms-marco-MiniLM-L6-v2", "sentence-transformers/all-MiniLM-L6-v2"
+RANKING = REFERENCE["ranking"]
+QUERY, DOCUMENTS = RANKING["query"], RANKING["documents"]
+EXAMPLE = Path(__file__).parents[3] / "examples/ask_documents.py"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, tiny_model):
+    folder = tmp_path_factory.mktemp("retrieval")
+    moods = write_case(folder / "moods", "distilbert-classifier")
+    models = [{"path": EMBEDDER}, {"path": RERANKER, "quantization": "none"}]
+    models += [{"path": str(moods), "quantization": "none"}, {"path": str(tiny_model)}]
+    (folder / "models.json").write_text(json.dumps({"models": models}))
+    with Server("--models-config", folder / "models.json", "--threads", 1) as server:
+        yield server
+
+
+def scores(server, path="/score", **body):
+    status, reply = server.post(path, **body)
+    assert status == 200, reply
+    return [item["score"] for item in reply["data"]]
+
+
+def direct(server, model, **tensors):
+    path = f"/v2/models/{model.replace('/', '_')}_encoder/generate"
+    return server.request("POST", path, tensors, port=server.triton_http_port)[1]
+
+
+@pytest.mark.parametrize("path", ["/v1/rerank", "/v2/rerank", "/rerank"])
+def test_rerank_orders_documents_by_the_recorded_scores(server, path):
+    _, reply = server.post(path, query=QUERY, documents=DOCUMENTS)
+    order = np.argsort(RANKING["scores"])[::-1].tolist()
+    assert (reply["model"], reply["usage"]["total_tokens"]) == (RERANKER, RANKING["num_tokens"])
+    assert reply["results"] == [
+        {
+            "index": index,
+            "document": {"text": DOCUMENTS[index]},
+            "relevance_score": pytest.approx(RANKING["scores"][index], abs=1e-4),
+        }
+        for index in order
+    ]
+
+
+def test_jinas_fields_choose_the_best_few_without_their_text(server):
+    documents = [{"text": text} for text in DOCUMENTS]
+    fields = {"top_n": 1, "return_documents": False, "use_activation": True}
+    [best] = server.post("/v1/rerank", query=QUERY, documents=documents, **fields)[1]["results"]
+    probability = pytest.approx(1 / (1 + np.exp(-max(RANKING["scores"]))), abs=1e-5)
+    assert best == {"index": np.argmax(RANKING["scores"]), "relevance_score": probability}
+
+
+def test_a_score_is_the_same_under_every_spelling_and_in_any_company(server):
+    together = scores(server, queries=QUERY, documents=DOCUMENTS)
+    assert (
+        scores(server, "/v1/score", text_1=[QUERY] * len(DOCUMENTS), text_2=DOCUMENTS) == together
+    )
+    assert [scores(server, data_1=QUERY, data_2=text)[0] for text in DOCUMENTS] == together
+    reply = direct(server, RERANKER, text_input=QUERY, text_pair=DOCUMENTS[0])
+    assert reply["scores"] == reply["logits"] == pytest.approx(together[0])
+
+
+@pytest.mark.parametrize(("length", "side"), [(512, "right"), (16, "right"), (16, "left")])
+def test_a_pair_is_cut_as_transformers_cuts_it(server, length, side):
+    fields = {"truncate_prompt_tokens": length, "truncation_side": side}
+    found = scores(server, queries=QUERY, documents=LONG_TEXT, **fields)
+    assert found == pytest.approx([RANKING["truncated"][f"{length} {side}"]], abs=1e-4)
+
+
+def test_coheres_limit_on_a_document_cuts_it(server):
+    cut = scores(server, queries=QUERY, documents=LONG_TEXT, max_tokens_per_doc=7)
+    assert cut == scores(server, queries=QUERY, documents="Chapter 0 tells of the river.")
+    cut = scores(server, queries=QUERY, documents=LONG_TEXT, max_tokens_per_doc=4000)
+    assert cut == pytest.approx([RANKING["truncated"]["512 right"]], abs=1e-4)
+
+
+def test_a_checkpoint_embeds_at_8_bits_and_scores_by_cosine(server):
+    texts = [case["text"] for case in REFERENCE["cases"]]
+    reply = server.post("/v1/embeddings", input=texts)[1]
+    vectors = [item["embedding"] for item in reply["data"]]
+    assert min(map(cosine, vectors, [case["vector"] for case in REFERENCE["cases"]])) > 0.999
+    cosines = [cosine(vectors[0], vector) for vector in vectors]
+    assert scores(server, model=EMBEDDER, queries=texts[0], documents=texts) == pytest.approx(
+        cosines
+    )
+
+
+def test_classify_gives_the_recorded_probabilities_and_names_the_likeliest(server):
+    expected = recording("distilbert-classifier")["answers"]
+    assert server.post("/classify", input=TEXTS)[1]["data"] == [
+        {
+            "index": index,
+            "label": ["sad", "calm", "glad"][np.argmax(probs)],
+            "probs": pytest.approx(probs, abs=1e-4),
+            "num_classes": 3,
+        }
+        for index, probs in enumerate(expected)
+    ]
+    [raw] = server.post("/classify", input=TEXTS[0], use_activation=False)[1]["data"]
+    reply = direct(server, "moods", text_input=TEXTS[0])
+    assert reply["logits"] == pytest.approx(raw["probs"])
+    assert reply["scores"] == pytest.approx(expected[0], abs=1e-4)
+
+
+PAIR = {"query": "a", "documents": ["b"]}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "param", "message"),
+    [
+        ("/rerank", {"query": "a"}, "documents", "required"),
+        ("/rerank", PAIR | {"documents": [{"image": "a"}]}, "documents", "with a 'text'"),
+        ("/rerank", PAIR | {"documents": ["a"] * 2049}, "documents", "up to 2,048"),
+        ("/rerank", PAIR | {"documents": ["a", "a " * 509]}, "documents", "Pair 1 has 513 tokens"),
+        ("/rerank", PAIR | {"top_n": -1}, "top_n", "0"),
+        ("/rerank", PAIR | {"rank_fields": ["title"]}, "rank_fields", "not supported"),
+        ("/rerank", PAIR | {"truncate_prompt_tokens": 4}, "truncate_prompt_tokens", "no room"),
+        (
+            "/rerank",
+            PAIR | {"model": "moods"},
+            "model",
+            "is a classifier, but this route needs a r",
+        ),
+        ("/score", {"queries": ["a", "b"], "documents": "c"}, "queries", "2 queries and 1"),
+        ("/classify", {"input": "a", "model": EMBEDDER}, "model", "call /v1/embeddings"),
+        ("/v1/embeddings", {"input": "a", "model": RERANKER}, "model", "call /v1/rerank"),
+    ],
+)
+def test_bad_input_is_a_400_that_says_why(server, path, body, param, message):
+    status, reply = server.post(path, **body)
+    assert (status, reply["error"]["param"]) == (400, param)
+    assert message in reply["error"]["message"]
+
+
+def test_each_model_is_listed_with_its_task(server):
+    tasks = {card["id"]: card["task"] for card in server.get("/v1/models")[1]["data"]}
+    assert tasks == {"tiny": "generate", EMBEDDER: "embed", RERANKER: "score", "moods": "classify"}
+
+
+def test_the_example_finds_the_document_that_has_the_answer(server, tmp_path):
+    (tmp_path / "ferry.md").write_text("The ferry leaves at dawn.\n\nTickets cost four crowns.")
+    (tmp_path / "soup.txt").write_text("Boil the leeks.\n\nAdd salt.\n\nServe hot.")
+    command = [sys.executable, EXAMPLE, tmp_path, "When does the boat go?", "--url", server.url]
+    assert "Sources: ferry.md" in subprocess.check_output(command, text=True)

@@ -1,0 +1,185 @@
+"""Tiny checkpoints of models that do not generate, and what Transformers made of each.
+
+A new case is one entry in `CASES`. Then run scripts/references/record_encoders.py.
+"""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from tests.support.families import CASES as DECODERS
+from tests.support.tiny import random_weights, write_checkpoint
+from tests.support.tiny_tokenizer import SPECIAL_TOKENS, byte_level_tokenizer
+
+RECORDING = Path(__file__).parents[1] / "data/reference/encoders.json"
+
+#: The last is past ModernBERT's window, and MPNet's longest distance.
+TEXTS = ["red", "A kite, and a gull.", "The ferry leaves at dawn; the harbour is quiet. " * 5]
+QUERY = "Which boat?"
+#: An embedding is recorded at every so many places.
+STRIDE = 8
+
+RERANKER_TEMPLATE = (
+    "<|im_start|>system\nJudge.<|im_end|>\n<|im_start|>user\n"
+    "Q: {{ (messages | selectattr('role', 'eq', 'query') | first).content }}\n"
+    "D: {{ (messages | selectattr('role', 'eq', 'document') | first).content }}<|im_end|>\n"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+class Case(NamedTuple):
+    #: The class of Transformers that is saved.
+    architecture: str
+    config: dict
+    #: Further JSON files, by name.
+    files: dict | None = None
+    #: How sentence-transformers reads it: as a SentenceTransformer, or as a CrossEncoder. If
+    #: neither, Transformers classifies with it.
+    reader: str | None = None
+    template: str | None = None
+
+
+def modules(*steps):
+    return [
+        {
+            "name": str(index),
+            "path": f"{index}_{step}" if index else "",
+            "type": f"sentence_transformers.{_HOMES.get(step, 'models')}.{step}",
+        }
+        for index, step in enumerate(steps)
+    ]
+
+
+def _pooled(mode, *steps, **files):
+    pooling = {"word_embedding_dimension": 64, "pooling_mode": mode}
+    steps = modules("Transformer", "Pooling", *steps)
+    return {"modules.json": steps, "1_Pooling/config.json": pooling, **files}
+
+
+def _dense(inputs, outputs, function, bias=True):
+    sizes = {"in_features": inputs, "out_features": outputs, "bias": bias}
+    return sizes | {"activation_function": f"torch.nn.{function}"}
+
+
+def _labels(*names):
+    return {"id2label": dict(enumerate(names))}
+
+
+def _decoder(name):
+    return DECODERS[name].config() | {"max_position_embeddings": 512}
+
+
+_HOMES = {"LogitScore": "cross_encoder.modules"}
+_TOKENIZER = byte_level_tokenizer()
+_VOCABULARY = {"vocab_size": len(_TOKENIZER["model"]["vocab"]), "max_position_embeddings": 300}
+_SHAPE = _VOCABULARY | {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
+_BERT = _SHAPE | {"model_type": "bert", "layer_norm_eps": 1e-2}
+_DISTILBERT = _VOCABULARY | {"dim": 64, "hidden_dim": 96, "n_layers": 2, "n_heads": 2}
+_ROBERTA = _SHAPE | {"model_type": "roberta", "type_vocab_size": 1, "pad_token_id": 0}
+_MPNET = _SHAPE | {"model_type": "mpnet"}
+_MODERN = _SHAPE | {"model_type": "modernbert", "local_attention": 20, "local_rope_theta": 100.0}
+_MODERN |= {"global_attn_every_n_layers": 2, "cls_token_id": 0, "sep_token_id": 2}
+_BIASES = dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias", "classifier_bias"], True)
+_DENSE = {
+    "2_Dense/config.json": _dense(64, 48, "Tanh"),
+    "3_Dense/config.json": _dense(48, 24, "Identity", bias=False),
+}
+_FORWARD = {"method": "forward", "method_output_name": "logits"}
+_LOGIT_SCORE = {
+    "modules.json": modules("Transformer", "LogitScore"),
+    "1_LogitScore/config.json": {"true_token_id": 3 + ord("y"), "false_token_id": 3 + ord("n")},
+    "config_sentence_transformers.json": {"model_type": "CrossEncoder"},
+    "sentence_bert_config.json": {
+        "transformer_task": "text-generation",
+        "modality_config": {"text": _FORWARD, "message": _FORWARD | {"format": "flat"}},
+        "module_output_name": "causal_logits",
+        "processing_kwargs": {"chat_template": {"add_generation_prompt": True}},
+    },
+}
+_VECTORS, _PAIRS = "SentenceTransformer", "CrossEncoder"
+
+CASES = {
+    "bert": Case("BertForPreTraining", _BERT, _pooled("mean", "Normalize"), _VECTORS),
+    "bert-dense": Case("BertModel", _BERT, _pooled("cls", "Dense", "Dense", **_DENSE), _VECTORS),
+    "bert-reranker": Case("BertForSequenceClassification", _BERT | _labels("a"), None, _PAIRS),
+    "distilbert-classifier": Case(
+        "DistilBertForSequenceClassification",
+        _DISTILBERT | {"model_type": "distilbert"} | _labels("sad", "calm", "glad"),
+    ),
+    "roberta": Case("RobertaForMaskedLM", _ROBERTA, _pooled("mean"), _VECTORS),
+    "xlm-roberta-tags": Case(
+        "XLMRobertaForSequenceClassification",
+        _ROBERTA
+        | {"model_type": "xlm-roberta", "problem_type": "multi_label_classification"}
+        | _labels("boats", "birds"),
+    ),
+    "mpnet": Case("MPNetForMaskedLM", _MPNET, _pooled("mean"), _VECTORS),
+    "mpnet-classifier": Case("MPNetForSequenceClassification", _MPNET),
+    "modernbert": Case("ModernBertForMaskedLM", _MODERN, _pooled("mean"), _VECTORS),
+    "modernbert-reranker": Case(
+        "ModernBertForSequenceClassification",
+        _MODERN | _BIASES | {"classifier_pooling": "mean"} | _labels("a"),
+        None,
+        _PAIRS,
+    ),
+    "qwen3": Case("Qwen3Model", _decoder("qwen3"), _pooled("lasttoken", "Normalize"), _VECTORS),
+    "qwen3-classifier": Case("Qwen3ForSequenceClassification", _decoder("qwen3")),
+    "qwen3-reranker": Case(
+        "Qwen3ForCausalLM",
+        _decoder("qwen3") | {"tie_word_embeddings": True},
+        _LOGIT_SCORE,
+        _PAIRS,
+        RERANKER_TEMPLATE,
+    ),
+    "windows": Case("MistralModel", _decoder("ministral"), _pooled("mean"), _VECTORS),
+    "recurrent": Case("Lfm2Model", _decoder("lfm2"), _pooled("mean"), _VECTORS),
+}
+
+
+def recording(name):
+    return json.loads(RECORDING.read_text())["cases"][name]
+
+
+def write_case(folder, name, shapes=None):
+    case = CASES[name]
+    shapes = recording(name)["shapes"] if shapes is None else shapes
+    config = case.config | {"architectures": [case.architecture]}
+    write_checkpoint(folder, config, _random(shapes), _tokenizer(), None)
+    tokenizer = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": SPECIAL_TOKENS[0]}
+    files = {"tokenizer_config.json": tokenizer | {"chat_template": case.template}}
+    for file, content in (files | (case.files or {})).items():
+        (folder / file).parent.mkdir(exist_ok=True)
+        (folder / file).write_text(json.dumps(content))
+        if "Dense" in file:
+            shape = content["out_features"], content["in_features"]
+            biases = {"linear.bias": shape[:1]} if content["bias"] else {}
+            weights = _random({"linear.weight": shape, **biases})
+            save_file(weights, (folder / file).with_name("model.safetensors"))
+    return folder
+
+
+def _random(shapes):
+    """Small tables would leave positions and distances with too little say."""
+    return {
+        name: np.float32(random_weights(name, shape, "", 0) * (8 if _is_table(name) else 1))
+        for name, shape in shapes.items()
+    }
+
+
+def _is_table(name):
+    return name.endswith(("_embeddings.weight", "relative_attention_bias.weight"))
+
+
+def _tokenizer():
+    """It frames texts as BERT's does, with a token of the chat format for [CLS] and for [SEP]."""
+    last = _TOKENIZER["added_tokens"][2]
+    frame = {"cls": [last["content"], last["id"]], "sep": [last["content"], last["id"]]}
+    return _TOKENIZER | {"post_processor": {"type": "BertProcessing", **frame}}
