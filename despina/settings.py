@@ -218,8 +218,8 @@ class DecoderSettings(BaseModel):
         None,
         ge=1,
         le=64,
-        description="The longest draft, under any load. Unset: up to 16 by lookup and 4 by a "
-        "model or for a hybrid, and only as many as a step verifies almost for free.",
+        description="Draft this many tokens, whatever they cost. Unset: as many as are "
+        "measured to save time, up to 16, or 4 for a hybrid.",
     )
     prefill_peers: Annotated[list[Address], BeforeValidator(split_words)] = Field(
         [], description="Tritons with the same model, as gRPC HOST:PORT, that compute long prompts."

@@ -1,12 +1,14 @@
 """A drafter that asks a smaller model."""
 
-from despina.engine.request import Sequence
+import numpy as np
+
+from despina.engine.request import Guess, Guesses, Sequence
 from despina.kv_cache.manager import KvCacheManager
 from despina.kv_cache.sequence import CachedRequest, CachedSequence
 from despina.protocol.step import StepPlan
 from despina.runners.interface import Runner
 
-#: A long prompt is not waited for. Each proposal reads this much of it, and drafts once it is read.
+#: A long prompt is not waited for. Each step reads this much of it, and drafts once it is read.
 CATCH_UP_TOKENS = 256
 
 
@@ -25,25 +27,22 @@ class DraftModel:
         self._max_model_len = max_model_len
         self._shadows: dict[Sequence, CachedSequence] = {}
 
-    def propose(self, sequence: Sequence, max_tokens: int) -> list[int]:
+    def guess(self, sequence: Sequence) -> Guesses:
         for ended in [each for each in self._shadows if not each.is_admitted]:
             self._kv_cache.release(self._shadows.pop(ended))
-        if len(sequence.token_ids) + max_tokens > self._max_model_len:
-            return []
         shadow = self._shadow_of(sequence)
-        if (first := self._next_token(shadow)) is None:
-            return []
+        if (guess := self._next_token(shadow)) is None:
+            return
+        yield guess
         # Guesses go to a fork, since a recurrent state cannot take back a wrong one.
-        fork = CachedSequence(shadow.request, [*shadow.token_ids, first])
+        fork = CachedSequence(shadow.request, [*shadow.token_ids, guess.token_id])
         self._kv_cache.share(shadow, fork)
         try:
-            for _ in range(max_tokens - 1):
-                if (token_id := self._next_token(fork)) is None:
-                    break
-                fork.token_ids.append(token_id)
+            while guess := self._next_token(fork):
+                yield guess
+                fork.token_ids.append(guess.token_id)
         finally:
             self._kv_cache.release(fork)
-        return fork.token_ids[len(shadow.token_ids) :]
 
     def clear(self) -> None:
         self._shadows.clear()
@@ -56,9 +55,11 @@ class DraftModel:
         shadow.next_output = len(shadow.token_ids) - 1
         return shadow
 
-    def _next_token(self, sequence: CachedSequence) -> int | None:
+    def _next_token(self, sequence: CachedSequence) -> Guess | None:
         """The likeliest one. None if there is no room, or if there is more to read first."""
         kv_cache, length = self._kv_cache, len(sequence.token_ids)
+        if length >= self._max_model_len:
+            return None
         is_admitted = sequence.is_admitted or kv_cache.admit(sequence)
         if not (is_admitted and kv_cache.grow(sequence, length)):
             kv_cache.release(sequence)
@@ -71,4 +72,8 @@ class DraftModel:
             sequence.num_computed_tokens = end
         finally:
             kv_cache.commit(sequence)
-        return int(logits[0, : self._vocab_size].argmax()) if end == length else None
+        if end < length:
+            return None
+        row = logits[0, : self._vocab_size]
+        best = int(row.argmax())
+        return Guess(best, 1 / float(np.exp(row - row[best]).sum()))

@@ -1,13 +1,12 @@
 """The engine: submit requests, then call `step` for their events. One thread drives it."""
 
-import logging
-import math
 import time
 from collections import deque
 from collections.abc import Iterator
 from itertools import repeat
 
 from despina.engine.events import Ended, EngineEvent, PromptAdvanced, PromptScored, TokenChosen
+from despina.engine.pacing import DraftPacer
 from despina.engine.rate import Rate
 from despina.engine.request import Request, Row, Sequence
 from despina.engine.scheduler import ScheduledSequence, Scheduler, StepLimits
@@ -18,8 +17,6 @@ from despina.kv_cache.manager import KvCacheManager
 from despina.protocol.replies import Totals
 from despina.protocol.step import StepPlan, StepResult
 from despina.runners.interface import Runner
-
-logger = logging.getLogger(__name__)
 
 Outcome = list[Row] | Exception
 
@@ -39,7 +36,7 @@ class Engine:
         #: The last step found nothing to run, and so will the next unless something is changed.
         self.is_blocked = False
         self._runner = runner
-        self._limits = limits
+        self._pacer = DraftPacer(limits.draft_tokens, self.totals)
         self._vocab_size = vocab_size
 
     @property
@@ -81,22 +78,9 @@ class Engine:
 
     def _schedule(self) -> list[ScheduledSequence]:
         self.kv_cache.receive_loads()
-        self._propose_drafts()
-        return self.scheduler.schedule()
-
-    def _propose_drafts(self) -> None:
         running = self.scheduler.running
-        streams = (each for each in running if each.is_decoding and each.is_ready)
-        drafting = [each for each in streams if each.request.drafter]
-        # Drafts within the cheap tokens are nearly free. Beyond them they slow everyone down.
-        num_cheap = self._limits.cheap_tokens - len(running) - len(self.scheduler.waiting)
-        for index, sequence in enumerate(drafting):
-            # The step yields one token more than its draft.
-            length = sequence.request.max_tokens - len(sequence.output_ids) - 1
-            if not self._limits.allows_costly_drafts:
-                length = min(length, math.ceil(num_cheap / (len(drafting) - index)))
-            sequence.draft_ids = _draft(sequence, length)
-            num_cheap -= len(sequence.draft_ids)
+        self._pacer.propose([each for each in running if each.is_decoding and each.is_ready])
+        return self.scheduler.schedule()
 
     def _run(self, turns: list[ScheduledSequence]) -> list[Outcome]:
         """Each turn's rows. If the batch fails, each is run alone to find whose fault it is."""
@@ -201,6 +185,7 @@ class Engine:
             request.stats.add_step(share)
         self.recent_steps.append(step)
         self.totals.steps += 1
+        self._pacer.learn(step.ended_at - started_at, names.count("decode"), "prefill" in names)
 
 
 def plan_of(turns: list[ScheduledSequence]) -> StepPlan:
@@ -210,15 +195,3 @@ def plan_of(turns: list[ScheduledSequence]) -> StepPlan:
 
 def names_of(turns: list[ScheduledSequence]) -> list[str]:
     return ["decode" if turn.sequence.is_decoding else "prefill" for turn in turns]
-
-
-def _draft(sequence: Sequence, max_tokens: int) -> list[int]:
-    request = sequence.request
-    if request.drafter is None or max_tokens <= 0:
-        return []
-    try:
-        return request.drafter.propose(sequence, max_tokens)
-    except Exception:
-        logger.exception("A drafter failed, so its request goes on without drafts")
-        request.drafter = None
-        return []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -34,9 +35,18 @@ class Search(Protocol):
         """Takes the row that follows the sequence's last token, and extends, forks or retires."""
 
 
+class Guess(NamedTuple):
+    token_id: int
+    #: Its probability, if the drafter has one.
+    confidence: float | None = None
+
+
+Guesses = Generator[Guess, None, None]
+
+
 class Drafter(Protocol):
-    def propose(self, sequence: Sequence, max_tokens: int) -> list[int]:
-        """Guesses the next tokens. A wrong guess costs time and changes nothing."""
+    def guess(self, sequence: Sequence) -> Guesses:
+        """The next tokens, each made on demand. A wrong one costs time and changes nothing."""
 
 
 @dataclass(slots=True)
@@ -73,7 +83,9 @@ class Request(CachedRequest):
     max_tokens: int
     search: Search
     stop_token_ids: frozenset[int] = frozenset()
-    drafter: Drafter | None = None
+    #: The first of these that has a draft gives it.
+    drafters: list[Drafter] = field(default_factory=list)
+    max_draft_tokens: int = 16
     #: If set, the prompt is scored too, with this many alternatives for each token.
     prompt_alternatives: int | None = None
     wants_hidden_states: bool = False

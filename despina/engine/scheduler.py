@@ -32,8 +32,8 @@ class StepLimits:
     max_num_seqs: int
     max_num_batched_tokens: int | None
     cheap_tokens: int
-    #: Drafts are as long as their drafters like, and not just as long as is nearly free.
-    allows_costly_drafts: bool = False
+    #: The length of every draft. Unset: whatever is measured to pay.
+    draft_tokens: int | None = None
 
     @property
     def max_span_tokens(self) -> int:
@@ -44,8 +44,7 @@ class StepLimits:
         if self.max_num_batched_tokens is not None or not num_streaming:
             return self.max_span_tokens
         base = _TOKENS_FOR_EACH_CHEAP_ONE * self.cheap_tokens
-        costly = num_drafted if self.allows_costly_drafts else 0
-        return base + _TOKENS_FOR_EACH_STREAM * num_streaming + costly
+        return base + _TOKENS_FOR_EACH_STREAM * num_streaming + num_drafted
 
 
 class ScheduledSequence(NamedTuple):

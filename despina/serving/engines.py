@@ -41,7 +41,7 @@ def build_engine(runner: Runner, settings: DecoderSettings, vocab_size: int) -> 
         settings.max_num_seqs,
         settings.max_num_batched_tokens,
         runner.info.cheap_tokens,
-        allows_costly_drafts=settings.spec_tokens is not None,
+        draft_tokens=settings.spec_tokens,
     )
     if (settings.spec_tokens or 0) >= limits.max_span_tokens:
         logger.warning(

@@ -5,7 +5,7 @@ import numpy as np
 from despina.engine import processors
 from despina.engine.beams import BeamSearch
 from despina.engine.choices import ChoiceScoring
-from despina.engine.drafters import EditCursor, OwnTokens, Paced, Reference
+from despina.engine.drafters import EditCursor, OwnTokens, Reference
 from despina.engine.draws import Collector, Draws
 from despina.engine.processors import LogitsProcessor
 from despina.engine.request import Drafter, Row, Search
@@ -18,8 +18,8 @@ from despina.serving.checks import beam_width, scored_choices
 from despina.serving.model import Model
 from despina.text import PreparedPrompt, context_length_error
 
-_LOOKUP_DRAFT_LENGTH = 16
-_COSTLY_DRAFT_LENGTH = 4
+_LONGEST_DRAFT = 16
+_LONGEST_HYBRID_DRAFT = 4
 
 
 def stop_token_ids(
@@ -53,12 +53,12 @@ def build_search(
     return ChoiceScoring(draws, options.n, paths, stop_token_ids(options, model, prompt))
 
 
-def build_drafter(
+def build_drafters(
     options: GenerationOptions, model: Model, prompt_ids: list[int]
-) -> Drafter | None:
+) -> list[Drafter]:
     settings = model.settings
     if options.force_disable_sp_run or beam_width(options):
-        return None
+        return []
     reference = options.sp_advice_prompt_token_ids
     if options.prediction:
         # No reply outgrows the context, so the rest is not worth tokenizing.
@@ -75,12 +75,14 @@ def build_drafter(
     looks_up = is_worth_it if settings.spec_method == "auto" else settings.spec_method == "ngram"
     if looks_up if options.sp_input_lookup is None else options.sp_input_lookup:
         drafters.append(OwnTokens())
-    # Each drafted token takes a copy of a hybrid's whole state.
-    is_costly = model.draft_model is not None or model.runner.kv.layout.is_recurrent
-    max_length = _COSTLY_DRAFT_LENGTH if is_costly else _LOOKUP_DRAFT_LENGTH
     if model.draft_model is not None:
         drafters.append(model.draft_model)
-    return Paced(drafters, settings.spec_tokens or max_length) if drafters else None
+    return drafters
+
+
+def max_draft_tokens(model: Model) -> int:
+    """Each drafted token takes the memory of a hybrid's whole state."""
+    return _LONGEST_HYBRID_DRAFT if model.runner.kv.layout.is_recurrent else _LONGEST_DRAFT
 
 
 def _choice_paths(

@@ -8,10 +8,10 @@ from functools import cache
 import pytest
 
 from despina.engine.beams import BeamSearch
-from despina.engine.drafters import OwnTokens, Paced
+from despina.engine.drafters import OwnTokens
 from despina.engine.draws import Draws
 from despina.engine.events import Ended, PromptScored
-from despina.engine.request import Request
+from despina.engine.request import Guess, Request
 from despina.engine.sampler import Sampler
 from despina.kv_cache.spec import Group, KvLayout, Recurrent, SlidingWindow
 from tests.support.toy_connector import ToyConnector
@@ -44,12 +44,12 @@ class Gambler:
     def __init__(self, rng):
         self.rng = rng
 
-    def propose(self, sequence, max_tokens):
+    def guess(self, sequence):
         tokens = sequence.token_ids.copy()
-        for _ in range(self.rng.randint(0, max_tokens)):
+        for _ in range(self.rng.randint(0, MAX_LENGTH)):
             best = int(toy_logits(tokens, sequence.request.adapter).argmax())
             tokens.append(best if self.rng.random() < 0.8 else self.rng.randrange(VOCAB_SIZE))
-        return tokens[len(sequence.token_ids) :]
+            yield Guess(tokens[-1])
 
 
 def make_request(seed, with_drafts):
@@ -58,17 +58,17 @@ def make_request(seed, with_drafts):
     prompt = stem + [rng.randrange(3) for _ in range(rng.randint(1, 5))]
     n = rng.choice([1, 1, 1, MAX_WIDTH])
     if rng.random() < 0.2:
-        search, drafter = BeamSearch(MAX_WIDTH, n, 1.0, []), None
+        search, drafters = BeamSearch(MAX_WIDTH, n, 1.0, []), []
     else:
         search = Draws(Sampler(temperature=rng.choice([0, 1]), seed=seed), [[]] * n)
-        drafter = rng.choice([None, Gambler(random.Random(seed)), Paced([OwnTokens()], 4)])
+        drafters = rng.choice([[], [Gambler(random.Random(seed))], [OwnTokens()]])
     return Request(
         str(seed),
         prompt,
         rng.choice([0, 1, 5, *[MAX_LENGTH - len(prompt)] * 4]),
         search,
         stop_token_ids=frozenset(rng.choice([[], [0]])),
-        drafter=drafter if with_drafts else None,
+        drafters=drafters if with_drafts else [],
         prompt_alternatives=rng.choice([None, None, 1]),
         adapter=rng.choice([None, None, "a"]),
         session_id=rng.choice([None, "s", "t", "u"]),
@@ -105,7 +105,7 @@ def run_random_load(seed, groups, stages):
         groups=groups,
         stages=stages,
         rewritten_tokens=2,
-        allows_costly_drafts=rng.random() < 0.5,
+        draft_tokens=2 if rng.random() < 0.5 else MAX_LENGTH,
         is_enabled=rng.random() < 0.7,
         max_sessions=2,
         snapshot_interval=rng.choice([4, 8]),

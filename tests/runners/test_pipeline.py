@@ -80,6 +80,7 @@ def pipelines(tmp_path_factory):
             cramped = {
                 "kv_cache_memory_bytes": kv_cache.pinned_bytes + kv_cache.peak_bytes(200),
                 "max_num_batched_tokens": 23,
+                "spec_tokens": 8,
                 "enable_sleep_mode": True,
             }
             decoder = FirstStage(each.folder, **PIPELINES[name][1], **cramped, **TASKS)

@@ -50,6 +50,7 @@ def test_an_answer_is_the_same_bits_under_any_load(checkpoints, kind, tmp_path):
     settings = {
         "kv_cache_memory_bytes": kv_cache.pinned_bytes + 2 * kv_cache.peak_bytes(200),
         "max_num_batched_tokens": 23,
+        "spec_tokens": 8,
         "kv_offloading_size": 1,
         "kv_offloading_dir": str(tmp_path),
     }

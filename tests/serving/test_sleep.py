@@ -15,7 +15,7 @@ LONG = {"max_tokens": 300, "force_disable_sp_run": True}
 def shared(tiny_model):
     draft = prepare(str(tiny_model), SourceSettings()).folder
     settings = {"spec_model": str(draft), "task_prompts": {"task": "Be brief. " * 20}}
-    with InProcess(tiny_model, enable_sleep_mode=True, **settings) as decoder:
+    with InProcess(tiny_model, enable_sleep_mode=True, spec_tokens=4, **settings) as decoder:
         yield decoder
 
 

@@ -158,7 +158,7 @@ def toy_engine(
     groups=DENSE,
     rewritten_tokens=16,
     cheap_tokens=18,
-    allows_costly_drafts=False,
+    draft_tokens=None,
     stages=1,
     **policy,
 ):
@@ -167,7 +167,7 @@ def toy_engine(
     runner = runner_type(
         num_blocks, block_size, logits_of, groups, rewritten_tokens=rewritten_tokens
     )
-    limits = StepLimits(seqs, budget, cheap_tokens, allows_costly_drafts)
+    limits = StepLimits(seqs, budget, cheap_tokens, draft_tokens)
     kv_cache = KvCacheManager(runner.kv, CachePolicy(step_tokens=limits.max_span_tokens, **policy))
     return (PipelinedEngine if stages > 1 else Engine)(runner, kv_cache, limits, VOCAB_SIZE), runner
 
