@@ -1,5 +1,7 @@
 """What this process may use of its machine: CPUs, memory, open files and a cache folder."""
 
+import ctypes
+import gc
 import os
 import re
 import resource
@@ -100,6 +102,12 @@ def process_memory_limit() -> int | None:
     """What `ulimit -v` and `ulimit -d` allow each process, if either is set."""
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
     return min((limit for limit in limits if limit != resource.RLIM_INFINITY), default=None)
+
+
+def release_free_memory() -> None:
+    """glibc keeps what has been freed, unless it is asked to give it back."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def raise_open_file_limit() -> int:

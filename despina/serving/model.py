@@ -11,6 +11,7 @@ from despina.engine.engine import Engine
 from despina.engine.selftest import is_batch_invariant
 from despina.errors import SetupError
 from despina.formats.manifest import Manifest
+from despina.machine import release_free_memory
 from despina.protocol.calls import PROTOCOL_VERSION
 from despina.protocol.replies import Description
 from despina.runners import open_runner
@@ -134,6 +135,8 @@ def open_model(
         has_hidden_states=info.hidden_size is not None,
         batch_invariant=is_invariant,
     )
+    draft_model = open_draft_model(settings, text, engine.kv_cache, vocab_size, max_model_len)
+    release_free_memory()  # Reading a tokenizer and a graph leaves tens of megabytes.
     return Model(
         settings,
         description,
@@ -143,7 +146,7 @@ def open_model(
         frozenset(each for each in manifest.eos_token_ids if each < vocab_size),
         defaults,
         task_prefixes,
-        open_draft_model(settings, text, engine.kv_cache, vocab_size, max_model_len),
+        draft_model,
         portable_kv,
         images,
         _overflow_cure(settings, manifest, max_model_len),

@@ -3,12 +3,11 @@
 All of it runs on the engine's thread.
 """
 
-import ctypes
-import gc
 import time
 from collections.abc import Callable
 
 from despina.errors import ErrorCode, RequestError, SetupError, as_request_error
+from despina.machine import release_free_memory
 from despina.protocol.calls import Sleep, WakeUp
 from despina.serving.engines import task_request
 from despina.serving.kv_transfer.leases import Leases
@@ -86,8 +85,7 @@ class SleepMode:
         for runner in self._runners:
             runner.unload()
         self._absent = set(_PARTS)
-        gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)
+        release_free_memory()
 
     def _wake_up(self, call: WakeUp) -> None:
         woken = self._absent.intersection(call.tags or _PARTS)
