@@ -74,8 +74,8 @@ class Line:
     def refusal(self, error: RequestError) -> bytes:
         """The answer to a line that cannot be sent."""
         custom_id = None
-        with suppress(RequestError):
-            match parse_json(self.data, "the line"):
+        with suppress(ValueError, RecursionError):
+            match json.loads(self.data):
                 case {"custom_id": str() | int() as given}:
                     custom_id = given
         body = {"error": {"message": error.message, "param": error.param, "code": error.code}}

@@ -91,20 +91,21 @@ def test_each_line_gets_its_routes_answer_and_a_bad_one_fails_alone(batch, scrip
             line("stream", prompt="Hi", stream=True),
             line("stranger", prompt="Hi", model="gpt-4o"),
             "[1]",
+            line("nan", prompt="Hi", temperature=float("nan")),
             line("response", "/v1/responses", input="/hello"),
         ]
     )
     assert batch.run(scripted_server.url + "/v1") == 0
     assert [(each["custom_id"], each["response"]["status_code"]) for each in batch.answers] == [
         *((None, 400), ("chat", 200), ("hot", 400), ("admin", 400), ("stream", 400)),
-        *(("stranger", 404), (None, 400), ("response", 200)),
+        *(("stranger", 404), (None, 400), ("nan", 400), ("response", 200)),
     ]
     _, chat, hot, admin, *_ = batch.answers
     assert chat["error"] is None and chat["response"]["request_id"]
     assert chat["response"]["body"]["choices"][0]["message"]["content"] == "Hello there."
     assert hot["error"]["param"] == "temperature"
     assert admin["error"]["message"].startswith("Line 5: Invalid 'url'")
-    assert "8 answers. 6 are errors. The first: 'Invalid JSON in line 1" in capsys.readouterr().err
+    assert "9 answers. 7 are errors. The first: 'Invalid JSON in line 1" in capsys.readouterr().err
 
 
 def test_embeddings_outwait_a_queue_of_three(batch, minilm_server):
