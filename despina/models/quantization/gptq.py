@@ -22,9 +22,8 @@ from despina.protocol.step import Floats
 
 #: Errors are made up for within this many columns, which keeps the cost linear in the weights.
 _GROUP_SIZE = 512
-#: Samples overstate how columns move together, so each column's own share is raised: by this much
-#: where there are as many samples as columns, and by less where there are more.
-_DAMPING = 0.5
+#: With this many samples, how columns move together is trusted as much as that they do not.
+_FEW_SAMPLES = 400
 
 
 class Samples(NamedTuple):
@@ -69,12 +68,18 @@ class Gptq:
 def _cholesky(inputs: Floats, form: Format) -> Floats:
     moments = (inputs.T @ inputs).astype(np.float64)
     moments /= moments.diagonal().mean() or 1
-    damping = _DAMPING * _GROUP_SIZE / len(inputs)
-    # Columns that were never used, and padding, still need some weight.
-    floor = 0.1 * damping * (np.median(moments.diagonal()) or 1)
+    # Few samples overstate how columns move together, and miss columns that are seldom used.
+    damping = _FEW_SAMPLES / max(_FEW_SAMPLES, _effective_count(inputs))
+    floor = damping * (np.median(moments.diagonal()) or 1)
     moments += np.diag(damping * moments.diagonal())
     moments = form.arrange(form.arrange(moments).T)
     return np.linalg.cholesky(moments + floor * np.eye(len(moments))).astype(np.float32)
+
+
+def _effective_count(inputs: Floats) -> float:
+    """Kish's effective sample size: a few large samples count for little more than themselves."""
+    energies = np.einsum("ij,ij->i", inputs, inputs).astype(np.float64)
+    return float(energies.sum() ** 2 / (energies @ energies or 1))
 
 
 def _round_group(columns: Floats, factor: Floats, block_size: int) -> tuple[Floats, Floats]:
