@@ -53,7 +53,7 @@ class LLM:
         }
         values = interpret(PYTHON_API, given)
         source, asked = validate(SourceSettings, values), validate(DecoderSettings, values)
-        prepared = convert.prepare(fspath(model), source)
+        prepared = convert.prepare(fspath(model), source, must_fit=True)
         self._name, self._task = fspath(model), prepared.manifest.task
         asked.check_read_by(self._task, self._name)
         decoder = _over_stored(prepared.folder, with_draft_model(asked, source))

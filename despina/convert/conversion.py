@@ -39,7 +39,7 @@ def require_decoder(prepared: Prepared, model: str) -> PreparedModel:
     return prepared
 
 
-def convert(model: str, settings: SourceSettings) -> Prepared:
+def convert(model: str, settings: SourceSettings, must_fit: bool = False) -> Prepared:
     source = open_source(model, settings)
     reason = f"{source.origin} is not a Triton repository. Leave that out."
     refuse_options(settings, ["logits_model"], reason)
@@ -65,7 +65,7 @@ def convert(model: str, settings: SourceSettings) -> Prepared:
             settings.convert,
         ],
         source.version + tokenizer.version,
-        lambda folder: _build(source, settings, is_checkpoint, model_id, folder),
+        lambda folder: _build(source, settings, is_checkpoint, model_id, folder, must_fit),
     )
     source.remember()
     tokenizer.remember()
@@ -100,13 +100,20 @@ def _is_checkpoint(source: Source, settings: SourceSettings) -> bool:
 
 
 def _build(
-    source: Source, settings: SourceSettings, is_checkpoint: bool, model_id: str, repository: Path
+    source: Source,
+    settings: SourceSettings,
+    is_checkpoint: bool,
+    model_id: str,
+    repository: Path,
+    must_fit: bool,
 ) -> None:
     from despina.convert.checkpoint import convert_checkpoint
     from despina.convert.embedding.converter import convert_encoder, is_encoder
+    from despina.convert.estimate import check_room
     from despina.convert.imported.importer import import_graph
     from despina.models.readers.checkpoint import open_checkpoint
 
+    check_room(source, settings, is_checkpoint, repository, must_fit)
     has_own_tokenizer = settings.tokenizer is None
     with (
         open_checkpoint(source, has_own_tokenizer) if is_checkpoint else nullcontext() as checkpoint

@@ -25,21 +25,25 @@ _TRITON_SIGNS = (CONFIG_FILE, f"[0-9]*/{GRAPH_FILE}")
 _CONVERSIONS = {Task.EMBED: "embed", Task.SCORE: "classify", Task.CLASSIFY: "classify"}
 
 
-def prepare(model: str, settings: SourceSettings) -> Prepared:
-    """MODEL as a model repository, downloaded and converted only if that was not done before."""
+def prepare(model: str, settings: SourceSettings, must_fit: bool = False) -> Prepared:
+    """MODEL as a model repository, downloaded and converted only if that was not done before.
+
+    With `must_fit`, a model that this machine's memory cannot hold is refused before either.
+    """
     with explained_disk_errors(Path(model), "name another model"):
         path = local_path(model)
         if path and path.is_file():
-            return convert(model, settings if is_gguf(path) else _settings_for_file(path, settings))
+            settings = settings if is_gguf(path) else _settings_for_file(path, settings)
+            return convert(model, settings, must_fit)
         if path is None or settings.onnx_file or (path / "config.json").exists():
-            return convert(model, settings)
+            return convert(model, settings, must_fit)
         if decoders := _stored_decoders(path):
             return _open_stored(decoders, settings)
         if any(any(path.glob(sign)) or any(path.glob(f"*/{sign}")) for sign in _TRITON_SIGNS):
             from despina.convert import existing
 
             return existing.prepare_triton(path, settings)
-        return convert(model, settings)
+        return convert(model, settings, must_fit)
 
 
 def prepare_decoder(model: str, settings: SourceSettings) -> PreparedModel:

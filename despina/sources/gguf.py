@@ -61,6 +61,9 @@ class GgufSource(Source):
     def version(self) -> str:
         return digest([self._home.version, self.files])
 
+    def size(self, name: str) -> int:
+        return self._home.size(name)
+
     def remember(self) -> None:
         self._home.remember()
 

@@ -55,6 +55,19 @@ class HubSource(Source):
     def version(self) -> str:
         return self._listing.commit
 
+    def size(self, name: str) -> int:
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        if name not in self.files:
+            return super().size(name)  # Which refuses the name.
+        if (path := self.fetch([]) / name).is_file():
+            return path.stat().st_size
+        try:
+            url = hf_hub_url(self.name, name, revision=self.version)
+            return get_hf_file_metadata(url, token=self._token).size or 0
+        except Exception as error:
+            raise self._explain(error) from error
+
     def remember(self) -> None:
         if self._listing == self._remembered:
             return

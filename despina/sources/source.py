@@ -46,6 +46,10 @@ class Source(ABC):
     def path(self, name: str) -> Path:
         return self.fetch([name]) / name
 
+    def size(self, name: str) -> int:
+        """In bytes. The file is not downloaded for this."""
+        return self.path(name).stat().st_size
+
     def read_json(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""
         return read_json_object(self.path(name)) if name in self.files else {}

@@ -65,6 +65,8 @@ class Decoders:
         self._probe: _Probe | None = None
         #: The eager models that answered.
         self.loaded: list[Described] = []
+        #: Why the others did not, by model id.
+        self.problems: dict[str, str] = {}
 
     @property
     def state(self) -> State:
@@ -89,7 +91,7 @@ class Decoders:
         self._triton = triton = Triton(
             self._scratch.path / REPOSITORY, self._settings, preload=names
         )
-        self.loaded, problems = [], {}
+        self.loaded, self.problems = [], {}
         for model in eager:
             try:
                 for name in model.companions:
@@ -99,8 +101,8 @@ class Decoders:
                 if isinstance(descriptions[0], Description):
                     log.info("%s", summary(model.spec, descriptions[0], len(model.ranks)))
             except SetupError as error:
-                problems[model.spec.id] = str(error)
-        report_broken(problems, len(self._models), needs_all=self._is_replica)
+                self.problems[model.spec.id] = str(error)
+        report_broken(self.problems, len(self._models), needs_all=self._is_replica)
         self._probe = _Probe(triton, self._patience)
         self._state = State.SERVING
 

@@ -1,8 +1,9 @@
 """Converts the models and lays them into the repository that Triton will serve."""
 
 import multiprocessing
+import shutil
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -55,19 +56,35 @@ class ServedModel:
 _Work = Callable[[ModelSpec], ServedModel]
 
 
-def prepare_models(deployment: Deployment, repository: Path) -> list[ServedModel]:
-    """Several are all converted first, since each one's settings depend on the others' tasks."""
+def prepare_models(
+    deployment: Deployment, repository: Path, unloadable: Container[str] = ()
+) -> list[ServedModel]:
+    """Several are all converted first, since each one's settings depend on the others.
+
+    The KV budget goes to those that can be served, and not to the ids that are `unloadable`.
+    """
     stamp = partial(_stamp, repository=repository, scaling=deployment.scaling)
     if len(deployment.models) == 1:
         return [_run_apart(stamp, deployment.models[0])]
     converted = [_run_apart(_convert, spec) for spec in deployment.listed]
-    usable = [model for model in converted if not model.problem]
-    specs = replace(deployment, listed=[model.spec for model in usable]).models_given(
-        {model.spec.id: model.task for model in converted},
-        [model.weights_bytes for model in usable],
-    )
-    stamped = {spec.id: _run_apart(stamp, spec) for spec in specs}
-    return [stamped.get(model.spec.id, model) for model in converted]
+    tasks = {model.spec.id: model.task for model in converted}
+    broken = {model.spec.id: model for model in converted if model.problem}
+
+    def with_shares(models: list[ServedModel]) -> dict[str, ModelSpec]:
+        sharing = replace(deployment, listed=[model.spec for model in models])
+        weights = [model.weights_bytes for model in converted]
+        return {spec.id: spec for spec in sharing.models_given(tasks, weights)}
+
+    while True:
+        usable = [model for model in converted if model.spec.id not in broken]
+        # An unloadable model keeps the settings that it had, for another attempt.
+        specs = with_shares(usable)
+        specs |= with_shares([model for model in usable if model.spec.id not in unloadable])
+        stamped = {model_id: _run_apart(stamp, spec) for model_id, spec in specs.items()}
+        if not (failed := {each: model for each, model in stamped.items() if model.problem}):
+            return [(stamped | broken)[spec.id] for spec in deployment.listed]
+        broken |= failed
+        shutil.rmtree(repository, ignore_errors=True)
 
 
 def _run_apart(work: _Work, spec: ModelSpec) -> ServedModel:
@@ -107,7 +124,7 @@ def _report(sender: Connection, work: _Work, spec: ModelSpec) -> None:
 
 
 def _convert(spec: ModelSpec) -> ServedModel:
-    prepared = convert.prepare(spec.path, spec.source)
+    prepared = convert.prepare(spec.path, spec.source, must_fit=True)
     return ServedModel(spec, prepared.manifest.task, weights_bytes=_weigh(prepared))
 
 
@@ -120,7 +137,7 @@ def _weigh(prepared: Prepared) -> int:
 
 
 def _stamp(spec: ModelSpec, repository: Path, scaling: Scaling) -> ServedModel:
-    prepared = convert.prepare(spec.path, spec.source)
+    prepared = convert.prepare(spec.path, spec.source, must_fit=scaling.nnodes == 1)
     decoder = with_draft_model(spec.decoder, spec.source)
     task = prepared.manifest.task
     weights_bytes = _weigh(prepared) // scaling.nnodes if scaling.binds_ranks else 0

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from despina.clock import awake
@@ -59,14 +60,28 @@ def running(deployment: Deployment) -> Iterator[tuple[list[Service], str]]:
         check_port(deployment.triton.triton_host, health_port, "--health-port")
     check_machine(deployment.triton)
     warn_if_exposed(deployment.triton)
-    with ScratchFolder() as scratch, ExitStack() as cleanup:
-        yield _start(deployment, scratch, cleanup)
+    with ExitStack() as cleanup:
+        try:
+            started = _start(deployment, cleanup, unloadable=set())
+        except _SharesFreed as freed:
+            log.info("Starting again, to give the other models the KV budget that this frees.")
+            cleanup.close()
+            started = _start(deployment, cleanup, freed.unloadable)
+        yield started
+
+
+@dataclass
+class _SharesFreed(Exception):
+    """These models had a share of the KV budget, and failed to load."""
+
+    unloadable: set[str]
 
 
 def _start(
-    deployment: Deployment, scratch: ScratchFolder, cleanup: ExitStack
+    deployment: Deployment, cleanup: ExitStack, unloadable: set[str]
 ) -> tuple[list[Service], str]:
-    models = _prepare(deployment, scratch.path / REPOSITORY)
+    scratch = cleanup.enter_context(ScratchFolder())
+    models = _prepare(deployment, scratch.path / REPOSITORY, unloadable)
     stages = _lay_out_stages(deployment, scratch, models[0])
     scratch.remember()
     if stages and deployment.scaling.node_rank:
@@ -80,8 +95,9 @@ def _start(
     cleanup.callback(decoders.kill)
     if health_port:
         cleanup.enter_context(serving_health(deployment.triton.triton_host, health_port, decoders))
+    sharers = set() if unloadable else _kv_sharers(deployment, usable)
     if deployment.gateway is None:
-        decoders.start()
+        _start_decoders(decoders, sharers)
         return [decoders], headless_greeting(deployment.triton, decoders.loaded[0])
 
     default = min(usable, key=lambda model: not model.task.generates)
@@ -89,15 +105,26 @@ def _start(
     gateway = Gateway(Plan(settings=deployment.gateway, catalogue=catalogue))
     cleanup.callback(gateway.kill)
     gateway.start()
-    decoders.start()
+    _start_decoders(decoders, sharers)
     _wait_until_ready(gateway)
     examples = [(loaded.model_id, example_route(loaded)) for loaded in decoders.loaded]
     examples += [(m.spec.id, m.task.route) for m in usable if not m.spec.eager]
     return [gateway, decoders], gateway_greeting(deployment.gateway, *examples[0])
 
 
-def _prepare(deployment: Deployment, repository: Path) -> list[ServedModel]:
-    models = prepare_models(deployment, repository)
+def _kv_sharers(deployment: Deployment, models: list[ServedModel]) -> set[str]:
+    own_pools = {spec.id for spec in deployment.listed if spec.decoder.kv_cache_memory_bytes}
+    return {model.spec.id for model in models if model.task.generates} - own_pools
+
+
+def _start_decoders(decoders: Decoders, kv_sharers: set[str]) -> None:
+    decoders.start()
+    if (failed := kv_sharers.intersection(decoders.problems)) and kv_sharers - failed:
+        raise _SharesFreed(failed)
+
+
+def _prepare(deployment: Deployment, repository: Path, unloadable: set[str]) -> list[ServedModel]:
+    models = prepare_models(deployment, repository, unloadable)
     problems = {model.spec.id: model.problem for model in models if model.problem}
     report_broken(problems, len(models), needs_all=bool(deployment.scaling.health_port))
     scaling = deployment.scaling

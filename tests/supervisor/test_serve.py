@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -102,11 +103,17 @@ def test_broken_models_do_not_stop_the_others(tiny_model, tmp_path):
         {"id": "good", "path": str(tiny_model), "max-model-len": 64},
         {"id": "cramped", "path": str(tiny_model), "kv-cache-memory-bytes": 1},
         {"id": "lazy", "path": str(tiny_model), "eager": False, "runner": "bls"},
+        {"id": "overlong", "path": str(tiny_model), "max-model-len": 10**8},
+        {"id": "pooled", "path": str(tiny_model), "pooler-config": {"normalize": False}},
     ]
     listing = tmp_path / "models.json"
     listing.write_text(json.dumps({"models": models}))
 
-    with Server("--models-config", listing, "--threads", 1, "--enable-admin-endpoints") as server:
+    flags = ("--threads", 1, "--enable-admin-endpoints", "--kv-cache-memory-bytes", "2MB")
+    with Server("--models-config", listing, *flags) as server:
+        # Only "good" and "lazy" share the budget in the end.
+        budgets = re.findall(r"good runs on .* The KV budget is ([\d.]+) KB", server.log)
+        assert float(budgets[-1]) == pytest.approx(1000, rel=0.02)
         loaded = [
             model["id"] for model in server.get("/v1/admin/models")[1]["data"] if model["loaded"]
         ]
@@ -117,7 +124,8 @@ def test_broken_models_do_not_stop_the_others(tiny_model, tmp_path):
         listed = {card["id"]: card["problem"] for card in server.get("/v1/models")[1]["data"]}
         problems = server.get("/v1/status")[1]["model_problems"]
         assert listed == {"good": None, "lazy": None, **problems}
-        for model, cause in ("absent", "absent"), ("cramped", "--kv-cache-memory-bytes"):
+        causes = {"absent": "absent", "cramped": "--kv-cache-memory-bytes", "overlong": "context"}
+        for model, cause in causes.items():
             assert cause in problems[model]
             status, reply = server.post("/v1/completions", model=model, prompt="Hi")
             assert status == 503 and cause in reply["error"]["message"]
@@ -130,6 +138,13 @@ def test_a_busy_port_is_named_with_its_flag(flag):
         port = taken.getsockname()[1]
         status, message = failure_of(flag, port)
     assert status == 1 and f"{port} is" in message and flag in message
+
+
+def test_a_model_that_the_memory_cannot_hold_is_refused_at_once(tmp_path):
+    (tmp_path / "model.safetensors").touch()
+    os.truncate(tmp_path / "model.safetensors", 10**13)
+    status, message = failure_of(tmp_path)
+    assert status == 1 and "needs about 2.5 TB of memory" in message
 
 
 def test_an_unknown_model_is_one_message():

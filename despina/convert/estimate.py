@@ -1,0 +1,144 @@
+"""What a model will need of the disk and the memory, told from its files' sizes and names."""
+
+import logging
+import re
+import shutil
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from despina.convert.imported.files import choose_graph
+from despina.errors import SetupError, in_units
+from despina.machine import PROGRAMS_BYTES, memory_limit
+from despina.sources.files import files_under
+from despina.sources.gguf import GgufSource
+from despina.sources.settings import SourceSettings
+from despina.sources.source import Source
+
+_log = logging.getLogger(__name__)
+
+#: For each weight, with its share of the scales and of the vocabulary, which keeps 8 bits.
+_BITS_IN_MEMORY = {"none": 32, "int8": 8.1, "int4": 4.5}
+_BITS_ON_DISK = {"none": 32, "int8": 8.5, "int4": 4.9}
+#: Weights that are kept as they came grow by these factors, because their scales do.
+_KEPT_IN_MEMORY, _KEPT_ON_DISK = 1.15, 1.4
+_SHARD = re.compile(r"model[^/]*\.safetensors")
+_GGUF_BITS = re.compile(r"(?:\b|_)(?:B?F|FP|I?Q|MXFP)(\d\d?)(?:\b|_)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class _Weights:
+    file_bytes: int
+    #: Of each weight in the files.
+    bits: float
+
+    def in_memory(self, quantization: str) -> int:
+        return self._size(quantization, _BITS_IN_MEMORY, _KEPT_IN_MEMORY)
+
+    def on_disk(self, quantization: str) -> int:
+        return self._size(quantization, _BITS_ON_DISK, _KEPT_ON_DISK)
+
+    def _size(self, quantization: str, bits: dict[str, float], growth: float) -> int:
+        is_kept = quantization != "none" and self.bits <= _BITS_ON_DISK[quantization]
+        return int(self.file_bytes * (growth if is_kept else bits[quantization] / self.bits))
+
+
+def check_room(
+    source: Source, settings: SourceSettings, is_checkpoint: bool, repository: Path, must_fit: bool
+) -> None:
+    """Refuses what the disks cannot hold. Too little memory is refused only if it `must_fit`."""
+    try:
+        names, bits = _weight_files(source, settings, is_checkpoint)
+        sizes = {name: source.size(name) for name in names}
+    except SetupError:
+        return  # The conversion meets the same fault, and may find a more basic one first.
+    weights, downloads = _Weights(sum(sizes.values()), bits), source.fetch([])
+    quantization = settings.quantization
+    if quantization == "auto":
+        quantization = "int8" if is_checkpoint else "none"
+    if problem := _memory_problem(weights, quantization):
+        if must_fit:
+            raise SetupError(
+                f"{source.name} {problem} despina pull converts it all the same, for another "
+                "machine or for reading the weights from disk at each step."
+            )
+        _log.warning("%s %s", source.name, problem)
+    missing = sum(size for name, size in sizes.items() if not (downloads / name).exists())
+    resumed = sum(path.stat().st_size for path in files_under(repository))
+    if problem := _disk_problem(weights, quantization, {downloads: missing}, repository, resumed):
+        raise SetupError(f"{source.name} {problem}")
+    if missing:
+        _log.info(
+            "Downloading %s. Converted, its weights will take about %s of disk and %s of memory.",
+            *map(
+                in_units, (missing, weights.on_disk(quantization), weights.in_memory(quantization))
+            ),
+        )
+
+
+def _memory_problem(weights: _Weights, quantization: str) -> str | None:
+    room = memory_limit() - PROGRAMS_BYTES
+    if weights.in_memory(quantization) <= room:
+        return None
+    problem = (
+        f"needs about {in_units(weights.in_memory(quantization) + PROGRAMS_BYTES)} of memory "
+        f"before any KV cache, and the limit here is {in_units(memory_limit())}."
+    )
+    for smaller in _BITS_IN_MEMORY:
+        if (size := weights.in_memory(smaller) + PROGRAMS_BYTES) <= memory_limit():
+            return f"{problem} It fits with --quantization {smaller}, in {in_units(size)}."
+    most = max(0, room) * 8 / _BITS_IN_MEMORY["int4"] / 1e9
+    return f"{problem} A model of up to {most:.1f} billion weights would fit, at 4 bits."
+
+
+def _disk_problem(
+    weights: _Weights, quantization: str, downloads: dict[Path, int], repository: Path, resumed: int
+) -> str | None:
+    def shortage(quantization: str) -> str | None:
+        return _shortage(downloads | {repository: weights.on_disk(quantization) - resumed})
+
+    if not (problem := shortage(quantization)):
+        return None
+    cure = "Free some space, or choose other disks with DESPINA_CACHE_DIR and --download-dir."
+    fitting = next((smaller for smaller in _BITS_ON_DISK if not shortage(smaller)), None)
+    return f"{problem} {cure}" + (f" It fits with --quantization {fitting}." if fitting else "")
+
+
+def _shortage(needs: dict[Path, int]) -> str | None:
+    """The folders may not exist yet, and may be on one disk."""
+    totals: Counter[int] = Counter()
+    for folder, size in needs.items():
+        existing = next(each for each in (folder, *folder.parents) if each.exists())
+        disk, free = existing.stat().st_dev, shutil.disk_usage(existing).free
+        totals[disk] += size
+        if totals[disk] > free:
+            return (
+                f"needs about {in_units(totals[disk])} on the disk that holds {existing}, which "
+                f"has {in_units(free)} free."
+            )
+    return None
+
+
+def _weight_files(
+    source: Source, settings: SourceSettings, is_checkpoint: bool
+) -> tuple[list[str], float]:
+    """Their names, and the bits of a weight in them. A doubtful guess errs towards fitting."""
+    if isinstance(source, GgufSource):
+        found = _GGUF_BITS.findall(Path(source.files[0]).name)
+        bits = int(found[-1]) if found else 16
+        return list(source.files), bits if bits >= 16 else max(bits, 1) + 0.5
+    if is_checkpoint:
+        return list(filter(_SHARD.fullmatch, source.files)), _checkpoint_bits(
+            source.read_json("config.json")
+        )
+    graph = choose_graph(source, settings.onnx_file)
+    return [name for name in source.files if name.startswith(graph)], 32
+
+
+def _checkpoint_bits(config: dict[str, Any]) -> float:
+    if scheme := config.get("quantization_config"):
+        return 4.25 if re.search(r"bits': 4\b|fp4", str(scheme)) else 8
+    text = config.get("text_config")
+    keys = {**text, **config} if isinstance(text, dict) else config
+    return 16 if str(keys.get("dtype") or keys.get("torch_dtype")).endswith("16") else 32
