@@ -13,7 +13,7 @@ from despina.errors import SetupError, in_units, quoted
 from despina.formats.manifest import MANIFEST_FILE
 from despina.runners import packed_store
 from despina.sources.files import files_under
-from despina.sources.hub import download_folder
+from despina.sources.hub import download_folder, downloaded_files
 from despina.sources.locate import local_path
 from despina.spellings import MaybePath
 from despina.supervisor.settings import Settings
@@ -24,7 +24,8 @@ _OTHER_PACKED = "packed-weights"
 
 class Pull(Settings):
     model: Annotated[str, MaybePath] = Field(
-        min_length=1, description="A Hugging Face id, a folder or an ONNX file. The same as MODEL."
+        min_length=1,
+        description="A Hugging Face id, a folder, or a GGUF or ONNX file. The same as MODEL.",
     )
 
 
@@ -60,8 +61,8 @@ def show(listing: Listing) -> None:
     rows = [("NAME", "QUANTIZATION", "CONVERTED", "PACKED", "DOWNLOADED")]
     for name, quantization, home in _conversions():
         packed = packed_store.made_from(home)
-        downloads = download_folder(name, listing.download_dir)
-        rows.append((name, quantization, _size(home), _size(*packed), _size(downloads)))
+        downloads = downloaded_files(name, listing.download_dir)
+        rows.append((name, quantization, _size(home), _size(*packed), _size(*downloads)))
     if others := _other_packed():
         rows.append((_OTHER_PACKED, "-", "-", _size(*others), "-"))
     width = max(len(name) for name, *_ in rows)
@@ -77,9 +78,9 @@ def remove(removal: Removal) -> None:
         _delete(others)
         print(f"Removed the packed weights of repositories outside the cache ({size}).")
         return
-    name, downloads = removal.name, download_folder(removal.name, removal.download_dir)
+    name, downloads = removal.name, downloaded_files(removal.name, removal.download_dir)
     conversions = [each for each in _conversions() if each.name == name]
-    if not (conversions or (removal.downloads and downloads.is_dir())):
+    if not (conversions or (removal.downloads and downloads)):
         raise SetupError(f"The cache has no model {quoted(name)}. despina list shows the names.")
     for _, quantization, home in conversions:
         packed = packed_store.made_from(home)
@@ -87,14 +88,19 @@ def remove(removal: Removal) -> None:
         _delete(packed)
         cache.remove(home, name)
         print(f"Removed {name} ({quantization}, {size}).")
-    if not downloads.is_dir():
+    if not downloads:
         return
-    size = _size(downloads)
-    if removal.downloads:
-        shutil.rmtree(downloads)
-        print(f"Removed its downloads ({size}).")
+    hub_id, _, tag = name.partition(":")
+    size, folder = _size(*downloads), download_folder(hub_id, removal.download_dir)
+    if not removal.downloads:
+        print(f"Its downloads ({size}) stay in {folder}. --downloads removes them.")
+        return
+    if tag:  # The repository's other files are other models.
+        for path in downloads:
+            path.unlink(missing_ok=True)
     else:
-        print(f"Its downloads ({size}) stay in {downloads}. --downloads removes them.")
+        shutil.rmtree(folder)
+    print(f"Removed its downloads ({size}).")
 
 
 def _conversions() -> list[_Conversion]:
@@ -123,8 +129,8 @@ def _describe(home: Path) -> _Conversion:
     return _Conversion(home.name, "unfinished", home)
 
 
-def _size(*folders: Path) -> str:
-    """A link takes no room."""
-    files = (path for folder in folders for path in files_under(folder))
+def _size(*paths: Path) -> str:
+    """Of files and folders. A link takes no room."""
+    files = (file for path in paths for file in (files_under(path) if path.is_dir() else [path]))
     total = sum(path.stat().st_size for path in files if not path.is_symlink())
     return in_units(total) if total else "-"

@@ -43,7 +43,7 @@ class OneModel(Naming):
     model: Annotated[str, MaybePath] = Field(
         DEFAULT_MODEL,
         min_length=1,
-        description="A Hugging Face id, a folder or an ONNX file. The same as MODEL.",
+        description="A Hugging Face id, a folder, or a GGUF or ONNX file. The same as MODEL.",
     )
 
 
@@ -66,7 +66,7 @@ class ListedModel(Settings):
     """An entry of `--models-config`, apart from its options."""
 
     path: Annotated[str, MaybePath] = Field(
-        min_length=1, description="A Hugging Face id, a folder or an ONNX file."
+        min_length=1, description="A Hugging Face id, a folder, or a GGUF or ONNX file."
     )
     id: Name | None = Field(None, description="Its id in the API. Unset: as for MODEL.")
     aliases: Names = Field([], description="Other ids that it answers to.")

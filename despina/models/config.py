@@ -31,7 +31,7 @@ class ConfigError(Exception):
 class Unsupported(ConfigError):
     def __init__(self, key: str, value: object) -> None:
         super().__init__(
-            f"sets {quoted(key)} to {quoted(json.dumps(value))} in config.json, which Despina does "
+            f"sets {quoted(key)} to {quoted(json.dumps(value))} in its config, which Despina does "
             "not implement for this family. Choose another model."
         )
 
@@ -39,7 +39,7 @@ class Unsupported(ConfigError):
 class InvalidConfig(ConfigError):
     def __init__(self, problem: str) -> None:
         super().__init__(
-            f"has an invalid config.json ({problem}). Restore the original, or correct it with "
+            f"has an invalid config ({problem}). Restore the original, or correct it with "
             "--hf-overrides."
         )
 

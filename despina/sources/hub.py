@@ -14,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 from despina.errors import SetupError, quoted
 from despina.machine import cache_dir
 from despina.sources.files import digest, explained_disk_errors, files_under
+from despina.sources.gguf import tagged
 from despina.sources.settings import SourceSettings
 from despina.sources.source import Source
 
@@ -177,6 +178,20 @@ def download_folder(hub_id: str, download_dir: Path | None) -> Path:
 
     downloads = Path(download_dir or HF_HUB_CACHE).expanduser().absolute()
     return downloads / f"models--{hub_id.replace('/', '--')}"
+
+
+def downloaded_files(model: str, download_dir: Path | None) -> list[Path]:
+    """Links and what they point to. A tag, as in ORG/REPO:Q4_K_M, narrows them to its own."""
+    hub_id, _, tag = model.partition(":")
+    folder = download_folder(hub_id, download_dir)
+    if not tag:
+        return files_under(folder)
+    links = [
+        snapshot / name
+        for snapshot in folder.glob("snapshots/*")
+        for name in tagged((str(path.relative_to(snapshot)) for path in files_under(snapshot)), tag)
+    ]
+    return sorted({*links, *(link.resolve() for link in links)})
 
 
 def _cause(error: BaseException) -> str:

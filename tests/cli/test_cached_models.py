@@ -1,11 +1,14 @@
 import logging
 
 import pytest
+from gguf import GGMLQuantizationType as Type
 
 from despina.cli.main import main
 from despina.convert import SourceSettings, prepare, write_repository
+from despina.errors import in_units
 from despina.runners import packed_store
 from tests.support.forward import Forward
+from tests.support.gguf_files import converted, rewrite
 from tests.support.hub import MODEL
 from tests.support.tiny import tiny_checkpoint
 
@@ -84,3 +87,19 @@ def test_a_refused_model_is_not_listed(despina, hub):
     hub.files["config.json"] = b'{"model_type": "mamba"}'
     despina("pull", MODEL, status=1)
     assert listed(despina) == []
+
+
+def test_each_gguf_file_of_a_repository_is_a_model_of_its_own(despina, hub, tmp_path):
+    exact = converted(tmp_path, "qwen3")
+    small = rewrite(exact, tmp_path / "a.gguf", {"general.file_type": 7}, lambda _: Type.Q8_0)
+    hub.files = {"tiny-F32.gguf": exact.read_bytes(), "tiny-Q8_0.gguf": small.read_bytes()}
+    despina("pull", f"{MODEL}:F32")
+    assert f"{MODEL}:Q8_0 is ready: Q8_0" in despina("pull", f"{MODEL}:Q8_0")
+    assert [(*row[:2], *row[-2:]) for row in listed(despina)] == [
+        (f"{MODEL}:F32", "int8", *in_units(exact.stat().st_size).split()),
+        (f"{MODEL}:Q8_0", "Q8_0", *in_units(small.stat().st_size).split()),
+    ]
+    despina("rm", f"{MODEL}:F32", "--downloads")
+    assert [row[0] for row in listed(despina)] == [f"{MODEL}:Q8_0"]
+    assert [path.name for path in (tmp_path / "downloads").rglob("*.gguf")] == ["tiny-Q8_0.gguf"]
+    assert len(list((tmp_path / "downloads").glob("*/blobs/*"))) == 1

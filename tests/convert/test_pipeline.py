@@ -96,7 +96,7 @@ def test_an_index_cannot_name_a_file_outside_its_folder(model, tmp_path):
     ("change", "words"),
     [
         ({NORM: None}, f"{NORM} is missing"),
-        ({NORM: np.ones(64, np.float32)}, "has the shape [64], but config.json calls for [128]"),
+        ({NORM: np.ones(64, np.float32)}, "has the shape [64], but its config calls for [128]"),
         ({NORM: np.ones(128, np.int8)}, "is stored as I8"),
         ({NORM: np.full(128, np.nan, np.float32)}, "holds NaN"),
         ({"model.layers.0.self_attn.sinks": np.ones(4, np.float32)}, "self_attn.sinks"),

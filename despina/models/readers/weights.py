@@ -65,7 +65,7 @@ def _is_finite(rows: Rows) -> bool:
 
 
 class Weights:
-    """Every read names the shape that config.json implies, and moves the progress bar."""
+    """Every read names the shape that the config implies, and moves the progress bar."""
 
     def __init__(self, tensors: Mapping[str, Tensor], origin: str) -> None:
         self._tensors = tensors
@@ -122,7 +122,7 @@ class Weights:
         if self.unused:
             raise SetupError(
                 f"{self._origin} has the tensor {quoted(min(self.unused))}, for which its "
-                "config.json has no place. Check that the two belong together."
+                "config has no place. Check that the two belong together."
             )
 
     def _checked(self, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -130,7 +130,7 @@ class Weights:
         if tensor is None or tensor.shape != shape:
             found = "is missing" if tensor is None else f"has the shape {list(tensor.shape)}"
             raise SetupError(
-                f"In {self._origin}, the tensor {name} {found}, but config.json calls for "
-                f"{list(shape)}. Check that the weights and config.json belong together."
+                f"In {self._origin}, the tensor {name} {found}, but its config calls for "
+                f"{list(shape)}. Check that the two belong together."
             )
         return tensor
