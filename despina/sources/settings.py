@@ -15,7 +15,7 @@ class SourceSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     quantization: Annotated[Literal["auto", "none", "int8", "int4"], any_case()] = Field(
-        "auto", description="auto is int8 for a checkpoint, and leaves an ONNX file unchanged."
+        "auto", description="auto is int8, but leaves ONNX files and quantised weights as they are."
     )
     convert: Annotated[Literal["auto", "embed", "classify"], any_case(none="auto")] = Field(
         "auto",
