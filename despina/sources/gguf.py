@@ -52,7 +52,7 @@ class GgufSource(Source):
             raise SetupError(
                 f"{home.origin} has {problem} GGUF files: "
                 f"{', '.join(map(quoted, choices[:_MAX_LISTED]))}. Name one, as in "
-                f"{quoted(home.origin + ('/' if is_folder else ':') + choices[0])}."
+                f"{home.origin + ('/' if is_folder else ':') + choices[0]!r}."
             )
         suffix = f":{tag}" if tag else ""
         return cls(home, chosen[0], home.name + suffix, home.origin + suffix)

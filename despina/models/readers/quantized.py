@@ -324,7 +324,7 @@ def _integers(
     def chunks(rows: int) -> Iterator[Rows]:
         zeros = zero_points()
         zeros = np.full(num_groups, own.middle, np.uint8) if zeros is None else zeros
-        ordered = codes()[:, order] if own.column_order else codes()
+        ordered = codes()[:, own.column_order] if own.column_order else codes()
         whole = Blocks(own, ordered, by_block(scales()), by_block(zeros))
         return (in_format(some, form) for some in in_chunks(whole, rows))
 
@@ -341,9 +341,9 @@ def _scaled_floats(parts: Parts, name: str, tile: tuple[int, int] | None) -> Ten
     if tile is None or grid != (-(-outputs // tile[0]), -(-inputs // tile[1])):
         _require(outputs % grid[0] == inputs % grid[1] == 0)
         tile = (outputs // grid[0], inputs // grid[1])
-    of_row, of_column = np.arange(outputs) // tile[0], np.arange(inputs) // tile[1]
 
     def chunks(rows: int) -> Iterator[Floats]:
+        of_row, of_column = np.arange(outputs) // tile[0], np.arange(inputs) // tile[1]
         table = scales.read(FLOAT_TYPES).astype(np.float32).reshape(*experts, *grid)
         for some in _slices(values.shape[0], rows):
             by_row = table[some][:, of_row] if experts else table[of_row[some]]

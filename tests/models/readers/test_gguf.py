@@ -172,3 +172,18 @@ def test_layers_that_only_draft_are_left_out(tmp_path):
     drafter = {"blk.2.nextn.enorm.weight": np.ones(128, np.float32)}
     path = rewrite(converted(tmp_path, "glm4_moe"), tmp_path / "a.gguf", keys, tensors=drafter)
     assert error_against_recording(path, "glm4_moe") < TOLERANCE
+
+
+def test_a_shared_experts_gate_as_llama_quantize_saves_it(tmp_path):
+    source = converted(tmp_path, name := "qwen2_moe-plain")
+    gates = {t.name: t.data.ravel() for t in gguf.GGUFReader(source).tensors if "inp_sh" in t.name}
+    path = rewrite(source, tmp_path / "flat.gguf", tensors=gates)
+    assert gates and error_against_recording(path, name) < TOLERANCE
+
+
+@pytest.mark.parametrize("key", ["scaling.factor", "scale_linear"])
+def test_a_rope_factor_with_no_type_is_linear(key, tmp_path):
+    keys = {"scaling.type": None, "scaling.factor": None, key: 4.0}
+    keys = {f"llama.rope.{name}": value for name, value in keys.items()}
+    path = rewrite(converted(tmp_path, "llama2-linear"), tmp_path / "older.gguf", keys)
+    assert error_against_recording(path, "llama2-linear") < TOLERANCE

@@ -28,6 +28,8 @@ _SAMPLING_KEYS = {
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
 }
+#: These change what a model computes, and no config key stands for them.
+_UNIMPLEMENTED = {"prism.hadamard.version", "rope.scaling.alpha"}
 _GEMMA3_27B_LAYERS = 62
 
 
@@ -38,6 +40,10 @@ def read_config(file: GgufFile, architecture: Architecture) -> Json:
         raise SetupError(
             f"{file.path} is an embedding model or a reranker, and only GGUF models that write "
             "text are read. Give its safetensors checkpoint."
+        )
+    for key in sorted(keys.keys() & _UNIMPLEMENTED):
+        raise SetupError(
+            f"{file.path} sets {key}, which Despina does not implement. Choose another file."
         )
     config: Json = {"sliding_window": None} | architecture.config
     for name, key in architecture.keys.items():
@@ -96,11 +102,10 @@ def _layer_types(file: GgufFile, architecture: Architecture, keys: Json, config:
 def _rope_parameters(file: GgufFile, architecture: Architecture, keys: Json, config: Json) -> Json:
     given = {name: keys.get(f"rope.{key}") for name, key in architecture.rope_keys.items()}
     rope: Json = {"rope_theta": 10_000.0} | architecture.rope
-    if factor := keys.get("rope.scale_linear"):  # The first files' spelling.
-        rope |= {"rope_type": "linear", "factor": factor}
+    given["factor"] = given["factor"] or keys.get("rope.scale_linear") or None  # Its first name.
+    if given["rope_type"] in (None, "none"):
+        given["rope_type"] = "linear" if given["factor"] and not given["rope_type"] else "default"
     rope |= {name: value for name, value in given.items() if value is not None}
-    if rope.get("rope_type", "none") == "none":
-        rope["rope_type"] = "default"
     if rope.get("mscale_all_dim"):
         rope["mscale"] = 1
     head_size = config.get("global_head_dim") or config["head_dim"]

@@ -37,7 +37,7 @@ def read_tensors(file: GgufFile, architecture: Architecture, config: Config) -> 
         elif name not in ROPE_FACTORS:
             layers.setdefault(None, {})[name] = tensor
     drafters = range(config["num_hidden_layers"], file.keys[f"{architecture.name}.block_count"])
-    steps = [_parted_experts, *(_STEPS[name] for name in architecture.undo)]
+    steps = [_parted_experts, _flat_shared_gate, *(_STEPS[name] for name in architecture.undo)]
     tensors: dict[str, Tensor] = {}
     for index, layer in layers.items():
         if index is not None and index in drafters:
@@ -73,6 +73,12 @@ def _fused_attention(layer: Layer, config: Config, index: int | None) -> None:
 
 def _parted_experts(layer: Layer, config: Config) -> None:
     _join(layer, ["ffn_gate_exps", "ffn_up_exps"], "ffn_gate_up_exps")
+
+
+def _flat_shared_gate(layer: Layer, config: Config) -> None:
+    """llama-quantize drops a first axis of length one."""
+    if gate := layer.get("ffn_gate_inp_shexp.weight"):
+        layer["ffn_gate_inp_shexp.weight"] = reshaped(gate, (1, math.prod(gate.shape)))
 
 
 def _parted_shared_mlp(layer: Layer, config: Config) -> None:
