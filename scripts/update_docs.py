@@ -21,7 +21,7 @@ from despina.protocol.options import GenerationOptions
 from scripts.benchmark import tables as benchmark
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
-PAGES = [DOCS.with_name("README.md"), *sorted(DOCS.glob("*.md"))]
+PAGES = [DOCS.with_name("README.md"), *sorted(DOCS.rglob("*.md"))]
 _MARKED = re.compile(r"^(<!-- table: (.+?) -->\n).*?^(<!-- end -->)$", re.DOTALL | re.MULTILINE)
 
 
@@ -57,7 +57,8 @@ def _flags(names: Iterable[str]) -> str:
 
 def _verdict(rule: vllm_flags.Rule) -> str:
     if rule.means:
-        return f"Sets {_flags(rule.means.split())}."
+        to_value = "" if rule.value is None else f" to {rule.value}"
+        return f"Sets {_flags(rule.means.split())}{to_value}."
     if rule.accepts == "true":
         return f"Accepted. {rule.says}"
     if rule.accepts and not rule.is_switch:

@@ -11,7 +11,7 @@ def test_generated_tables_are_current(page):
 
 
 def test_every_option_is_described_and_documented():
-    text = (DOCS / "configuration.md").read_text(encoding="utf-8").replace("[no-]", "")
+    text = (DOCS / "reference/flags.md").read_text(encoding="utf-8").replace("[no-]", "")
     for command in COMMANDS.values():
         for option in command.options.values():
             assert option.field.description and f"`{option.flag}" in text, option.name

@@ -36,6 +36,7 @@ class Rule:
     accepts: str = ""
     means: str = ""
     switch: bool = False
+    value: int | None = None
 
     @property
     def is_switch(self) -> bool:
@@ -49,10 +50,13 @@ class Rule:
         """The options of ours that a use of the flag amounts to."""
         if self.flags == "speculative-config":
             return _speculative_options(value, origin)
-        if self.means:
+        if self.means and self.value is None:
             return {name_of(self.means): value}
-        value = str(value).lower()
-        if (_TRUTHS.get(value, value) if self.is_switch else value) not in self.accepts.split():
+        word = str(value).lower()
+        word = _TRUTHS.get(word, word) if self.is_switch else word
+        if self.means and word in ("true", "false"):
+            return {name_of(self.means): self.value} if word == "true" else {}
+        if word not in self.accepts.split():
             raise self.refusal(origin)
         return {}
 

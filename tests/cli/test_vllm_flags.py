@@ -58,6 +58,11 @@ def test_a_usual_vllm_command_line_works(plan):
     )
 
 
+def test_a_switch_may_stand_for_a_value(plan):
+    assert plan("--language-model-only") == plan("--limit-mm-per-prompt 0") != plan()
+    assert plan("--no-language-model-only") == plan(DESPINA_LANGUAGE_MODEL_ONLY="0") == plan()
+
+
 def test_files_and_variables_are_held_to_the_same_rules(plan):
     Path("c.yaml").write_text("enable-lora: true\ngpu-memory-utilization: 0.9\n")
     with pytest.raises(UsageError, match=r"'gpu-memory-utilization' .* --kv-cache-memory-bytes"):
