@@ -86,7 +86,7 @@ INLINE GroupScale quantize_group(int8_t *strip, const float *x, int64_t count, i
     for (const float *end = x + count; x < end; x += STRIP, strip += TILE * STRIP) {
         UNROLLED for (int i = 0; i < STRIP; i += LANES) {
             Words rounded = round_low(AT(Floats, x + i), factor);
-            AT(Bytes, strip + i) = CONVERT(rounded, Bytes);
+            AT(Bytes, strip + i) = low_bytes(rounded);
             sums += (Floats)rounded - ROUNDER;
         }
         if (bits < 8) match_nibbles(strip);

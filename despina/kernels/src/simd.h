@@ -256,6 +256,18 @@ INLINE Shorts widen_bytes(const void *bytes) {
 #endif
 }
 
+/* Each lane's lowest byte. Asked to convert, GCC would move them one at a time. */
+INLINE Bytes low_bytes(Words x) {
+#if LANES == 16
+    return (Bytes)_mm512_cvtepi32_epi8((Native)x);
+#elif LANES == 8
+    Ints halves = (Ints)_mm256_shuffle_epi8((Native)x, (Native)splat_int(0x0c080400));
+    return (Bytes)((uint32_t)halves[0] | (uint64_t)halves[4] << 32);
+#else
+    return CONVERT(x, Bytes);
+#endif
+}
+
 INLINE Floats from_shorts(Shorts shorts) {
 #if LANES == 16
     return CONVERT((Ints)_mm512_cvtepi16_epi32((__m256i)shorts), Floats);
