@@ -101,6 +101,16 @@ def test_experts_that_are_stored_one_by_one(name, tmp_path):
     assert distance(logits(packed), logits(plain, "none")) < EIGHT_BITS
 
 
+def test_fp8_experts_in_one_stack(tmp_path):
+    config, arrays, matrix = read_recording("fp8", tmp_path)
+    values, scales = arrays["linear.weight"], arrays["linear.weight_scale_inv"]
+    stacks = {"up": np.stack([values, values]), "up_scale_inv": np.stack([scales, 2 * scales])}
+    save_file(stacks, tmp_path / "model.safetensors")
+    [stack] = read_scheme(config, "").unpack(read_tensors(FolderSource(tmp_path))).values()
+    expected = read_whole(matrix)
+    assert np.array_equal(list(stack.chunks(1)), [[expected], [2 * expected]])
+
+
 def test_an_adapter_gets_its_inputs_in_their_own_order(tmp_path):
     name = "gptq-4-act-order"
     plain = llama(tmp_path, name, unpacked=True)

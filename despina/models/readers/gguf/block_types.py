@@ -11,7 +11,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from despina.models.quantization.blocks import BlockFormat, Blocks, Codes, Rows
-from despina.models.readers.quantized import MXFP4, mxfp4_blocks
+from despina.models.readers.codes import MXFP4, mxfp4_blocks
 from despina.protocol.step import Floats
 
 #: Takes a format and a row of bytes for each of the file's blocks. Gives a row for each as well.

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from pydantic import ByteSize
 from tokenizers import Tokenizer
 
+from despina.errors import in_units
 from despina.models.readers.gguf.architecture import Architecture
 from despina.models.readers.gguf.config import read_config, read_sampling_defaults
 from despina.models.readers.gguf.file import GgufFile
@@ -70,13 +70,10 @@ def _report_widened_types(file: GgufFile) -> None:
         if not each.form and each.num_bytes < math.prod(each.shape)
     ]
     if widened:
-        sizes = [
-            sum(math.prod(each.shape) for each in widened),
-            sum(each.num_bytes for each in widened),
-        ]
         _log.info(
             "There is no kernel for %s, so at int8 those weights take %s of memory, and not %s. "
             "A Q4_K_M file would be smaller in memory, and faster.",
             ", ".join(sorted({each.type.name for each in widened})),
-            *(ByteSize(size).human_readable(decimal=True, separator=" ") for size in sizes),
+            in_units(sum(math.prod(each.shape) for each in widened)),
+            in_units(sum(each.num_bytes for each in widened)),
         )

@@ -1,0 +1,134 @@
+"""Matrices from codes and scales in a safetensors file, whichever quantiser laid them out."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ml_dtypes import float4_e2m1fn
+from numpy.typing import NDArray
+
+from despina.models.quantization.blocks import (
+    BlockFormat,
+    Blocks,
+    Codes,
+    Rows,
+    in_chunks,
+    in_format,
+)
+from despina.models.readers.safetensors import FLOAT_TYPES, StoredTensor
+from despina.models.readers.tensors import Computed, Tensor, transposed
+from despina.protocol.step import Floats
+
+#: MXFP4's levels, doubled, are whole numbers up to 12, so five bits hold them exactly.
+MXFP4 = BlockFormat(5, 32)
+_MXFP4_CODES = (2 * np.arange(16, dtype=np.uint8).view(float4_e2m1fn).astype("f4") + 16).astype("B")
+
+FP8, INT32 = ("F8_E4M3", "F8_E5M2"), ("I32",)
+_MIN_BLOCK, _MAX_BLOCK = 32, 128
+
+
+def mxfp4_blocks(levels: Codes, exponents: Codes) -> Blocks:
+    """`levels` are 4-bit floats, one to a byte, and each 32 of them have a biased exponent."""
+    return Blocks.symmetric(MXFP4, _MXFP4_CODES[levels], np.exp2(exponents - np.float32(128)))
+
+
+def mxfp4_experts(pairs: StoredTensor, exponents: StoredTensor) -> Tensor:
+    num_experts, outputs, num_blocks = exponents.shape
+    require(pairs.shape == (*exponents.shape, MXFP4.block_size // 2))
+
+    def chunks(rows: int) -> Iterator[Rows]:
+        for some in _slices(num_experts, rows):
+            levels = bit_fields(pairs.read(("U8",), some), 4)
+            levels = levels.reshape(*levels.shape[:2], -1)
+            yield mxfp4_blocks(levels, exponents.read(("U8",), some))
+
+    shape = (num_experts, outputs, num_blocks * MXFP4.block_size)
+    # An unquantised checkpoint has [experts, inputs, outputs].
+    return transposed(Computed(pairs.path, shape, MXFP4, chunks))
+
+
+def integer_matrix(
+    path: Path,
+    shape: tuple[int, int],
+    bits: int,
+    num_groups: int,
+    *,
+    codes: Callable[[], Codes],
+    scales: Callable[[], NDArray[Any]],
+    zero_points: Callable[[], Codes | None],
+    groups: StoredTensor | None = None,
+) -> Tensor:
+    """Codes of [outputs, inputs], in which each group of a row has a scale and a zero point.
+
+    `groups` has each column's group. Act-order scatters those, and we gather them into blocks.
+    """
+    (outputs, inputs), zeros = shape, zero_points()
+    require(bits in (2, 3, 4, 8) and 0 < num_groups <= inputs)
+    of_column = groups.read(INT32) if groups else np.arange(num_groups).repeat(inputs // num_groups)
+    require(of_column.shape == (inputs,) and 0 <= of_column.min() <= of_column.max() < num_groups)
+    order = np.argsort(of_column, kind="stable")
+    block_size = math.gcd(_MAX_BLOCK, *np.bincount(of_column).tolist())
+    of_block = of_column[order][::block_size]
+    own = BlockFormat(
+        bits,
+        block_size,
+        has_zero_points=zeros is not None and bool((zeros != 2 ** (bits - 1)).any()),
+        column_order=tuple(order.tolist()) if (np.diff(of_column) < 0).any() else None,
+    )
+    # Groups that are too small for the kernel are given as floats.
+    form = replace(own, bits=max(bits, 4)) if block_size >= _MIN_BLOCK else None
+
+    def by_block(by_group: NDArray[Any]) -> Floats:
+        table = by_group.astype(np.float32).reshape(-1, num_groups)[:, of_block]
+        return np.broadcast_to(table, (outputs, len(of_block)))
+
+    def chunks(rows: int) -> Iterator[Rows]:
+        zeros = zero_points()
+        zeros = np.full(num_groups, own.middle, np.uint8) if zeros is None else zeros
+        ordered = codes()[:, own.column_order] if own.column_order else codes()
+        whole = Blocks(own, ordered, by_block(scales()), by_block(zeros))
+        return (in_format(some, form) for some in in_chunks(whole, rows))
+
+    return Computed(path, shape, form, chunks)
+
+
+def fp8_matrix(values: StoredTensor, scales: StoredTensor, tile: tuple[int, int] | None) -> Tensor:
+    """FP8, with a scale for each tile, each row or the whole matrix. It may be experts' stack."""
+    *experts, outputs, inputs = values.shape
+    grid = (*scales.shape[len(experts) :], 1, 1)[:2]
+    require(len(experts) < 2 and math.prod(scales.shape) == math.prod([*experts, *grid]))
+    if tile is None or grid != (-(-outputs // tile[0]), -(-inputs // tile[1])):
+        require(outputs % grid[0] == inputs % grid[1] == 0)
+        tile = (outputs // grid[0], inputs // grid[1])
+
+    def chunks(rows: int) -> Iterator[Floats]:
+        of_row, of_column = np.arange(outputs) // tile[0], np.arange(inputs) // tile[1]
+        table = scales.read(FLOAT_TYPES).astype(np.float32).reshape(*experts, *grid)
+        for some in _slices(values.shape[0], rows):
+            by_row = table[some][:, of_row] if experts else table[of_row[some]]
+            yield values.read(FP8, some).astype(np.float32) * by_row[..., of_column]
+
+    return Computed(values.path, values.shape, None, chunks)
+
+
+def bit_fields(words: NDArray[Any], bits: int) -> Codes:
+    """The fields along the last axis, from the lowest bit up."""
+    data = np.ascontiguousarray(words).view(np.uint8)
+    if 8 % bits == 0:
+        fields = np.stack([data >> shift for shift in range(0, 8, bits)], -1) & (2**bits - 1)
+    else:
+        spread = np.unpackbits(data, bitorder="little").reshape(-1, bits)
+        fields = np.packbits(spread, axis=1, bitorder="little")
+    return np.asarray(fields, np.uint8).reshape(*data.shape[:-1], -1)
+
+
+def _slices(length: int, step: int) -> Iterator[slice]:
+    return (slice(start, start + step) for start in range(0, length, step))
+
+
+def require(is_consistent: object) -> None:
+    if not is_consistent:
+        raise ValueError("the shapes do not fit one another")
