@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 
@@ -15,6 +16,7 @@ from despina.convert.templates import write_model
 from despina.errors import ErrorCode, RequestError, SetupError
 from despina.protocol.calls import Sleep, WakeUp
 from despina.runners import open_runner
+from despina.runners.direct import DirectBatch
 from despina.runners.pipeline.placement import Placement
 from despina.runners.pipeline.runner import divide_layers
 from despina.serving.model import open_model
@@ -74,7 +76,8 @@ def pipelines(tmp_path_factory):
             opened[name] = SimpleNamespace(whole=whole, folder=folder)
 
         names = [path.name for path in (root / "stages").iterdir()]
-        triton = cleanup.enter_context(Triton(root / "stages", triton_settings, names))
+        triton = Triton(root / "stages", triton_settings, names)
+        cleanup.callback(triton.kill)
         for name, each in opened.items():
             kv_cache = each.whole.model.engine.kv_cache
             cramped = {
@@ -116,6 +119,26 @@ def test_an_adapter_changes_every_stage_and_outlives_sleep(pipelines):
     staged.ask(WakeUp())
     answer, statistics = staged.generate(STEM, adapter_name="tuned")
     assert (answer, statistics.cached_tokens) == (tuned, 0)
+
+
+def test_hidden_states_are_those_of_one_process(pipelines):
+    """It takes the pools, so this pipeline's engine is of no use afterwards."""
+    whole, staged = (
+        DirectBatch(decoder.model.runner).run([STEM[:20]], 2, wants_hidden_states=True)
+        for decoder in (pipelines["tiny"].whole, pipelines["tiny"].staged)
+    )
+    assert staged.hidden_states.shape[0] == 2
+    np.testing.assert_array_equal(staged.hidden_states, whole.hidden_states)
+
+
+def test_a_chunk_that_never_reaches_a_stage_is_not_taken_as_computed(pipelines, monkeypatch):
+    def fail_once(rows):
+        monkeypatch.undo()
+        raise MemoryError
+
+    monkeypatch.setattr("despina.runners.pipeline.remote.save", fail_once)
+    with pytest.raises(RequestError, match=r"Stage 1 at .* was lost: MemoryError"):
+        pipelines["granitemoe"].staged.generate(STEM, cache_salt="new")
 
 
 def test_a_frozen_stage_fails_the_open_requests_and_the_decoders_health(pipelines):

@@ -5,7 +5,7 @@ import select
 import socket
 import threading
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import grpc
@@ -47,10 +47,10 @@ class RemoteStage:
 
     def __init__(self, link: socket.socket, join: Join, load_seconds: float) -> None:
         address = f"{bracketed(link.getpeername()[0])}:{join.grpc_port}"
-        self.name = f"Stage {join.stage} at {address}"
+        self._name = f"Stage {join.stage} at {address}"
         self.memory_bytes = join.memory_bytes
-        #: Why it was lost.
-        self.loss: str | None = None
+        #: Done once it is lost, with a sentence that says why.
+        self.loss: Future[str] = Future()
         self._link = link
         self._join = join
         self._inputs: set[str] = set()
@@ -65,9 +65,9 @@ class RemoteStage:
         """Has it load these layers. The result is its `Stage.budget_bytes`."""
 
         def assign() -> int:
-            with self._loading():
+            with self._or_lost(), self._loading():
                 answer = self._call(Assign(first_layer=layers.start, end_layer=layers.stop))
-            assigned = Assigned.model_validate_json(answer)
+                assigned = Assigned.model_validate_json(answer)
             self._inputs = assigned.inputs
             return assigned.budget_bytes
 
@@ -78,21 +78,32 @@ class RemoteStage:
 
         def compute() -> Rows:
             rows = earlier.result()
-            read = {name: values for name, values in rows.items() if name in self._inputs}
-            return rows | load(self._call(step, save(read)))
+            with self._or_lost():
+                read = {name: values for name, values in rows.items() if name in self._inputs}
+                return rows | load(self._call(step, save(read)))
 
         return self._calls.submit(compute)
 
     def hold_weights(self, call: HoldWeights) -> Future[None]:
         def hold() -> None:
-            with self._loading():
+            with self._or_lost(), self._loading():
                 self._call(call)
 
         return self._calls.submit(hold)
 
     def check(self) -> None:
-        if self.loss:
-            raise RequestError(ErrorCode.UNAVAILABLE, f"{self.name} was lost: {self.loss}.")
+        if self.loss.done():
+            raise RequestError(ErrorCode.UNAVAILABLE, self.loss.result())
+
+    @contextmanager
+    def _or_lost(self) -> Iterator[None]:
+        """Whatever the cause, a step that it has missed leaves blocks that were never written."""
+        self.check()
+        try:
+            yield
+        except Exception as error:
+            self._lose(error.details() if isinstance(error, grpc.Call) else repr(error))
+            self.check()
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
@@ -107,20 +118,15 @@ class RemoteStage:
         for name, data in ((tensors.CALL, payload), (tensors.ROWS, rows)):
             request.inputs.add(name=name, datatype="UINT8", shape=[len(data)])
             request.raw_input_contents.append(data)
-        try:
-            # A stage joins as its Triton starts, a moment before that listens.
-            response = self._stub.ModelInfer(
-                request, timeout=self._load_seconds, wait_for_ready=isinstance(call, Assign)
-            )
-            return bytes(response.raw_output_contents[0])
-        except (grpc.RpcError, ValueError) as error:  # A closed channel raises the second.
-            self._lose(error.details() if isinstance(error, grpc.Call) else str(error))
-            self.check()
-            raise
+        # A stage joins as its Triton starts, a moment before that listens.
+        response = self._stub.ModelInfer(
+            request, timeout=self._load_seconds, wait_for_ready=isinstance(call, Assign)
+        )
+        return bytes(response.raw_output_contents[0])
 
     def _watch(self) -> None:
         with suppress(OSError), self._link:
-            while not self.loss:
+            while not self.loss.done():
                 if select.select([self._link], [], [], _POLL_SECONDS)[0]:
                     if not self._link.recv(64):
                         break
@@ -130,9 +136,9 @@ class RemoteStage:
         self._lose("its connection has ended")
 
     def _lose(self, reason: str) -> None:
-        if not self.loss:
-            self.loss = reason.strip().rstrip(".")
-            logger.error("%s was lost: %s.", self.name, self.loss)
+        with suppress(InvalidStateError):  # The first reason stands.
+            self.loss.set_result(f"{self._name} was lost: {reason.strip().rstrip('.')}.")
+            logger.error("%s", self.loss.result())
             self._channel.close()  # This ends a call that waits for it.
 
 
@@ -144,7 +150,7 @@ def gather_stages(placement: Placement, fingerprint: Mapping[str, str]) -> list[
     family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     with socket.create_server(address, family=family) as server:
         server.settimeout(_POLL_SECONDS)
-        while missing := [each for each in numbers if each not in stages or stages[each].loss]:
+        while missing := [n for n in numbers if n not in stages or stages[n].loss.done()]:
             if awake() > deadline:
                 raise SetupError(
                     f"Stage {missing[0]} has not joined at {bracketed(host)}:{port}. "

@@ -5,9 +5,10 @@ may treat the blocks of a step that is still on its way as written, or give them
 """
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 from itertools import accumulate, pairwise
+from typing import Any
 
 from despina.errors import RequestError, SetupError
 from despina.kernels import schema
@@ -77,21 +78,24 @@ class PipelineRunner:
 
     @property
     def is_broken(self) -> bool:
-        return any(stage.loss for stage in self._later)
+        return any(stage.loss.done() for stage in self._later)
 
     def run(self, plan: StepPlan) -> StepResult:
         return self.submit(plan)()
 
     def submit(self, plan: StepPlan) -> Callable[[], StepResult]:
-        for stage in self._later:
-            stage.check()
+        self._check_stages()
         coming: Future[Rows] = Future()
         coming.set_result(self._first.compute(plan, {}))
-        step = Step(edits=self.kv.take_edits(), spans=list(map(BareSpan.of, plan.spans)))
+        spans = list(map(BareSpan.of, plan.spans))
+        step = Step.model_construct(edits=self.kv.take_edits(), spans=spans)
         for stage in self._later:
             coming = stage.step(step, coming)
 
         def finish() -> StepResult:
+            awaited: list[Future[Any]] = [coming, *(stage.loss for stage in self._later)]
+            wait(awaited, return_when=FIRST_COMPLETED)
+            self._check_stages()
             rows = coming.result()
             logits = self._head.compute(StepPlan([]), rows)[schema.LOGITS]
             hidden_states = rows[schema.HIDDEN_STATES] if plan.wants_hidden_states else None
@@ -104,6 +108,10 @@ class PipelineRunner:
 
     def load(self) -> None:
         self._hold_weights(True)
+
+    def _check_stages(self) -> None:
+        for stage in self._later:
+            stage.check()
 
     def _hold_weights(self, are_held: bool) -> None:
         call = HoldWeights(edits=self.kv.take_edits(), are_held=are_held)
