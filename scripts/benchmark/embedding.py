@@ -25,6 +25,7 @@ import onnxruntime
 import psutil
 from huggingface_hub import hf_hub_download
 
+from despina.machine import available_cpus
 from despina.text.tokenizer import Tokenizer
 from tests.support.server import Server
 
@@ -80,7 +81,9 @@ def sentence_transformers(python: str) -> Iterator[Callable[..., np.ndarray]]:
 
 
 def plain_onnx_runtime() -> Callable[..., np.ndarray]:
-    session = onnxruntime.InferenceSession(hf_hub_download(EXPORT, "onnx/model.onnx"))
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = available_cpus()  # Its own count ignores a container's limits.
+    session = onnxruntime.InferenceSession(hf_hub_download(EXPORT, "onnx/model.onnx"), options)
     tokenizer = Tokenizer.load(Path(hf_hub_download(EXPORT, "tokenizer.json")).parent)
 
     def embed(texts: list[str], batch_size: int) -> np.ndarray:

@@ -27,6 +27,8 @@ MODELS = [
     "cross-encoder/ms-marco-MiniLM-L6-v2",
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "ibm-granite/granite-embedding-small-english-r2",
+    "FacebookAI/roberta-base",
+    "FacebookAI/xlm-roberta-base",
 ]
 QUERY = "How much memory does the cache take?"
 TEXTS = [
@@ -47,9 +49,11 @@ from transformers import AutoModelForSequenceClassification as Classifier, AutoT
 
 query, texts, jobs = json.load(sys.stdin)
 floats = {"dtype": torch.float32}
-for name, task in jobs:
+for name, task, normalize in jobs:
     if task == "embed":
-        found = SentenceTransformer(name, model_kwargs=floats).encode(texts, batch_size=1)
+        model = SentenceTransformer(name, model_kwargs=floats)
+        # Despina normalises a model that has no modules.json to say otherwise.
+        found = model.encode(texts, batch_size=1, normalize_embeddings=normalize)
     elif task == "score":
         model = CrossEncoder(name, model_kwargs=floats, activation_fn=torch.nn.Identity())
         found = model.predict([(query, text) for text in texts], batch_size=1)[:, None]
@@ -77,13 +81,18 @@ def least_cosine(found: np.ndarray, expected: np.ndarray) -> float:
     return float(((found * expected).sum(axis=-1) / lengths).min())
 
 
+def has_unit_length(vectors: np.ndarray) -> bool:
+    return bool(np.allclose(np.linalg.norm(vectors, axis=-1), 1))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("python")
     parser.add_argument("models", nargs="*", default=MODELS)
     options = parser.parse_args()
     exact = {model: answers(model, "none") for model in options.models}
-    jobs = json.dumps([QUERY, TEXTS, [(model, task) for model, (task, _) in exact.items()]])
+    models = [(name, task, has_unit_length(found)) for name, (task, found) in exact.items()]
+    jobs = json.dumps([QUERY, TEXTS, models])
     lines = subprocess.check_output([options.python, "-c", _REFERENCE], input=jobs, text=True)
     print("| model | float32: largest difference | int8: least cosine | int8: largest difference |")
     print("| --- | --- | --- | --- |")

@@ -9,6 +9,9 @@ from despina.convert.embedding.modules import Recipe
 from despina.errors import SetupError, quoted
 from despina.formats.embedding import FinalActivation
 from despina.models.config import Config, Unsupported, explained_config_errors
+from despina.models.encoder import Encoder
+from despina.models.graph import Module
+from despina.models.layers.labels import LogOdds
 from despina.sources.settings import SourceSettings
 from despina.text.tokenizer import Tokenizer
 
@@ -51,6 +54,18 @@ class Labels:
     is_activated: bool = True
     #: Whether the labels are not rivals, so that several may apply.
     are_independent: bool = False
+
+    def head(self, encoder: Encoder, origin: str) -> list[Module]:
+        """The layers from a checkpoint's pooled vector to the logits."""
+        if not self.token_ids:
+            return [encoder.classifier(len(self.names))]
+        if not (encoder.decoder and all(0 <= each < encoder.vocab_size for each in self.token_ids)):
+            raise SetupError(
+                f"{origin} cannot be scored by the logits of the tokens {list(self.token_ids)}. "
+                "That takes a model that writes text, and tokens of its own vocabulary."
+            )
+        logits = encoder.token_logits(self.token_ids)
+        return [logits, LogOdds()] if self.takes_log_odds else [logits]
 
     def named(self, count: int) -> list[str]:
         """An ONNX graph may come with no config to say how many there are."""

@@ -10,8 +10,13 @@ from pydantic import BaseModel, PositiveInt, TypeAdapter, ValidationError
 
 from despina.errors import SetupError, quoted
 from despina.formats.embedding import Pooling
+from despina.models.graph import Module
+from despina.models.layers.containers import Linear, Sequential
+from despina.models.layers.mlp import Activate
+from despina.models.readers.safetensors import read_tensors
+from despina.models.readers.tensors import Tensor
 from despina.sources.files import damaged, read_json_object
-from despina.sources.source import Source
+from despina.sources.source import FolderSource, Source
 
 MODULES_FILE = "modules.json"
 
@@ -27,6 +32,13 @@ _MODES: dict[str, tuple[str, Pooling]] = {
     "mean_sqrt_len_tokens": ("pooling_mode_mean_sqrt_len_tokens", "MEAN_SQRT_LEN"),
     "weightedmean": ("pooling_mode_weightedmean_tokens", "WEIGHTED_MEAN"),
     "lasttoken": ("pooling_mode_lasttoken", "LAST"),
+}
+_TORCH_ACTIVATIONS: dict[str, Module] = {
+    "Identity": Sequential(),
+    "Tanh": Activate("tanh"),
+    "ReLU": Activate("relu"),
+    "GELU": Activate("gelu"),
+    "SiLU": Activate("silu"),
 }
 
 
@@ -94,8 +106,9 @@ def read_recipe(source: Source) -> Recipe:
     source.fetch(pooling_files)
     pooling = source.read_json(next(iter(pooling_files), _USUAL_POOLING_FILE))
     if prefix and pooling.get("include_prompt") is False:
-        raise unimplemented(source, "pooling that leaves out its default prompt")
-    scores = [_read_config(source, each, _LogitScore) for each in folders["LogitScore"]]
+        raise _unimplemented(source, "pooling that leaves out its default prompt")
+    score = next((_read_config(source, each, _LogitScore) for each in folders["LogitScore"]), None)
+    tokens = [score.false_token_id, score.true_token_id] if score else []
     return Recipe(
         pooling=_read_modes(source, pooling) if pooling else [],
         gives_token_vectors=MODULES_FILE in source.files and not pooling_files,
@@ -105,15 +118,30 @@ def read_recipe(source: Source) -> Recipe:
         max_length=options.max_seq_length,
         dimensions=options.truncate_dim,
         dense={each: _read_config(source, each, Dense) for each in folders["Dense"]},
-        score_tokens=tuple(
-            token
-            for s in scores
-            for token in (s.false_token_id, s.true_token_id)
-            if token is not None
-        ),
+        score_tokens=tuple(token for token in tokens if token is not None),
         activation_function=options.activation_fn,
         template_variables=options.processing_kwargs.get("chat_template", {}),
     )
+
+
+def read_dense(source: Source, recipe: Recipe) -> tuple[list[Module], dict[str, Tensor]]:
+    """The Dense modules as layers, and their weights."""
+    modules: list[Module] = []
+    tensors: dict[str, Tensor] = {}
+    for path, dense in recipe.dense.items():
+        function = dense.activation_function.rpartition(".")[2]
+        if function not in _TORCH_ACTIVATIONS:
+            raise _unimplemented(source, f"a Dense module with the activation {quoted(function)}")
+        if (file := f"{path}/model.safetensors") not in source.files:
+            raise SetupError(
+                f"{source.origin} has no {quoted(file)}, and loading pickled weights can run any "
+                "code. Save it again: SentenceTransformer(MODEL).save(FOLDER)."
+            )
+        modules += [Linear(f"{path}.linear", dense.out_features, dense.bias)]
+        modules += [_TORCH_ACTIVATIONS[function]]
+        stored = read_tensors(FolderSource(source.path(file).parent))
+        tensors |= {f"{path}.{name}": tensor for name, tensor in stored.items()}
+    return modules, tensors
 
 
 def _read_options(source: Source) -> _Options:
@@ -138,12 +166,11 @@ def _read_modules(source: Source) -> defaultdict[str, list[str]]:
         raise damaged(path, "it is not a list of modules") from error
     steps, folders = [], defaultdict(list)
     for module in modules:
-        steps.append(module.type.rpartition(".")[2])
-        if not (
-            module.type.startswith("sentence_transformers.") and _STEPS.fullmatch(" ".join(steps))
-        ):
-            raise unimplemented(source, f"the module {quoted(module.type)}")
-        folders[steps[-1]].append(module.path)
+        library, step = module.type.partition(".")[0], module.type.rpartition(".")[2]
+        steps.append(step)
+        if library != "sentence_transformers" or not _STEPS.fullmatch(" ".join(steps)):
+            raise _unimplemented(source, f"the module {quoted(module.type)}")
+        folders[step].append(module.path)
     return folders
 
 
@@ -156,7 +183,7 @@ def _read_config(source: Source, folder: str, kind: type[_Config]) -> _Config:
         return kind.model_validate(read_json_object(source.path(_config_file(folder))))
     except ValidationError as error:
         key = error.errors()[0]["loc"][0]
-        raise unimplemented(source, f"a form of {key} in {quoted(folder)}") from error
+        raise _unimplemented(source, f"a form of {key} in {quoted(folder)}") from error
 
 
 def _read_modes(source: Source, config: dict[str, Any]) -> list[Pooling]:
@@ -165,12 +192,12 @@ def _read_modes(source: Source, config: dict[str, Any]) -> list[Pooling]:
     modes = []
     for name in map(str, names if isinstance(names, list) else [names]):
         if name not in _MODES:
-            raise unimplemented(source, f"the pooling mode {quoted(name)}")
+            raise _unimplemented(source, f"the pooling mode {quoted(name)}")
         modes.append(_MODES[name][1])
     return modes
 
 
-def unimplemented(source: Source, what: str) -> SetupError:
+def _unimplemented(source: Source, what: str) -> SetupError:
     return SetupError(
         f"{source.origin} has {what}, which Despina does not implement. Choose a model that is a "
         "Transformer, then Pooling, then perhaps Dense and Normalize."

@@ -3,6 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from despina.convert import SourceSettings, prepare, prepare_decoder, write_repository
 from despina.embedding.encoder import Encoder
@@ -10,8 +11,17 @@ from despina.errors import SetupError
 from despina.formats.embedding import EncoderFormat
 from despina.settings import DecoderSettings
 from tests.support.encoder_cases import modules
-from tests.support.encoders import MINILM, REFERENCE, cosine, tiny_encoder, token_vectors, unit
+from tests.support.encoders import (
+    MINILM,
+    REFERENCE,
+    TABLE,
+    cosine,
+    tiny_encoder,
+    token_vectors,
+    unit,
+)
 
+INT8 = SourceSettings(quantization="int8")
 POOLED = {
     "outputs": "float[batch, length, 8] token_embeddings, float[batch, 8] sentence_embedding",
     "body": "token_embeddings = Identity(looked_up)\n first = Constant<value_int = 1>()\n"
@@ -147,7 +157,27 @@ def test_a_written_repository_stands_alone_in_format_1(tmp_path):
     }
 
 
-def test_int8_keeps_minilm_close_to_the_reference():
+def test_int8_rebuilds_minilms_export_as_a_packed_graph_that_is_close_to_the_reference():
+    assert EncoderFormat.read(prepare(MINILM, INT8).encoder_folder).is_packed
     cases = REFERENCE["cases"]
-    vectors = embed(MINILM, [case["text"] for case in cases], SourceSettings(quantization="int8"))
+    vectors = embed(MINILM, [case["text"] for case in cases], INT8)
     assert min(map(cosine, vectors, [case["vector"] for case in cases])) > 0.999
+
+
+def test_int8_leaves_a_graph_that_is_not_what_its_config_says_to_its_own_operators(tmp_path):
+    [vector] = embed(tiny_encoder(tmp_path), ["red blue"], INT8)
+    assert cosine(vector, token_vectors("red blue").mean(axis=0)) > 0.999
+
+
+def test_a_dense_module_follows_an_export_too(tmp_path):
+    files = {
+        "modules.json": modules("Transformer", "Pooling", "Dense"),
+        "1_Pooling/config.json": {"pooling_mode": "max"},
+        "2_Dense/config.json": {"in_features": 8, "out_features": 3, "bias": False},
+    }
+    folder, weight = tiny_encoder(tmp_path, files), TABLE[:3] / 8
+    with pytest.raises(SetupError, match="pickled weights"):
+        form_of(folder)
+    save_file({"linear.weight": weight}, folder / "2_Dense/model.safetensors")
+    expected = np.tanh(weight @ token_vectors("red").max(axis=0))
+    assert embed(folder, ["red"])[0] == pytest.approx(expected, abs=1e-6)
