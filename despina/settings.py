@@ -84,8 +84,10 @@ CpuList = Annotated[
 class DecoderSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    runner: Annotated[Literal["auto", "paged", "stock", "bls"], any_case(generate="auto")] = Field(
-        "auto", description="How the model is run."
+    runner: Annotated[
+        Literal["auto", "paged", "stock", "bls", "pooling"], any_case(generate="auto")
+    ] = Field(
+        "auto", description="How the model is run. pooling is for those that do not generate."
     )
     threads: int | None = Field(
         None,
@@ -246,16 +248,16 @@ class DecoderSettings(BaseModel):
     def unread_by(self, task: Task) -> list[str]:
         """The settings that ask for something, and mean nothing to a model with this task."""
         changed = self.model_dump(exclude_defaults=True)
+        of_pooling = ["pooler_config", *["runner"] * (self.runner == "pooling")]
         if task.generates:
-            return [name for name in changed if name == "pooler_config"]
-        return [name for name in changed if name not in EMBEDDER_SETTINGS]
+            return [name for name in changed if name in of_pooling]
+        return [name for name in changed if name not in (*EMBEDDER_SETTINGS, *of_pooling)]
 
     def check_read_by(self, task: Task, model_id: str) -> None:
         for name in self.unread_by(task):
-            raise SetupError(
-                f"--{name.replace('_', '-')} means nothing for {model_id}, which is "
-                f"{task.noun}. Leave it out."
-            )
+            flag = f"--{name.replace('_', '-')}" + f" {self.runner}" * (name == "runner")
+            cure = "Leave it out, or add --convert" if task.generates else "Leave it out"
+            raise SetupError(f"{flag} means nothing for {model_id}, which is {task.noun}. {cure}.")
 
     def without(self, names: Iterable[str]) -> Self:
         kept = self.model_fields_set.difference(names)

@@ -153,3 +153,10 @@ def test_a_stored_reranker_keeps_its_task_and_head(tmp_path):
         Converted(out, convert="embed")
     with pytest.raises(SetupError, match="Leave dimensions out"):
         Converted(out, pooler_config={"dimensions": 1})
+
+
+def test_vllms_pooling_runner_is_taken_only_by_a_model_that_pools(tmp_path, tiny_model):
+    pooling = DecoderSettings(runner="pooling")
+    write_repository(str(tiny_model), SourceSettings(convert="embed"), tmp_path, "a", pooling)
+    with pytest.raises(SetupError, match=r"--runner pooling means nothing .* add --convert"):
+        write_repository(str(tiny_model), SourceSettings(), tmp_path, "b", pooling)

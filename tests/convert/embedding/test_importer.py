@@ -1,8 +1,10 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
+from huggingface_hub import hf_hub_download
 from safetensors.numpy import save_file
 
 from despina.convert import SourceSettings, prepare, prepare_decoder, write_repository
@@ -21,7 +23,6 @@ from tests.support.encoders import (
     unit,
 )
 
-INT8 = SourceSettings(quantization="int8")
 POOLED = {
     "outputs": "float[batch, length, 8] token_embeddings, float[batch, 8] sentence_embedding",
     "body": "token_embeddings = Identity(looked_up)\n first = Constant<value_int = 1>()\n"
@@ -157,16 +158,16 @@ def test_a_written_repository_stands_alone_in_format_1(tmp_path):
     }
 
 
-def test_int8_rebuilds_minilms_export_as_a_packed_graph_that_is_close_to_the_reference():
-    assert EncoderFormat.read(prepare(MINILM, INT8).encoder_folder).is_packed
-    cases = REFERENCE["cases"]
-    vectors = embed(MINILM, [case["text"] for case in cases], INT8)
+@pytest.mark.parametrize(("activation", "is_packed"), [("gelu", True), ("silu", False)])
+def test_int8_packs_an_export_only_if_it_is_what_its_config_says(tmp_path, activation, is_packed):
+    for name in ("onnx/model.onnx", "tokenizer.json"):
+        (tmp_path / Path(name).name).symlink_to(hf_hub_download(MINILM, name))
+    config = json.loads(Path(hf_hub_download(MINILM, "config.json")).read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"hidden_act": activation}))
+    int8, cases = SourceSettings(quantization="int8"), REFERENCE["cases"]
+    vectors = embed(tmp_path, [case["text"] for case in cases], int8)
     assert min(map(cosine, vectors, [case["vector"] for case in cases])) > 0.999
-
-
-def test_int8_leaves_a_graph_that_is_not_what_its_config_says_to_its_own_operators(tmp_path):
-    [vector] = embed(tiny_encoder(tmp_path), ["red blue"], INT8)
-    assert cosine(vector, token_vectors("red blue").mean(axis=0)) > 0.999
+    assert EncoderFormat.read(prepare(str(tmp_path), int8).encoder_folder).is_packed == is_packed
 
 
 def test_a_dense_module_follows_an_export_too(tmp_path):
