@@ -179,7 +179,9 @@ async def classify(request: web.Request) -> web.StreamResponse:
             for index, probs in enumerate(result.as_floats())
         ]
         usage = EncoderUsage.of(result)
-        return json_reply(ClassifyReply(id=call.id, model=model.model_id, data=data, usage=usage))
+        return json_reply(
+            ClassifyReply(id=new_id("classify-"), model=model.model_id, data=data, usage=usage)
+        )
 
     return await asyncio.to_thread(render)
 
