@@ -21,8 +21,8 @@ _log = logging.getLogger(__name__)
 #: For each weight, with its share of the scales and of the vocabulary, which keeps 8 bits.
 _BITS_IN_MEMORY = {"none": 32, "int8": 8.1, "int4": 4.5}
 _BITS_ON_DISK = {"none": 32, "int8": 8.5, "int4": 4.9}
-#: Weights that are kept as they came grow by these factors, because their scales do.
-_KEPT_IN_MEMORY, _KEPT_ON_DISK = 1.15, 1.4
+#: What a weight gains if it is kept as it came, since its scales get wider.
+_EXTRA_BITS_IN_MEMORY, _EXTRA_BITS_ON_DISK = 0.5, 1.5
 _SHARD = re.compile(r"model[^/]*\.safetensors")
 _GGUF_BITS = re.compile(r"(?:\b|_)(?:B?F|FP|I?Q|MXFP)(\d\d?)(?:\b|_)", re.IGNORECASE)
 
@@ -34,14 +34,18 @@ class _Weights:
     bits: float
 
     def in_memory(self, quantization: str) -> int:
-        return self._size(quantization, _BITS_IN_MEMORY, _KEPT_IN_MEMORY)
+        return self._size(quantization, _BITS_IN_MEMORY, _EXTRA_BITS_IN_MEMORY)
 
     def on_disk(self, quantization: str) -> int:
-        return self._size(quantization, _BITS_ON_DISK, _KEPT_ON_DISK)
+        return self._size(quantization, _BITS_ON_DISK, _EXTRA_BITS_ON_DISK)
 
-    def _size(self, quantization: str, bits: dict[str, float], growth: float) -> int:
+    def _size(self, quantization: str, bits: dict[str, float], extra_bits: float) -> int:
         is_kept = quantization != "none" and self.bits <= _BITS_ON_DISK[quantization]
-        return int(self.file_bytes * (growth if is_kept else bits[quantization] / self.bits))
+        return int(
+            self.file_bytes
+            / self.bits
+            * (self.bits + extra_bits if is_kept else bits[quantization])
+        )
 
 
 def check_room(

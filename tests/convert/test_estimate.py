@@ -43,9 +43,9 @@ def hollow(folder, name, size, **config):
         ("model.safetensors", 61, {"dtype": "bfloat16"}, "31.4", "int4, in 17.7 GB"),
         ("model.safetensors", 122, {"dtype": "float32"}, "31.4", "int4, in 17.7 GB"),
         ("model.safetensors", 140, {"torch_dtype": "float16"}, "71.4", "up to 41.7 billion"),
-        ("model.safetensors", 40, {"quantization_config": {"bits": 4}}, "46.5", "up to 41.7"),
-        ("Qwen3-30B-A3B-Q8_0.gguf", 32, {}, "37.3", "int4, in 17.5 GB"),
-        ("Llama-3.3-70B-Q4_K_M.gguf", 42, {}, "48.8", "up to 41.7 billion"),
+        ("model.safetensors", 40, {"quantization_config": {"bits": 4}}, "45.2", "up to 41.7"),
+        ("Qwen3-30B-A3B-Q8_0.gguf", 32, {}, "34.4", "int4, in 17.5 GB"),
+        ("Llama-3.3-70B-Q4_K_M.gguf", 42, {}, "47.2", "up to 41.7 billion"),
         ("model.onnx", 32, {}, "32.5", "int8, in 8.6 GB"),
     ],
 )
