@@ -13,6 +13,7 @@ import re
 import shutil
 import subprocess
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -51,7 +52,11 @@ def main() -> None:
     parser.add_argument("--random-layers", type=int)
     arguments, flags = parser.parse_known_args()
     if arguments.random_layers:
-        write_random_mixture(Path(arguments.model), arguments.random_layers)
+        # Apart, because the peak of this process's memory would count as its children's too.
+        with ProcessPoolExecutor(1) as pool:
+            pool.submit(
+                write_random_mixture, Path(arguments.model), arguments.random_layers
+            ).result()
     model = [arguments.model, "--quantization", arguments.quantization]
     measure_conversion(model)
     for name in ("first start", "second start"):
