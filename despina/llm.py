@@ -20,7 +20,7 @@ from despina.cli.layers import Given, interpret, validate
 from despina.convert.repository import PreparedModel
 from despina.convert.templates import read_config
 from despina.embedding.embedder import Embedder, open_embedder
-from despina.errors import explain, invalid
+from despina.errors import RequestError, explain, invalid
 from despina.formats.tasks import Task
 from despina.protocol import calls
 from despina.protocol.events import Event, Failed, Reply
@@ -81,21 +81,11 @@ class LLM:
         embedder = self._model_for(Task.EMBED)
         assert isinstance(embedder, Embedder)
         inputs = _several(texts, of=(int, np.integer))
-        vectors: list[NDArray[np.float32]] = []
+        vectors = []
         for start in range(0, len(inputs), _TEXTS_PER_CALL):
             call = _embed_call(inputs[start : start + _TEXTS_PER_CALL], options)
-            answers: queue.SimpleQueue[Event] = queue.SimpleQueue()
             with self._embedding:
-                embedder.answer(call, answers.put)
-                answer = answers.get()
-            match answer:
-                case Reply(result=Embeddings(vectors=encoded)):
-                    vectors += (np.frombuffer(base64.b64decode(v), np.float32) for v in encoded)
-                case Failed(message=message):
-                    answer.message = (
-                        f"Among the texts from {start} on: {message}" if start else message
-                    )
-                    raise answer.as_error()
+                vectors += _vectors(embedder, call, start)
         return np.stack(vectors) if vectors else np.empty((0, 0), np.float32)
 
     def close(self) -> None:
@@ -148,3 +138,13 @@ def _embed_call(inputs: list[Any], options: dict[str, Any]) -> calls.Embed:
         return calls.Embed.model_validate({"id": uuid.uuid4().hex, **fields}, extra="forbid")
     except ValidationError as error:
         raise explain(error) from None
+
+
+def _vectors(embedder: Embedder, call: calls.Embed, start: int) -> list[NDArray[np.float32]]:
+    answers: queue.SimpleQueue[Event] = queue.SimpleQueue()
+    embedder.answer(call, answers.put)
+    if isinstance(answer := answers.get(), Failed):
+        place = f"Counting from text {start}: " if start else ""
+        raise RequestError(answer.code, place + answer.message, answer.param)
+    assert isinstance(answer, Reply) and isinstance(answer.result, Embeddings)
+    return [np.frombuffer(base64.b64decode(each), np.float32) for each in answer.result.vectors]

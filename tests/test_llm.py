@@ -71,6 +71,8 @@ def test_vectors_are_the_servers(minilm_server):
         assert llm.embed("word " * 999, truncate_prompt_tokens=-1, dimensions=8).shape == (1, 8)
         with pytest.raises(RequestError, match=r"Unknown field .*truncate"):
             llm.embed("Hi", truncate=True)
+        with pytest.raises(RequestError, match="from text 32: Input 8"):
+            llm.embed([*texts, "word " * 999])
         with pytest.raises(RequestError, match="is an embedding model"):
             llm.generate("Hi")
 

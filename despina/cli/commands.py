@@ -123,7 +123,7 @@ RUN_BATCH = Command(
         Section("The batch's models", ModelChoice),
         SOURCE,
         DECODER,
-        Section("Ranks", Scaling, without=("health_port",)),
+        Section("Ranks", Scaling, only=("data_parallel_size", "numa_bind")),
         Section("Images", GatewaySettings, only=("allowed_media_domains", "media_fetch_timeout")),
         Section("Its Triton", TritonSettings, only=("tritonserver", "load_timeout")),
         _LOGGING,
