@@ -1,7 +1,7 @@
 """Decides how long each draft is, from what drafts have been measured to cost and to gain.
 
-One more token is drafted while its chance of being accepted, times the time that a token takes
-anyway, exceeds the time to guess and verify it. Timing shapes only the drafts, never an answer.
+One more token is drafted while its chance of being accepted, times what a token of this step
+takes so far, exceeds the time to guess and verify it. Timing shapes only drafts, never an answer.
 """
 
 import logging
@@ -49,12 +49,11 @@ class _StepCosts:
     def __init__(self) -> None:
         #: What one more row adds.
         self.row_seconds = 0.0
-        #: What a generated token takes without drafts, and what it takes as things are going.
-        self.plain_token_seconds = self.token_seconds = 0.0
+        #: What a generated token takes without drafts.
+        self.token_seconds = 0.0
         self._slopes: deque[float] = deque(maxlen=128)
         self._plain_samples: deque[float] = deque(maxlen=5)
         self._latest: _Step | None = None
-        self._mean_seconds = self._mean_tokens = 0.0
 
     @property
     def longest_draft(self) -> int:
@@ -65,23 +64,17 @@ class _StepCosts:
         if self._latest:
             self._compare(self._latest, step)
         self._latest = step
-        plain_seconds = step.other_seconds - step.num_drafted * self.row_seconds
-        self._plain_samples.append(max(0.0, plain_seconds) / step.num_sequences)
-        self.plain_token_seconds = median_low(self._plain_samples)
-
         crowd = step.num_sequences
-        guess = self.plain_token_seconds * crowd / (_ROWS_PER_STEP + crowd)
+        # A long draft says little of a step without one, since the first rows cost the least.
+        if step.num_drafted <= crowd or not self._plain_samples:
+            plain_seconds = step.other_seconds - step.num_drafted * self.row_seconds
+            self._plain_samples.append(max(0.0, plain_seconds) / crowd)
+            self.token_seconds = median_low(self._plain_samples)
+
+        guess = self.token_seconds * crowd / (_ROWS_PER_STEP + crowd)
         slopes = sorted([*self._slopes, *[guess] * _MOST_VOTES])
         # Above the median, so that noise makes drafts shorter and not longer.
         self.row_seconds = max(0.0, slopes[2 * len(slopes) // 3])
-
-        seconds = step.num_sequences * self.plain_token_seconds + self.cost_of_drafts(step)
-        self._mean_seconds += _RECENCY * (seconds - self._mean_seconds)
-        self._mean_tokens += _RECENCY * (step.num_sequences + step.num_accepted - self._mean_tokens)
-        self.token_seconds = min(self._mean_seconds / self._mean_tokens, self.plain_token_seconds)
-
-    def cost_of_drafts(self, step: _Step) -> float:
-        return step.drafting_seconds + step.num_drafted * self.row_seconds
 
     def _compare(self, before: _Step, after: _Step) -> None:
         """The context and the machine's load drift, so only like steps in a row are compared."""
@@ -89,7 +82,7 @@ class _StepCosts:
         if more_rows and after.num_sequences == before.num_sequences:
             slope = (after.other_seconds - before.other_seconds) / more_rows
             # No row costs twice what a whole token does. One of the steps was held up.
-            if abs(slope) < 2 * self.plain_token_seconds:
+            if abs(slope) < 2 * self.token_seconds:
                 self._slopes += [slope] * min(abs(more_rows), _MOST_VOTES)
 
 
@@ -174,8 +167,9 @@ class DraftPacer:
         costs = self._costs[num_generating.bit_length()]
         if not has_prompts:
             costs.add(step)
-        gain = step.num_accepted * costs.plain_token_seconds - costs.cost_of_drafts(step)
-        self._reserve += gain + _LOSS_SHARE * seconds
+        gain = step.num_accepted * costs.token_seconds
+        loss = step.drafting_seconds + step.num_drafted * costs.row_seconds
+        self._reserve += gain - loss + _LOSS_SHARE * seconds
         # It refills completely, since a prompt that the draft model reads by half is time wasted.
         if self._reserve >= _RESERVE_SECONDS:
             self._reserve, self._is_overdrawn = _RESERVE_SECONDS, False
@@ -208,18 +202,23 @@ class DraftPacer:
             rest = costs.row_seconds * crowd / _PROBE_SHARE
             record = self._records[drafter] = _Record(probe_at=began_at + rest)
 
+        chances = [1.0]  # That the draft is right up to each of its tokens.
+
+        def spent() -> float:
+            return monotonic() - began_at + (len(chances) - 1) * costs.row_seconds
+
         def pays(chance: float, guess_seconds: float) -> bool:
-            return chance * costs.token_seconds > costs.row_seconds + guess_seconds
+            seconds_per_token = (costs.token_seconds + spent()) / sum(chances)
+            return chance * seconds_per_token > costs.row_seconds + guess_seconds
 
-        def should_guess(chance: float) -> bool:
-            return pays(chance * record.acceptance, min(record.guess_seconds))
+        def should_guess() -> bool:
+            return pays(chances[-1] * record.acceptance, min(record.guess_seconds))
 
-        is_probe = began_at >= record.probe_at and not should_guess(1)
+        is_probe = began_at >= record.probe_at and not should_guess()
         room = min(room, 1 if is_probe else costs.longest_draft)
         made: list[Guess] = []
-        chances = [1.0]  # That the draft is right up to each of its tokens.
         with closing(drafter.guess(sequence)) as guesses:
-            while len(made) < room and (is_probe or should_guess(chances[-1])):
+            while len(made) < room and (is_probe or should_guess()):
                 asked_at = monotonic()
                 if (guess := next(guesses, None)) is None:
                     break
@@ -229,10 +228,8 @@ class DraftPacer:
                 if not (is_probe or pays(chance, 0)):
                     break
                 chances.append(chance)
-        draft = [guess.token_id for guess in made[: len(chances) - 1]]
         if made:
             self._wagers[sequence] = _Wager(record, len(sequence.token_ids), made)
-            spent = monotonic() - began_at + len(draft) * costs.row_seconds
-            expected_loss = spent - sum(chances[1:]) * costs.token_seconds
+            expected_loss = spent() - sum(chances[1:]) * costs.token_seconds
             record.probe_at = began_at + expected_loss * crowd / _PROBE_SHARE
-        return draft
+        return [guess.token_id for guess in made[: len(chances) - 1]]

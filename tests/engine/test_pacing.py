@@ -24,14 +24,15 @@ class Machine:
             "despina.engine.engine.time", SimpleNamespace(monotonic=lambda: self.now)
         )
 
-    def time(self, new_drafter, row, crowd=1, length=400, rounds=1, noise=0.0, fixed=None):
-        """The seconds that the replies take, with `row` as a share of the step."""
+    def time(self, new_drafter, row, crowd=1, length=400, rounds=1, noise=0, fixed=None, free=0):
+        """The replies' seconds. Each row past the `free` ones adds `row` times a step."""
         engine, runner = toy_engine(1000, 64, seqs=crowd, budget=None, draft_tokens=fixed)
         rng = random.Random(1)
 
         def run(plan):
             num_rows = sum(len(span.token_ids) for span in plan.spans)
-            seconds = STEP * (1 + row * (num_rows - 1)) * (1 + rng.uniform(-noise, noise))
+            seconds = STEP * (1 + row * max(0, num_rows - 1 - free))
+            seconds *= 1 + rng.uniform(-noise, noise)
             has_stalled = noise and (self.now - began_at) % 2 + seconds > 2
             self.now += seconds + 3 * STEP * has_stalled
             ends = [(span.start + len(span.token_ids), span.num_outputs) for span in plan.spans]
@@ -125,6 +126,12 @@ def test_prompts_that_a_draft_model_reads_in_vain_cost_under_3_percent_in_the_en
     drafter = Guesser(machine, lambda _: 0.7, 0.1, prompt_seconds=0.5)
     load = {"row": 0.05, "length": 10, "rounds": 200}
     assert machine.time(lambda: drafter, **load) < 1.03 * machine.time(None, **load)
+
+
+def test_drafts_stay_long_where_only_the_first_rows_are_free(machine):
+    drafter = Guesser(machine, lambda at: at % 50 > 0)
+    seconds = [machine.time(lambda: drafter, 0.25, free=3, fixed=each) for each in (None, 3)]
+    assert seconds[0] < 1.1 * seconds[1]
 
 
 def test_drafts_resume_when_the_text_becomes_predictable(machine):
