@@ -205,6 +205,7 @@ CASES = {
         _PHI3_LONG,
     ),
     "granite": Case("granite", _GRANITE, _SIX_HEADS),
+    "olmo2": Case("olmo2", {"rope_theta": 5e5, "attention_bias": True}),
     "olmo3": Case(
         "olmo3",
         {"sliding_window": 50, "rope_theta": 1e4, "rope_scaling": _yarn()},

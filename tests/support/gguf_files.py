@@ -28,7 +28,7 @@ _PLAIN = """
 llama2-linear llama3 smollm2 smollm3 mistral3 mistral3-untied qwen2.5-yarn qwen3 phi3 phi3-long
 granite olmo3 gemma3_text-plain gemma4_text gemma4_text-e gemma4_text-moe gpt2 granitemoe olmoe
 granitemoeshared qwen2_moe-plain qwen3_moe-plain glm4_moe qwen3_5 lfm2-plain lfm3 lfm3_vl nemotron_h
-nemotron_h-moe
+nemotron_h-moe olmo2
 """
 #: By the name in `families.CASES`.
 GGUF_CASES = {

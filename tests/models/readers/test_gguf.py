@@ -73,7 +73,12 @@ def test_every_architecture_and_every_family_has_a_case(tmp_path):
     assert {file.keys["general.architecture"] for file in files} == set(ARCHITECTURES)
     model_types = {read_config(file, Architecture.of(file))["model_type"] for file in files}
     # These are read as a family that they are a case of.
-    assert set(FAMILIES) - model_types == {"gemma4_unified_text", "granitemoe", "ministral"}
+    assert set(FAMILIES) - model_types == {
+        "gemma4_unified_text",
+        "granitemoe",
+        "ministral",
+        "olmo2",
+    }
 
 
 @pytest.mark.parametrize(
