@@ -81,6 +81,14 @@ INLINE float exponentiate(float *scores, const float *biases, int64_t count) {
     return sum_lanes(sums);
 }
 
+/* A worker's next task is mostly the next head, whose rows are too far apart to be guessed. */
+INLINE void prefetch_next_head(const HeadTask *task, int64_t row) {
+    int64_t size = task->job->config.head_size;
+    for (int part = QUERIES; part <= VALUES; part++)
+        for (int64_t i = 0; i < size; i += CACHE_LINE / sizeof(float))
+            __builtin_prefetch(head_of(task, part, row) + size + i, 0, 2);
+}
+
 static void attend_tile(const HeadTask *task, int64_t first_row, int64_t rows) {
     const EncoderAttentionJob *job = task->job;
     const Workspace *work = &task->work;
@@ -97,8 +105,10 @@ static void attend_tile(const HeadTask *task, int64_t first_row, int64_t rows) {
              false);
     const float *biases = work->biases + first - place - least_distance(&task->span);
     float sums[QUERY_TILE];
-    for (int64_t r = 0; r < rows; r++)
+    for (int64_t r = 0; r < rows; r++) {
+        prefetch_next_head(task, first_row + r);
         sums[r] = exponentiate(work->scores + r * stride, biases - r, count);
+    }
     multiply(&(Product){(Lane *)work->scores, (Lane *)work->values + first * padded,
                         (Lane *)work->results, stride, padded, padded, rows, size, count},
              false);

@@ -50,6 +50,8 @@ INLINE void multiply_rows(const Product *p, int rows, bool integer) {
     int64_t column = 0;
     for (; column + PRODUCT_VECTORS * LANES <= p->columns; column += PRODUCT_VECTORS * LANES)
         multiply_patch(p, column, rows, PRODUCT_VECTORS, integer);
+    for (; PRODUCT_VECTORS > 2 && column + LANES < p->columns; column += 2 * LANES)
+        multiply_patch(p, column, rows, 2, integer);
     for (; column < p->columns; column += LANES) multiply_patch(p, column, rows, 1, integer);
 }
 
