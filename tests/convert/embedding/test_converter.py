@@ -8,8 +8,10 @@ from despina.embedding.encoder import Encoder
 from despina.errors import SetupError
 from despina.formats.embedding import EncoderFormat
 from despina.settings import DecoderSettings
+from tests.support import families
 from tests.support.encoder_cases import CASES, QUERY, STRIDE, TEXTS, recording, write_case
 from tests.support.encoders import cosine, tiny_encoder, token_vectors
+from tests.support.gguf_files import converted
 
 
 def column(texts):
@@ -63,6 +65,15 @@ def test_convert_embed_takes_a_plain_decoders_last_token(tmp_path):
     assert Converted(folder, convert="embed").answers()[:, ::STRIDE] == pytest.approx(
         expected, abs=1e-4
     )
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gemma4_text-e", "qwen3_5", "granitemoe", "smollm2"])
+def test_a_decoder_of_any_kind_gives_its_recorded_last_hidden_state(tmp_path, name):
+    write = converted if name == "smollm2" else families.write_case  # The first gives a GGUF file.
+    model = Converted(write(tmp_path, name), pooler_config={"normalize": False}, convert="embed")
+    [vectors] = model.encoder.run({"input_ids": np.array([families.TOKEN_IDS] * 2)}, ["embedding"])
+    expected = families.recording(name)["forms"]["published"]["last_hidden_state"]
+    assert vectors[1, families.COLUMNS] == pytest.approx(expected, abs=1e-4)
 
 
 def test_vllms_overrides_make_a_reranker_whose_callers_send_the_prompt(tmp_path):
