@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from despina.engine.draft_model import DraftModel
 from despina.engine.engine import Engine
-from despina.engine.selftest import is_batch_invariant
 from despina.errors import SetupError
 from despina.formats.manifest import Manifest
 from despina.machine import release_free_memory
@@ -20,6 +19,7 @@ from despina.runners.stock import Remote
 from despina.serving.defaults import sampling_defaults
 from despina.serving.engines import build_engine, open_connectors, open_draft_model, pin_task
 from despina.serving.portable_kv import PortableKv, open_portable_kv
+from despina.serving.self_tests import passes_self_test
 from despina.settings import DecoderSettings
 from despina.text import TextModel
 
@@ -85,7 +85,7 @@ def open_model(
         raise SetupError("--enable-sleep-mode cannot free the weights of the bls runner's model.")
     # Triton allows no BLS call while a model is loading.
     can_run = info.name != "bls"
-    is_invariant = can_run and is_batch_invariant(runner, vocab_size, manifest.context_length)
+    is_invariant = can_run and passes_self_test(runner, vocab_size, manifest.context_length)
     if can_run and not is_invariant:
         logger.warning(
             "%s gives slightly different logits in a batch than alone, so its answers can vary "

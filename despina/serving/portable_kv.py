@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 from despina.kv_cache.connector import Bytes
 from despina.runners.interface import Runner
+from despina.runners.paged.fingerprint import Fingerprint
 from despina.runners.paged.runner import PagedRunner
 
 _PIECE_BYTES = 4 * 2**20
@@ -14,8 +16,8 @@ _PIECE_BYTES = 4 * 2**20
 class PortableKv:
     #: For each group, a row of bytes for each block.
     pools: list[Bytes]
-    #: By adapter, with None for the base model.
-    fingerprints: dict[str | None, str]
+    #: Made when a peer first needs it, since it samples every stored tensor.
+    fingerprint: Callable[[], Fingerprint]
     #: Reads every weight, so it also tells apart models that differ in one expert or one token.
     full_digest: Callable[[], bytes]
 
@@ -26,6 +28,4 @@ class PortableKv:
 def open_portable_kv(runner: Runner) -> PortableKv | None:
     if not isinstance(runner, PagedRunner):
         return None
-    fingerprint = runner.fingerprint()
-    hashes = {name: fingerprint.hash_for(name) for name in (None, *runner.info.adapters)}
-    return PortableKv(runner.kv.pools, hashes, runner.digest)
+    return PortableKv(runner.kv.pools, cache(runner.fingerprint), runner.digest)

@@ -10,6 +10,7 @@ import onnx
 import onnxruntime
 from numpy.typing import NDArray
 
+import despina
 from despina.errors import SetupError
 from despina.kernels import library, schema
 from despina.kernels.compiler import LIBRARY
@@ -17,6 +18,7 @@ from despina.kv_cache.spec import Group, Recurrent
 from despina.protocol.step import NO_BLOCK, Floats, Span, StepPlan, StepResult
 from despina.runners.interface import RunnerInfo
 from despina.runners.memory import plan_layout
+from despina.runners.packed_store import stamps
 from despina.runners.paged.adapters import ADAPTER_IDS, NO_ADAPTER, attach_adapters
 from despina.runners.paged.fingerprint import Fingerprint
 from despina.runners.paged.fusion import fuse_matmuls
@@ -112,15 +114,21 @@ class PagedRunner:
         self._feeds.clear()
 
     def load(self) -> None:
-        # All that was worked out at the start, such as `digest`, holds only for the same files.
-        if self._stamp_files() != self._file_stamps:
-            raise SetupError(f"The files of {self._graph} have changed. Restart the server.")
+        self._check_files()
         model = read_graph(self._graph)
         self._prepare(model)
         self._session = self._open(model)
 
     def fingerprint(self) -> Fingerprint:
+        self._check_files()
         return Fingerprint.of(self._graph, self._settings, self._context_length)
+
+    def describe_setup(self) -> str:
+        """Changes with the files, the settings, the code and the CPU, and reads no weights."""
+        files = stamps(path.resolve() for path in (LIBRARY, self._graph, *self._files))
+        versions = despina.__version__, onnxruntime.__version__
+        cpu = self._build, library.supported_instruction_sets(), self._workers.threads
+        return ascii((files, versions, cpu, self._context_length, self._settings.model_dump_json()))
 
     def digest(self) -> bytes:
         """The fingerprint, and every byte of the weights and the operator library."""
@@ -164,6 +172,11 @@ class PagedRunner:
         }
         workers = self._workers
         return open_packed_session(model, self._graph, workers.threads, workers.pinned_cores())
+
+    def _check_files(self) -> None:
+        """All that was worked out at the start holds only for the same files."""
+        if self._stamp_files() != self._file_stamps:
+            raise SetupError(f"The files of {self._graph} have changed. Restart the server.")
 
     def _stamp_files(self) -> list[tuple[int, int] | None]:
         found = (path.stat() if path.exists() else None for path in (self._graph, *self._files))

@@ -44,6 +44,7 @@ class PeerConnector(Connector):
         totals: Totals,
     ) -> None:
         super().__init__(kv.pools)
+        self._fingerprint = kv.fingerprint()
         self._kv = kv
         self._layout = layout
         self._settings = settings
@@ -97,7 +98,7 @@ class PeerConnector(Connector):
         request = _request_of(load.sequence)
         prefill = calls.Prefill(
             lease=uuid.uuid4().hex,
-            fingerprint=self._kv.fingerprints[request.adapter],
+            fingerprint=self._fingerprint.hash_for(request.adapter),
             token_ids=request.prompt_ids[: load.num_blocks * self._layout.block_size],
             adapter=request.adapter,
             cache_salt=request.cache_salt,

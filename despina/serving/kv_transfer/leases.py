@@ -74,7 +74,8 @@ class Leases:
 
     def _open(self, call: Prefill) -> None:
         kv, description = self._model.portable_kv, self._model.description
-        if kv is None or kv.fingerprints.get(call.adapter) != call.fingerprint:
+        is_known = call.adapter in (None, *description.adapters)
+        if not (kv and is_known and kv.fingerprint().hash_for(call.adapter) == call.fingerprint):
             raise RequestError(
                 ErrorCode.CONFLICT,
                 "The prefill peer's KV differs from ours. Both sides need the same release, model, "

@@ -1,0 +1,35 @@
+import pytest
+
+from despina.convert import SourceSettings, prepare
+from despina.runners import open_runner, stored
+from despina.serving import self_tests
+from despina.serving.model import open_model
+from despina.settings import DecoderSettings
+from tests.support.tiny import tiny_checkpoint
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    monkeypatch.setenv("DESPINA_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(self_tests, "_LEAST_SECONDS", 0)
+    return prepare(str(tiny_checkpoint(tmp_path / "model")), SourceSettings())
+
+
+def test_only_a_pass_is_remembered_and_only_for_the_same_files_and_settings(model, monkeypatch):
+    def start(outcome, **settings):
+        monkeypatch.setattr(self_tests, "is_batch_invariant", lambda *_: outcome)
+        runner = open_runner(model.folder, model.manifest, DecoderSettings(**settings))
+        return self_tests.passes_self_test(runner, 100, 100)
+
+    assert [start(False), start(False), start(True), start(False)] == [False, False, True, True]
+    assert not start(False, kv_cache_dtype="int8")
+    model.manifest.graph_path(model.folder).with_name("model.onnx.data").touch()
+    assert not start(False)
+
+
+def test_a_second_start_neither_runs_the_model_nor_reads_its_stored_weights(model, monkeypatch):
+    open_model(model.folder, DecoderSettings(threads=1))
+    monkeypatch.delattr(self_tests, "is_batch_invariant")
+    monkeypatch.delattr(stored.np, "memmap")
+
+    assert open_model(model.folder, DecoderSettings(threads=1)).description.batch_invariant
