@@ -31,26 +31,19 @@ OrtStatus *fail(const char *format, ...) {
 
 /* Tensors */
 
-static OrtStatus *read_shape(const OrtShape *shape, Tensor *tensor) {
-    size_t rank;
-    TRY(ort.GetDimensionsCount(shape, &rank));
-    REQUIRE(rank >= 1 && rank <= MAX_RANK, "an input has %zu axes, not 1 to %d", rank, MAX_RANK);
-    TRY(ort.GetDimensions(shape, tensor->shape, rank));
-    tensor->rank = rank;
-    tensor->size = 1;
-    for (size_t axis = 0; axis < rank; axis++) tensor->size *= tensor->shape[axis];
-    return NULL;
-}
-
 static OrtStatus *read_input(OrtKernelContext *context, size_t index, Tensor *tensor) {
     const OrtValue *value;
     TRY(ort.KernelContext_GetInput(context, index, &value));
     if (!value) return NULL;
-    OrtShape *shape;
-    TRY(ort.GetTensorTypeAndShape(value, &shape));
-    OrtStatus *status = read_shape(shape, tensor);
-    ort.ReleaseTensorTypeAndShapeInfo(shape);
-    return status ? status : ort.GetTensorMutableData((OrtValue *)value, &tensor->data);
+    int type;
+    const int64_t *shape;
+    size_t rank;
+    TRY(ort.GetTensorElementTypeAndShapeDataReference(value, &type, &shape, &rank));
+    REQUIRE(rank >= 1 && rank <= MAX_RANK, "an input has %zu axes, not 1 to %d", rank, MAX_RANK);
+    tensor->rank = rank;
+    tensor->size = 1;
+    for (size_t axis = 0; axis < rank; axis++) tensor->size *= tensor->shape[axis] = shape[axis];
+    return ort.GetTensorMutableData((OrtValue *)value, &tensor->data);
 }
 
 OrtStatus *require_size(const Tensor *inputs, int index, int64_t size) {

@@ -11,12 +11,11 @@ typedef struct OrtStatus OrtStatus;
 typedef struct OrtValue OrtValue;
 typedef struct OrtKernelInfo OrtKernelInfo;
 typedef struct OrtKernelContext OrtKernelContext;
-typedef struct OrtTensorTypeAndShapeInfo OrtShape;
 typedef struct OrtCustomOpDomain OrtCustomOpDomain;
 typedef struct OrtSessionOptions OrtSessionOptions;
 typedef struct OrtCustomOp OrtCustomOp;
 
-enum { API_VERSION = 17, CUSTOM_OP_VERSION = 16 };
+enum { API_VERSION = 24, CUSTOM_OP_VERSION = 16 };
 enum { TYPE_FLOAT = 1, TYPE_UINT8 = 2, TYPE_INT32 = 6, TYPE_INT64 = 7 };
 enum { INVALID_ARGUMENT = 2, REQUIRED = 0, OPTIONAL = 1, DEFAULT_MEMORY = 0 };
 
@@ -27,9 +26,6 @@ enum { INVALID_ARGUMENT = 2, REQUIRED = 0, OPTIONAL = 1, DEFAULT_MEMORY = 0 };
     X(27, OrtStatus *, CustomOpDomain_Add, (OrtCustomOpDomain *, const OrtCustomOp *))           \
     X(28, OrtStatus *, AddCustomOpDomain, (OrtSessionOptions *, OrtCustomOpDomain *))            \
     X(51, OrtStatus *, GetTensorMutableData, (OrtValue *, void **))                              \
-    X(61, OrtStatus *, GetDimensionsCount, (const OrtShape *, size_t *))                         \
-    X(62, OrtStatus *, GetDimensions, (const OrtShape *, int64_t *, size_t))                     \
-    X(65, OrtStatus *, GetTensorTypeAndShape, (const OrtValue *, OrtShape **))                   \
     X(85, OrtStatus *, KernelInfoGetAttribute_float,                                             \
       (const OrtKernelInfo *, const char *, float *))                                            \
     X(86, OrtStatus *, KernelInfoGetAttribute_int64,                                             \
@@ -39,9 +35,10 @@ enum { INVALID_ARGUMENT = 2, REQUIRED = 0, OPTIONAL = 1, DEFAULT_MEMORY = 0 };
       (const OrtKernelContext *, size_t, const OrtValue **))                                     \
     X(91, OrtStatus *, KernelContext_GetOutput,                                                  \
       (OrtKernelContext *, size_t, const int64_t *, size_t, OrtValue **))                        \
-    X(99, void, ReleaseTensorTypeAndShapeInfo, (OrtShape *))                                     \
     X(274, OrtStatus *, KernelContext_ParallelFor,                                               \
-      (const OrtKernelContext *, void (*)(void *, size_t), size_t, size_t, void *))
+      (const OrtKernelContext *, void (*)(void *, size_t), size_t, size_t, void *))              \
+    X(414, OrtStatus *, GetTensorElementTypeAndShapeDataReference,                               \
+      (const OrtValue *, int *, const int64_t **, size_t *))
 
 typedef struct {
     void *const *(*GetApi)(uint32_t version);

@@ -36,7 +36,6 @@ static int num_operators;
 static OrtStatus *CreateStatus(int code, const char *message) { return (void *)strdup(message); }
 static OrtStatus *CreateCustomOpDomain(const char *name, OrtCustomOpDomain **made) { return NULL; }
 static OrtStatus *AddCustomOpDomain(OrtSessionOptions *to, OrtCustomOpDomain *new) { return NULL; }
-static void ReleaseTensorTypeAndShapeInfo(OrtShape *shape) {}
 
 #define ANSWER(name, parameters, statement) \
     static OrtStatus *name parameters {     \
@@ -46,10 +45,9 @@ static void ReleaseTensorTypeAndShapeInfo(OrtShape *shape) {}
 
 ANSWER(CustomOpDomain_Add, (void *domain, const OrtCustomOp *op), operators[num_operators++] = op)
 ANSWER(GetTensorMutableData, (OrtValue *value, void **data), *data = value->bytes.data)
-ANSWER(GetTensorTypeAndShape, (OrtValue *value, OrtValue **shape), *shape = value)
-ANSWER(GetDimensionsCount, (OrtValue *value, size_t *rank), *rank = value->rank)
-ANSWER(GetDimensions, (OrtValue *value, int64_t *shape, size_t rank),
-       memcpy(shape, value->shape, rank * sizeof *shape))
+ANSWER(GetTensorElementTypeAndShapeDataReference,
+       (OrtValue *value, int *type, int64_t **shape, size_t *rank),
+       (*shape = value->shape, *rank = value->rank))
 ANSWER(KernelContext_GetInputCount, (void *context, size_t *count), *count = node.num_inputs)
 ANSWER(KernelContext_GetInput, (void *context, size_t i, OrtValue **value),
        *value = node.inputs[i].rank ? &node.inputs[i] : NULL)
@@ -60,7 +58,8 @@ static OrtStatus *KernelContext_GetOutput(void *context, size_t i, const int64_t
                                           size_t rank, OrtValue **value) {
     OrtValue *output = *value = &node.outputs[i];
     *output = (OrtValue){.rank = rank, .bytes.size = sizeof(float)};
-    for (size_t axis = 0; axis < rank; axis++) output->bytes.size *= output->shape[axis] = shape[axis];
+    for (size_t axis = 0; axis < rank; axis++)
+        output->bytes.size *= output->shape[axis] = shape[axis];
     output->bytes.data = malloc(output->bytes.size);
     return NULL;
 }
