@@ -6,7 +6,7 @@ enum { TILES_PER_THREAD = 4 };
 
 /* A tile's query rows (tokens times grouped heads) share each chunk, so more are better. Once tiles
  * have the fewest rows and are still too few, they are split along the context. */
-enum { MOST_ROWS = 192, FEWEST_ROWS = 48, FEWEST_CHUNKS = 2 };
+enum { MOST_ROWS = 384, FEWEST_ROWS = 48, FEWEST_CHUNKS = 2 };
 
 /* Reading a chunk from memory takes about as long as attending to it with this many rows. */
 enum { READING_ROWS = 24 };

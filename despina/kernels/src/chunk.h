@@ -125,10 +125,12 @@ INLINE void mix_as(const Chunk *chunk, const Lane *weights, Lane *mixed, int64_t
                      chunk->dims, rows, integer, dtype);
 }
 
-#define WITH_KV_FORMAT(function, ...)                                           \
-    if (integer)                                                                \
-        WITH_KV_DTYPE(chunk->dtype, function(chunk, __VA_ARGS__, true, dtype))  \
-    else                                                                        \
+/* A float32 pool is never read as integers, so that case is not compiled. */
+#define WITH_KV_FORMAT(function, ...)                                                          \
+    if (integer)                                                                               \
+        WITH_KV_DTYPE(chunk->dtype,                                                            \
+                      if ((int)dtype != KV_FLOAT32) function(chunk, __VA_ARGS__, true, dtype)) \
+    else                                                                                       \
         WITH_KV_DTYPE(chunk->dtype, function(chunk, __VA_ARGS__, false, dtype))
 
 OUTLINE void unpack_chunk(const Chunk *chunk, Lane *keys, Lane *values, bool integer) {
