@@ -62,7 +62,7 @@ def tiny_checkpoint(
         **_SHAPES[family],
         **config,
     }
-    shapes = _gpt2_shapes(config) if family == "gpt2" else _llama_shapes(config)
+    shapes = _gpt2_shapes(config) if family == "gpt2" else llama_shapes(config)
     weights = {name: random_weights(name, shape, family, seed) for name, shape in shapes.items()}
     if "lm_head.weight" in weights:
         _favour_printable_tokens(weights["lm_head.weight"], len(tokenizer["model"]["vocab"]))
@@ -110,7 +110,7 @@ def _favour_printable_tokens(head, vocab_size):
     head[vocab_size:] *= 2  # Rows past the tokenizer's end would win unless they are masked.
 
 
-def _llama_shapes(config):
+def llama_shapes(config):
     family, hidden, inner = config["model_type"], config["hidden_size"], config["intermediate_size"]
     head_dim = config.get("head_dim") or hidden // config["num_attention_heads"]
     queries = config["num_attention_heads"] * head_dim

@@ -85,7 +85,7 @@ void despina_trace(Phase *phases, int64_t capacity) {
 
 static int64_t nanoseconds(void) {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
     return now.tv_sec * 1000000000 + now.tv_nsec;
 }
 

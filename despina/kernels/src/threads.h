@@ -41,7 +41,7 @@ typedef struct {
 EXPORT void despina_set_groups(const ThreadGroups *groups);
 const ThreadGroups *current_groups(void);
 
-/* One division of work, for a profile. */
+/* One division of work, for a profile. Times are of the calling thread's CPU. */
 typedef struct {
     const char *operator_name;
     int64_t threads, num_items, start_nanoseconds, end_nanoseconds;

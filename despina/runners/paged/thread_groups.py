@@ -46,7 +46,7 @@ class ThreadGroups:
         size = settings.tensor_parallel_size
         self._has_whole_experts = settings.enable_expert_parallel
         cores = _divide_cores(topology, size)
-        #: Each group's.
+        #: A list for each group.
         self.cpus = [list(chain(*group)) for group in cores]
         #: Each thread's core. The groups take turns, and the first is the calling thread's.
         self._seats = [core for turn in zip_longest(*cores) for core in turn if core]
@@ -54,7 +54,7 @@ class ThreadGroups:
         if not all(cores) or self.threads < size:
             raise SetupError(
                 f"--tensor-parallel-size {size} needs a core and a thread for each group, but "
-                f"there are {len(self._seats)} and {self.threads}. Lower it."
+                f"there are {len(self._seats)} cores and {self.threads} threads. Lower it."
             )
         group_of_cpu = bytearray(max(topology.core_of) + 1)
         for group, cpus in enumerate(self.cpus):
