@@ -75,7 +75,7 @@ class Stages:
         self._names: list[str] = []
         self._triton: Triton | None = None
         self._probe: _Probe | None = None
-        # A probe waits its turn behind a step or a load.
+        # A stage is as busy with loading its layers as with a step.
         self._patience = max(model.spec.decoder.stall_timeout, settings.load_timeout)
 
         stored = {key: each.string_value for key, each in read_config(decoder).parameters.items()}
@@ -121,10 +121,10 @@ class Stages:
             return
         self._probe.stop()
         with suppress(TritonError):
-            while (seconds := deadline - awake()) > 0 and any(
-                _report(self._triton, name, seconds).idle_seconds < _IDLE_SECONDS
-                for name in self._names
-            ):
+            while (seconds := deadline - awake()) > 0:
+                reports = [_report(self._triton, name, seconds) for name in self._names]
+                if all(not each.is_busy and each.seconds > _IDLE_SECONDS for each in reports):
+                    break
                 time.sleep(0.1)
         self._triton.stop()
 
@@ -149,7 +149,10 @@ class _Probe:
         try:
             while not self._stopped.wait(_SECONDS_BETWEEN_PROBES):
                 for name in names:
-                    self.refusal = self.refusal or _report(triton, name, patience).refusal
+                    report = _report(triton, name, patience)
+                    self.refusal = self.refusal or report.refusal
+                    if report.is_busy and report.seconds > patience:
+                        self.fault = f"has a stuck stage, {name}"
         except TritonError as error:
             self.fault = f"has a stage that does not answer ({error})"
 

@@ -19,17 +19,18 @@ from despina.runners.paged.layers import Layers
 from despina.runners.stored import read_graph
 from scripts.benchmark.contenders import run_load
 from scripts.benchmark.service import medians
-from scripts.benchmark.workloads import Workload, prefill_rate, throughput
+from scripts.benchmark.workloads import WORKLOADS, Workload, throughput
 from tests.support.network import Network, can_add_delay
 from tests.support.server import Server
 
 _NAME = "measured"
 _LONE = Workload(1, 32, 64, throughput)
 _WORKLOADS = {
-    "32 streams": Workload(32, 32, 64, throughput),
-    "16 streams": Workload(16, 32, 64, throughput),
+    "crowd": WORKLOADS["crowd"],
+    "32 streams with short prompts": Workload(32, 32, 64, throughput),
+    "16 streams with short prompts": Workload(16, 32, 64, throughput),
     "one stream": _LONE,
-    "a prompt of 2,000 tokens": Workload(1, 2000, 1, prefill_rate),
+    "a prompt of 2,000 tokens": WORKLOADS["first token"],
 }
 _DELAY_MS = 1
 

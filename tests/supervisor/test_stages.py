@@ -1,4 +1,5 @@
 import json
+import queue
 
 import numpy as np
 import psutil
@@ -11,7 +12,7 @@ from despina.cli.flags import parse
 from despina.errors import UsageError
 from tests.support.gateway import Client
 from tests.support.ports import free_ports
-from tests.support.server import Server, wait_for
+from tests.support.server import PATIENCE, Server, wait_for
 from tests.support.streams import Stream
 
 ASKED = {"model": "tiny", "prompt": "Once", "max_tokens": 30, "seed": 1, "logprobs": 1}
@@ -70,9 +71,11 @@ def test_a_node_opens_one_port_which_serves_only_its_decoder(nodes):
     call = {"key": "guessed", "call": {"op": "assign", "first_layer": 0, "end_layer": 1}}
     data = np.frombuffer(json.dumps(call).encode(), np.uint8)
     tensor = tritonclient.grpc.InferInput("despina_call", data.shape, "UINT8")
+    errors = queue.SimpleQueue()
     with tritonclient.grpc.InferenceServerClient(f"127.0.0.2:{port}") as client:
-        with pytest.raises(InferenceServerException, match="only the decoder it joined"):
-            client.infer("tiny_stage1", [tensor.set_data_from_numpy(data)])
+        client.start_stream(lambda result, error: errors.put(error))
+        client.async_stream_infer("tiny_stage1", [tensor.set_data_from_numpy(data)])
+        assert "only the decoder it joined" in str(errors.get(timeout=PATIENCE))
         with pytest.raises(InferenceServerException, match="restricted"):
             client.unload_model("tiny_stage1")
     assert answer(first)

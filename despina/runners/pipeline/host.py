@@ -4,19 +4,19 @@ import ipaddress
 import secrets
 import socket
 import threading
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from pydantic import ValidationError
 from safetensors.numpy import load, save
 
-from despina.errors import ErrorCode, RequestError, explain, invalid
+from despina.clock import awake
+from despina.errors import ErrorCode, RequestError, SetupError, as_request_error, explain, invalid
 from despina.protocol.calls import HEARTBEAT_SECONDS
 from despina.runners.pipeline.messages import (
     SILENT_SECONDS,
     Assign,
-    Assigned,
     HoldWeights,
     Join,
     StageCall,
@@ -29,6 +29,8 @@ from despina.runners.pipeline.placement import Placement, Report
 from despina.runners.pipeline.stage import Stage, WholeModel
 from despina.settings import DecoderSettings
 
+Respond = Callable[[bytes | RequestError], None]
+
 _SECONDS_BETWEEN_TRIES = 0.25
 
 
@@ -37,7 +39,9 @@ class StageHost:
 
     def __init__(self, settings: DecoderSettings, placement: Placement, triton_name: str) -> None:
         self._refusal: str | None = None
-        self._answered_at = 0.0
+        #: Whether it is serving a call, and since when that has been so.
+        self._activity = False, awake()
+        self._worker = ThreadPoolExecutor(1, thread_name_prefix="stage")
         self._model = WholeModel(settings, placement)
         self._placement = placement
         self._triton_name = triton_name
@@ -46,30 +50,43 @@ class StageHost:
         self._closed = threading.Event()
         threading.Thread(target=self._keep_joining, name="join", daemon=True).start()
 
-    def answer(self, payload: bytes, rows: bytes) -> bytes:
-        """For one thread."""
+    def receive(self, payload: bytes, rows: bytes, respond: Respond) -> None:
+        """Returns at once. Calls are served in order, and only the decoder's are kept waiting."""
         try:
             signed = StageCall.model_validate_json(payload)
         except ValidationError as error:
-            raise explain(error) from None
-        if not secrets.compare_digest(signed.key.encode(), self._key.encode()):
-            raise RequestError(ErrorCode.FORBIDDEN, "A stage answers only the decoder it joined.")
-        answer = self._serve(signed.call, rows)
-        self._answered_at = time.monotonic()
-        return answer
+            respond(explain(error))
+            return
+        if secrets.compare_digest(signed.key.encode(), self._key.encode()):
+            self._worker.submit(self._answer, signed.call, rows, respond)
+        else:
+            respond(
+                RequestError(ErrorCode.FORBIDDEN, "A stage answers only the decoder it joined.")
+            )
 
     def report(self) -> Report:
-        return Report(refusal=self._refusal, idle_seconds=time.monotonic() - self._answered_at)
+        is_busy, since = self._activity
+        return Report(refusal=self._refusal, is_busy=is_busy, seconds=awake() - since)
 
     def close(self) -> None:
         self._closed.set()
+        self._worker.shutdown(cancel_futures=True)
+
+    def _answer(self, call: Assign | Step | HoldWeights, rows: bytes, respond: Respond) -> None:
+        self._activity = True, awake()
+        try:
+            respond(self._serve(call, rows))
+        except SetupError as error:
+            respond(RequestError(ErrorCode.UNAVAILABLE, str(error)))
+        except Exception as error:
+            respond(as_request_error(error))
+        self._activity = False, awake()
 
     def _serve(self, call: Assign | Step | HoldWeights, rows: bytes) -> bytes:
         match call, self._stage:
             case Assign(first_layer=first, end_layer=end), _:
                 stage = self._stage = Stage(self._model, range(first, end))
-                assigned = Assigned(budget_bytes=stage.budget_bytes, inputs=stage.runner.inputs)
-                return assigned.model_dump_json().encode()
+                return stage.assigned.model_dump_json().encode()
             case Step() as step, Stage() as stage:
                 stage.edit(step.edits)
                 return save(stage.compute(step.plan, load(rows)))

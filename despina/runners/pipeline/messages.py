@@ -73,6 +73,7 @@ class Assign(BaseModel):
 class Assigned(BaseModel):
     #: The largest budget, for all the model's layers, of which the stage can hold its part.
     budget_bytes: int
+    weights_bytes: int
     #: The names of the tensors that it reads.
     inputs: set[str]
 

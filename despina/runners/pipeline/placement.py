@@ -45,7 +45,9 @@ class Report(BaseModel):
 
     #: Why a decoder has turned it away. It then tries no more.
     refusal: str | None
-    idle_seconds: float
+    is_busy: bool
+    #: For which it has been busy with one call, or else idle.
+    seconds: float
 
 
 def refuse_unsupported(settings: DecoderSettings) -> None:

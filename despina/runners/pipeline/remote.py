@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from queue import SimpleQueue
 
 import grpc
 from safetensors.numpy import load, save
@@ -37,6 +38,7 @@ logger = logging.getLogger(__name__)
 Rows = dict[str, Floats]
 
 _POLL_SECONDS = 0.25
+_SECONDS_TO_CONNECT = 30
 
 
 class RemoteStage:
@@ -57,19 +59,21 @@ class RemoteStage:
         self._load_seconds = self._patience = load_seconds
         self._heard_at = awake()
         self._channel = grpc.insecure_channel(address, options=CHANNEL_OPTIONS)
-        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._requests: SimpleQueue[service_pb2.ModelInferRequest | None] = SimpleQueue()
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        # A stage joins as its Triton starts, a moment before that listens.
+        self._responses = stub.ModelStreamInfer(iter(self._requests.get, None), wait_for_ready=True)
         self._calls = ThreadPoolExecutor(1, thread_name_prefix=f"stage{join.stage}")
         threading.Thread(target=self._watch, name=f"watch{join.stage}", daemon=True).start()
 
-    def assign(self, layers: range) -> Future[int]:
-        """Has it load these layers. The result is its `Stage.budget_bytes`."""
-
-        def assign() -> int:
+    def assign(self, layers: range) -> Future[Assigned]:
+        def assign() -> Assigned:
             with self._or_lost(), self._loading():
+                self._connect()
                 answer = self._call(Assign(first_layer=layers.start, end_layer=layers.stop))
                 assigned = Assigned.model_validate_json(answer)
             self._inputs = assigned.inputs
-            return assigned.budget_bytes
+            return assigned
 
         return self._calls.submit(assign)
 
@@ -118,11 +122,18 @@ class RemoteStage:
         for name, data in ((tensors.CALL, payload), (tensors.ROWS, rows)):
             request.inputs.add(name=name, datatype="UINT8", shape=[len(data)])
             request.raw_input_contents.append(data)
-        # A stage joins as its Triton starts, a moment before that listens.
-        response = self._stub.ModelInfer(
-            request, timeout=self._load_seconds, wait_for_ready=isinstance(call, Assign)
-        )
-        return bytes(response.raw_output_contents[0])
+        self._requests.put(request)
+        response = next(self._responses)
+        if response.error_message:
+            self._lose(response.error_message)
+            self.check()
+        return bytes(response.infer_response.raw_output_contents[0])
+
+    def _connect(self) -> None:
+        try:
+            grpc.channel_ready_future(self._channel).result(_SECONDS_TO_CONNECT)
+        except grpc.FutureTimeoutError:
+            self._lose("its gRPC port cannot be reached. Let node 0 through any firewall")
 
     def _watch(self) -> None:
         with suppress(OSError), self._link:
@@ -139,6 +150,7 @@ class RemoteStage:
         with suppress(InvalidStateError):  # The first reason stands.
             self.loss.set_result(f"{self._name} was lost: {reason.strip().rstrip('.')}.")
             logger.error("%s", self.loss.result())
+            self._requests.put(None)
             self._channel.close()  # This ends a call that waits for it.
 
 

@@ -66,13 +66,15 @@ class PipelineRunner:
         self._first = Stage(model, range(EMBEDDING, first.stop))
         self._head = model.open_part(range(layers.count, layers.count + 1))
         try:
-            budget = min(self._first.budget_bytes, *(load.result() for load in loads))
+            assigned = [self._first.assigned, *(load.result() for load in loads)]
         except RequestError as error:
             raise SetupError(error.message) from error
+        budget = min(each.budget_bytes for each in assigned)
+        weights_bytes = sum(each.weights_bytes for each in assigned)
         self.kv = PipelineKv(KvLayout(model.groups, settings.block_size, budget), self._first)
         self.info = replace(
             self._first.runner.info,
-            weights_bytes=layers.weight_bytes().total(),
+            weights_bytes=self._head.info.weights_bytes + weights_bytes,
             stage_layers=tuple(map(len, shares)),
         )
 

@@ -1,5 +1,6 @@
 """A range of layers, with their weights and their part of each of the model's blocks."""
 
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ from despina.protocol.step import Floats, StepPlan
 from despina.runners.paged.fingerprint import Fingerprint
 from despina.runners.paged.pool import kv_dtype_of, lay_out_pool
 from despina.runners.paged.runner import PagedRunner
-from despina.runners.pipeline.messages import BlockEdit
+from despina.runners.pipeline.messages import Assigned, BlockEdit
 from despina.runners.pipeline.placement import Placement, refuse_unsupported
 from despina.runners.stored import read_graph
 from despina.settings import DecoderSettings
@@ -58,8 +59,11 @@ class Stage:
         self._groups = [specs.index(group.spec) for group in self.runner.kv.layout.groups]
         sizes = (model.groups[group].block_bytes for group in self._groups)
         budgets = (len(pool) * size for pool, size in zip(self.runner.kv.pools, sizes, strict=True))
-        #: The largest budget for the whole model of which it can hold its part.
-        self.budget_bytes = min(budgets, default=2**62)
+        self.assigned = Assigned(
+            budget_bytes=min(budgets, default=sys.maxsize),
+            weights_bytes=self.runner.info.weights_bytes,
+            inputs=self.runner.inputs,
+        )
 
     def edit(self, edits: Iterable[BlockEdit]) -> None:
         kv = self.runner.kv
