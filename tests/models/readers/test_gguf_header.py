@@ -138,6 +138,24 @@ def test_the_tokenizer_template_and_defaults_come_from_the_file(model, tmp_path)
     assert manifest.generation_config["temperature"] == 0.6
 
 
+def test_a_templates_markers_are_special_though_the_file_calls_them_ordinary(model):
+    types = GgufFile.read([model]).keys["tokenizer.ggml.token_type"]
+    ordinary = [int(TokenType.NORMAL)] * len(types)
+    keys = {"tokenizer.ggml.token_type": ordinary, "tokenizer.ggml.eos_token_id": 0}
+    prepared = prepare(str(edited(model, keys)), SourceSettings())
+    ours, original = Tokenizer.load(prepared.folder), tokenizer_of(model)
+    assert list(map(ours.encode, TEXTS)) == list(map(original.encode, TEXTS))
+    assert prepared.manifest.eos_token_ids == [0, EOS_ID]
+
+
+def test_gemma_4_begins_a_text_with_its_token_whatever_the_file_says(tmp_path):
+    keys = {"model": "gemma4", "tokens": ["<bos>", "a"], "merges": [], "add_space_prefix": False}
+    keys |= {"bos_token_id": 0, "add_bos_token": False}
+    file = GgufFile(tmp_path, {f"tokenizer.ggml.{key}": value for key, value in keys.items()}, {})
+    (tmp_path / "tokenizer.json").write_text(json.dumps(Vocabulary(file).tokenizer()))
+    assert Tokenizer.load(tmp_path).encode("a") == [0, 1]
+
+
 def test_sentencepieces_merges_are_found_from_its_scores(model, tmp_path):
     tokens = list(sentencepiece_tokenizer()["model"]["vocab"])
     types = [TokenType.CONTROL] * 3 + [TokenType.BYTE] * 256

@@ -1,5 +1,6 @@
 """The tokenizer and chat templates in a GGUF file, as Transformers would save them."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -70,6 +71,8 @@ _ENDS = (
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
     *("<|return|>", "<|call|>", "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
 )
+#: As <start_of_turn> or <|turn>.
+_MARKER = re.compile(r"<\|?[a-z_]{3,}\|?>")
 _SPACE = "▁"
 #: Longer pieces are not cut at every place to find their merges.
 _MAX_PIECE_CHARS = 256
@@ -86,7 +89,12 @@ class Vocabulary:
         }
         tokens = self._keys.get("tokens", [])
         types = self._keys.get("token_type", [TokenType.NORMAL] * len(tokens))
-        rows = list(zip(tokens, types, strict=True))
+        # Many exports of Gemma call its template's markers ordinary tokens, which would be split.
+        markers = set(_MARKER.findall(self._keys.get("chat_template", "")))
+        rows = [
+            (token, TokenType.CONTROL if kind == TokenType.NORMAL and token in markers else kind)
+            for token, kind in zip(tokens, types, strict=True)
+        ]
         # The converter pads the vocabulary to the size of the embeddings.
         while rows and rows[-1][1] == TokenType.UNUSED:
             rows.pop()
@@ -122,6 +130,7 @@ class Vocabulary:
             case "llama":
                 return self._sentencepiece(list(self._merges_by_score()))
             case "gemma4":
+                self._keys["add_bos_token"] = True  # Its first files wrongly say otherwise.
                 return self._sentencepiece(self._stored_merges())
         raise self._unknown("tokenizer", kind)
 
