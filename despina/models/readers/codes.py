@@ -59,15 +59,19 @@ def integer_matrix(
     codes: Callable[[], Codes],
     scales: Callable[[], NDArray[Any]],
     zero_points: Callable[[], Codes | None],
+    group_size: int | None,
     groups: StoredTensor | None = None,
 ) -> Tensor:
     """Codes of [outputs, inputs], in which each group of a row has a scale and a zero point.
 
+    `group_size` is the config's, which tells a short last group from groups of equal size.
     `groups` has each column's group. Act-order scatters those, and we gather them into blocks.
     """
     (outputs, inputs), zeros = shape, zero_points()
     require(bits in (2, 3, 4, 8) and 0 < num_groups <= inputs)
-    of_column = groups.read(INT32) if groups else np.arange(num_groups).repeat(inputs // num_groups)
+    if not group_size or -(-inputs // group_size) != num_groups:
+        group_size = inputs // num_groups
+    of_column = groups.read(INT32) if groups else np.arange(inputs) // group_size
     require(of_column.shape == (inputs,) and 0 <= of_column.min() <= of_column.max() < num_groups)
     order = np.argsort(of_column, kind="stable")
     block_size = math.gcd(_MAX_BLOCK, *np.bincount(of_column).tolist())

@@ -5,7 +5,7 @@ Each stores a matrix as a few tensors. A scheme puts those together again under 
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +13,7 @@ from pydantic import AliasChoices, BaseModel, Field, PositiveInt, ValidationErro
 
 from despina.errors import quoted
 from despina.models.config import Config, ConfigError, Unsupported, explained_config_errors
-from despina.models.quantization.blocks import (
-    Codes,
-)
+from despina.models.quantization.blocks import Codes
 from despina.models.readers.codes import (
     FP8,
     INT32,
@@ -86,6 +84,7 @@ class _Fp8(Scheme):
 
 class _Awq(Scheme):
     bits: Literal[4] = 4
+    group_size: int | None = None
     version: Annotated[Literal["gemm"], any_case()] = "gemm"
     format: Annotated[Literal["gemm"], any_case()] = "gemm"
     zero_point: Literal[True] = True
@@ -109,6 +108,7 @@ class _Awq(Scheme):
             codes=lambda: by_output(words),
             scales=lambda: scales.read(FLOAT_TYPES).T,
             zero_points=lambda: by_output(zeros),
+            group_size=self.group_size,
         )
         return {"weight": matrix}
 
@@ -117,6 +117,7 @@ class _Gptq(Scheme):
     checkpoint_format: Annotated[Literal["gptq", "gptq_v2"], any_case()] = Field(
         "gptq", validation_alias=AliasChoices("checkpoint_format", "format")
     )
+    group_size: int | None = None
     pack_dtype: Literal["int32"] = "int32"
     is_marlin_format: Literal[False] = False
 
@@ -142,6 +143,7 @@ class _Gptq(Scheme):
             codes=lambda: bit_fields(words.read(INT32).T, bits),
             scales=lambda: scales.read(FLOAT_TYPES).T,
             zero_points=zero_points,
+            group_size=self.group_size,
             groups=parts.pop("g_idx", None),
         )
         tensors = {"weight": matrix}
@@ -158,6 +160,7 @@ _CompressedFormat = Literal[
 
 class _CompressedWeights(BaseModel):
     num_bits: Literal[4, 8]
+    group_size: int | None = None
     block_structure: tuple[PositiveInt, PositiveInt] | None = None
 
 
@@ -186,11 +189,13 @@ class _CompressedTensors(Scheme):
         if "weight_packed" in parts:
             return {"weight": self._packed(parts)}
         if parts["weight"].dtype in FP8:
-            tiles = (
-                each.weights.block_structure for each in self.config_groups.values() if each.weights
-            )
-            return {"weight": _fp8(parts, "weight", next(filter(None, tiles), None))}
+            return {"weight": _fp8(parts, "weight", self._first("block_structure"))}
         return {"weight": self._bytes(parts)}
+
+    def _first(self, key: str) -> Any:
+        """Of the values that the groups give their weights."""
+        values = (getattr(each.weights, key, None) for each in self.config_groups.values())
+        return next(filter(None, values), None)
 
     def _packed(self, parts: Parts) -> Tensor:
         words, zeros = parts.pop("weight_packed"), parts.pop("weight_zero_point", None)
@@ -209,6 +214,7 @@ class _CompressedTensors(Scheme):
             zero_points=lambda: (
                 bit_fields(zeros.read(INT32).T, bits).T[:outputs] if zeros else None
             ),
+            group_size=self._first("group_size"),
             groups=parts.pop("weight_g_idx", None),
         )
 
@@ -225,6 +231,7 @@ class _CompressedTensors(Scheme):
             codes=lambda: _unsigned(values.read(("I8",))),
             scales=lambda: scales.read(FLOAT_TYPES),
             zero_points=lambda: _unsigned(zeros.read(("I8",))) if zeros else None,
+            group_size=self._first("group_size"),
             groups=parts.pop("weight_g_idx", None),
         )
 

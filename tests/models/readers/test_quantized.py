@@ -111,6 +111,22 @@ def test_fp8_experts_in_one_stack(tmp_path):
     assert np.array_equal(list(stack.chunks(1)), [[expected], [2 * expected]])
 
 
+@pytest.mark.parametrize("name", ["awq", "gptq-4", "w4a16"])
+def test_a_short_last_group_is_not_taken_for_groups_of_equal_size(name, tmp_path):
+    """Three groups of 32 and one of 16 would also divide into four of 28."""
+    config, arrays, matrix = read_recording(name, tmp_path)
+    expected = read_whole(matrix)[:, :112]
+    parts = {key: each for key, each in arrays.items() if "g_idx" not in key}
+    if name == "w4a16":
+        parts["linear.weight_packed"] = parts["linear.weight_packed"][:, :14].copy()
+        parts["linear.weight_shape"] = np.array(expected.shape)
+    else:
+        parts["linear.qweight"] = parts["linear.qweight"][: 112 if name == "awq" else 14]
+    save_file(parts, tmp_path / "model.safetensors")
+    tensors = read_scheme(config, "").unpack(read_tensors(FolderSource(tmp_path)))
+    assert np.array_equal(read_whole(tensors["linear.weight"]), expected)
+
+
 def test_an_adapter_gets_its_inputs_in_their_own_order(tmp_path):
     name = "gptq-4-act-order"
     plain = llama(tmp_path, name, unpacked=True)
