@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from despina.cli.commands import COMMANDS
@@ -8,6 +10,24 @@ from scripts.update_docs import DOCS, PAGES, updated
 def test_generated_tables_are_current(page):
     text = page.read_text(encoding="utf-8")
     assert updated(text) == text, "Run .venv/bin/python -m scripts.update_docs"
+
+
+def anchors(page):
+    """As GitHub makes them of the headings."""
+    prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.+)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+
+
+def test_every_link_leads_somewhere():
+    broken = []
+    for page in {*PAGES, *DOCS.parent.glob("*.md")}:
+        text = page.read_text(encoding="utf-8")
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
 
 
 def test_every_option_is_described_and_documented():

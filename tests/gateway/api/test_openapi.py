@@ -75,7 +75,7 @@ def test_whatever_the_document_allows_is_answered_as_documented(schema, path, da
 
 
 def test_the_manual_names_every_route_and_field():
-    manual = (Path(__file__).parents[3] / "docs/api.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[3] / "docs/reference/http-api.md").read_text(encoding="utf-8")
     words = set(re.findall(r"[\w/{}.]+", " ".join(re.findall(r"`([^`\n]+)`", manual))))
     names = {route.path for api in APIS for route in api.routes}
     for body in (ChatRequest, CompletionRequest, MessagesRequest, ResponseRequest, TokenizeRequest):

@@ -48,4 +48,5 @@ async def test_the_dashboard_asks_only_for_metrics_and_labels_that_exist(narrow)
 async def test_the_manual_lists_exactly_the_metrics_that_are_served(narrow):
     served = {re.sub("_(bucket|count|sum)$", "", name) for name in await labels_by_metric(narrow)}
 
-    assert set(re.findall(f"`({METRIC_NAME})`", (DOCS / "operations.md").read_text())) == served
+    page = (DOCS / "reference/monitoring.md").read_text()
+    assert set(re.findall(f"`({METRIC_NAME})`", page)) == served
