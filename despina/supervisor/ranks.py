@@ -45,6 +45,10 @@ def rank_settings(
         "threads": decoder.threads or min(most_threads, *map(topology.count_cores, shares)),
         "kv_cache_memory_bytes": ByteSize(max(1, budget // size)),
     }
+    is_cache_chosen = "packed_cache_size" in decoder.model_fields_set
+    if scaling.numa_bind and len(topology.nodes) > 1 and not is_cache_chosen:
+        # The pages of a shared file lie in one node, and the other nodes would read them slowly.
+        shared["packed_cache_size"] = 0
     return [decoder.model_copy(update={**shared, "cpus": spell_cpus(share)}) for share in shares]
 
 

@@ -33,6 +33,7 @@ def test_ranks_get_whole_cores_of_their_own_and_divide_the_pool(tmp_path, size, 
     assert [rank.cpus for rank in ranks] == cpus
     assert {rank.threads for rank in ranks} == {len(cpus[0].split(",")) // 2}
     assert {rank.kv_cache_memory_bytes for rank in ranks} == {1200 // size}
+    assert {rank.packed_cache_size == 0 for rank in ranks} == {numa_bind}
 
 
 @pytest.mark.parametrize("flag", ["--enable-admin-endpoints", "--max-loaded-models=1"])
