@@ -13,8 +13,8 @@ from pathlib import Path
 _ROOT = Path("/")
 #: Some containers allow a billion, which would be no limit on a gateway's connections.
 _MOST_OPEN_FILES = 2**16
-#: What Triton, a decoder and the gateway take, besides weights and KV.
-PROGRAMS_BYTES = 2**29
+#: About the least that Triton, a decoder and the gateway take, besides weights and KV.
+PROGRAMS_BYTES = 300 * 10**6
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,7 @@ def test_the_cache_folder(monkeypatch, ours, xdg, expected):
     assert machine.cache_dir() == Path(expected)
 
 
-@pytest.mark.parametrize(("weights", "expected"), [(1, 6), (17.5, 3), (30, 0.75)])
+@pytest.mark.parametrize(("weights", "expected"), [(1, 6), (17.7, 3), (30, 0.75)])
 def test_the_kv_budget_comes_from_what_the_weights_leave(monkeypatch, weights, expected):
-    monkeypatch.setattr(machine, "memory_limit", lambda: 24 * GIB)
-    assert machine.default_kv_bytes(int(weights * GIB)) == expected * GIB
+    monkeypatch.setattr(machine, "memory_limit", lambda: 24 * 10**9)
+    assert machine.default_kv_bytes(int(weights * 10**9)) == expected * 10**9

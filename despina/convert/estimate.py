@@ -11,6 +11,7 @@ from typing import Any
 from despina.convert.imported.files import choose_graph
 from despina.errors import SetupError, in_units
 from despina.machine import PROGRAMS_BYTES, memory_limit
+from despina.models.readers.safetensors import shard_names
 from despina.sources.files import files_under
 from despina.sources.gguf import GgufSource
 from despina.sources.settings import SourceSettings
@@ -23,7 +24,8 @@ _BITS_IN_MEMORY = {"none": 32, "int8": 8.1, "int4": 4.5}
 _BITS_ON_DISK = {"none": 32, "int8": 8.5, "int4": 4.9}
 #: What a weight gains if it is kept as it came, since its scales get wider.
 _EXTRA_BITS_IN_MEMORY, _EXTRA_BITS_ON_DISK = 0.5, 1.5
-_SHARD = re.compile(r"model[^/]*\.safetensors")
+#: Weights that come in up to so many bits are kept as they are.
+_MOST_KEPT_BITS = {"none": 0, "int8": 8.5, "int4": 5.5}
 _GGUF_BITS = re.compile(r"(?:\b|_)(?:B?F|FP|I?Q|MXFP)(\d\d?)(?:\b|_)", re.IGNORECASE)
 
 
@@ -40,7 +42,7 @@ class _Weights:
         return self._size(quantization, _BITS_ON_DISK, _EXTRA_BITS_ON_DISK)
 
     def _size(self, quantization: str, bits: dict[str, float], extra_bits: float) -> int:
-        is_kept = quantization != "none" and self.bits <= _BITS_ON_DISK[quantization]
+        is_kept = self.bits <= _MOST_KEPT_BITS[quantization]
         return int(
             self.file_bytes
             / self.bits
@@ -133,9 +135,7 @@ def _weight_files(
         bits = int(found[-1]) if found else 16
         return list(source.files), bits if bits >= 16 else max(bits, 1) + 0.5
     if is_checkpoint:
-        return list(filter(_SHARD.fullmatch, source.files)), _checkpoint_bits(
-            source.read_json("config.json")
-        )
+        return shard_names(source), _checkpoint_bits(source.read_json("config.json"))
     graph = choose_graph(source, settings.onnx_file)
     return [name for name in source.files if name.startswith(graph)], 32
 

@@ -17,6 +17,7 @@ from tests.support.hub import MODEL
 from tests.support.tiny import tiny_checkpoint
 
 GB = 10**9
+SMALL_FILES = ["model.safetensors.index.json", "config.json"]
 
 
 @pytest.fixture
@@ -40,13 +41,14 @@ def hollow(folder, name, size, **config):
 @pytest.mark.parametrize(
     ("name", "size", "config", "needed", "cure"),
     [
-        ("model.safetensors", 61, {"dtype": "bfloat16"}, "31.4", "int4, in 17.7 GB"),
-        ("model.safetensors", 122, {"dtype": "float32"}, "31.4", "int4, in 17.7 GB"),
-        ("model.safetensors", 140, {"torch_dtype": "float16"}, "71.4", "up to 41.7 billion"),
-        ("model.safetensors", 40, {"quantization_config": {"bits": 4}}, "45.2", "up to 41.7"),
-        ("Qwen3-30B-A3B-Q8_0.gguf", 32, {}, "34.4", "int4, in 17.5 GB"),
-        ("Llama-3.3-70B-Q4_K_M.gguf", 42, {}, "47.2", "up to 41.7 billion"),
-        ("model.onnx", 32, {}, "32.5", "int8, in 8.6 GB"),
+        ("model.safetensors", 61, {"dtype": "bfloat16"}, "31.2", "int4, in 17.5 GB"),
+        ("model.safetensors", 122, {"dtype": "float32"}, "31.2", "int4, in 17.5 GB"),
+        ("model.safetensors", 140, {"torch_dtype": "float16"}, "71.2", "up to 42.1 billion"),
+        ("model.safetensors", 40, {"quantization_config": {"bits": 4}}, "45.0", "up to 42.1"),
+        ("Qwen3-30B-A3B-Q8_0.gguf", 32, {}, "34.2", "int4, in 17.2 GB"),
+        ("Llama-3.3-70B-Q4_K_M.gguf", 42, {}, "47.0", "up to 42.1 billion"),
+        ("Qwen3-32B-Q5_K_M.gguf", 23, {}, "25.4", "up to 42.1 billion"),
+        ("model.onnx", 32, {}, "32.3", "int8, in 8.4 GB"),
     ],
 )
 def test_too_little_memory_is_refused_with_what_would_fit(
@@ -57,11 +59,19 @@ def test_too_little_memory_is_refused_with_what_would_fit(
         prepare(model, SourceSettings(), must_fit=True)
 
 
+def test_a_small_container_takes_a_small_model_whatever_lies_beside_it(machine, tmp_path):
+    machine.memory = 512 * 2**20
+    folder = tiny_checkpoint(tmp_path)
+    (folder / "model.fp32.safetensors").touch()
+    os.truncate(folder / "model.fp32.safetensors", 4 * GB)
+    assert prepare(str(folder), SourceSettings(), must_fit=True).quantization == "int8"
+
+
 def test_nothing_large_is_downloaded_for_a_refusal_and_pull_only_warns(hub, machine, caplog):
     machine.memory = PROGRAMS_BYTES + 1000
     with pytest.raises(SetupError, match="despina pull converts it all the same"):
         prepare(MODEL, SourceSettings(), must_fit=True)
-    assert hub.downloads == ["config.json"]
+    assert hub.downloads == SMALL_FILES
 
     pulled = prepare(MODEL, SourceSettings())
     assert "of memory before any KV cache" in caplog.text
@@ -73,7 +83,7 @@ def test_the_download_and_the_conversion_must_fit_on_their_disk_together(hub, ma
     machine.free = int(1.2 * download)
     with pytest.raises(SetupError, match=r"on the disk that holds.*fits with --quantization int4"):
         prepare(MODEL, SourceSettings())
-    assert hub.downloads == ["config.json"]
+    assert hub.downloads == SMALL_FILES
 
     prepare(MODEL, SourceSettings(quantization="int4"))
     machine.free = download // 2

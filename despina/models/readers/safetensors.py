@@ -63,19 +63,19 @@ class StoredTensor:
 
 def read_tensors(source: Source) -> dict[str, StoredTensor]:
     """Downloads the files if need be, and reads only their headers."""
-    return {tensor.name: tensor for path in _shards(source) for tensor in _list_tensors(path)}
+    names = shard_names(source)
+    # `fetch` takes only the source's own files, so an index cannot reach outside the folder.
+    folder = source.fetch(names)
+    return {tensor.name: tensor for name in names for tensor in _list_tensors(folder / name)}
 
 
-def _shards(source: Source) -> list[Path]:
+def shard_names(source: Source) -> list[str]:
     if _SINGLE_FILE in source.files:
-        return [source.path(_SINGLE_FILE)]
+        return [_SINGLE_FILE]
     weight_map = source.read_json(_INDEX_FILE).get("weight_map")
     if not isinstance(weight_map, dict):
         raise damaged(source.path(_INDEX_FILE), "it has no weight_map")
-    # `fetch` takes only the source's own files, so an index cannot reach outside the folder.
-    names = sorted({str(name) for name in weight_map.values()})
-    folder = source.fetch(names)
-    return [folder / name for name in names]
+    return sorted({str(name) for name in weight_map.values()})
 
 
 def _list_tensors(path: Path) -> list[StoredTensor]:
