@@ -24,6 +24,8 @@ class InputReader:
         self._opening, self._closing = _special_tokens(self._tokenizer)
 
     def read(self, given: str | Sequence[int], shaping: Shaping, name: str) -> Row:
+        if self._form.turn and shaping.add_special_tokens and isinstance(given, str):
+            return self._read_prompted(self._form.turn, [given], shaping, name)
         opening, closing = (
             (self._opening, self._closing) if shaping.add_special_tokens else ([], [])
         )
@@ -39,11 +41,9 @@ class InputReader:
             raise invalid(f"This is {self._form.task.noun}, which takes no pairs of texts.")
         if not shaping.add_special_tokens:
             pair = PairFormat(opening=[], closing=[], second_type=pair.second_type)
-        num_special = len(pair.opening) + len(pair.middle) + len(pair.closing)
         if pair.prompt:
-            text = pair.prompt[0] + query + pair.prompt[1] + document
-            [body] = self._fit([text], num_special, shaping, name, as_text=True)
-            return Row([*pair.opening, *body, *pair.closing])
+            return self._read_prompted(pair, [query, document], shaping, name)
+        num_special = len(pair.opening) + len(pair.middle) + len(pair.closing)
         first, second = self._fit([self._form.prefix + query, document], num_special, shaping, name)
         first, second = [*pair.opening, *first, *pair.middle], [*second, *pair.closing]
         return _whole(first + second, name, [0] * len(first) + [pair.second_type] * len(second))
@@ -56,6 +56,14 @@ class InputReader:
         if len(token_ids) <= num_tokens:
             return text
         return self._tokenizer.decode(token_ids[:num_tokens], skip_special_tokens=False)
+
+    def _read_prompted(
+        self, frame: PairFormat, texts: list[str], shaping: Shaping, name: str
+    ) -> Row:
+        lead, between = frame.prompt or ("", "")
+        num_special = len(frame.opening) + len(frame.closing)
+        [body] = self._fit([lead + between.join(texts)], num_special, shaping, name, as_text=True)
+        return Row([*frame.opening, *body, *frame.closing])
 
     def _fit(
         self,

@@ -73,6 +73,9 @@ class EncoderFormat(BaseModel):
     lowercases: bool = False
     model_type: str = Field("", description="From config.json. It decides how to tokenize.")
     pair: PairFormat | None = Field(None, description="None for a model that takes no pairs.")
+    turn: PairFormat | None = Field(
+        None, description="The chat template around a lone text, as around a query. None: no such."
+    )
 
     is_packed: bool = Field(False, description="If so, the next three do not apply.")
     can_batch: bool = Field(True, description="A row's result ignores padding and the other rows.")

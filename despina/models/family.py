@@ -187,6 +187,8 @@ class Family(BaseModel):
 class EncoderFamily(Family):
     """One whose tokens see the whole text. It overrides `encoder`."""
 
+    is_causal: Literal[False] | None = None
+
     def decoder(self) -> Decoder:
         raise ConfigError("does not generate text. Give a causal language model.")
 

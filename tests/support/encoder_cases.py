@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 from tests.support.families import CASES as DECODERS
 from tests.support.tiny import random_weights, write_checkpoint
-from tests.support.tiny_tokenizer import SPECIAL_TOKENS, byte_level_tokenizer
+from tests.support.tiny_tokenizer import CHATML, SPECIAL_TOKENS, byte_level_tokenizer
 
 RECORDING = Path(__file__).parents[1] / "data/reference/encoders.json"
 
@@ -87,6 +87,7 @@ _ROBERTA = _SHAPE | {"model_type": "roberta", "type_vocab_size": 1, "pad_token_i
 _MPNET = _SHAPE | {"model_type": "mpnet"}
 _MODERN = _SHAPE | {"model_type": "modernbert", "local_attention": 20, "local_rope_theta": 100.0}
 _MODERN |= {"global_attn_every_n_layers": 2, "cls_token_id": 0, "sep_token_id": 2}
+_MODERN |= {"is_causal": False}  # As Ettin's encoders say.
 _BIASES = dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias", "classifier_bias"], True)
 _DENSE = {
     "2_Dense/config.json": _dense(64, 48, "Tanh"),
@@ -102,6 +103,15 @@ _LOGIT_SCORE = {
         "modality_config": {"text": _FORWARD, "message": _FORWARD | {"format": "flat"}},
         "module_output_name": "causal_logits",
         "processing_kwargs": {"chat_template": {"add_generation_prompt": True}},
+    },
+}
+_HIDDEN = {"method": "forward", "method_output_name": "last_hidden_state"}
+#: What sentence-transformers saves for any model that has a chat template.
+_MESSAGES = {
+    "config_sentence_transformers.json": {"prompts": {"a": "Embed."}, "default_prompt_name": "a"},
+    "sentence_bert_config.json": {
+        "modality_config": {"text": _HIDDEN, "message": _HIDDEN | {"format": "flat"}},
+        "module_output_name": "token_embeddings",
     },
 }
 _VECTORS, _PAIRS = "SentenceTransformer", "CrossEncoder"
@@ -131,6 +141,9 @@ CASES = {
         _PAIRS,
     ),
     "qwen3": Case("Qwen3Model", _decoder("qwen3"), _pooled("lasttoken", "Normalize"), _VECTORS),
+    "qwen3-messages": Case(
+        "Qwen3Model", _decoder("qwen3"), _pooled("lasttoken", **_MESSAGES), _VECTORS, CHATML
+    ),
     "qwen3-classifier": Case("Qwen3ForSequenceClassification", _decoder("qwen3")),
     "qwen3-reranker": Case(
         "Qwen3ForCausalLM",

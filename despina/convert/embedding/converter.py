@@ -8,7 +8,7 @@ from pathlib import Path
 from despina.convert.embedding.importer import gives_vectors, import_encoder
 from despina.convert.embedding.labels import LABEL_KEYS, is_classifier, read_labels
 from despina.convert.embedding.modules import MODULES_FILE, Recipe, read_dense, read_recipe
-from despina.convert.embedding.tokens import pair_format, write_tokenizer
+from despina.convert.embedding.tokens import pair_format, turn_format, write_tokenizer
 from despina.convert.imported.files import choose_graph
 from despina.errors import SetupError
 from despina.formats.embedding import HEAD_FOLDER, EncoderFormat
@@ -46,10 +46,14 @@ def convert_encoder(
     config, recipe, origin = _config(source, settings), read_recipe(source), source.origin
     encoder = _choose_encoder(source, settings) if checkpoint else None
     graph_name = "" if encoder else choose_graph(source, settings.onnx_file)
+    if not (encoder or recipe.pooling) and gives_vectors(source, settings):
+        config = config | {"architectures": None}  # It names a head that the export has left out.
     model_type = str(config.get("model_type", ""))
     tokenizer = write_tokenizer(source, settings, posixpath.dirname(graph_name), model_type, folder)
     labels = read_labels(config, settings, recipe, tokenizer, origin)
     pair = pair_format(folder, tokenizer, config, recipe, origin) if labels else None
+    is_in_turn = recipe.takes_messages and not labels
+    turn = turn_format(folder, tokenizer, recipe, origin) if is_in_turn else None
     head, head_tensors = ([], {}) if labels else read_dense(source, recipe)
 
     if checkpoint and encoder:
@@ -66,6 +70,8 @@ def convert_encoder(
     if not labels:
         form.pooling = form.pooling and (recipe.pooling or form.pooling)
         form.dimensions, form.normalize = recipe.dimensions, recipe.normalize
+    if turn:
+        form.turn = turn
     # An export that pools has its head inside it.
     if head and form.pooling:
         form.head_width = write_head(

@@ -57,6 +57,7 @@ class _Options(BaseModel):
     truncate_dim: int | None = None
     activation_fn: str | None = None
     processing_kwargs: dict[str, dict[str, Any]] = {}
+    modality_config: dict[str, Any] = {}
 
 
 class Dense(BaseModel):
@@ -91,6 +92,8 @@ class Recipe:
     dimensions: int | None
     #: By their folders, in order.
     dense: dict[str, Dense]
+    #: Whether each text is put into the chat template.
+    takes_messages: bool
 
     #: For a reranker that is a decoder: the token for no, if there is one, and that for yes.
     score_tokens: tuple[int, ...]
@@ -118,6 +121,7 @@ def read_recipe(source: Source) -> Recipe:
         max_length=options.max_seq_length,
         dimensions=options.truncate_dim,
         dense={each: _read_config(source, each, Dense) for each in folders["Dense"]},
+        takes_messages="message" in options.modality_config,
         score_tokens=tuple(token for token in tokens if token is not None),
         activation_function=options.activation_fn,
         template_variables=options.processing_kwargs.get("chat_template", {}),

@@ -15,15 +15,16 @@ from despina.sources.settings import SourceSettings
 from despina.sources.source import Source
 from despina.text.files import read_text
 from despina.text.template import Template, find_templates
-from despina.text.tokenizer import Tokenizer
+from despina.text.tokenizer import Tokenizer, any_of
 
 _log = logging.getLogger(__name__)
 
 _TOKENIZER, _VOCABULARY = "tokenizer.json", "vocab.txt"
 _WORDPIECE_CLASS = re.compile(r"(Distil)?BertTokenizer(Fast)?")
 _BERT_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
-#: These stand for the two texts while a template is rendered.
-_QUERY, _DOCUMENT = "\ue000", "\ue001"
+#: For each role's text, while a template is rendered.
+_STAND_INS = {"query": "\ue000", "document": "\ue001", "user": "\ue002"}
+_ANY_STAND_IN = any_of(_STAND_INS.values())
 
 
 def write_tokenizer(
@@ -77,6 +78,16 @@ def _wordpiece(vocabulary: str) -> dict[str, object]:
     }
 
 
+def turn_format(folder: Path, tokenizer: Tokenizer, recipe: Recipe, origin: str) -> PairFormat:
+    """For an embedding model that was trained on texts inside its chat template."""
+    if template := find_templates(folder, None).get("default"):
+        return _prompted(template, ["user"], tokenizer, recipe, origin)
+    raise SetupError(
+        f"{origin} reads each text as a chat message, but has no chat template. Name a model that "
+        "has its template with --tokenizer."
+    )
+
+
 def pair_format(
     folder: Path, tokenizer: Tokenizer, config: Config, recipe: Recipe, origin: str
 ) -> PairFormat:
@@ -85,7 +96,7 @@ def pair_format(
     # Whoever sets vLLM's key has clients that send the prompt themselves, as vLLM needs them to.
     is_ours_to_prompt = not config.get("classifier_from_token")
     if template and is_ours_to_prompt and {"query", "document"} <= template.keywords:
-        return _prompted_pair(template, tokenizer, recipe, origin)
+        return _prompted(template, ["query", "document"], tokenizer, recipe, origin)
     if template:
         _log.info(
             "%s gets no prompt around a query and a document. Send any that it needs.", origin
@@ -107,27 +118,25 @@ def _find(part: list[int], whole: list[int]) -> int:
     return next(at for at in range(len(whole) + 1) if whole[at : at + len(part)] == part)
 
 
-def _prompted_pair(
-    template: Template, tokenizer: Tokenizer, recipe: Recipe, origin: str
+def _prompted(
+    template: Template, roles: list[str], tokenizer: Tokenizer, recipe: Recipe, origin: str
 ) -> PairFormat:
-    turns = {"system": recipe.prefix, "query": _QUERY, "document": _DOCUMENT}
+    turns = {"system": recipe.prefix} | {role: _STAND_INS[role] for role in roles}
     messages = [{"role": role, "content": text} for role, text in turns.items() if text]
     prompt = template.render(
         {"messages": messages, **tokenizer.named_tokens, **recipe.template_variables}
     )
-    match re.split(f"([{_QUERY}{_DOCUMENT}])", prompt):
-        case [before, first, between, _, after] if (
-            first == _QUERY
-            and _DOCUMENT in prompt
-            and len(tokenizer.split_at_special_tokens(between)) == 1
-        ):
-            *opening, lead = tokenizer.split_at_special_tokens(before)
-            return PairFormat(
-                opening=tokenizer.encode("".join(opening), add_special_tokens=False),
-                closing=tokenizer.encode(after, add_special_tokens=False),
-                prompt=(lead, between),
-            )
-    raise SetupError(
-        f"The chat template of {origin} must show the query once and then the document once, with "
-        "no special token between them. Give another with --tokenizer."
+    pieces = _ANY_STAND_IN.split(prompt)
+    between = "".join(pieces[2:-1:2])
+    is_in_order = pieces[1::2] == [turns[role] for role in roles]
+    if not is_in_order or len(tokenizer.split_at_special_tokens(between)) > 1:
+        raise SetupError(
+            f"The chat template of {origin} must show the {' and then the '.join(roles)} message "
+            "once, with no special token between two texts. Give another with --tokenizer."
+        )
+    *opening, lead = tokenizer.split_at_special_tokens(pieces[0])
+    return PairFormat(
+        opening=tokenizer.encode("".join(opening), add_special_tokens=False),
+        closing=tokenizer.encode(pieces[-1], add_special_tokens=False),
+        prompt=(lead, between),
     )

@@ -123,6 +123,7 @@ def test_a_classifiers_onnx_export_is_recognised(tmp_path):
     [
         ("bert", {"position_embedding_type": "relative_key"}, {}, "position_embedding_type"),
         ("bert", {"is_decoder": True}, {}, "is_decoder"),
+        ("bert", {"is_causal": True}, {}, "is_causal"),
         ("bert", {"num_hidden_layers": 1}, {}, "has no place"),
         ("bert", {"num_attention_heads": 5}, {}, "must divide hidden_size"),
         ("bert", {}, {"quantization": "int4"}, "no faster than int8"),

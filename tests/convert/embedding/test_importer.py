@@ -46,6 +46,13 @@ def test_without_files_that_say_otherwise_it_is_the_normalised_mean(tmp_path):
     assert vector == pytest.approx(unit(token_vectors("red blue").mean(axis=0)), abs=1e-6)
 
 
+@pytest.mark.parametrize("head", ["SequenceClassification", "TokenClassification"])
+def test_an_export_without_its_head_embeds_whatever_its_config_names(tmp_path, head):
+    files = {"config.json": {"model_type": "bert", "architectures": [f"BertFor{head}"]}}
+    [vector] = embed(tiny_encoder(tmp_path, files), ["red blue"])
+    assert vector == pytest.approx(unit(token_vectors("red blue").mean(axis=0)), abs=1e-6)
+
+
 def test_older_files_give_pooling_case_length_and_no_normalising(tmp_path):
     files = {
         "modules.json": modules("Transformer", "Pooling"),
