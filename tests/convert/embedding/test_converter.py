@@ -131,7 +131,7 @@ def test_a_classifiers_onnx_export_is_recognised(tmp_path):
         ("bert", {}, {"hf_overrides": {"hiden_act": "relu"}}, "changes nothing"),
         ("bert-reranker", {"architectures": ["BertForTokenClassification"]}, {}, "--convert embed"),
         ("bert-reranker", {"classifier_from_token": ["n", "y"]}, {}, "a model that writes text"),
-        ("bert-reranker", {"id2label": ["a"]}, {}, "invalid config.json"),
+        ("bert-reranker", {"id2label": ["a"]}, {}, "invalid config .id2label"),
         ("bert-reranker", {"sbert_ce_default_activation_function": "a.Tanh"}, {}, "activation_fn"),
         ("qwen3", {"auto_map": {"AutoModel": "both_ways.Model"}}, {}, "remote code"),
         ("qwen3-reranker", {"classifier_from_token": ["nope", "y"]}, {}, "'nope' is not a token"),
