@@ -47,7 +47,7 @@ def convert_encoder(
     encoder = _choose_encoder(source, settings) if checkpoint else None
     graph_name = "" if encoder else choose_graph(source, settings.onnx_file)
     if not (encoder or recipe.pooling) and gives_vectors(source, settings):
-        config = config | {"architectures": None}  # It names a head that the export has left out.
+        config = {**config, "architectures": None}  # It names a head that the export has left out.
     model_type = str(config.get("model_type", ""))
     tokenizer = write_tokenizer(source, settings, posixpath.dirname(graph_name), model_type, folder)
     labels = read_labels(config, settings, recipe, tokenizer, origin)
