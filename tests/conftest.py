@@ -1,3 +1,4 @@
+import json
 import os
 import threading
 
@@ -53,6 +54,17 @@ def scripted_server(tmp_path_factory):
     """Serves a model named `scripted`, which says what `SCRIPTS` tells it to."""
     model = scripted_checkpoint(tmp_path_factory.mktemp("models") / "scripted", SCRIPTS)
     with Server(model, "--threads", 1) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def drafting_server(tmp_path_factory, tiny_model):
+    """Serves `tiny` and `scripted`. On other servers, whether a draft is made depends on timing."""
+    folder = tmp_path_factory.mktemp("models")
+    paths = {"tiny": tiny_model, "scripted": scripted_checkpoint(folder / "scripted", SCRIPTS)}
+    models = [{"id": name, "path": str(path)} for name, path in paths.items()]
+    (listing := folder / "models.json").write_text(json.dumps({"models": models}))
+    with Server("--models-config", listing, "--threads", 1, "--spec-tokens", 8) as server:
         yield server
 
 

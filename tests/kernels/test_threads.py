@@ -12,6 +12,7 @@ import pytest
 from despina.kernels import compiler, library
 from despina.runners.paged.thread_groups import ThreadGroups
 from despina.settings import DecoderSettings
+from tests.support.topology import take_each_cpu_for_a_core
 
 TASK = CFUNCTYPE(None, c_void_p, c_int64, c_int64)
 START = CFUNCTYPE(None, CFUNCTYPE(None, c_void_p, c_int64), c_void_p, c_int64)
@@ -59,6 +60,7 @@ def test_a_slow_worker_holds_up_only_the_item_that_it_has_begun(threads_c):
 @pytest.mark.parametrize(("group", "own_panels"), [(0, [0, 1, 2]), (1, [3, 4, 5, 6])])
 def test_a_group_does_its_own_panels_first(threads_c, monkeypatch, threads, group, own_panels):
     monkeypatch.setattr(library, "load", lambda: threads_c)
+    take_each_cpu_for_a_core(monkeypatch)
     workers = ThreadGroups(DecoderSettings(tensor_parallel_size=2, threads=threads))
     with workers.running():
         os.sched_setaffinity(0, workers.cpus[group])

@@ -17,7 +17,13 @@ from despina.settings import DecoderSettings
 from tests.kernels.operators import make_model
 from tests.support.families import write_case
 from tests.support.server import wait_for
-from tests.support.topology import FOUR_NODES, LAPTOP, TWO_SOCKETS, made_up_topology
+from tests.support.topology import (
+    FOUR_NODES,
+    LAPTOP,
+    TWO_SOCKETS,
+    made_up_topology,
+    take_each_cpu_for_a_core,
+)
 
 
 def place(root, machine, size, **settings):
@@ -116,14 +122,16 @@ def mixture(tmp_path_factory):
         {"tensor_parallel_size": 2, "enable_expert_parallel": True, "threads": 64},
     ],
 )
-def test_groups_give_the_same_bits_as_one_thread(mixture, settings):
+def test_groups_give_the_same_bits_as_one_thread(mixture, settings, monkeypatch):
+    take_each_cpu_for_a_core(monkeypatch)
     allowed = os.sched_getaffinity(0)
     expected = logits(load(mixture, threads=1))
     np.testing.assert_array_equal(logits(load(mixture, **{"threads": 2} | settings)), expected)
     assert os.sched_getaffinity(0) == allowed
 
 
-def test_a_model_with_nothing_to_place_is_refused(tiny_model, mixture):
+def test_a_model_with_nothing_to_place_is_refused(tiny_model, mixture, monkeypatch):
+    take_each_cpu_for_a_core(monkeypatch)
     divided = {"tensor_parallel_size": 2, "threads": 2}
     with pytest.raises(SetupError, match="this model's are floats"):
         load(tiny_model, "none", **divided)

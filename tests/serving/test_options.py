@@ -143,7 +143,8 @@ def test_the_start_of_a_token_stop_is_shown_if_the_reply_ends_there(tiny, usual)
     assert (reply["text"], reply["finish_reason"]) == (usual["text"], ["length"])
 
 
-def test_a_stop_string_ends_a_reply_inside_a_run_of_accepted_drafts(scripted):
+def test_a_stop_string_ends_a_reply_inside_a_run_of_accepted_drafts(drafting_server):
+    scripted = Direct(drafting_server, "scripted")
     stop = "tick tock" * 9
     reply = scripted.generate("/forever", max_tokens=99, stop=stop, include_stop_str_in_output=True)
     assert (reply["text"], reply["statistics"]["output_tokens"]) == (stop, 18)
@@ -193,7 +194,8 @@ def test_truncation_keeps_the_end_of_the_prompt(tiny):
 
 
 @pytest.mark.parametrize("hint", ["prediction", "sp_advice_prompt_token_ids", "sp_edit"])
-def test_a_reference_saves_steps_and_changes_nothing(tiny, usual, hint):
+def test_a_reference_saves_steps_and_changes_nothing(drafting_server, usual, hint):
+    tiny = Direct(drafting_server, "tiny")
     options = {
         "prediction": {"prediction": usual["text"]},
         "sp_advice_prompt_token_ids": {"sp_advice_prompt_token_ids": usual["ids"]},
@@ -204,7 +206,8 @@ def test_a_reference_saves_steps_and_changes_nothing(tiny, usual, hint):
     assert reply["statistics"]["steps"] == 40 - reply["statistics"]["drafts_accepted"] < 35
 
 
-def test_an_edit_cursor_follows_a_reference_that_a_lookup_gets_lost_in(scripted):
+def test_an_edit_cursor_follows_a_reference_that_a_lookup_gets_lost_in(drafting_server):
+    scripted = Direct(drafting_server, "scripted")
     token_ids = scripted.generate("/forever", max_tokens=60)["ids"]
     reference = [*token_ids[:14], 3, *token_ids[14:]]
 
@@ -220,7 +223,8 @@ def test_an_edit_cursor_follows_a_reference_that_a_lookup_gets_lost_in(scripted)
     ("options", "drafts"),
     [({}, True), ({"sp_input_lookup": False}, False), ({"force_disable_sp_run": True}, False)],
 )
-def test_lookup_drafts_are_on_unless_turned_off(scripted, options, drafts):
+def test_lookup_drafts_are_on_unless_turned_off(drafting_server, options, drafts):
+    scripted = Direct(drafting_server, "scripted")
     reply = scripted.generate("/forever", max_tokens=30, **options)
     assert reply["text"] == "tick tock" * 15
     assert (reply["statistics"]["drafts_offered"] > 0) == drafts

@@ -51,7 +51,7 @@ def alone():
 @pytest.fixture(scope="module")
 def cramped():
     flags = ("--kv-cache-memory-bytes", 12 * BLOCK_BYTES, "--max-num-batched-tokens", 13)
-    with Server(SMOLLM, "--headless", "--threads", 1, *flags) as server:
+    with Server(SMOLLM, "--headless", "--threads", 1, "--spec-tokens", 4, *flags) as server:
         yield Direct(server, SMOLLM)
 
 

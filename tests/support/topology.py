@@ -1,5 +1,7 @@
 """Machines that the tests do not run on, written as Linux describes them under /sys."""
 
+import os
+
 from despina.machine import Topology, parse_cpus
 
 #: Each is its NUMA nodes and its cores. Here CPU n + 8 is the hyperthread of CPU n, and the third
@@ -8,6 +10,13 @@ TWO_SOCKETS = ["0-3,8-11", "4-7,12-15", ""], [f"{cpu},{cpu + 8}" for cpu in rang
 #: Two fast cores with hyperthreads, and four slow ones without.
 LAPTOP = ["0-7"], ["0-1", "2-3", "4", "5", "6", "7"]
 FOUR_NODES = ["0-15", "16-31", "32-47", "48-63"], [str(cpu) for cpu in range(64)]
+
+
+def take_each_cpu_for_a_core(monkeypatch):
+    """For tests that pin two groups. A rented machine's two CPUs are often one core's."""
+    cpus = sorted(os.sched_getaffinity(0))
+    topology = Topology([cpus], {cpu: cpu for cpu in cpus}, len(cpus))
+    monkeypatch.setattr(Topology, "read", lambda *_, **__: topology)
 
 
 def made_up_topology(root, nodes, cores):

@@ -137,11 +137,11 @@ def test_logit_bias_takes_ids_as_strings(scripted_server):
     assert message(scripted_server, "Hi", logit_bias={z: -100}, **fields)["content"] == "qqq"
 
 
-def test_a_prediction_is_counted_and_changes_nothing(tiny_server):
-    request = {"messages": user("Hi"), "temperature": 0, "max_tokens": 24}
-    free = answer(tiny_server, CHAT, **request)
+def test_a_prediction_is_counted_and_changes_nothing(drafting_server):
+    request = {"model": "tiny", "messages": user("Hi"), "temperature": 0, "max_tokens": 24}
+    free = answer(drafting_server, CHAT, **request)
     prediction = {"type": "content", "content": free["choices"][0]["message"]["content"]}
-    predicted = answer(tiny_server, CHAT, prediction=prediction, **request)
+    predicted = answer(drafting_server, CHAT, prediction=prediction, **request)
 
     assert predicted["choices"] == free["choices"]
     assert predicted["usage"]["completion_tokens_details"]["accepted_prediction_tokens"] > 0
