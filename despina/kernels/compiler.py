@@ -38,13 +38,19 @@ _BUILDS: dict[str, dict[str, list[str]]] = {
     },
     "aarch64": {"portable": [], "sdot": [], "smmla": []},
 }
+#: Older ones do not know the instructions of every build.
+_VERSION_CHECK = b"#if __GNUC__ < 11 && __clang_major__ < 12\n#error\n#endif\n"
 
 
 def system_compiler() -> list[str] | None:
-    """$CC, else the first C compiler on the path."""
+    """$CC, else the first C compiler on the path that is new enough."""
     if chosen := os.environ.get("CC"):
         return shlex.split(chosen)
-    return next(([name] for name in ("cc", "gcc", "clang") if shutil.which(name)), None)
+    for name in filter(shutil.which, ("cc", "gcc", "clang")):
+        check = subprocess.run([name, "-E", "-"], input=_VERSION_CHECK, capture_output=True)
+        if check.returncode == 0:
+            return [name]
+    return None
 
 
 def find_compiler(machine: str = platform.machine()) -> list[str]:
