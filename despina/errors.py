@@ -79,6 +79,14 @@ def invalid(message: str, param: str | None = None) -> RequestError:
     return RequestError(ErrorCode.INVALID_REQUEST, message, param)
 
 
+def context_length_error(num_tokens: int, limit: int, is_exact: bool = True) -> RequestError:
+    return RequestError(
+        ErrorCode.CONTEXT_LENGTH_EXCEEDED,
+        f"The prompt has {'' if is_exact else 'at least '}{num_tokens} tokens but this model's "
+        f"maximum context length is {limit} tokens.",
+    )
+
+
 def cancelled() -> RequestError:
     return RequestError(ErrorCode.CANCELLED, "The request was cancelled.")
 

@@ -11,12 +11,12 @@ from despina.engine.processors import LogitsProcessor
 from despina.engine.request import Drafter, Row, Search
 from despina.engine.sampler import Candidates, Sampler, TopP
 from despina.engine.thinking import ThinkingBudget
-from despina.errors import check_token_ids, invalid
+from despina.errors import check_token_ids, context_length_error, invalid
 from despina.protocol.options import GenerationOptions
 from despina.protocol.step import Floats
 from despina.serving.checks import beam_width, scored_choices
 from despina.serving.model import Model
-from despina.text import PreparedPrompt, context_length_error
+from despina.text import PreparedPrompt
 
 _LONGEST_DRAFT = 16
 _LONGEST_HYBRID_DRAFT = 4

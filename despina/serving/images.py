@@ -9,14 +9,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from despina.errors import RequestError, cancelled, invalid
+from despina.errors import RequestError, cancelled, context_length_error, invalid
 from despina.formats.vision import Grid, VisionFormat
 from despina.protocol.calls import GenerationRequest
 from despina.protocol.messages import Image, SizeOptions
 from despina.protocol.step import PromptEmbeds
 from despina.runners.stock import Remote
 from despina.settings import DecoderSettings
-from despina.text import context_length_error
 from despina.text.images import picture_text
 from despina.text.tokenizer import Tokenizer
 from despina.vision.cache import Encoding, EncodingCache

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from despina.engine.request import Request, RequestStats
-from despina.errors import ErrorCode, RequestError, check_token_ids, invalid
+from despina.errors import ErrorCode, RequestError, check_token_ids, context_length_error, invalid
 from despina.protocol.calls import GenerationRequest
 from despina.protocol.limits import MAX_TOKEN_LIST
 from despina.protocol.options import GenerationOptions
@@ -12,7 +12,7 @@ from despina.serving.checks import check_options, check_room, first_routed
 from despina.serving.model import Model
 from despina.serving.output_processor import OutputProcessor
 from despina.serving.request_state import RequestState
-from despina.text import PreparedPrompt, context_length_error
+from despina.text import PreparedPrompt
 
 if TYPE_CHECKING:
     from despina.serving.images import PlacedImages

@@ -7,7 +7,6 @@ takes from it a `Constraint`, which masks logits, and a `ReplyReader`, which tur
 
 from despina.text.constraint import Constraint
 from despina.text.model import PreparedPrompt, TextModel
-from despina.text.prompts import context_length_error
 from despina.text.reader import Piece, ReplyReader
 from despina.text.tokenizer import Tokenizer
 
@@ -18,5 +17,4 @@ __all__ = [
     "ReplyReader",
     "TextModel",
     "Tokenizer",
-    "context_length_error",
 ]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from despina.errors import ErrorCode, RequestError, check_token_ids, invalid
+from despina.errors import check_token_ids, context_length_error, invalid
 from despina.protocol.calls import Infill
 from despina.protocol.messages import Message
 from despina.protocol.options import GenerationOptions
@@ -16,14 +16,6 @@ _CHAT_OPTIONS = ("tools", "chat_template_kwargs", "add_generation_prompt", "cont
 
 #: A text up to this long is tokenized even if it cannot fit, so that its error has a true count.
 _ALWAYS_COUNTED_CHARS = 2**19
-
-
-def context_length_error(num_tokens: int, limit: int, is_exact: bool = True) -> RequestError:
-    return RequestError(
-        ErrorCode.CONTEXT_LENGTH_EXCEEDED,
-        f"The prompt has {'' if is_exact else 'at least '}{num_tokens} tokens but this model's "
-        f"maximum context length is {limit} tokens.",
-    )
 
 
 class PromptEncoder:

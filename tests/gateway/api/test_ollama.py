@@ -10,6 +10,7 @@ import ollama
 import pytest
 from PIL import Image
 
+from despina.protocol.limits import MAX_TOKEN_LIST
 from despina_gateway.api.ollama.request import OllamaChatRequest
 from tests.support.encoders import MINILM
 from tests.support.wire import CHAT_TOOLS, answer, refusal, sent, user
@@ -94,6 +95,18 @@ def test_a_long_conversation_loses_its_oldest_turns(client, scripted_server):
     reply = client.chat("scripted", messages, options={"num_ctx": 2048})
     assert (reply.message.content, 3000 < reply.prompt_eval_count < 4096) == ("Hello there.", True)
     assert "4096" in refusal(scripted_server, "/api/chat", messages=messages, truncate=False)
+
+
+def test_a_long_context_loses_its_oldest_tokens_but_the_first(client, scripted_server):
+    context, question = (
+        [6] * 4 + [7] * 3000 + [8] * 3000,
+        prompt_ids(scripted_server, user("/hello")),
+    )
+    reply = client.generate("scripted", "/hello", context=context, options={"num_predict": 1500})
+    kept = [6] * 4 + [8] * (4096 - 1500 - 4 - len(question))
+    assert (reply.response, reply.context[: -reply.eval_count]) == ("Hello there.", kept + question)
+    uncut = {"prompt": "/hello", "context": [6] * MAX_TOKEN_LIST, "truncate": False}
+    assert "4096" in refusal(scripted_server, "/api/generate", **uncut)
 
 
 def test_generate_uses_the_chat_template_unless_told_not_to(client, scripted_server):

@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from despina.errors import ErrorCode, RequestError
+from despina.errors import ErrorCode, RequestError, context_length_error
 from despina.protocol.calls import GenerationRequest, Tokenize
 from despina.protocol.replies import Tokens
 from despina_gateway.api.ollama.reply import (
@@ -19,7 +19,7 @@ from despina_gateway.state import REGISTRY, SETTINGS
 from despina_gateway.translation.bodies import read_body
 from despina_gateway.translation.relay import relay
 from despina_gateway.translation.replies import json_reply
-from despina_gateway.translation.truncation import truncated
+from despina_gateway.translation.truncation import truncated, truncated_history
 
 
 @documented(body=OllamaChatRequest, reply=OllamaChatReply, streams=True)
@@ -40,14 +40,18 @@ async def generate(request: web.Request) -> web.StreamResponse:
     if not (body.prompt or body.suffix or body.images):
         return await _load_or_unload(request, body, OllamaGenerateReply)
     translation = GenerateTranslation(body)
-    call = body.call((await describe(request, body.model)).has_chat_template)
+    description = await describe(request, body.model)
+    call = body.call(description.has_chat_template)
     # The reply's `context`. Token ids alone would not bring an image back.
     call = call.with_options(return_token_ids=not (body.raw or body.suffix or body.images))
     if body.context:
-        tokens = await ask(request, body.model, Tokenize(request=call), Tokens)
-        call = GenerationRequest.model_construct(
-            prompt=body.context + tokens.token_ids, options=call.options
-        )
+        new = (await ask(request, body.model, Tokenize(request=call), Tokens)).token_ids
+        history, limit = body.context, description.max_model_len
+        if body.truncate:
+            history = truncated_history(history, len(new), limit, call.options)
+        if (length := len(history) + len(new)) > limit:
+            raise context_length_error(length, limit)
+        call = GenerationRequest.model_construct(prompt=history + new, options=call.options)
     return await relay(request, body, [call], translation)
 
 

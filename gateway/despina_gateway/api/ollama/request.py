@@ -29,7 +29,7 @@ class OllamaBody(BlocksBody):
 
     stream: bool = Field(True, description="Reply with one JSON object a line.")
     keep_alive: float | str | None = Field(None, description="0 with no prompt unloads the model.")
-    truncate: bool = Field(True, description="Leave out the oldest turns that do not fit.")
+    truncate: bool = Field(True, description="Leave out the oldest turns, or `context`, to fit.")
     logprobs: bool = Field(False, description="Return each token's logprob.")
     top_logprobs: int = Field(0, ge=0, le=20, description="And this many alternatives.")
 
