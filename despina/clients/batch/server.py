@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from despina.clients.batch.lines import BatchRequest, Line
 from despina.clients.batch.settings import BatchSettings
 from despina.clients.settings import authorization, root_of
 from despina.clock import awake
-from despina.errors import RequestError, SetupError
+from despina.errors import RequestError, SetupError, quoted
 
 _CLIENT_LEFT = 499
 _AWAY = (_CLIENT_LEFT, HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE)
@@ -25,6 +26,8 @@ _FIRST_PAUSE_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 2.0
 _CONNECT_SECONDS = 30
 _MAX_ERROR_CHARS = 500
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class BatchServer:
     def __init__(self, target: Target, settings: BatchSettings) -> None:
         self._target = target
         self._retry_timeout = settings.retry_timeout
+        self._warned_at = awake()
         self.session = aiohttp.ClientSession(
             connector=aiohttp.UnixConnector(str(target.uds), limit=0)
             if target.uds
@@ -73,11 +77,12 @@ class BatchServer:
     async def _insist(self, request: BatchRequest) -> _Reply:
         if self._target.model and not request.body.get("model"):
             request.body["model"] = self._target.model
-        gives_up_at = None
+        began_at, gives_up_at = awake(), None
         for num_tries in count():
             reply = await self._call("POST", request.url, request.body)
             if reply.status == HTTPStatus.TOO_MANY_REQUESTS:
                 gives_up_at = None
+                self._explain_wait(request, reply, began_at)
             elif reply.status not in _AWAY:
                 break
             elif awake() >= (gives_up_at := gives_up_at or awake() + self._retry_timeout):
@@ -86,6 +91,13 @@ class BatchServer:
             pause = min(_FIRST_PAUSE_SECONDS * 2 ** min(num_tries, 16), _LONGEST_PAUSE_SECONDS)
             await asyncio.sleep(pause * random.uniform(0.5, 1))
         return reply
+
+    def _explain_wait(self, request: BatchRequest, refusal: _Reply, began_at: float) -> None:
+        """It may never end: a line can have more prompts than the server's queue holds."""
+        if awake() >= max(began_at, self._warned_at) + self._retry_timeout:
+            self._warned_at = awake()
+            name, reason = quoted(str(request.custom_id)), _message(refusal)
+            log.warning("Request %s is still being turned away: %s", name, reason)
 
     async def _check_health(self, failure: _Reply) -> None:
         """If the server is well, the fault was the line's."""

@@ -215,6 +215,15 @@ def test_a_busy_or_restarting_server_loses_no_line(batch):
     assert bodies == [{"n": n, "model": "chosen"} for n in range(5)]
 
 
+def test_a_line_that_is_turned_away_for_long_is_named_and_still_tried(batch, caplog):
+    batch.write([line("crowd")])
+    statuses = [200, 429]
+    with stand_in(lambda _: statuses.pop()) as url:
+        assert batch.run(url, "--retry-timeout", 0) == 0
+    assert "Request 'crowd' is still being turned away: It answered 429" in caplog.text
+    assert batch.answers[0]["error"] is None
+
+
 @pytest.mark.parametrize(("health", "status", "ids"), [(503, 1, ["0"]), (200, 0, ["0", "1", "2"])])
 def test_a_line_is_blamed_only_if_the_server_is_well(batch, health, status, ids):
     batch.write(line(n, n=n) for n in range(3))
