@@ -5,10 +5,9 @@ the decoder calls its stages as it loads.
 """
 
 import logging
-import socket
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from despina.clock import awake
@@ -19,7 +18,7 @@ from despina.protocol.addresses import bracketed, local_host
 from despina.protocol.tensors import stage_name
 from despina.runners.pipeline.placement import Placement, Report, refuse_unsupported
 from despina.supervisor.deployment import Deployment
-from despina.supervisor.installation import check_port
+from despina.supervisor.installation import check_port, free_ports
 from despina.supervisor.preparation import ServedModel
 from despina.supervisor.scratch import ScratchFolder
 from despina.supervisor.settings import TritonSettings
@@ -62,7 +61,7 @@ class Stages:
     ) -> None:
         """Lays out the node's stages, and tells the decoder in the folder `decoder` of them."""
         scaling, settings = deployment.scaling, deployment.triton
-        *ports, master_port = _free_ports(4)
+        *ports, master_port = free_ports(4)
         master_port = scaling.master_port or (
             _VLLM_MASTER_PORT if scaling.nnodes > 1 else master_port
         )
@@ -165,12 +164,6 @@ def _on_loopback(settings: TritonSettings, http: int, grpc: int, metrics: int) -
     hosts = {"triton_host": "127.0.0.1", "triton_http_host": None}
     ports = {"triton_http_port": http, "triton_grpc_port": grpc, "triton_metrics_port": metrics}
     return settings.model_copy(update=hosts | ports)
-
-
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as held:
-        servers = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [server.getsockname()[1] for server in servers]
 
 
 def _is_loopback(host: str) -> bool:
