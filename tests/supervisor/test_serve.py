@@ -162,9 +162,8 @@ def test_an_unsupported_architecture_is_one_message(tiny_model, tmp_path):
 def test_a_decoder_that_cannot_load_is_one_message(tiny_model):
     status, message = failure_of(tiny_model, "--kv-cache-memory-bytes", 1)
     assert status == 1
-    assert message.startswith("despina: One KV block") and message.endswith(
-        "--kv-cache-memory-bytes."
-    )
+    assert message.startswith("despina: The shortest sequence takes")
+    assert message.endswith("--kv-cache-memory-bytes.")
 
 
 def test_too_little_memory_is_the_last_line(tiny_model):
