@@ -2,7 +2,7 @@
 
     python -m scripts.benchmark.embedding PYTHON
 
-PYTHON is an interpreter that has sentence-transformers. Despina has its defaults, and is timed at
+PYTHON is an interpreter that has sentence-transformers. Despina runs at 8 bits, and is timed at
 an HTTP client. The others are timed in their own processes, with the passages sorted by length and
 at the best of a few batch sizes. All three tokenize, and take turns. The cosines are with PyTorch.
 """
@@ -65,7 +65,7 @@ def despina() -> Iterator[Embed]:
         _, reply = server.post("/v1/embeddings", input=texts, **fields)
         return np.stack([_floats(item["embedding"]) for item in reply["data"]])
 
-    with Server(MODEL) as server:
+    with Server(MODEL, "--quantization", "int8") as server:
         yield embed
 
 
