@@ -1,5 +1,8 @@
 """Runs another model of the same Triton by name, through Business Logic Scripting."""
 
+import os
+import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -9,6 +12,8 @@ import triton_python_backend_utils as pb_utils
 
 from despina.errors import ErrorCode, RequestError, invalid
 from despina.runners.stock.signature import Array
+
+_GIVEN_UP = re.compile(r"Stub process .*is not healthy|Failed to obtain the health mutex")
 
 
 @dataclass(frozen=True)
@@ -31,13 +36,23 @@ class BlsModel:
         try:
             response = request.exec()
         except pb_utils.TritonModelException as error:
+            self._end_if_given_up(str(error))
             raise self._failure(str(error)) from error
         if response.has_error():
+            self._end_if_given_up(response.error().message())
             raise self._failure(response.error().message())
         tensors = {tensor.name(): tensor for tensor in response.output_tensors()}
         if missing := [name for name in outputs if name not in tensors]:
             raise self._failure(f"its response has no {missing[0]!r}")
         return [tensors[name].as_numpy() for name in outputs]
+
+    def _end_if_given_up(self, reason: str) -> None:
+        """Triton gives up on a Python model that is paused for a second, and then hands its late
+        answer to the next call. So none may follow. The supervisor restarts Triton."""
+        if _GIVEN_UP.search(reason):
+            # Triton's logger would not get it out in time.
+            print(f"The caller of {self.name} ends: {reason}", file=sys.stderr, flush=True)
+            os._exit(1)
 
     def _failure(self, reason: str) -> RequestError:
         # A model of ours says so when it is the input that is at fault.
