@@ -14,12 +14,11 @@ def terminal(server):
     """Yields the process, and a function that types a line and reads up to an expected text."""
     ours, theirs = pty.openpty()
     process = subprocess.Popen(
-        [DESPINA, "chat", "--url", server.url],
+        # Tests that run as a background job would hand down an ignored SIGINT.
+        ["env", "--default-signal=INT", DESPINA, "chat", "--url", server.url],
         stdin=theirs,
         stdout=theirs,
         stderr=theirs,
-        # Tests that run as a background job would hand down an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     os.close(theirs)
 

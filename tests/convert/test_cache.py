@@ -1,5 +1,4 @@
 import os
-import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -40,8 +39,8 @@ def data_file(prepared):
     return prepared.manifest.graph_path(prepared.folder).with_name("model.onnx.data")
 
 
-def start_converting(model, **options):
-    command = [sys.executable, "-u", "-c", CONVERT, model]
+def start_converting(model, *wrapper, **options):
+    command = [*wrapper, sys.executable, "-u", "-c", CONVERT, model]
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options)
 
 
@@ -99,10 +98,7 @@ def test_a_killed_conversion_and_two_at_once_leave_one_good_entry(tmp_path, cach
 
 
 def test_a_write_that_fails_halfway_leaves_nothing(model, cache):
-    def limit_file_size():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-
-    with start_converting(model, preexec_fn=limit_file_size, stderr=subprocess.STDOUT) as process:
+    with start_converting(model, "prlimit", "--fsize=100000", stderr=subprocess.STDOUT) as process:
         last_line = process.communicate()[0].splitlines()[-1]
 
     assert "SetupError" in last_line
