@@ -48,8 +48,8 @@ class BlsModel:
 
     def _end_if_given_up(self, reason: str) -> None:
         """Triton gives up on a Python model that is paused for a second, and then hands its late
-        answer to the next call. So none may follow. The supervisor restarts Triton."""
-        if _GIVEN_UP.search(reason):
+        answer to the next call. Our own Triton has paired_answers.c; this guards any other."""
+        if _GIVEN_UP.match(reason):
             # Triton's logger would not get it out in time.
             print(f"The caller of {self.name} ends: {reason}", file=sys.stderr, flush=True)
             os._exit(1)

@@ -12,13 +12,17 @@ from tests.support.server import Server, wait_for
 
 
 def test_a_paused_encoder_never_answers_with_another_texts_vector():
+    name = encoder_name(MINILM)
     with Server(MINILM, "--threads", 1) as server, ThreadPoolExecutor() as threads:
 
         def vector(text):
-            status, reply = server.post("/v1/embeddings", input=text)
-            return reply["data"][0]["embedding"] if status == 200 else None
+            with suppress(OSError):
+                body, port = {"text_input": text}, server.triton_http_port
+                status, reply = server.request("POST", f"/v2/models/{name}/generate", body, port)
+                return reply["embedding"] if status == 200 else None
 
-        expected, encoder = vector("second"), server.stub(encoder_name(MINILM))
+        expected, encoder = vector("second"), server.stub(name)
+        assert expected
         idle_seconds = encoder.cpu_times().user
         first = threads.submit(vector, "word " * 500)
         while encoder.cpu_times().user == idle_seconds and not first.done():
