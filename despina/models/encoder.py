@@ -81,7 +81,8 @@ class Encoder:
             if not _NOT_THE_BODY.match(name.removeprefix(scope))
         }
         with Weights(tensors, origin) as weights, GraphWriter(folder) as writer:
-            graph = Graph(weights, writer, quantize)
+            # With one scale for each row, a few of MiniLM's vectors fall under a cosine of 0.999.
+            graph = Graph(weights, writer, quantize, fine=True)
             name = f"{scope}{self.embedding_name}.weight"
             table = graph.table(partial(weights.rows, name, shape), shape, weights.form([name]))
             tokens = table.look_up(schema.INPUT_IDS, "embeddings")

@@ -35,10 +35,14 @@ class Module(Protocol):
 class Graph:
     """With `quantize`, weights get 8 bits. With `calibration` too, those in the layers get 4."""
 
-    def __init__(self, weights: Weights, writer: GraphWriter, quantize: bool) -> None:
+    def __init__(
+        self, weights: Weights, writer: GraphWriter, quantize: bool, fine: bool = False
+    ) -> None:
         self.weights = weights
         self.writer = writer
         self.quantize = quantize
+        #: More scales: closer to the original, and slower.
+        self._fine = fine
         self.calibration: Calibration | None = None
         #: The tensors of `once`, by their keys' `repr`.
         self.shared: dict[str, str] = {}
@@ -148,7 +152,8 @@ class Graph:
             weight = writer.view(f"{name}.weight", writer.store([matrix.T]), shape[::-1])
             return helper.make_node("MatMul", [x.name, weight], [name], name)
         samples = _samples(self.calibration, x, output) if self.calibration else None
-        return store_matrix(writer, read_rows, shape, True, samples, form).multiply(x.name, name)
+        stored = store_matrix(writer, read_rows, shape, True, samples, form, self._fine)
+        return stored.multiply(x.name, name)
 
 
 def _end_to_end(

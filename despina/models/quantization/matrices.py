@@ -179,6 +179,7 @@ def store_matrix(
     quantized: bool,
     samples: Iterable[Samples] | None = None,
     form: BlockFormat | None = None,
+    fine: bool = False,
 ) -> Matrix:
     """Stores rows as `read_rows(at_once)` gives them. Only their scales are held in memory.
 
@@ -191,7 +192,7 @@ def store_matrix(
         kept = (_packed(rows, form) for rows in read_rows(_FEW_ROWS))
         matrix = store_quantized(writer, kept, shape, Format(form.bits, form.block_size, False))
         return replace(matrix, column_order=form.column_order)
-    own = Format.choose(8 if samples is None else 4, shape[1])
+    own = Format.choose(8 if samples is None else 4, shape[1], fine)
     if samples is None:
         parts: Iterable[Quantized] = (
             quantize(as_floats(rows), own) for rows in read_rows(_FEW_ROWS)

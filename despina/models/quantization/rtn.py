@@ -28,12 +28,17 @@ class Format:
     block_size: int
     #: Whether the rows are stored as `schema.rotate` gives them.
     rotated: bool
+    #: Whether a row's blocks share one scale, which is the faster kernel at 8 bits.
+    by_row: bool = False
 
     @classmethod
-    def choose(cls, bits: Bits, columns: int) -> Self:
-        """Rotation spreads outliers, so where the width allows it, fewer scales are needed."""
+    def choose(cls, bits: Bits, columns: int, fine: bool = False) -> Self:
+        """Rotation spreads outliers, so where the width allows it, fewer scales are needed.
+
+        `fine` keeps a scale for each block all the same.
+        """
         rotated = columns % schema.HADAMARD_SIZE == 0
-        return cls(bits, 64 if rotated else 32, rotated)
+        return cls(bits, 64 if rotated else 32, rotated, rotated and bits == 8 and not fine)
 
     def arrange(self, rows: NDArray[Any]) -> NDArray[Any]:
         """The values that get rounded: rotated, or padded to a whole number of blocks."""
@@ -79,8 +84,7 @@ def quantize(rows: Floats, form: Format) -> Quantized:
         scales = search_scales(columns, np.ones(form.block_size, np.float32))
         scales = scales.reshape(blocks.shape[:2])
     else:
-        # One scale for a whole row is the faster kernel, and after rotation it is enough.
-        peaks = np.abs(blocks).max(axis=(1, 2) if form.rotated else 2, keepdims=True)
+        peaks = np.abs(blocks).max(axis=(1, 2) if form.by_row else 2, keepdims=True)
         scales = _to_float16(np.broadcast_to(peaks[..., 0] / 127, blocks.shape[:2]))
     levels = round_to_levels(blocks * reciprocal(scales)[..., None], form.bits)
     return Quantized.pack(levels, scales, form.bits)
