@@ -8,32 +8,27 @@ import argparse
 import json
 import subprocess
 import sys
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 from despina.cli.commands import DEFAULT_MODEL
 from scripts.benchmark import scaling, service
+from scripts.benchmark.builds import BUILDS, SMOLLM2
 from scripts.benchmark.compare import Peers, compare
 from scripts.benchmark.kv_dtypes import kv_dtypes
+from scripts.benchmark.limits import Machine
 from scripts.benchmark.quality import quality
-from scripts.benchmark.tables import HYBRID, MIXTURE, RESULTS
+from scripts.benchmark.tables import RESULTS
 from scripts.benchmark.workloads import WORKLOADS
 from tests.support.server import Server
 
-MODELS = "HuggingFaceTB/SmolLM2-{}-Instruct"
-#: scripts/benchmark/random_hybrid.py makes this folder, beside the GGUF files.
-RANDOM_HYBRID = "qwen3_5-0.8B-random"
-BUILDS = {
-    "360M, 8 bits": (MODELS.format("360M"), 8),
-    "360M, 4 bits": (MODELS.format("360M"), 4),
-    "1.7B, 8 bits": (MODELS.format("1.7B"), 8),
-    MIXTURE: ("ibm-granite/granite-3.1-1b-a400m-instruct", 8),
-    HYBRID: (RANDOM_HYBRID, 8),
-}
+#: One stream's speed is the noisiest figure, and the quickest to take.
+SOLO_ROUNDS = 7
 #: The figures that start what they need. Each takes the number of rounds.
 OWN_SERVERS = {
     "warm_start": partial(service.warm_start, DEFAULT_MODEL),
-    "draft_model": partial(service.draft_model, MODELS.format("1.7B"), MODELS.format("135M")),
+    "draft_model": partial(service.draft_model, SMOLLM2.format("1.7B"), SMOLLM2.format("135M")),
     "kv_dtypes": partial(kv_dtypes, DEFAULT_MODEL),
     "replicas": partial(scaling.replicas, DEFAULT_MODEL),
     "split": partial(scaling.split, DEFAULT_MODEL),
@@ -53,9 +48,12 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--workloads", nargs="*", choices=trials, default=trials)
     figures = [*service.FIGURES, *OWN_SERVERS]
     parser.add_argument("--figures", nargs="*", choices=figures, default=figures)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help=f"solo has at least {SOLO_ROUNDS}")
+    parser.add_argument("--quick", action="store_true", help="one round of a few comparisons")
     parser.add_argument("--out", type=Path, default=RESULTS)
     args = parser.parse_args()
+    if args.quick:
+        args.rounds, args.figures = 1, []
     if args.builds and not args.gguf_dir:
         parser.error(
             "give --gguf-dir and the peers' paths, or an empty --builds to run only Despina"
@@ -70,27 +68,31 @@ def record(path: Path, section: str, name: str, result: dict) -> None:
     path.write_text(json.dumps(results, indent=1) + "\n")
 
 
+def compare_builds(args: argparse.Namespace) -> None:
+    programs = {
+        "ik_llama.cpp": args.ik_llama_server,
+        "llama.cpp": args.llama_server,
+        "OpenVINO": args.openvino_python,
+    }
+    peers = Peers(args.gguf_dir, programs, tuple(args.flash_attention))
+    for title in args.builds:
+        build = BUILDS[title]
+        for name in filter(
+            args.workloads.__contains__, build.quick if args.quick else build.trials
+        ):
+            if name == "quality":
+                result = quality(build, peers)
+            else:
+                rounds = max(args.rounds, SOLO_ROUNDS) if name == "solo" else args.rounds
+                result = compare(build, WORKLOADS[name], peers, rounds)
+            record(args.out, title, name, result)
+
+
 def main() -> None:
     args = parse_arguments()
-    for build in args.builds:
-        model, bits = BUILDS[build]
-        model = str(args.gguf_dir / model) if model == RANDOM_HYBRID else model
-        peers = Peers(
-            args.gguf_dir,
-            args.llama_server,
-            None if build == HYBRID else args.ik_llama_server,
-            None if build in (MIXTURE, HYBRID) else args.openvino_python,
-            tuple(args.flash_attention),
-        )
-        for name in args.workloads:
-            if name != "quality":
-                result = compare(model, bits, WORKLOADS[name], peers, args.rounds)
-            elif build != HYBRID:
-                result = quality(model, bits, peers)
-            else:
-                continue  # Random weights have no quality to lose.
-            record(args.out, build, name, result)
-
+    rates = {name: round(rate / 1e9) for name, rate in asdict(Machine.measure()).items()}
+    record(args.out, "service", "machine", rates)
+    compare_builds(args)
     if names := [name for name in service.FIGURES if name in args.figures]:
         with Server(DEFAULT_MODEL) as server:
             figures = service.Service(server, DEFAULT_MODEL, args.rounds)

@@ -7,30 +7,26 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from despina.clients.bench.prompts import random_prompt
+from despina.convert import SourceSettings, prepare
 from scripts.benchmark import contenders
+from scripts.benchmark.builds import Build
 from scripts.benchmark.contenders import Contender
+from scripts.benchmark.limits import Limit, Machine
 from scripts.benchmark.workloads import Workload
 
-GGUF_TYPES = {8: "Q8_0", 4: "Q4_0"}
 _WARMUP_TOKENS = 16
 
 
 @dataclass(frozen=True)
 class Peers:
-    """A peer without a path is left out."""
-
     gguf_dir: Path
-    llama_server: Path | None = None
-    ik_llama_server: Path | None = None
-    openvino_python: Path | None = None
+    #: By a peer's name, its server, or OpenVINO's Python.
+    programs: dict[str, Path]
     #: The settings that llama.cpp tries.
     flash_attention: tuple[str, ...] = ("on", "off")
 
-    def gguf(self, model: str, kind: str) -> Path:
-        path = self.gguf_dir / f"{model.rpartition('/')[2]}-{kind}.gguf"
-        if not path.is_file():
-            raise SystemExit(f"{path} is missing. docs/performance.md says how to make it.")
-        return path
+    def program(self, name: str, build: Build) -> Path | None:
+        return None if name in build.without else self.programs.get(name)
 
 
 @dataclass
@@ -42,21 +38,23 @@ class _Entry:
     primed: list[str] | None = None
 
 
-def compare(model: str, bits: int, workload: Workload, peers: Peers, rounds: int) -> dict:
+def compare(build: Build, workload: Workload, peers: Peers, rounds: int) -> dict:
     """A peer runs the first round in each of its settings, and the others in its best one."""
-    starters, rng = _starters(model, bits, workload, peers), random.Random(0)
+    model = prepare(build.source(peers.gguf_dir), SourceSettings(quantization=build.quantization))
+    limit = Limit(model.manifest.graph_path(model.folder), Machine.measure())
+    rng = random.Random(0)
     with ExitStack() as stack:
         field = {
             name: [_enter(stack, setting, starter, rng) for setting, starter in settings.items()]
-            for name, settings in starters.items()
+            for name, settings in _starters(build, workload, peers).items()
         }
         for _ in range(rounds):
-            prompts = [random_prompt(rng, workload.input_tokens) for _ in range(workload.streams)]
+            prompts = workload.prompts(rng)
             for name, entries in field.items():
                 for entry in entries:
                     _run_round(entry, workload, prompts)
                 field[name] = [max(entries, key=lambda entry: entry.scores)]
-    return {
+    return {"limit": round(workload.best_score(limit), 1)} | {
         name: {
             "median": round(statistics.median(best.scores), 1),
             "rounds": [round(score, 1) for score in best.scores],
@@ -67,24 +65,24 @@ def compare(model: str, bits: int, workload: Workload, peers: Peers, rounds: int
     }
 
 
-def _starters(model: str, bits: int, workload: Workload, peers: Peers) -> dict[str, dict]:
-    gguf = peers.gguf(model, GGUF_TYPES[bits])
-    starters = {"Despina": {"defaults": contenders.despina(model, bits)}}
-    if program := peers.llama_server:
-        starters["llama-server"] = {
-            f"flash attention {mode}": contenders.llama_server(program, gguf, workload, mode)
-            for mode in peers.flash_attention
-        }
-    if program := peers.ik_llama_server:
+def _starters(build: Build, workload: Workload, peers: Peers) -> dict[str, dict]:
+    gguf, source = build.gguf(peers.gguf_dir), build.source(peers.gguf_dir)
+    starters = {"Despina": {"defaults": contenders.despina(source, build.quantization)}}
+    if program := peers.program("ik_llama.cpp", build):
         starters["ik_llama.cpp"] = {
             "-fa on -rtr": contenders.llama_server(program, gguf, workload, "on", "-rtr")
         }
-    if python := peers.openvino_python:
+    if program := peers.program("llama.cpp", build):
+        starters["llama.cpp"] = {
+            f"flash attention {mode}": contenders.llama_server(program, gguf, workload, mode)
+            for mode in peers.flash_attention
+        }
+    if python := peers.program("OpenVINO", build):
         # Its default, and all of a long prompt in one step.
-        has_long_prompts = workload.streams * workload.input_tokens > 256 and not workload.is_primed
+        is_long = workload.streams * workload.input_tokens > 256 and workload.counts != "decode"
         starters["OpenVINO"] = {
             f"{size} batched tokens": contenders.openvino(python, gguf, workload, size)
-            for size in ((256, 2048) if has_long_prompts else (256,))
+            for size in ((256, 2048) if is_long else (256,))
         }
     return starters
 
@@ -95,14 +93,16 @@ def _enter(stack: ExitStack, setting: str, starter, rng: random.Random) -> _Entr
     return _Entry(setting, contender, [])
 
 
-def _run_round(entry: _Entry, workload: Workload, prompts: list[str]) -> None:
-    if workload.is_primed and not entry.primed:
-        entry.primed = entry.contender.prime(prompts)
-    report = entry.contender.run(entry.primed or prompts, workload.output_tokens)
-    if report.output_tokens != workload.streams * workload.output_tokens:
-        raise SystemExit(f"{report.model} gave {report.output_tokens} tokens, not all of them.")
-    if not workload.is_primed and report.cached_tokens > report.input_tokens / 20:
+def _run_round(entry: _Entry, workload: Workload, prompts: list[list[str]]) -> None:
+    if workload.counts == "decode" and not entry.primed:
+        entry.primed = entry.contender.prime(prompts[0])
+    reports = []
+    for turn, (_, asked) in zip(prompts, workload.turns, strict=True):
+        reports.append(report := entry.contender.run(entry.primed or turn, asked))
+        if report.output_tokens != workload.streams * asked:
+            raise SystemExit(f"{report.model} gave {report.output_tokens} tokens, not all of them.")
+    if not entry.primed and reports[0].cached_tokens > reports[0].input_tokens / 20:
         raise SystemExit(f"{report.model} had the prompts in its cache.")
-    entry.scores.append(workload.score(report))
+    entry.scores.append(workload.score(reports))
     print(f"  {report.model}, {entry.setting}: {entry.scores[-1]:.1f}", flush=True)
     entry.peak_bytes = max(entry.peak_bytes, entry.contender.memory_bytes())

@@ -21,6 +21,8 @@ from scripts.benchmark.workloads import Workload
 from tests.support.ports import free_ports
 from tests.support.server import Server, wait_for
 
+NO_DRAFTS = {"force_disable_sp_run": True}
+
 
 @dataclass(frozen=True)
 class Contender:
@@ -63,10 +65,10 @@ def over_http(url: str, **fields: object) -> Callable[[list[str], int], Report]:
 
 
 @contextmanager
-def despina(model: str, bits: int) -> Iterator[Contender]:
-    """With its defaults. It samples at temperature 1, so that its drafts cannot help."""
-    with Server(model, "--quantization", f"int{bits}") as server:
-        yield Contender(over_http(server.url), server.pids)
+def despina(model: str, quantization: str) -> Iterator[Contender]:
+    """With its defaults, but no drafts, as the peers have none. It samples at temperature 1."""
+    with Server(model, "--quantization", quantization) as server:
+        yield Contender(over_http(server.url, extra_body=NO_DRAFTS), server.pids)
 
 
 @contextmanager
@@ -76,7 +78,8 @@ def llama_server(
     """llama.cpp's server, or ik_llama.cpp's. Greedy, which is their cheapest sampling."""
     [port] = free_ports(1)
     url = f"http://127.0.0.1:{port}"
-    slot_tokens = -(-(workload.input_tokens + workload.output_tokens + 1) // 256) * 256
+    # Some tokenizers split a few of the prompts' words in two.
+    slot_tokens = -(-workload.context_length * 9 // 8 // 256) * 256
     flags = {
         "--model": gguf,
         "--host": "127.0.0.1",
@@ -109,7 +112,8 @@ def openvino(
 ) -> Iterator[Contender]:
     """Greedy, and timed inside its own process, with no server and no detokenizing."""
     worker = Path(__file__).with_name("openvino_worker.py")
-    arguments = (worker, gguf, available_cpus(), batched_tokens, workload.is_primed)
+    caches_prefixes = workload.counts == "decode" or len(workload.turns) > 1
+    arguments = (worker, gguf, available_cpus(), batched_tokens, caches_prefixes)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with _running([python, *map(str, arguments)], **pipes) as process:
 

@@ -19,18 +19,18 @@ from despina.runners.paged.layers import Layers
 from despina.runners.stored import read_graph
 from scripts.benchmark.contenders import run_load
 from scripts.benchmark.service import medians
-from scripts.benchmark.workloads import WORKLOADS, Workload, throughput
+from scripts.benchmark.workloads import WORKLOADS, Workload
 from tests.support.network import Network, can_add_delay
 from tests.support.server import Server
 
 _NAME = "measured"
-_LONE = Workload(1, 32, 64, throughput)
+_LONE = Workload(1, ((32, 64),))
 _WORKLOADS = {
     "crowd": WORKLOADS["crowd"],
-    "32 streams with short prompts": Workload(32, 32, 64, throughput),
-    "16 streams with short prompts": Workload(16, 32, 64, throughput),
+    "32 streams with short prompts": Workload(32, ((32, 64),)),
+    "16 streams with short prompts": Workload(16, ((32, 64),)),
     "one stream": _LONE,
-    "a prompt of 2,000 tokens": WORKLOADS["first token"],
+    "first token": WORKLOADS["first token"],
 }
 _DELAY_MS = 1
 
@@ -52,8 +52,9 @@ def pipeline(model: str, rounds: int) -> dict:
 
 
 def _score(workload: Workload, url: str) -> float:
-    sizes = {name: getattr(workload, name) for name in ("streams", "input_tokens", "output_tokens")}
-    return workload.score(run_load(BenchSettings(url=url, warmup=False, **sizes)))
+    [(added, asked)] = workload.turns
+    sizes = {"streams": workload.streams, "input_tokens": added, "output_tokens": asked}
+    return workload.score([run_load(BenchSettings(url=url, warmup=False, **sizes))])
 
 
 def _compare(workload: Workload, whole_url: str, staged_url: str, rounds: int) -> dict:
@@ -71,7 +72,7 @@ def _weights(model: str, whole: Server, staged: Server) -> dict:
     sizes, num_later = layers.weight_bytes(), int(re.search(r"\+ (\d+) layers", staged.log)[1])
     later = sum(sizes[layer] for layer in range(layers.count - num_later, layers.count))
     for server in (whole, staged):
-        _score(Workload(1, 8, 2, throughput), server.url)
+        _score(Workload(1, ((8, 2),)), server.url)
     stubs = {
         "one process": whole.stub(_NAME),
         "stage 0": staged.stub(_NAME),

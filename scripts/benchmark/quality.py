@@ -12,7 +12,8 @@ import numpy as np
 
 from despina.convert import SourceSettings, prepare
 from despina.engine.scores import log_softmax
-from scripts.benchmark.compare import GGUF_TYPES, Peers
+from scripts.benchmark.builds import Build
+from scripts.benchmark.compare import Peers
 from scripts.benchmark.quantization import NUM_TOKENS, unquantized
 from scripts.benchmark.service import PROSE
 from tests.support.forward import Forward, mean_kl
@@ -20,18 +21,16 @@ from tests.support.forward import Forward, mean_kl
 _SCORED = slice(NUM_TOKENS // 2, NUM_TOKENS - 1)
 
 
-def quality(model: str, bits: int, peers: Peers) -> dict:
-    _, token_ids, exact = unquantized(model, PROSE)
-    exact = exact[_SCORED]
-    ours = Forward(prepare(model, SourceSettings(quantization=f"int{bits}"))).logprobs(token_ids)
-    gguf = peers.gguf(model, GGUF_TYPES[bits])
-    results = {"Despina": mean_kl(exact, ours[_SCORED])}
+def quality(build: Build, peers: Peers) -> dict:
+    _, token_ids, exact = unquantized(build.model, PROSE)
+    exact, gguf = exact[_SCORED], build.gguf(peers.gguf_dir)
+    model = prepare(build.source(peers.gguf_dir), SourceSettings(quantization=build.quantization))
+    results = {"Despina": mean_kl(exact, Forward(model).logprobs(token_ids)[_SCORED])}
     with TemporaryDirectory() as folder:
-        if server := peers.llama_server:
-            results["llama-server"] = _llama_kl(
-                server, peers.gguf(model, "F16"), gguf, Path(folder)
-            )
-        if python := peers.openvino_python:
+        if server := peers.program("llama.cpp", build):
+            original = build.gguf(peers.gguf_dir, "F16")
+            results["llama.cpp"] = _llama_kl(server, original, gguf, Path(folder))
+        if python := peers.program("OpenVINO", build):
             theirs = _openvino_logprobs(python, gguf, token_ids, Path(folder))
             results["OpenVINO"] = mean_kl(exact, theirs[_SCORED])
     return {name: round(kl, 4) for name, kl in results.items()}

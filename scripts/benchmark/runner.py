@@ -7,7 +7,6 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -21,9 +20,9 @@ from despina.protocol.step import NO_BLOCK, StepPlan
 from despina.runners import open_runner
 from despina.runners.direct import DirectBatch, run_sequence
 from despina.runners.interface import Runner
-from despina.runners.memory import reserve
 from despina.settings import DecoderSettings
 from despina.sources.settings import SourceSettings
+from scripts.benchmark.limits import Limit, Machine
 
 
 def median_seconds(work: Callable[[], object], repeats: int) -> float:
@@ -33,15 +32,6 @@ def median_seconds(work: Callable[[], object], repeats: int) -> float:
         work()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
-
-
-def memory_bandwidth(threads: int) -> float:
-    """Bytes a second that `threads` read from a buffer far larger than any cache."""
-    buffer = reserve(2**30).view(np.int32)
-    buffer.fill(1)
-    parts = np.array_split(buffer, threads)
-    with ThreadPoolExecutor(threads) as pool:
-        return buffer.nbytes / median_seconds(lambda: list(pool.map(np.max, parts)), 9)
 
 
 def prefill(runner: Runner, length: int) -> None:
@@ -76,6 +66,10 @@ def _prompt(runner: Runner, length: int) -> list[int]:
     return np.random.default_rng(0).integers(runner.info.num_logits, size=length).tolist()
 
 
+def _rate(num_tokens: int, seconds: float, least_seconds: float) -> str:
+    return f"{num_tokens / seconds:.0f} tokens/s, {least_seconds / seconds:.0%} of the limit"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
@@ -87,16 +81,17 @@ def main() -> None:
     settings = DecoderSettings(
         threads=args.threads, kv_cache_dtype=args.kv_cache_dtype, kv_cache_memory_bytes=2**36
     )
-    print(f"memory bandwidth: {memory_bandwidth(args.threads) / 1e9:.1f} GB/s")
+    limit = Limit(model.manifest.graph_path(model.folder), Machine.measure())
     start = time.perf_counter()
     runner = open_runner(model.folder, model.manifest, settings)
     print(f"load: {time.perf_counter() - start:.2f} s")
     for length in (256, 2000):
         seconds = median_seconds(lambda length=length: prefill(runner, length), 3)
-        print(f"prefill of {length} tokens: {length / seconds:.0f} tokens/s")
+        print(f"prefill of {length} tokens: {_rate(length, seconds, limit.seconds(length, 1))}")
     for streams, context in (1, 96), (1, 2000), (16, 290), (16, 1000):
-        rate = decode_rate(runner, streams, context)
-        print(f"decode of {streams} at a context of {context}: {rate:.0f} tokens/s")
+        seconds = streams / decode_rate(runner, streams, context)
+        rate = _rate(streams, seconds, limit.seconds(streams, streams))
+        print(f"decode of {streams} at a context of {context}: {rate}")
 
 
 if __name__ == "__main__":

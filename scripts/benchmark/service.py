@@ -12,20 +12,17 @@ from despina.clients.bench.prompts import random_prompt
 from despina.clients.bench.report import Report
 from despina.clients.bench.settings import BenchSettings
 from despina.convert import SourceSettings, prepare
-from despina.machine import available_cpus
 from despina.runners import open_runner
 from despina.runners.direct import DirectBatch
 from despina.runners.interface import Runner
 from despina.settings import DecoderSettings
-from scripts.benchmark.contenders import Contender, over_http, run_load
-from scripts.benchmark.runner import memory_bandwidth
+from scripts.benchmark.contenders import NO_DRAFTS, Contender, over_http, run_load
 from scripts.benchmark.workloads import WORKLOADS, decode_rate
 from tests.support.direct import Direct
 from tests.support.server import Server
 
 PROSE = Path("tests/data/reference/prose.txt")
 CODE = Path("despina/engine/rate.py")
-NO_DRAFTS = {"force_disable_sp_run": True}
 IDLE_SECONDS = 20
 # It cannot be completed within the reply, so both sides of the comparison run equally long.
 LONG_LIST = {
@@ -93,26 +90,14 @@ class Service:
         model = prepare(self._model, SourceSettings())
         runner = open_runner(model.folder, model.manifest, DecoderSettings())
         crowd = WORKLOADS["crowd"]
+        [(num_inputs, num_outputs)] = crowd.turns
 
         def once() -> dict:
-            bare = _bare_throughput(runner, crowd.streams, crowd.input_tokens, crowd.output_tokens)
-            prompts = self._prompts(crowd.streams, crowd.input_tokens)
-            served = crowd.score(self._send(prompts, crowd.output_tokens))
+            bare = _bare_throughput(runner, crowd.streams, num_inputs, num_outputs)
+            served = crowd.score(
+                [self._send(self._prompts(crowd.streams, num_inputs), num_outputs)]
+            )
             return {"bare runner": bare, "served": served, "percent": 100 * (1 - served / bare)}
-
-        return self._medians(once)
-
-    def bandwidth(self) -> dict:
-        model = prepare(self._model, SourceSettings())
-        weights = model.manifest.graph_path(model.folder).with_suffix(".onnx.data")
-        # A step reads one byte for each weight. The file also holds a scale for every 64 of them.
-        step_bytes = weights.stat().st_size * 64 / 68
-
-        def once() -> dict:
-            limit = memory_bandwidth(available_cpus()) / step_bytes
-            rate = decode_rate(self._send(self._prompts(1, 32), 128))
-            figures = {"GB/s": limit * step_bytes / 1e9, "limit": limit, "decode": rate}
-            return figures | {"percent": 100 * rate / limit}
 
         return self._medians(once)
 
@@ -203,7 +188,6 @@ class Service:
 FIGURES = (
     "idle",
     "memory",
-    "bandwidth",
     "overhead",
     "next_turn",
     "gaps",

@@ -6,27 +6,31 @@ from decimal import Decimal
 from functools import partial
 from pathlib import Path
 
+from scripts.benchmark.builds import BUILDS, HEADLINE
+
 RESULTS = Path(__file__).resolve().parents[2] / "docs/performance.json"
 CHART = RESULTS.with_suffix(".svg")
 CONTENDERS = {
     "Despina": "#0b7285",
-    "llama-server": "#e8a33d",
     "ik_llama.cpp": "#b5651d",
+    "llama.cpp": "#e8a33d",
     "OpenVINO": "#9aa5b1",
 }
-HEADLINE = "360M, 8 bits"
-MIXTURE = "Granite 1B-A400M, 8 bits"
-HYBRID = "qwen3_5 0.8B, 8 bits"
 
-_SINGLE_FIGURES = {
-    "bandwidth": "One stream's tokens a second, against the limit that memory sets",
-    "overhead": "The crowd's tokens a second, and what serving costs",
-    "next_turn": "First token of a 2,000-token conversation",
-    "memory": "Summed PSS after the crowd",
-    "idle": "CPU when idle",
-    "warm_start": "Start with a converted model",
-    "draft_model": "Free text from 1.7B, with 135M as its `--spec-model`",
+#: Each figure's label, and a sentence that takes its values in order.
+_SENTENCES = {
+    "overhead": (
+        "The cost of serving",
+        "A crowd gets {1} tokens a second, {2}% under a bare runner",
+    ),
+    "next_turn": ("The prefix cache", "2,000 tokens take {} ms, and their next turn {} ms"),
+    "memory": ("Memory after a crowd", "{} MB, or {} MB without the KV cache"),
+    "idle": ("CPU when idle", "{}% of a core"),
+    "warm_start": ("A start with a converted model", "{} seconds"),
+    "draft_model": ("135M as the `--spec-model` of 1.7B", "Free text is {2} times as fast"),
 }
+_LIMITS = ("The machine's limits", "{} GB read, and {} billion int8 products, a second")
+_REPLICAS = ("Two replicas", "{1} output tokens a second, {2} times one replica's {0}")
 
 Table = tuple[list[str], list[list[str]]]
 
@@ -35,61 +39,46 @@ def _results() -> dict:
     return json.loads(RESULTS.read_text())
 
 
-def _builds() -> dict:
-    return {name: trials for name, trials in _results().items() if name != "service"}
+def _trials(title: str) -> dict[str, dict]:
+    measured = _results().get(title, {})
+    return {name: measured[name] for name in BUILDS[title].trials if name in measured}
 
 
-def _speeds(trials: dict) -> dict[str, dict[str, float]]:
-    return {
-        workload: {name: result["median"] for name, result in results.items()}
-        for workload, results in trials.items()
-        if workload != "quality"
-    }
+def _medians(trial: dict) -> dict[str, float]:
+    return {name: trial[name]["median"] for name in CONTENDERS if name in trial}
 
 
-def _present(results: list[dict]) -> list[str]:
-    return [name for name in CONTENDERS if any(name in each for each in results)]
-
-
-def speeds(builds: list[str]) -> Table:
+def _speed_rows(title: str) -> list[list[str]]:
     """A cell is empty where a peer did not run."""
-    measured = {
-        (build, workload): results
-        for build in builds
-        for workload, results in _speeds(_builds().get(build, {})).items()
-    }
-    names = _present(list(measured.values()))
+    rows = []
+    for workload, trial in _trials(title).items():
+        if workload != "quality":
+            ours, *peers = (medians := _medians(trial)).values()
+            cells = [_number(medians[name]) if name in medians else "" for name in CONTENDERS]
+            ratio = f"{ours / max(peers):.2f}" if peers else ""
+            rows.append([workload, *cells, ratio, f"{ours / trial['limit']:.0%}"])
+    return rows
+
+
+def speeds() -> Table:
     rows = [
-        [
-            *labels,
-            *(_number(each[name]) if name in each else "" for name in names),
-            *(f"{each['Despina'] / each[name]:.2f}" if name in each else "" for name in names[1:]),
-        ]
-        for labels, each in measured.items()
+        ["" if index else title, *row]
+        for title in BUILDS
+        for index, row in enumerate(_speed_rows(title))
     ]
-    return ["model", "tokens a second", *names, *(f"ratio to {name}" for name in names[1:])], rows
-
-
-def headline() -> Table:
-    heading, rows = speeds([HEADLINE])
-    return heading[1:], [row[1:] for row in rows]
-
-
-def other_builds() -> Table:
-    return speeds([name for name in _builds() if name not in (HEADLINE, MIXTURE, HYBRID)])
+    return ["model", "tokens a second", *CONTENDERS, "times the best peer", "of the limit"], rows
 
 
 def quality_and_memory() -> Table:
     cells = {}
-    for build, trials in _builds().items():
-        if kl := trials.get("quality"):
-            cells[build, "mean KL"] = {name: f"{value:.4f}" for name, value in kl.items()}
-        if crowd := trials.get("crowd"):
-            peaks = {name: f"{result['peak_mb']:,}" for name, result in crowd.items()}
-            cells[build, "peak memory, MB"] = peaks
-    names = _present(list(cells.values()))
-    rows = [[*labels, *(each.get(name, "") for name in names)] for labels, each in cells.items()]
-    return ["model", "", *names], rows
+    for title in BUILDS:
+        if kl := _trials(title).get("quality"):
+            cells[title, "mean KL"] = {name: f"{value:.4f}" for name, value in kl.items()}
+        if solo := _trials(title).get("solo"):
+            peaks = {name: f"{solo[name]['peak_mb']:,}" for name in _medians(solo)}
+            cells[title, "memory, MB"] = peaks
+    rows = [[*key, *(each.get(name, "") for name in CONTENDERS)] for key, each in cells.items()]
+    return ["model", "", *CONTENDERS], rows
 
 
 def service(figure: str, label: str) -> Table:
@@ -98,22 +87,21 @@ def service(figure: str, label: str) -> Table:
     return [label, *next(iter(results.values()))], body
 
 
-def single_figures(labels: dict[str, str]) -> Table:
+def sentences(figures: dict[str, tuple[str, str]]) -> Table:
     results = _results()["service"]
     return ["figure", "measured"], [
-        [label, "; ".join(f"{name}: {_number(value)}" for name, value in results[figure].items())]
-        for figure, label in labels.items()
+        [label, sentence.format(*map(_number, results[figure].values()))]
+        for figure, (label, sentence) in figures.items()
     ]
 
 
 #: By the name that a page asks for.
 TABLES: dict[str, Callable[[], Table]] = {
-    "headline": headline,
-    "other builds": other_builds,
-    "mixtures and hybrids": partial(speeds, [MIXTURE, HYBRID]),
+    "speeds": speeds,
     "quality and memory": quality_and_memory,
-    "single figures": partial(single_figures, _SINGLE_FIGURES),
-    "replicas": partial(single_figures, {"replicas": "Output tokens a second"}),
+    "limits": partial(sentences, {"machine": _LIMITS}),
+    "single figures": partial(sentences, _SENTENCES),
+    "replicas": partial(sentences, {"replicas": _REPLICAS}),
     "streams": partial(service, "streams", "streams"),
     "lengths": partial(service, "lengths", "prompt tokens"),
     "gaps": partial(service, "gaps", "streams"),
@@ -132,7 +120,8 @@ def _number(value: float) -> str:
 def chart() -> str:
     """One group of bars for each workload, each scaled to its own fastest."""
     parts, y = [], 12
-    for workload, results in _speeds(_builds()[HEADLINE]).items():
+    for workload, trial in _trials(HEADLINE).items():
+        results = _medians(trial)
         parts.append(f'<text x="12" y="{y + 13}" font-weight="bold">{workload}</text>')
         for name, speed in results.items():
             width, colour = round(380 * speed / max(results.values())), CONTENDERS[name]
@@ -143,7 +132,7 @@ def chart() -> str:
             ]
             y += 20
         y += 14
-    parts.append(f'<text x="200" y="{y + 6}">Tokens a second, SmolLM2-{HEADLINE}</text>')
+    parts.append(f'<text x="200" y="{y + 6}">Tokens a second, {HEADLINE}</text>')
     opening = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="640" height="{y + 20}" '
         'font-family="sans-serif" font-size="13">\n<rect width="100%" height="100%" fill="white"/>'

@@ -1,24 +1,54 @@
-"""The four workloads on which the servers are compared."""
+"""The workloads on which the servers are compared. Each score is tokens a second."""
 
-from collections.abc import Callable
+import random
 from dataclasses import dataclass
+from typing import Literal
 
+from despina.clients.bench.prompts import random_prompt
 from despina.clients.bench.report import Report
+from scripts.benchmark.limits import Limit
 
 
 @dataclass(frozen=True)
 class Workload:
     streams: int
-    input_tokens: int
-    output_tokens: int
-    #: Always tokens a second, so that more is better.
-    score: Callable[[Report], float]
-    #: The prompts are computed and cached beforehand, so that only decoding is timed.
-    is_primed: bool = False
+    #: What each turn adds to the prompt so far, and how many tokens it asks for.
+    turns: tuple[tuple[int, int], ...]
+    #: Output over the whole run, output while all streams decode, or input until the first output.
+    #: For "decode", the prompts are computed and cached beforehand.
+    counts: Literal["output", "decode", "input"] = "output"
 
+    @property
+    def input_tokens(self) -> int:
+        return sum(added for added, _ in self.turns)
 
-def throughput(report: Report) -> float:
-    return report.output_tokens_per_second
+    @property
+    def context_length(self) -> int:
+        return self.input_tokens + max(asked for _, asked in self.turns) + 1
+
+    def prompts(self, rng: random.Random) -> list[list[str]]:
+        """By turn and stream."""
+        turns = [[""] * self.streams]
+        for added, _ in self.turns:
+            turns.append([before + random_prompt(rng, added) for before in turns[-1]])
+        return turns[1:]
+
+    def score(self, reports: list[Report]) -> float:
+        if self.counts == "input":
+            return reports[0].input_tokens / reports[0].time_to_first_token.max * 1000
+        if self.counts == "decode":
+            return decode_rate(reports[0])
+        return sum(each.output_tokens for each in reports) / sum(each.seconds for each in reports)
+
+    def best_score(self, limit: Limit) -> float:
+        streams, asked = self.streams, sum(asked for _, asked in self.turns)
+        prefill = sum(limit.seconds(streams * added, streams) for added, _ in self.turns)
+        step = limit.seconds(streams, streams)
+        return {
+            "input": streams * self.input_tokens / prefill,
+            "decode": streams / step,
+            "output": streams * asked / (prefill + (asked - len(self.turns)) * step),
+        }[self.counts]
 
 
 def decode_rate(report: Report) -> float:
@@ -27,13 +57,11 @@ def decode_rate(report: Report) -> float:
     return report.decode_tokens_per_second
 
 
-def prefill_rate(report: Report) -> float:
-    return report.input_tokens / report.time_to_first_token.max * 1000
-
-
 WORKLOADS = {
-    "solo": Workload(1, 32, 128, throughput),
-    "crowd": Workload(16, 256, 128, throughput),
-    "long crowd": Workload(16, 1000, 32, decode_rate, is_primed=True),
-    "first token": Workload(1, 2000, 1, prefill_rate),
+    "solo": Workload(1, ((32, 128),)),
+    "crowd": Workload(16, ((256, 128),)),
+    "long crowd": Workload(16, ((1000, 32),), counts="decode"),
+    "first token": Workload(1, ((1000, 1),), counts="input"),
+    "long prompt": Workload(1, ((8000, 1),), counts="input"),
+    "agent": Workload(1, ((8000, 1), *[(300, 100)] * 5)),
 }

@@ -1,0 +1,67 @@
+"""The models on which the servers are compared, and what each is put through."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-{}-Instruct"
+#: scripts/benchmark/random_hybrid.py makes this folder, beside the GGUF files.
+_RANDOM_HYBRID = "qwen3_5-0.8B-random"
+#: The type of a peer's file, and ours that compares with it. We read any other type from the file.
+_QUANTIZATIONS = {"Q8_0": "int8", "Q4_0": "int4"}
+_BASICS = ("solo", "crowd", "first token")
+
+
+@dataclass(frozen=True)
+class Build:
+    model: str
+    gguf_type: str
+    #: Names of workloads, and "quality".
+    trials: tuple[str, ...]
+    #: Those that the quick mode runs.
+    quick: tuple[str, ...] = ()
+    #: The peers that cannot open its GGUF.
+    without: tuple[str, ...] = ()
+
+    @property
+    def quantization(self) -> str:
+        return _QUANTIZATIONS.get(self.gguf_type, "auto")
+
+    def source(self, gguf_dir: Path) -> str:
+        """What Despina serves."""
+        if self.gguf_type not in _QUANTIZATIONS:
+            return str(self.gguf(gguf_dir))
+        return str(gguf_dir / self.model) if self.model == _RANDOM_HYBRID else self.model
+
+    def gguf(self, gguf_dir: Path, gguf_type: str = "") -> Path:
+        path = gguf_dir / f"{self.model.rpartition('/')[2]}-{gguf_type or self.gguf_type}.gguf"
+        if not path.is_file():
+            raise SystemExit(f"{path} is missing. docs/performance.md says how to make it.")
+        return path
+
+
+HEADLINE = "SmolLM2-1.7B, 4 bits"
+BUILDS = {
+    HEADLINE: Build(SMOLLM2.format("1.7B"), "Q4_0", _BASICS, quick=("solo", "first token")),
+    "SmolLM2-1.7B, 8 bits": Build(SMOLLM2.format("1.7B"), "Q8_0", ("solo", "first token")),
+    "SmolLM2-1.7B, a Q4_K_M file": Build(SMOLLM2.format("1.7B"), "Q4_K_M", ("solo", "first token")),
+    "SmolLM2-360M, 8 bits": Build(
+        SMOLLM2.format("360M"),
+        "Q8_0",
+        (*_BASICS, "long crowd", "long prompt", "quality"),
+        quick=_BASICS,
+    ),
+    "SmolLM2-360M, 4 bits": Build(SMOLLM2.format("360M"), "Q4_0", ("quality",)),
+    "SmolLM3-3B, 4 bits": Build(
+        "HuggingFaceTB/SmolLM3-3B", "Q4_0", ("solo", "first token", "agent"), without=("OpenVINO",)
+    ),
+    "Granite 1B-A400M, 8 bits": Build(
+        "ibm-granite/granite-3.1-1b-a400m-instruct",
+        "Q8_0",
+        (*_BASICS, "agent", "quality"),
+        quick=("solo", "agent"),
+        without=("OpenVINO",),
+    ),
+    "Qwen3.5-0.8B's shape, 8 bits": Build(
+        _RANDOM_HYBRID, "Q8_0", _BASICS, without=("ik_llama.cpp", "OpenVINO")
+    ),
+}
