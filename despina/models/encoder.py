@@ -82,7 +82,7 @@ class Encoder:
         }
         with Weights(tensors, origin) as weights, GraphWriter(folder) as writer:
             # With one scale for each row, a few of MiniLM's vectors fall under a cosine of 0.999.
-            graph = Graph(weights, writer, quantize, fine=True)
+            graph = Graph(weights, writer, quantize, fine=self.decoder is None)
             name = f"{scope}{self.embedding_name}.weight"
             table = graph.table(partial(weights.rows, name, shape), shape, weights.form([name]))
             tokens = table.look_up(schema.INPUT_IDS, "embeddings")
