@@ -1,6 +1,7 @@
 """Child processes that cannot outlive us, even if we get SIGKILL."""
 
 import os
+import resource
 import signal
 import subprocess
 from collections.abc import Sequence
@@ -10,6 +11,8 @@ from typing import Any
 
 #: A service manager may send SIGTERM to all of our processes at once.
 _WAIT_FOR_EOF = "trap '' HUP INT TERM; read -r _"
+#: A thread's usual stack, and a little more.
+_THREAD_BYTES = 9 * 2**20
 
 
 class Watchdog:
@@ -56,6 +59,16 @@ class Child:
             children = map(int, b" ".join(lists).split())
             return {pid for pid in children if b"State:\tZ" in _read_proc(f"/proc/{pid}/status")}
         return set()
+
+    def has_room_for_a_thread(self) -> bool:
+        """Under `ulimit -v` and `ulimit -d`, which it has from us."""
+        with suppress(OSError):
+            size, *_, data, _ = map(int, _read_proc(f"/proc/{self.process.pid}/statm").split())
+            for kind, pages in (resource.RLIMIT_AS, size), (resource.RLIMIT_DATA, data):
+                limit, used = resource.getrlimit(kind)[0], pages * resource.getpagesize()
+                if limit != resource.RLIM_INFINITY and used + _THREAD_BYTES > limit:
+                    return False
+        return True
 
     def ask_to_stop(self) -> None:
         self.process.terminate()

@@ -164,13 +164,18 @@ class Triton:
         earlier, self._dead_stubs = self._dead_stubs, self.child.dead_children()
         return "lost a model's process" if earlier & self._dead_stubs else None
 
+    def _cause_of_hang(self) -> str | None:
+        """Triton waits for ever for a thread that it could not start, or a stub that died young."""
+        if not self.child.has_room_for_a_thread():
+            return "cannot allocate memory for a thread"
+        return self._lost_stub()
+
     def _wait_until_listening(self) -> None:
         deadline, next_look = awake() + self.settings.load_timeout, awake()
         while awake() < deadline:
             cause = self.child.cause_of_death()
-            # Triton waits for ever for a stub that dies before it has said a word.
             if not cause and awake() > next_look:
-                cause, next_look = self._lost_stub(), awake() + _SECONDS_TO_REAP
+                cause, next_look = self._cause_of_hang(), awake() + _SECONDS_TO_REAP
             if cause:
                 failure = f"Triton {cause} as it started. {self._log.last_words()}"
                 raise SetupError(self._memory.explain(failure.strip()))

@@ -166,8 +166,9 @@ def test_a_decoder_that_cannot_load_is_one_message(tiny_model):
     assert message.endswith("--kv-cache-memory-bytes.")
 
 
-def test_too_little_memory_is_the_last_line(tiny_model):
-    limit = ["prlimit", f"--as={400 * 2**20}"]
+@pytest.mark.parametrize("kind, mebibytes", [("as", 400), ("data", 200)])
+def test_too_little_memory_is_the_last_line(tiny_model, kind, mebibytes):
+    limit = ["prlimit", f"--{kind}={mebibytes * 2**20}"]
     with closing(Server(tiny_model, "--threads", 1, wrapper=limit).launch()) as server:
         assert server.process.wait(120) == 1
     assert "memory" in server.log.splitlines()[-1]
