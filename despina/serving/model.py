@@ -74,7 +74,8 @@ def open_model(
         folder, settings, manifest.eos_token_ids, image_token_id, manifest.model_type
     )
     # This holds the GIL for a while: better beside the runner's loading than beside a stream.
-    threading.Thread(target=text.warm_up, name="warm-up").start()
+    warm_up = threading.Thread(target=text.warm_up, name="warm-up")
+    warm_up.start()
     runner = open_runner(folder, manifest, settings, remote)
     info = runner.info
     vocab_size = min(text.tokenizer.vocab_size, info.num_logits)
@@ -136,6 +137,7 @@ def open_model(
         batch_invariant=is_invariant,
     )
     draft_model = open_draft_model(settings, text, engine.kv_cache, vocab_size, max_model_len)
+    warm_up.join()
     release_free_memory()  # Reading a tokenizer and a graph leaves tens of megabytes.
     return Model(
         settings,

@@ -4,7 +4,7 @@ import copy
 import re
 import secrets
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,6 +20,7 @@ from despina.text.tokenizer_config import (
     read_tokenizer_config,
 )
 
+_MAX_CACHED_TOKENS = 4096
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies write a visible byte as itself, and the others as U+0100 onwards.
@@ -37,7 +38,7 @@ class Tokenizer:
         self._spec = spec
         self._compiled = spec.compile()
         self._added = self._compiled.added_tokens
-        self._bytes: dict[int, bytes] = {}
+        self._bytes = lru_cache(_MAX_CACHED_TOKENS)(self._find_bytes)
         decoder = spec.decoder.__getstate__() if spec.decoder else b""
         self._is_byte_level = b'"ByteLevel"' in decoder
         self._has_byte_fallback = b'"ByteFallback"' in decoder
@@ -124,9 +125,7 @@ class Tokenizer:
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text, which may be part of a character."""
-        if token_id not in self._bytes:
-            self._bytes[token_id] = self._find_bytes(token_id)
-        return self._bytes[token_id]
+        return self._bytes(token_id)
 
     def _find_bytes(self, token_id: int) -> bytes:
         name = self._compiled.id_to_token(token_id)
