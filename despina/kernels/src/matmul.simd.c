@@ -181,8 +181,10 @@ INLINE void reorder_sums(Ints sums[][VECTORS], int rows) {
 #endif
 }
 
-INLINE void add_run(Ints sums[][VECTORS], const uint8_t *codes, const int8_t *x,
+INLINE void add_run(Ints sums[][VECTORS], const uint8_t *codes, const int8_t *x, int64_t start,
                     Prefetcher *prefetcher, int rows, int bits) {
+    codes += start * (PANEL * bits / 8);
+    x += start * TILE;
     int num_quads = run_length(bits) / 4, quads_in_lane = bits == 8 ? 1 : 2;
     Ints lanes[VECTORS] = {0}, high_bits[VECTORS] = {0}, weights[2][VECTORS];
     if (bits == 5 || bits == 6) load_step(high_bits, codes, num_quads / 2, prefetcher);
@@ -241,11 +243,16 @@ INLINE void add_group(Totals totals, const Group *group, int column, Prefetcher 
         UNROLLED for (int v = 0; v < VECTORS; v++)
             sums[r][v] = splat_int(group->row_scales[r].bias);
     reorder_sums(sums, rows);
-    int64_t k = 0;
-    do
-        add_run(sums, group->codes + k * (PANEL * bits / 8) + 4 * column, group->x + k * TILE,
-                prefetcher, rows, bits);
-    while ((k += run_length(bits)) < group->size);
+    const uint8_t *codes = group->codes + 4 * column;
+    int64_t start = 0, run = run_length(bits);
+    /* A 4-bit group has one run or two. Given a loop over them, GCC spills most of the sums. */
+    if (bits == 4) {
+        add_run(sums, codes, group->x, 0, prefetcher, rows, bits);
+        if (group->size > run) add_run(sums, codes, group->x, run, prefetcher, rows, bits);
+    } else {
+        do add_run(sums, codes, group->x, start, prefetcher, rows, bits);
+        while ((start += run) < group->size);
+    }
     reorder_sums(sums, rows);
     if (blocked && group->has_zero_points)
         add_to_totals(totals, sums, group, column, rows, bits, true, true);
