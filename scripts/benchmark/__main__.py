@@ -24,7 +24,7 @@ from scripts.benchmark.workloads import WORKLOADS
 from tests.support.server import Server
 
 #: One stream's speed is the noisiest figure, and the quickest to take.
-SOLO_ROUNDS = 7
+SOLO_ROUNDS, QUICK_SOLO_ROUNDS = 7, 3
 #: The figures that start what they need. Each takes the number of rounds.
 OWN_SERVERS = {
     "warm_start": partial(service.warm_start, DEFAULT_MODEL),
@@ -37,6 +37,7 @@ OWN_SERVERS = {
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cpu", required=True, help="the results' label, such as 'Zen 5'")
     parser.add_argument("--llama-server", type=Path, help="compiled for this CPU")
     parser.add_argument("--ik-llama-server", type=Path, help="ik_llama.cpp's, likewise")
     modes = Peers.flash_attention
@@ -49,11 +50,11 @@ def parse_arguments() -> argparse.Namespace:
     figures = [*service.FIGURES, *OWN_SERVERS]
     parser.add_argument("--figures", nargs="*", choices=figures, default=figures)
     parser.add_argument("--rounds", type=int, default=3, help=f"solo has at least {SOLO_ROUNDS}")
-    parser.add_argument("--quick", action="store_true", help="one round of a few comparisons")
+    parser.add_argument("--quick", action="store_true", help="fewer rounds of fewer comparisons")
     parser.add_argument("--out", type=Path, default=RESULTS)
     args = parser.parse_args()
     if args.quick:
-        args.rounds, args.figures = 1, []
+        args.rounds, args.figures, args.flash_attention = 1, [], ["on"]
     if args.builds and not args.gguf_dir:
         parser.error(
             "give --gguf-dir and the peers' paths, or an empty --builds to run only Despina"
@@ -61,11 +62,11 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def record(path: Path, section: str, name: str, result: dict) -> None:
+def record(args: argparse.Namespace, section: str, name: str, result: dict) -> None:
     print(f"{section}, {name}: {json.dumps(result)}", flush=True)
-    results = json.loads(path.read_text()) if path.exists() else {}
-    results.setdefault(section, {})[name] = result
-    path.write_text(json.dumps(results, indent=1) + "\n")
+    results = json.loads(args.out.read_text()) if args.out.exists() else {}
+    results.setdefault(args.cpu, {}).setdefault(section, {})[name] = result
+    args.out.write_text(json.dumps(results, indent=1) + "\n")
 
 
 def compare_builds(args: argparse.Namespace) -> None:
@@ -83,24 +84,25 @@ def compare_builds(args: argparse.Namespace) -> None:
             if name == "quality":
                 result = quality(build, peers)
             else:
-                rounds = max(args.rounds, SOLO_ROUNDS) if name == "solo" else args.rounds
+                least = QUICK_SOLO_ROUNDS if args.quick else SOLO_ROUNDS
+                rounds = max(args.rounds, least) if name == "solo" else args.rounds
                 result = compare(build, WORKLOADS[name], peers, rounds)
-            record(args.out, title, name, result)
+            record(args, title, name, result)
 
 
 def main() -> None:
     args = parse_arguments()
     rates = {name: round(rate / 1e9) for name, rate in asdict(Machine.measure()).items()}
-    record(args.out, "service", "machine", rates)
+    record(args, "service", "machine", rates)
     compare_builds(args)
     if names := [name for name in service.FIGURES if name in args.figures]:
         with Server(DEFAULT_MODEL) as server:
             figures = service.Service(server, DEFAULT_MODEL, args.rounds)
             for name in names:
-                record(args.out, "service", name, getattr(figures, name)())
+                record(args, "service", name, getattr(figures, name)())
     for name, figure in OWN_SERVERS.items():
         if name in args.figures:
-            record(args.out, "service", name, figure(args.rounds))
+            record(args, "service", name, figure(args.rounds))
     if args.out == RESULTS:
         subprocess.run([sys.executable, "-m", "scripts.update_docs"], check=True)
 

@@ -58,7 +58,6 @@ BUILDS = {
         "ibm-granite/granite-3.1-1b-a400m-instruct",
         "Q8_0",
         (*_BASICS, "agent", "quality"),
-        quick=("solo", "agent"),
         without=("OpenVINO",),
     ),
     "Qwen3.5-0.8B's shape, 8 bits": Build(

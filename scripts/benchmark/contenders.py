@@ -17,6 +17,7 @@ from despina.clients.bench.report import Report
 from despina.clients.bench.settings import BenchSettings
 from despina.clients.bench.timing import Timing
 from despina.machine import available_cpus
+from despina.supervisor.processes import ending_of
 from scripts.benchmark.workloads import Workload
 from tests.support.ports import free_ports
 from tests.support.server import Server, wait_for
@@ -103,6 +104,8 @@ def llama_server(
         _running([*command, *more_flags, "--slot-save-path", folder], **silent) as process,
     ):
         wait_for(lambda: process.poll() is not None or is_healthy(url))
+        if (status := process.poll()) is not None:
+            raise SystemExit(f"{program} {ending_of(status)} as it opened {gguf.name}.")
         yield Contender(over_http(url, temperature=0), [process.pid], fill_slots)
 
 

@@ -12,6 +12,7 @@ from despina.clients.bench.prompts import random_prompt
 from despina.clients.bench.report import Report
 from despina.clients.bench.settings import BenchSettings
 from despina.convert import SourceSettings, prepare
+from despina.machine import cache_dir
 from despina.runners import open_runner
 from despina.runners.direct import DirectBatch
 from despina.runners.interface import Runner
@@ -64,7 +65,9 @@ class Service:
         status = Direct(self._server, self._model).status()
         # Counting only the cached blocks as touched errs on the side of too much memory.
         pool = status.num_cached_blocks * status.block_bytes
-        return {"all processes, MB": total / 1e6, "less the KV pool, MB": (total - pool) / 1e6}
+        maps = (each for process in self._server.processes for each in process.memory_maps())
+        weights = sum(each.pss for each in maps if Path(each.path).is_relative_to(cache_dir()))
+        return {"all processes, MB": total / 1e6, "overhead, MB": (total - pool - weights) / 1e6}
 
     def next_turn(self) -> dict:
         def once() -> dict:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from decimal import Decimal
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from scripts.benchmark.builds import BUILDS, HEADLINE
@@ -24,23 +25,23 @@ _SENTENCES = {
         "A crowd gets {1} tokens a second, {2}% under a bare runner",
     ),
     "next_turn": ("The prefix cache", "2,000 tokens take {} ms, and their next turn {} ms"),
-    "memory": ("Memory after a crowd", "{} MB, or {} MB without the KV cache"),
+    "memory": ("Memory after a crowd", "{} MB, of which {} MB is not weights or KV cache"),
     "idle": ("CPU when idle", "{}% of a core"),
     "warm_start": ("A start with a converted model", "{} seconds"),
     "draft_model": ("135M as the `--spec-model` of 1.7B", "Free text is {2} times as fast"),
 }
-_LIMITS = ("The machine's limits", "{} GB read, and {} billion int8 products, a second")
 _REPLICAS = ("Two replicas", "{1} output tokens a second, {2} times one replica's {0}")
 
 Table = tuple[list[str], list[list[str]]]
 
 
-def _results() -> dict:
+def _results() -> dict[str, dict]:
+    """By CPU, section and name. A CPU that was measured later comes later."""
     return json.loads(RESULTS.read_text())
 
 
-def _trials(title: str) -> dict[str, dict]:
-    measured = _results().get(title, {})
+def _trials(cpu: str, title: str) -> dict[str, dict]:
+    measured = _results()[cpu].get(title, {})
     return {name: measured[name] for name in BUILDS[title].trials if name in measured}
 
 
@@ -48,10 +49,10 @@ def _medians(trial: dict) -> dict[str, float]:
     return {name: trial[name]["median"] for name in CONTENDERS if name in trial}
 
 
-def _speed_rows(title: str) -> list[list[str]]:
+def _speed_rows(cpu: str, title: str) -> list[list[str]]:
     """A cell is empty where a peer did not run."""
     rows = []
-    for workload, trial in _trials(title).items():
+    for workload, trial in _trials(cpu, title).items():
         if workload != "quality":
             ours, *peers = (medians := _medians(trial)).values()
             cells = [_number(medians[name]) if name in medians else "" for name in CONTENDERS]
@@ -62,44 +63,56 @@ def _speed_rows(title: str) -> list[list[str]]:
 
 def speeds() -> Table:
     rows = [
-        ["" if index else title, *row]
+        [*(("", "") if index else (title, cpu)), *row]
         for title in BUILDS
-        for index, row in enumerate(_speed_rows(title))
+        for cpu in _results()
+        for index, row in enumerate(_speed_rows(cpu, title))
     ]
-    return ["model", "tokens a second", *CONTENDERS, "times the best peer", "of the limit"], rows
+    ratios = ("times the best peer", "of the limit")
+    return ["model", "CPU", "tokens a second", *CONTENDERS, *ratios], rows
 
 
 def quality_and_memory() -> Table:
     cells = {}
-    for title in BUILDS:
-        if kl := _trials(title).get("quality"):
+    for title, cpu in product(BUILDS, _results()):
+        if kl := _trials(cpu, title).get("quality"):
             cells[title, "mean KL"] = {name: f"{value:.4f}" for name, value in kl.items()}
-        if solo := _trials(title).get("solo"):
+        if solo := _trials(cpu, title).get("solo"):
             peaks = {name: f"{solo[name]['peak_mb']:,}" for name in _medians(solo)}
             cells[title, "memory, MB"] = peaks
     rows = [[*key, *(each.get(name, "") for name in CONTENDERS)] for key, each in cells.items()]
     return ["model", "", *CONTENDERS], rows
 
 
+def _on_each_cpu(figure: str) -> list[tuple[str, dict]]:
+    services = {cpu: sections["service"] for cpu, sections in _results().items()}
+    return [(cpu, figures[figure]) for cpu, figures in services.items() if figure in figures]
+
+
+def limits() -> Table:
+    rows = [[cpu, *map(_number, rates.values())] for cpu, rates in _on_each_cpu("machine")]
+    return ["CPU", "GB read a second", "billions of int8 products a second"], rows
+
+
 def service(figure: str, label: str) -> Table:
-    results = _results()["service"][figure]
+    cpu, results = _on_each_cpu(figure)[-1]
     body = [[name, *map(_number, values.values())] for name, values in results.items()]
-    return [label, *next(iter(results.values()))], body
+    return [f"{label} ({cpu})", *next(iter(results.values()))], body
 
 
 def sentences(figures: dict[str, tuple[str, str]]) -> Table:
-    results = _results()["service"]
-    return ["figure", "measured"], [
-        [label, sentence.format(*map(_number, results[figure].values()))]
-        for figure, (label, sentence) in figures.items()
-    ]
+    rows = []
+    for figure, (label, sentence) in figures.items():
+        cpu, values = _on_each_cpu(figure)[-1]
+        rows.append([label, sentence.format(*map(_number, values.values())), cpu])
+    return ["figure", "measured", "CPU"], rows
 
 
 #: By the name that a page asks for.
 TABLES: dict[str, Callable[[], Table]] = {
     "speeds": speeds,
     "quality and memory": quality_and_memory,
-    "limits": partial(sentences, {"machine": _LIMITS}),
+    "limits": limits,
     "single figures": partial(sentences, _SENTENCES),
     "replicas": partial(sentences, {"replicas": _REPLICAS}),
     "streams": partial(service, "streams", "streams"),
@@ -118,11 +131,15 @@ def _number(value: float) -> str:
 
 
 def chart() -> str:
-    """One group of bars for each workload, each scaled to its own fastest."""
+    """One group of bars for each CPU and workload, each scaled to its own fastest."""
     parts, y = [], 12
-    for workload, trial in _trials(HEADLINE).items():
+    groups = [(cpu, *each) for cpu in _results() for each in _trials(cpu, HEADLINE).items()]
+    for cpu, workload, trial in groups:
         results = _medians(trial)
-        parts.append(f'<text x="12" y="{y + 13}" font-weight="bold">{workload}</text>')
+        parts += [
+            f'<text x="12" y="{y + 13}" font-weight="bold">{workload}</text>',
+            f'<text x="12" y="{y + 33}">{cpu}</text>',
+        ]
         for name, speed in results.items():
             width, colour = round(380 * speed / max(results.values())), CONTENDERS[name]
             parts += [
