@@ -141,15 +141,15 @@ def chart() -> str:
             f'<text x="12" y="{y + 33}">{cpu}</text>',
         ]
         for name, speed in results.items():
-            width, colour = round(380 * speed / max(results.values())), CONTENDERS[name]
+            width, colour = round(350 * speed / max(results.values())), CONTENDERS[name]
             parts += [
-                f'<text x="192" y="{y + 13}" text-anchor="end">{name}</text>',
-                f'<rect x="200" y="{y}" width="{width}" height="17" fill="{colour}"/>',
-                f'<text x="{206 + width}" y="{y + 13}">{_number(speed)}</text>',
+                f'<text x="222" y="{y + 13}" text-anchor="end">{name}</text>',
+                f'<rect x="230" y="{y}" width="{width}" height="17" fill="{colour}"/>',
+                f'<text x="{236 + width}" y="{y + 13}">{_number(speed)}</text>',
             ]
             y += 20
         y += 14
-    parts.append(f'<text x="200" y="{y + 6}">Tokens a second, {HEADLINE}</text>')
+    parts.append(f'<text x="230" y="{y + 6}">Tokens a second, {HEADLINE}</text>')
     opening = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="640" height="{y + 20}" '
         'font-family="sans-serif" font-size="13">\n<rect width="100%" height="100%" fill="white"/>'
