@@ -82,7 +82,7 @@ def llama_server(
     # Some tokenizers split a few of the prompts' words in two.
     slot_tokens = -(-workload.context_length * 9 // 8 // 256) * 256
     flags = {
-        "--model": gguf,
+        "--model": gguf.absolute(),
         "--host": "127.0.0.1",
         "--port": port,
         "--threads": available_cpus(),
@@ -91,7 +91,7 @@ def llama_server(
         "--flash-attn": flash_attention,
         "--cache-ram": 0,
     }
-    command = [program, *(str(word) for pair in flags.items() for word in pair)]
+    command = [program.absolute(), *(str(word) for pair in flags.items() for word in pair)]
 
     def fill_slots(prompt: str) -> None:
         _post(f"{url}/completion", prompt=prompt, n_predict=1, id_slot=0)
@@ -101,7 +101,10 @@ def llama_server(
     silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with (
         TemporaryDirectory() as folder,
-        _running([*command, *more_flags, "--slot-save-path", folder], **silent) as process,
+        # ik_llama.cpp leaves a log in its working folder.
+        _running(
+            [*command, *more_flags, "--slot-save-path", folder], cwd=folder, **silent
+        ) as process,
     ):
         wait_for(lambda: process.poll() is not None or is_healthy(url))
         if (status := process.poll()) is not None:
