@@ -23,14 +23,17 @@ class TritonPythonModel:
         # Triton first imports this file in a throwaway process, only to complete the config.
         # Importing the engine there would double the start-up time.
         from despina.backend.dispatcher import open_dispatcher
+        from despina.protocol.status_line import StatusLine
 
         sys.setswitchinterval(_GIL_SWITCH_SECONDS)
         folder = Path(args["model_repository"]) / args["model_version"]
         self._dispatcher = open_dispatcher(folder, json.loads(args["model_config"]))
+        self._status_line = StatusLine(args["model_name"], self._dispatcher.status)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             self._dispatcher.receive(request)
 
     def finalize(self) -> None:
+        self._status_line.close()
         self._dispatcher.close()

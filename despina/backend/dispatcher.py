@@ -16,7 +16,7 @@ from despina.formats.manifest import Manifest
 from despina.protocol import calls, tensors
 from despina.protocol.calls import HEARTBEAT_SECONDS, Generate
 from despina.protocol.events import Failed, GenerationEvent, Reply
-from despina.protocol.replies import Opened
+from despina.protocol.replies import Opened, Status
 from despina.serving.model import open_model
 from despina.serving.service import Decoder
 
@@ -90,6 +90,9 @@ class Dispatcher:
                 self._watch.add(call)
         except Exception as error:
             responder.send_error(as_request_error(error))
+
+    def status(self) -> Status:
+        return self._decoder.status()
 
     def close(self) -> None:
         self._watch.close()

@@ -18,6 +18,7 @@ from despina.protocol import tensors
 from despina.protocol.calls import decode_call
 from despina.protocol.events import Event, Failed, Reply
 from despina.protocol.replies import Embeddings
+from despina.protocol.status_line import StatusLine
 from despina.protocol.tensors import encoder_name
 
 
@@ -40,6 +41,7 @@ class TritonPythonModel:
         header = Header.read(folder)
         self._task, self._encoder_name = header.task, encoder_name(header.model_id)
         self._embedder = Embedder(folder, settings, BlsModel(self._encoder_name, "encoder"))
+        self._status_line = StatusLine(args["model_name"], self._embedder.status)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -60,6 +62,7 @@ class TritonPythonModel:
             self._embedder.answer(embed, partial(_respond_directly, responder, wanted))
 
     def finalize(self) -> None:
+        self._status_line.close()
         self._embedder.close()
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,7 +17,7 @@ from despina.formats.manifest import Header
 from despina.protocol import calls
 from despina.protocol.events import Event, Failed, Reply
 from despina.protocol.limits import MAX_EMBEDDED_TOKENS
-from despina.protocol.replies import EmbedderDescription, Embeddings, Inspection, Result
+from despina.protocol.replies import EmbedderDescription, Embeddings, Inspection, Result, Status
 from despina.protocol.tensors import encoder_name
 from despina.runners.encoder import Row
 from despina.runners.stock.signature import Graph
@@ -44,6 +45,7 @@ class Embedder:
         self._workers = ThreadPoolExecutor(_MAX_WORKERS, "embed")
         #: For each request in hand, the flag that stops it.
         self._stops: dict[str, threading.Event] = {}
+        self._worked_at = time.monotonic()
 
     def answer(self, call: calls.Call, respond: Respond) -> None:
         try:
@@ -53,6 +55,11 @@ class Embedder:
                 respond(Reply(type="reply", result=self._look_up(call)))
         except RequestError as error:
             respond(Failed.of("", error))
+
+    def status(self) -> Status:
+        status = self._feeder.status(num_requests := len(self._stops))
+        status.idle_seconds = 0.0 if num_requests else time.monotonic() - self._worked_at
+        return status
 
     def close(self) -> None:
         for stop in list(self._stops.values()):
@@ -73,7 +80,7 @@ class Embedder:
                 pass
             case _:
                 raise invalid(f"{self._model_id} is {self._task.noun}, and writes no text.")
-        return self._feeder.status(num_requests=len(self._stops))
+        return self.status()
 
     def _describe(self) -> EmbedderDescription:
         return EmbedderDescription(
@@ -107,6 +114,7 @@ class Embedder:
             event = Reply(type="reply", result=self._embed(call, self._stops[call.id]))
         except Exception as error:
             event = Failed.of(call.id, as_request_error(error))
+        self._worked_at = time.monotonic()
         del self._stops[call.id]
         respond(event)
 

@@ -99,6 +99,7 @@ class Status(BaseModel):
     is_sleeping: bool = False
     num_running: int = Field(description="Requests, like `num_waiting`.")
     num_waiting: int
+    idle_seconds: float = Field(0.0, description="Since its load or last request. 0 while busy.")
     num_sessions: int = 0
     num_blocks: int = 0
     num_used_blocks: int = Field(0, description="Held by live requests.")
@@ -111,6 +112,18 @@ class Status(BaseModel):
     tokens_per_second: float = Field(0.0, description="Generated, over the last few seconds.")
     batch_utilization: float = Field(0.0, description="Running sequences over `--max-num-seqs`.")
     totals: Totals
+
+
+def combined(versions: list[Status]) -> Status:
+    """The last one's status, with the health and the load of them all."""
+    return versions[-1].model_copy(
+        update={
+            "healthy": all(each.healthy for each in versions),
+            "num_running": sum(each.num_running for each in versions),
+            "num_waiting": sum(each.num_waiting for each in versions),
+            "idle_seconds": min(each.idle_seconds for each in versions),
+        }
+    )
 
 
 def session_prefix(session_id: str) -> str:

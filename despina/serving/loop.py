@@ -34,6 +34,8 @@ class EngineLoop:
         #: While this is set, new requests are answered with it.
         self.refusal: RequestError | None = None
         self.is_paused = False
+        #: When it was made, or last ended a step or a request.
+        self.worked_at = time.monotonic()
         self._engine = engine
         self._max_requests = max_requests
         self._inbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
@@ -125,7 +127,7 @@ class EngineLoop:
                     self._deliver(self._engine.step())
                     self._flush()
                     self.after_step()
-                    self._step_began_at = None
+                    self._step_began_at, self.worked_at = None, time.monotonic()
         except Exception:
             logger.exception("The engine has failed")
         with self._lock:
@@ -187,6 +189,7 @@ class EngineLoop:
     def _end(self, state: RequestState, last_events: list[GenerationEvent]) -> None:
         if self.has(state):
             self.clear_alarm(state.key)
+            self.worked_at = time.monotonic()
             del self.requests[state.key]
             self._outbox[state.sink] += last_events
 

@@ -2,6 +2,7 @@
 
 import random
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ from despina.errors import (
 )
 from despina.protocol import calls
 from despina.protocol.events import Failed, Reply
-from despina.protocol.replies import Result, Text, Tokens
+from despina.protocol.replies import Result, Status, Text, Tokens
 from despina.serving import reports
 from despina.serving.input_processor import process_input, tokenize
 from despina.serving.kv_transfer.leases import Answer, Leases
@@ -53,6 +54,13 @@ class Decoder:
     def is_healthy(self) -> bool:
         loop = self._loop
         return loop.is_open and loop.seconds_in_step < self._model.settings.stall_timeout
+
+    def status(self) -> Status:
+        loop = self._loop
+        num_requests = len(loop.requests) + len(self._leases)
+        status = reports.status(self._model, num_requests, self.is_healthy, loop.is_paused)
+        status.idle_seconds = 0.0 if num_requests else time.monotonic() - loop.worked_at
+        return status
 
     def generate(self, sink: Sink, request_id: str, asked: calls.GenerationRequest) -> None:
         """The sink gets the request's events, of which the last is a `Done` or a `Failed`."""
@@ -155,16 +163,15 @@ class Decoder:
             case calls.Describe():
                 return model.description
             case calls.GetStatus() | calls.Sleep() | calls.WakeUp():
-                num_requests = len(self._loop.requests) + len(self._leases)
-                return reports.status(model, num_requests, self.is_healthy, self._loop.is_paused)
+                return self.status()
             case calls.Inspect():
                 return reports.inspection(model)
             case calls.SaveCache():
                 model.engine.kv_cache.save()
-                return self._result_of(calls.GetStatus())
+                return self.status()
             case calls.DropSession(session_id=session_id):
                 model.engine.kv_cache.drop_session(session_id)
-                return self._result_of(calls.GetStatus())
+                return self.status()
             case calls.Tokenize(request=calls.GenerationRequest(prompt="")):
                 return Tokens(kind="tokens", token_ids=[], pieces=[] if query.with_pieces else None)
             case calls.Tokenize(request=request):

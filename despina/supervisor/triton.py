@@ -16,9 +16,10 @@ from despina.clock import awake
 from despina.errors import SetupError
 from despina.protocol import tensors
 from despina.protocol.addresses import bracketed
-from despina.protocol.calls import Describe, GetStatus, Query, SaveCache, encode_call
+from despina.protocol.calls import Describe, Query, SaveCache, encode_call
 from despina.protocol.events import Reply, decode_events
-from despina.protocol.replies import Described, Status
+from despina.protocol.replies import Described, Status, combined
+from despina.protocol.status_line import ADDRESS_VARIABLE, Switchboard
 from despina.supervisor.installation import SHARED_MEMORY, check_machine
 from despina.supervisor.memory import MemoryWatch
 from despina.supervisor.processes import Child
@@ -84,6 +85,8 @@ class Triton:
             environment = installation.link_into(
                 folder / "backends", not settings.triton_unrestricted
             )
+            self._switchboard = cleanup.enter_context(closing(Switchboard()))
+            environment[ADDRESS_VARIABLE] = self._switchboard.address
             (folder / "models").symlink_to(repository.absolute())
             self._scratch.remember()
             arguments = _arguments(folder, settings, preload, self._key, self._is_sealed)
@@ -132,8 +135,15 @@ class Triton:
             name for name, model in self._index(timeout).items() if model.get("state") == "READY"
         ]
 
-    def status(self, decoder: str, timeout: float = _SECONDS_TO_ANSWER) -> Status:
-        return self._ask(decoder, GetStatus(), Status, timeout)
+    def status(self, name: str, timeout: float = _SECONDS_TO_ANSWER) -> Status:
+        """Of a decoder or an embedder, over all its living versions. It is no inference."""
+        try:
+            versions = self._switchboard.statuses(name, timeout)
+        except TimeoutError as error:
+            raise TritonError(f"no answer ({error})") from error
+        if not versions:
+            raise TritonError(f"{name} has no process")
+        return combined(versions)
 
     def save_cache(self, decoder: str, timeout: float) -> None:
         self._ask(decoder, SaveCache(), Status, timeout)

@@ -3,16 +3,22 @@
 import shutil
 import sys
 import sysconfig
+import time
 import venv
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from tritonclient.grpc import InferenceServerClient
 
+from despina.convert import SourceSettings, prepare
 from despina.errors import SetupError, describe_failure
 from despina.supervisor import memory
 from despina.supervisor.installation import Installation, check_machine
-from despina.supervisor.triton import Triton
+from despina.supervisor.triton import Triton, TritonError
+from tests.support.direct import Direct
 from tests.support.ports import triton_on_free_ports
+from tests.support.server import wait_for
 
 CONFIG = """
 backend: "python"
@@ -133,3 +139,22 @@ def test_a_full_disk_is_told_with_its_cure():
     with pytest.raises(OSError) as failure:
         Path("/dev/full").write_text("weights")
     assert "Free some space, or point DESPINA_CACHE_DIR" in describe_failure(failure.value)
+
+
+def test_a_status_counts_direct_calls_and_is_no_inference(tiny_model):
+    prepared = prepare(str(tiny_model), SourceSettings())
+    settings = triton_on_free_ports()
+    with Triton(prepared.folder.parents[1], settings, preload=["tiny"]) as triton:
+        tiny = Direct(SimpleNamespace(grpc_address=settings.grpc_address), "tiny")
+        assert triton.status("tiny").idle_seconds > 0
+        options = {"max_tokens": 2000, "n": 32, "ignore_eos": True}
+        with tiny.open(options, text_input="a", stream=True) as responses:
+            next(responses)
+            busy, before_its_end = triton.status("tiny"), time.monotonic()
+        assert (busy.healthy, busy.num_running, busy.idle_seconds) == (True, 1, 0)
+        wait_for(lambda: triton.status("tiny").idle_seconds)
+        assert triton.status("tiny").idle_seconds < time.monotonic() - before_its_end
+        with InferenceServerClient(settings.grpc_address) as client:
+            assert client.get_inference_statistics("tiny").model_stats[0].inference_count == 1
+        with pytest.raises(TritonError, match="has no process"):
+            triton.status("absent")
