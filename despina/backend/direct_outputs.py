@@ -20,13 +20,15 @@ from despina.protocol.events import (
     fold,
     ranked_logprobs,
 )
-from despina.serving.service import Decoder
+from despina.serving.service import DecoderService
 
 Outputs = dict[str, NDArray[Any]]
 
 
 class DirectCall:
-    def __init__(self, direct: DirectRequest, responder: Responder, decoder: Decoder) -> None:
+    def __init__(
+        self, direct: DirectRequest, responder: Responder, decoder: DecoderService
+    ) -> None:
         self._is_streamed = direct.is_streamed
         self._reply = DirectReply(direct)
         self._responder = responder

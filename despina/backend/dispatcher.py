@@ -18,7 +18,7 @@ from despina.protocol.calls import HEARTBEAT_SECONDS, Generate
 from despina.protocol.events import Failed, GenerationEvent, Reply
 from despina.protocol.replies import Opened, Status
 from despina.serving.model import open_model
-from despina.serving.service import Decoder
+from despina.serving.service import DecoderService
 
 _MAX_STREAMS = 4096
 # Half the promised interval, which leaves room for a late tick.
@@ -28,7 +28,7 @@ _BEAT_SECONDS = HEARTBEAT_SECONDS / 2
 class StreamSink:
     """The decoder's end of a gateway's multiplexed stream; see `despina.protocol.calls`."""
 
-    def __init__(self, responder: Responder, decoder: Decoder) -> None:
+    def __init__(self, responder: Responder, decoder: DecoderService) -> None:
         self._responder = responder
         self._decoder = decoder
         self._checked_at = time.monotonic()
@@ -71,7 +71,7 @@ class StreamSink:
 class Dispatcher:
     """`receive` is only ever called by Triton's one execute thread."""
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, decoder: DecoderService) -> None:
         self._decoder = decoder
         self._watch = Watch()
         self._streams: dict[str, StreamSink] = {}
@@ -106,7 +106,7 @@ class Dispatcher:
                 self._open_stream(call.stream, responder)
             case calls.Generate() | calls.Cancel() | calls.Close():
                 responder.send_events([*self._use_stream(call)], final=True)
-            case calls.Prefill() | calls.Load() | calls.Finish():
+            case calls.Prefill() | calls.ReadBlocks() | calls.Finish():
                 self._decoder.lend(call, responder.send_kv)
             case calls.Embed() | calls.Abandon():
                 raise invalid("This model writes text, and gives no embeddings.")
@@ -152,4 +152,4 @@ def open_dispatcher(folder: Path, config: dict[str, Any]) -> Dispatcher:
     manifest = Manifest.read(folder)
     logits = BlsModel(manifest.logits_model)
     vision = BlsModel(tensors.vision_name(manifest.model_id), "vision")
-    return Dispatcher(Decoder(open_model(folder, settings, logits, vision)))
+    return Dispatcher(DecoderService(open_model(folder, settings, logits, vision)))

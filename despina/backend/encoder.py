@@ -6,19 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from despina.backend.triton_api import failure, inputs_of, read_settings, success
-from despina.embedding.encoder import Encoder
+from despina.embedding.encoder import TextEncoder
 from despina.errors import RequestError
-from despina.runners.encoder import Row
+from despina.runners.encoder import TokenizedInput
 
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         folder = Path(args["model_repository"]) / args["model_version"]
-        self._encoder = Encoder(folder, read_settings(json.loads(args["model_config"])))
+        self._encoder = TextEncoder(folder, read_settings(json.loads(args["model_config"])))
 
     def execute(self, requests: list[Any]) -> list[Any]:
         responses: dict[int, Any] = {}
-        rows: dict[int, list[Row]] = {}
+        rows: dict[int, list[TokenizedInput]] = {}
         for index, request in enumerate(requests):
             try:
                 rows[index] = self._encoder.read(inputs_of(request))

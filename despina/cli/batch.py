@@ -7,7 +7,7 @@ from pathlib import Path
 from despina.cli.deployment import deployment_of
 from despina.cli.layers import Given, Values, validate
 from despina.clients.batch import command
-from despina.clients.batch.server import Target
+from despina.clients.batch.server import Endpoint
 from despina.clients.batch.settings import BatchSettings
 from despina.errors import UsageError
 from despina.supervisor.installation import free_ports
@@ -31,11 +31,11 @@ def run_batch(values: Values) -> None:
             raise UsageError(f"{given.origin} cannot change the server at --url. Leave one out.")
     model = str(values["model"].value) if "model" in values else None
     concurrency = settings.max_concurrency or _CONCURRENCY_WITH_URL
-    command.run(settings, nullcontext(Target(settings.url, concurrency, model)))
+    command.run(settings, nullcontext(Endpoint(settings.url, concurrency, model)))
 
 
 @contextmanager
-def _own_server(settings: BatchSettings, values: Values) -> Iterator[Target]:
+def _own_server(settings: BatchSettings, values: Values) -> Iterator[Endpoint]:
     """It takes no port that another server would want, and only this user can reach its gateway."""
     with ScratchFolder() as scratch:
         uds = scratch.path / "gateway"
@@ -59,5 +59,5 @@ def _own_server(settings: BatchSettings, values: Values) -> Iterator[Target]:
                     keeper.check()
 
             concurrency = settings.max_concurrency or 2 * num_seats
-            yield Target("http://localhost", concurrency, uds=uds, look_after=look_after)
+            yield Endpoint("http://localhost", concurrency, uds=uds, look_after=look_after)
             drain(services, deployment.supervision.shutdown_timeout)

@@ -26,7 +26,7 @@ ALTERNATIVES = (MODEL_OPTIONS, ("served_model_name", "model_id"))
 Names = Annotated[list[Name], BeforeValidator(listed)]
 
 
-class Naming(Settings):
+class ServedNames(Settings):
     served_model_name: Names = Field(
         [],
         description="The model's id in the API, then any other ids that it answers to. Unset: "
@@ -39,7 +39,7 @@ class Naming(Settings):
         return [self.model_id] if self.model_id else self.served_model_name
 
 
-class OneModel(Naming):
+class OneModel(ServedNames):
     model: Annotated[str, MaybePath] = Field(
         DEFAULT_MODEL,
         min_length=1,
@@ -88,7 +88,7 @@ TRITON = Section("Triton", TritonSettings)
 SUPERVISION = Section("Processes", Supervision)
 SCALING = Section("Scaling", Scaling)
 GATEWAY = Section("Gateway", GatewaySettings)
-_NAMING = Section("Name", Naming)
+_NAMING = Section("Name", ServedNames)
 _LOGGING = Section("Logging", Logging)
 
 ENTRY = Section("A listed model", ListedModel)

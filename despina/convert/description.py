@@ -37,7 +37,7 @@ class GraphFacts:
 
 
 @dataclass(frozen=True)
-class Description:
+class DecoderFiles:
     manifest: Manifest
     #: What to copy into the decoder's version folder, by its name there.
     files: dict[str, Path]
@@ -64,7 +64,7 @@ def tokenizer_files(source: Source, settings: SourceSettings, subfolder: str) ->
 
 def describe(
     source: Source, settings: SourceSettings, facts: GraphFacts, model_id: str
-) -> Description:
+) -> DecoderFiles:
     files = tokenizer_files(source, settings, facts.subfolder)
     # A bare graph has no configs, and then the tokenizer's model is the best guide.
     paths = _find(source, facts.subfolder, _MODEL_CONFIGS)
@@ -85,7 +85,7 @@ def describe(
         long_context_length=facts.long_context_length,
         skipped_towers=facts.skipped_towers,
     )
-    return Description(manifest, files)
+    return DecoderFiles(manifest, files)
 
 
 def _find(source: Source, subfolder: str, patterns: Iterable[str]) -> dict[str, Path]:

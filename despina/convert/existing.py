@@ -8,13 +8,13 @@ from onnx.external_data_helper import ExternalDataInfo
 
 from despina.convert.cache import cached
 from despina.convert.conversion import convert, require_decoder
-from despina.convert.description import Description, GraphFacts, describe, tokenizer_source
+from despina.convert.description import DecoderFiles, GraphFacts, describe, tokenizer_source
 from despina.convert.imported.context import context_length, switches_in_graph
 from despina.convert.imported.files import external_tensors, load_graph
 from despina.convert.imported.importer import find_hints
 from despina.convert.imported.recognise import recognise
 from despina.convert.imported.triton_model import TritonModel, find_logits_model, read_model
-from despina.convert.repository import PreparedModel, staged, stamp, write_decoder
+from despina.convert.repository import PreparedModel, link_model, staged, write_decoder
 from despina.convert.templates import read_config
 from despina.errors import SetupError
 from despina.formats.manifest import GRAPH_FILE
@@ -96,7 +96,9 @@ def prepare_attached(attached: PreparedModel, settings: SourceSettings) -> Prepa
     parameters = {name: value.string_value for name, value in sorted(stored.items())}
 
     def build(repository: Path) -> None:
-        stamp(hosted, repository, attached.model_id, DecoderSettings.model_validate(parameters))
+        link_model(
+            hosted, repository, attached.model_id, DecoderSettings.model_validate(parameters)
+        )
 
     identity = [str(attached.folder), settings.quantization]
     version = digest([str(hosted.folder), parameters])
@@ -140,7 +142,7 @@ def _write_decoder(
     if packed:
         learned = packed.manifest.model_dump(include=_OF_THE_GRAPH) | {"holds_graph": True}
         manifest = description.manifest.model_copy(update=learned)
-        description = Description(manifest, description.files | _graph_files(packed))
+        description = DecoderFiles(manifest, description.files | _graph_files(packed))
     # Kept for `prepare_attached`, which may need sizes that the graph leaves open.
     home = tokenizer_source(source, settings)
     if _MODEL_CONFIG in home.files:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
-from despina.convert.description import Description
+from despina.convert.description import DecoderFiles
 from despina.convert.templates import kind_of, read_config, write_model
 from despina.errors import SetupError, quoted
 from despina.formats.embedding import EncoderFormat
@@ -112,7 +112,9 @@ def open_prepared(model: Path) -> Prepared:
     return (PreparedModel if generates else PreparedEmbedder).open(model)
 
 
-def stamp(prepared: Prepared, into: Path, model_id: str, settings: DecoderSettings) -> Prepared:
+def link_model(
+    prepared: Prepared, into: Path, model_id: str, settings: DecoderSettings
+) -> Prepared:
     """Lays a model into a run-time repository: its own name and settings, and links to the rest."""
     with staged(into) as scratch:
         _lay(prepared, scratch, model_id, settings, _link)
@@ -122,7 +124,7 @@ def stamp(prepared: Prepared, into: Path, model_id: str, settings: DecoderSettin
 
 
 def copy_model(prepared: Prepared, out: Path, model_id: str, settings: DecoderSettings) -> Prepared:
-    """Like `stamp`, but `out` stands alone and can be moved to another machine."""
+    """Like `link_model`, but `out` stands alone and can be moved to another machine."""
     with staged(out) as scratch:
         _lay(prepared, scratch, model_id, settings, shutil.copyfile)
         if name := prepared.foreign_model:
@@ -131,7 +133,7 @@ def copy_model(prepared: Prepared, out: Path, model_id: str, settings: DecoderSe
 
 
 def write_decoder(
-    repository: Path, description: Description, settings: DecoderSettings | None = None
+    repository: Path, description: DecoderFiles, settings: DecoderSettings | None = None
 ) -> PreparedModel:
     parameters = settings.as_parameters() if settings else {}
     if settings:

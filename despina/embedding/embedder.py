@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from despina.embedding.encoder import Encoder
+from despina.embedding.encoder import TextEncoder
 from despina.embedding.feeder import Feeder, check_wanted
 from despina.embedding.form import configured_form, tokens_per_run
 from despina.embedding.inputs import InputReader
@@ -19,8 +19,8 @@ from despina.protocol.events import Event, Failed, Reply
 from despina.protocol.limits import MAX_EMBEDDED_TOKENS
 from despina.protocol.replies import EmbedderDescription, Embeddings, Inspection, Result, Status
 from despina.protocol.tensors import encoder_name
-from despina.runners.encoder import Row
-from despina.runners.stock.signature import Graph
+from despina.runners.encoder import TokenizedInput
+from despina.runners.stock.signature import RunnableGraph
 from despina.settings import EMBEDDER_SETTINGS, DecoderSettings
 
 #: The encoder's `max_batch_size`.
@@ -34,7 +34,7 @@ Respond = Callable[[Event], None]
 class Embedder:
     """`answer` never waits, and is only ever called by one thread."""
 
-    def __init__(self, folder: Path, settings: DecoderSettings, encoder: Graph) -> None:
+    def __init__(self, folder: Path, settings: DecoderSettings, encoder: RunnableGraph) -> None:
         header, encoder_folder = Header.read(folder), _encoder_folder(folder)
         self._model_id, self._task = header.model_id, header.task
         self._settings = settings
@@ -138,7 +138,7 @@ class Embedder:
         is_activated = self._form.normalize if call.use_activation is None else call.use_activation
         return ACTIVATIONS[self._form.activation](vector) if is_activated else vector
 
-    def _read(self, call: calls.Embed, stop: threading.Event) -> list[Row]:
+    def _read(self, call: calls.Embed, stop: threading.Event) -> list[TokenizedInput]:
         rows, num_tokens = [], 0
         for index, given in enumerate(call.inputs):
             check_wanted(stop)
@@ -161,14 +161,14 @@ class Embedder:
 
 def open_embedder(folder: Path, settings: DecoderSettings) -> Embedder:
     """An embedder whose encoder runs in this process, with no Triton."""
-    return Embedder(folder, settings, Encoder(_encoder_folder(folder), settings))
+    return Embedder(folder, settings, TextEncoder(_encoder_folder(folder), settings))
 
 
 def _encoder_folder(folder: Path) -> Path:
     return folder.parent.parent / encoder_name(Header.read(folder).model_id) / "1"
 
 
-def _pieces(rows: list[Row], max_tokens: int) -> Iterator[list[int]]:
+def _pieces(rows: list[TokenizedInput], max_tokens: int) -> Iterator[list[int]]:
     """Indices of rows of like length. Other requests get their turn between two pieces."""
     piece: list[int] = []
     for index in sorted(range(len(rows)), key=lambda index: len(rows[index])):

@@ -14,7 +14,7 @@ from despina.errors import ErrorCode, RequestError, invalid
 from despina.formats.embedding import HEAD_FOLDER, HEAD_INPUT, HEAD_OUTPUT, EncoderFormat
 from despina.formats.manifest import GRAPH_FILE
 from despina.protocol.calls import Shaping
-from despina.runners.encoder import EncoderRunner, PaddedRunner, Row
+from despina.runners.encoder import EncoderRunner, PaddedRunner, TokenizedInput
 from despina.runners.packed_encoder import PackedRunner
 from despina.runners.stock.local import LocalGraph
 from despina.settings import DecoderSettings
@@ -25,7 +25,7 @@ Tensors = Mapping[str, NDArray[Any]]
 _COMPANIONS = {"text_input": ["text_pair"], "input_ids": ["attention_mask", "token_type_ids"]}
 
 
-class Encoder:
+class TextEncoder:
     def __init__(self, folder: Path, settings: DecoderSettings) -> None:
         self._form = form = configured_form(folder, settings)
         self._reader = InputReader(folder, form)
@@ -33,7 +33,7 @@ class Encoder:
         self._head = LocalGraph(folder / HEAD_FOLDER / GRAPH_FILE, 1) if form.head_width else None
         self._tokens_per_run = tokens_per_run(settings)
 
-    def read(self, inputs: Tensors) -> list[Row]:
+    def read(self, inputs: Tensors) -> list[TokenizedInput]:
         """The tokens of each row of one request."""
         if ("text_input" in inputs) == ("input_ids" in inputs):
             raise invalid("Give exactly one of text_input and input_ids.")
@@ -44,14 +44,16 @@ class Encoder:
         num_rows = len(inputs["text_input" if "text_input" in inputs else "input_ids"])
         return [self._read_row(inputs, index) for index in range(num_rows)]
 
-    def encode(self, rows: Sequence[Row]) -> list[Vectors | RequestError]:
+    def encode(self, rows: Sequence[TokenizedInput]) -> list[Vectors | RequestError]:
         """Each row's vector, before its activation."""
         outcomes: dict[int, Vectors | RequestError] = {}
         for indices in self._runner.batches(rows, self._tokens_per_run):
             outcomes |= zip(indices, self._run([rows[index] for index in indices]), strict=True)
         return [outcomes[index] for index in range(len(rows))]
 
-    def respond(self, rows: Sequence[Row], outcomes: Iterable[Vectors | RequestError]) -> Tensors:
+    def respond(
+        self, rows: Sequence[TokenizedInput], outcomes: Iterable[Vectors | RequestError]
+    ) -> Tensors:
         """The output tensors of one request, which fails if any of its rows did."""
         form, vectors = self._form, []
         for outcome in outcomes:
@@ -71,7 +73,7 @@ class Encoder:
         tensors = self.respond(rows, self.encode(rows))
         return [tensors[name] for name in outputs]
 
-    def _read_row(self, inputs: Tensors, index: int) -> Row:
+    def _read_row(self, inputs: Tensors, index: int) -> TokenizedInput:
         name, limits = f"Row {index}", inputs.get("truncate_prompt_tokens")
         shaping = Shaping(
             truncate_prompt_tokens=None if limits is None else int(limits[index, 0]),
@@ -80,13 +82,13 @@ class Encoder:
         if "input_ids" in inputs:
             ids, types = _unpadded(inputs, index)
             row = self._reader.read(ids, shaping, name)
-            return Row(row.ids, types[: len(row)])
+            return TokenizedInput(row.ids, types[: len(row)])
         text = _text(inputs, "text_input", index)
         if "text_pair" in inputs:
             return self._reader.read_pair(text, _text(inputs, "text_pair", index), shaping, name)
         return self._reader.read(text, shaping, name)
 
-    def _run(self, rows: list[Row]) -> list[Vectors | RequestError]:
+    def _run(self, rows: list[TokenizedInput]) -> list[Vectors | RequestError]:
         try:
             outputs = self._runner.run(rows)
         except Exception as error:  # ONNX Runtime's errors share no narrower base class.

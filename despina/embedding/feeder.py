@@ -7,8 +7,8 @@ from despina.clock import awake
 from despina.embedding.pooling import Vectors
 from despina.errors import cancelled
 from despina.protocol.replies import Status, Totals
-from despina.runners.encoder import Row, pad
-from despina.runners.stock.signature import Graph
+from despina.runners.encoder import TokenizedInput, pad
+from despina.runners.stock.signature import RunnableGraph
 
 #: Each call holds one of the 32 threads with which Triton also sends this model's responses.
 _MAX_CALLS = 16
@@ -17,7 +17,7 @@ _MAX_CALLS = 16
 class Feeder:
     """Safe to share between threads."""
 
-    def __init__(self, encoder: Graph, output: str, stall_timeout: float) -> None:
+    def __init__(self, encoder: RunnableGraph, output: str, stall_timeout: float) -> None:
         self._encoder = encoder
         self._output = output
         self._stall_timeout = stall_timeout
@@ -28,7 +28,7 @@ class Feeder:
         self._moved_at = awake()
         self._totals = Totals()
 
-    def encode(self, rows: list[Row], stop: threading.Event) -> Vectors:
+    def encode(self, rows: list[TokenizedInput], stop: threading.Event) -> Vectors:
         return self._calls.submit(self._call, rows, stop).result()
 
     def status(self, num_requests: int) -> Status:
@@ -42,7 +42,7 @@ class Feeder:
                 totals=self._totals.model_copy(),
             )
 
-    def _call(self, rows: list[Row], stop: threading.Event) -> Vectors:
+    def _call(self, rows: list[TokenizedInput], stop: threading.Event) -> Vectors:
         check_wanted(stop)
         with self._lock:
             if not self._num_running:

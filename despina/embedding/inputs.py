@@ -7,7 +7,7 @@ from despina.errors import ErrorCode, RequestError, invalid
 from despina.formats.embedding import EncoderFormat, PairFormat
 from despina.protocol.calls import Shaping
 from despina.protocol.limits import MAX_EMBEDDED_CHARS
-from despina.runners.encoder import Row
+from despina.runners.encoder import TokenizedInput
 from despina.text.tokenizer import Tokenizer
 
 _USUAL_MOST_CHARS_PER_TOKEN = 8
@@ -23,7 +23,7 @@ class InputReader:
         self._tokenizer = Tokenizer.load(folder, form.model_type)
         self._opening, self._closing = _special_tokens(self._tokenizer)
 
-    def read(self, given: str | Sequence[int], shaping: Shaping, name: str) -> Row:
+    def read(self, given: str | Sequence[int], shaping: Shaping, name: str) -> TokenizedInput:
         if self._form.turn and shaping.add_special_tokens and isinstance(given, str):
             return self._read_prompted(self._form.turn, [given], shaping, name)
         opening, closing = (
@@ -36,7 +36,7 @@ class InputReader:
         [body] = self._fit([given], len(opening) + len(closing), shaping, name)
         return _whole([*opening, *body, *closing], name)
 
-    def read_pair(self, query: str, document: str, shaping: Shaping, name: str) -> Row:
+    def read_pair(self, query: str, document: str, shaping: Shaping, name: str) -> TokenizedInput:
         if (pair := self._form.pair) is None:
             raise invalid(f"This is {self._form.task.noun}, which takes no pairs of texts.")
         if not shaping.add_special_tokens:
@@ -59,11 +59,11 @@ class InputReader:
 
     def _read_prompted(
         self, frame: PairFormat, texts: list[str], shaping: Shaping, name: str
-    ) -> Row:
+    ) -> TokenizedInput:
         lead, between = frame.prompt or ("", "")
         num_special = len(frame.opening) + len(frame.closing)
         [body] = self._fit([lead + between.join(texts)], num_special, shaping, name, as_text=True)
-        return Row([*frame.opening, *body, *frame.closing])
+        return TokenizedInput([*frame.opening, *body, *frame.closing])
 
     def _fit(
         self,
@@ -160,10 +160,10 @@ def _share(room: int, lengths: list[int]) -> list[int]:
     return [shorter, room - shorter] if lengths[0] <= lengths[1] else [room - shorter, shorter]
 
 
-def _whole(token_ids: list[int], name: str, types: Sequence[int] = ()) -> Row:
+def _whole(token_ids: list[int], name: str, types: Sequence[int] = ()) -> TokenizedInput:
     if not token_ids:
         raise invalid(f"{name} has no tokens. Leave it out.", "input")
-    return Row(token_ids, types)
+    return TokenizedInput(token_ids, types)
 
 
 def _too_long(name: str, count: int | None, limit: int) -> RequestError:

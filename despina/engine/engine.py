@@ -67,13 +67,13 @@ class Engine:
 
     def step(self) -> list[EngineEvent]:
         started_at = time.monotonic()
-        turns = self._schedule()
-        self.is_blocked = not turns
-        if not turns:
+        scheduled = self._schedule()
+        self.is_blocked = not scheduled
+        if not scheduled:
             return []
-        names = names_of(turns)
-        events = self._settle_all(turns, self._run(turns))
-        self._record(turns, names, started_at)
+        names = names_of(scheduled)
+        events = self._settle_all(scheduled, self._run(scheduled))
+        self._record(scheduled, names, started_at)
         return events
 
     def _schedule(self) -> list[ScheduledSequence]:
@@ -82,48 +82,48 @@ class Engine:
         self._pacer.propose([each for each in running if each.is_decoding and each.is_ready])
         return self.scheduler.schedule()
 
-    def _run(self, turns: list[ScheduledSequence]) -> list[Outcome]:
-        """Each turn's rows. If the batch fails, each is run alone to find whose fault it is."""
+    def _run(self, scheduled: list[ScheduledSequence]) -> list[Outcome]:
+        """Each sequence's rows. If the batch fails, each is run alone to find whose fault it is."""
         try:
-            result = self._runner.run(plan_of(turns))
+            result = self._runner.run(plan_of(scheduled))
         except Exception as error:
-            if len(turns) == 1:
+            if len(scheduled) == 1:
                 return [error]
-            return [outcome for turn in turns for outcome in self._run([turn])]
-        return self._share_out(turns, result)
+            return [outcome for each in scheduled for outcome in self._run([each])]
+        return self._share_out(scheduled, result)
 
-    def _share_out(self, turns: list[ScheduledSequence], result: StepResult) -> list[Outcome]:
+    def _share_out(self, scheduled: list[ScheduledSequence], result: StepResult) -> list[Outcome]:
         extras = (result.hidden_states, result.routed_experts)
         columns = [repeat(None) if each is None else each for each in extras]
         rows = map(Row, (logits[: self._vocab_size] for logits in result.logits), *columns)
-        return [[next(rows) for _ in range(turn.span.num_outputs)] for turn in turns]
+        return [[next(rows) for _ in range(each.span.num_outputs)] for each in scheduled]
 
     def _settle_all(
-        self, turns: list[ScheduledSequence], outcomes: list[Outcome]
+        self, scheduled: list[ScheduledSequence], outcomes: list[Outcome]
     ) -> list[EngineEvent]:
         return [
-            event for each in zip(turns, outcomes, strict=True) for event in self._settle(*each)
+            event for each in zip(scheduled, outcomes, strict=True) for event in self._settle(*each)
         ]
 
-    def _settle(self, turn: ScheduledSequence, outcome: Outcome) -> Iterator[EngineEvent]:
-        """Applies a turn's outcome. Whatever goes wrong ends its request and no other."""
-        request = turn.sequence.request
-        if not turn.sequence.is_admitted:
+    def _settle(self, scheduled: ScheduledSequence, outcome: Outcome) -> Iterator[EngineEvent]:
+        """Applies a sequence's outcome. Whatever goes wrong ends its request and no other."""
+        request = scheduled.sequence.request
+        if not scheduled.sequence.is_admitted:
             return
         try:
             if isinstance(outcome, Exception):
                 raise outcome
-            yield from self._advance(turn, outcome)
+            yield from self._advance(scheduled, outcome)
         except Exception as error:
             yield self._end(request, as_request_error(error))
         else:
             if not request.sequences:
                 yield self._end(request)
 
-    def _advance(self, turn: ScheduledSequence, rows: list[Row]) -> Iterator[EngineEvent]:
-        sequence, request = turn.sequence, turn.sequence.request
+    def _advance(self, scheduled: ScheduledSequence, rows: list[Row]) -> Iterator[EngineEvent]:
+        sequence, request = scheduled.sequence, scheduled.sequence.request
         draft_ids, sequence.draft_ids = deque(sequence.draft_ids), []
-        sequence.num_computed_tokens += len(turn.span.token_ids) - len(draft_ids)
+        sequence.num_computed_tokens += len(scheduled.span.token_ids) - len(draft_ids)
         request.stats.drafts_offered += len(draft_ids)
         self.totals.drafts_offered += len(draft_ids)
 
@@ -174,10 +174,12 @@ class Engine:
             self.scheduler.retire(sequence)
         return Ended(request.id, error)
 
-    def _record(self, turns: list[ScheduledSequence], names: list[str], started_at: float) -> None:
+    def _record(
+        self, scheduled: list[ScheduledSequence], names: list[str], started_at: float
+    ) -> None:
         step = StepRecord("step", started_at, time.monotonic())
         shares: dict[Request, StepRecord] = {}
-        for (sequence, span), name in zip(turns, names, strict=True):
+        for (sequence, span), name in zip(scheduled, names, strict=True):
             share = shares.get(sequence.request) or step._replace(name=name)
             shares[sequence.request] = share.counting(len(span.token_ids))
             step = step.counting(len(span.token_ids))
@@ -188,10 +190,10 @@ class Engine:
         self._pacer.learn(step.ended_at - started_at, names.count("decode"), "prefill" in names)
 
 
-def plan_of(turns: list[ScheduledSequence]) -> StepPlan:
-    wants_hidden_states = any(turn.sequence.request.wants_hidden_states for turn in turns)
-    return StepPlan([turn.span for turn in turns], wants_hidden_states)
+def plan_of(scheduled: list[ScheduledSequence]) -> StepPlan:
+    wants_hidden_states = any(each.sequence.request.wants_hidden_states for each in scheduled)
+    return StepPlan([each.span for each in scheduled], wants_hidden_states)
 
 
-def names_of(turns: list[ScheduledSequence]) -> list[str]:
-    return ["decode" if turn.sequence.is_decoding else "prefill" for turn in turns]
+def names_of(scheduled: list[ScheduledSequence]) -> list[str]:
+    return ["decode" if each.sequence.is_decoding else "prefill" for each in scheduled]

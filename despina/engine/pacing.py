@@ -94,7 +94,7 @@ class _Record:
     #: Of guesses whose forerunners were all right.
     acceptance: float = _FIRST_ACCEPTANCE
     #: How much more often it is right than it expects to be.
-    modesty: float = 0.0
+    underconfidence: float = 0.0
     num_judged: int = 0
     #: The least of these is a guess's cost. Others include reading what came since the last draft.
     guess_seconds: deque[float] = field(default_factory=lambda: deque([0.0], maxlen=4))
@@ -102,7 +102,7 @@ class _Record:
     def chance_of(self, guess: Guess) -> float:
         if guess.confidence is None:
             return self.acceptance
-        return min(guess.confidence + self.modesty, 1.0)
+        return min(guess.confidence + self.underconfidence, 1.0)
 
     def judge(self, guesses: list[Guess], token_ids: list[int]) -> None:
         for guess, token_id in zip(guesses, token_ids, strict=False):
@@ -111,12 +111,14 @@ class _Record:
             weight = max(_RECENCY, 1 / (self.num_judged + 2))
             self.acceptance += weight * (is_right - self.acceptance)
             if guess.confidence is not None:
-                self.modesty += weight * (is_right - guess.confidence - self.modesty)
+                self.underconfidence += weight * (
+                    is_right - guess.confidence - self.underconfidence
+                )
             if not is_right:
                 return
 
 
-class _Wager(NamedTuple):
+class _PendingDraft(NamedTuple):
     record: _Record
     position: int
     #: The last may have been left out of the draft. The next token judges it all the same.
@@ -133,7 +135,7 @@ class DraftPacer:
         #: By the bit length of the number of sequences.
         self._costs: defaultdict[int, _StepCosts] = defaultdict(_StepCosts)
         self._records: WeakKeyDictionary[Drafter, _Record] = WeakKeyDictionary()
-        self._wagers: dict[Sequence, _Wager] = {}
+        self._pending_drafts: dict[Sequence, _PendingDraft] = {}
         self._drafting_seconds = 0.0
         self._reserve = _RESERVE_SECONDS
         self._is_overdrawn = False
@@ -141,10 +143,10 @@ class DraftPacer:
     def propose(self, generating: list[Sequence]) -> None:
         """Sets each sequence's `draft_ids`."""
         began_at = monotonic()
-        for sequence, (record, position, guesses) in list(self._wagers.items()):
+        for sequence, (record, position, guesses) in list(self._pending_drafts.items()):
             if (drawn := sequence.token_ids[position:]) or not sequence.is_admitted:
                 record.judge(guesses, drawn)
-                del self._wagers[sequence]
+                del self._pending_drafts[sequence]
         for sequence in generating:
             try:
                 sequence.draft_ids = self._draft(sequence, len(generating))
@@ -229,7 +231,7 @@ class DraftPacer:
                     break
                 chances.append(chance)
         if made:
-            self._wagers[sequence] = _Wager(record, len(sequence.token_ids), made)
+            self._pending_drafts[sequence] = _PendingDraft(record, len(sequence.token_ids), made)
             expected_loss = spent() - sum(chances[1:]) * costs.token_seconds
             record.probe_at = began_at + expected_loss * crowd / _PROBE_SHARE
         return [guess.token_id for guess in made[: len(chances) - 1]]

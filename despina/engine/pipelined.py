@@ -29,7 +29,7 @@ class PipelinedLimits(StepLimits):
 
 
 class _Flight(NamedTuple):
-    turns: list[ScheduledSequence]
+    scheduled: list[ScheduledSequence]
     names: list[str]
     started_at: float
     finish: Callable[[], StepResult]
@@ -51,10 +51,10 @@ class PipelinedEngine(Engine):
     def step(self) -> list[EngineEvent]:
         """Starts a step if there is room and work for one. Otherwise waits for the oldest."""
         started_at = time.monotonic()
-        turns = self._schedule_share() if len(self._flights) < self._depth else []
-        self.is_blocked = not (turns or self._flights)
-        if turns:
-            return self._launch(turns, started_at)
+        scheduled = self._schedule_share() if len(self._flights) < self._depth else []
+        self.is_blocked = not (scheduled or self._flights)
+        if scheduled:
+            return self._launch(scheduled, started_at)
         return self._land(self._flights.popleft()) if self._flights else []
 
     def _schedule_share(self) -> list[ScheduledSequence]:
@@ -64,34 +64,34 @@ class PipelinedEngine(Engine):
         deferred = [each for each in streams if each.is_ready][share:]
         for sequence in deferred:
             sequence.is_held = True
-        turns = self._schedule()
+        scheduled = self._schedule()
         for sequence in deferred:
             sequence.is_held = False
-        return turns
+        return scheduled
 
-    def _launch(self, turns: list[ScheduledSequence], started_at: float) -> list[EngineEvent]:
-        names = names_of(turns)
+    def _launch(self, scheduled: list[ScheduledSequence], started_at: float) -> list[EngineEvent]:
+        names = names_of(scheduled)
         try:
-            finish = self._pipeline.submit(plan_of(turns))
+            finish = self._pipeline.submit(plan_of(scheduled))
         except Exception:
-            return self._settle_all(turns, self._run(turns))
-        self._flights.append(_Flight(turns, names, started_at, finish))
-        for sequence, span in turns:
+            return self._settle_all(scheduled, self._run(scheduled))
+        self._flights.append(_Flight(scheduled, names, started_at, finish))
+        for sequence, span in scheduled:
             sequence.is_held = bool(span.num_outputs)
         # Nothing comes back from the middle of a prompt, so its next chunk can follow at once.
-        chunks = [turn for turn in turns if not turn.span.num_outputs]
+        chunks = [each for each in scheduled if not each.span.num_outputs]
         return self._settle_all(chunks, [[] for _ in chunks])
 
     def _land(self, flight: _Flight) -> list[EngineEvent]:
-        held = [turn for turn in flight.turns if turn.span.num_outputs]
+        held = [each for each in flight.scheduled if each.span.num_outputs]
         for sequence, _ in held:
             sequence.is_held = False
         try:
             outcomes = self._share_out(held, flight.finish())
         except Exception:
             # One that was preempted on the way has lost its blocks, and must not write to them.
-            held = [turn for turn in held if turn.sequence.is_admitted]
+            held = [each for each in held if each.sequence.is_admitted]
             outcomes = self._run(held) if held else []
         events = self._settle_all(held, outcomes)
-        self._record(flight.turns, flight.names, flight.started_at)
+        self._record(flight.scheduled, flight.names, flight.started_at)
         return events

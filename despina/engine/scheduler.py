@@ -102,23 +102,23 @@ class Scheduler:
         budget = self._limits.token_budget(len(streaming), num_drafted)
         num_seats = min(budget, self._limits.max_num_seqs)
 
-        turns: list[ScheduledSequence] = []
+        scheduled: list[ScheduledSequence] = []
         unserved, newcomer = self._seat_running(num_seats), self._next_waiting()
         # Everyone seated is sure of one token, so a long prompt never silences a stream. The
         # spare tokens go in order, so an urgent newcomer passes a prompt that is under way.
         while True:
             num_spare = budget - len(unserved)
-            has_seat = num_spare > 0 and len(turns) + len(unserved) < num_seats
+            has_seat = num_spare > 0 and len(scheduled) + len(unserved) < num_seats
             if newcomer and has_seat and not (unserved and _is_ahead(unserved[0], newcomer)):
                 is_admitted = self._make_room(newcomer, self._admit)
                 seated = (newcomer, *unserved)
                 unserved = deque(each for each in seated if each.is_admitted and each.is_ready)
                 newcomer = self._next_waiting() if is_admitted else None  # Nobody may pass it.
             elif unserved:
-                turns.append(self._take_turn(unserved.popleft(), 1 + num_spare))
-                budget -= len(turns[-1].span.token_ids)
+                scheduled.append(self._schedule_span(unserved.popleft(), 1 + num_spare))
+                budget -= len(scheduled[-1].span.token_ids)
             else:
-                return turns
+                return scheduled
 
     def _seat_running(self, num_seats: int) -> deque[Sequence]:
         seated: deque[Sequence] = deque()
@@ -171,7 +171,7 @@ class Scheduler:
         sequence.request.stats.preemptions += 1
         self._totals.preemptions += 1
 
-    def _take_turn(self, sequence: Sequence, max_tokens: int) -> ScheduledSequence:
+    def _schedule_span(self, sequence: Sequence, max_tokens: int) -> ScheduledSequence:
         start = sequence.num_computed_tokens
         max_tokens = min(max_tokens, self._limits.max_span_tokens)
         token_ids = sequence.token_ids[start : start + max_tokens]

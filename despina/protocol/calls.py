@@ -10,7 +10,7 @@ at once with an empty list. `Close` cancels what is left and ends the `Open` req
 broken stream. Every other call stands alone, and gets one response with a `Reply` or `Failed`.
 
 A `LeaseCall` comes from a decoder that has another compute its prompt. Its one response has the
-`despina_kv` tensor, empty except for `Load`, or is a Triton error.
+`despina_kv` tensor, empty except for `ReadBlocks`, or is a Triton error.
 
 An embedder takes no `Open`. It answers `Describe`, `GetStatus` and `Inspect` as a decoder does, so
 loading and supervision need not tell the two apart.
@@ -209,7 +209,7 @@ class Prefill(BaseModel):
     seconds: float = Field(gt=0, le=3600, description="The lease ends by itself after this long.")
 
 
-class Load(BaseModel):
+class ReadBlocks(BaseModel):
     """Answered with a `despina_kv` tensor, as soon as these blocks of the lease are computed."""
 
     op: Literal["load"] = "load"
@@ -226,7 +226,7 @@ class Finish(BaseModel):
     lease: Name
 
 
-LeaseCall = Prefill | Load | Finish
+LeaseCall = Prefill | ReadBlocks | Finish
 Query = (
     Describe
     | GetStatus

@@ -11,12 +11,12 @@ from despina.runners.pipeline.placement import Placement
 if TYPE_CHECKING:
     from despina.formats.manifest import Manifest
     from despina.runners.interface import Runner
-    from despina.runners.stock import Remote
+    from despina.runners.stock import RunnableGraph
     from despina.settings import DecoderSettings
 
 
 def open_runner(
-    folder: Path, manifest: Manifest, settings: DecoderSettings, remote: Remote | None = None
+    folder: Path, manifest: Manifest, settings: DecoderSettings, remote: RunnableGraph | None = None
 ) -> Runner:
     """`folder` is the decoder's version folder. Only the chosen runner's code is imported."""
     if placement := Placement.read(folder):

@@ -20,7 +20,7 @@ _LENGTH_STEP = 4
 
 
 @dataclass(frozen=True)
-class Row:
+class TokenizedInput:
     """One input's tokens."""
 
     ids: list[int]
@@ -32,14 +32,14 @@ class Row:
 
 
 class EncoderRunner(Protocol):
-    def batches(self, rows: Sequence[Row], max_tokens: int) -> Iterator[list[int]]:
+    def batches(self, rows: Sequence[TokenizedInput], max_tokens: int) -> Iterator[list[int]]:
         """The indices of the rows of each run. A row above `max_tokens` runs alone."""
 
-    def run(self, rows: Sequence[Row]) -> list[Floats]:
+    def run(self, rows: Sequence[TokenizedInput]) -> list[Floats]:
         """For each row, a vector for each of its tokens, or just one if the graph pools."""
 
 
-def pad(rows: Sequence[Row], length: int) -> dict[str, NDArray[np.int32]]:
+def pad(rows: Sequence[TokenizedInput], length: int) -> dict[str, NDArray[np.int32]]:
     input_ids, mask, types = np.zeros((3, len(rows), length), np.int32)
     for index, row in enumerate(rows):
         input_ids[index, : len(row)] = row.ids
@@ -58,7 +58,7 @@ class PaddedRunner:
     #: Whether a row's result ignores padding and the other rows.
     can_batch: bool
 
-    def batches(self, rows: Sequence[Row], max_tokens: int) -> Iterator[list[int]]:
+    def batches(self, rows: Sequence[TokenizedInput], max_tokens: int) -> Iterator[list[int]]:
         by_length = defaultdict(list)
         for index, row in enumerate(rows):
             by_length[self._padded_length(row)].append(index)
@@ -67,7 +67,7 @@ class PaddedRunner:
             for start in range(0, len(indices), size):
                 yield indices[start : start + size]
 
-    def run(self, rows: Sequence[Row]) -> list[Floats]:
+    def run(self, rows: Sequence[TokenizedInput]) -> list[Floats]:
         length = max(map(self._padded_length, rows))
         feeds = pad(rows, length)
         feeds["position_ids"] = np.tile(np.arange(length, dtype=np.int32), (len(rows), 1))
@@ -77,6 +77,6 @@ class PaddedRunner:
             return list(results)
         return [result[: len(row)] for result, row in zip(results, rows, strict=True)]
 
-    def _padded_length(self, row: Row) -> int:
+    def _padded_length(self, row: TokenizedInput) -> int:
         padded = min(len(row) + -len(row) % _LENGTH_STEP, self.context_length)
         return max(padded, len(row)) if self.can_batch else len(row)

@@ -14,7 +14,7 @@ from despina.kernels import encoder_schema, library, schema
 from despina.kv_cache.spec import Recurrent
 from despina.machine import available_cpus
 from despina.protocol.step import NO_BLOCK, Floats
-from despina.runners.encoder import Row
+from despina.runners.encoder import TokenizedInput
 from despina.runners.memory import Pages
 from despina.runners.paged.fusion import fuse_matmuls
 from despina.runners.paged.pool import declare_group_inputs, group_input, lay_out_pool
@@ -49,7 +49,7 @@ class PackedRunner:
         self._session = open_packed_session(model, graph, target["threads"])
         self._input_names = [each.name for each in self._session.get_inputs()]
 
-    def batches(self, rows: Sequence[Row], max_tokens: int) -> Iterator[list[int]]:
+    def batches(self, rows: Sequence[TokenizedInput], max_tokens: int) -> Iterator[list[int]]:
         has_state = any(isinstance(group.spec, Recurrent) for group in self._groups)
         max_rows = _MAX_RECURRENT_ROWS if has_state else math.inf
         batch: list[int] = []
@@ -63,7 +63,7 @@ class PackedRunner:
         if batch:
             yield batch
 
-    def run(self, rows: Sequence[Row]) -> list[Floats]:
+    def run(self, rows: Sequence[TokenizedInput]) -> list[Floats]:
         starts = np.cumsum([0, *map(len, rows)], dtype=np.int32)
         types = chain.from_iterable(row.types or [0] * len(row) for row in rows)
         feeds: _Feeds = {

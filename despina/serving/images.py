@@ -14,7 +14,7 @@ from despina.formats.vision import Grid, VisionFormat
 from despina.protocol.calls import GenerationRequest
 from despina.protocol.messages import Image, SizeOptions
 from despina.protocol.step import PromptEmbeds
-from despina.runners.stock import Remote
+from despina.runners.stock import RunnableGraph
 from despina.settings import DecoderSettings
 from despina.text.images import picture_text
 from despina.text.tokenizer import Tokenizer
@@ -39,7 +39,7 @@ class PlacedImages:
     token_ids: list[int]
     _tile_starts: list[int]
     _pictures: list[_Picture]
-    _encoder: Remote
+    _encoder: RunnableGraph
     _cache: EncodingCache
 
     @property
@@ -74,11 +74,15 @@ class PlacedImages:
             encoding.lock.release()
 
 
-class ImageIntake:
+class ImageProcessor:
     """Safe to share between threads."""
 
     def __init__(
-        self, form: VisionFormat, tokenizer: Tokenizer, settings: DecoderSettings, encoder: Remote
+        self,
+        form: VisionFormat,
+        tokenizer: Tokenizer,
+        settings: DecoderSettings,
+        encoder: RunnableGraph,
     ) -> None:
         self._form = form
         self._tokenizer = tokenizer

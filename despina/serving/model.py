@@ -15,7 +15,7 @@ from despina.protocol.calls import PROTOCOL_VERSION
 from despina.protocol.replies import Description
 from despina.runners import open_runner
 from despina.runners.interface import Runner
-from despina.runners.stock import Remote
+from despina.runners.stock import RunnableGraph
 from despina.serving.defaults import sampling_defaults
 from despina.serving.engines import build_engine, open_connectors, open_draft_model, pin_task
 from despina.serving.portable_kv import PortableKv, open_portable_kv
@@ -24,7 +24,7 @@ from despina.settings import DecoderSettings
 from despina.text import TextModel
 
 if TYPE_CHECKING:
-    from despina.serving.images import ImageIntake
+    from despina.serving.images import ImageProcessor
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Model:
     #: None on a runner whose blocks cannot be sent to another decoder.
     portable_kv: PortableKv | None
     #: None for a model that reads only text.
-    images: "ImageIntake | None"
+    images: "ImageProcessor | None"
     #: What to tell the sender of a prompt that is too long.
     overflow_cure: str
 
@@ -57,8 +57,8 @@ class Model:
 def open_model(
     folder: Path,
     settings: DecoderSettings,
-    remote: Remote | None = None,
-    vision_model: Remote | None = None,
+    remote: RunnableGraph | None = None,
+    vision_model: RunnableGraph | None = None,
 ) -> Model:
     manifest = Manifest.read(folder)
     _check_settings(settings, manifest)
@@ -104,9 +104,9 @@ def open_model(
     images = None
     # Only the paged runner can put an image's rows in the place of tokens.
     if manifest.vision and vision_model and info.name == "paged":
-        from despina.serving.images import ImageIntake  # It brings in Pillow.
+        from despina.serving.images import ImageProcessor  # It brings in Pillow.
 
-        images = ImageIntake(manifest.vision, text.tokenizer, settings, vision_model)
+        images = ImageProcessor(manifest.vision, text.tokenizer, settings, vision_model)
 
     max_model_len = _max_model_len(settings, manifest, engine.kv_cache.max_tokens())
     description = Description(

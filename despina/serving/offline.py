@@ -27,7 +27,7 @@ from despina.protocol.options import GenerationOptions
 from despina.protocol.tensors import vision_name
 from despina.runners.stock.signature import Array
 from despina.serving.model import open_model
-from despina.serving.service import Decoder
+from despina.serving.service import DecoderService
 from despina.settings import DecoderSettings
 
 #: What these ask for has no place in a `RequestOutput`.
@@ -73,7 +73,7 @@ class OfflineDecoder:
         manifest = Manifest.read(folder)
         vision_graph = folder.parents[1] / vision_name(manifest.model_id) / "1" / GRAPH_FILE
         vision = _LocalVision(vision_graph, settings.threads) if manifest.vision else None
-        self._decoder = Decoder(open_model(folder, settings, vision_model=vision))
+        self._decoder = DecoderService(open_model(folder, settings, vision_model=vision))
         # Enough to fill the next step too. The rest wait here, where they cost nothing.
         self._max_in_flight = min(2 * settings.max_num_seqs, settings.max_queue_depth)
 

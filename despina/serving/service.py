@@ -37,7 +37,7 @@ _NUM_WORKERS = 4
 _NUM_IMAGE_READERS = 2
 
 
-class Decoder:
+class DecoderService:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._loop = EngineLoop(model.engine, model.settings.max_queue_depth)

@@ -145,7 +145,7 @@ def _stamp(spec: ModelSpec, repository: Path, scaling: Scaling) -> ServedModel:
     if task.generates:
         shares = rank_settings(decoder, scaling, weights_bytes=weights_bytes)
     first, *others = shares[: scaling.data_parallel_size]  # Any more are pipeline stages'.
-    stamped = convert.stamp(prepared, repository, spec.id, first)
+    stamped = convert.link_model(prepared, repository, spec.id, first)
     ranks = {rank_name(spec.id, rank): each for rank, each in enumerate(others, start=1)}
     for name, settings in ranks.items():
         stamp_rank(stamped.folder, name, settings)

@@ -16,7 +16,7 @@ from despina.errors import SetupError, UsageError
 from despina.machine import memory_limit
 from despina.protocol.addresses import bracketed, local_host
 from despina.protocol.tensors import stage_name
-from despina.runners.pipeline.placement import Placement, Report, refuse_unsupported
+from despina.runners.pipeline.placement import Placement, StageReport, refuse_unsupported
 from despina.supervisor.deployment import Deployment
 from despina.supervisor.installation import check_port, free_ports
 from despina.supervisor.preparation import ServedModel
@@ -156,8 +156,8 @@ class _Probe:
             self.fault = f"has a stage that does not answer ({error})"
 
 
-def _report(triton: Triton, name: str, timeout: float) -> Report:
-    return Report.model_validate_json(triton.call_stage(name, timeout))
+def _report(triton: Triton, name: str, timeout: float) -> StageReport:
+    return StageReport.model_validate_json(triton.call_stage(name, timeout))
 
 
 def _on_loopback(settings: TritonSettings, http: int, grpc: int, metrics: int) -> TritonSettings:

@@ -12,9 +12,9 @@ from despina.settings import DecoderSettings
 from despina.text import conversation
 from despina.text.conversation import Turn
 from despina.text.escaping import Escape, escape_within
-from despina.text.habits import Habits
 from despina.text.template import BUILT_IN_NAMES, Template
 from despina.text.tools.fallback import with_calls_as_text, with_results_as_text, with_tool_prompt
+from despina.text.traits import TemplateTraits
 
 Json = dict[str, Any]
 
@@ -51,7 +51,7 @@ class ChatWriter:
         if taken := _RESERVED & settings.default_chat_template_kwargs.keys():
             raise SetupError(f"--default-chat-template-kwargs cannot set {quoted(min(taken))}.")
         self._variables = {"documents": None, **tokens, **settings.default_chat_template_kwargs}
-        self.habits = Habits.find(self._probe, settings.tool_call_parser)
+        self.traits = TemplateTraits.find(self._probe, settings.tool_call_parser)
 
     def write(self, chat: Chat, escape: Escape = str) -> str:
         """The prompt, with `escape` applied to every string that the caller chose."""
@@ -96,7 +96,7 @@ class ChatWriter:
             for tool in offered
         ]
         tools = [{"type": "function", "function": function} for function in functions]
-        if self.habits.knows_tools:
+        if self.traits.knows_tools:
             completed = [
                 tool | {"function": function | _TOOL_DEFAULTS | function}
                 for tool, function in zip(tools, functions, strict=True)
@@ -106,15 +106,15 @@ class ChatWriter:
                 if completed != tools:
                     yield turns, completed
         # A template that cannot list one of the tools must not fail the request either.
-        if tools or not self.habits.knows_tools:
+        if tools or not self.traits.knows_tools:
             for turns in _repaired(self._turns(chat, escape, tools)):
                 yield turns, []
 
     def _turns(self, chat: Chat, escape: Escape, fallback_tools: list[Json] | None) -> list[Turn]:
-        habits = self.habits
-        form = habits.tool_format
+        traits = self.traits
+        form = traits.tool_format
         turns = conversation.as_turns(
-            chat.messages, escape, form.has_short_ids, habits.reasoning_key
+            chat.messages, escape, form.has_short_ids, traits.reasoning_key
         )
         is_altered = False
         if "developer" not in self.keywords:
@@ -131,20 +131,20 @@ class ChatWriter:
         if is_altered:
             turns = conversation.join_leading_system_turns(turns)
         # What the template itself can render is left exactly as the caller sent it.
-        if habits.refuses_system or (is_altered and habits.drops_system):
+        if traits.refuses_system or (is_altered and traits.drops_system):
             return conversation.without_system_role(turns)
-        return conversation.with_one_system_turn(turns) if habits.drops_late_system else turns
+        return conversation.with_one_system_turn(turns) if traits.drops_late_system else turns
 
     def _with_readable_calls(self, turns: list[Turn]) -> list[Turn]:
         """Earlier calls and results, in a shape from which the template loses nothing."""
-        habits = self.habits
-        if not habits.shows_calls:
-            turns = [with_calls_as_text(turn, habits.tool_format) for turn in turns]
-        elif not habits.shows_parallel_calls:
+        traits = self.traits
+        if not traits.shows_calls:
+            turns = [with_calls_as_text(turn, traits.tool_format) for turn in turns]
+        elif not traits.shows_parallel_calls:
             turns = conversation.with_single_calls(turns)
-        if not habits.takes_text_beside_reasoning:
-            turns = [conversation.with_text_in_reasoning(t, habits.reasoning_key) for t in turns]
-        return turns if habits.shows_results else with_results_as_text(turns)
+        if not traits.takes_text_beside_reasoning:
+            turns = [conversation.with_text_in_reasoning(t, traits.reasoning_key) for t in turns]
+        return turns if traits.shows_results else with_results_as_text(turns)
 
     def _check(self, options: GenerationOptions) -> None:
         if taken := self._reserved & options.chat_template_kwargs.keys():

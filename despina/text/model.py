@@ -120,10 +120,10 @@ class TextModel:
         self.tokenizer = tokenizer
         self._writer = writer
         #: None if the model has no chat template.
-        self.habits = writer.habits if writer else None
+        self.traits = writer.traits if writer else None
         self._think = think
         self.spellings = lru_cache(_MAX_CACHED_SPELLINGS)(self._find_spellings)
-        text = _marker_text(self.habits.tool_format if self.habits else None, think)
+        text = _marker_text(self.traits.tool_format if self.traits else None, think)
         markers = {token for token in tokenizer.special_tokens.values() if token in text}
         self._grammars = GrammarCompiler(tokenizer, eos_token_ids, markers)
 
@@ -162,10 +162,10 @@ class TextModel:
 
     def describe_formats(self) -> str:
         """For the log at start-up."""
-        if (habits := self.habits) is None:
+        if (traits := self.traits) is None:
             return "no chat template, so it takes only raw prompts"
-        tools = f"tool format {habits.tool_format.names[0]}"
-        if not habits.knows_tools:
+        tools = f"tool format {traits.tool_format.names[0]}"
+        if not traits.knows_tools:
             tools = f"the template has no known tool format, so a fallback prompt teaches {tools}"
         reasoning = "no reasoning format"
         if think := self._think:
@@ -196,7 +196,7 @@ class TextModel:
                 token_ids = encoder.encode_raw(request.prompt, system_prompt)
         else:
             writer = self._chat_writer()
-            tools = ToolUse.of(options, writer.habits.tool_format)
+            tools = ToolUse.of(options, writer.traits.tool_format)
             chat = Chat(request.messages, options, system_prompt)
             text, token_ids = encoder.encode_chat(chat, writer)
         if not token_ids:

@@ -13,7 +13,7 @@ from despina.protocol.calls import GetStatus, Query
 from despina.protocol.replies import Described, Status
 from despina_gateway.loader import Loader
 from despina_gateway.routing import proxy
-from despina_gateway.routing.router import Place
+from despina_gateway.routing.router import Destination
 from despina_gateway.served_model import ANSWER_SECONDS, ServedModel, describe
 from despina_gateway.settings import CatalogueEntry, GatewaySettings
 from despina_gateway.triton import wire
@@ -41,7 +41,7 @@ class Target(NamedTuple):
 class Reading(NamedTuple):
     """The state of every loaded decoder. `problem` says why no request could be served now."""
 
-    statuses: dict[Place, Status]
+    statuses: dict[Destination, Status]
     problem: str | None
 
 
@@ -129,11 +129,11 @@ class Registry:
                     self._client.spawn(self.survey())
                 raise
 
-    async def ask_all(self, query: Query, kind: type[ResultT]) -> dict[Place, ResultT]:
+    async def ask_all(self, query: Query, kind: type[ResultT]) -> dict[Destination, ResultT]:
         """The answers of all ranks and replicas. One that gives none is left out."""
         asked = await self._places()
 
-        async def ask(place: Place) -> ResultT | None:
+        async def ask(place: Destination) -> ResultT | None:
             with suppress(RequestError):
                 return await asked[place].router.ask_at(place, query, kind, ANSWER_SECONDS)
             return None
@@ -177,7 +177,7 @@ class Registry:
             self._surveying = self._client.spawn(self._survey())
         await asyncio.shield(self._surveying)
 
-    async def _places(self) -> dict[Place, ServedModel]:
+    async def _places(self) -> dict[Destination, ServedModel]:
         is_proxy = self._settings.behind_proxy
         replicas = await proxy.list_replicas(self._settings.triton_url) if is_proxy else proxy.NONE
         return {p: model for model in self.loaded_models for p in model.router.places(replicas)}
@@ -247,7 +247,7 @@ class Registry:
                     return Target(model, meant)
         return None
 
-    def _problem(self, asked: list[ServedModel], statuses: dict[Place, Status]) -> str | None:
+    def _problem(self, asked: list[ServedModel], statuses: dict[Destination, Status]) -> str | None:
         serving = {p.model_id for p, status in statuses.items() if status.healthy and p.is_serving}
         for model in asked:
             if model.description and model.id not in serving:

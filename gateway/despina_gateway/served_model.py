@@ -9,7 +9,7 @@ from despina.errors import invalid, quoted
 from despina.formats.tasks import Task
 from despina.protocol.calls import PROTOCOL_VERSION, Describe, Embed, Query
 from despina.protocol.replies import Described, Embeddings
-from despina_gateway.routing.router import Router
+from despina_gateway.routing.router import RequestRouter
 from despina_gateway.settings import CatalogueEntry, GatewaySettings
 from despina_gateway.triton.client import QUERY_SECONDS, ResultT, TritonClient, mismatched_versions
 from despina_gateway.triton.embedding import EmbedStream
@@ -41,7 +41,7 @@ class ServedModel:
         self.num_in_flight = 0
         #: Of those, the ones that wait for `loading`.
         self.num_held_back = 0
-        self.router = Router(entry, client, settings)
+        self.router = RequestRouter(entry, client, settings)
         self._client = client
         self._heartbeat_timeout = settings.heartbeat_timeout
 

@@ -82,7 +82,7 @@ def check_call(model):
     prompt = prepare(model, ROUND_TRIP[:1], tools=TOOLS)
     written = prompt_text(model, ROUND_TRIP[:2], tools=TOOLS, add_generation_prompt=False)
     written = written[: written.rindex("if a < b") + 400].rpartition("Mend it.")[2]
-    triggers = one_of(model.habits.tool_format.openings)
+    triggers = one_of(model.traits.tool_format.openings)
     if not (trigger := re.search(triggers, written)):
         return "the call is missing from the prompt"
     text, thought = written[trigger.start() :], ""
@@ -108,9 +108,9 @@ def check_call(model):
 
 def check_prompt(model, source, reference):
     messages = list(ROUND_TRIP)
-    if not model.habits.shows_calls:
+    if not model.traits.shows_calls:
         # The model cards of such templates say to put the call in the message's text.
-        call = model.habits.tool_format.write([("edit", ARGUMENTS)])
+        call = model.traits.tool_format.write([("edit", ARGUMENTS)])
         messages[1] = {"role": "assistant", "content": call}
     request = {"conversations": [messages], "tools": TOOLS, "chat_template": source}
     print(json.dumps(request | model.tokenizer.named_tokens), file=reference.stdin, flush=True)
@@ -136,7 +136,7 @@ def main():
                 verdict, note = "unusable", str(error)[:120]
             else:
                 verdict, note = "fallback", model.describe_formats()
-                if model.habits.knows_tools:
+                if model.traits.knows_tools:
                     fault = check_call(model) or check_prompt(model, source, reference)
                     verdict, note = ("FAILED", f"{note}: {fault}") if fault else ("ok", note)
             counts[verdict] += 1

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import onnx
 import pytest
 
-from despina.convert import SourceSettings, prepare, stamp
+from despina.convert import SourceSettings, link_model, prepare
 from despina.convert.existing import add_decoder
 from despina.settings import DecoderSettings
 from despina.supervisor.triton import Triton
@@ -39,9 +39,9 @@ def triton(tmp_path_factory, tiny_model):
         add_decoder(models, source, None, SETTINGS)
 
     genai = export_folder("qwen3-genai", scratch / "genai", take_logits_to_keep)
-    rewritten = stamp(prepare(str(genai), SourceSettings()), models, "genai", BY_BLS)
+    rewritten = link_model(prepare(str(genai), SourceSettings()), models, "genai", BY_BLS)
     assert rewritten.manifest.runner == "paged"
-    stamp(prepare(str(tiny_model), SourceSettings()), models, "checkpoint", BY_BLS)
+    link_model(prepare(str(tiny_model), SourceSettings()), models, "checkpoint", BY_BLS)
     with Triton(models, triton_on_free_ports()) as triton:
         yield triton
 

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from despina.convert import SourceSettings, default_model_id, prepare, stamp, write_repository
+from despina.convert import SourceSettings, default_model_id, link_model, prepare, write_repository
 from despina.convert.templates import read_config
 from despina.errors import SetupError
 from despina.settings import DecoderSettings
@@ -44,23 +44,23 @@ def test_a_decoder_is_one_decoupled_instance_and_its_settings_survive_any_text(t
     settings = DecoderSettings(
         chat_template='"}} backend: "x" # \\n\n\0é🙂', task_prompts={"a": 'say "hi"'}, threads=3
     )
-    stamped = stamp(prepare(str(tiny_model), AUTO), out, "tiny", settings)
+    linked = link_model(prepare(str(tiny_model), AUTO), out, "tiny", settings)
 
     config = read_config(out / "tiny")
     assert (config.backend, config.max_batch_size) == ("python", 0)
     assert config.model_transaction_policy.decoupled
     assert [(group.count, group.kind) for group in config.instance_group] == [(1, 2)]
-    assert settings_of(stamped) == settings
+    assert settings_of(linked) == settings
     assert read_config(out / "tiny_logits").parameters["threads"].string_value == "3"
 
 
 def test_stamping_links_the_weights_and_lays_settings_over_stored_ones(tiny_model, out, tmp_path):
     stored = write_repository(str(tiny_model), AUTO, out, None, DecoderSettings(seed=1, threads=1))
-    stamp(stored, tmp_path / "run", "other", DecoderSettings(max_sessions=7))
-    stamped = stamp(stored, tmp_path / "run", "other", DecoderSettings(seed=2))
+    link_model(stored, tmp_path / "run", "other", DecoderSettings(max_sessions=7))
+    linked = link_model(stored, tmp_path / "run", "other", DecoderSettings(seed=2))
 
-    assert settings_of(stamped) == DecoderSettings(seed=2, threads=1)
-    assert (stamped.model_id, stamped.manifest.logits_model) == ("other", "other_logits")
+    assert settings_of(linked) == DecoderSettings(seed=2, threads=1)
+    assert (linked.model_id, linked.manifest.logits_model) == ("other", "other_logits")
     data = tmp_path / "run/other_logits/1/model.onnx.data"
     assert data.samefile(out / "tiny_logits/1/model.onnx.data")
 
@@ -72,11 +72,11 @@ def test_code_in_a_stored_repository_is_left_behind(tiny_model, out, tmp_path):
     with (out / "tiny/config.pbtxt").open("a") as config:
         config.write('parameters { key: "EXECUTION_ENV_PATH" value { string_value: "env" } }')
 
-    stamped = stamp(prepare(str(out), AUTO), tmp_path / "run", "tiny", DecoderSettings())
+    linked = link_model(prepare(str(out), AUTO), tmp_path / "run", "tiny", DecoderSettings())
 
-    assert [path.name for path in stamped.folder.glob("*.py")] == ["model.py"]
-    assert "SystemExit" not in (stamped.folder / "model.py").read_text()
-    assert not read_config(stamped.folder.parent).parameters
+    assert [path.name for path in linked.folder.glob("*.py")] == ["model.py"]
+    assert "SystemExit" not in (linked.folder / "model.py").read_text()
+    assert not read_config(linked.folder.parent).parameters
 
 
 def test_other_models_in_the_repository_are_left_as_they_were(tiny_model, out):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from despina.convert import SourceSettings, prepare
-from despina.embedding.encoder import Encoder
+from despina.embedding.encoder import TextEncoder
 from despina.errors import RequestError
 from despina.settings import DecoderSettings
 from tests.support.encoders import WORDS, tiny_encoder, token_vectors
@@ -11,7 +11,7 @@ from tests.support.encoders import WORDS, tiny_encoder, token_vectors
 @pytest.fixture(scope="module")
 def encoder(tmp_path_factory):
     prepared = prepare(str(tiny_encoder(tmp_path_factory.mktemp("words"))), SourceSettings())
-    return Encoder(prepared.encoder_folder, DecoderSettings(threads=1))
+    return TextEncoder(prepared.encoder_folder, DecoderSettings(threads=1))
 
 
 def texts(*given):

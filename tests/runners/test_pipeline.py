@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 
-from despina.convert import SourceSettings, prepare, stamp
+from despina.convert import SourceSettings, link_model, prepare
 from despina.convert.templates import write_model
 from despina.errors import ErrorCode, RequestError, SetupError
 from despina.protocol.calls import Sleep, WakeUp
@@ -20,7 +20,7 @@ from despina.runners.direct import DirectBatch
 from despina.runners.pipeline.placement import Placement
 from despina.runners.pipeline.runner import divide_layers
 from despina.serving.model import open_model
-from despina.serving.service import Decoder
+from despina.serving.service import DecoderService
 from despina.settings import DecoderSettings
 from despina.supervisor.triton import Triton
 from tests.serving.test_every_kind_of_layer import REQUESTS, STEM, TASKS, start, token_ids
@@ -42,7 +42,7 @@ PIPELINES = {
 class FirstStage(InProcess):
     def __init__(self, folder, **settings):
         self.model = open_model(folder, DecoderSettings(threads=1, **settings))
-        self._decoder = Decoder(self.model)
+        self._decoder = DecoderService(self.model)
 
 
 def placement(folder, **fields):
@@ -64,7 +64,7 @@ def pipelines(tmp_path_factory):
             )
             settings = DecoderSettings(threads=1, **shared)
             prepared = prepare(str(checkpoint), SourceSettings(quantization="int8"))
-            folder = stamp(prepared, root / "decoders", name, settings).folder
+            folder = link_model(prepared, root / "decoders", name, settings).folder
             grpc = ("127.0.0.1", triton_settings.triton_grpc_port)
             first = placement(folder, num_stages=num_stages, grpc=grpc)
             first.write(folder)
@@ -159,7 +159,9 @@ def test_a_frozen_stage_fails_the_open_requests_and_the_decoders_health(pipeline
 
 
 def open_first_stage(checkpoint, tmp_path, settings=None, **fields):
-    model = stamp(prepare(str(checkpoint), SourceSettings()), tmp_path, "tiny", DecoderSettings())
+    model = link_model(
+        prepare(str(checkpoint), SourceSettings()), tmp_path, "tiny", DecoderSettings()
+    )
     placement(model.folder, **fields).write(model.folder)
     return open_runner(model.folder, model.manifest, DecoderSettings(**settings or {}))
 

@@ -11,7 +11,7 @@ from despina.protocol.calls import GenerationRequest
 from despina.protocol.events import Done, Failed
 from despina.runners.vision import VisionRunner
 from despina.serving.model import open_model
-from despina.serving.service import Decoder
+from despina.serving.service import DecoderService
 from despina.settings import DecoderSettings
 from tests.support.pictures import asking, noise
 from tests.support.server import PATIENCE, wait_for
@@ -56,7 +56,7 @@ def start(vision_model):
         prepared = prepare(str(vision_model), SourceSettings())
         encoder = HeldEncoder(prepared)
         model = open_model(prepared.folder, DecoderSettings(threads=1, **settings), None, encoder)
-        opened.append((Decoder(model), encoder))
+        opened.append((DecoderService(model), encoder))
         return opened[-1]
 
     yield start

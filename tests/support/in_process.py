@@ -11,7 +11,7 @@ from despina.convert import SourceSettings, prepare
 from despina.protocol.calls import GenerationRequest, GetStatus
 from despina.protocol.events import Delta, Done, Failed, PromptScores
 from despina.serving.model import open_model
-from despina.serving.service import Decoder
+from despina.serving.service import DecoderService
 from despina.settings import DecoderSettings
 from tests.support.server import PATIENCE
 
@@ -47,7 +47,7 @@ class InProcess:
     def __init__(self, checkpoint, quantization="int8", **settings):
         folder = prepare(str(checkpoint), SourceSettings(quantization=quantization)).folder
         self.model = open_model(folder, DecoderSettings(**{"threads": 1, **settings}))
-        self._decoder = Decoder(self.model)
+        self._decoder = DecoderService(self.model)
 
     def __enter__(self):
         return self

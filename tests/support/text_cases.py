@@ -1,6 +1,6 @@
 """Tokenizers, templates and conversations whose token ids were recorded from Transformers.
 
-The templates were written for these tests. Each has the habits of one family of models.
+The templates were written for these tests. Each has the traits of one family of models.
 """
 
 import json

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from despina.clients.batch.files import Output, count_lines, read_lines
 from despina.clients.batch.lines import Line
-from despina.clients.batch.server import BatchServer, Target
+from despina.clients.batch.server import BatchServer, Endpoint
 from despina.clients.batch.settings import BatchSettings
 from despina.errors import SetupError
 
@@ -22,7 +22,7 @@ _SECONDS_BETWEEN_LOOKS = 0.5
 _SECONDS_BETWEEN_LOG_LINES = 10
 
 
-def run(settings: BatchSettings, server: AbstractContextManager[Target]) -> None:
+def run(settings: BatchSettings, server: AbstractContextManager[Endpoint]) -> None:
     """The server is entered only if there is something left to do."""
     total = count_lines(settings.input_file)
     with settings.output_file.open("ab") as file:
@@ -44,7 +44,7 @@ def run(settings: BatchSettings, server: AbstractContextManager[Target]) -> None
 
 class _Run:
     def __init__(
-        self, settings: BatchSettings, target: Target, output: Output, total: int | None
+        self, settings: BatchSettings, target: Endpoint, output: Output, total: int | None
     ) -> None:
         self._settings = settings
         self._target = target

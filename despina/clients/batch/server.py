@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Target:
+class Endpoint:
     url: str
     concurrency: int
     #: For the lines that name none.
@@ -50,7 +50,7 @@ class _Reply(NamedTuple):
 class BatchServer:
     """A fault of the server's is a `SetupError`, and leaves its lines for the next run."""
 
-    def __init__(self, target: Target, settings: BatchSettings) -> None:
+    def __init__(self, target: Endpoint, settings: BatchSettings) -> None:
         self._target = target
         self._retry_timeout = settings.retry_timeout
         self._warned_at = awake()

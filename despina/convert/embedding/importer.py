@@ -20,10 +20,10 @@ from despina.models.architecture import read_encoder
 from despina.models.config import Config
 from despina.models.readers.onnx import read_tensors
 from despina.protocol.step import Floats
-from despina.runners.encoder import INPUT_NAMES, PaddedRunner, Row
+from despina.runners.encoder import INPUT_NAMES, PaddedRunner, TokenizedInput
 from despina.runners.packed_encoder import PackedRunner
 from despina.runners.stock.local import LocalGraph
-from despina.runners.stock.signature import Tensor
+from despina.runners.stock.signature import TensorSpec
 from despina.sources.settings import SourceSettings
 from despina.sources.source import Source
 from despina.text.tokenizer import Tokenizer
@@ -104,7 +104,7 @@ def _rebuild(
     """Writes a packed int8 graph of the export's weights, if a float32 one gives its vectors."""
     tensors = read_tensors(model, path)
     length = min(_TRIAL_TOKENS, form.context_length)
-    row = Row((tokenizer.encode("Any text will do for this.") * length)[:length])
+    row = TokenizedInput((tokenizer.encode("Any text will do for this.") * length)[:length])
     try:
         encoder = read_encoder(config, "Its model")
         with TemporaryDirectory(dir=folder) as scratch:
@@ -125,7 +125,7 @@ def _agree(found: Floats, expected: Floats) -> bool:
     return found.shape == expected.shape and bool(np.abs(found - expected).max() <= bound)
 
 
-def _input_types(title: str, inputs: Sequence[Tensor]) -> dict[str, str]:
+def _input_types(title: str, inputs: Sequence[TensorSpec]) -> dict[str, str]:
     for tensor in inputs:
         if tensor.name not in INPUT_NAMES:
             raise SetupError(
@@ -137,7 +137,7 @@ def _input_types(title: str, inputs: Sequence[Tensor]) -> dict[str, str]:
 
 
 def _choose_output(
-    title: str, outputs: Sequence[Tensor], recipe: Recipe, is_classifier: bool
+    title: str, outputs: Sequence[TensorSpec], recipe: Recipe, is_classifier: bool
 ) -> str:
     """A graph's own pooling is trusted over our default, but not over the model's files."""
     given = [tensor.name for tensor in outputs]
@@ -160,7 +160,8 @@ def _choose_output(
 def _try_out(title: str, runner: PaddedRunner, tokenizer: Tokenizer) -> tuple[int, bool]:
     """The width of the output, and whether a row is the same padded and in company as alone."""
     row, other = (
-        Row(tokenizer.encode(text)) for text in ("A short one.", "And this, which is longer.")
+        TokenizedInput(tokenizer.encode(text))
+        for text in ("A short one.", "And this, which is longer.")
     )
     try:
         [alone] = runner.run([row])

@@ -18,7 +18,7 @@ from despina.runners.stock.abilities import agree, trial_token_ids
 from despina.runners.stock.local import LocalGraph
 from despina.runners.stock.past import trial_pool
 from despina.runners.stock.runner import StockRunner
-from despina.runners.stock.signature import Array, Graph, Signature
+from despina.runners.stock.signature import Array, RunnableGraph, Signature
 from despina.settings import DecoderSettings
 
 _BLOCK_SIZE = 16
@@ -29,7 +29,7 @@ _FLOAT32_LEVEL = 1
 _EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 0.005, 0.4
 
 
-def open_trial(graph: Graph, signature: Signature, num_tokens: int) -> StockRunner:
+def open_trial(graph: RunnableGraph, signature: Signature, num_tokens: int) -> StockRunner:
     info = RunnerInfo("stock", signature.num_logits, None, "float32")
     pool = trial_pool(signature.past, -(-num_tokens // _BLOCK_SIZE), _BLOCK_SIZE)
     return StockRunner(graph, signature, info, pool, _MAX_RUN_BYTES)

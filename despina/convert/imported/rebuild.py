@@ -22,7 +22,7 @@ from despina.runners.interface import Runner
 from despina.runners.paged import PagedRunner
 from despina.runners.stock.abilities import trial_token_ids
 from despina.runners.stock.local import LocalGraph
-from despina.runners.stock.signature import Array, Graph, Signature
+from despina.runners.stock.signature import Array, RunnableGraph, Signature
 from despina.settings import DecoderSettings
 from despina.sources.settings import Quantization
 
@@ -76,7 +76,7 @@ class Rebuilder:
         if longest and not self._agree(_Shifted(graph, self._signature, switch), rebuilt, longest):
             self.decoder = replace(self.decoder, long_context_length=None)
 
-    def _agree(self, graph: Graph, rebuilt: Path, context_length: int) -> bool:
+    def _agree(self, graph: RunnableGraph, rebuilt: Path, context_length: int) -> bool:
         length = min(_TRIAL_TOKENS, self.decoder.context_length)
         expected = _run(open_trial(graph, self._signature, length), length)
         settings = DecoderSettings(kv_cache_dtype="float32")

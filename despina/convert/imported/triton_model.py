@@ -14,7 +14,7 @@ from despina.convert.imported.recognise import ROLES
 from despina.convert.templates import CONFIG_FILE, read_config
 from despina.errors import SetupError, quoted
 from despina.formats.manifest import GRAPH_FILE, MANIFEST_FILE
-from despina.runners.stock.signature import Tensor
+from despina.runners.stock.signature import TensorSpec
 
 logger = logging.getLogger(__name__)
 
@@ -28,8 +28,8 @@ class TritonModel:
     version: str
     #: The file that Triton's onnxruntime backend would load, if the model is for that backend.
     graph: Path | None
-    inputs: list[Tensor]
-    outputs: list[Tensor]
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
     max_batch_size: int | None
 
     @property
@@ -126,8 +126,8 @@ def _versions(folder: Path) -> list[Path]:
     return sorted(versions, key=lambda path: int(path.name))
 
 
-def _tensor(declared: ModelInput, batch: tuple[None, ...]) -> Tensor:
+def _tensor(declared: ModelInput, batch: tuple[None, ...]) -> TensorSpec:
     name = DataType.Name(declared.data_type).removeprefix("TYPE_")
     dtype = np.dtype(triton_to_np_dtype(name) or object)
     shape = tuple(size if size > 0 else None for size in declared.dims)
-    return Tensor(name=declared.name, dtype=dtype.name, shape=batch + shape)
+    return TensorSpec(name=declared.name, dtype=dtype.name, shape=batch + shape)

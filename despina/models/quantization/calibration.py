@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 
 from despina.models.writer import GraphWriter
 from despina.protocol.step import Floats
-from despina.runners.paged.probe import Text, probe
+from despina.runners.paged.probe import ProbeText, probe
 
 #: Prose, chat, code, mathematics and several languages, written by a model.
 _PASSAGES = Path(__file__).with_suffix(".txt")
@@ -25,17 +25,17 @@ _MAX_PASSAGE_TOKENS = 256
 _BORROWED_TOKENS, _BORROWED_WEIGHT = 512, 0.4
 
 
-def read_text(tokenizer: Path, vocab_size: int, hidden_size: int, context_length: int) -> Text:
+def read_text(tokenizer: Path, vocab_size: int, hidden_size: int, context_length: int) -> ProbeText:
     encode = Tokenizer.from_file(tokenizer).compile().encode
     passages = _PASSAGES.read_text(encoding="utf-8").split("\n---\n")
     length = min(_MAX_PASSAGE_TOKENS, context_length)
     # A tokenizer may have a few tokens that its model lacks.
     sequences = [[each % vocab_size for each in encode(text).ids[:length]] for text in passages]
-    return Text(list(filter(None, sequences)), hidden_size)
+    return ProbeText(list(filter(None, sequences)), hidden_size)
 
 
 class Calibration:
-    def __init__(self, writer: GraphWriter, text: Text) -> None:
+    def __init__(self, writer: GraphWriter, text: ProbeText) -> None:
         self._writer = writer
         self._text = text
         self._in_layer: dict[str, NDArray[Any]] = {}

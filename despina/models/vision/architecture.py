@@ -19,7 +19,7 @@ _PREPROCESSOR_FILE = "preprocessor_config.json"
 _Parsed = TypeVar("_Parsed", bound=BaseModel)
 
 
-class Encoder(BaseModel):
+class VisionConfig(BaseModel):
     hidden_size: PositiveInt = 1152
     intermediate_size: PositiveInt = 3072
     num_hidden_layers: int = Field(12, gt=0, le=1024)
@@ -36,7 +36,7 @@ class Encoder(BaseModel):
 
 
 class _Config(BaseModel):
-    vision_config: Encoder
+    vision_config: VisionConfig
     scale_factor: PositiveInt = 2
     image_token_id: int = Field(128257, ge=0)
 
@@ -60,7 +60,7 @@ class Preprocessor(BaseModel):
 
 @dataclass(frozen=True)
 class VisionArchitecture:
-    encoder: Encoder
+    encoder: VisionConfig
     preprocessor: Preprocessor
     #: A square of this many patches a side becomes one token.
     scale_factor: int

@@ -24,7 +24,7 @@ _BLOCK_SIZE = 16
 _Tensors = dict[str, NDArray[Any]]
 
 
-class Text(NamedTuple):
+class ProbeText(NamedTuple):
     """What a graph is run on: whole sequences, end to end."""
 
     sequences: Sequence[Sequence[int]]
@@ -34,7 +34,7 @@ class Text(NamedTuple):
 def probe(
     model: onnx.ModelProto,
     path: Path,
-    text: Text,
+    text: ProbeText,
     wanted: Sequence[str],
     known: Container[str],
     read_known: Callable[[str], NDArray[Any]],
@@ -83,7 +83,7 @@ def _keep_makers(graph: onnx.GraphProto, wanted: Sequence[str], known: Container
     return kv_sources
 
 
-def _step_inputs(text: Text, groups: Sequence[Group]) -> _Tensors:
+def _step_inputs(text: ProbeText, groups: Sequence[Group]) -> _Tensors:
     sequences, hidden_size = text
     lengths = [len(sequence) for sequence in sequences]
     starts = np.cumsum([0, *lengths], dtype=np.int32)

@@ -25,7 +25,7 @@ from despina.runners.pipeline.messages import (
     read_line,
     send_line,
 )
-from despina.runners.pipeline.placement import Placement, Report
+from despina.runners.pipeline.placement import Placement, StageReport
 from despina.runners.pipeline.stage import Stage, WholeModel
 from despina.settings import DecoderSettings
 
@@ -64,9 +64,9 @@ class StageHost:
                 RequestError(ErrorCode.FORBIDDEN, "A stage answers only the decoder it joined.")
             )
 
-    def report(self) -> Report:
+    def report(self) -> StageReport:
         is_busy, since = self._activity
-        return Report(refusal=self._refusal, is_busy=is_busy, seconds=awake() - since)
+        return StageReport(refusal=self._refusal, is_busy=is_busy, seconds=awake() - since)
 
     def close(self) -> None:
         self._closed.set()

@@ -40,7 +40,7 @@ class Placement(BaseModel):
         (folder / _PLACEMENT_FILE).write_text(self.model_dump_json(), "utf-8")
 
 
-class Report(BaseModel):
+class StageReport(BaseModel):
     """For the stage's supervisor, in answer to a request without inputs."""
 
     #: Why a decoder has turned it away. It then tries no more.

@@ -12,7 +12,7 @@ import numpy as np
 from despina.protocol.step import Span
 from despina.runners.stock.driver import Driver, Padding
 from despina.runners.stock.past import trial_pool
-from despina.runners.stock.signature import Array, Graph, Signature
+from despina.runners.stock.signature import Array, RunnableGraph, Signature
 
 _BLOCK_SIZE = 16
 _SHORT, _LONG = 2, 12
@@ -45,7 +45,7 @@ def trial_token_ids(num_logits: int, count: int) -> Array:
     return np.random.default_rng(0).integers(min(num_logits, 256), size=count)
 
 
-def discover(graph: Graph, signature: Signature) -> Abilities:
+def discover(graph: RunnableGraph, signature: Signature) -> Abilities:
     """Takes some twenty short runs. Raises if the graph cannot be run at all."""
     trial = _Trial(graph, signature)
     takes_several = signature.inputs["input_ids"].shape[-1] != 1
@@ -75,7 +75,7 @@ def _paddings(signature: Signature) -> list[Padding]:
 class _Trial:
     """Two made-up sequences, each in one block of a scratch pool."""
 
-    def __init__(self, graph: Graph, signature: Signature) -> None:
+    def __init__(self, graph: RunnableGraph, signature: Signature) -> None:
         self._signature = signature
         self._driver = Driver(graph, signature, trial_pool(signature.past, 2, _BLOCK_SIZE))
         self._token_ids = trial_token_ids(signature.num_logits, 2 * _BLOCK_SIZE).reshape(2, -1)

@@ -7,7 +7,7 @@ import numpy as np
 
 from despina.protocol.step import Span
 from despina.runners.stock.past import PastPool
-from despina.runners.stock.signature import Array, Graph, Role, Signature
+from despina.runners.stock.signature import Array, Role, RunnableGraph, Signature
 
 #: A span's wanted rows of the logits, then of the hidden states if they were asked for.
 Rows = list[Array]
@@ -26,7 +26,7 @@ class Padding(Enum):
 
 
 class Driver:
-    def __init__(self, graph: Graph, signature: Signature, pool: PastPool) -> None:
+    def __init__(self, graph: RunnableGraph, signature: Signature, pool: PastPool) -> None:
         self._graph = graph
         self._signature = signature
         self._pool = pool

@@ -11,7 +11,7 @@ from despina.runners.memory import plan_layout
 from despina.runners.stock.local import LocalGraph, imported_graph
 from despina.runners.stock.past import PastPool, past_group
 from despina.runners.stock.runner import StockRunner
-from despina.runners.stock.signature import SIGNATURE_FILE, Graph, Signature
+from despina.runners.stock.signature import SIGNATURE_FILE, RunnableGraph, Signature
 from despina.runners.stored import read_graph, weights_bytes
 from despina.settings import DecoderSettings
 
@@ -43,7 +43,7 @@ def open_stock(folder: Path, manifest: Manifest, settings: DecoderSettings) -> S
 
 
 def open_bls(
-    folder: Path, manifest: Manifest, settings: DecoderSettings, remote: Graph | None
+    folder: Path, manifest: Manifest, settings: DecoderSettings, remote: RunnableGraph | None
 ) -> StockRunner:
     if remote is None:
         raise SetupError(

@@ -11,7 +11,7 @@ from despina.runners.stock.abilities import Abilities, discover
 from despina.runners.stock.driver import Driver, Padding, Rows
 from despina.runners.stock.local import LocalGraph
 from despina.runners.stock.past import PastPool, end_of, token_bytes
-from despina.runners.stock.signature import Array, Graph, Signature
+from despina.runners.stock.signature import Array, RunnableGraph, Signature
 
 #: A run of one token costs about as much as this many tokens of a prompt.
 _TOKENS_PER_RUN = 16
@@ -22,7 +22,7 @@ class StockRunner:
 
     def __init__(
         self,
-        graph: Graph,
+        graph: RunnableGraph,
         signature: Signature,
         info: RunnerInfo,
         kv: PastPool,

@@ -27,13 +27,13 @@ Role = Literal[
 ]
 
 
-class Graph(Protocol):
+class RunnableGraph(Protocol):
     """A model that can be run: in this process, or by name in Triton."""
 
     def run(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]: ...
 
 
-class Tensor(BaseModel, frozen=True):
+class TensorSpec(BaseModel, frozen=True):
     name: str
     #: NumPy's name for it.
     dtype: str
@@ -50,18 +50,18 @@ class Past(BaseModel, frozen=True):
     num_heads: int
     head_size: int
 
-    def tensor(self, name: str) -> Tensor:
-        return Tensor(
+    def tensor(self, name: str) -> TensorSpec:
+        return TensorSpec(
             name=name, dtype=self.dtype, shape=(None, self.num_heads, None, self.head_size)
         )
 
 
 class Signature(BaseModel, frozen=True):
-    inputs: dict[Role, Tensor]
+    inputs: dict[Role, TensorSpec]
     past: list[Past] = []
-    logits: Tensor
+    logits: TensorSpec
     num_logits: int
-    hidden_states: Tensor | None = None
+    hidden_states: TensorSpec | None = None
     max_batch_size: int | None = None
 
     @classmethod
@@ -85,8 +85,10 @@ class Signature(BaseModel, frozen=True):
             "num_logits_to_keep": (1,),
         }
         return cls(
-            inputs={role: Tensor(name=role, dtype="int64", shape=shapes[role]) for role in shapes},
-            logits=Tensor(name="logits", dtype="float32", shape=(None, None, num_logits)),
+            inputs={
+                role: TensorSpec(name=role, dtype="int64", shape=shapes[role]) for role in shapes
+            },
+            logits=TensorSpec(name="logits", dtype="float32", shape=(None, None, num_logits)),
             num_logits=num_logits,
         )
 
@@ -95,9 +97,9 @@ class Signature(BaseModel, frozen=True):
         """Whether the graph has one branch for a prompt and another for later tokens."""
         return "use_cache_branch" in self.inputs
 
-    def input_tensors(self) -> list[Tensor]:
+    def input_tensors(self) -> list[TensorSpec]:
         return [*self.inputs.values(), *(past.tensor(past.input) for past in self.past)]
 
-    def output_tensors(self) -> list[Tensor]:
+    def output_tensors(self) -> list[TensorSpec]:
         hidden = [self.hidden_states] if self.hidden_states else []
         return [self.logits, *hidden, *(past.tensor(past.output) for past in self.past)]

@@ -2,6 +2,6 @@
 
 decode side (`connector`)                     prefill side (`leases`)
 a load starts            Prefill ->   computes the prompt under a lease
-blocks are delivered     Load    ->   answers as each piece is computed
+blocks are delivered     ReadBlocks    ->   answers as each piece is computed
 the load is closed       Finish  ->   lets go, or else does at its time-out
 """

@@ -110,7 +110,7 @@ class PeerConnector(Connector):
                 ask(prefill)
                 for places in self._pieces(load):
                     (group, first), count = places[0], len(places)
-                    call = calls.Load(
+                    call = calls.ReadBlocks(
                         lease=prefill.lease, group=group, first_block=first, num_blocks=count
                     )
                     piece = ask(call).reshape(count, self.pools[group].shape[1])

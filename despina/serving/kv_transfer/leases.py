@@ -20,7 +20,7 @@ from despina.errors import (
     invalid,
 )
 from despina.kv_cache.spec import Place
-from despina.protocol.calls import Finish, LeaseCall, Load, Prefill
+from despina.protocol.calls import Finish, LeaseCall, Prefill, ReadBlocks
 from despina.serving.loop import EngineLoop
 from despina.serving.model import Model
 from despina.serving.portable_kv import PortableKv
@@ -41,7 +41,7 @@ class _Hold:
 class _Lease:
     request: Request
     kv: PortableKv
-    awaited: tuple[Load, Answer] | None = None
+    awaited: tuple[ReadBlocks, Answer] | None = None
 
 
 class Leases:
@@ -60,7 +60,7 @@ class Leases:
                 case Prefill():
                     self._open(call)
                     answer(_NO_BLOCKS)
-                case Load():
+                case ReadBlocks():
                     self._await(call, answer)
                 case Finish():
                     self._end(call.lease)
@@ -107,7 +107,7 @@ class Leases:
         due = time.monotonic() + call.seconds
         self._loop.set_alarm(request.id, due, lambda: self._end(call.lease))
 
-    def _await(self, call: Load, answer: Answer) -> None:
+    def _await(self, call: ReadBlocks, answer: Answer) -> None:
         if (lease := self._leases.get(call.lease)) is None:
             raise _lost_error()
         if call.group >= len(lease.kv.pools):
@@ -125,7 +125,7 @@ class Leases:
                     lease.awaited = None
                     answer(outcome)
 
-    def _piece(self, lease: _Lease, call: Load) -> NDArray[np.uint8] | RequestError | None:
+    def _piece(self, lease: _Lease, call: ReadBlocks) -> NDArray[np.uint8] | RequestError | None:
         """None while the blocks are still to come."""
         numbers = range(call.first_block, call.first_block + call.num_blocks)
         places = [Place(call.group, number) for number in numbers]

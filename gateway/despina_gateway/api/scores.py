@@ -88,7 +88,7 @@ class ScoreRequest(_PairsRequest):
     )
 
 
-class Score(BaseModel):
+class PairScore(BaseModel):
     object: Literal["score"] = "score"
     index: int
     score: float
@@ -103,7 +103,7 @@ class _ListReply(BaseModel):
 
 
 class ScoreReply(_ListReply):
-    data: list[Score]
+    data: list[PairScore]
 
 
 class ClassifyRequest(_LabelRequest):
@@ -157,7 +157,7 @@ async def score(request: web.Request) -> web.StreamResponse:
             "queries",
         )
     model, scores, usage = await _score_pairs(request, body, queries, documents)
-    data = [Score(index=index, score=value) for index, value in enumerate(scores)]
+    data = [PairScore(index=index, score=value) for index, value in enumerate(scores)]
     return json_reply(ScoreReply(id=new_id("score-"), model=model, data=data, usage=usage))
 
 

@@ -11,7 +11,7 @@ from despina.protocol.replies import Status, Totals
 from despina_gateway.observability.metrics import kv_usage
 from despina_gateway.observability.observer import Arrival
 from despina_gateway.registry import Registry
-from despina_gateway.routing.router import Place
+from despina_gateway.routing.router import Destination
 from despina_gateway.settings import GatewaySettings
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class Transcript:
 
 async def log_load_summaries(registry: Registry, interval_seconds: float) -> None:
     """Logs a line for each decoder that has worked since the last one, for ever."""
-    earlier: dict[Place, tuple[Totals, float]] = {}
+    earlier: dict[Destination, tuple[Totals, float]] = {}
     looked_at = time.monotonic()
     while True:
         await asyncio.sleep(interval_seconds)

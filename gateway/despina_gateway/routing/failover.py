@@ -17,7 +17,7 @@ from despina.protocol.calls import GenerationRequest
 from despina.protocol.events import Accepted, Done, Failed
 from despina_gateway.routing.affinity import affinity_key
 from despina_gateway.routing.replay import Event, Replay
-from despina_gateway.routing.router import RETRY_SECONDS, Router, Seat
+from despina_gateway.routing.router import RETRY_SECONDS, RequestRouter, Seat
 from despina_gateway.settings import GatewaySettings
 from despina_gateway.triton import wire
 
@@ -38,7 +38,7 @@ class RoutedGeneration:
     def __init__(
         self,
         request: GenerationRequest,
-        router: Router,
+        router: RequestRouter,
         load: Callable[[], Awaitable[object]],
         settings: GatewaySettings,
         on_failover: Callable[[], None],

@@ -26,7 +26,7 @@ RETRY_SECONDS = 0.2
 _HANG_UP_SECONDS = 0.25
 
 
-class Place(NamedTuple):
+class Destination(NamedTuple):
     """One decoder of a model."""
 
     model_id: str
@@ -57,7 +57,7 @@ class Seat:
     inbox: Inbox
 
 
-class Router:
+class RequestRouter:
     def __init__(
         self, entry: CatalogueEntry, client: TritonClient, settings: GatewaySettings
     ) -> None:
@@ -74,15 +74,15 @@ class Router:
     def has_replicas(self) -> bool:
         return self._settings.behind_proxy or bool(self._entry.other_ranks)
 
-    def places(self, replicas: Mapping[str, bool]) -> list[Place]:
+    def places(self, replicas: Mapping[str, bool]) -> list[Destination]:
         return [
-            Place(self._entry.id, replica, rank, is_serving)
+            Destination(self._entry.id, replica, rank, is_serving)
             for replica, is_serving in replicas.items()
             for rank in range(len(self._entry.ranks))
         ]
 
     async def ask_at(
-        self, place: Place, query: Query, kind: type[ResultT], timeout: float
+        self, place: Destination, query: Query, kind: type[ResultT], timeout: float
     ) -> ResultT:
         metadata = {proxy.REPLICA: place.replica} if place.replica else None
         return await self._client.ask(self._entry.ranks[place.rank], query, kind, timeout, metadata)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from despina.convert import SourceSettings, prepare, write_repository
-from despina.embedding.encoder import Encoder
+from despina.embedding.encoder import TextEncoder
 from despina.errors import SetupError
 from despina.formats.embedding import EncoderFormat
 from despina.settings import DecoderSettings
@@ -23,7 +23,7 @@ class Converted:
         prepared = prepare(str(folder), SourceSettings(**{"quantization": "none"} | source))
         self.task, self.form = prepared.manifest.task, EncoderFormat.read(prepared.encoder_folder)
         settings = DecoderSettings(threads=threads, pooler_config=pooler_config)
-        self.encoder = Encoder(prepared.encoder_folder, settings)
+        self.encoder = TextEncoder(prepared.encoder_folder, settings)
 
     def answers(self, texts=TEXTS):
         feeds = {"text_input": column(texts)}

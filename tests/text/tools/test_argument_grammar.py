@@ -19,7 +19,7 @@ def caller(schema, parser="hermes", strict=None, **options):
     prompt = prepare(model, tools=tools, **options)
 
     def may_call(arguments):
-        text = model.habits.tool_format.write([("f", arguments)])
+        text = model.traits.tool_format.write([("f", arguments)])
         if not allows(model, prompt, text):
             return False
         assert json.loads(read(prompt, model.tokenizer.encode(text)).calls[0][1]) == arguments
@@ -137,5 +137,5 @@ def test_a_tool_may_have_hundreds_of_optional_arguments(parser, strict):
     tool = {"name": "f", "parameters": {"properties": properties}, "strict": strict}
     prompt = prepare(model, tools=[{"function": tool}])
     for value, is_allowed in (1, True), ([], False):
-        call = model.habits.tool_format.write([("f", {"p0": 1, "p100": 1, "p509": value})])
+        call = model.traits.tool_format.write([("f", {"p0": 1, "p100": 1, "p509": value})])
         assert allows(model, prompt, call) == is_allowed

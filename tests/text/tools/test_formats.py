@@ -114,7 +114,7 @@ def test_a_call_that_breaks_its_schema_is_not_allowed(name, arguments):
 def test_what_the_server_writes_in_a_format_it_also_reads(form):
     model = text_model("tagged", PLAIN, tool_call_parser=form.names[-1])
     arguments = {"path": "a\n'\"", "dry": False, "edits": [{"old": "b"}], "note": None}
-    text = model.habits.tool_format.write([("run", arguments)])
+    text = model.traits.tool_format.write([("run", arguments)])
     assert calls_in(model, text) == [("run", arguments)]
 
 

@@ -30,7 +30,7 @@ _VERSIONS = (2, 3)
 
 
 @dataclass(frozen=True)
-class StoredTensor:
+class GgufTensor:
     path: Path
     shape: tuple[int, ...]
     type: GGMLQuantizationType
@@ -60,7 +60,7 @@ class GgufFile:
 
     path: Path
     keys: dict[str, Any]
-    tensors: dict[str, StoredTensor]
+    tensors: dict[str, GgufTensor]
 
     @classmethod
     def read(cls, paths: Sequence[Path]) -> "GgufFile":
@@ -101,7 +101,7 @@ def _read_part(path: Path) -> GgufFile:
             start = end = file.tell() + -file.tell() % alignment
         tensors = {}
         for name, shape, type_id, offset in sorted(entries, key=lambda entry: entry.offset):
-            tensor = StoredTensor(path, shape, _type(path, name, type_id), start + offset)
+            tensor = GgufTensor(path, shape, _type(path, name, type_id), start + offset)
             if name in tensors or tensor.offset < end:
                 raise ValueError(f"the tensor {quoted(name)} overlaps another")
             tensors[name], end = tensor, tensor.offset + tensor.num_bytes

@@ -21,7 +21,7 @@ from despina_gateway.translation.openai_fields import Effort
 from despina_gateway.translation.tools import cannot_force, log_left_out
 
 
-class Thinking(Input):
+class ThinkingConfig(Input):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: CountOrSentinel | None = None
     display: Literal["summarized", "omitted"] = "summarized"
@@ -52,7 +52,7 @@ class CountRequest(BlocksBody):
     tools: list[MessagesTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     mcp_servers: list[Any] = Field([], description="Hosted, and so left out.")
     tool_choice: ToolPolicy = ToolPolicy(type="auto")
-    thinking: Thinking | None = None
+    thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = Field(
         None, description="`output_config.format`'s old name."

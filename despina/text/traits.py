@@ -49,7 +49,7 @@ _CALL = _calling("probe_called")
 
 
 @dataclass(frozen=True)
-class Habits:
+class TemplateTraits:
     refuses_system: bool
     drops_system: bool
     #: It shows a first system message, but leaves out a later one without a word.
