@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter, ValidationError
 
 from despina.aliases import names_by_field
-from despina.backend.triton_api import Tensors
 from despina.errors import ErrorCode, RequestError, explain, invalid
 from despina.formats.vision import Grid
 from despina.protocol.calls import Embed, GenerationRequest
@@ -19,6 +18,7 @@ from despina.protocol.json_input import parse_json
 from despina.protocol.limits import MAX_IMAGES, MAX_REQUEST_BYTES, MAX_TENSOR_BYTES, MAX_TOKEN_LIST
 from despina.protocol.messages import Image
 from despina.protocol.options import GenerationOptions
+from despina.protocol.tensors import Tensors
 from despina.vision.payloads import TensorImage
 
 _PROMPT_INPUTS = ("text_input", "input_ids", "messages")

@@ -10,7 +10,7 @@ import numpy as np
 from despina.backend.bls import BlsModel
 from despina.backend.direct_inputs import read_embedding_request
 from despina.backend.responder import Responder
-from despina.backend.triton_api import Tensors, forward_logs, inputs_of, read_settings
+from despina.backend.triton_api import forward_logs, inputs_of, read_settings
 from despina.errors import RequestError, invalid
 from despina.formats.manifest import Header
 from despina.formats.tasks import Task
@@ -19,7 +19,7 @@ from despina.protocol.calls import decode_call
 from despina.protocol.events import Event, Failed, Reply
 from despina.protocol.replies import Embeddings
 from despina.protocol.status_line import StatusLine
-from despina.protocol.tensors import encoder_name
+from despina.protocol.tensors import Tensors, encoder_name
 
 
 class TritonPythonModel:

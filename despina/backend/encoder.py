@@ -7,8 +7,8 @@ from typing import Any
 
 from despina.backend.triton_api import failure, inputs_of, read_settings, success
 from despina.embedding.encoder import TextEncoder
+from despina.embedding.runner import TokenizedInput
 from despina.errors import RequestError
-from despina.runners.encoder import TokenizedInput
 
 
 class TritonPythonModel:

@@ -11,10 +11,11 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
-from despina.backend.triton_api import Tensors, failure, success
+from despina.backend.triton_api import failure, success
 from despina.errors import ErrorCode, RequestError
 from despina.protocol import tensors
 from despina.protocol.events import Event, encode_events
+from despina.protocol.tensors import Tensors
 
 logger = logging.getLogger(__name__)
 

@@ -3,18 +3,16 @@
 import json
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
-from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from despina.errors import ErrorCode, RequestError, SetupError, as_request_error, explain
 from despina.machine import bind_to_cpus, parse_cpus
+from despina.protocol.tensors import Tensors
 from despina.settings import DecoderSettings
-
-Tensors = Mapping[str, NDArray[Any]]
 
 # /generate turns these into an HTTP status.
 _TRITON_CODES = {

@@ -20,7 +20,7 @@ class TritonPythonModel:
 
     def initialize(self, args: dict[str, str]) -> None:
         # Not above, since Triton also imports this file only to complete the config.
-        from despina.backend.vision_host import VisionHost
+        from despina.vision.host import VisionHost
 
         os.nice(_NICENESS)
         folder = Path(args["model_repository"]) / args["model_version"]

@@ -12,6 +12,7 @@ from despina.embedding.feeder import Feeder, check_wanted
 from despina.embedding.form import configured_form, tokens_per_run
 from despina.embedding.inputs import InputReader
 from despina.embedding.pooling import ACTIVATIONS, Vectors
+from despina.embedding.runner import TokenizedInput
 from despina.errors import ErrorCode, RequestError, as_request_error, invalid
 from despina.formats.manifest import Header
 from despina.protocol import calls
@@ -19,7 +20,6 @@ from despina.protocol.events import Event, Failed, Reply
 from despina.protocol.limits import MAX_EMBEDDED_TOKENS
 from despina.protocol.replies import EmbedderDescription, Embeddings, Inspection, Result, Status
 from despina.protocol.tensors import encoder_name
-from despina.runners.encoder import TokenizedInput
 from despina.runners.stock.signature import RunnableGraph
 from despina.settings import EMBEDDER_SETTINGS, DecoderSettings
 

@@ -1,6 +1,6 @@
 """Answers a batch of the encoder's requests with as few runs of the graph as it can."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +9,16 @@ from numpy.typing import NDArray
 
 from despina.embedding.form import configured_form, tokens_per_run
 from despina.embedding.inputs import InputReader
+from despina.embedding.packed_runner import PackedRunner
 from despina.embedding.pooling import ACTIVATIONS, Vectors, pool
+from despina.embedding.runner import EncoderRunner, PaddedRunner, TokenizedInput
 from despina.errors import ErrorCode, RequestError, invalid
 from despina.formats.embedding import HEAD_FOLDER, HEAD_INPUT, HEAD_OUTPUT, EncoderFormat
 from despina.formats.manifest import GRAPH_FILE
 from despina.protocol.calls import Shaping
-from despina.runners.encoder import EncoderRunner, PaddedRunner, TokenizedInput
-from despina.runners.packed_encoder import PackedRunner
+from despina.protocol.tensors import Tensors
 from despina.runners.stock.local import LocalGraph
 from despina.settings import DecoderSettings
-
-Tensors = Mapping[str, NDArray[Any]]
 
 #: The optional inputs that go with each of the two ways to give a row.
 _COMPANIONS = {"text_input": ["text_pair"], "input_ids": ["attention_mask", "token_type_ids"]}

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from despina.clock import awake
 from despina.embedding.pooling import Vectors
+from despina.embedding.runner import TokenizedInput, pad
 from despina.errors import cancelled
 from despina.protocol.replies import Status, Totals
-from despina.runners.encoder import TokenizedInput, pad
 from despina.runners.stock.signature import RunnableGraph
 
 #: Each call holds one of the 32 threads with which Triton also sends this model's responses.

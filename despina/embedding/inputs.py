@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from despina.embedding.runner import TokenizedInput
 from despina.errors import ErrorCode, RequestError, invalid
 from despina.formats.embedding import EncoderFormat, PairFormat
 from despina.protocol.calls import Shaping
 from despina.protocol.limits import MAX_EMBEDDED_CHARS
-from despina.runners.encoder import TokenizedInput
 from despina.text.tokenizer import Tokenizer
 
 _USUAL_MOST_CHARS_PER_TOKEN = 8

@@ -1,8 +1,12 @@
 """A model's names in Triton, and their tensors."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+Tensors = Mapping[str, NDArray[Any]]
 
 MAX_NAME_LENGTH = 200
 

@@ -24,7 +24,7 @@ from despina.settings import DecoderSettings
 from despina.text import TextModel
 
 if TYPE_CHECKING:
-    from despina.serving.images import ImageProcessor
+    from despina.vision.processor import ImageProcessor
 
 logger = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ def open_model(
     images = None
     # Only the paged runner can put an image's rows in the place of tokens.
     if manifest.vision and vision_model and info.name == "paged":
-        from despina.serving.images import ImageProcessor  # It brings in Pillow.
+        from despina.vision.processor import ImageProcessor  # It brings in Pillow.
 
         images = ImageProcessor(manifest.vision, text.tokenizer, settings, vision_model)
 

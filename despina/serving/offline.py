@@ -127,7 +127,7 @@ class _LocalVision:
     """Stands in for the Triton model that encodes tiles."""
 
     def __init__(self, graph: Path, threads: int | None) -> None:
-        from despina.runners.vision import VisionRunner
+        from despina.vision.tower import VisionRunner
 
         self._runner = VisionRunner(graph, threads)
 

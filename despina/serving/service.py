@@ -29,7 +29,7 @@ from despina.serving.request_state import RequestState, Sink, request_key
 from despina.serving.sleep import SleepMode
 
 if TYPE_CHECKING:
-    from despina.serving.images import PlacedImages
+    from despina.vision.processor import PlacedImages
 
 # More than the cores need, so that one slow grammar does not keep other prompts waiting.
 _NUM_WORKERS = 4

@@ -1,1 +1,1 @@
-"""From a picture's file to the tiles that a vision encoder takes. Only this imports Pillow."""
+"""From a picture's file to its embeddings in a prompt. Only this imports Pillow."""

@@ -3,9 +3,9 @@ import pytest
 from despina.convert import SourceSettings, prepare
 from despina.embedding.inputs import InputReader
 from despina.embedding.pooling import ACTIVATIONS, pool
+from despina.embedding.runner import PaddedRunner
 from despina.formats.embedding import EncoderFormat
 from despina.protocol.calls import Shaping
-from despina.runners.encoder import PaddedRunner
 from despina.runners.stock.local import LocalGraph
 from tests.support.encoders import MINILM, REFERENCE, tiny_encoder
 

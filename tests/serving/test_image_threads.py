@@ -9,10 +9,10 @@ from despina.convert import SourceSettings, prepare
 from despina.errors import ErrorCode
 from despina.protocol.calls import GenerationRequest
 from despina.protocol.events import Done, Failed
-from despina.runners.vision import VisionRunner
 from despina.serving.model import open_model
 from despina.serving.service import DecoderService
 from despina.settings import DecoderSettings
+from despina.vision.tower import VisionRunner
 from tests.support.pictures import asking, noise
 from tests.support.server import PATIENCE, wait_for
 

@@ -13,6 +13,8 @@ from despina.convert.embedding.modules import Recipe
 from despina.convert.imported import files
 from despina.convert.imported.importer import bits_to_quantize_to, find_hints
 from despina.convert.imported.quantizer import FLOAT_ACTIVATIONS, quantization_of, quantize_graph
+from despina.embedding.packed_runner import PackedRunner
+from despina.embedding.runner import INPUT_NAMES, PaddedRunner, TokenizedInput
 from despina.errors import SetupError, quoted
 from despina.formats.embedding import EncoderFormat
 from despina.formats.manifest import GRAPH_FILE
@@ -20,8 +22,6 @@ from despina.models.architecture import read_encoder
 from despina.models.config import Config
 from despina.models.readers.onnx import read_tensors
 from despina.protocol.step import Floats
-from despina.runners.encoder import INPUT_NAMES, PaddedRunner, TokenizedInput
-from despina.runners.packed_encoder import PackedRunner
 from despina.runners.stock.local import LocalGraph
 from despina.runners.stock.signature import TensorSpec
 from despina.sources.settings import SourceSettings

@@ -6,8 +6,8 @@ import pytest
 
 from despina.convert import SourceSettings, prepare, write_repository
 from despina.errors import SetupError
-from despina.runners.vision import VisionRunner
 from despina.settings import DecoderSettings
+from despina.vision.tower import VisionRunner
 from tests.support.pictures import noise
 
 TILE = np.asarray(noise(32, 32))

@@ -8,16 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import ValidationError
 
-from despina.backend.triton_api import Tensors
 from despina.errors import cancelled, explain, invalid
 from despina.formats.manifest import GRAPH_FILE
 from despina.formats.vision import FORMAT_FILE, Grid, VisionFormat
 from despina.protocol.json_input import parse_json
 from despina.protocol.limits import MAX_IMAGES, MAX_TENSOR_BYTES
 from despina.protocol.messages import SizeOptions
-from despina.runners.vision import VisionRunner
+from despina.protocol.tensors import Tensors
 from despina.vision.payloads import read_base64, read_data_url
 from despina.vision.tiling import Tile, Tiling
+from despina.vision.tower import VisionRunner
 
 
 class VisionHost:

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import helper
 
+from despina.embedding.runner import TokenizedInput
 from despina.kernels import encoder_schema, library, schema
 from despina.kv_cache.spec import Recurrent
 from despina.machine import available_cpus
 from despina.protocol.step import NO_BLOCK, Floats
-from despina.runners.encoder import TokenizedInput
 from despina.runners.memory import Pages
 from despina.runners.paged.fusion import fuse_matmuls
 from despina.runners.paged.pool import declare_group_inputs, group_input, lay_out_pool
