@@ -12,7 +12,7 @@ from onnx import ModelProto, TensorProto, ValueInfoProto
 from despina.convert.imported.hints import GENAI_CONFIG, section
 from despina.errors import SetupError, quoted
 from despina.formats.manifest import GRAPH_FILE
-from despina.runners.stock.signature import ORIGINAL_GRAPH_FILE, SIGNATURE_FILE, TensorSpec
+from despina.runners.stock.signature import ORIGINAL_GRAPH_FILE, SIGNATURE_FILE, GraphTensor
 from despina.runners.stored import all_graphs
 from despina.sources.files import CODE_SUFFIXES, damaged
 from despina.sources.source import Source
@@ -54,18 +54,18 @@ def load_graph(path: Path) -> ModelProto:
     return model
 
 
-def declared_tensors(model: ModelProto) -> tuple[list[TensorSpec], list[TensorSpec]]:
+def declared_tensors(model: ModelProto) -> tuple[list[GraphTensor], list[GraphTensor]]:
     """The inputs that must be fed, and the outputs."""
     constants = {tensor.name for tensor in model.graph.initializer}
     inputs = [_tensor(value) for value in model.graph.input if value.name not in constants]
     return inputs, [_tensor(value) for value in model.graph.output]
 
 
-def _tensor(value: ValueInfoProto) -> TensorSpec:
+def _tensor(value: ValueInfoProto) -> GraphTensor:
     declared = value.type.tensor_type
     dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type or TensorProto.STRING)
     shape = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in declared.shape.dim)
-    return TensorSpec(name=value.name, dtype=dtype.name, shape=shape)
+    return GraphTensor(name=value.name, dtype=dtype.name, shape=shape)
 
 
 def has_float16(model: ModelProto) -> bool:

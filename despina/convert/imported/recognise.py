@@ -6,7 +6,7 @@ from typing import get_args
 
 from despina.convert.imported.hints import Hints
 from despina.errors import SetupError, quoted
-from despina.runners.stock.signature import Past, Role, Signature, TensorSpec
+from despina.runners.stock.signature import GraphTensor, Past, Role, Signature
 
 ROLES: dict[str, Role] = {role: role for role in get_args(Role)} | {
     "logits_to_keep": "num_logits_to_keep"
@@ -20,7 +20,7 @@ _MAX_NAMES_SHOWN = 6
 
 
 def recognise(
-    name: str, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], hints: Hints
+    name: str, inputs: Sequence[GraphTensor], outputs: Sequence[GraphTensor], hints: Hints
 ) -> Signature:
     """`name` is for messages. Raises SetupError for a graph that we could not feed rightly."""
     given = {tensor.name: tensor for tensor in outputs}
@@ -55,8 +55,8 @@ def recognise(
 
 
 def _present_of(
-    past: TensorSpec, outputs: Mapping[str, TensorSpec], hints: Hints
-) -> TensorSpec | None:
+    past: GraphTensor, outputs: Mapping[str, GraphTensor], hints: Hints
+) -> GraphTensor | None:
     """The output that continues this input, if the input is a layer's keys or values."""
     if len(past.shape) != 4 or past.dtype not in _PAST_DTYPES:
         return None
@@ -66,7 +66,7 @@ def _present_of(
     return next((outputs[name] for name in names if name in outputs), None)
 
 
-def _past(name: str, past: TensorSpec, present: TensorSpec, hints: Hints) -> Past:
+def _past(name: str, past: GraphTensor, present: GraphTensor, hints: Hints) -> Past:
     _, num_heads, length, head_size = past.shape
     if length is not None:
         raise _fixed_length(name, past)
@@ -79,13 +79,13 @@ def _past(name: str, past: TensorSpec, present: TensorSpec, hints: Hints) -> Pas
     )
 
 
-def _require_any_length(name: str, input_ids: TensorSpec, *, has_past: bool) -> None:
+def _require_any_length(name: str, input_ids: GraphTensor, *, has_past: bool) -> None:
     allowed = (None, 1) if has_past else (None,)
     if len(input_ids.shape) != 2 or input_ids.shape[1] not in allowed:
         raise _fixed_length(name, input_ids)
 
 
-def _fixed_length(name: str, tensor: TensorSpec) -> SetupError:
+def _fixed_length(name: str, tensor: GraphTensor) -> SetupError:
     shape = [-1 if size is None else size for size in tensor.shape]
     return SetupError(
         f"{name} declares {quoted(tensor.name)} with the shape {shape}, which does not allow a "

@@ -14,7 +14,7 @@ from despina.convert.imported.recognise import ROLES
 from despina.convert.templates import CONFIG_FILE, read_config
 from despina.errors import SetupError, quoted
 from despina.formats.manifest import GRAPH_FILE, MANIFEST_FILE
-from despina.runners.stock.signature import TensorSpec
+from despina.runners.stock.signature import GraphTensor
 
 logger = logging.getLogger(__name__)
 
@@ -28,8 +28,8 @@ class TritonModel:
     version: str
     #: The file that Triton's onnxruntime backend would load, if the model is for that backend.
     graph: Path | None
-    inputs: list[TensorSpec]
-    outputs: list[TensorSpec]
+    inputs: list[GraphTensor]
+    outputs: list[GraphTensor]
     max_batch_size: int | None
 
     @property
@@ -126,8 +126,8 @@ def _versions(folder: Path) -> list[Path]:
     return sorted(versions, key=lambda path: int(path.name))
 
 
-def _tensor(declared: ModelInput, batch: tuple[None, ...]) -> TensorSpec:
+def _tensor(declared: ModelInput, batch: tuple[None, ...]) -> GraphTensor:
     name = DataType.Name(declared.data_type).removeprefix("TYPE_")
     dtype = np.dtype(triton_to_np_dtype(name) or object)
     shape = tuple(size if size > 0 else None for size in declared.dims)
-    return TensorSpec(name=declared.name, dtype=dtype.name, shape=batch + shape)
+    return GraphTensor(name=declared.name, dtype=dtype.name, shape=batch + shape)

@@ -33,7 +33,7 @@ class RunnableGraph(Protocol):
     def run(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]: ...
 
 
-class TensorSpec(BaseModel, frozen=True):
+class GraphTensor(BaseModel, frozen=True):
     name: str
     #: NumPy's name for it.
     dtype: str
@@ -50,18 +50,18 @@ class Past(BaseModel, frozen=True):
     num_heads: int
     head_size: int
 
-    def tensor(self, name: str) -> TensorSpec:
-        return TensorSpec(
+    def tensor(self, name: str) -> GraphTensor:
+        return GraphTensor(
             name=name, dtype=self.dtype, shape=(None, self.num_heads, None, self.head_size)
         )
 
 
 class Signature(BaseModel, frozen=True):
-    inputs: dict[Role, TensorSpec]
+    inputs: dict[Role, GraphTensor]
     past: list[Past] = []
-    logits: TensorSpec
+    logits: GraphTensor
     num_logits: int
-    hidden_states: TensorSpec | None = None
+    hidden_states: GraphTensor | None = None
     max_batch_size: int | None = None
 
     @classmethod
@@ -86,9 +86,9 @@ class Signature(BaseModel, frozen=True):
         }
         return cls(
             inputs={
-                role: TensorSpec(name=role, dtype="int64", shape=shapes[role]) for role in shapes
+                role: GraphTensor(name=role, dtype="int64", shape=shapes[role]) for role in shapes
             },
-            logits=TensorSpec(name="logits", dtype="float32", shape=(None, None, num_logits)),
+            logits=GraphTensor(name="logits", dtype="float32", shape=(None, None, num_logits)),
             num_logits=num_logits,
         )
 
@@ -97,9 +97,9 @@ class Signature(BaseModel, frozen=True):
         """Whether the graph has one branch for a prompt and another for later tokens."""
         return "use_cache_branch" in self.inputs
 
-    def input_tensors(self) -> list[TensorSpec]:
+    def input_tensors(self) -> list[GraphTensor]:
         return [*self.inputs.values(), *(past.tensor(past.input) for past in self.past)]
 
-    def output_tensors(self) -> list[TensorSpec]:
+    def output_tensors(self) -> list[GraphTensor]:
         hidden = [self.hidden_states] if self.hidden_states else []
         return [self.logits, *hidden, *(past.tensor(past.output) for past in self.past)]

@@ -64,7 +64,7 @@ class BlocksBody(GenerationBody):
 
 
 @dataclass
-class ContentBlock:
+class ReplyBlock:
     kind: BlockKind
     index: int
     call_id: str = ""
@@ -84,19 +84,19 @@ class BlocksTranslation(Translation):
 
     def __init__(self, stream: bool) -> None:
         super().__init__(stream)
-        self._block: ContentBlock | None = None
+        self._block: ReplyBlock | None = None
         self._num_blocks = 0
         # Of tokens whose text is still held back.
         self._early_logprobs: list[ScoredToken] = []
 
     @abstractmethod
-    def opened(self, block: ContentBlock) -> None: ...
+    def opened(self, block: ReplyBlock) -> None: ...
 
     @abstractmethod
-    def grew(self, block: ContentBlock, piece: str, logprobs: list[ScoredToken]) -> None: ...
+    def grew(self, block: ReplyBlock, piece: str, logprobs: list[ScoredToken]) -> None: ...
 
     @abstractmethod
-    def closed(self, block: ContentBlock, cut_short: bool) -> None: ...
+    def closed(self, block: ReplyBlock, cut_short: bool) -> None: ...
 
     def feed(self, prompt_index: int, event: Progress) -> None:
         if isinstance(event, Delta):
@@ -136,9 +136,9 @@ class BlocksTranslation(Translation):
         block.logprobs += logprobs
         self.grew(block, piece, logprobs)
 
-    def _open(self, kind: BlockKind, call_id: str = "", name: str = "") -> ContentBlock:
+    def _open(self, kind: BlockKind, call_id: str = "", name: str = "") -> ReplyBlock:
         self._close(cut_short=False)
-        self._block = ContentBlock(kind, self._num_blocks, call_id, name)
+        self._block = ReplyBlock(kind, self._num_blocks, call_id, name)
         self._num_blocks += 1
         self.opened(self._block)
         return self._block

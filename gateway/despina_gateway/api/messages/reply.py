@@ -9,7 +9,7 @@ from despina.protocol.events import Delta, ScoredToken
 from despina_gateway.api.messages.request import MessagesRequest
 from despina_gateway.errors import anthropic_error
 from despina_gateway.generation import AcceptedGeneration
-from despina_gateway.translation.blocks import BlocksTranslation, ContentBlock
+from despina_gateway.translation.blocks import BlocksTranslation, ReplyBlock
 from despina_gateway.translation.replies import Progress, new_id
 from despina_gateway.translation.tools import finished_arguments
 
@@ -85,17 +85,17 @@ class MessageTranslation(BlocksTranslation):
             self._start(event.cached_tokens)
         super().feed(prompt_index, event)
 
-    def opened(self, block: ContentBlock) -> None:
+    def opened(self, block: ReplyBlock) -> None:
         content = self._content(block)
         self.emit_named("content_block_start", index=block.index, content_block=content)
 
-    def grew(self, block: ContentBlock, piece: str, logprobs: list[ScoredToken]) -> None:
+    def grew(self, block: ReplyBlock, piece: str, logprobs: list[ScoredToken]) -> None:
         if block.kind == "reasoning" and self._omits_thinking:
             return
         kind, key = _DELTA_SHAPES[block.kind]
         self.emit_named("content_block_delta", index=block.index, delta={"type": kind, key: piece})
 
-    def closed(self, block: ContentBlock, cut_short: bool) -> None:
+    def closed(self, block: ReplyBlock, cut_short: bool) -> None:
         self._message.content.append(self._content(block))
         self.emit_named("content_block_stop", index=block.index)
 
@@ -127,7 +127,7 @@ class MessageTranslation(BlocksTranslation):
             self._message.usage.cache_read_input_tokens = num_cached
             self.emit_named("message_start", message=self._message)
 
-    def _content(self, block: ContentBlock) -> ContentBlock:
+    def _content(self, block: ReplyBlock) -> ContentBlock:
         if block.kind == "tool_call":
             return ToolUseBlock(
                 id=block.call_id, name=block.name, input=finished_arguments(block.text)

@@ -25,7 +25,7 @@ from despina_gateway.api.responses.request import ResponseRequest
 from despina_gateway.api.responses.tools import Toolset
 from despina_gateway.errors import openai_error
 from despina_gateway.generation import AcceptedGeneration
-from despina_gateway.translation.blocks import BlocksTranslation, ContentBlock
+from despina_gateway.translation.blocks import BlocksTranslation, ReplyBlock
 from despina_gateway.translation.logprobs import token_logprobs
 from despina_gateway.translation.replies import new_id, now
 from despina_gateway.translation.tools import CustomInput, finished_arguments
@@ -72,14 +72,14 @@ class ResponseTranslation(BlocksTranslation):
         self._tell("response.created", response=self._response)
         self._tell("response.in_progress", response=self._response)
 
-    def opened(self, block: ContentBlock) -> None:
+    def opened(self, block: ReplyBlock) -> None:
         self._custom_input = CustomInput()
         item = self._item(block, "in_progress")
         self._tell("response.output_item.added", output_index=block.index, item=item)
         if block.kind != "tool_call":
             self._tell_of(block, "content_part.added", part=_part(block))
 
-    def grew(self, block: ContentBlock, piece: str, logprobs: list[ScoredToken]) -> None:
+    def grew(self, block: ReplyBlock, piece: str, logprobs: list[ScoredToken]) -> None:
         if block.kind != "tool_call":
             scores = {"logprobs": token_logprobs(logprobs)} if block.kind == "text" else {}
             self._tell_of(block, f"{_EVENT_STEMS[block.kind]}.delta", delta=piece, **scores)
@@ -88,7 +88,7 @@ class ResponseTranslation(BlocksTranslation):
         elif kind == "custom" and (text := self._custom_input.add(piece)):
             self._tell_of(block, "custom_tool_call_input.delta", delta=text)
 
-    def closed(self, block: ContentBlock, cut_short: bool) -> None:
+    def closed(self, block: ReplyBlock, cut_short: bool) -> None:
         item = self._item(block, "incomplete" if cut_short else "completed")
         if isinstance(item, CallOutput):
             self._tell_of_whole_call(block, item)
@@ -122,18 +122,18 @@ class ResponseTranslation(BlocksTranslation):
     def whole(self) -> Response:
         return self._response
 
-    def _item_id(self, block: ContentBlock) -> str:
+    def _item_id(self, block: ReplyBlock) -> str:
         prefix = _ID_PREFIXES[block.kind]
         return f"{prefix}{self._response.id.removeprefix('resp')}_{block.index}"
 
-    def _item(self, block: ContentBlock, status: ItemStatus) -> OutputItem:
+    def _item(self, block: ReplyBlock, status: ItemStatus) -> OutputItem:
         fields: dict[str, Any] = {"id": self._item_id(block), "status": status}
         if block.kind == "tool_call":
             return CallOutput(**fields | self._call_members(block, status), call_id=block.call_id)
         fields["content"] = [] if status == "in_progress" else [_part(block)]
         return MessageOutput(**fields) if block.kind == "text" else ReasoningOutput(**fields)
 
-    def _call_members(self, block: ContentBlock, status: ItemStatus) -> dict[str, Any]:
+    def _call_members(self, block: ReplyBlock, status: ItemStatus) -> dict[str, Any]:
         tool = self._toolset.called(block.name)
         if isinstance(kind := tool.kind, BuiltIn):
             members = {"type": kind.call_type} | kind.members_of(finished_arguments(block.text))
@@ -145,7 +145,7 @@ class ResponseTranslation(BlocksTranslation):
             return named | {"type": "custom_tool_call", "input": self._custom_input.text}
         return named | {"type": "function_call", "arguments": block.text}
 
-    def _tell_of_whole_call(self, block: ContentBlock, item: CallOutput) -> None:
+    def _tell_of_whole_call(self, block: ReplyBlock, item: CallOutput) -> None:
         match item.model_dump():
             case {"type": "function_call", "name": name, "arguments": arguments}:
                 self._tell_of(block, "function_call_arguments.done", name=name, arguments=arguments)
@@ -158,7 +158,7 @@ class ResponseTranslation(BlocksTranslation):
                     tell("shell_call_command.delta", delta=command)
                     tell("shell_call_command.done", command=command)
 
-    def _tell_of(self, block: ContentBlock, what: str, /, **fields: Any) -> None:
+    def _tell_of(self, block: ReplyBlock, what: str, /, **fields: Any) -> None:
         if block.kind != "tool_call":
             fields["content_index"] = 0
         item_id = self._item_id(block)
@@ -168,7 +168,7 @@ class ResponseTranslation(BlocksTranslation):
         self.emit_named(event, sequence_number=next(self._sequence_numbers), **fields)
 
 
-def _part(block: ContentBlock) -> OutputText | ReasoningText:
+def _part(block: ReplyBlock) -> OutputText | ReasoningText:
     if block.kind == "reasoning":
         return ReasoningText(text=block.text)
     return OutputText(text=block.text, logprobs=token_logprobs(block.logprobs))
