@@ -16,7 +16,7 @@ from despina.kv_cache.pool import BlockPool
 from despina.kv_cache.prefix_index import Block, Key, PrefixIndex
 from despina.kv_cache.sequence import CachedSequence
 from despina.kv_cache.spec import FullAttention, KvStorage, Place, Recurrent
-from despina.kv_cache.tables import BlockTable, CachePolicy, StateTable
+from despina.kv_cache.tables import BlockTable, CachePolicy, StateTable, Table
 from despina.protocol.step import Span, embeds_within
 
 #: A shared prefix that is worth a second snapshot.
@@ -40,6 +40,7 @@ class KvCacheManager:
         self.on_arrival: Callable[[], None] = lambda: None
         self._storage = storage
         self._policy = policy
+        self._tables: dict[CachedSequence, list[Table]] = {}
         self._loads: dict[CachedSequence, Load] = {}
         self.clear()
 
@@ -93,19 +94,20 @@ class KvCacheManager:
         request, start = sequence.request, sequence.num_computed_tokens
         end = start + len(token_ids)
         self.pool.reserve(sequence, 0)
-        tables = [table.prepare(sequence, end) for table in sequence.tables]
+        tables = [table.prepare(sequence, end) for table in self._tables.get(sequence, ())]
         self._reserve_rest(sequence)
         embeds = embeds_within(request.prompt_embeds, start, end)
         return Span(token_ids, start, tables, num_outputs, request.adapter, embeds)
 
     def commit(self, sequence: CachedSequence) -> None:
         """After a step, once `num_computed_tokens` counts the tokens that stand."""
-        for table in sequence.tables:
+        for table in self._tables.get(sequence, ()):
             table.commit(sequence)
 
     def share(self, parent: CachedSequence, child: CachedSequence) -> None:
         self.commit(parent)
-        child.tables = [table.fork(parent) for table in parent.tables]
+        self._tables[child] = [table.fork(parent) for table in self._tables[parent]]
+        child.is_admitted = True
         child.block_hashes = parent.block_hashes.copy()
         child.resume_points = parent.resume_points.copy()
         child.num_computed_tokens = parent.num_computed_tokens
@@ -124,7 +126,8 @@ class KvCacheManager:
             self.pool.release(block)
         self.index.touch(keys)
         self.pool.reserve(sequence, 0)
-        sequence.tables, sequence.num_computed_tokens = [], 0
+        self._tables.pop(sequence, None)
+        sequence.is_admitted, sequence.num_computed_tokens = False, 0
 
     def receive_loads(self) -> None:
         """Copies in what connectors have delivered, and lets those sequences go on that can."""
@@ -146,9 +149,8 @@ class KvCacheManager:
 
     def block_of(self, sequence: CachedSequence, place: Place) -> Block | None:
         """None unless the sequence has finished this block, and still holds it."""
-        return (
-            sequence.tables[place.group].find(sequence, place.number) if sequence.tables else None
-        )
+        tables = self._tables.get(sequence)
+        return tables[place.group].find(sequence, place.number) if tables else None
 
     def drop_session(self, session_id: str) -> None:
         if session := self._sessions.pop(session_id, None):
@@ -205,7 +207,8 @@ class KvCacheManager:
     def _resume(
         self, sequence: CachedSequence, num_blocks: int, blocks: Mapping[Place, Block]
     ) -> None:
-        sequence.tables = [
+        sequence.is_admitted = True
+        self._tables[sequence] = [
             (StateTable if isinstance(spec, Recurrent) else BlockTable)(
                 group, self.pool, self._policy
             )
@@ -213,17 +216,20 @@ class KvCacheManager:
         ]
         sequence.num_computed_tokens = num_blocks * self.layout.block_size
         sequence.resume_points.add(sequence.num_computed_tokens)
-        for table in sequence.tables:
+        for table in self._tables.get(sequence, ()):
             table.resume(num_blocks, blocks)
         self.commit(sequence)
         self._reserve_rest(sequence)
 
     def _held(self, sequence: CachedSequence) -> list[Block]:
         loaded = self._loads[sequence].blocks.values() if sequence in self._loads else ()
-        return [*loaded, *(block for table in sequence.tables for block in table.held())]
+        return [
+            *loaded,
+            *(block for table in self._tables.get(sequence, ()) for block in table.held()),
+        ]
 
     def _missing_bytes(self, sequence: CachedSequence, num_tokens: int) -> int:
-        tables = sequence.tables
+        tables = self._tables.get(sequence, ())
         return sum(table.block_bytes * table.num_missing(sequence, num_tokens) for table in tables)
 
     def _reserve_rest(self, sequence: CachedSequence) -> None:
@@ -238,7 +244,7 @@ class KvCacheManager:
             return []
         places = [
             (number, group)
-            for group, table in enumerate(sequence.tables)
+            for group, table in enumerate(self._tables.get(sequence, ()))
             for number in table.worth_keeping(sequence)
         ]
         return [
@@ -278,7 +284,9 @@ class KvCacheManager:
         sequence, before = load.sequence, load.sequence.num_computed_tokens
         num_blocks = self.layout.longest_prefix(load.num_blocks, load.blocks.get)
         if num_blocks * self.layout.block_size > before:
-            for block in [block for table in sequence.tables for block in table.held()]:
+            for block in [
+                block for table in self._tables.get(sequence, ()) for block in table.held()
+            ]:
                 self.pool.release(block)
             self._resume(sequence, num_blocks, load.blocks)
         self._end_load(sequence, sequence.num_computed_tokens - before)

@@ -1,16 +1,10 @@
 """Requests and sequences as the cache sees them. The engine's own extend these."""
 
-from __future__ import annotations
-
 import hashlib
 from array import array
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING
 
 from despina.protocol.step import PromptEmbeds, embeds_within
-
-if TYPE_CHECKING:
-    from despina.kv_cache.tables import Table
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -32,8 +26,8 @@ class CachedSequence:
     next_output: int = 0
     _: KW_ONLY
     num_computed_tokens: int = 0
-    #: One for each group, while it is admitted.
-    tables: list[Table] = field(default_factory=list)
+    #: It has a table of blocks in each group.
+    is_admitted: bool = False
     #: Set aside for blocks that it will need soon.
     reserved_bytes: int = 0
     #: A connector is bringing its blocks, so it must not run. It can still be preempted.
@@ -41,10 +35,6 @@ class CachedSequence:
     #: Where other prompts are likely to part from it. What it takes to go on from there is cached.
     resume_points: set[int] = field(default_factory=set)
     block_hashes: list[bytes] = field(default_factory=list)
-
-    @property
-    def is_admitted(self) -> bool:
-        return bool(self.tables)
 
     def block_hash(self, number: int, block_size: int) -> bytes:
         """It covers the block and all before it, so equal hashes mean equal prefixes."""

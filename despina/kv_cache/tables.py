@@ -1,19 +1,15 @@
 """One sequence's blocks in one group, through the cycle of a step: prepare, run, commit."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from despina.kv_cache.pool import BlockPool
 from despina.kv_cache.prefix_index import Block, Key
+from despina.kv_cache.sequence import CachedSequence
 from despina.kv_cache.spec import Place
 from despina.protocol.step import NO_BLOCK
-
-if TYPE_CHECKING:
-    from despina.kv_cache.sequence import CachedSequence
 
 
 @dataclass(frozen=True, slots=True)

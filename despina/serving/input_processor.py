@@ -58,7 +58,8 @@ def process_input(
         allows_remote_prefill=options.can_use_pd_separation,
         stats=RequestStats(timeline=[] if options.gen_timeline else None),
     )
-    return OutputProcessor(state, request, prompt, model), images
+    output = OutputProcessor(state.id, state.asked, state.received_at, request, prompt, model)
+    return output, images
 
 
 def tokenize(request: GenerationRequest, model: Model) -> list[int]:

@@ -32,7 +32,6 @@ from despina.protocol.events import (
 from despina.protocol.options import GenerationOptions
 from despina.protocol.step import Routes
 from despina.serving.model import Model
-from despina.serving.request_state import RequestState
 from despina.serving.token_stops import PhraseTrie, TokenStops
 from despina.text import Piece, PreparedPrompt, ReplyReader, Tokenizer
 
@@ -44,11 +43,17 @@ Kind = TypeVar("Kind", bound=TokenScore)
 
 class OutputProcessor:
     def __init__(
-        self, state: RequestState, request: Request, prompt: PreparedPrompt, model: Model
+        self,
+        id: str,
+        asked: GenerationRequest,
+        received_at: float,
+        request: Request,
+        prompt: PreparedPrompt,
+        model: Model,
     ) -> None:
         """What was asked has the model's defaults and a seed filled in by now."""
         self.request = request
-        self._id, self._received_at, asked = state.id, state.received_at, state.asked
+        self._id, self._received_at = id, received_at
         self._model = model
         self._options = options = asked.options
         self._tokenizer = model.text.tokenizer
@@ -63,10 +68,10 @@ class OutputProcessor:
         self._prompt_scores: PromptScores | None = None
         if options.prompt_logprobs is not None:
             first = _unscored_token(request.prompt_ids[0], self._tokenizer)
-            self._prompt_scores = PromptScores(type="prompt_scores", id=state.id, tokens=[first])
+            self._prompt_scores = PromptScores(type="prompt_scores", id=id, tokens=[first])
         self.accepted = Accepted(
             type="accepted",
-            id=state.id,
+            id=id,
             prompt_tokens=len(request.prompt_ids),
             seed=options.seed or 0,
             prompt_text=self._prompt_text(asked) if asked.echo else None,

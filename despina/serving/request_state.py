@@ -2,13 +2,11 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from despina.protocol.calls import GenerationRequest
 from despina.protocol.events import GenerationEvent
-
-if TYPE_CHECKING:
-    from despina.serving.output_processor import OutputProcessor
+from despina.serving.output_processor import OutputProcessor
 
 
 class Sink(Protocol):
@@ -24,7 +22,7 @@ class RequestState:
     asked: GenerationRequest
     received_at: float = field(default_factory=time.monotonic)
     #: Set once the engine has the request.
-    output: "OutputProcessor | None" = None
+    output: OutputProcessor | None = None
 
     @property
     def key(self) -> str:
