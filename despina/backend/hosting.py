@@ -9,7 +9,7 @@ import numpy as np
 from tritonclient.utils import np_to_triton_dtype
 
 from despina.runners.stock.local import LocalGraph, imported_graph
-from despina.runners.stock.signature import SIGNATURE_FILE, Array, Signature, TensorSpec
+from despina.runners.stock.signature import SIGNATURE_FILE, Array, GraphTensor, Signature
 
 Declaration = dict[str, Any]
 
@@ -48,7 +48,7 @@ class GraphHost:
         return {tensor.name for tensor in inputs if not tensor.shape}
 
 
-def _declare(tensor: TensorSpec) -> Declaration:
+def _declare(tensor: GraphTensor) -> Declaration:
     return {
         "name": tensor.name,
         "data_type": f"TYPE_{np_to_triton_dtype(np.dtype(tensor.dtype))}",

@@ -71,7 +71,7 @@ def _decoder(values: Values) -> DecoderSettings:
 
 
 def _only_name(values: Values) -> str | None:
-    names = validate(commands.Naming, values).names
+    names = validate(commands.ServedNames, values).names
     if len(names) > 1:
         raise UsageError("A stored model has one id. Give --served-model-name only one.")
     return next(iter(names), None)

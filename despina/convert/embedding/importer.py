@@ -23,7 +23,7 @@ from despina.models.config import Config
 from despina.models.readers.onnx import read_tensors
 from despina.protocol.step import Floats
 from despina.runners.stock.local import LocalGraph
-from despina.runners.stock.signature import TensorSpec
+from despina.runners.stock.signature import GraphTensor
 from despina.sources.settings import SourceSettings
 from despina.sources.source import Source
 from despina.text.tokenizer import Tokenizer
@@ -125,7 +125,7 @@ def _agree(found: Floats, expected: Floats) -> bool:
     return found.shape == expected.shape and bool(np.abs(found - expected).max() <= bound)
 
 
-def _input_types(title: str, inputs: Sequence[TensorSpec]) -> dict[str, str]:
+def _input_types(title: str, inputs: Sequence[GraphTensor]) -> dict[str, str]:
     for tensor in inputs:
         if tensor.name not in INPUT_NAMES:
             raise SetupError(
@@ -137,7 +137,7 @@ def _input_types(title: str, inputs: Sequence[TensorSpec]) -> dict[str, str]:
 
 
 def _choose_output(
-    title: str, outputs: Sequence[TensorSpec], recipe: Recipe, is_classifier: bool
+    title: str, outputs: Sequence[GraphTensor], recipe: Recipe, is_classifier: bool
 ) -> str:
     """A graph's own pooling is trusted over our default, but not over the model's files."""
     given = [tensor.name for tensor in outputs]
