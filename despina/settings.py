@@ -42,20 +42,17 @@ EMBEDDER_SETTINGS = (
 )
 
 _KV_DTYPE_SPELLINGS = any_case(
-    f32="float32",
-    fp32="float32",
-    f16="float16",
-    fp16="float16",
-    fp8="fp8_e4m3",
+    f32="float32",  # These two are onnx-genai's, and the rest vLLM's.
     fp8_e4m3fn="fp8_e4m3",
+    fp8="fp8_e4m3",
     fp8_per_token_head="fp8_e4m3",
     int8_per_token_head="int8",
 )
 
 
 def _image_count(limit: Any) -> Any:
-    """vLLM's limit is for each kind of media: `{"image": 4}`, or once `image=4`."""
-    match limit.removeprefix("image=") if isinstance(limit, str) else limit:
+    """vLLM's limit is for each kind of media: `{"image": 4}`."""
+    match limit:
         case str(text) if text.lstrip().startswith("{"):
             return _image_count(json.loads(text))
         case {"image": count, **others} if not any(others.values()):

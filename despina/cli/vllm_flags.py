@@ -80,8 +80,6 @@ def _speculative_options(value: Any, origin: str) -> dict[str, Any]:
             f"{quoted(str(key))} in {origin} has no meaning here. Remove it; the keys are "
             f"{', '.join(_SPECULATIVE_KEYS)}."
         )
-    if config.get("model") in ("ngram", "[ngram]"):
-        config = {**config, "method": "ngram", "model": None}
     return {_SPECULATIVE_KEYS[key]: value for key, value in config.items() if value is not None}
 
 

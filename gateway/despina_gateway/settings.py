@@ -127,7 +127,7 @@ class GatewaySettings(BaseModel):
     media_fetch_timeout: float = Field(10, gt=0, description="Seconds to fetch a request's images.")
 
     # Logs and traces
-    log_level: Annotated[LogLevel, any_case(trace="debug", warn="warning")] = Field(
+    log_level: Annotated[LogLevel, any_case(trace="debug")] = Field(
         "info", description="The least severe message that is logged."
     )
     log_config_file: Path | None = Field(
