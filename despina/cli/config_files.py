@@ -13,8 +13,8 @@ from despina.errors import UsageError, quoted
 
 MAX_FILE_BYTES = 4 * 2**20
 
-#: A line up to its value. Copied from a web page, it may have no-break spaces for spaces.
-_LINE_START = re.compile(r'^[ \xa0-]*("?[\w-]+"?[ \xa0]*[:=][ \xa0]*)?', re.MULTILINE)
+#: Web pages have them. YAML takes one for a letter, and would misread the line without a word.
+_NO_BREAK_SPACE = re.compile(r'[ -]*("?[\w-]+"? *[:=] *)?\xa0')
 _YAML_NULL = "tag:yaml.org,2002:null"
 _YAML_MERGE = "tag:yaml.org,2002:merge"
 
@@ -28,8 +28,10 @@ def read_table(path: Path) -> dict[str, Any]:
         if len(data) > MAX_FILE_BYTES:
             raise ValueError(f"it is larger than {MAX_FILE_BYTES // 2**20} MiB")
         text = data.decode(json.detect_encoding(data))
-        text = _LINE_START.sub(lambda found: found[0].replace("\xa0", " "), text)
-        table = parse(text.replace("\r\n", "\n").replace("\r", "\n")) if text.strip() else {}
+        for number, line in enumerate(text.split("\n"), 1):
+            if _NO_BREAK_SPACE.match(line):
+                raise ValueError(f"line {number} has a no-break space. Type a plain one")
+        table = parse(text) if text.strip() else {}
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise UsageError(f"Cannot read {path}: {_describe(error)}.") from error
     if not isinstance(table, dict):
@@ -54,10 +56,6 @@ def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"the key {quoted(key)} appears twice")
         table[key] = value
     return table
-
-
-def _parse_json(text: str) -> Any:
-    return json.loads(text, object_pairs_hook=_unique)
 
 
 def _parse_yaml(text: str) -> Any:
@@ -98,4 +96,7 @@ def _describe(error: Exception) -> str:
             return str(error).splitlines()[0]
 
 
-_PARSERS: dict[str, Callable[[str], Any]] = {".toml": tomllib.loads, ".json": _parse_json}
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    ".toml": tomllib.loads,
+    ".json": lambda text: json.loads(text, object_pairs_hook=_unique),
+}

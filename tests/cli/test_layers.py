@@ -1,7 +1,6 @@
 """Flags, variables and config files."""
 
 import codecs
-import re
 from pathlib import Path
 
 import pytest
@@ -65,7 +64,6 @@ FILES = {
 SAVED_AS = {
     "utf-8": lambda text: text.encode(),
     "notepad": lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
-    "web page": lambda text: re.sub(r"(?m)^([\w-]+( =|:)) ", "\\1\xa0", text).encode(),
     "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
 }
 
@@ -93,6 +91,10 @@ def test_config_files_read_the_same_however_they_were_saved(plan, name, saved_as
         ("c.toml", "max-num-seqs = 1\nmax_num_seqs = 2", "repeats 'max-num-seqs'"),
         ("c.yaml", "port: eighty", "Invalid 'port' in .*c.yaml: .* integer"),
         ("c.yaml", "seed: 1\napi-key: [secret", r"Cannot read .* \(at line 2\)\.$"),
+        ("c.yaml", "api-key: \xa0secret", "line 1 has a no-break space"),
+        ("c.yaml", "port: 1\nseed:\xa01\nthreads: 1", "no-break space"),
+        ("c.yaml", "task-prompts:\n\xa0\xa0seed: 1", "line 2 has a no-break space"),
+        ("c.toml", "seed = 1\nport =\xa01", "line 2 has a no-break space"),
         ("c.yaml", "port = 80", "must hold options by name"),
         ("c.yaml", "a: &a [*a]", "nested too deeply"),
         ("c.yaml", "a: {b: !!python/name:os.getcwd ''}", "Cannot read"),
