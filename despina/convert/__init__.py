@@ -1,6 +1,6 @@
 """From a hub id or a folder to a Triton model repository, without PyTorch."""
 
-from despina.convert.pipeline import default_model_id, prepare, prepare_decoder, write_repository
+from despina.convert.prepare import default_model_id, prepare, prepare_decoder, write_repository
 from despina.convert.repository import PreparedModel, link_model
 from despina.sources.settings import SourceSettings
 
