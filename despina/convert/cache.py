@@ -1,34 +1,86 @@
 """Converted models, each made once. An entry appears whole or not at all.
 
-models/<name>-<identity>/<version>/     a model repository
+models/<name>-<identity>/<version>/     an entry: a model repository, its inventory and its `Origin`
 models/<name>-<identity>/partial/       one being made, or left by an interrupted conversion
 models/<name>-<identity>/lock
 """
 
+import fcntl
 import json
 import logging
+import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Self
 
 from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
 
 import despina
+from despina.errors import SetupError
 from despina.formats.manifest import FORMAT_VERSION
 from despina.machine import cache_dir
 from despina.protocol.tensors import triton_name
 from despina.sources.files import digest, explained_disk_errors, files_under, flush_to_disk
+from despina.sources.settings import SourceSettings
 
 _log = logging.getLogger(__name__)
 
 #: Raise this whenever the same source would convert to something better than before.
-_RECIPE = 7
-#: The version before the newest stays, since a server that is still running may link to it.
+RECIPE = 8
+#: The version before the newest stays, since a server that is starting may not hold it yet.
 _KEPT_VERSIONS = 2
-_INVENTORY = "inventory.json"
+_INVENTORY, _ORIGIN = "inventory.json", "origin.json"
 #: What `build` keeps in this folder of its repository is there again after an interruption.
 WORK_FOLDER = ".work"
+
+
+class ModelInUse(SetupError):
+    pass
+
+
+class Origin(BaseModel):
+    """Gives an entry a name, and says how to make it again."""
+
+    name: str
+    #: A hub id or an absolute path.
+    model: str
+    settings: SourceSettings
+    is_pulled: bool
+    recipe: int
+    written_at: float
+
+    @classmethod
+    def of(cls, name: str, model: str, settings: SourceSettings, is_pulled: bool) -> Self:
+        # A branch's name would ask the hub again, and without one the last listing of main is used.
+        revision = None if settings.revision == "main" else settings.revision
+        return cls(
+            name=name,
+            model=model,
+            settings=settings.model_copy(update={"hf_token": None, "revision": revision}),
+            is_pulled=is_pulled,
+            recipe=RECIPE,
+            written_at=time.time(),
+        )
+
+    @classmethod
+    def read(cls, entry: Path) -> Self | None:
+        try:
+            return cls.model_validate_json((entry / _ORIGIN).read_bytes())
+        except (OSError, ValidationError):
+            return None
+
+    @property
+    def is_outdated(self) -> bool:
+        return self.recipe != RECIPE
+
+    def write(self, entry: Path) -> None:
+        draft = entry / f"{_ORIGIN}.{os.getpid()}"
+        draft.write_text(self.model_dump_json(exclude_defaults=True), "utf-8")
+        draft.replace(entry / _ORIGIN)
 
 
 def cached(
@@ -39,7 +91,7 @@ def cached(
     `identity` is where the model comes from and the options; `version` is the state of its files.
     """
     home = _models() / f"{triton_name(name)[:80]}-{digest(identity)}"
-    entry = home / digest([version, FORMAT_VERSION, _RECIPE])
+    entry = home / digest([version, FORMAT_VERSION, RECIPE])
     if _is_whole(entry):
         return entry
     elsewhere = "choose another cache with DESPINA_CACHE_DIR"
@@ -55,9 +107,63 @@ def homes() -> list[Path]:
     return sorted(lock.parent for lock in _models().glob("*/lock"))
 
 
-def remove(home: Path, name: str) -> None:
-    with explained_disk_errors(home, "delete it by hand"), _locked(home, name):
-        shutil.rmtree(home)
+def entries() -> list[Path]:
+    versions = (path.parent for path in _models().glob(f"*/*/{_INVENTORY}"))
+    return [entry for entry in versions if entry.name != "partial" and _is_whole(entry)]
+
+
+def entry_of(path: Path) -> Path | None:
+    """The entry that a file or folder is in, or that a link leads into."""
+    path, models = path.resolve(), _models().resolve()
+    return next((each for each in (path, *path.parents) if each.parent.parent == models), None)
+
+
+def inventory(entry: Path) -> dict[str, int]:
+    """Each file's size."""
+    sizes: dict[str, int] = json.loads((entry / _INVENTORY).read_bytes())
+    return sizes
+
+
+@contextmanager
+def held(entry: Path) -> Iterator[None]:
+    """Any number of processes may hold an entry, and it stays until the last has let go."""
+    with ExitStack() as stack:
+        with suppress(FileNotFoundError):
+            stack.enter_context(_flocked(entry, "rb", fcntl.LOCK_SH))
+        if not (entry / _INVENTORY).exists():
+            raise SetupError(f"{entry} has just been removed. Pull the model again.")
+        yield
+
+
+@contextmanager
+def unused(homes: Iterable[Path], name: str) -> Iterator[None]:
+    """For deleting them: until it ends, no process converts into these or takes hold of them."""
+    with explained_disk_errors(_models(), "delete it by hand"), ExitStack() as stack:
+        try:
+            for home in homes:
+                stack.enter_context(FileLock(home / "lock", blocking=False))
+                for path in home.glob(f"*/{_INVENTORY}"):
+                    stack.enter_context(_alone(path.parent))
+        except (BlockingIOError, Timeout):
+            raise ModelInUse(
+                f"{name} is in use, by a server or a conversion. Unload it or stop that first."
+            ) from None
+        yield
+
+
+def _alone(entry: Path) -> AbstractContextManager[None]:
+    """On NFS, only a file that is open for writing takes this lock."""
+    return _flocked(entry, "ab", fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+@contextmanager
+def _flocked(entry: Path, mode: str, operation: int) -> Iterator[None]:
+    with (entry / _INVENTORY).open(mode) as file:
+        fcntl.flock(file, operation)
+        try:
+            yield
+        finally:  # Closing would not do, since a forked child has the file open too.
+            fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def _models() -> Path:
@@ -109,7 +215,7 @@ def _clear(partial: Path, purpose: str) -> None:
 def _is_whole(entry: Path) -> bool:
     """False too if a cleaner has taken a file, or the download that a link points to."""
     try:
-        sizes = json.loads((entry / _INVENTORY).read_bytes())
+        sizes = inventory(entry)
         return all((entry / name).stat().st_size == size for name, size in sizes.items())
     except (OSError, ValueError):
         return False
@@ -117,5 +223,11 @@ def _is_whole(entry: Path) -> bool:
 
 def _drop_old_versions(home: Path) -> None:
     versions = sorted(filter(Path.is_dir, home.iterdir()), key=lambda p: p.stat().st_mtime_ns)
-    for version in versions[:-_KEPT_VERSIONS]:
-        shutil.rmtree(version, ignore_errors=True)
+    origins = {version: Origin.read(version) for version in versions}
+    pulls = {
+        path: origin.written_at for path, origin in origins.items() if origin and origin.is_pulled
+    }
+    last_pulled = max(pulls, key=pulls.__getitem__, default=None)
+    for version in set(versions[:-_KEPT_VERSIONS]) - {last_pulled}:
+        with suppress(OSError), _alone(version):
+            shutil.rmtree(version)

@@ -3,11 +3,11 @@
 The converters are imported only when there is converting to do, to keep a warm start quick.
 """
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
-from despina.convert.cache import cached
+from despina.convert.cache import Origin, cached
 from despina.convert.description import describe, tokenizer_source
 from despina.convert.repository import (
     Prepared,
@@ -20,7 +20,8 @@ from despina.convert.repository import (
 from despina.errors import SetupError, quoted
 from despina.protocol.tensors import logits_name, triton_name
 from despina.sources.gguf import GgufSource
-from despina.sources.locate import open_source
+from despina.sources.locate import local_path, open_source
+from despina.sources.progress import Progress, report
 from despina.sources.settings import SourceSettings
 from despina.sources.source import Source
 
@@ -53,7 +54,8 @@ def convert(model: str, settings: SourceSettings, must_fit: bool = False) -> Pre
         refuse_options(settings, ["hf_overrides"], reason)
     tokenizer = tokenizer_source(source, settings)
     # A folder's name may be one that Triton cannot take, and --served-model-name comes later.
-    model_id = source.name.lstrip(".")[:100] if source.name != model else model
+    is_on_hub = local_path(model) is None
+    model_id = source.name if is_on_hub else source.name.lstrip(".")[:100]
     repository = cached(
         model_id,
         [
@@ -69,6 +71,9 @@ def convert(model: str, settings: SourceSettings, must_fit: bool = False) -> Pre
     )
     source.remember()
     tokenizer.remember()
+    if is_on_hub and not Origin.read(repository):
+        with suppress(OSError):  # A read-only cache still serves.
+            Origin.of(model_id, model, settings, is_pulled=False).write(repository)
     return open_prepared(repository / triton_name(model_id))
 
 
@@ -114,6 +119,7 @@ def _build(
     from despina.models.readers.checkpoint import open_checkpoint
 
     check_room(source, settings, is_checkpoint, repository, must_fit)
+    report(Progress("converting"))
     has_own_tokenizer = settings.tokenizer is None
     with (
         open_checkpoint(source, has_own_tokenizer) if is_checkpoint else nullcontext() as checkpoint

@@ -13,6 +13,7 @@ from despina.convert.templates import CONFIG_FILE
 from despina.errors import SetupError
 from despina.formats.manifest import GRAPH_FILE, MANIFEST_FILE
 from despina.formats.tasks import Task
+from despina.protocol.model_names import canonical_name
 from despina.settings import DecoderSettings
 from despina.sources.files import explained_disk_errors
 from despina.sources.gguf import is_gguf, model_name
@@ -69,7 +70,7 @@ def default_model_id(model: str) -> str:
     with explained_disk_errors(Path(model), "name another model"):
         path = local_path(model)
         if path is None:
-            return model
+            return canonical_name(model)
         if path.is_file():
             return model_name(path) if is_gguf(path) else path.parent.name
         decoders = [] if (path / "config.json").exists() else _stored_decoders(path)

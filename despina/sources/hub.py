@@ -8,13 +8,14 @@ import re
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from tempfile import NamedTemporaryFile
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from despina.errors import SetupError, quoted
 from despina.machine import cache_dir
 from despina.sources.files import digest, explained_disk_errors, files_under
-from despina.sources.gguf import tagged
+from despina.sources.progress import OnProgress, Progress, listener
 from despina.sources.settings import SourceSettings
 from despina.sources.source import Source
 
@@ -121,6 +122,9 @@ class HubSource(Source):
     def _download(self, name: str) -> None:
         from huggingface_hub import hf_hub_download
 
+        on_progress = listener.get()
+        if on_progress and not (self.fetch([]) / name).is_file():
+            on_progress(Progress(f"pulling {name}", name))
         with explained_disk_errors(self._cache(), "choose another place with --download-dir"):
             try:
                 hf_hub_download(
@@ -129,6 +133,7 @@ class HubSource(Source):
                     revision=self.version,
                     cache_dir=self._cache(),
                     token=self._token,
+                    tqdm_class=on_progress and _reporting_bar(name, on_progress),
                 )
             except Exception as error:
                 if isinstance(error, OSError) and error.errno:
@@ -139,7 +144,10 @@ class HubSource(Source):
         return self._storage() / "refs" / self._revision
 
     def _storage(self) -> Path:
-        return download_folder(self.name, self._download_dir)
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        downloads = Path(self._download_dir or HF_HUB_CACHE).expanduser().absolute()
+        return downloads / f"models--{self.name.replace('/', '--')}"
 
     def _cache(self) -> Path:
         return self._storage().parent
@@ -172,26 +180,27 @@ class HubSource(Source):
         )
 
 
-def download_folder(hub_id: str, download_dir: Path | None) -> Path:
-    """Where the hub client keeps a model's files."""
-    from huggingface_hub.constants import HF_HUB_CACHE
+def _reporting_bar(name: str, on_progress: OnProgress) -> Any:
+    """The hub client tells its progress only to a class like tqdm."""
+    from tqdm import tqdm
 
-    downloads = Path(download_dir or HF_HUB_CACHE).expanduser().absolute()
-    return downloads / f"models--{hub_id.replace('/', '--')}"
+    class Bar(tqdm):  # type: ignore[type-arg]
+        def __init__(self, total: int | None, initial: int = 0, **_: object) -> None:
+            super().__init__(total=total, initial=initial, disable=True)
 
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            on_progress(Progress(f"pulling {name}", name, int(self.n), int(self.total or 0)))
 
-def downloaded_files(model: str, download_dir: Path | None) -> list[Path]:
-    """Links and what they point to. A tag, as in ORG/REPO:Q4_K_M, narrows them to its own."""
-    hub_id, _, tag = model.partition(":")
-    folder = download_folder(hub_id, download_dir)
-    if not tag:
-        return files_under(folder)
-    links = [
-        snapshot / name
-        for snapshot in folder.glob("snapshots/*")
-        for name in tagged((str(path.relative_to(snapshot)) for path in files_under(snapshot)), tag)
-    ]
-    return sorted({*links, *(link.resolve() for link in links)})
+        def update_transfer(self, _: object) -> None:
+            """Without this, a Xet download would count its compressed bytes in a second bar."""
+
+        def set_postfix_str(self, *_: object, **__: object) -> None:
+            """A speed, which the listener can work out."""
+
+        set_transfer_postfix_str = set_postfix_str
+
+    return Bar
 
 
 def _cause(error: BaseException) -> str:

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from despina.errors import SetupError
+from despina.protocol.model_names import canonical_name
 from despina.sources.gguf import GgufSource, has_only_gguf, is_gguf
 from despina.sources.hub import HubSource
 from despina.sources.settings import SourceSettings
@@ -16,7 +17,7 @@ def local_path(model: str) -> Path | None:
     path = Path(os.path.abspath(os.path.expanduser(model)))  # noqa: PTH100, PTH111
     if model and os.path.exists(path):  # noqa: PTH110
         return path
-    hub_id = model.partition(":")[0]
+    hub_id = canonical_name(model).partition(":")[0]
     if hub_id.lower().endswith(".gguf") and "/" not in hub_id:
         raise SetupError(f"There is no file {model!r}. Check its name and folder.")
     if not hub_id or hub_id.startswith(("/", ".", "~")) or hub_id.count("/") > 1:
@@ -28,7 +29,7 @@ def open_source(model: str, settings: SourceSettings) -> Source:
     """A file that is not GGUF stands for its folder. A hub id may end in a tag, like :Q4_K_M."""
     path, tag = local_path(model), None
     if path is None:
-        hub_id, _, tag = model.partition(":")
+        hub_id, _, tag = canonical_name(model).partition(":")
         source: Source = HubSource(hub_id, settings)
     elif settings.revision:
         raise SetupError(f"--revision is for hub models, and {path} is on disk. Leave it out.")
