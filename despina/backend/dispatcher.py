@@ -15,8 +15,8 @@ from despina.errors import ErrorCode, RequestError, SetupError, as_request_error
 from despina.formats.manifest import Manifest
 from despina.protocol import calls, tensors
 from despina.protocol.calls import HEARTBEAT_SECONDS, Generate
-from despina.protocol.events import Failed, GenerationEvent, Reply
-from despina.protocol.replies import Opened, Status
+from despina.protocol.events import GenerationEvent, Reply
+from despina.protocol.replies import Description, Opened, Status
 from despina.serving.model import open_model
 from despina.serving.service import DecoderService
 
@@ -71,11 +71,11 @@ class StreamSink:
 class Dispatcher:
     """`receive` is only ever called by Triton's one execute thread."""
 
-    def __init__(self, decoder: DecoderService) -> None:
+    def __init__(self, decoder: DecoderService, description: Description) -> None:
         self._decoder = decoder
         self._watch = Watch()
         self._streams: dict[str, StreamSink] = {}
-        self._opened = Opened(kind="opened", instance_id=uuid.uuid4().hex)
+        self._opened = Opened(kind="opened", instance_id=uuid.uuid4().hex, description=description)
 
     def receive(self, request: Any) -> None:
         responder = Responder(request)
@@ -105,7 +105,7 @@ class Dispatcher:
             case calls.Open():
                 self._open_stream(call.stream, responder)
             case calls.Generate() | calls.Cancel() | calls.Close():
-                responder.send_events([*self._use_stream(call)], final=True)
+                self._use_stream(call, responder)
             case calls.Prefill() | calls.ReadBlocks() | calls.Finish():
                 self._decoder.lend(call, responder.send_kv)
             case calls.Embed() | calls.Abandon():
@@ -123,12 +123,13 @@ class Dispatcher:
         responder.send_events([Reply(type="reply", result=self._opened)], final=False)
         self._watch.add(stream)
 
-    def _use_stream(self, call: calls.Generate | calls.Cancel | calls.Close) -> list[Failed]:
+    def _use_stream(
+        self, call: calls.Generate | calls.Cancel | calls.Close, responder: Responder
+    ) -> None:
         stream = self._streams.get(call.stream)
         if stream is None or not stream.is_open:
-            # The model was loaded again under the gateway. There is nothing to cancel or close.
-            error = RequestError(ErrorCode.UNAVAILABLE, "The model was restarted. Try again.")
-            return [Failed.of(call.id, error)] if isinstance(call, calls.Generate) else []
+            responder.send_events([], final=True)
+            return
         match call:
             case calls.Generate():
                 stream.generate(call)
@@ -136,7 +137,7 @@ class Dispatcher:
                 stream.cancel(call.id)
             case calls.Close():
                 stream.close()
-        return []
+        responder.finish()
 
 
 def open_dispatcher(folder: Path, config: dict[str, Any]) -> Dispatcher:
@@ -152,4 +153,5 @@ def open_dispatcher(folder: Path, config: dict[str, Any]) -> Dispatcher:
     manifest = Manifest.read(folder)
     logits = BlsModel(manifest.logits_model)
     vision = BlsModel(tensors.vision_name(manifest.model_id), "vision")
-    return Dispatcher(DecoderService(open_model(folder, settings, logits, vision)))
+    model = open_model(folder, settings, logits, vision)
+    return Dispatcher(DecoderService(model), model.description)

@@ -97,6 +97,10 @@ class Responder:
     def send_error(self, error: RequestError) -> None:
         self._send(failure(error), final=True)
 
+    def finish(self) -> None:
+        """Ends the request with no response."""
+        self._send(None, final=True)
+
     def _send(self, response: Any, final: bool) -> None:
         """Never raises, so that one caller's trouble cannot stop the engine's thread."""
         with self._lock:

@@ -3,11 +3,12 @@
 Each call is one Triton request whose `despina_call` tensor holds the call as JSON. Each response
 holds a JSON list of events in its `despina_events` tensor.
 
-Generations are multiplexed on one gRPC stream, on which the gateway first sends `Open`. The
-responses to that one request carry the events of all its generations, an engine step at a time,
-which costs a quarter of what a response for each token does. `Generate` and `Cancel` are answered
-at once with an empty list. `Close` cancels what is left and ends the `Open` request; so does a
-broken stream. Every other call stands alone, and gets one response with a `Reply` or `Failed`.
+Generations are multiplexed on a stream, which `Open` begins. The responses to that one request
+carry the events of all its generations, an engine step at a time, which costs a quarter of what a
+response for each token does. `Close` cancels what is left and ends the `Open` request; so does a
+gRPC cancel. `Generate`, `Cancel` and `Close` get no response, except for an empty list from a
+decoder that does not have their stream. Every other call stands alone, and gets one response with a
+`Reply` or `Failed`.
 
 A `LeaseCall` comes from a decoder that has another compute its prompt. Its one response has the
 `despina_kv` tensor, empty except for `ReadBlocks`, or is a Triton error.
@@ -25,7 +26,7 @@ from despina.protocol.limits import MAX_CONTEXT_FILES, MAX_EMBEDDED_INPUTS, MAX_
 from despina.protocol.messages import Image, Images, Input, Message, Name
 from despina.protocol.options import GenerationOptions, TokenIds
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 
 #: A stream is never silent for longer than this while its decoder lives.
 HEARTBEAT_SECONDS = 1.0

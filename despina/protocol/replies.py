@@ -73,6 +73,7 @@ class Opened(BaseModel):
 
     kind: Literal["opened"]
     instance_id: str = Field(description="New at each load, so it tells replicas apart.")
+    description: Description | EmbedderDescription
 
 
 class Totals(BaseModel):

@@ -41,7 +41,7 @@ class ServedModel:
         self.num_in_flight = 0
         #: Of those, the ones that wait for `loading`.
         self.num_held_back = 0
-        self.router = RequestRouter(entry, client, settings)
+        self.router = RequestRouter(entry, client, settings, self._renew_description)
         self._client = client
         self._heartbeat_timeout = settings.heartbeat_timeout
 
@@ -73,6 +73,9 @@ class ServedModel:
                 f"Name one in 'model', or call {self.task.route}.",
                 "model",
             )
+
+    def _renew_description(self, description: Described) -> None:
+        self.description = self.description and description
 
     def forget_failure(self) -> None:
         self.problem, self.num_failures, self.retry_at = self.entry.problem, 0, 0.0

@@ -14,7 +14,7 @@ from itertools import count
 from despina.clock import awake
 from despina.errors import ErrorCode, RequestError, timed_out
 from despina.protocol.calls import GenerationRequest
-from despina.protocol.events import Accepted, Done, Failed
+from despina.protocol.events import Accepted, Done
 from despina_gateway.routing.affinity import affinity_key
 from despina_gateway.routing.replay import Event, Replay
 from despina_gateway.routing.router import RETRY_SECONDS, RequestRouter, Seat
@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 _FIRST_TRIES = 4
 #: After these, the decoder that failed may have it again: the fault may have been the network's.
 _TRIES_ELSEWHERE = 8
+#: Each takes a rollout or a reload between a stream's opening and the request's arrival.
+_MAX_MOVES = 8
 
 
 class RoutedGeneration:
@@ -55,6 +57,7 @@ class RoutedGeneration:
         self._deadline = time.monotonic() + timeout_ms / 1000 if timeout_ms else math.inf
         self._seat: Seat | None = None
         self._num_failovers = 0
+        self._num_moves = 0
         self._lost_instance: str | None = None
         self._waits_until = -math.inf
 
@@ -80,10 +83,11 @@ class RoutedGeneration:
                 async with self.in_time():
                     self._seat = await self._try_decoders()
             seat = self._seat
-            event = await seat.inbox.get()
-            if isinstance(event, Failed):
+            try:
+                event = await seat.inbox.get()
+            except RequestError as error:
                 self.cancel()
-                await self._recover(event.as_error(), seat)
+                await self._recover(error, seat)
                 continue
             if isinstance(event, Accepted):
                 self._seed = event.seed
@@ -95,6 +99,9 @@ class RoutedGeneration:
 
     async def _recover(self, error: RequestError, seat: Seat) -> None:
         """Raises, unless the generation is to run again."""
+        if isinstance(error, wire.Moved) and self._num_moves < _MAX_MOVES:
+            self._num_moves += 1
+            return
         if error.code is ErrorCode.TIMEOUT:
             raise timed_out(self._request.options.timeout_ms)
         if error.code is ErrorCode.QUEUE_FULL and awake() < self._waits_until:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from despina.errors import ErrorCode, RequestError
 from despina.protocol.calls import GenerationRequest, Query
+from despina.protocol.replies import Described
 from despina_gateway.routing import proxy
 from despina_gateway.routing.affinity import by_preference
 from despina_gateway.settings import CatalogueEntry, GatewaySettings
@@ -58,17 +59,24 @@ class Seat:
 
 
 class RequestRouter:
+    """`on_described` hears what each generation's decoder is, which a rollout may have changed."""
+
     def __init__(
-        self, entry: CatalogueEntry, client: TritonClient, settings: GatewaySettings
+        self,
+        entry: CatalogueEntry,
+        client: TritonClient,
+        settings: GatewaySettings,
+        on_described: Callable[[Described], None],
     ) -> None:
         #: Set when the gateway shuts down, so that nothing starts again.
         self.is_stopping = False
         self._entry = entry
         self._client = client
         self._settings = settings
+        self._on_described = on_described
         self._loads: Counter[str] = Counter()
-        #: By rank, or behind a proxy by the decoder's instance id.
-        self._streams: dict[str, MultiplexedStream] = {}
+        #: Each with its rank, or behind a proxy with its decoder's instance id.
+        self._streams: dict[MultiplexedStream, str] = {}
 
     @property
     def has_replicas(self) -> bool:
@@ -110,7 +118,9 @@ class RequestRouter:
         stream = ticket or self._direct_stream(rank)
         self._loads[rank] += 1
         try:
-            instance_id = await stream.wait_open()
+            opened = await stream.wait_open()
+            instance_id = opened.instance_id
+            self._on_described(opened.description)
             if instance_id == shunned or self.is_stopping:
                 raise wire.unavailable("No other decoder answers")
             if ticket:
@@ -135,7 +145,7 @@ class RequestRouter:
         await self.close_streams(wire.unavailable("The server is shutting down"))
 
     async def close_streams(self, reason: RequestError | None = None) -> None:
-        streams = list(self._streams.values())
+        streams = list(self._streams)
         for stream in streams:
             stream.close(reason)
         for stream in streams:
@@ -150,23 +160,21 @@ class RequestRouter:
 
     def _direct_stream(self, rank: str) -> MultiplexedStream:
         """The stream that all generations share on a Triton that is reached directly."""
-        stream = self._streams.get(rank)
-        if stream is None or not stream.is_open:
-            stream = self._keep(
-                rank, MultiplexedStream(self._client, rank, self._settings.heartbeat_timeout)
-            )
-        return stream
+        return self._kept(rank) or self._keep(
+            rank, MultiplexedStream(self._client, rank, self._settings.heartbeat_timeout)
+        )
 
     def _shared_stream(self, instance_id: str, ticket: MultiplexedStream) -> MultiplexedStream:
-        stream = self._streams.get(instance_id)
-        if stream is None or not stream.is_open:
-            return self._keep(instance_id, ticket)
-        ticket.stand_by()
-        return stream
+        if stream := self._kept(instance_id):
+            ticket.stand_by()
+        return stream or self._keep(instance_id, ticket)
+
+    def _kept(self, name: str) -> MultiplexedStream | None:
+        return next((s for s, to in self._streams.items() if to == name and s.takes_more), None)
 
     def _keep(self, name: str, stream: MultiplexedStream) -> MultiplexedStream:
-        self._streams = {name: kept for name, kept in self._streams.items() if kept.is_open}
-        self._streams[name] = stream
+        self._streams = {kept: to for kept, to in self._streams.items() if kept.is_open}
+        self._streams[stream] = name
         return stream
 
     def _give_back(

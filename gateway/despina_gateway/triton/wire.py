@@ -23,6 +23,27 @@ TRY_AGAIN = " Try again shortly."
 
 # Each element of a BYTES tensor starts with its length.
 _LENGTH = struct.Struct("<I")
+#: How Triton begins its refusal when no version of the model is ready.
+_UNKNOWN_MODEL = "Request for unknown model"
+
+
+class NotLoaded(RequestError):
+    """Triton has no ready version of the model. The call has not reached it."""
+
+    def __init__(self, refusal: str) -> None:
+        message = f"The model is not loaded ({refusal.rstrip('.')}).{TRY_AGAIN}"
+        super().__init__(ErrorCode.UNAVAILABLE, message)
+
+
+class Moved(RequestError):
+    """The model's name no longer leads to this stream's decoder. The call has not begun."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            ErrorCode.UNAVAILABLE,
+            "The gateway's calls keep reaching different decoders. If Triton's address leads to "
+            "several replicas, use Despina's proxy and --behind-proxy.",
+        )
 
 
 def pack(triton_name: str, call: Call, request_id: str = "") -> InferRequest:
@@ -47,6 +68,8 @@ async def requests_from(outbox: asyncio.Queue[InferRequest | None]) -> AsyncIter
 
 def unpack(response: StreamResponse) -> bytes:
     """The response's events, as JSON."""
+    if response.error_message.startswith(_UNKNOWN_MODEL):
+        raise NotLoaded(response.error_message)
     if response.error_message:
         raise unavailable(f"Triton refused the call: {response.error_message}")
     outputs = response.infer_response.raw_output_contents
