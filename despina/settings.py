@@ -38,6 +38,8 @@ EMBEDDER_SETTINGS = (
     "max_num_batched_tokens",
     "max_queue_depth",
     "stall_timeout",
+    "disable_access_log",
+    "otlp_traces_endpoint",
     "pooler_config",
 )
 
@@ -231,6 +233,12 @@ class DecoderSettings(BaseModel):
     )
     stall_timeout: float = Field(
         120, gt=0, description="Seconds in one step after which the engine counts as stuck."
+    )
+    disable_access_log: bool = Field(False, description="Log no line for each request.")
+    otlp_traces_endpoint: str | None = Field(
+        None,
+        description="Send OpenTelemetry traces here: grpc://HOST:PORT, or a URL ending in "
+        "/v1/traces for HTTP. Needs the otel extra.",
     )
     pooler_config: Annotated[PoolerConfig, JsonText] | None = Field(
         None,

@@ -31,6 +31,8 @@ PROTOCOL_VERSION = 5
 #: A stream is never silent for longer than this while its decoder lives.
 HEARTBEAT_SECONDS = 1.0
 
+TRACE_HEADERS = ("traceparent", "tracestate")
+
 
 class ContextFile(Input):
     filename: str = "file"
@@ -47,6 +49,15 @@ class Infill(BaseModel):
     files: ContextFiles = Field([], description="Parts of other files, the oldest first.")
 
 
+class Origin(BaseModel):
+    """Where a request came from, for its record. It never changes the answer."""
+
+    via: Literal["gateway", "triton", "python"] = "python"
+    request_id: str = Field("", description="The caller's own, which need not be unique.")
+    trace_headers: dict[str, str] = Field({}, description="Those of `TRACE_HEADERS` that it had.")
+    loading_ms: float = Field(0, ge=0, le=1e9, description="How long it waited for its model.")
+
+
 class GenerationRequest(BaseModel):
     """The one request type. Every route, and every direct Triton call, is translated to it."""
 
@@ -59,6 +70,7 @@ class GenerationRequest(BaseModel):
     options: GenerationOptions = GenerationOptions()
     echo: bool = Field(False, description="Put the prompt's text in the `Accepted` event.")
     session_id: Name | None = None
+    origin: Origin = Origin()
 
     @model_validator(mode="after")
     def _has_one_prompt(self) -> Self:
@@ -187,6 +199,7 @@ class Embed(BaseModel):
     max_text_tokens: int | None = Field(None, ge=1, description="Each text is first cut to this.")
     use_activation: bool | None = Field(None, description="For a reranker or a classifier.")
     dimensions: int | None = Field(None, ge=1)
+    origin: Origin = Origin()
 
 
 class Abandon(BaseModel):

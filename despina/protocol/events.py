@@ -168,6 +168,10 @@ class Done(BaseModel):
     timeline: dict[str, Any] | None = None
 
 
+class ModelError(RequestError):
+    """A failure that a model has reported itself, and so has in its records."""
+
+
 class Failed(BaseModel):
     type: Literal["failed"]
     id: str
@@ -179,8 +183,8 @@ class Failed(BaseModel):
     def of(cls, id: str, error: RequestError) -> "Failed":
         return cls(type="failed", id=id, code=error.code, message=error.message, param=error.param)
 
-    def as_error(self) -> RequestError:
-        return RequestError(self.code, self.message, self.param)
+    def as_error(self) -> ModelError:
+        return ModelError(self.code, self.message, self.param)
 
 
 class Reply(BaseModel):

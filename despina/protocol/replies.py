@@ -92,10 +92,24 @@ class Totals(BaseModel):
     remote_prefill_fallbacks: int = Field(0, description="Those that it was asked for in vain.")
 
 
+class Histogram(BaseModel):
+    counts: list[int] = Field(description="For each bucket alone; the last has no bound.")
+    sum: float = 0.0
+
+
+class RequestTotals(BaseModel):
+    """The requests that a model has ended since it was loaded; see `despina.telemetry`."""
+
+    finished: dict[str, int] = Field({}, description="Choices, by vLLM's reason.")
+    failed: dict[str, int] = Field({}, description="By error code.")
+    histograms: dict[str, Histogram] = {}
+
+
 class Status(BaseModel):
     """An embedder has no sessions, blocks or generated tokens, and leaves those at zero."""
 
     kind: Literal["status"]
+    version: str = Field("1", description="The model's, in Triton.")
     healthy: bool = Field(description="False when the engine has died or is stuck in a step.")
     is_sleeping: bool = False
     num_running: int = Field(description="Requests, like `num_waiting`.")
@@ -113,6 +127,7 @@ class Status(BaseModel):
     tokens_per_second: float = Field(0.0, description="Generated, over the last few seconds.")
     batch_utilization: float = Field(0.0, description="Running sequences over `--max-num-seqs`.")
     totals: Totals
+    requests: RequestTotals = RequestTotals()
 
 
 def combined(versions: list[Status]) -> Status:

@@ -134,7 +134,9 @@ class GatewaySettings(BaseModel):
         None, description="The gateway's logging, as JSON for Python's logging.config.dictConfig."
     )
     log_error_stack: bool = Field(False, description="Log a traceback for every failed request.")
-    disable_access_log: bool = Field(False, description="Log no line for each HTTP request.")
+    disable_access_log: Annotated[bool, DecoderSettings.model_fields["disable_access_log"]] = (
+        Field()
+    )
     disable_access_log_for_endpoints: Words = Field(
         ["/health", "/metrics"], description="Paths to leave out of the access log."
     )
@@ -146,11 +148,9 @@ class GatewaySettings(BaseModel):
     )
     disable_log_stats: bool = Field(False, description="Log no periodic load summary.")
     log_stats_interval: float = Field(10, gt=0, description="Seconds between load summaries.")
-    otlp_traces_endpoint: str | None = Field(
-        None,
-        description="Send OpenTelemetry traces here: grpc://HOST:PORT, or a URL ending in "
-        "/v1/traces for HTTP. Needs the otel extra.",
-    )
+    otlp_traces_endpoint: Annotated[
+        str | None, DecoderSettings.model_fields["otlp_traces_endpoint"]
+    ] = Field()
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
