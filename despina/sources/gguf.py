@@ -1,7 +1,7 @@
 """One GGUF model among a folder's or a hub repository's files. It may be split into parts."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
 
 from despina.errors import SetupError, quoted
@@ -11,10 +11,18 @@ from despina.sources.source import FolderSource, Source
 MAGIC = b"GGUF"
 
 _SUFFIX = re.compile(r"(-(?P<part>\d{5})-of-(?P<count>\d{5}))?\.gguf$", re.IGNORECASE)
+_DRAFTS = "mtp|dflash|dspark|eagle3"
 #: Vision towers, importance matrices and draft heads are kept in GGUF files too.
-_NOT_A_MODEL = re.compile(r"mmproj|(^|[-.])imatrix\.gguf$|^(imatrix|mtp)[-_.]", re.IGNORECASE)
-#: What llama.cpp and Ollama take from a repository when no quantisation is named.
-_USUAL = "Q4_K_M"
+_NOT_A_MODEL = re.compile(
+    rf"mmproj|(^|[-.])imatrix\.gguf$|^(imatrix|{_DRAFTS})[-_.]", re.IGNORECASE
+)
+#: A whole model may be named so too, if it has such a head inside.
+_PERHAPS_A_DRAFT = re.compile(rf"-({_DRAFTS})-[^/]*$")
+#: What to take when no quantisation is named. The first two are llama.cpp's choice.
+_PREFERRED = (
+    *("Q4_K_M", "Q8_0", "MXFP4", "Q4", "Q5", "Q6", "Q8", "IQ4", "Q3"),
+    *("BF16", "F16", "F32", "IQ3", "Q2", "IQ2", "TQ2", "TQ1", "IQ1"),
+)
 _MAX_LISTED = 40
 
 
@@ -44,7 +52,9 @@ class GgufSource(Source):
         models = _models(home.files)
         if not models:
             raise SetupError(f"{home.origin} has no GGUF model. Leave out {quoted(f':{tag}')}.")
-        chosen = models if len(models) == 1 and not tag else tagged(models, tag or _USUAL)
+        chosen = (
+            sorted({_parts(name)[0] for name in tagged(home.files, tag)}) if tag else _usual(models)
+        )
         if len(chosen) != 1:
             choices = chosen or models
             problem = f"no {quoted(tag)}, but these" if tag and not chosen else "several"
@@ -88,21 +98,36 @@ def model_name(path: Path) -> str:
     return _SUFFIX.sub("", path.name) or path.name
 
 
-def tagged(names: Iterable[str], tag: str) -> list[str]:
+def tagged(names: Collection[str], tag: str) -> list[str]:
     """Every part of the models that `tag` names."""
-    word = re.compile(rf"(^|[-._/]){re.escape(_SUFFIX.sub('', tag))}([-./]|$)", re.IGNORECASE)
-    stems = {name: _SUFFIX.sub("", name) for name in names if _is_model(name)}
-    exact = [name for name, stem in stems.items() if stem == _SUFFIX.sub("", tag)]
-    return exact or [name for name, stem in stems.items() if word.search(stem)]
+    stem = _SUFFIX.sub("", tag)
+    word = re.compile(rf"(^|[-._/]){re.escape(stem)}([-./]|$)", re.IGNORECASE)
+    exact = [name for name in names if _SUFFIX.search(name) and _SUFFIX.sub("", name) == stem]
+    return exact or [name for name in _model_files(names) if word.search(_SUFFIX.sub("", name))]
+
+
+def _usual(models: list[str]) -> list[str]:
+    """Several, if they differ in more than their quantisation."""
+    for kind in _PREFERRED:
+        word = re.compile(rf"(?:^|[-._/])({kind}(?:_[A-Z0-9]+)*)[-./]", re.IGNORECASE)
+        tags = {name: found[1].upper() for name in models if (found := word.search(name))}
+        if tags:
+            return [name for name, tag in tags.items() if tag == min(tags.values())]
+    return models
 
 
 def _models(names: Iterable[str]) -> list[str]:
     """The first part of each."""
-    return sorted({_parts(name)[0] for name in names if _is_model(name)})
+    return sorted({_parts(name)[0] for name in _model_files(names)})
 
 
-def _is_model(name: str) -> bool:
-    return bool(_SUFFIX.search(name)) and not _NOT_A_MODEL.search(PurePosixPath(name).name)
+def _model_files(names: Iterable[str]) -> list[str]:
+    files = [
+        name
+        for name in names
+        if _SUFFIX.search(name) and not _NOT_A_MODEL.search(PurePosixPath(name).name)
+    ]
+    return [name for name in files if not _PERHAPS_A_DRAFT.search(name)] or files
 
 
 def _parts(name: str) -> tuple[str, ...]:

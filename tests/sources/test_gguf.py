@@ -7,6 +7,8 @@ import pytest
 
 from despina.convert import SourceSettings, default_model_id, prepare
 from despina.errors import SetupError
+from despina.sources.gguf import GgufSource
+from despina.sources.source import FolderSource
 from tests.models.readers.test_gguf import logits
 from tests.support.gguf_files import converted, rewrite
 from tests.support.hub import MODEL
@@ -97,6 +99,58 @@ def test_a_tag_downloads_only_its_own_files(repository, tag, files):
     repository.requests.clear()
     open_model(MODEL + tag)
     assert repository.requests == []
+
+
+def listing(*stems):
+    return [f"{stem}.gguf" for stem in stems]
+
+
+# The layouts of ggml-org's, StepFun's and Unsloth's repositories, as llama.cpp's tests record them.
+DRAFTS = ("mtp-m-BF16", "mtp-m-Q4_0", "mtp-m-Q8_0", "dflash-m-Q8_0", "eagle3-m-Q8_0")
+GEMMA = listing("m-BF16", "m-Q4_K_M", "m-Q8_0", "mmproj-m-Q8_0", *DRAFTS)
+DEEPSEEK = listing("m-MXFP4", "dspark-m-BF16", "dspark-m-MXFP4")
+STEP = listing("m-mtp-Q8_0", "Q3_K_M/m-Q3_K_M", "Q8_0/m-Q8_0-00001-of-00001")
+UNSLOTH = listing("m-UD-Q8_K_XL", "mmproj-BF16", "m-MTP-BF16")
+
+
+def choose(tmp_path, files, tag):
+    return GgufSource.chosen_from(FolderSource(tmp_path, files), tag).files[0]
+
+
+@pytest.mark.parametrize(
+    ("files", "tag", "chosen"),
+    [
+        (GEMMA, None, "m-Q4_K_M"),
+        (GEMMA, "Q8_0", "m-Q8_0"),
+        (listing("m-BF16", "m-Q4_0", "m-Q8_0", *DRAFTS), None, "m-Q8_0"),
+        (DEEPSEEK, None, "m-MXFP4"),
+        (DEEPSEEK, "mxfp4", "m-MXFP4"),
+        (STEP, None, "Q8_0/m-Q8_0-00001-of-00001"),
+        (STEP, "Q8_0", "Q8_0/m-Q8_0-00001-of-00001"),
+        (UNSLOTH, None, "m-UD-Q8_K_XL"),
+        (UNSLOTH, "Q8_K_XL", "m-UD-Q8_K_XL"),
+        (listing("m.f16", "m.IQ4_XS", "m.Q4_K_S", "m.Q4_0", "m.Q2_K"), None, "m.Q4_0"),
+        (listing("m-mtp-q4_k_m", "m-mtp-q8_0"), None, "m-mtp-q4_k_m"),
+    ],
+)
+def test_the_model_is_told_from_its_drafts_and_has_a_usual_quantization(
+    tmp_path, files, tag, chosen
+):
+    for order in (files, files[::-1]):
+        assert choose(tmp_path, order, tag) == f"{chosen}.gguf"
+
+
+@pytest.mark.parametrize(
+    ("files", "tag", "problem"),
+    [
+        (GEMMA, "Q4_0", "no 'Q4_0', but these"),
+        (DEEPSEEK, "BF16", "no 'BF16', but these"),
+        (listing("one-Q8_0", "other.Q8_0"), None, "several GGUF files"),
+    ],
+)
+def test_neither_a_draft_nor_a_guess_stands_in_for_the_model(tmp_path, files, tag, problem):
+    with pytest.raises(SetupError, match=problem):
+        choose(tmp_path, files, tag)
 
 
 def test_a_tag_that_is_not_there_lists_those_that_are(repository):
