@@ -14,6 +14,7 @@ from despina.machine import PROGRAMS_BYTES, memory_limit
 from despina.models.readers.safetensors import shard_names
 from despina.sources.files import files_under
 from despina.sources.gguf import GgufSource
+from despina.sources.remote import RemoteFile, size_of
 from despina.sources.settings import SourceSettings
 from despina.sources.source import Source
 
@@ -56,10 +57,10 @@ def check_room(
     """Refuses what the disks cannot hold. Too little memory is refused only if it `must_fit`."""
     try:
         names, bits = _weight_files(source, settings, is_checkpoint)
-        sizes = {name: source.size(name) for name in names}
+        files = [source.peek(name) for name in names]
     except SetupError:
         return  # The conversion meets the same fault, and may find a more basic one first.
-    weights, downloads = _Weights(sum(sizes.values()), bits), source.fetch([])
+    weights = _Weights(sum(map(size_of, files)), bits)
     quantization = settings.quantization
     if quantization == "auto":
         quantization = "int8" if is_checkpoint else "none"
@@ -70,9 +71,10 @@ def check_room(
                 "machine or for reading the weights from disk at each step."
             )
         _log.warning("%s %s", source.name, problem)
-    missing = sum(size for name, size in sizes.items() if not (downloads / name).exists())
+    downloads = {file.path: file.size for file in files if isinstance(file, RemoteFile)}
+    missing = sum(downloads.values())
     resumed = sum(path.stat().st_size for path in files_under(repository))
-    if problem := _disk_problem(weights, quantization, {downloads: missing}, repository, resumed):
+    if problem := _disk_problem(weights, quantization, downloads, repository, resumed):
         raise SetupError(f"{source.name} {problem}")
     if missing:
         _log.info(

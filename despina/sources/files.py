@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,8 @@ def digest(value: object) -> str:
 
 
 def damaged(path: Path, reason: object) -> SetupError:
+    if not path.exists():  # Only its header was read, from the hub.
+        return SetupError(f"{path.name} is damaged on the hub ({reason}). Choose another file.")
     # In the hub's cache the path is a link, and deleting only that would keep the bad file.
     return SetupError(
         f"{path} is damaged or cut short ({reason}). Delete {path.resolve()} and download or "
@@ -32,7 +34,7 @@ def damaged(path: Path, reason: object) -> SetupError:
 
 
 def unreadable_weights(path: Path, reason: object) -> SetupError:
-    with path.open("rb") as file:
+    with suppress(FileNotFoundError), path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             return SetupError(
                 f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` there."

@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from despina.errors import SetupError, quoted
 from despina.sources.files import digest
+from despina.sources.remote import RemoteFile
 from despina.sources.source import FolderSource, Source
 
 MAGIC = b"GGUF"
@@ -71,8 +72,8 @@ class GgufSource(Source):
     def version(self) -> str:
         return digest([self._home.version, self.files])
 
-    def size(self, name: str) -> int:
-        return self._home.size(name)
+    def peek(self, name: str) -> Path | RemoteFile:
+        return self._home.peek(name)
 
     def remember(self) -> None:
         self._home.remember()

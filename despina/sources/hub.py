@@ -4,25 +4,29 @@ The hub client is imported where it is used, so that such a start does not wait 
 """
 
 import logging
+import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from tempfile import NamedTemporaryFile
-from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from despina.errors import SetupError, quoted
 from despina.machine import cache_dir
 from despina.sources.files import digest, explained_disk_errors, files_under
-from despina.sources.progress import OnProgress, Progress, listener
+from despina.sources.progress import Progress, progress_bar, report
+from despina.sources.remote import RemoteFile
 from despina.sources.settings import SourceSettings
 from despina.sources.source import Source
 
 _log = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
-_LISTING_TIMEOUT_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 
 
 class _Listing(BaseModel):
@@ -57,16 +61,17 @@ class HubSource(Source):
     def version(self) -> str:
         return self._listing.commit
 
-    def size(self, name: str) -> int:
+    def peek(self, name: str) -> Path | RemoteFile:
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
         if name not in self.files:
-            return super().size(name)  # Which refuses the name.
+            return self.path(name)  # Which refuses the name.
         if (path := self.fetch([]) / name).is_file():
-            return path.stat().st_size
+            return path
         try:
             url = hf_hub_url(self.name, name, revision=self.version)
-            return get_hf_file_metadata(url, token=self._token).size or 0
+            size = get_hf_file_metadata(url, token=self._token).size or 0
+            return RemoteFile(path, size, partial(self._read, name))
         except Exception as error:
             raise self._explain(error) from error
 
@@ -89,7 +94,7 @@ class HubSource(Source):
                 self.name,
                 revision=self._revision,
                 token=self._token,
-                timeout=_LISTING_TIMEOUT_SECONDS,
+                timeout=_TIMEOUT_SECONDS,
             )
         except Exception as error:  # Which kinds it raises depends on its HTTP library.
             if listing := self._remembered or self._list_downloaded():
@@ -122,20 +127,40 @@ class HubSource(Source):
     def _download(self, name: str) -> None:
         from huggingface_hub import hf_hub_download
 
-        on_progress = listener.get()
-        if on_progress and not (self.fetch([]) / name).is_file():
-            on_progress(Progress(f"pulling {name}", name))
-        with explained_disk_errors(self._cache(), "choose another place with --download-dir"):
+        if not (self.fetch([]) / name).is_file():
+            report(Progress(f"pulling {name}", name))
+        with self._explained_errors():
+            hf_hub_download(
+                self.name,
+                name,
+                revision=self.version,
+                cache_dir=self._cache(),
+                token=self._token,
+                tqdm_class=progress_bar(name),
+            )
+
+    def _read(self, name: str, start: int, stop: int) -> bytes:
+        from huggingface_hub import get_session, hf_hub_url, hf_raise_for_status
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        report(Progress(f"pulling {name}", name))
+        with self._explained_errors():
+            url = hf_hub_url(self.name, name, revision=self.version)
+            headers = build_hf_headers(token=self._token)
+            headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+            with get_session().stream("GET", url, headers=headers, timeout=_TIMEOUT_SECONDS) as got:
+                hf_raise_for_status(got)
+                if got.status_code == HTTPStatus.PARTIAL_CONTENT:
+                    return got.read()
+        with self.path(name).open("rb") as file:  # This mirror gives only whole files.
+            return os.pread(file.fileno(), stop - start, start)
+
+    @contextmanager
+    def _explained_errors(self) -> Iterator[None]:
+        with explained_disk_errors(self._cache(), "choose another with --download-dir"):
             try:
-                hf_hub_download(
-                    self.name,
-                    name,
-                    revision=self.version,
-                    cache_dir=self._cache(),
-                    token=self._token,
-                    tqdm_class=on_progress and _reporting_bar(name, on_progress),
-                )
-            except Exception as error:
+                yield
+            except Exception as error:  # Which kinds it raises depends on its HTTP library.
                 if isinstance(error, OSError) and error.errno:
                     raise
                 raise self._explain(error) from error
@@ -178,29 +203,6 @@ class HubSource(Source):
             f"Could not download {self.name} ({_cause(error)}). Check the network, HF_ENDPOINT "
             "and HF_HUB_OFFLINE and try again, or give the model's folder."
         )
-
-
-def _reporting_bar(name: str, on_progress: OnProgress) -> Any:
-    """The hub client tells its progress only to a class like tqdm."""
-    from tqdm import tqdm
-
-    class Bar(tqdm):  # type: ignore[type-arg]
-        def __init__(self, total: int | None, initial: int = 0, **_: object) -> None:
-            super().__init__(total=total, initial=initial, disable=True)
-
-        def update(self, n: float | None = 1) -> None:
-            self.n += n or 0
-            on_progress(Progress(f"pulling {name}", name, int(self.n), int(self.total or 0)))
-
-        def update_transfer(self, _: object) -> None:
-            """Without this, a Xet download would count its compressed bytes in a second bar."""
-
-        def set_postfix_str(self, *_: object, **__: object) -> None:
-            """A speed, which the listener can work out."""
-
-        set_transfer_postfix_str = set_postfix_str
-
-    return Bar
 
 
 def _cause(error: BaseException) -> str:

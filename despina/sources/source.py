@@ -11,6 +11,7 @@ from typing import Any
 
 from despina.errors import SetupError, quoted
 from despina.sources.files import digest, read_json_object
+from despina.sources.remote import RemoteFile
 
 MAX_FILES = 10_000
 _MAX_DEPTH = 3
@@ -46,9 +47,9 @@ class Source(ABC):
     def path(self, name: str) -> Path:
         return self.fetch([name]) / name
 
-    def size(self, name: str) -> int:
-        """In bytes. The file is not downloaded for this."""
-        return self.path(name).stat().st_size
+    def peek(self, name: str) -> Path | RemoteFile:
+        """Like `path`, but it downloads nothing."""
+        return self.path(name)
 
     def read_json(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""

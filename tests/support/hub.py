@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from socketserver import StreamRequestHandler, ThreadingTCPServer
@@ -14,6 +15,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), HubHandler)
         self.files, self.requests, self.downloads = {}, [], []
         self.token = self.cut_short = self.outage = None
+        self.gives_ranges, self.ranged_bytes = True, 0
 
     @property
     def commit(self):
@@ -48,6 +50,12 @@ class HubHandler(BaseHTTPRequestHandler):
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
         body = hub.files[name]
         headers = {"X-Repo-Commit": hub.commit, "ETag": hashlib.sha256(body).hexdigest()}
+        if hub.gives_ranges and (
+            asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+        ):
+            body = body[int(asked[1]) : int(asked[2]) + 1]
+            hub.ranged_bytes += len(body)
+            return self.reply(206, headers, body)
         if self.command == "GET":
             hub.downloads.append(name)
             body = body[:100] if name == hub.cut_short else body

@@ -22,6 +22,7 @@ from despina.models.quantization.blocks import BlockFormat, Rows
 from despina.models.readers.gguf import block_types
 from despina.sources.files import damaged, unreadable_weights
 from despina.sources.gguf import MAGIC
+from despina.sources.remote import RemoteFile, path_of, size_of
 
 #: Gemma 4, with the largest vocabulary, has a header of 16 MB and 1.3 million values.
 _MAX_HEADER_BYTES, _MAX_VALUES = 64 * 2**20, 2**22
@@ -31,10 +32,14 @@ _VERSIONS = (2, 3)
 
 @dataclass(frozen=True)
 class GgufTensor:
-    path: Path
+    part: Path | RemoteFile
     shape: tuple[int, ...]
     type: GGMLQuantizationType
     offset: int
+
+    @property
+    def path(self) -> Path:
+        return path_of(self.part)
 
     @property
     def form(self) -> BlockFormat | None:
@@ -47,11 +52,13 @@ class GgufTensor:
     def chunks(self, rows: int) -> Iterator[Rows]:
         length, *row_shape = gguf.quant_shape_to_byte_shape(self.shape, self.type)
         rows = rows if row_shape else length  # A vector's blocks cannot be cut.
-        with self.path.open("rb") as file:
+        with self.part.open("rb") as file:
             file.seek(self.offset)
             for start in range(0, length, rows):
-                data = np.fromfile(file, np.uint8, min(rows, length - start) * math.prod(row_shape))
-                yield block_types.unpack(data.reshape(-1, *row_shape), self.type)
+                data = np.empty((min(rows, length - start), *row_shape), np.uint8)
+                if file.readinto(data.data) < data.size:
+                    raise damaged(self.path, "it has shrunk since it was opened")
+                yield block_types.unpack(data, self.type)
 
 
 @dataclass(frozen=True)
@@ -63,8 +70,8 @@ class GgufFile:
     tensors: dict[str, GgufTensor]
 
     @classmethod
-    def read(cls, paths: Sequence[Path]) -> "GgufFile":
-        first, *others = parts = [_read_part(path) for path in paths]
+    def read(cls, files: Sequence[Path | RemoteFile]) -> "GgufFile":
+        first, *others = parts = [_read_part(file) for file in files]
         if (count := first.keys.get("split.count") or 1) != len(parts):
             raise SetupError(
                 f"{first.path} is a part of a model in {count} files. Put them all in one folder, "
@@ -90,10 +97,10 @@ class GgufFile:
         return bytes_by_type.most_common(1)[0][0]
 
 
-def _read_part(path: Path) -> GgufFile:
-    size = path.stat().st_size
+def _read_part(part: Path | RemoteFile) -> GgufFile:
+    path, size = path_of(part), size_of(part)
     try:
-        with path.open("rb") as file:
+        with part.open("rb") as file:
             keys, entries = _Header(file, size).read()
             alignment = keys.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
             if type(alignment) is not int or alignment <= 0:
@@ -101,7 +108,7 @@ def _read_part(path: Path) -> GgufFile:
             start = end = file.tell() + -file.tell() % alignment
         tensors = {}
         for name, shape, type_id, offset in sorted(entries, key=lambda entry: entry.offset):
-            tensor = GgufTensor(path, shape, _type(path, name, type_id), start + offset)
+            tensor = GgufTensor(part, shape, _type(path, name, type_id), start + offset)
             if name in tensors or tensor.offset < end:
                 raise ValueError(f"the tensor {quoted(name)} overlaps another")
             tensors[name], end = tensor, tensor.offset + tensor.num_bytes
