@@ -12,6 +12,7 @@ from functools import partial
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from tempfile import NamedTemporaryFile
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -62,18 +63,10 @@ class HubSource(Source):
         return self._listing.commit
 
     def peek(self, name: str) -> Path | RemoteFile:
-        from huggingface_hub import get_hf_file_metadata, hf_hub_url
-
-        if name not in self.files:
-            return self.path(name)  # Which refuses the name.
-        if (path := self.fetch([]) / name).is_file():
-            return path
-        try:
-            url = hf_hub_url(self.name, name, revision=self.version)
-            size = get_hf_file_metadata(url, token=self._token).size or 0
-            return RemoteFile(path, size, partial(self._read, name))
-        except Exception as error:
-            raise self._explain(error) from error
+        if name not in self.files or self._cached(name):
+            return self.path(name)
+        found = self._download(name, self.version, dry_run=True)
+        return RemoteFile(Path(found.local_path), found.file_size, partial(self._read, name))
 
     def remember(self) -> None:
         if self._listing == self._remembered:
@@ -106,38 +99,41 @@ class HubSource(Source):
 
     def _list_downloaded(self) -> _Listing | None:
         """What any program has already downloaded, if that includes weights."""
-        commit = self._ref().read_text().strip() if self._ref().is_file() else self._revision
-        snapshots = (path for path in self._storage().glob("snapshots/*") if path.name == commit)
-        if (snapshot := next(snapshots, None)) is None:
-            return None
-        files = [path.relative_to(snapshot).as_posix() for path in files_under(snapshot)]
-        has_weights = any(name.endswith((".safetensors", ".onnx", ".gguf")) for name in files)
-        return _Listing(commit=snapshot.name, files=files) if has_weights else None
+        from huggingface_hub import snapshot_download
+
+        with suppress(FileNotFoundError, ValueError):
+            offline: dict[str, Any] = {"local_files_only": True, "allow_patterns": []}
+            offline |= self._access
+            snapshot = Path(snapshot_download(self.name, revision=self._revision, **offline))
+            files = [path.relative_to(snapshot).as_posix() for path in files_under(snapshot)]
+            if any(name.endswith((".safetensors", ".onnx", ".gguf")) for name in files):
+                return _Listing(commit=snapshot.name, files=files)
+        return None
 
     def _fetch(self, names: list[str]) -> Path:
+        # Only a download by a branch's name leaves a ref, by which `_list_downloaded` finds it.
+        # The commit comes second, since the branch may have moved.
+        root, branch = Path(), [] if self._listing is self._remembered else [self._revision]
         for name in names:
-            self._download(name)
-        # Downloading by commit leaves no ref, by which `_list_downloaded` could find it again.
-        if names and self._revision != self.version and not self._ref().exists():
-            with suppress(OSError):
-                self._ref().parent.mkdir(parents=True, exist_ok=True)
-                self._ref().write_text(self.version)
-        return self._storage() / "snapshots" / self.version
+            for revision in (*branch, self.version):
+                if not self._cached(name):
+                    report(Progress(f"pulling {name}", name))
+                    self._download(name, revision, tqdm_class=progress_bar(name))
+            root = Path(self._cached(name)).parents[name.count("/")]
+        return root
 
-    def _download(self, name: str) -> None:
+    def _cached(self, name: str) -> str:
+        """The file's path, or nothing."""
+        from huggingface_hub import try_to_load_from_cache
+
+        path = try_to_load_from_cache(self.name, name, self._access["cache_dir"], self.version)
+        return path if isinstance(path, str) else ""
+
+    def _download(self, name: str, revision: str, **options: Any) -> Any:
         from huggingface_hub import hf_hub_download
 
-        if not (self.fetch([]) / name).is_file():
-            report(Progress(f"pulling {name}", name))
         with self._explained_errors():
-            hf_hub_download(
-                self.name,
-                name,
-                revision=self.version,
-                cache_dir=self._cache(),
-                token=self._token,
-                tqdm_class=progress_bar(name),
-            )
+            return hf_hub_download(self.name, name, revision=revision, **self._access, **options)
 
     def _read(self, name: str, start: int, stop: int) -> bytes:
         from huggingface_hub import get_session, hf_hub_url, hf_raise_for_status
@@ -157,7 +153,7 @@ class HubSource(Source):
 
     @contextmanager
     def _explained_errors(self) -> Iterator[None]:
-        with explained_disk_errors(self._cache(), "choose another with --download-dir"):
+        with explained_disk_errors(self._access["cache_dir"], "choose another with --download-dir"):
             try:
                 yield
             except Exception as error:  # Which kinds it raises depends on its HTTP library.
@@ -165,22 +161,20 @@ class HubSource(Source):
                     raise
                 raise self._explain(error) from error
 
-    def _ref(self) -> Path:
-        return self._storage() / "refs" / self._revision
-
-    def _storage(self) -> Path:
+    @property
+    def _access(self) -> dict[str, Any]:
         from huggingface_hub.constants import HF_HUB_CACHE
 
-        downloads = Path(self._download_dir or HF_HUB_CACHE).expanduser().absolute()
-        return downloads / f"models--{self.name.replace('/', '--')}"
-
-    def _cache(self) -> Path:
-        return self._storage().parent
+        folder = Path(self._download_dir or HF_HUB_CACHE).expanduser().resolve()
+        return {"cache_dir": folder, "token": self._token}
 
     def _explain(self, error: BaseException) -> SetupError:
         from huggingface_hub import errors
 
-        if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        if (
+            isinstance(error, errors.LocalEntryNotFoundError | errors.DryRunError)
+            and error.__cause__
+        ):
             error = error.__cause__
         token_cure = "give a token with --hf-token or HF_TOKEN"
         if isinstance(error, errors.GatedRepoError):
