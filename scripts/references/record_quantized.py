@@ -1,14 +1,15 @@
 """Records what each quantiser's own code stores for a matrix, and what it reads back.
 
 Run it from the checkout's root, in an environment that has torch, transformers, compressed-tensors,
-autoawq and auto-gptq. The last two need none of their own requirements.
+nvidia-modelopt, autoawq and auto-gptq. The last two need none of their own requirements.
 
-    python -m scripts.references.record_quantized
+    python -m scripts.references.record_quantized [NAME ...]
 """
 
 import importlib
 import json
 import sys
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -16,8 +17,13 @@ from typing import Any
 
 import torch
 from compressed_tensors.compressors import ModelCompressor
-from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+from compressed_tensors.quantization import (
+    QuantizationConfig,
+    apply_quantization_config,
+    dequantize,
+)
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import save_file
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
@@ -80,7 +86,10 @@ def compressed(with_activations: bool = False, **weights: Any) -> Recording:
     rows, columns = (*linear.weight_scale.shape, 1)[:2]
     tiles = linear.weight.detach().reshape(rows, OUTPUTS // rows, columns, -1)
     bounds = tiles.amin((1, 3)), tiles.amax((1, 3))
-    fitted = calculate_qparams(*bounds, linear.quantization_scheme.weights)
+    factor = getattr(linear, "weight_global_scale", None)
+    if factor is not None:
+        factor.data = generate_gparam(bounds[0].min(), bounds[1].max())
+    fitted = calculate_qparams(*bounds, linear.quantization_scheme.weights, factor)
     for name, values in zip(("weight_scale", "weight_zero_point"), fitted, strict=True):
         if (parameter := getattr(linear, name, None)) is not None:
             parameter.data = values.reshape(parameter.shape)
@@ -88,6 +97,10 @@ def compressed(with_activations: bool = False, **weights: Any) -> Recording:
     compressor.compress_model(model)
     stored = {name: each.clone() for name, each in linear.state_dict().items()}
     config = compressor.quantization_config.model_dump(mode="json")
+    if factor is not None:  # The compressor would round the weights to bfloat16.
+        levels = unpack_fp4_from_uint8(stored["weight_packed"], OUTPUTS, INPUTS, torch.float32)
+        scales, scheme = stored["weight_scale"].float(), linear.quantization_scheme.weights
+        return config, stored, dequantize(levels, scales, args=scheme, global_scale=factor)
     compressor.decompress_model(model)
     return config, stored, linear.weight
 
@@ -101,22 +114,48 @@ def fp8() -> Recording:
     return config, stored, stored["weight"].float() * scales
 
 
+def modelopt(recipe: str) -> Recording:
+    """The config is that of hf_quant_config.json."""
+    quantization = importlib.import_module("modelopt.torch.quantization")
+    export = importlib.import_module("modelopt.torch.export.unified_export_hf")
+    model = torch.nn.Sequential(new_linear())
+    quantization.quantize(
+        model, getattr(quantization, recipe), lambda each: each(torch.eye(INPUTS))
+    )
+    [linear], config = model, export.get_quant_config(model)["quantization"]
+    if "NVFP4" in recipe:  # Its own rounding of such a layer needs a GPU.
+        own = quantization.qtensor.NVFP4QTensor
+        packed, scale, factor = own.quantize(linear.weight.detach().clone(), 16)
+        values = packed.dequantize(scale=scale, double_scale=factor, block_sizes={-1: 16})
+    else:
+        values = linear.weight_quantizer(linear.weight)
+    export._export_quantized_weight(linear, torch.float32)
+    stored = {name: each for name, each in linear.state_dict().items() if "quantizer" not in name}
+    return config, stored, values
+
+
 def main() -> None:
     grouped = {"strategy": "group", "group_size": GROUP}
+    fp4 = {"num_bits": 4, "type": "float", "scale_dtype": torch.float8_e4m3fn}
     recordings = {
-        "awq": awq(),
-        "fp8": fp8(),
-        "gptq-4": gptq(4, act_order=False),
-        **{f"gptq-{bits}-act-order": gptq(bits, act_order=True) for bits in (2, 3, 4, 8)},
-        "w4a16": compressed(num_bits=4, **grouped),
-        "w4a16-asymmetric": compressed(num_bits=4, symmetric=False, **grouped),
-        "w8a16": compressed(num_bits=8, strategy="channel"),
-        "w8a8": compressed(num_bits=8, strategy="channel", with_activations=True),
-        "fp8-channel": compressed(num_bits=8, type="float", strategy="channel"),
-        "fp8-tensor": compressed(num_bits=8, type="float", strategy="tensor"),
+        "awq": awq,
+        "fp8": fp8,
+        "gptq-4": partial(gptq, 4, act_order=False),
+        **{f"gptq-{bits}-act-order": partial(gptq, bits, act_order=True) for bits in (2, 3, 4, 8)},
+        "w4a16": partial(compressed, num_bits=4, **grouped),
+        "w4a16-asymmetric": partial(compressed, num_bits=4, symmetric=False, **grouped),
+        "w8a16": partial(compressed, num_bits=8, strategy="channel"),
+        "w8a8": partial(compressed, num_bits=8, strategy="channel", with_activations=True),
+        "fp8-channel": partial(compressed, num_bits=8, type="float", strategy="channel"),
+        "fp8-tensor": partial(compressed, num_bits=8, type="float", strategy="tensor"),
+        "nvfp4": partial(compressed, strategy="tensor_group", group_size=16, **fp4),
+        "fp8-modelopt": partial(modelopt, "FP8_DEFAULT_CFG"),
+        "fp8-channel-modelopt": partial(modelopt, "FP8_PER_CHANNEL_PER_TOKEN_CFG"),
+        "nvfp4-modelopt": partial(modelopt, "NVFP4_DEFAULT_CFG"),
     }
     FOLDER.mkdir(exist_ok=True)
-    for name, (config, stored, values) in recordings.items():
+    for name in sys.argv[1:] or recordings:
+        config, stored, values = recordings[name]()
         tensors = {f"linear.{part}": each.contiguous() for part, each in stored.items()}
         # A product with a few vectors checks every weight, and takes little room.
         probes = torch.randn(INPUTS, 2)

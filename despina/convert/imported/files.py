@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterable, Iterator
+from io import BytesIO
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -12,6 +13,7 @@ from onnx import ModelProto, TensorProto, ValueInfoProto
 from despina.convert.imported.hints import GENAI_CONFIG, section
 from despina.errors import SetupError, quoted
 from despina.formats.manifest import GRAPH_FILE
+from despina.models.readers.holes import Span, refuse_holes
 from despina.runners.stock.signature import ORIGINAL_GRAPH_FILE, SIGNATURE_FILE, GraphTensor
 from despina.runners.stored import all_graphs
 from despina.sources.files import CODE_SUFFIXES, damaged
@@ -88,17 +90,24 @@ def external_tensors(model: ModelProto) -> Iterator[TensorProto]:
 
 
 def fetch_data(source: Source, graph_name: str, model: ModelProto) -> dict[str, Path]:
-    """The graph's external data files, by the names that it knows them under."""
-    sizes: dict[str, int] = {}
+    """The graph's external data files, by the names that it knows them under, once found whole."""
+    spans: dict[str, list[Span]] = {}
     for tensor in external_tensors(model):
         place = onnx.external_data_helper.ExternalDataInfo(tensor)
-        end = (place.offset or 0) + (place.length or 0)
-        sizes[place.location] = max(end, sizes.get(place.location, 0))
-    names = {location: _data_name(source, graph_name, location) for location in sizes}
+        start = place.offset or 0
+        span = Span(start, start + (place.length or 0), tensor.name, tensor.dims)
+        spans.setdefault(place.location, []).append(span)
+    names = {location: _data_name(source, graph_name, location) for location in spans}
     root = source.fetch(list(names.values()))
     for location, name in names.items():
-        if (root / name).stat().st_size < sizes[location]:
-            raise damaged(root / name, f"its graph reads {sizes[location]:,} bytes of it")
+        if (root / name).stat().st_size < (size := max(span.stop for span in spans[location])):
+            raise damaged(root / name, f"its graph reads {size:,} bytes of it")
+        refuse_holes(root / name, spans[location])
+    # Zeros that reach past one of the graph's own tensors would have kept it from loading.
+    for tensor in (each for graph in all_graphs(model.graph) for each in graph.initializer):
+        if (data := tensor.raw_data).count(0) < len(data):
+            span = Span(0, len(data), tensor.name, tensor.dims)
+            refuse_holes(root / graph_name, [span], BytesIO(data))
     return {location: root / name for location, name in names.items()}
 
 

@@ -27,15 +27,15 @@ class Checkpoint(NamedTuple):
 def open_checkpoint(source: Source, with_tokenizer: bool) -> Iterator[Checkpoint]:
     if isinstance(source, GgufSource):
         with TemporaryDirectory() as folder:
-            tensors, quantization = unpack(
+            read_tensors, quantization = unpack(
                 [*map(source.path, source.files)], Path(folder), with_tokenizer
             )
             small_files = FolderSource(Path(folder))
             small_files.name, small_files.origin = source.name, source.origin
-            yield Checkpoint(small_files, quantization, lambda: tensors)
-    elif scheme := read_scheme(source.read_json("config.json"), source.origin):
+            yield Checkpoint(small_files, quantization, read_tensors)
+    elif scheme := read_scheme(source):
         yield Checkpoint(
-            source, scheme.quant_method, lambda: scheme.unpack(safetensors.read_tensors(source))
+            source, scheme.name, lambda: scheme.unpack(safetensors.read_tensors(source))
         )
     else:
         yield Checkpoint(source, None, lambda: safetensors.read_tensors(source))

@@ -22,17 +22,20 @@ from despina.models.readers.safetensors import FLOAT_TYPES, StoredTensor
 from despina.models.readers.tensors import Computed, Tensor, transposed
 from despina.protocol.step import Floats
 
-#: MXFP4's levels, doubled, are whole numbers up to 12, so five bits hold them exactly.
+#: The levels of 4-bit floats, doubled, are whole numbers up to 12, so five bits hold them exactly.
 MXFP4 = BlockFormat(5, 32)
-_MXFP4_CODES = (2 * np.arange(16, dtype=np.uint8).view(float4_e2m1fn).astype("f4") + 16).astype("B")
+#: Only codes of six bits may have blocks this small.
+NVFP4 = BlockFormat(6, 16)
+_FP4_CODES = (2 * np.arange(16, dtype=np.uint8).view(float4_e2m1fn).astype("f4") + 16).astype("B")
 
 FP8, INT32 = ("F8_E4M3", "F8_E5M2"), ("I32",)
+INTEGER_BITS = (2, 3, 4, 8)
 _MIN_BLOCK, _MAX_BLOCK = 32, 128
 
 
 def mxfp4_blocks(levels: Codes, exponents: Codes) -> Blocks:
     """`levels` are 4-bit floats, one to a byte, and each 32 of them have a biased exponent."""
-    return Blocks.symmetric(MXFP4, _MXFP4_CODES[levels], np.exp2(exponents - np.float32(128)))
+    return Blocks.symmetric(MXFP4, _FP4_CODES[levels], np.exp2(exponents - np.float32(128)))
 
 
 def mxfp4_experts(pairs: StoredTensor, exponents: StoredTensor) -> Tensor:
@@ -48,6 +51,20 @@ def mxfp4_experts(pairs: StoredTensor, exponents: StoredTensor) -> Tensor:
     shape = (num_experts, outputs, num_blocks * MXFP4.block_size)
     # An unquantised checkpoint has [experts, inputs, outputs].
     return transposed(Computed(pairs.path, shape, MXFP4, chunks))
+
+
+def nvfp4_matrix(pairs: StoredTensor, scales: StoredTensor, factor: float) -> Tensor:
+    """4-bit floats. Each 16 of them have a scale in FP8, which `factor` multiplies."""
+    outputs, num_blocks = scales.shape
+    require(pairs.shape == (outputs, num_blocks * NVFP4.block_size // 2))
+
+    def chunks(rows: int) -> Iterator[Rows]:
+        for some in _slices(outputs, rows):
+            codes = _FP4_CODES[bit_fields(pairs.read(("U8",), some), 4)]
+            steps = scales.read(FP8, some).astype(np.float32) * np.float32(factor / 2)
+            yield Blocks.symmetric(NVFP4, codes + np.uint8(NVFP4.middle - MXFP4.middle), steps)
+
+    return Computed(pairs.path, (outputs, num_blocks * NVFP4.block_size), NVFP4, chunks)
 
 
 def integer_matrix(
@@ -68,7 +85,7 @@ def integer_matrix(
     `groups` has each column's group. Act-order scatters those, and we gather them into blocks.
     """
     (outputs, inputs), zeros = shape, zero_points()
-    require(bits in (2, 3, 4, 8) and 0 < num_groups <= inputs)
+    require(bits in INTEGER_BITS and 0 < num_groups <= inputs)
     if not group_size or -(-inputs // group_size) != num_groups:
         group_size = inputs // num_groups
     of_column = groups.read(INT32) if groups else np.arange(inputs) // group_size

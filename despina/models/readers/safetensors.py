@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from safetensors import SafetensorError, safe_open
 
 from despina.errors import SetupError
+from despina.models.readers.holes import Span, refuse_holes
 from despina.protocol.step import Floats
 from despina.sources.files import damaged, unreadable_weights
 from despina.sources.source import Source
@@ -62,7 +63,7 @@ class StoredTensor:
 
 
 def read_tensors(source: Source) -> dict[str, StoredTensor]:
-    """Downloads the files if need be, and reads only their headers."""
+    """Downloads the files if need be, and checks that they are whole."""
     names = shard_names(source)
     # `fetch` takes only the source's own files, so an index cannot reach outside the folder.
     folder = source.fetch(names)
@@ -87,8 +88,12 @@ def _list_tensors(path: Path) -> list[StoredTensor]:
         raise unreadable_weights(path, error) from error
     with path.open("rb") as file:
         header, start = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
-    entries = {name: header[name] for name in names}
+    spans = []
+    for name in names:
+        first, end = header[name]["data_offsets"]
+        spans.append(Span(start + first, start + end, name, header[name]["shape"]))
+    refuse_holes(path, spans)
     return [
-        StoredTensor(path, name, (*each["shape"],), each["dtype"], start + each["data_offsets"][0])
-        for name, each in entries.items()
+        StoredTensor(path, each.name, (*each.shape,), header[each.name]["dtype"], each.start)
+        for each in spans
     ]

@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from despina.models.readers.gguf.config import read_config, read_sampling_defaul
 from despina.models.readers.gguf.file import GgufFile
 from despina.models.readers.gguf.tokenizer import Vocabulary
 from despina.models.readers.gguf.weights import read_tensors
+from despina.models.readers.holes import Span, refuse_holes
 from despina.models.readers.tensors import Tensor
 from despina.sources.files import damaged
 
@@ -23,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 
 class Unpacked(NamedTuple):
-    tensors: dict[str, Tensor]
+    read_tensors: Callable[[], dict[str, Tensor]]
     quantization: str | None
 
 
@@ -47,7 +48,21 @@ def unpack(paths: Sequence[Path], folder: Path, with_tokenizer: bool) -> Unpacke
         except Exception as error:  # The library raises nothing narrower.
             raise damaged(file.path, f"its tokenizer does not load: {error}") from error
     _report_widened_types(file)
-    return Unpacked(tensors, file.quantization)
+
+    def checked_tensors() -> dict[str, Tensor]:
+        _refuse_holes(file)
+        return tensors
+
+    return Unpacked(checked_tensors, file.quantization)
+
+
+def _refuse_holes(file: GgufFile) -> None:
+    by_part: dict[Path, list[Span]] = {}
+    for name, each in file.tensors.items():
+        span = Span(each.offset, each.offset + each.num_bytes, name, each.shape)
+        by_part.setdefault(each.path, []).append(span)
+    for path, spans in by_part.items():
+        refuse_holes(path, spans)
 
 
 @contextmanager
