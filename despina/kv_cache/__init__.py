@@ -5,6 +5,7 @@ sequence      a sequence as the cache sees it, and the hashes that name its pref
 prefix_index  which block is cached under which hash, and which gives way next
 pool          who holds each block
 tables        one sequence's blocks in one group
+retention     sessions and pins, which keep blocks cached for longer
 manager       all that the scheduler calls
-connector     a place outside the pool that takes or supplies blocks
+connector     places outside the pool that take or supply blocks, and their loads
 """

@@ -10,13 +10,14 @@ from __future__ import annotations
 import queue
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from despina.kv_cache.pool import BlockPool
-from despina.kv_cache.prefix_index import Block, Key
+from despina.kv_cache.prefix_index import Block, Key, PrefixIndex
 from despina.kv_cache.sequence import CachedSequence
 from despina.kv_cache.spec import Place
 
@@ -125,3 +126,58 @@ class Load:
 
     def _take_arrivals(self) -> list[tuple[Place, Bytes]]:
         return [self._arrivals.get() for _ in range(self._arrivals.qsize())]
+
+
+class Loads:
+    """The connectors, and the loads that they have under way."""
+
+    def __init__(self) -> None:
+        #: In the order in which they are asked.
+        self.connectors: list[Connector] = []
+        #: Called on a connector's thread, when `receive` has something to do.
+        self.on_arrival: Callable[[], None] = lambda: None
+        self._loads: dict[CachedSequence, Load] = {}
+
+    def start(
+        self,
+        sequence: CachedSequence,
+        hashes: list[bytes],
+        pool: BlockPool,
+        index: PrefixIndex,
+        after: Connector | None,
+    ) -> None:
+        """With the first connector that has more of these blocks than the sequence has."""
+        for connector in self.connectors[self.connectors.index(after) + 1 if after else 0 :]:
+            reach = connector.reach(sequence, len(hashes), partial(index.find_at, hashes))
+            if reach * pool.layout.block_size > sequence.num_computed_tokens:
+                load = Load(connector, sequence, reach, pool, self.on_arrival)
+                if load.begin(index.find_all(hashes, pool.layout.needed(reach))):
+                    self._loads[sequence], sequence.is_loading = load, True
+                    return
+
+    def receive(self) -> Iterator[Load]:
+        """Copies in what has been delivered, and gives the loads that will get nothing more."""
+        return filter(Load.receive, list(self._loads.values()))
+
+    def end(self, sequence: CachedSequence, num_tokens: int = 0) -> None:
+        if load := self._loads.pop(sequence, None):
+            sequence.is_loading = False
+            load.end(num_tokens)
+
+    def held_for(self, sequence: CachedSequence) -> Iterable[Block]:
+        return self._loads[sequence].blocks.values() if sequence in self._loads else ()
+
+    def offer(self, key: Key, block: Block) -> None:
+        for connector in self.connectors:
+            connector.keep(key, block)
+
+    def save(self, index: PrefixIndex) -> None:
+        for connector in self.connectors:
+            connector.save(index.worth_keeping())
+
+    def close(self, index: PrefixIndex) -> None:
+        for sequence in list(self._loads):
+            self.end(sequence)
+        self.save(index)
+        for connector in self.connectors:
+            connector.close()

@@ -1,19 +1,18 @@
-"""Gives sequences their blocks: prefix hits, growth, forks, loads, sessions and pins.
+"""Gives sequences their blocks: prefix hits, growth and forks.
 
 Room is reserved ahead and blocks are taken step by step. So a long prompt is never stranded
 halfway, and yet evicts no faster than it is computed.
 """
 
 import sys
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
-from despina.kv_cache.connector import Connector, Load
+from despina.kv_cache.connector import Connector, Loads
 from despina.kv_cache.pool import BlockPool
 from despina.kv_cache.prefix_index import Block, Key, PrefixIndex
+from despina.kv_cache.retention import Pins, Sessions
 from despina.kv_cache.sequence import CachedSequence
 from despina.kv_cache.spec import FullAttention, KvStorage, Place, Recurrent
 from despina.kv_cache.tables import BlockTable, CachePolicy, StateTable, Table
@@ -23,50 +22,36 @@ from despina.protocol.step import Span, embeds_within
 _LONG_PREFIX = 128
 
 
-class _Session(NamedTuple):
-    block_hashes: list[bytes]
-    favoured: list[Key]
-
-
 class KvCacheManager:
     def __init__(
         self, storage: KvStorage, policy: CachePolicy, max_bytes: int = sys.maxsize
     ) -> None:
         budget = min(storage.layout.budget_bytes, max_bytes)
         self.layout = replace(storage.layout, budget_bytes=budget)
-        #: In the order in which they are asked.
-        self.connectors: list[Connector] = []
-        #: Called on a connector's thread, when `receive_loads` has something to do.
-        self.on_arrival: Callable[[], None] = lambda: None
+        self.loads = Loads()
         self._storage = storage
         self._policy = policy
         self._tables: dict[CachedSequence, list[Table]] = {}
-        self._loads: dict[CachedSequence, Load] = {}
         self.clear()
 
     def clear(self) -> None:
         """Forgets all that is cached, and gives its memory back. No sequence may be admitted."""
-        self.index = PrefixIndex(self._offer_to_connectors)
+        self.index = PrefixIndex(self.loads.offer)
         self.pool = BlockPool(self.layout, self._storage, self.index)
-        self.pinned: set[Block] = set()
-        self.pinned_bytes = 0
-        self._sessions: OrderedDict[str, _Session] = OrderedDict()
-
-    @property
-    def num_sessions(self) -> int:
-        return len(self._sessions)
+        self.pins = Pins(self.pool)
+        self.sessions = Sessions(self.index, self.layout, self._policy.max_sessions)
 
     def peak_bytes(self, num_tokens: int) -> int:
         return self.layout.peak_bytes(num_tokens, self._policy.step_tokens)
 
     def fits(self, num_tokens: int, num_sequences: int = 1) -> bool:
         """Whether they could reach this length, sharing nothing, with the pool to themselves."""
-        room = self.layout.budget_bytes - self.pinned_bytes
+        room = self.layout.budget_bytes - self.pins.num_bytes
         return num_sequences * self.peak_bytes(num_tokens) <= room
 
     def max_tokens(self) -> int:
         """The longest sequence that `fits`."""
-        return self.layout.max_tokens(self._policy.step_tokens, set_aside=self.pinned_bytes)
+        return self.layout.max_tokens(self._policy.step_tokens, set_aside=self.pins.num_bytes)
 
     def admit(self, sequence: CachedSequence) -> bool:
         """Gives a sequence without blocks its cached prefix and room for the rest, or nothing."""
@@ -76,13 +61,15 @@ class KvCacheManager:
         if not sequence.resume_points:
             sequence.resume_points = self._resume_points(sequence, num_blocks)
         self._resume(sequence, num_blocks, hits)
-        self._start_load(sequence, self.connectors)
+        self._start_load(sequence)
         return True
 
     def could_admit(self, sequence: CachedSequence, without: Iterable[CachedSequence]) -> bool:
         """Whether there might be room for it if these others were released."""
         _, hits = self._cached_prefix(sequence, self._max_hit(sequence))
-        freed = sum(each.reserved_bytes + self.pool.bytes_of(self._held(each)) for each in without)
+        freed = sum(
+            each.reserved_bytes + self.pool.bytes_of(self._all_held(each)) for each in without
+        )
         return self._bytes_to_admit(sequence, hits) <= self.pool.available_bytes + freed
 
     def grow(self, sequence: CachedSequence, num_tokens: int) -> bool:
@@ -114,14 +101,14 @@ class KvCacheManager:
 
     def release(self, sequence: CachedSequence) -> None:
         """Takes back all of a sequence's blocks. The finished ones stay cached."""
-        if sequence.is_loading:
-            self._end_load(sequence)
+        self.loads.end(sequence)
         self.commit(sequence)
-        keys = self._worth_keeping(sequence)
-        if keys and sequence.request.session_id is not None:
-            self._remember_session(sequence.request.session_id, sequence, keys)
-        if sequence.request.is_pinned:
-            self._pin(sequence)
+        keys, request = self._worth_keeping(sequence), sequence.request
+        num_blocks = sequence.num_computed_tokens // self.layout.block_size
+        if keys and request.session_id is not None:
+            self.sessions.remember(request.session_id, self._hashes(sequence, num_blocks), keys)
+        if request.is_pinned:
+            self.pins.add(self._cached_prefix(sequence, num_blocks)[1].values())
         for block in self._held(sequence):
             self.pool.release(block)
         self.index.touch(keys)
@@ -131,38 +118,31 @@ class KvCacheManager:
 
     def receive_loads(self) -> None:
         """Copies in what connectors have delivered, and lets those sequences go on that can."""
-        for load in list(self._loads.values()):
-            if load.receive():
-                self._finish_load(load)
+        for load in self.loads.receive():
+            sequence, before = load.sequence, load.sequence.num_computed_tokens
+            num_blocks = self.layout.longest_prefix(load.num_blocks, load.blocks.get)
+            if num_blocks * self.layout.block_size > before:
+                for block in self._held(sequence):
+                    self.pool.release(block)
+                self._resume(sequence, num_blocks, load.blocks)
+            self.loads.end(sequence, sequence.num_computed_tokens - before)
+            self._start_load(sequence, after=load.connector)
 
     def save(self) -> None:
         """Offers connectors all that is cached, and waits until they have it."""
-        for connector in self.connectors:
-            connector.save(self.index.worth_keeping())
+        self.loads.save(self.index)
 
     def close(self) -> None:
-        for sequence in list(self._loads):
-            self._end_load(sequence)
-        self.save()
-        for connector in self.connectors:
-            connector.close()
+        self.loads.close(self.index)
 
     def block_of(self, sequence: CachedSequence, place: Place) -> Block | None:
         """None unless the sequence has finished this block, and still holds it."""
         tables = self._tables.get(sequence)
         return tables[place.group].find(sequence, place.number) if tables else None
 
-    def drop_session(self, session_id: str) -> None:
-        if session := self._sessions.pop(session_id, None):
-            self.index.unfavour(session.favoured)
-
-    def session_sizes(self) -> dict[str, int]:
-        """After how many blocks each session could go on."""
-        return {name: self._longest_hit(each.block_hashes) for name, each in self._sessions.items()}
-
     def check_integrity(self, sequences: Iterable[CachedSequence]) -> None:
-        held = (block for sequence in sequences for block in self._held(sequence))
-        self.pool.check_integrity([*self.pinned, *held])
+        held = (block for each in sequences for block in self._all_held(each))
+        self.pool.check_integrity([*self.pins.blocks, *held])
 
     def _max_hit(self, sequence: CachedSequence) -> int:
         return sequence.next_output // self.layout.block_size
@@ -170,14 +150,11 @@ class KvCacheManager:
     def _hashes(self, sequence: CachedSequence, num_blocks: int) -> list[bytes]:
         return [sequence.block_hash(each, self.layout.block_size) for each in range(num_blocks)]
 
-    def _longest_hit(self, hashes: list[bytes]) -> int:
-        return self.layout.longest_prefix(len(hashes), partial(self.index.find_at, hashes))
-
     def _cached_prefix(
         self, sequence: CachedSequence, limit: int
     ) -> tuple[int, dict[Place, Block]]:
         hashes = self._hashes(sequence, limit if self._policy.is_enabled else 0)
-        num_blocks = self._longest_hit(hashes)
+        num_blocks = self.layout.longest_prefix(len(hashes), partial(self.index.find_at, hashes))
         return num_blocks, self.index.find_all(hashes, self.layout.needed(num_blocks))
 
     def _bytes_to_admit(self, sequence: CachedSequence, hits: Mapping[Place, Block]) -> int:
@@ -222,11 +199,10 @@ class KvCacheManager:
         self._reserve_rest(sequence)
 
     def _held(self, sequence: CachedSequence) -> list[Block]:
-        loaded = self._loads[sequence].blocks.values() if sequence in self._loads else ()
-        return [
-            *loaded,
-            *(block for table in self._tables.get(sequence, ()) for block in table.held()),
-        ]
+        return [block for table in self._tables.get(sequence, ()) for block in table.held()]
+
+    def _all_held(self, sequence: CachedSequence) -> list[Block]:
+        return [*self.loads.held_for(sequence), *self._held(sequence)]
 
     def _missing_bytes(self, sequence: CachedSequence, num_tokens: int) -> int:
         tables = self._tables.get(sequence, ())
@@ -252,46 +228,7 @@ class KvCacheManager:
             for number, group in sorted(places, reverse=True)
         ]
 
-    def _remember_session(self, session_id: str, sequence: CachedSequence, keys: list[Key]) -> None:
-        self.index.favour(keys)
-        self.drop_session(session_id)
-        hashes = self._hashes(sequence, sequence.num_computed_tokens // self.layout.block_size)
-        self._sessions[session_id] = _Session(hashes, keys)
-        if len(self._sessions) > self._policy.max_sessions:
-            self.drop_session(next(iter(self._sessions)))
-
-    def _pin(self, sequence: CachedSequence) -> None:
-        limit = sequence.num_computed_tokens // self.layout.block_size
-        blocks = set(self._cached_prefix(sequence, limit)[1].values()) - self.pinned
-        self.pinned.update(map(self.pool.hold, blocks))
-        self.pinned_bytes += self.pool.bytes_of(blocks)
-
-    def _offer_to_connectors(self, key: Key, block: Block) -> None:
-        for connector in self.connectors:
-            connector.keep(key, block)
-
-    def _start_load(self, sequence: CachedSequence, connectors: list[Connector]) -> None:
-        for connector in connectors:
+    def _start_load(self, sequence: CachedSequence, after: Connector | None = None) -> None:
+        if self.loads.connectors:
             hashes = self._hashes(sequence, self._max_hit(sequence))
-            reach = connector.reach(sequence, len(hashes), partial(self.index.find_at, hashes))
-            if reach * self.layout.block_size > sequence.num_computed_tokens:
-                load = Load(connector, sequence, reach, self.pool, self.on_arrival)
-                if load.begin(self.index.find_all(hashes, self.layout.needed(reach))):
-                    self._loads[sequence], sequence.is_loading = load, True
-                    return
-
-    def _finish_load(self, load: Load) -> None:
-        sequence, before = load.sequence, load.sequence.num_computed_tokens
-        num_blocks = self.layout.longest_prefix(load.num_blocks, load.blocks.get)
-        if num_blocks * self.layout.block_size > before:
-            for block in [
-                block for table in self._tables.get(sequence, ()) for block in table.held()
-            ]:
-                self.pool.release(block)
-            self._resume(sequence, num_blocks, load.blocks)
-        self._end_load(sequence, sequence.num_computed_tokens - before)
-        self._start_load(sequence, self.connectors[self.connectors.index(load.connector) + 1 :])
-
-    def _end_load(self, sequence: CachedSequence, num_tokens: int = 0) -> None:
-        sequence.is_loading = False
-        self._loads.pop(sequence).end(num_tokens)
+            self.loads.start(sequence, hashes, self.pool, self.index, after)

@@ -94,7 +94,9 @@ def open_model(
             manifest.model_id,
         )
     engine = build_engine(runner, settings, vocab_size)
-    engine.kv_cache.connectors = open_connectors(settings, manifest.model_id, engine, portable_kv)
+    engine.kv_cache.loads.connectors = open_connectors(
+        settings, manifest.model_id, engine, portable_kv
+    )
     task_prefixes = {task: text.task_prefixes(each) for task, each in settings.task_prompts.items()}
     if task_prefixes and not can_run:
         raise SetupError("--task-prompts are built at load, which the bls runner cannot do.")

@@ -19,7 +19,7 @@ def status(model: Model, num_requests: int, is_healthy: bool, is_sleeping: bool)
     pool, layout = kv_cache.pool, kv_cache.layout
     # Whatever the groups, sizes are given in blocks of all the attention layers.
     unit, sizes = layout.block_bytes, [group.block_bytes for group in layout.groups]
-    used_bytes = pool.held_bytes + pool.reserved_bytes - kv_cache.pinned_bytes
+    used_bytes = pool.held_bytes + pool.reserved_bytes - kv_cache.pins.num_bytes
     idle_bytes = [size * pool.num_idle(group) for group, size in enumerate(sizes)]
     return Status(
         kind="status",
@@ -27,11 +27,11 @@ def status(model: Model, num_requests: int, is_healthy: bool, is_sleeping: bool)
         is_sleeping=is_sleeping,
         num_running=num_running,
         num_waiting=max(0, num_requests - num_running),
-        num_sessions=kv_cache.num_sessions,
+        num_sessions=len(kv_cache.sessions),
         num_blocks=math.ceil(layout.budget_bytes / unit),
         num_used_blocks=math.ceil(used_bytes / unit),
         num_cached_blocks=sum(idle_bytes) // unit,
-        num_pinned_blocks=math.ceil(kv_cache.pinned_bytes / unit),
+        num_pinned_blocks=math.ceil(kv_cache.pins.num_bytes / unit),
         block_size=layout.block_size,
         block_bytes=unit,
         state_bytes=pool.num_held[-1] * sizes[-1] if layout.is_recurrent else 0,
@@ -50,7 +50,7 @@ def inspection(model: Model) -> Inspection:
         settings=model.settings.model_dump(mode="json", exclude=_PRIVATE_SETTINGS),
         sessions=[
             SessionUse(id_prefix=session_prefix(name), num_blocks=size)
-            for name, size in model.engine.kv_cache.session_sizes().items()
+            for name, size in model.engine.kv_cache.sessions.sizes().items()
         ],
         trace=chrome_trace(steps, steps[0].started_at if steps else 0),
     )

@@ -170,7 +170,7 @@ class DecoderService:
                 model.engine.kv_cache.save()
                 return self.status()
             case calls.DropSession(session_id=session_id):
-                model.engine.kv_cache.drop_session(session_id)
+                model.engine.kv_cache.sessions.drop(session_id)
                 return self.status()
             case calls.Tokenize(request=calls.GenerationRequest(prompt="")):
                 return Tokens(kind="tokens", token_ids=[], pieces=[] if query.with_pieces else None)

@@ -112,7 +112,7 @@ def run_random_load(seed, groups, stages):
         keeps_every_snapshot=rng.random() < 0.2,
     )
     store = ToyConnector(runner.kv)
-    engine.kv_cache.connectors = [store] * (rng.random() < 0.5)
+    engine.kv_cache.loads.connectors = [store] * (rng.random() < 0.5)
     seeds = [seed * 100 + index for index in range(14)]
     requests = [make_request(each, with_drafts=True) for each in seeds]
     unsent, events, cancelled = requests.copy(), [], set()

@@ -162,7 +162,7 @@ def test_a_session_or_a_pin_outlasts_other_cached_blocks(keep, cached):
     session_id = "s" if keep in ("session", "drop") else None
     run(engine, greedy("first", [1] * 9, 1, session_id=session_id, is_pinned=keep == "pin"))
     if keep == "drop":
-        engine.kv_cache.drop_session("s")
+        engine.kv_cache.sessions.drop("s")
     for token_id in range(2, 8):
         run(engine, greedy("other", [token_id] * 9, 1))
     run(engine, again := greedy("again", [1] * 9, 1))
@@ -172,9 +172,9 @@ def test_a_session_or_a_pin_outlasts_other_cached_blocks(keep, cached):
 def test_a_session_gives_way_to_a_request_that_needs_the_whole_pool():
     engine, _ = toy_engine(num_blocks=8)
     run(engine, greedy("first", [1] * 20, 1, session_id="s"))
-    assert engine.kv_cache.session_sizes() == {"s": 5}
+    assert engine.kv_cache.sessions.sizes() == {"s": 5}
     assert len(tokens_of(run(engine, greedy("big", [2] * 22, 10)), "big")) == 10
-    assert engine.kv_cache.session_sizes() == {"s": 0}
+    assert engine.kv_cache.sessions.sizes() == {"s": 0}
 
 
 def test_a_request_that_breaks_the_model_ends_alone():

@@ -119,7 +119,7 @@ def test_a_sessions_or_a_tasks_snapshot_outlasts_others(groups, kept):
 @pytest.mark.parametrize("groups", [WINDOWED, HYBRID], ids=["windowed", "hybrid"])
 def test_a_connector_brings_back_what_was_evicted(groups):
     engine, runner = toy_engine(200, block_size=16, budget=100, groups=groups)
-    engine.kv_cache.connectors = [store := ToyConnector(runner.kv)]
+    engine.kv_cache.loads.connectors = [store := ToyConnector(runner.kv)]
     reply, _ = ask(engine, prompt := words(0, 300), 9)
     for seed in range(1, 9):
         ask(engine, words(seed, 300))

@@ -81,7 +81,7 @@ def pipelines(tmp_path_factory):
         for name, each in opened.items():
             kv_cache = each.whole.model.engine.kv_cache
             cramped = {
-                "kv_cache_memory_bytes": kv_cache.pinned_bytes + kv_cache.peak_bytes(200),
+                "kv_cache_memory_bytes": kv_cache.pins.num_bytes + kv_cache.peak_bytes(200),
                 "max_num_batched_tokens": 23,
                 "spec_tokens": 8,
                 "enable_sleep_mode": True,

@@ -48,7 +48,7 @@ def test_an_answer_is_the_same_bits_under_any_load(checkpoints, kind, tmp_path):
         alone = [start(roomy, each, cache_salt=str(each)).result()[0] for each in REQUESTS]
         kv_cache = roomy.model.engine.kv_cache
     settings = {
-        "kv_cache_memory_bytes": kv_cache.pinned_bytes + 2 * kv_cache.peak_bytes(200),
+        "kv_cache_memory_bytes": kv_cache.pins.num_bytes + 2 * kv_cache.peak_bytes(200),
         "max_num_batched_tokens": 23,
         "spec_tokens": 8,
         "kv_offloading_size": 1,
