@@ -1,15 +1,11 @@
 """The `<id>_vision` Triton model: the vision encoder, for its decoder and for other services."""
 
-import os
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from despina.backend.triton_api import answer, configured_threads
 from despina.protocol import tensors
-
-#: Where they compete for a core, a decoder's threads get three times the share of these.
-_NICENESS = 5
 
 
 class TritonPythonModel:
@@ -22,7 +18,6 @@ class TritonPythonModel:
         # Not above, since Triton also imports this file only to complete the config.
         from despina.vision.host import VisionHost
 
-        os.nice(_NICENESS)
         folder = Path(args["model_repository"]) / args["model_version"]
         self._host = VisionHost(folder, configured_threads(args))
 

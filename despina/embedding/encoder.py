@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 
 from despina.embedding.form import configured_form, tokens_per_run
 from despina.embedding.inputs import InputReader
-from despina.embedding.packed_runner import PackedRunner
 from despina.embedding.pooling import ACTIVATIONS, Vectors, pool
-from despina.embedding.runner import EncoderRunner, PaddedRunner, TokenizedInput
+from despina.embedding.runner import EncoderRunner, PackedRunner, PaddedRunner, TokenizedInput
 from despina.errors import ErrorCode, RequestError, invalid
 from despina.formats.embedding import HEAD_FOLDER, HEAD_INPUT, HEAD_OUTPUT, EncoderFormat
 from despina.formats.manifest import GRAPH_FILE
@@ -28,7 +27,7 @@ class TextEncoder:
     def __init__(self, folder: Path, settings: DecoderSettings) -> None:
         self._form = form = configured_form(folder, settings)
         self._reader = InputReader(folder, form)
-        self._runner = _open_runner(folder / GRAPH_FILE, form, settings.threads)
+        self._runner = _open_runner(folder / GRAPH_FILE, form, settings)
         self._head = LocalGraph(folder / HEAD_FOLDER / GRAPH_FILE, 1) if form.head_width else None
         self._tokens_per_run = tokens_per_run(settings)
 
@@ -105,10 +104,10 @@ class TextEncoder:
         return RequestError(ErrorCode.INTERNAL, "The model gave NaN or infinity for an input.")
 
 
-def _open_runner(graph: Path, form: EncoderFormat, threads: int | None) -> EncoderRunner:
+def _open_runner(graph: Path, form: EncoderFormat, settings: DecoderSettings) -> EncoderRunner:
     if form.is_packed:
-        return PackedRunner(graph, threads, is_quantized=form.quantization != "none")
-    imported = LocalGraph(graph, threads)
+        return PackedRunner(graph, settings, is_quantized=form.quantization != "none")
+    imported = LocalGraph(graph, settings.threads)
     return PaddedRunner(imported, form.inputs, form.output, form.context_length, form.can_batch)
 
 

@@ -1,11 +1,14 @@
-"""All that the engine knows of a runner."""
+"""All that the engine and the serving layer know of a runner."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
+from despina.kv_cache.connector import Bytes
 from despina.kv_cache.spec import KvStorage
 from despina.protocol.step import StepPlan, StepResult
+
+_PIECE_BYTES = 4 * 2**20
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +30,25 @@ class RunnerInfo:
     weights_bytes: int = 0
     #: In a pipeline, how many layers each stage has.
     stage_layers: tuple[int, ...] = ()
+    #: It can put an image's rows in the place of tokens.
+    takes_embeds: bool = False
+    #: Another Triton model runs the graph. That cannot be called while this one loads, or unloaded.
+    is_remote: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class PortableKv:
+    """A pool whose blocks mean the same to another decoder with the same fingerprint."""
+
+    #: For each group, a row of bytes for each block.
+    pools: list[Bytes]
+    #: Of an adapter, or with None of the base model. The first call samples every stored tensor.
+    fingerprint: Callable[[str | None], str]
+    #: Reads every weight, so it also tells apart models that differ in one expert or one token.
+    full_digest: Callable[[], bytes]
+
+    def blocks_per_piece(self, group: int) -> int:
+        return max(1, _PIECE_BYTES // int(self.pools[group].shape[1]))
 
 
 class Runner(Protocol):
@@ -43,6 +65,12 @@ class Runner(Protocol):
         """Gives back the memory of the weights. Nothing can run until `load`."""
 
     def load(self) -> None: ...
+
+    def portable_kv(self) -> PortableKv | None:
+        """None if its blocks cannot be stored, or sent to another decoder."""
+
+    def describe_setup(self) -> str | None:
+        """Changes with the files, the settings, the code and the CPU. None if it cannot tell."""
 
 
 @runtime_checkable

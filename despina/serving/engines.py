@@ -21,10 +21,9 @@ from despina.kv_cache.tables import CachePolicy
 from despina.machine import cache_dir
 from despina.protocol.tensors import triton_name
 from despina.runners import open_runner
-from despina.runners.interface import PipelinedRunner, Runner
+from despina.runners.interface import PipelinedRunner, PortableKv, Runner
 from despina.serving.kv_offload.connector import DiskConnector
 from despina.serving.kv_offload.store import DiskStore
-from despina.serving.portable_kv import PortableKv
 from despina.settings import DecoderSettings
 from despina.text import TextModel
 

@@ -14,11 +14,10 @@ from despina.machine import release_free_memory
 from despina.protocol.calls import PROTOCOL_VERSION
 from despina.protocol.replies import Description
 from despina.runners import open_runner
-from despina.runners.interface import Runner
+from despina.runners.interface import PortableKv, Runner
 from despina.runners.stock import RunnableGraph
 from despina.serving.defaults import sampling_defaults
 from despina.serving.engines import build_engine, open_connectors, open_draft_model, pin_task
-from despina.serving.portable_kv import PortableKv, open_portable_kv
 from despina.serving.self_tests import passes_self_test
 from despina.settings import DecoderSettings
 from despina.text import TextModel
@@ -81,11 +80,11 @@ def open_model(
     vocab_size = min(text.tokenizer.vocab_size, info.num_logits)
     _check_vocabulary(text.tokenizer.vocab_size, info.num_logits)
 
-    portable_kv = open_portable_kv(runner)
-    if settings.enable_sleep_mode and info.name == "bls":
+    portable_kv = runner.portable_kv()
+    if settings.enable_sleep_mode and info.is_remote:
         raise SetupError("--enable-sleep-mode cannot free the weights of the bls runner's model.")
     # Triton allows no BLS call while a model is loading.
-    can_run = info.name != "bls"
+    can_run = not info.is_remote
     is_invariant = can_run and passes_self_test(runner, vocab_size, manifest.context_length)
     if can_run and not is_invariant:
         logger.warning(
@@ -104,8 +103,7 @@ def open_model(
         pin_task(engine, task_id, prefixes, manifest.context_length)
 
     images = None
-    # Only the paged runner can put an image's rows in the place of tokens.
-    if manifest.vision and vision_model and info.name == "paged":
+    if manifest.vision and vision_model and info.takes_embeds:
         from despina.vision.processor import ImageProcessor  # It brings in Pillow.
 
         images = ImageProcessor(manifest.vision, text.tokenizer, settings, vision_model)

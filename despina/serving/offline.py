@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from despina.errors import RequestError, explain, invalid
-from despina.formats.manifest import GRAPH_FILE, Manifest
+from despina.formats.manifest import Manifest
 from despina.protocol.calls import GenerationRequest
 from despina.protocol.events import (
     Accepted,
@@ -71,8 +71,8 @@ class RequestOutput:
 class OfflineDecoder:
     def __init__(self, folder: Path, settings: DecoderSettings) -> None:
         manifest = Manifest.read(folder)
-        vision_graph = folder.parents[1] / vision_name(manifest.model_id) / "1" / GRAPH_FILE
-        vision = _LocalVision(vision_graph, settings.threads) if manifest.vision else None
+        vision_folder = folder.parents[1] / vision_name(manifest.model_id) / "1"
+        vision = _LocalVision(vision_folder, settings) if manifest.vision else None
         self._decoder = DecoderService(open_model(folder, settings, vision_model=vision))
         # Enough to fill the next step too. The rest wait here, where they cost nothing.
         self._max_in_flight = min(2 * settings.max_num_seqs, settings.max_queue_depth)
@@ -126,10 +126,10 @@ class _Replies:
 class _LocalVision:
     """Stands in for the Triton model that encodes tiles."""
 
-    def __init__(self, graph: Path, threads: int | None) -> None:
-        from despina.vision.tower import VisionRunner
+    def __init__(self, folder: Path, settings: DecoderSettings) -> None:
+        from despina.vision.tower import VisionTower
 
-        self._runner = VisionRunner(graph, threads)
+        self._runner = VisionTower(folder, settings)
 
     def run(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
         [tile] = feeds["tiles"]

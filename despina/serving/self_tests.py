@@ -7,7 +7,6 @@ from contextlib import suppress
 from despina.engine.selftest import is_batch_invariant
 from despina.machine import cache_dir
 from despina.runners.interface import Runner
-from despina.runners.paged import PagedRunner
 
 #: A quicker test is simply run again.
 _LEAST_SECONDS = 0.5
@@ -15,9 +14,9 @@ _MAX_REMEMBERED = 1000
 
 
 def passes_self_test(runner: Runner, vocab_size: int, context_length: int) -> bool:
-    if not isinstance(runner, PagedRunner):
+    if (setup := runner.describe_setup()) is None:
         return is_batch_invariant(runner, vocab_size, context_length)
-    note = cache_dir() / "self-tests" / hashlib.sha256(runner.describe_setup().encode()).hexdigest()
+    note = cache_dir() / "self-tests" / hashlib.sha256(setup.encode()).hexdigest()
     with suppress(OSError):
         if note.exists():
             return True

@@ -9,21 +9,21 @@ from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from despina.errors import cancelled, explain, invalid
-from despina.formats.manifest import GRAPH_FILE
 from despina.formats.vision import FORMAT_FILE, Grid, VisionFormat
 from despina.protocol.json_input import parse_json
 from despina.protocol.limits import MAX_IMAGES, MAX_TENSOR_BYTES
 from despina.protocol.messages import SizeOptions
 from despina.protocol.tensors import Tensors
+from despina.settings import DecoderSettings
 from despina.vision.payloads import read_base64, read_data_url
 from despina.vision.tiling import Tile, Tiling
-from despina.vision.tower import VisionRunner
+from despina.vision.tower import VisionTower
 
 
 class VisionHost:
     def __init__(self, folder: Path, threads: int | None = None) -> None:
         self._form = form = VisionFormat.model_validate_json((folder / FORMAT_FILE).read_bytes())
-        self._runner = VisionRunner(folder / GRAPH_FILE, threads)
+        self._tower = VisionTower(folder, DecoderSettings(threads=threads, packed_cache_size=0))
         self._max_tiles = MAX_TENSOR_BYTES // (4 * form.tokens_per_tile * form.hidden_size)
 
     def run(self, is_cancelled: Callable[[], bool], inputs: Tensors) -> Tensors:
@@ -41,7 +41,7 @@ class VisionHost:
         for tile in tiles:
             if is_cancelled():
                 raise cancelled()
-            embeds.append(self._runner.encode(tile))
+            embeds.append(self._tower.encode(tile))
         return {"image_embeds": np.stack(embeds), "image_grids": np.array(grids, np.int32)}
 
     def _checked(self, tiles: NDArray[np.uint8]) -> NDArray[np.uint8]:

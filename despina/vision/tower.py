@@ -1,27 +1,35 @@
-"""Runs a vision encoder's graph, on our own matmul where its weights are quantised."""
+"""Runs a vision encoder's graph, a tile at a time."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from despina.formats.manifest import GRAPH_FILE
 from despina.formats.vision import EMBEDS, PIXELS
-from despina.kernels import library
-from despina.machine import available_cpus
 from despina.protocol.step import Floats
-from despina.runners.paged.fusion import fuse_matmuls
-from despina.runners.session import open_packed_session
+from despina.runners.paged.session import PackedSession
 from despina.runners.stored import read_graph
+from despina.settings import DecoderSettings
+
+#: Where they compete for a core, a decoder's threads get three times the share of these.
+_NICENESS = 5
 
 
-class VisionRunner:
-    def __init__(self, graph: Path, threads: int | None = None) -> None:
-        model = read_graph(graph)
-        threads = threads or available_cpus()
-        self._weights = fuse_matmuls(model.graph, graph, isa=library.chosen_isa(), threads=threads)
-        self._session = open_packed_session(model, graph, threads)
+class VisionTower:
+    """Callers take turns. `folder` is the vision model's version folder."""
+
+    def __init__(self, folder: Path, settings: DecoderSettings) -> None:
+        graph = folder / GRAPH_FILE
+        own = DecoderSettings(
+            threads=settings.threads, packed_cache_size=settings.packed_cache_size
+        )
+        # On Linux a niceness is one thread's, and passes to the threads that its session starts.
+        self._thread = ThreadPoolExecutor(1, "tower", os.nice, (_NICENESS,))
+        self._session = self._thread.submit(PackedSession, read_graph(graph), graph, own).result()
 
     def encode(self, tile: NDArray[np.uint8]) -> Floats:
         """From [size, size, 3] to [tokens, width]."""
-        embeds: Floats = self._session.run([EMBEDS], {PIXELS: tile, **self._weights})[0]
-        return embeds
+        return self._thread.submit(self._session.run, {PIXELS: tile}, [EMBEDS]).result()[0]

@@ -104,6 +104,9 @@ def report(phases: list[Phase], threads: int) -> None:
     )
 
 
+_OPEN_SESSION = "despina.runners.paged.session.open_packed_session"
+
+
 def write_zeros(folder: Path) -> Path:
     """A checkpoint whose weights are a sparse file."""
     config = {"model_type": "llama", **SHAPE}
@@ -132,7 +135,7 @@ def main() -> None:
     with TemporaryDirectory() as folder, patch.dict("os.environ", DESPINA_CACHE_DIR=folder):
         checkpoint = write_zeros(Path(folder, "zeros"))
         model = prepare(str(checkpoint), SourceSettings(quantization="int8"))
-        with patch.object(paged, "open_packed_session", lambda *a: open_packed_session(*a[:2], 1)):
+        with patch(_OPEN_SESSION, lambda *a: open_packed_session(*a[:2], 1)):
             runner = paged.PagedRunner(model.manifest.graph_path(model.folder), settings, CONTEXT)
         for name, (num_sequences, num_tokens) in STEPS.items():
             # Untouched pages would all be read from one page of zeros.

@@ -7,7 +7,7 @@ from despina.convert import SourceSettings, prepare
 from despina.models import progress
 from despina.models.decoder import Decoder
 from despina.models.quantization.calibration import read_text
-from despina.runners.paged import probe
+from despina.runners.paged import session
 from tests.support.families import write_case
 from tests.support.forward import Forward
 from tests.support.tiny import tiny_checkpoint
@@ -41,7 +41,7 @@ def test_calibration_sees_what_the_served_model_computes(name, tmp_path, monkeyp
 
 
 def test_calibration_holds_no_more_weights_for_a_deeper_model(tmp_path, monkeypatch):
-    fuse, held = probe.fuse_matmuls, []
+    fuse, held = session.fuse_matmuls, []
 
     def fuse_and_weigh(*arguments, **options):
         feeds = fuse(*arguments, **options)
@@ -54,7 +54,7 @@ def test_calibration_holds_no_more_weights_for_a_deeper_model(tmp_path, monkeypa
         prepare(str(folder), INT4)
         return max(held)
 
-    monkeypatch.setattr(probe, "fuse_matmuls", fuse_and_weigh)
+    monkeypatch.setattr(session, "fuse_matmuls", fuse_and_weigh)
     assert most_held(4) == most_held(2) > 0
 
 

@@ -12,7 +12,7 @@ from despina.protocol.events import Done, Failed
 from despina.serving.model import open_model
 from despina.serving.service import DecoderService
 from despina.settings import DecoderSettings
-from despina.vision.tower import VisionRunner
+from despina.vision.tower import VisionTower
 from tests.support.pictures import asking, noise
 from tests.support.server import PATIENCE, wait_for
 
@@ -21,7 +21,8 @@ NUM_TILES = 7
 
 class HeldEncoder:
     def __init__(self, prepared):
-        self._runner = VisionRunner(prepared.repository / prepared.vision_model / "1/model.onnx", 1)
+        folder = prepared.repository / prepared.vision_model / "1"
+        self._runner = VisionTower(folder, DecoderSettings(threads=1))
         self._passes = threading.Semaphore(0)
         self.calls = []
 

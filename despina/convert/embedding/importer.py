@@ -13,8 +13,7 @@ from despina.convert.embedding.modules import Recipe
 from despina.convert.imported import files
 from despina.convert.imported.importer import bits_to_quantize_to, find_hints
 from despina.convert.imported.quantizer import FLOAT_ACTIVATIONS, quantization_of, quantize_graph
-from despina.embedding.packed_runner import PackedRunner
-from despina.embedding.runner import INPUT_NAMES, PaddedRunner, TokenizedInput
+from despina.embedding.runner import INPUT_NAMES, PackedRunner, PaddedRunner, TokenizedInput
 from despina.errors import SetupError, quoted
 from despina.formats.embedding import EncoderFormat
 from despina.formats.manifest import GRAPH_FILE
@@ -24,6 +23,7 @@ from despina.models.readers.onnx import read_tensors
 from despina.protocol.step import Floats
 from despina.runners.stock.local import LocalGraph
 from despina.runners.stock.signature import GraphTensor
+from despina.settings import DecoderSettings
 from despina.sources.settings import SourceSettings
 from despina.sources.source import Source
 from despina.text.tokenizer import Tokenizer
@@ -109,7 +109,8 @@ def _rebuild(
         encoder = read_encoder(config, "Its model")
         with TemporaryDirectory(dir=folder) as scratch:
             encoder.write(tensors, "the graph", False, Path(scratch))
-            [found] = PackedRunner(Path(scratch, GRAPH_FILE), None, is_quantized=False).run([row])
+            graph, settings = Path(scratch, GRAPH_FILE), DecoderSettings(packed_cache_size=0)
+            [found] = PackedRunner(graph, settings, is_quantized=False).run([row])
         if not _agree(found, _open(path, form).run([row])[0]):
             raise SetupError("Its vectors differ from those of the model in its config.json.")
     except Exception as error:  # ONNX Runtime's errors share no narrower base class.

@@ -75,6 +75,7 @@ class PipelineRunner:
         self.info = replace(
             self._first.runner.info,
             weights_bytes=self._head.info.weights_bytes + weights_bytes,
+            takes_embeds=False,
             stage_layers=tuple(map(len, shares)),
         )
 
@@ -110,6 +111,12 @@ class PipelineRunner:
 
     def load(self) -> None:
         self._hold_weights(True)
+
+    def portable_kv(self) -> None:
+        return None
+
+    def describe_setup(self) -> None:
+        return None
 
     def _check_stages(self) -> None:
         for stage in self._later:

@@ -92,6 +92,7 @@ def _plan(
         # few more tokens are nothing beside those that are computed again.
         verifies_cheaply=not signature.past and signature.logits.shape[1:-1] == (None,),
         weights_bytes=weights,
+        is_remote=name == "bls",
     )
     return info, PastPool(signature.past, layout, kv_cache_dtype)
 

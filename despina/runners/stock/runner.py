@@ -66,6 +66,12 @@ class StockRunner:
         if isinstance(self._graph, LocalGraph):
             self._graph.open()
 
+    def portable_kv(self) -> None:
+        return None
+
+    def describe_setup(self) -> None:
+        return None
+
     def _is_decoding(self, span: Span) -> bool:
         return bool(self._signature.past) and span.start > 0 and len(span.token_ids) == 1
 

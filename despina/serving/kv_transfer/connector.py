@@ -15,8 +15,8 @@ from despina.kv_cache.sequence import CachedSequence
 from despina.kv_cache.spec import FullAttention, KvLayout, Place
 from despina.protocol import calls
 from despina.protocol.replies import Totals
+from despina.runners.interface import PortableKv
 from despina.serving.kv_transfer.peer import Peer
-from despina.serving.portable_kv import PortableKv
 from despina.settings import DecoderSettings
 
 logger = logging.getLogger(__name__)
@@ -44,7 +44,8 @@ class PeerConnector(Connector):
         totals: Totals,
     ) -> None:
         super().__init__(kv.pools)
-        self._fingerprint = kv.fingerprint()
+        self._fingerprint = kv.fingerprint
+        kv.fingerprint(None)  # Slow the first time, and it fails once the files have changed.
         self._kv = kv
         self._layout = layout
         self._settings = settings
@@ -98,7 +99,7 @@ class PeerConnector(Connector):
         request = _request_of(load.sequence)
         prefill = calls.Prefill(
             lease=uuid.uuid4().hex,
-            fingerprint=self._fingerprint.hash_for(request.adapter),
+            fingerprint=self._fingerprint(request.adapter),
             token_ids=request.prompt_ids[: load.num_blocks * self._layout.block_size],
             adapter=request.adapter,
             cache_salt=request.cache_salt,

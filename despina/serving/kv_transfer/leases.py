@@ -21,9 +21,9 @@ from despina.errors import (
 )
 from despina.kv_cache.spec import Place
 from despina.protocol.calls import Finish, LeaseCall, Prefill, ReadBlocks
+from despina.runners.interface import PortableKv
 from despina.serving.loop import EngineLoop
 from despina.serving.model import Model
-from despina.serving.portable_kv import PortableKv
 
 Answer = Callable[[NDArray[np.uint8] | RequestError], None]
 
@@ -75,7 +75,7 @@ class Leases:
     def _open(self, call: Prefill) -> None:
         kv, description = self._model.portable_kv, self._model.description
         is_known = call.adapter in (None, *description.adapters)
-        if not (kv and is_known and kv.fingerprint().hash_for(call.adapter) == call.fingerprint):
+        if not (kv and is_known and kv.fingerprint(call.adapter) == call.fingerprint):
             raise RequestError(
                 ErrorCode.CONFLICT,
                 "The prefill peer's KV differs from ours. Both sides need the same release, model, "

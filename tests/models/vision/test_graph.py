@@ -7,15 +7,15 @@ import pytest
 from despina.convert import SourceSettings, prepare, write_repository
 from despina.errors import SetupError
 from despina.settings import DecoderSettings
-from despina.vision.tower import VisionRunner
+from despina.vision.tower import VisionTower
 from tests.support.pictures import noise
 
 TILE = np.asarray(noise(32, 32))
 
 
 def encode(prepared, threads=1):
-    graph = prepared.repository / prepared.vision_model / "1/model.onnx"
-    return VisionRunner(graph, threads).encode(TILE)
+    folder = prepared.repository / prepared.vision_model / "1"
+    return VisionTower(folder, DecoderSettings(threads=threads)).encode(TILE)
 
 
 def test_the_quantised_encoder_stays_close_whatever_its_threads(vision_model):
