@@ -93,8 +93,9 @@ class KvCacheManager:
 
     def share(self, parent: CachedSequence, child: CachedSequence) -> None:
         self.commit(parent)
-        self._tables[child] = [table.fork(parent) for table in self._tables[parent]]
-        child.is_admitted = True
+        if parent.is_admitted:  # A beam may have been preempted while it waited for the others.
+            self._tables[child] = [table.fork(parent) for table in self._tables[parent]]
+            child.is_admitted = True
         child.block_hashes = parent.block_hashes.copy()
         child.resume_points = parent.resume_points.copy()
         child.num_computed_tokens = parent.num_computed_tokens
