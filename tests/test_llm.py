@@ -108,7 +108,7 @@ def test_token_ids_and_the_returned_seed_repeat_a_reply_from_any_thread(llm):
         (["Hi", [10**6]], {"max_tokens": 4000}, "Prompt 1: prompt holds the token id"),
         (["Hi", 1.5], {}, "Prompt 1: Invalid 'prompt"),
         ("Hi", {"temprature": 0}, "Unknown field 'temprature'"),
-        ("Hi", {"return_logits": True}, "return_logits needs a server"),
+        ("Hi", {"return_progress": True}, "return_progress needs a server"),
     ],
 )
 def test_a_bad_call_names_its_cause_and_leaves_the_model_usable(llm, prompts, options, words):

@@ -1,16 +1,17 @@
-"""A decoder outside Triton, which takes many requests and waits for all their replies."""
+"""A decoder outside Triton, which streams one reply or waits for many."""
 
 import queue
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import ValidationError
 
 from despina.errors import RequestError, explain, invalid
 from despina.formats.manifest import Manifest
-from despina.protocol.calls import GenerationRequest
+from despina.protocol.calls import GenerationRequest, Origin
 from despina.protocol.events import (
     Accepted,
     Delta,
@@ -20,6 +21,7 @@ from despina.protocol.events import (
     GenerationEvent,
     PromptScores,
     RankedLogprobs,
+    ToolCallDelta,
     fold,
     ranked_logprobs,
 )
@@ -30,25 +32,19 @@ from despina.serving.model import open_model
 from despina.serving.service import DecoderService
 from despina.settings import DecoderSettings
 
-#: What these ask for has no place in a `RequestOutput`.
-_SERVER_OPTIONS = (
-    "calculate_loss",
-    "gen_timeline",
-    "global_request_id",
-    "return_all_probs",
-    "return_cum_log_probs",
-    "return_hidden_states",
-    "return_incremental",
-    "return_logits",
-    "return_progress",
-    "return_softmax_probs",
-    "return_timings",
-    "routed_experts_prompt_start",
-)
+#: What these ask for has no place in a `RequestOutput`,
+_SERVER_OPTIONS = {"return_progress", "routed_experts_prompt_start"}
+#: and what these do, none in a `CompletionOutput`.
+_UNSTREAMED_OPTIONS = {
+    *("calculate_loss", "gen_timeline", "prompt_logprobs", "return_choice_probs", "return_timings")
+}
 
 
 @dataclass(frozen=True, slots=True)
 class CompletionOutput:
+    """One choice's reply, or a piece of it. A field is None unless an option asks for it."""
+
+    index: int
     text: str
     token_ids: list[int]
     finish_reason: FinishReason | None
@@ -56,6 +52,11 @@ class CompletionOutput:
     #: As in an assistant's message, so that they can be sent back in one.
     tool_calls: list[dict[str, Any]]
     logprobs: RankedLogprobs | None
+    cumulative_logprob: float | None
+    softmax_probs: list[float] | None
+    logits: Array | None = None
+    hidden_states: Array | None = None
+    all_probs: Array | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +67,9 @@ class RequestOutput:
     prompt_logprobs: RankedLogprobs | None
     choice_probs: dict[str, float] | None
     seed: int
+    loss: list[float] | None
+    timings: dict[str, Any] | None
+    timeline: dict[str, Any] | None
 
 
 class OfflineDecoder:
@@ -73,7 +77,9 @@ class OfflineDecoder:
         manifest = Manifest.read(folder)
         vision_folder = folder.parents[1] / vision_name(manifest.model_id) / "1"
         vision = _LocalVision(vision_folder, settings) if manifest.vision else None
-        self._decoder = DecoderService(open_model(folder, settings, vision_model=vision))
+        self._decoder = DecoderService(
+            open_model(folder, settings, vision_model=vision), folder.name
+        )
         # Enough to fill the next step too. The rest wait here, where they cost nothing.
         self._max_in_flight = min(2 * settings.max_num_seqs, settings.max_queue_depth)
 
@@ -81,11 +87,10 @@ class OfflineDecoder:
         self, prompts: Sequence[dict[str, Any]], options: GenerationOptions
     ) -> list[RequestOutput]:
         """Each prompt is the fields of a `GenerationRequest`. One failure cancels the rest."""
-        for name in options.model_dump(include=set(_SERVER_OPTIONS), exclude_defaults=True):
-            raise invalid(f"{name} needs a server. Leave it out.", name)
-        options = options.model_copy(update={"return_token_ids": True})
+        _refuse(options, _SERVER_OPTIONS, "needs a server")
+        options = options.model_copy(update={"return_token_ids": True, "return_incremental": True})
         requests = [_request(index, fields, options) for index, fields in enumerate(prompts)]
-        replies = _Replies()
+        replies = _Replies(options)
         try:
             for index, request in enumerate(requests):
                 replies.wait_for(index + 1 - self._max_in_flight)
@@ -95,14 +100,46 @@ class OfflineDecoder:
             self._decoder.cancel_all(replies)
         return [replies.outputs[str(index)] for index in range(len(requests))]
 
+    def stream(
+        self, prompt: dict[str, Any], options: GenerationOptions
+    ) -> Iterator[CompletionOutput]:
+        """A choice's tool calls come whole, on its last piece. Leaving early cancels the reply."""
+        _refuse(options, _SERVER_OPTIONS, "needs a server")
+        _refuse(options, _UNSTREAMED_OPTIONS, "is not streamed")
+        calls: list[list[ToolCallDelta]] = [[] for _ in range(options.n)]
+        stream = _Stream()
+        try:
+            self._decoder.generate(stream, "0", _request(0, prompt, options))
+            while not isinstance(event := stream.events.get(), Done):
+                if isinstance(event, Failed):
+                    raise event.as_error()
+                if isinstance(event, Delta):
+                    calls[event.choice] += event.tool_calls or []
+                    event.tool_calls = calls[event.choice] if event.finish_reason else None
+                    yield _completion_output([event])
+        finally:
+            self._decoder.cancel_all(stream)
+
     def close(self) -> None:
         self._decoder.close()
+
+
+class _Stream:
+    """The sink of one streamed request, which `max_tokens` bounds."""
+
+    def __init__(self) -> None:
+        self.events: queue.SimpleQueue[GenerationEvent] = queue.SimpleQueue()
+
+    def send(self, events: list[GenerationEvent]) -> None:
+        for event in events:
+            self.events.put(event)
 
 
 class _Replies:
     """The sink of one call's requests."""
 
-    def __init__(self) -> None:
+    def __init__(self, options: GenerationOptions) -> None:
+        self._options = options
         self.outputs: dict[str, RequestOutput] = {}
         self._events: dict[str, list[GenerationEvent]] = {}
         self._endings: queue.SimpleQueue[Done | Failed] = queue.SimpleQueue()
@@ -120,7 +157,8 @@ class _Replies:
             ending = self._endings.get()
             if isinstance(ending, Failed):
                 raise _of_prompt(ending.id, ending.as_error())
-            self.outputs[ending.id] = _request_output(self._events.pop(ending.id), ending)
+            events = self._events.pop(ending.id)
+            self.outputs[ending.id] = _request_output(events, ending, self._options)
 
 
 class _LocalVision:
@@ -136,9 +174,15 @@ class _LocalVision:
         return [self._runner.encode(tile)[None]]
 
 
+def _refuse(options: GenerationOptions, names: set[str], reason: str) -> None:
+    for name in options.model_dump(include=names, exclude_defaults=True):
+        raise invalid(f"{name} {reason}. Leave it out.", name)
+
+
 def _request(index: int, fields: dict[str, Any], options: GenerationOptions) -> GenerationRequest:
+    origin = Origin(via="python", request_id=str(index))
     try:
-        return GenerationRequest(**fields, options=options)
+        return GenerationRequest(**fields, options=options, origin=origin)
     except ValidationError as error:
         raise _of_prompt(str(index), explain(error)) from None
 
@@ -147,27 +191,45 @@ def _of_prompt(index: str, error: RequestError) -> RequestError:
     return RequestError(error.code, f"Prompt {index}: {error.message}", error.param)
 
 
-def _request_output(events: list[GenerationEvent], done: Done) -> RequestOutput:
+def _request_output(
+    events: list[GenerationEvent], done: Done, options: GenerationOptions
+) -> RequestOutput:
     accepted = next(each for each in events if isinstance(each, Accepted))
     scores = next((each.tokens for each in events if isinstance(each, PromptScores)), None)
     by_choice: dict[int, list[Delta]] = {}
     for delta in (each for each in events if isinstance(each, Delta)):
         by_choice.setdefault(delta.choice, []).append(delta)
     return RequestOutput(
-        outputs=[_completion_output(fold(by_choice[choice])) for choice in sorted(by_choice)],
+        outputs=[_completion_output(by_choice[choice]) for choice in sorted(by_choice)],
         prompt_token_ids=accepted.prompt_token_ids or [],
         prompt_logprobs=ranked_logprobs(scores) if scores else None,
         choice_probs=done.choice_probs,
         seed=accepted.seed,
+        loss=done.loss,
+        timings=done.statistics.model_dump() if options.return_timings else None,
+        timeline=done.timeline,
     )
 
 
-def _completion_output(reply: Delta) -> CompletionOutput:
+def _completion_output(deltas: list[Delta]) -> CompletionOutput:
+    reply = fold(deltas)
     calls = [
         {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
         for c in reply.tool_calls or []
     ]
-    logprobs = ranked_logprobs(reply.logprobs) if reply.logprobs else None
+    tensors = [delta.tensors for delta in deltas if delta.tensors]
     return CompletionOutput(
-        reply.text, reply.token_ids, reply.finish_reason, reply.reasoning, calls, logprobs
+        index=reply.choice,
+        text=reply.text,
+        token_ids=reply.token_ids,
+        finish_reason=reply.finish_reason,
+        reasoning=reply.reasoning,
+        tool_calls=calls,
+        logprobs=ranked_logprobs(reply.logprobs) if reply.logprobs else None,
+        cumulative_logprob=reply.cumulative_logprob,
+        softmax_probs=reply.softmax_probs,
+        **{
+            name: np.concatenate([each[name] for each in tensors])
+            for name in next(iter(tensors), {})
+        },
     )
