@@ -12,9 +12,10 @@ from despina.clock import awake
 from despina.engine.engine import Engine
 from despina.engine.events import Ended, EngineEvent, PromptAdvanced, PromptScored, TokenChosen
 from despina.errors import ErrorCode, RequestError, as_request_error, timed_out
-from despina.protocol.events import Failed, GenerationEvent
+from despina.protocol.events import Delta, Failed, GenerationEvent
 from despina.serving.output_processor import OutputProcessor
 from despina.serving.request_state import RequestState, Sink
+from despina.telemetry.recorder import Recorder
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ _LONGEST_WAIT = 3600.0
 class EngineLoop:
     """Other threads may only read, and call `enter`, `post` and `close`."""
 
-    def __init__(self, engine: Engine, max_requests: int) -> None:
+    def __init__(self, engine: Engine, max_requests: int, recorder: Recorder) -> None:
         #: By key, each from its arrival to its last event.
         self.requests: dict[str, RequestState] = {}
         self.after_step: Command = lambda: None
@@ -38,6 +39,7 @@ class EngineLoop:
         self.worked_at = time.monotonic()
         self._engine = engine
         self._max_requests = max_requests
+        self._recorder = recorder
         self._inbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._outbox: defaultdict[Sink, list[GenerationEvent]] = defaultdict(list)
         self._lock = threading.Lock()
@@ -184,14 +186,24 @@ class EngineLoop:
                     self._end(state, output.conclude())
                     return
         if news := output.take_news():
-            self._outbox[state.sink] += news
+            self._tell(state, news)
+
+    def _tell(self, state: RequestState, events: list[GenerationEvent]) -> None:
+        self._outbox[state.sink] += events
+        for event in events:
+            if type(event) is Delta:
+                self._recorder.note_delta(state.record, event)
 
     def _end(self, state: RequestState, last_events: list[GenerationEvent]) -> None:
         if self.has(state):
             self.clear_alarm(state.key)
             self.worked_at = time.monotonic()
             del self.requests[state.key]
-            self._outbox[state.sink] += last_events
+            self._tell(state, last_events)
+            state.record.statistics = state.output._statistics() if state.output else None
+            self._recorder.end(
+                state.record, last.code if isinstance(last := last_events[-1], Failed) else None
+            )
 
     def _flush(self) -> None:
         while self._outbox:

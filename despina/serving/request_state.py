@@ -7,6 +7,7 @@ from typing import Protocol
 from despina.protocol.calls import GenerationRequest
 from despina.protocol.events import GenerationEvent
 from despina.serving.output_processor import OutputProcessor
+from despina.telemetry.record import Record
 
 
 class Sink(Protocol):
@@ -23,6 +24,10 @@ class RequestState:
     received_at: float = field(default_factory=time.monotonic)
     #: Set once the engine has the request.
     output: OutputProcessor | None = None
+    record: Record = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.record = Record(self.asked.origin, self.asked.options)
 
     @property
     def key(self) -> str:

@@ -27,6 +27,7 @@ from despina.serving.model import Model
 from despina.serving.output_processor import OutputProcessor
 from despina.serving.request_state import RequestState, Sink, request_key
 from despina.serving.sleep import SleepMode
+from despina.telemetry.recorder import Recorder
 
 if TYPE_CHECKING:
     from despina.vision.processor import PlacedImages
@@ -38,9 +39,10 @@ _NUM_IMAGE_READERS = 2
 
 
 class DecoderService:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, version: str = "1") -> None:
+        self.recorder = Recorder(model.description.model_id, version, model.settings)
         self._model = model
-        self._loop = EngineLoop(model.engine, model.settings.max_queue_depth)
+        self._loop = EngineLoop(model.engine, model.settings.max_queue_depth, self.recorder)
         self._workers = ThreadPoolExecutor(_NUM_WORKERS, thread_name_prefix="intake")
         # Images have threads of their own, so that text never waits for them. None starts unused.
         self._image_readers = ThreadPoolExecutor(_NUM_IMAGE_READERS, thread_name_prefix="images")
@@ -60,6 +62,7 @@ class DecoderService:
         num_requests = len(loop.requests) + len(self._leases)
         status = reports.status(self._model, num_requests, self.is_healthy, loop.is_paused)
         status.idle_seconds = 0.0 if num_requests else time.monotonic() - loop.worked_at
+        status.version, status.requests = self.recorder.version, self.recorder.totals()
         return status
 
     def generate(self, sink: Sink, request_id: str, asked: calls.GenerationRequest) -> None:
@@ -70,6 +73,7 @@ class DecoderService:
         try:
             self._loop.enter(state)
         except RequestError as error:
+            self.recorder.end(state.record, error.code)
             sink.send([Failed.of(request_id, error)])
         else:
             self._workers_for(asked).submit(self._prepare, state, self._seeds.getrandbits(53))
@@ -118,6 +122,7 @@ class DecoderService:
         self._loop.close()
         self._encoders.shutdown(cancel_futures=True)
         self._model.engine.kv_cache.close()
+        self.recorder.close()
 
     def _workers_for(self, request: calls.GenerationRequest) -> ThreadPoolExecutor:
         return self._image_readers if request.all_images else self._workers

@@ -50,8 +50,9 @@ class Recorder:
         if delta.finish_reason:
             record.finish_reasons.append(delta.finish_reason)
 
-    def end(self, record: Record) -> None:
+    def end(self, record: Record, error: ErrorCode | None) -> None:
         """Once for each request, before its caller hears of the end."""
+        record.error = error
         with self._lock:
             self._count(record)
             if not record.error:

@@ -42,7 +42,7 @@ PIPELINES = {
 class FirstStage(InProcess):
     def __init__(self, folder, **settings):
         self.model = open_model(folder, DecoderSettings(threads=1, **settings))
-        self._decoder = DecoderService(self.model)
+        self.service = DecoderService(self.model)
 
 
 def placement(folder, **fields):

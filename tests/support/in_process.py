@@ -47,26 +47,26 @@ class InProcess:
     def __init__(self, checkpoint, quantization="int8", **settings):
         folder = prepare(str(checkpoint), SourceSettings(quantization=quantization)).folder
         self.model = open_model(folder, DecoderSettings(**{"threads": 1, **settings}))
-        self._decoder = DecoderService(self.model)
+        self.service = DecoderService(self.model)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self._decoder.close()
+        self.service.close()
 
     def start(self, prompt, session_id=None, **options):
         """Greedy, and eight tokens long, unless told otherwise."""
         options = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, "logprobs": 1, **options}
         request = GenerationRequest(prompt=prompt, options=options, session_id=session_id)
-        self._decoder.generate(pending := Pending(), "", request)
+        self.service.generate(pending := Pending(), "", request)
         return pending
 
     def generate(self, prompt, **options):
         return self.start(prompt, **options).result()
 
     def ask(self, query):
-        self._decoder.ask(query, (answers := queue.SimpleQueue()).put)
+        self.service.ask(query, (answers := queue.SimpleQueue()).put)
         if isinstance(answer := answers.get(timeout=PATIENCE), Failed):
             raise answer.as_error()
         return answer.result
