@@ -60,13 +60,14 @@ class _Connection:
     def is_idle(self) -> bool:
         return not self.is_in_use and not num_arrived_bytes(self.sock)
 
-    def has_stalled(self, progress: ReadingProgress | None) -> bool:
+    def has_stalled(self) -> bool:
         """Counts one sweep. Between two requests it is `--keep-alive-timeout` that applies."""
         is_stuck = self.writer is None
         if self.writer and self.transport and self.is_in_use:
             # A Unix socket tells only that it is full, which it soon is.
             num_held = self.transport.get_write_buffer_size()
-            progress = progress or ReadingProgress(self.writer.output_size - num_held, num_held > 0)
+            written = ReadingProgress(self.writer.output_size - num_held, num_held > 0)
+            progress = tcp_progress(self.sock) or written
             is_stuck = progress.has_unread and progress.num_read_bytes <= self.num_read_bytes
             self.num_read_bytes = max(self.num_read_bytes, progress.num_read_bytes)
         self.num_stalled_sweeps = self.num_stalled_sweeps + 1 if is_stuck else 0
@@ -120,9 +121,7 @@ class Connections:
         """For ever. A client that sends no request, or reads no reply, would keep its place."""
         while True:
             await asyncio.sleep(self._stall_timeout / _SWEEPS_PER_TIMEOUT)
-            in_use = [each.sock for each in self._open_ones() if each.is_in_use]
-            progress = await asyncio.to_thread(tcp_progress, in_use) if in_use else {}
-            stalled = [c for c in self._open_ones() if c.has_stalled(progress.get(c.sock))]
+            stalled = [each for each in self._open_ones() if each.has_stalled()]
             if num_readers := sum(connection.is_in_use for connection in stalled):
                 message = "Dropped %d clients that read nothing for %g seconds."
                 logger.warning(message, num_readers, self._stall_timeout)

@@ -9,13 +9,14 @@ import socket
 import struct
 import termios
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 #: `tcpi_bytes_acked` in Linux's `struct tcp_info`.
 _BYTES_ACKED = struct.Struct("=120xQ")
 _INT = struct.Struct("=i")
-_ESTABLISHED = "01"
+#: From sock_diag(7): a question about one TCP socket, and the answer's kind, state and queue.
+_SOCK_DIAG, _BY_FAMILY, _ESTABLISHED = 4, 20, 1
+_QUESTION, _ANSWER = struct.Struct("=IHH8xBB6xHH16s16s4xq"), struct.Struct("=4xH11xB54xI")
 
 
 class ReadingProgress(NamedTuple):
@@ -34,22 +35,17 @@ def num_arrived_bytes(sock: socket.socket) -> int:
     return _queue_size(sock, termios.FIONREAD)
 
 
-def tcp_progress(socks: list[socket.socket]) -> dict[socket.socket, ReadingProgress]:
-    """A socket that has been closed is left out. This may take tens of milliseconds."""
-    delivered = {}
-    for sock in socks:
-        with suppress(OSError, struct.error):
-            info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_ACKED.size)
-            ports = (sock.getpeername()[1], sock.getsockname()[1])
-            delivered[sock] = (_BYTES_ACKED.unpack(info)[0], ports)
+def tcp_progress(sock: socket.socket) -> ReadingProgress | None:
+    """None for a Unix socket, or one that has been closed."""
+    try:
+        info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_ACKED.size)
+        [num_acked] = _BYTES_ACKED.unpack(info)
+    except (OSError, struct.error):
+        return None
     # Second, so that what arrives between the two looks is not taken for read.
-    queues = _local_receive_queues() if delivered else {}
-    progress = {}
-    for sock, (num_acked, ports) in delivered.items():
-        num_queued = queues.get(ports, 0)
-        has_unread = num_queued + num_unsent_bytes(sock) > 0
-        progress[sock] = ReadingProgress(num_acked - num_queued, has_unread)
-    return progress
+    num_queued = _num_queued_at_peer(sock)
+    has_unread = num_queued + num_unsent_bytes(sock) > 0
+    return ReadingProgress(num_acked - num_queued, has_unread)
 
 
 def _queue_size(sock: socket.socket, which: int) -> int:
@@ -58,17 +54,13 @@ def _queue_size(sock: socket.socket, which: int) -> int:
     return 0
 
 
-def _local_receive_queues() -> dict[tuple[int, int], int]:
-    """The bytes that wait in this machine's TCP sockets, by their own and their peer's port."""
-    queues = {}
-    for table in ("tcp", "tcp6"):
-        with suppress(OSError):
-            for row in Path("/proc/net", table).read_text().splitlines()[1:]:
-                _, own, peer, state, sizes, *_ = row.split()
-                if state == _ESTABLISHED:
-                    queues[_last_number(own), _last_number(peer)] = _last_number(sizes)
-    return queues
-
-
-def _last_number(field: str) -> int:
-    return int(field.rpartition(":")[2], 16)
+def _num_queued_at_peer(sock: socket.socket) -> int:
+    """Those that wait in the client's socket, if that is on this machine."""
+    with suppress(OSError), socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _SOCK_DIAG) as kernel:
+        hosts, ports, *_ = zip(sock.getpeername(), sock.getsockname(), strict=True)
+        ends = (*map(socket.htons, ports), *(socket.inet_pton(sock.family, each) for each in hosts))
+        header = (_QUESTION.size, _BY_FAMILY, 1, sock.family, socket.IPPROTO_TCP)
+        kernel.send(_QUESTION.pack(*header, *ends, -1))
+        kind, state, num_queued = _ANSWER.unpack_from(kernel.recv(4096))
+        return int(num_queued) if (kind, state) == (_BY_FAMILY, _ESTABLISHED) else 0
+    return 0
