@@ -85,7 +85,7 @@ class Decoders:
         eager = [model for model in self._models if model.spec.eager]
         # Loaded before the ports open, so that a gateway never begins a second load of one.
         names = [name for model in eager for name in (*model.companions, *model.ranks)]
-        self._scratch.repair()
+        self._scratch.check()
         if self._stages:
             self._stages.start()
         self._triton = triton = Triton(
@@ -108,7 +108,7 @@ class Decoders:
 
     def fault(self) -> str | None:
         assert self._triton and self._probe
-        self._scratch.repair()
+        self._scratch.check()
         of_stages = self._stages.fault() if self._stages else None
         return of_stages or self._triton.fault() or self._probe.fault
 

@@ -43,7 +43,7 @@ class Gateway:
 
     def fault(self) -> str | None:
         assert self._child and self._scratch
-        self._scratch.repair()
+        self._scratch.check()
         return self._child.cause_of_death()
 
     def drain(self, deadline: float) -> None:

@@ -83,7 +83,6 @@ def _start(
     scratch = cleanup.enter_context(ScratchFolder())
     models = _prepare(deployment, scratch.path / REPOSITORY, unloadable)
     stages = _lay_out_stages(deployment, scratch, models[0])
-    scratch.remember()
     if stages and deployment.scaling.node_rank:
         cleanup.callback(stages.kill)
         stages.start()

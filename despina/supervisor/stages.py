@@ -98,7 +98,7 @@ class Stages:
     def start(self) -> None:
         if not self._names:
             return
-        self._scratch.repair()
+        self._scratch.check()
         repository = self._scratch.path / _REPOSITORY
         self._triton = Triton(repository, self._settings, self._names, is_sealed=True)
         for name in self._names:
@@ -111,7 +111,7 @@ class Stages:
             return None
         if self._probe.refusal:
             raise SetupError(self._probe.refusal)
-        self._scratch.repair()
+        self._scratch.check()
         return self._triton.fault() or self._probe.fault
 
     def drain(self, deadline: float) -> None:

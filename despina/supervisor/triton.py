@@ -88,7 +88,6 @@ class Triton:
             self._switchboard = cleanup.enter_context(closing(Switchboard()))
             environment[ADDRESS_VARIABLE] = self._switchboard.address
             (folder / "models").symlink_to(repository.absolute())
-            self._scratch.remember()
             arguments = _arguments(folder, settings, preload, self._key, self._is_sealed)
             self.child = Child(
                 [str(installation.server), *arguments],
@@ -154,7 +153,7 @@ class Triton:
 
     def fault(self) -> str | None:
         """Says how it died, or that a stub has."""
-        self._scratch.repair()
+        self._scratch.check()
         if cause := self.child.cause_of_death() or self._lost_stub():
             return self._memory.explain(cause)
         self._memory.all_is_well()

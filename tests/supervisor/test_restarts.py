@@ -4,7 +4,6 @@ import json
 import resource
 import shutil
 import signal
-import subprocess
 import tempfile
 import time
 import urllib.request
@@ -110,18 +109,6 @@ def test_streams_resume_after_every_process_was_frozen(server):
     assert "ERROR" not in server.log.removeprefix(earlier_log)
 
 
-def test_removed_temporary_folders_are_put_back(server):
-    before, triton, folders = answer(server), server.triton, scratch_folders(server)
-    assert len(folders) == 3
-    subprocess.run(["rm", "-rf", *folders])
-
-    # Loading the model again needs its folder, and Triton's own.
-    wait_for(lambda: all(folder.exists() for folder in folders) and server.is_healthy())
-    assert server.request("DELETE", "/v1/admin/models/tiny")[0] == 200
-    assert answer(server) == before
-    assert server.triton == triton
-
-
 @pytest.mark.parametrize(
     ("victim", "how", "cause"),
     [
@@ -204,7 +191,9 @@ def test_a_dead_gateway_worker_is_replaced_and_a_second_signal_does_not_wait(tin
         assert len(server.gateways) == 3
 
         wait_for(server.is_healthy)
-        subprocess.run(["rm", "-rf", *scratch_folders(server)])
+        for folder in scratch_folders(server):
+            for shared in folder.glob("despina-gateway-*"):
+                shutil.rmtree(shared)
         wait_for_restart(server, 1)
         assert "its files were removed" in server.log and server.get("/metrics")[0] == 200
 
