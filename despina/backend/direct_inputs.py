@@ -15,13 +15,16 @@ from despina.formats.vision import Grid
 from despina.protocol.calls import Embed, GenerationRequest
 from despina.protocol.dialects import in_our_terms
 from despina.protocol.json_input import parse_json
+from despina.protocol.keys import SCOPE_PARAMETER
 from despina.protocol.limits import MAX_IMAGES, MAX_REQUEST_BYTES, MAX_TENSOR_BYTES, MAX_TOKEN_LIST
 from despina.protocol.messages import Image
 from despina.protocol.options import GenerationOptions
+from despina.protocol.scopes import within
 from despina.protocol.tensors import Tensors
 from despina.vision.payloads import TensorImage
 
 _PROMPT_INPUTS = ("text_input", "input_ids", "messages")
+_FORWARDED_HEADERS = (SCOPE_PARAMETER, "traceparent", "tracestate")
 _STREAM_FLAGS = TypeAdapter(dict[str, bool | None])
 
 
@@ -34,8 +37,11 @@ class DirectRequest:
 
 
 def read_direct_request(inputs: Tensors, triton_parameters: str) -> DirectRequest:
+    parameters = parse_json(triton_parameters, "The request's parameters")
+    headers = {name: str(parameters.pop(name, "")) for name in _FORWARDED_HEADERS}
     try:
-        return _read(inputs, in_our_terms(_read_parameters(inputs, triton_parameters)))
+        given = in_our_terms(_read_parameters(inputs, parameters))
+        return _read(inputs, given, headers[SCOPE_PARAMETER])
     except ValidationError as error:
         raise explain(error) from None
 
@@ -66,7 +72,7 @@ def _wanted(inputs: Tensors) -> frozenset[str]:
     return frozenset(name.removeprefix("return_") for name in asked)
 
 
-def _read(inputs: Tensors, parameters: dict[str, Any]) -> DirectRequest:
+def _read(inputs: Tensors, parameters: dict[str, Any], scope: str) -> DirectRequest:
     if "embedding_request" in inputs:
         raise invalid("This model writes text, and gives no embeddings.", "embedding_request")
     flags = {name: parameters.pop(name, None) for name in ("stream", "is_streaming")}
@@ -104,12 +110,11 @@ def _read(inputs: Tensors, parameters: dict[str, Any]) -> DirectRequest:
         **_read_prompt(inputs), options=options, echo=not excludes_input, session_id=session_id
     )
     _attach_images(request, inputs)
-    return DirectRequest(request, is_streamed, wanted)
+    return DirectRequest(within(scope, request), is_streamed, wanted)
 
 
-def _read_parameters(inputs: Tensors, triton_parameters: str) -> dict[str, Any]:
+def _read_parameters(inputs: Tensors, parameters: dict[str, Any]) -> dict[str, Any]:
     if "sampling_parameters" not in inputs:
-        parameters = parse_json(triton_parameters, "The request's parameters")
         return {name: value for name, value in parameters.items() if not name.startswith("triton_")}
     parameters = parse_json(_text(inputs, "sampling_parameters") or "{}", "sampling_parameters")
     if not isinstance(parameters, dict):

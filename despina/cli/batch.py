@@ -16,7 +16,6 @@ from despina.supervisor.scratch import ScratchFolder
 from despina.supervisor.serve import drain, running
 
 _CONCURRENCY_WITH_URL = 128
-_TRITON_PORTS = ("triton_http_port", "triton_grpc_port", "triton_metrics_port")
 
 
 def run_batch(values: Values) -> None:
@@ -40,7 +39,7 @@ def _own_server(settings: BatchSettings, values: Values) -> Iterator[Endpoint]:
     with ScratchFolder() as scratch:
         uds = scratch.path / "gateway"
         fixed = {
-            **dict(zip(_TRITON_PORTS, free_ports(len(_TRITON_PORTS)), strict=True)),
+            "triton_grpc_port": free_ports(1)[0],
             "uds": uds,
             "api_key": [],
             "disable_access_log": True,

@@ -31,8 +31,6 @@ def deployment_of(values: Values) -> Deployment:
     supervision = validate(Supervision, values)
     triton = validate(TritonSettings, values)
     scaling = validate(Scaling, values)
-    if scaling.node_rank and triton.triton_http_host is None:
-        triton = triton.model_copy(update={"triton_http_host": "127.0.0.1"})
     if supervision.headless or scaling.node_rank:
         _refuse_gateway_options(values)
         gateway = None
@@ -137,7 +135,9 @@ def _refuse_collisions(specs: list[ModelSpec]) -> None:
 
 
 def _refuse_gateway_options(values: Values) -> None:
-    others = {option.name for option in (*commands.DECODER, *commands.SUPERVISION)}
+    others = {
+        option.name for option in (*commands.DECODER, *commands.SUPERVISION, *commands.TRITON)
+    }
     for option in commands.GATEWAY:
         if option.name in values and option.name not in others:
             raise UsageError(

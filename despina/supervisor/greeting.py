@@ -55,15 +55,21 @@ def gateway_greeting(settings: GatewaySettings, model_id: str, route: str) -> st
         words += ["--cacert", str(settings.ssl_certfile)]
     body = {"model": model_id, **_BODIES[route]}
     words += ["-H", "Content-Type: application/json", "-d", json.dumps(body)]
-    key = ' -H "Authorization: Bearer $DESPINA_API_KEY"' if settings.api_key else ""
-    return _greeting(str(settings.uds or url), shlex.join(words) + key)
+    return _greeting(str(settings.uds or url), _curl(words, settings.api_key))
 
 
 def headless_greeting(settings: TritonSettings, model: Described) -> str:
+    if not settings.http_address:
+        command = f"despina gateway --triton-url {settings.grpc_address}"
+        return _greeting(f"{settings.grpc_address} (gRPC)", command)
     name_of = triton_name if model.task.generates else encoder_name
     url = f"http://{settings.http_address}/v2/models/{name_of(model.model_id)}/generate"
-    command = shlex.join(["curl", url, "-d", json.dumps({"text_input": _OPENING})])
+    command = _curl(["curl", url, "-d", json.dumps({"text_input": _OPENING})], settings.api_key)
     return _greeting(f"{settings.grpc_address} (gRPC) and {settings.http_address} (HTTP)", command)
+
+
+def _curl(words: list[str], keys: list[str]) -> str:
+    return shlex.join(words) + (' -H "Authorization: Bearer $DESPINA_API_KEY"' if keys else "")
 
 
 def _greeting(address: str, command: str) -> str:

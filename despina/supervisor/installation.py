@@ -59,7 +59,7 @@ class Installation:
                 (folder / backend.name).symlink_to(backend)
         for file in {*(self._backends / "python").iterdir(), self._stub}:
             (folder / "python" / file.name).symlink_to(file)
-        preloads = ["utf8_locale.so", "paired_answers.so"]
+        preloads = ["utf8_locale.so", "privacy.so", "paired_answers.so"]
         preloads += ["load_by_name.so"] if is_restricted else []
         for name in preloads:  # Linked, since LD_PRELOAD cannot hold a path with a space.
             (folder / name).symlink_to(_own_library(name))
@@ -189,14 +189,13 @@ def check_machine(settings: TritonSettings) -> Installation:
 
 
 def warn_if_exposed(settings: TritonSettings) -> None:
-    if not _is_loopback(settings.http_host):
-        log.warning(
-            "Triton's HTTP port is open to other machines, with no API key%s. Unless they need "
-            "it, add --triton-http-host 127.0.0.1. SECURITY.md says more.",
-            "" if settings.tritonserver else ", and the embedded Triton lacks security fixes",
-        )
-    if settings.triton_unrestricted and not _is_loopback(settings.triton_host):
-        log.warning("With --triton-unrestricted, whoever reaches Triton can run code here.")
+    hosts = [settings.triton_host, *([settings.http_host] if settings.http_port else [])]
+    if settings.api_key or all(map(_is_loopback, hosts)):
+        return
+    log.warning(
+        "Triton is open to other machines, and whoever reaches it can %s. Set an --api-key.",
+        "run code here" if settings.triton_unrestricted else "use and unload its models",
+    )
 
 
 def check_port(host: str, port: int, flag: str, host_flag: str = "--triton-host") -> None:

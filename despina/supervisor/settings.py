@@ -7,11 +7,13 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from despina.protocol.addresses import local_address
 from despina.spellings import MaybePath
-from despina_gateway.settings import GatewaySettings, LogLevel
+from despina_gateway.settings import ApiKeys, GatewaySettings, LogLevel
+
+_HTTP_PORT = 8000
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
 
 
 class Logging(Settings):
@@ -92,13 +94,19 @@ class TritonSettings(Settings):
     tritonserver: Annotated[Path | None, MaybePath] = Field(
         None, description="A tritonserver with the Python backend. Unset: the embedded one."
     )
-    triton_host: str = Field("127.0.0.1", description="Where Triton listens. It has no API key.")
-    triton_http_host: str | None = Field(
-        None, description="Where Triton's HTTP port listens. Unset: --triton-host."
-    )
-    triton_http_port: int = Field(8000, ge=1, le=65535, description="Triton's HTTP port.")
+    triton_host: str = Field("127.0.0.1", description="Where Triton's ports listen.")
     triton_grpc_port: int = Field(8001, ge=1, le=65535, description="Triton's gRPC port.")
-    triton_metrics_port: int = Field(8002, ge=1, le=65535, description="Triton's metrics port.")
+    triton_http_port: int | None = Field(
+        None, ge=1, le=65535, description="Open Triton's HTTP API on this port. Unset: closed."
+    )
+    triton_http_host: str | None = Field(
+        None,
+        description="Open it at this address, on port 8000 unless told. Unset: --triton-host.",
+    )
+    triton_metrics_port: int | None = Field(
+        None, ge=1, le=65535, description="Open Triton's metrics on this port. Unset: closed."
+    )
+    api_key: Annotated[ApiKeys, GatewaySettings.model_fields["api_key"]] = Field()
     triton_unrestricted: bool = Field(
         False,
         description="Open Triton's shared memory, trace, logging and model repository APIs. "
@@ -117,8 +125,12 @@ class TritonSettings(Settings):
         return self.triton_host if self.triton_http_host is None else self.triton_http_host
 
     @property
-    def http_address(self) -> str:
-        return local_address(self.http_host, self.triton_http_port)
+    def http_port(self) -> int | None:
+        return self.triton_http_port or (None if self.triton_http_host is None else _HTTP_PORT)
+
+    @property
+    def http_address(self) -> str | None:
+        return local_address(self.http_host, self.http_port) if self.http_port else None
 
     @property
     def grpc_address(self) -> str:
@@ -126,8 +138,10 @@ class TritonSettings(Settings):
 
     @property
     def ports(self) -> dict[str, int]:
-        return {
-            "--triton-http-port": self.triton_http_port,
+        """Those that are open, by flag."""
+        ports = {
+            "--triton-http-port": self.http_port,
             "--triton-grpc-port": self.triton_grpc_port,
             "--triton-metrics-port": self.triton_metrics_port,
         }
+        return {flag: port for flag, port in ports.items() if port}

@@ -61,14 +61,14 @@ class Stages:
     ) -> None:
         """Lays out the node's stages, and tells the decoder in the folder `decoder` of them."""
         scaling, settings = deployment.scaling, deployment.triton
-        *ports, master_port = free_ports(4)
+        own_port, master_port = free_ports(2)
         master_port = scaling.master_port or (
             _VLLM_MASTER_PORT if scaling.nnodes > 1 else master_port
         )
         self.master_address = f"{bracketed(scaling.master_addr)}:{master_port}"
         if not scaling.node_rank:
             check_port(scaling.master_addr, master_port, "--master-port", "--master-addr")
-            settings = _on_loopback(settings, *ports)
+            settings = _on_loopback(settings, own_port)
         self._scratch = scratch
         self._settings = settings
         self._names: list[str] = []
@@ -160,10 +160,10 @@ def _report(triton: Triton, name: str, timeout: float) -> StageReport:
     return StageReport.model_validate_json(triton.call_stage(name, timeout))
 
 
-def _on_loopback(settings: TritonSettings, http: int, grpc: int, metrics: int) -> TritonSettings:
-    hosts = {"triton_host": "127.0.0.1", "triton_http_host": None}
-    ports = {"triton_http_port": http, "triton_grpc_port": grpc, "triton_metrics_port": metrics}
-    return settings.model_copy(update=hosts | ports)
+def _on_loopback(settings: TritonSettings, port: int) -> TritonSettings:
+    closed = dict.fromkeys(["triton_http_host", "triton_http_port", "triton_metrics_port"])
+    address = {"triton_host": "127.0.0.1", "triton_grpc_port": port}
+    return settings.model_copy(update=closed | address)
 
 
 def _is_loopback(host: str) -> bool:

@@ -1,10 +1,11 @@
-"""One run of the real tritonserver, controlled over its HTTP port."""
+"""One run of the real tritonserver, controlled over a private socket."""
 
 import http.client
 import json
 import re
 import secrets
 import select
+import socket
 import subprocess
 import time
 from collections.abc import Sequence
@@ -18,8 +19,10 @@ from despina.protocol import tensors
 from despina.protocol.addresses import bracketed
 from despina.protocol.calls import Describe, Query, SaveCache, encode_call
 from despina.protocol.events import Reply, decode_events
+from despina.protocol.keys import KEY_VARIABLE, SCOPE_PARAMETER
 from despina.protocol.replies import Described, Status, combined
 from despina.protocol.status_line import ADDRESS_VARIABLE, Switchboard
+from despina.supervisor.guard import Guard, Orders, Sockets
 from despina.supervisor.installation import SHARED_MEMORY, check_machine
 from despina.supervisor.memory import MemoryWatch
 from despina.supervisor.processes import Child
@@ -32,10 +35,13 @@ Answer = TypeVar("Answer")
 _SECONDS_TO_EXIT = 5
 _SECONDS_TO_ANSWER = 10
 _SECONDS_TO_REAP = 5
-#: What no documented caller needs. A gateway lists and loads models over gRPC, so that group
+#: What no documented caller needs. Users roll out a version with a load over gRPC, so that group
 #: stays open there, and load_by_name.c narrows it.
 _RESTRICTED_OVER_GRPC = "shared-memory,trace,logging"
 _RESTRICTED_OVER_HTTP = f"{_RESTRICTED_OVER_GRPC},model-repository"
+_RESTRICTED_IF_SEALED = f"{_RESTRICTED_OVER_HTTP},metadata,model-config,statistics"
+#: These reach a model as parameters of the request.
+_FORWARDED_HEADERS = f"^({SCOPE_PARAMETER}|traceparent|tracestate)$"
 #: Triton names the header when it refuses a call, so the name points to the cure.
 _KEY_HEADER = "despina-needs-triton-unrestricted"
 #: On a busy machine, Triton now and then aborts with this as it starts a model's process.
@@ -54,7 +60,7 @@ class Triton:
     """Leaving the `with` block leaves nothing behind.
 
     The models in `preload` are loaded before its ports open; `load` then tells how that went.
-    If it `is_sealed`, only we can load and unload models, and metrics listen where HTTP does.
+    If it `is_sealed`, its gRPC port serves only inference, by models that check their callers.
     """
 
     def __init__(
@@ -66,6 +72,7 @@ class Triton:
     ) -> None:
         self.settings = settings
         self._is_sealed = is_sealed
+        self._relays_grpc = bool(settings.api_key) and not is_sealed
         self._key = secrets.token_hex(16)
         try:
             self._launch(repository, preload)
@@ -87,21 +94,43 @@ class Triton:
             )
             self._switchboard = cleanup.enter_context(closing(Switchboard()))
             environment[ADDRESS_VARIABLE] = self._switchboard.address
+            environment[KEY_VARIABLE] = next(iter(settings.api_key), "")
             (folder / "models").symlink_to(repository.absolute())
-            arguments = _arguments(folder, settings, preload, self._key, self._is_sealed)
+            self.sockets = Sockets(folder)
+            hidden = {} if settings.triton_unrestricted else self._restrictions()
+            arguments = _arguments(self.sockets, settings, preload, self._relays_grpc)
+            arguments += [f"--from-environment={name}" for name in hidden]  # See privacy.c.
             self.child = Child(
                 [str(installation.server), *arguments],
                 leftovers=str(SHARED_MEMORY / folder.name),
                 cwd=installation.working_folder,
-                env=environment,
+                env=environment | hidden,
+                umask=0o077,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
             )
             cleanup.callback(self.child.stop)
             assert self.child.process.stdout is not None
             self._log = TritonLog(self.child.process.stdout, settings.triton_verbose, self._memory)
+            self._guard = None
+            if self._relays_grpc or settings.http_port or settings.triton_metrics_port:
+                self._guard = Guard()
+                cleanup.callback(self._guard.stop)
             self._wait_until_listening()
+            if self._guard:
+                self._guard.open(
+                    Orders(settings=settings, sockets=self.sockets, relays_grpc=self._relays_grpc)
+                )
             self._cleanup = cleanup.pop_all()
+
+    def _restrictions(self) -> dict[str, str]:
+        """The arguments that hold our key, by the name of the variable that carries each."""
+        over_grpc = _RESTRICTED_IF_SEALED if self._is_sealed else _RESTRICTED_OVER_GRPC
+        lock = f"{_KEY_HEADER}={self._key}"
+        return {
+            "TRITON_HTTP_LOCK": f"--http-restricted-api={_RESTRICTED_OVER_HTTP}:{lock}",
+            "TRITON_GRPC_LOCK": f"--grpc-restricted-protocol={over_grpc}:{lock}",
+        }
 
     def __enter__(self) -> Self:
         return self
@@ -156,6 +185,8 @@ class Triton:
         self._scratch.check()
         if cause := self.child.cause_of_death() or self._lost_stub():
             return self._memory.explain(cause)
+        if self._guard and (cause := self._guard.cause_of_death()):
+            return f"lost the guard of its ports, which {cause}"
         self._memory.all_is_well()
         return None
 
@@ -221,10 +252,12 @@ class Triton:
                 raise TritonError(f"it sent {events} in place of a {expected.__name__}")
 
     def _post(self, path: str, body: dict[str, Any], timeout: float) -> Any:
-        # Not urllib, which would send loopback calls to the user's HTTP proxy.
-        connection = http.client.HTTPConnection(self.settings.http_address, timeout=timeout)
+        connection = http.client.HTTPConnection("triton")
         try:
             with closing(connection):
+                connection.sock = socket.socket(socket.AF_UNIX)
+                connection.sock.settimeout(timeout)
+                connection.sock.connect(str(self.sockets.http))
                 connection.request("POST", path, json.dumps(body), {_KEY_HEADER: self._key})
                 _wait_for_answer(connection, timeout)
                 response = connection.getresponse()
@@ -247,14 +280,10 @@ def _wait_for_answer(connection: http.client.HTTPConnection, timeout: float) -> 
 
 
 def _arguments(
-    folder: Path, settings: TritonSettings, preload: Sequence[str], key: str, is_sealed: bool
+    sockets: Sockets, settings: TritonSettings, preload: Sequence[str], is_grpc_private: bool
 ) -> list[str]:
-    host = settings.triton_host
-    over_grpc = _RESTRICTED_OVER_HTTP if is_sealed else _RESTRICTED_OVER_GRPC
-    restrictions = [
-        f"--http-restricted-api={_RESTRICTED_OVER_HTTP}:{_KEY_HEADER}={key}",
-        f"--grpc-restricted-protocol={over_grpc}:{_KEY_HEADER}={key}",
-    ]
+    folder = sockets.folder
+    grpc_address = f"unix:{sockets.grpc}" if is_grpc_private else bracketed(settings.triton_host)
     return [
         f"--model-repository={folder / 'models'}",
         "--model-control-mode=explicit",
@@ -264,13 +293,12 @@ def _arguments(
         f"--backend-config=python,shm-region-prefix-name={folder.name}",
         f"--backend-config=python,shm-default-byte-size={2**20}",
         "--pinned-memory-pool-byte-size=0",
-        f"--http-address={settings.http_host}",
-        f"--http-port={settings.triton_http_port}",
-        f"--grpc-address={bracketed(host)}",
+        f"--http-address=unix:{sockets.http}",
+        f"--metrics-address=unix:{sockets.metrics}",
+        f"--grpc-address={grpc_address}",
         f"--grpc-port={settings.triton_grpc_port}",
-        f"--metrics-address={settings.http_host if is_sealed else host}",
-        f"--metrics-port={settings.triton_metrics_port}",
-        *([] if settings.triton_unrestricted else restrictions),
+        f"--http-header-forward-pattern={_FORWARDED_HEADERS}",
+        f"--grpc-header-forward-pattern={_FORWARDED_HEADERS}",
         "--allow-gpu-metrics=false",
         "--allow-sagemaker=false",
         "--allow-vertex-ai=false",

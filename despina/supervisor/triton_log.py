@@ -16,6 +16,8 @@ _NOISE = re.compile(
     r"$|Signal \(15\) received"
     # There is no GPU, and none is wanted.
     r"|Unable to allocate pinned|Cuda|CUDA"
+    # It sets an option of TCP on its Unix sockets too.
+    r"|.*NODELAY NOT SUPPORTED"
     # Whoever asked for a load is told why it failed.
     r"|.*\b(load failed for model|failed to (load|poll model)) '|Poll failed for model"
     r"|ERROR: Failed to create instance|Failed to initialize Python stub|At:$|  .*\(\d+\): \S+$"

@@ -50,7 +50,7 @@ class Registry:
 
     def __init__(self, settings: GatewaySettings, catalogue: list[CatalogueEntry] | None) -> None:
         self._settings = settings
-        self._client = TritonClient(settings.triton_url)
+        self._client = TritonClient(settings.triton_url, settings.api_key)
         self._discovers = catalogue is None
         self._is_starting = True
         self._surveying: asyncio.Task[None] | None = None

@@ -17,6 +17,12 @@ OBSERVERS = web.AppKey("observers", list[ObserverFactory])
 PRIMARY_SOCKET = web.AppKey("primary_socket", str)
 
 REQUEST_ID = web.RequestKey("request_id", str)
+SCOPE = web.RequestKey("scope", str)
+
+
+def scope_of(request: web.Request) -> str:
+    """That of the caller's key, or "" on a server without keys."""
+    return str(request.get(SCOPE, ""))
 
 
 def route_path(request: web.Request) -> str:

@@ -122,7 +122,6 @@ def test_a_bad_file_is_refused_with_the_place(plan, name, text, message):
         ("--triton-url h:1", "not an option of despina serve, but of despina gateway"),
         ("--headless --served-model-name a b", "Triton knows only one"),
         ("--prefill-peers http://peer:8001", "HOST:PORT"),
-        ("--headless --api-key k", "--api-key is the gateway's"),
         ("--headless --no-enable-admin-endpoints", "--no-enable-admin-endpoints is the gateway's"),
         ("a/b --model c/d", "MODEL or its flag"),
         ("a/b --models-dir d", "only one of MODEL and --models-dir"),
@@ -142,8 +141,7 @@ def test_wrong_usage_names_the_flag(plan, flags, message):
 
 
 def test_a_key_in_the_environment_is_not_dropped_by_headless(plan):
-    with pytest.raises(UsageError, match="DESPINA_API_KEY is the gateway's"):
-        plan("--headless", DESPINA_API_KEY="k")
+    assert plan("--headless", DESPINA_API_KEY="k").triton.api_key == ["k"]
 
 
 @pytest.mark.parametrize(

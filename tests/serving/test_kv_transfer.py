@@ -12,7 +12,8 @@ from tests.support.families import write_case
 from tests.support.server import Server, wait_for
 from tests.support.tiny import tiny_checkpoint
 
-FLAGS = ("--headless", "--threads", 1)
+KEY = "shared-by-both"
+FLAGS = ("--headless", "--threads", 1, "--api-key", KEY)
 
 
 def prompt(seed, length=1500):
@@ -21,11 +22,11 @@ def prompt(seed, length=1500):
 
 def ask(server, token_ids, **options):
     options = {"temperature": 1, "seed": 1, "logprobs": 1, "n": 2, **options}
-    return Direct(server, "wide").generate(token_ids, max_tokens=8, ignore_eos=True, **options)
+    return Direct(server, "wide", KEY).generate(token_ids, max_tokens=8, ignore_eos=True, **options)
 
 
 def status(server):
-    return Direct(server, "wide").status()
+    return Direct(server, "wide", KEY).status()
 
 
 @contextmanager
@@ -120,7 +121,7 @@ def test_a_stalled_peer_then_a_dead_decode_side(model, prefiller):
         seeds = iter(range(100, 10_000))
         wait_for(lambda: ask(decoder, prompt(next(seeds), 260))["statistics"]["pd_sep"])
         wait_for(lambda: status(prefiller).num_used_blocks == 0)
-        with Direct(decoder, "wide").open(input_ids=prompt(8)):
+        with Direct(decoder, "wide", KEY).open(input_ids=prompt(8)):
             wait_for(lambda: status(prefiller).num_used_blocks)
             decoder.triton.kill()
     wait_for(lambda: status(prefiller).num_used_blocks == 0)

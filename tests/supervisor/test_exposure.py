@@ -10,13 +10,23 @@ from tritonclient.utils import InferenceServerException
 from despina.supervisor.installation import warn_if_exposed
 from despina.supervisor.settings import TritonSettings
 from despina.supervisor.triton import Triton
-from tests.support.ports import triton_on_free_ports
+from tests.support.ports import free_ports, triton_on_free_ports
 
 GRPC_CALLS = {
     "shared memory": lambda client: client.get_system_shared_memory_status(),
     "trace": lambda client: client.get_trace_settings(),
     "logging": lambda client: client.get_log_settings(),
 }
+
+
+def listening(processes):
+    """The address of each TCP port."""
+    sockets = [each for process in processes for each in process.net_connections()]
+    return {
+        each.laddr.port: each.laddr.ip.removeprefix("::ffff:")
+        for each in sockets
+        if each.status == "LISTEN"
+    }
 
 
 @pytest.fixture
@@ -69,15 +79,14 @@ def test_a_load_may_only_name_a_model_of_the_repository(client, name, extras):
 def test_one_flag_opens_the_rest_and_another_places_the_http_port(tmp_path):
     settings = triton_on_free_ports(triton_unrestricted=True, triton_http_host="127.0.0.2")
     with (
-        Triton(tmp_path, settings) as triton,
+        Triton(tmp_path, settings),
         tritonclient.grpc.InferenceServerClient(settings.grpc_address) as client,
     ):
         for call in GRPC_CALLS.values():
             call(client)
         with pytest.raises(InferenceServerException, match="failed to load 'absent'"):
             client.load_model("absent", config="{}")
-        sockets = psutil.Process(triton.child.process.pid).net_connections()
-    hosts = {each.laddr.port: each.laddr.ip for each in sockets if each.status == "LISTEN"}
+        hosts = listening(psutil.Process().children())
     assert hosts[settings.triton_http_port] == "127.0.0.2"
     assert hosts[settings.triton_metrics_port] == "127.0.0.1"
 
@@ -87,12 +96,28 @@ def test_one_flag_opens_the_rest_and_another_places_the_http_port(tmp_path):
     [
         ({}, []),
         ({"triton_host": "localhost", "triton_unrestricted": True}, []),
-        ({"triton_host": "0.0.0.0", "triton_http_host": "::1"}, []),
-        ({"triton_host": "0.0.0.0"}, ["--triton-http-host 127.0.0.1"]),
-        ({"triton_host": "", "triton_unrestricted": True}, ["security fixes", "can run code"]),
+        ({"triton_host": "0.0.0.0", "triton_unrestricted": True, "api_key": "k"}, []),
+        ({"triton_host": "0.0.0.0"}, ["Set an --api-key"]),
+        ({"triton_http_host": "0.0.0.0"}, ["Set an --api-key"]),
+        ({"triton_host": "", "triton_unrestricted": True}, ["can run code"]),
     ],
 )
 def test_an_address_beyond_loopback_is_warned_of(settings, warnings, caplog):
     with caplog.at_level(logging.WARNING):
         warn_if_exposed(TritonSettings(**settings))
     assert all(words in line for words, line in zip(warnings, caplog.messages, strict=True))
+
+
+def test_unless_more_are_asked_for_only_the_grpc_port_is_open(tmp_path):
+    [port] = free_ports(1)
+    earlier = set(psutil.Process().children())
+    with Triton(tmp_path, TritonSettings(triton_grpc_port=port)) as triton:
+        assert triton.loaded_models() == []
+        assert listening(set(psutil.Process().children()) - earlier) == {port: "127.0.0.1"}
+
+
+def test_a_web_page_may_not_call_tritons_http_port(tiny_server):
+    headers = {"Origin": "https://other.example", "Content-Type": "text/plain"}
+    call = ("POST", "/v2/models/tiny/generate", {"text_input": "Once", "max_tokens": 1})
+    assert tiny_server.request(*call, tiny_server.triton_http_port, headers)[0] == 403
+    assert tiny_server.request(*call, tiny_server.triton_http_port)[0] == 200

@@ -108,7 +108,7 @@ async def test_a_stage_that_dies_fails_its_streams_and_is_replaced(nodes, tiny_s
         (f"{TWO_NODES} --enable-return-routed-experts", "routed-experts does not work with"),
         (f"{TWO_NODES} --node-rank 1 --master-addr node0", "Give --triton-host an address"),
         (f"{TWO_NODES} --node-rank 1 --health-port 8003", "--health-port is for node 0"),
-        (f"{TWO_NODES} --node-rank 1 --api-key secret", "--api-key is the gateway's"),
+        (f"{TWO_NODES} --node-rank 1 --port 1", "--port is the gateway's"),
     ],
 )
 def test_what_cannot_work_is_refused_before_the_conversion(flags, message):

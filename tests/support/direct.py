@@ -37,7 +37,8 @@ def _outputs(result):
 
 
 class Direct:
-    def __init__(self, server, model_id):
+    def __init__(self, server, model_id, key=None):
+        self._headers = key and {"authorization": f"Bearer {key}"}
         self._address = server.grpc_address
         self._name = triton_name(model_id)
 
@@ -61,7 +62,9 @@ class Direct:
                 yield _outputs(result)
 
         with InferenceServerClient(self._address) as client:
-            client.start_stream(lambda result, error: arrivals.put((result, error)))
+            client.start_stream(
+                lambda result, error: arrivals.put((result, error)), headers=self._headers
+            )
             client.async_stream_infer(self._name, inputs, parameters=parameters)
             try:
                 yield responses()

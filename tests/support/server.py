@@ -52,9 +52,12 @@ def run_despina(*arguments, env=None, **options):
 
 
 class Server:
-    """`arguments` follow `despina serve`, and may override the ports."""
+    """`arguments` follow `despina serve`, and may override the ports.
 
-    def __init__(self, *arguments, env=None, cwd=None, wrapper=()):
+    Triton's HTTP and metrics ports are opened too, unless `only_default_ports` is set.
+    """
+
+    def __init__(self, *arguments, env=None, cwd=None, wrapper=(), only_default_ports=False):
         self.port, self.triton_http_port, grpc_port, metrics_port = free_ports(4)
         self.url = f"http://127.0.0.1:{self.port}"
         self.grpc_address = f"127.0.0.1:{grpc_port}"
@@ -62,10 +65,11 @@ class Server:
         self.triton_metrics_url = f"http://127.0.0.1:{metrics_port}"
         ports = {
             "DESPINA_PORT": "" if "--headless" in arguments else str(self.port),
-            "DESPINA_TRITON_HTTP_PORT": str(self.triton_http_port),
             "DESPINA_TRITON_GRPC_PORT": str(grpc_port),
-            "DESPINA_TRITON_METRICS_PORT": str(metrics_port),
         }
+        if not only_default_ports:
+            ports["DESPINA_TRITON_HTTP_PORT"] = str(self.triton_http_port)
+            ports["DESPINA_TRITON_METRICS_PORT"] = str(metrics_port)
         self._command = [*wrapper, DESPINA, "serve", *map(str, arguments)]
         self._options = {"env": os.environ | ports | (env or {}), "cwd": cwd}
 
@@ -150,12 +154,13 @@ class Server:
     def post(self, path, **body):
         return self.request("POST", path, body)
 
-    def request(self, method, path, body=None, port=None):
+    def request(self, method, path, body=None, port=None, headers=None):
         """The status and the body, parsed if it is JSON."""
         connection = http.client.HTTPConnection("127.0.0.1", port or self.port, timeout=PATIENCE)
         with closing(connection):
             payload = None if body is None else json.dumps(body)
-            connection.request(method, path, payload, {"Content-Type": "application/json"})
+            headers = {"Content-Type": "application/json"} | (headers or {})
+            connection.request(method, path, payload, headers)
             response = connection.getresponse()
             text = response.read().decode()
         is_json = text and "json" in response.headers.get("Content-Type", "")

@@ -1,6 +1,7 @@
 """A prefill peer, reached by Triton's gRPC."""
 
 import contextlib
+import os
 import queue
 from collections.abc import Callable, Iterator
 
@@ -13,6 +14,7 @@ from despina.errors import ErrorCode, RequestError
 from despina.protocol import tensors
 from despina.protocol.addresses import CHANNEL_OPTIONS
 from despina.protocol.calls import Finish, LeaseCall, encode_call
+from despina.protocol.keys import KEY_VARIABLE, as_metadata
 
 Ask = Callable[[LeaseCall], NDArray[np.uint8]]
 
@@ -20,6 +22,7 @@ Ask = Callable[[LeaseCall], NDArray[np.uint8]]
 class Peer:
     def __init__(self, address: str, triton_name: str) -> None:
         self._triton_name = triton_name
+        self._key = as_metadata([os.environ.get(KEY_VARIABLE, "")])
         self._channel = grpc.insecure_channel(address, options=CHANNEL_OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
@@ -30,7 +33,9 @@ class Peer:
     def lease(self, name: str, seconds: float) -> Iterator[Ask]:
         """One stream for all of a lease's calls, so that a proxy keeps them on one replica."""
         outgoing: queue.SimpleQueue[service_pb2.ModelInferRequest | None] = queue.SimpleQueue()
-        responses = self._stub.ModelStreamInfer(iter(outgoing.get, None), timeout=seconds)
+        responses = self._stub.ModelStreamInfer(
+            iter(outgoing.get, None), timeout=seconds, metadata=self._key
+        )
 
         def ask(call: LeaseCall) -> NDArray[np.uint8]:
             outgoing.put(self._pack(call))

@@ -1,7 +1,7 @@
 """One gRPC channel to Triton: its model control, and the calls that stand alone."""
 
 import asyncio
-from collections.abc import AsyncIterable, Coroutine, Iterable, Mapping
+from collections.abc import AsyncIterable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import grpc
@@ -12,6 +12,7 @@ from despina.errors import ErrorCode, RequestError
 from despina.protocol import tensors
 from despina.protocol.calls import Query
 from despina.protocol.events import Failed, Reply, decode_events
+from despina.protocol.keys import as_metadata
 from despina_gateway.triton import wire
 
 ResultT = TypeVar("ResultT", bound=BaseModel)
@@ -44,7 +45,8 @@ _CHANNEL_OPTIONS = {
 class TritonClient:
     """Every failure is a `RequestError`."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, keys: Sequence[str] = ()) -> None:
+        self._key = as_metadata(keys)
         self._channel = grpc.aio.insecure_channel(url, options=list(_CHANNEL_OPTIONS.items()))
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -84,7 +86,7 @@ class TritonClient:
         metadata: Metadata = None,
         timeout: float | None = None,
     ) -> Any:
-        pairs = tuple(metadata.items()) if metadata else None
+        pairs = (*self._key, *(metadata or {}).items())
         return self._stub.ModelStreamInfer(requests, metadata=pairs, timeout=timeout)
 
     async def ask(
@@ -120,29 +122,37 @@ class TritonClient:
         # Triton may be up, and another gateway process have said so, since our last try.
         if self._channel.get_state() is grpc.ChannelConnectivity.TRANSIENT_FAILURE:
             await asyncio.sleep(_RECONNECT_SECONDS)
-        index = await _control(self._stub.RepositoryIndex, service_pb2.RepositoryIndexRequest())
+        index = await self._control(
+            self._stub.RepositoryIndex, service_pb2.RepositoryIndexRequest()
+        )
         # The index has a row for each version, and one that is ready speaks for its model.
         rows = sorted(index.models, key=lambda row: row.state == "READY")
         return {row.name: row.state for row in rows}
 
     async def is_decoder(self, triton_name: str) -> bool:
         request = service_pb2.ModelMetadataRequest(name=triton_name)
-        metadata = await _control(self._stub.ModelMetadata, request)
+        metadata = await self._control(self._stub.ModelMetadata, request)
         return any(tensor.name == tensors.CALL for tensor in metadata.inputs)
 
     async def load(self, triton_name: str) -> None:
         request = service_pb2.RepositoryModelLoadRequest(model_name=triton_name)
-        await _control(self._stub.RepositoryModelLoad, request, _LOAD_SECONDS)
+        await self._control(self._stub.RepositoryModelLoad, request, _LOAD_SECONDS)
 
     async def unload(self, triton_name: str) -> None:
         """Returns once the model's memory is free, which Triton's own call does not wait for."""
         request = service_pb2.RepositoryModelUnloadRequest(model_name=triton_name)
-        await _control(self._stub.RepositoryModelUnload, request)
+        await self._control(self._stub.RepositoryModelUnload, request)
         for _ in range(int(_UNLOAD_SECONDS / _UNLOAD_POLL_SECONDS)):
             if (await self.model_states()).get(triton_name) not in ("READY", "UNLOADING"):
                 return
             await asyncio.sleep(_UNLOAD_POLL_SECONDS)
         raise wire.unavailable(f"Triton is still unloading {triton_name}, which has other callers")
+
+    async def _control(self, method: Any, request: Any, timeout: float = _CONTROL_SECONDS) -> Any:
+        try:
+            return await method(request, timeout=timeout, metadata=self._key)
+        except grpc.aio.AioRpcError as error:
+            raise RequestError(ErrorCode.UNAVAILABLE, _explain(error)) from error
 
 
 def read_result(payload: bytes, triton_name: str) -> BaseModel:
@@ -167,14 +177,9 @@ def mismatched_versions(triton_name: str) -> RequestError:
     )
 
 
-async def _control(method: Any, request: Any, timeout: float = _CONTROL_SECONDS) -> Any:
-    try:
-        return await method(request, timeout=timeout)
-    except grpc.aio.AioRpcError as error:
-        raise RequestError(ErrorCode.UNAVAILABLE, _explain(error)) from error
-
-
 def _explain(error: grpc.aio.AioRpcError) -> str:
+    if error.code() is grpc.StatusCode.UNAUTHENTICATED:
+        return "Triton wants a key. Give the gateway, as its first --api-key, one of Triton's."
     # A Python model's error ends with its stack, which Triton has logged already.
     details = (error.details() or error.code().name).partition("\n\nAt:")[0]
     return f"Triton reports: {details.strip().rstrip('.')}."
