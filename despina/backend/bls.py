@@ -14,6 +14,11 @@ from despina.errors import ErrorCode, RequestError, invalid
 from despina.runners.stock.signature import Array
 
 _GIVEN_UP = re.compile(r"Stub process .*is not healthy|Failed to obtain the health mutex")
+_NOT_LOADED = re.compile(r"Model '.*' is not ready|Request for unknown model")
+
+
+class NotLoaded(RequestError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -21,12 +26,15 @@ class BlsModel:
     """The model need not be loaded yet. Triton refuses calls until `initialize` has returned."""
 
     name: str
+    #: None is the latest that is loaded.
+    version: int | None
     #: For messages.
     role: Literal["logits", "vision", "encoder"] = "logits"
 
     def run(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
         request = pb_utils.InferenceRequest(
             model_name=self.name,
+            model_version=-1 if self.version is None else self.version,
             # Triton has no scalars.
             inputs=[pb_utils.Tensor(name, np.atleast_1d(feeds[name])) for name in feeds],
             requested_output_names=list(outputs),
@@ -58,9 +66,10 @@ class BlsModel:
         # A model of ours says so when it is the input that is at fault.
         if reason.startswith(prefix := f"{ErrorCode.INVALID_REQUEST}: "):
             return invalid(reason.removeprefix(prefix).strip())
-        changed = ", and attach the decoder again if its tensors have changed"
-        return RequestError(
+        subject = "it" if self.version is None else f"its version {self.version}"
+        changed = ", and attach the decoder again if it has changed" * (self.role == "logits")
+        return (NotLoaded if _NOT_LOADED.search(reason) else RequestError)(
             ErrorCode.UNAVAILABLE,
             f"The {self.role} model {self.name!r} failed: {reason.strip().rstrip('.')}. Check that "
-            f"it is loaded in this Triton{changed if self.role == 'logits' else ''}.",
+            f"{subject} is loaded in this Triton{changed}.",
         )

@@ -1,8 +1,6 @@
 """The decoder as a Triton model. `execute` only hands requests over."""
 
-import json
 import sys
-from pathlib import Path
 from typing import Any
 
 from despina.protocol import tensors
@@ -26,8 +24,7 @@ class TritonPythonModel:
         from despina.protocol.status_line import StatusLine
 
         sys.setswitchinterval(_GIL_SWITCH_SECONDS)
-        folder = Path(args["model_repository"]) / args["model_version"]
-        self._dispatcher = open_dispatcher(folder, json.loads(args["model_config"]))
+        self._dispatcher = open_dispatcher(args)
         self._status_line = StatusLine(args["model_name"], self._dispatcher.status)
 
     def execute(self, requests: list[Any]) -> None:

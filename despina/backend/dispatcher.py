@@ -1,18 +1,23 @@
 """Routes each Triton request: to a gateway's stream, to a query, or to a direct generation."""
 
+import json
 import time
 import uuid
-from pathlib import Path
 from typing import Any
 
-from despina.backend.bls import BlsModel
+from despina.backend.companions import open_companions
 from despina.backend.direct_inputs import read_direct_request
 from despina.backend.direct_outputs import DirectCall
 from despina.backend.responder import Responder
-from despina.backend.triton_api import bind_to_own_cpus, forward_logs, inputs_of, read_settings
+from despina.backend.triton_api import (
+    bind_to_own_cpus,
+    forward_logs,
+    inputs_of,
+    read_settings,
+    version_folder,
+)
 from despina.backend.watch import Watch
 from despina.errors import ErrorCode, RequestError, SetupError, as_request_error, invalid
-from despina.formats.manifest import Manifest
 from despina.protocol import calls, tensors
 from despina.protocol.calls import HEARTBEAT_SECONDS, Generate
 from despina.protocol.events import GenerationEvent, Reply
@@ -140,18 +145,15 @@ class Dispatcher:
         responder.finish()
 
 
-def open_dispatcher(folder: Path, config: dict[str, Any]) -> Dispatcher:
-    """`folder` is the decoder's version folder, and `config` its model config."""
+def open_dispatcher(args: dict[str, str]) -> Dispatcher:
+    """`args` are the arguments of `initialize`."""
     forward_logs()
-    if sum(group["count"] for group in config["instance_group"]) != 1:
+    if sum(group["count"] for group in json.loads(args["model_config"])["instance_group"]) != 1:
         raise SetupError(
             "A decoder must have exactly one instance, since a cancel has to reach the engine "
             "that holds the request. Set the count in its config.pbtxt to 1."
         )
-    settings = read_settings(config)
+    folder, settings = version_folder(args), read_settings(args)
     bind_to_own_cpus(settings)
-    manifest = Manifest.read(folder)
-    logits = BlsModel(manifest.logits_model)
-    vision = BlsModel(tensors.vision_name(manifest.model_id), "vision")
-    model = open_model(folder, settings, logits, vision)
+    model = open_model(folder, settings, *open_companions(folder, settings.threads))
     return Dispatcher(DecoderService(model), model.description)

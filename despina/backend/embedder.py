@@ -2,7 +2,6 @@
 
 import json
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from despina.backend.bls import BlsModel
 from despina.backend.direct_inputs import read_embedding_request
 from despina.backend.responder import Responder
-from despina.backend.triton_api import forward_logs, inputs_of, read_settings
+from despina.backend.triton_api import forward_logs, inputs_of, read_settings, version_folder
 from despina.errors import RequestError, invalid
 from despina.formats.manifest import Header
 from despina.formats.tasks import Task
@@ -36,11 +35,13 @@ class TritonPythonModel:
         from despina.embedding.embedder import Embedder
 
         forward_logs()
-        folder = Path(args["model_repository"]) / args["model_version"]
-        settings = read_settings(json.loads(args["model_config"]))
+        folder = version_folder(args)
+        settings = read_settings(args)
         header = Header.read(folder)
         self._task, self._encoder_name = header.task, encoder_name(header.model_id)
-        self._embedder = Embedder(folder, settings, BlsModel(self._encoder_name, "encoder"))
+        self._embedder = Embedder(
+            folder, settings, BlsModel(self._encoder_name, int(folder.name), "encoder")
+        )
         self._status_line = StatusLine(args["model_name"], self._embedder.status)
 
     def execute(self, requests: list[Any]) -> None:

@@ -1,11 +1,9 @@
 """The `<id>_encoder` Triton model. Triton's dynamic batcher gathers each `execute`'s requests."""
 
-import json
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
-from despina.backend.triton_api import failure, inputs_of, read_settings, success
+from despina.backend.triton_api import failure, inputs_of, read_settings, success, version_folder
 from despina.embedding.encoder import TextEncoder
 from despina.embedding.runner import TokenizedInput
 from despina.errors import RequestError
@@ -13,8 +11,8 @@ from despina.errors import RequestError
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
-        folder = Path(args["model_repository"]) / args["model_version"]
-        self._encoder = TextEncoder(folder, read_settings(json.loads(args["model_config"])))
+        folder = version_folder(args)
+        self._encoder = TextEncoder(folder, read_settings(args))
 
     def execute(self, requests: list[Any]) -> list[Any]:
         responses: dict[int, Any] = {}

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class TritonPythonModel:
     @staticmethod
     def auto_complete_config(config: Any) -> Any:
-        inputs, outputs = _open_host(Path(pb_utils.get_model_dir()), threads=None).tensors()
+        inputs, outputs = open_host(Path(pb_utils.get_model_dir()), threads=None).tensors()
         for tensor in inputs:
             config.add_input(tensor)
         for tensor in outputs:
@@ -42,10 +42,10 @@ class TritonPythonModel:
         from despina.backend.triton_api import configured_threads
 
         folder = Path(self._args["model_repository"]) / self._args["model_version"]
-        return _open_host(folder, configured_threads(self._args))
+        return open_host(folder, configured_threads(self._args))
 
 
-def _open_host(folder: Path, threads: int | None) -> "GraphHost | PackedHost":
+def open_host(folder: Path, threads: int | None) -> "GraphHost | PackedHost":
     from despina.backend.hosting import GraphHost, is_hosted
     from despina.backend.packed_host import PackedHost
 

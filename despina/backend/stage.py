@@ -1,14 +1,18 @@
 """The `<id>_stage<N>` Triton model: some of a pipeline's layers. Only its decoder may call it."""
 
-import json
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from despina.backend.responder import Responder
-from despina.backend.triton_api import bind_to_own_cpus, forward_logs, inputs_of, read_settings
+from despina.backend.triton_api import (
+    bind_to_own_cpus,
+    forward_logs,
+    inputs_of,
+    read_settings,
+    version_folder,
+)
 from despina.errors import RequestError
 from despina.protocol import tensors
 from despina.runners.pipeline.host import StageHost
@@ -18,9 +22,9 @@ from despina.runners.pipeline.placement import Placement
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         forward_logs()
-        settings = read_settings(json.loads(args["model_config"]))
+        settings = read_settings(args)
         bind_to_own_cpus(settings)
-        folder = Path(args["model_repository"]) / args["model_version"]
+        folder = version_folder(args)
         placement = Placement.read(folder)
         assert placement, "The supervisor lays one beside each stage."
         self._host = StageHost(settings, placement, args["model_name"])

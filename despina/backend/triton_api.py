@@ -4,12 +4,14 @@ import json
 import logging
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 from pydantic import ValidationError
 
 from despina.errors import ErrorCode, RequestError, SetupError, as_request_error, explain
+from despina.formats.version_settings import VersionSettings
 from despina.machine import bind_to_cpus, parse_cpus
 from despina.protocol.tensors import Tensors
 from despina.settings import DecoderSettings
@@ -24,12 +26,25 @@ _TRITON_CODES = {
 }
 
 
-def read_settings(config: dict[str, Any]) -> DecoderSettings:
+def version_folder(args: dict[str, str]) -> Path:
+    """`args`, here and below, are the arguments of `initialize`."""
+    return Path(args["model_repository"]) / args["model_version"]
+
+
+def _parameters(args: dict[str, str]) -> dict[str, str]:
     # Names in capitals, such as EXECUTION_ENV_PATH, are the Python backend's own.
-    parameters = config.get("parameters", {}).items()
-    given = {name: value["string_value"] for name, value in parameters if not name.isupper()}
+    parameters = json.loads(args["model_config"]).get("parameters", {}).items()
+    shared = {name: value["string_value"] for name, value in parameters if not name.isupper()}
+    return VersionSettings.read(version_folder(args)).merged_with(shared)
+
+
+def configured_threads(args: dict[str, str]) -> int | None:
+    return DecoderSettings.model_validate({"threads": _parameters(args).get("threads")}).threads
+
+
+def read_settings(args: dict[str, str]) -> DecoderSettings:
     try:
-        return DecoderSettings.model_validate(given)
+        return DecoderSettings.model_validate(_parameters(args))
     except ValidationError as error:
         raise SetupError(f"In the model's config.pbtxt: {explain(error).message}") from error
 
@@ -43,12 +58,6 @@ def bind_to_own_cpus(settings: DecoderSettings) -> None:
             f"--cpus {settings.cpus} has CPUs that Triton may not use. Leave those out."
         )
     bind_to_cpus(cpus)
-
-
-def configured_threads(args: dict[str, str]) -> int | None:
-    """The `threads` parameter, given the arguments of `initialize`."""
-    parameters = json.loads(args["model_config"])["parameters"]
-    return DecoderSettings(threads=parameters.get("threads", {}).get("string_value")).threads
 
 
 def answer(request: Any, run: Callable[[Tensors], Tensors]) -> Any:

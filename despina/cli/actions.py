@@ -13,6 +13,7 @@ from despina.cli.flags import parse
 from despina.cli.layers import Values, validate
 from despina.clients import chat
 from despina.clients.bench.settings import BenchSettings
+from despina.convert.versions import served_versions
 from despina.errors import UsageError
 from despina.machine import available_cpus, cache_dir, raise_open_file_limit
 from despina.settings import DecoderSettings
@@ -21,6 +22,8 @@ from despina.supervisor.preparation import with_draft_model
 from despina.supervisor.serve import serve
 from despina.supervisor.settings import Logging
 from despina_gateway.settings import GatewaySettings, Plan
+
+logger = logging.getLogger(__name__)
 
 
 def perform(arguments: Sequence[str]) -> None:
@@ -47,7 +50,7 @@ def _convert(values: Values) -> None:
     out = validate(commands.Destination, values).out
     source = validate(SourceSettings, values)
     written = convert.write_repository(model, source, out, _only_name(values), _decoder(values))
-    print(f"Wrote {written.folder.parent}")
+    _report_version(written.folder)
 
 
 def _attach(values: Values) -> None:
@@ -56,7 +59,15 @@ def _attach(values: Values) -> None:
     repository = validate(commands.Attachment, values).repository
     source = validate(SourceSettings, values)
     written = add_decoder(repository, source, _only_name(values), _decoder(values))
-    print(f"Wrote {written.folder.parent}")
+    _report_version(written.folder)
+
+
+def _report_version(folder: Path) -> None:
+    print(f"Wrote {folder.parent}")
+    if folder not in served_versions(folder.parent):
+        logger.warning("That is version %s, which its version_policy leaves out.", folder.name)
+    elif folder.name != "1":
+        logger.info("That is version %s. The earlier ones are kept.", folder.name)
 
 
 def _decoder(values: Values) -> DecoderSettings:

@@ -14,8 +14,9 @@ from despina.convert.imported.files import external_tensors, load_graph
 from despina.convert.imported.importer import find_hints
 from despina.convert.imported.recognise import recognise
 from despina.convert.imported.triton_model import TritonModel, find_logits_model, read_model
-from despina.convert.repository import PreparedModel, link_model, staged, write_decoder
-from despina.convert.templates import read_config
+from despina.convert.repository import PreparedModel, link_model, write_decoder
+from despina.convert.templates import stored_parameters
+from despina.convert.versions import add_version, versions_of
 from despina.errors import SetupError
 from despina.formats.manifest import GRAPH_FILE
 from despina.protocol.tensors import triton_name
@@ -34,7 +35,7 @@ _OF_THE_GRAPH = {"runner", "quantization", "context_length", "long_context_lengt
 def add_decoder(
     repository: Path, settings: SourceSettings, model_id: str | None, decoder: DecoderSettings
 ) -> PreparedModel:
-    """Writes one new model beside the logits model: with a packed graph, or else to call it."""
+    """Adds a decoder, or its next version, with a packed graph or else to call the user's model."""
     with explained_disk_errors(repository, "name another repository"):
         if not repository.is_dir():
             raise SetupError(f"There is no folder {repository}. Give a Triton model repository.")
@@ -44,9 +45,11 @@ def add_decoder(
             _host(model, model.graph, settings) if model.graph and decoder.runner != "bls" else None
         )
         packed = hosted if hosted and hosted.manifest.runner == "paged" else None
-        with staged(model.folder.parent) as scratch:
-            _write_decoder(model, settings, scratch, model_id, decoder, packed)
-        return PreparedModel.open(model.folder.parent / triton_name(model_id))
+        version = add_version(
+            model.folder.parent,
+            lambda scratch: _write_decoder(model, settings, scratch, model_id, decoder, packed),
+        )
+        return PreparedModel.open(model.folder.parent / triton_name(model_id) / version)
 
 
 def prepare_triton(path: Path, settings: SourceSettings) -> PreparedModel:
@@ -75,14 +78,20 @@ def _link(model: TritonModel, path: Path, settings: SourceSettings) -> PreparedM
     identity = [source.origin, tokenizer.origin, "bls"]
     repository = cached(model.name, identity, source.version + tokenizer.version, build)
     tokenizer.remember()
-    return PreparedModel.open(repository / triton_name(_decoder_id(model)))
+    return PreparedModel.open(repository / triton_name(_decoder_id(model)) / "1")
 
 
 def prepare_attached(attached: PreparedModel, settings: SourceSettings) -> PreparedModel:
     """Our Triton has no onnxruntime backend, so such a model's file is imported instead."""
-    model = read_model(attached.repository / attached.manifest.logits_model)
+    folder = attached.repository / attached.manifest.logits_model
+    model = read_model(folder, str(attached.manifest.logits_version or ""))
     if settings.tokenizer or settings.logits_model not in (None, model.name):
         return prepare_triton(attached.repository, settings)
+    if not (folder / model.version).is_dir():
+        raise SetupError(
+            f"{attached.folder} was attached to {folder / model.version}, which is gone. Run "
+            "despina attach again."
+        )
     if model.graph is None:
         _refuse_graph_options(model, settings)
         return attached
@@ -90,20 +99,21 @@ def prepare_attached(attached: PreparedModel, settings: SourceSettings) -> Prepa
     if settings.quantization == "auto" and attached.manifest.holds_graph:
         stored_options["quantization"] = attached.quantization
     hosted = _host(model, model.graph, settings.model_copy(update=stored_options))
-    learned = hosted.manifest.model_dump(include={*_OF_THE_GRAPH, "logits_model"})
+    learned = hosted.manifest.model_dump(include={*_OF_THE_GRAPH, "logits_model", "logits_version"})
     hosted = dataclasses.replace(hosted, manifest=attached.manifest.model_copy(update=learned))
-    stored = read_config(attached.folder.parent).parameters
-    parameters = {name: value.string_value for name, value in sorted(stored.items())}
+    parameters = dict(sorted(stored_parameters(attached.folder).items()))
 
     def build(repository: Path) -> None:
         link_model(
             hosted, repository, attached.model_id, DecoderSettings.model_validate(parameters)
         )
+        for version in [each for model in repository.iterdir() for each in versions_of(model)]:
+            version.rename(version.with_name(attached.folder.name))
 
     identity = [str(attached.folder), settings.quantization]
     version = digest([str(hosted.folder), parameters])
     repository = cached(attached.model_id, identity, version, build)
-    return PreparedModel.open(repository / triton_name(attached.model_id))
+    return PreparedModel.open(repository / triton_name(attached.model_id) / attached.folder.name)
 
 
 def _decoder_id(model: TritonModel) -> str:
@@ -139,6 +149,7 @@ def _write_decoder(
     )
     description = describe(source, settings, facts, model_id)
     description.manifest.logits_model = model.name
+    description.manifest.logits_version = int(model.version) if model.version else None
     if packed:
         learned = packed.manifest.model_dump(include=_OF_THE_GRAPH) | {"holds_graph": True}
         manifest = description.manifest.model_copy(update=learned)

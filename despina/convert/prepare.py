@@ -59,7 +59,7 @@ def write_repository(
     model_id: str | None = None,
     decoder_settings: DecoderSettings | None = None,
 ) -> Prepared:
-    """Writes MODEL into the repository `out`, leaving the other models there as they are."""
+    """Adds MODEL to the repository `out` as its next version, and changes nothing that is there."""
     prepared = prepare(model, settings)
     decoder_settings = decoder_settings or DecoderSettings()
     return copy_model(prepared, out.absolute(), model_id or prepared.model_id, decoder_settings)
@@ -90,8 +90,8 @@ def _settings_for_file(path: Path, settings: SourceSettings) -> SourceSettings:
 
 def _stored_decoders(path: Path) -> list[Path]:
     """`path` may be a converted repository, or one decoder in it."""
-    manifests = [*path.glob(f"1/{MANIFEST_FILE}"), *path.glob(f"[!.]*/1/{MANIFEST_FILE}")]
-    return sorted(manifest.parents[1] for manifest in manifests)
+    manifests = (file for at in ("", "[!.]*/") for file in path.glob(f"{at}[0-9]*/{MANIFEST_FILE}"))
+    return sorted({manifest.parents[1] for manifest in manifests})
 
 
 def _open_stored(decoders: list[Path], settings: SourceSettings) -> Prepared:
@@ -101,9 +101,6 @@ def _open_stored(decoders: list[Path], settings: SourceSettings) -> Prepared:
             f"{decoders[0].parent} holds several models ({names}). Name one, such as {decoders[0]}."
         )
     prepared = open_prepared(decoders[0].resolve())
-    for name in prepared.companions:
-        if not (needed := prepared.repository / name).is_dir():
-            raise SetupError(f"{decoders[0]} needs {needed} beside it. Copy the whole repository.")
     if isinstance(prepared, PreparedModel) and prepared.foreign_model:
         from despina.convert import existing
 

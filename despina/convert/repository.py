@@ -1,19 +1,38 @@
 """Writes a model, as the two or three Triton models that it is, into a model repository."""
 
-import fcntl
-import os
+import logging
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import get_args
+from typing import Any
 
 from despina.convert.description import DecoderFiles
-from despina.convert.templates import kind_of, read_config, write_model
+from despina.convert.templates import (
+    CONFIG_FILE,
+    Kind,
+    read_config,
+    shared_parameters,
+    stored_parameters,
+    write_model,
+)
+from despina.convert.versions import (
+    add_version,
+    default_version,
+    mirror,
+    served_versions,
+    versions_of,
+)
 from despina.errors import SetupError, quoted
 from despina.formats.embedding import EncoderFormat
-from despina.formats.manifest import FORMAT_VERSION, MANIFEST_FILE, Header, Manifest, ModelKind
+from despina.formats.manifest import (
+    FORMAT_VERSION,
+    MANIFEST_FILE,
+    Header,
+    Manifest,
+    companion_folder,
+)
+from despina.formats.version_settings import SETTINGS_FILE, Parameters, VersionSettings
 from despina.protocol.tensors import (
     MAX_NAME_LENGTH,
     encoder_name,
@@ -23,10 +42,9 @@ from despina.protocol.tensors import (
     vision_name,
 )
 from despina.settings import DecoderSettings
-from despina.sources.files import CODE_SUFFIXES, explained_disk_errors, files_under
+from despina.sources.files import CODE_SUFFIXES, files_under
 
-_KINDS = get_args(ModelKind)
-_SCRATCH = ".despina-partial"
+logger = logging.getLogger(__name__)
 
 #: Puts the first file at the second path.
 _Place = Callable[[Path, Path], object]
@@ -42,8 +60,8 @@ class PreparedModel:
     aliases: tuple[str, ...] = ()
 
     @classmethod
-    def open(cls, decoder: Path) -> "PreparedModel":
-        return cls(decoder.parent, decoder / "1", Manifest.read(decoder / "1"))
+    def open(cls, folder: Path) -> "PreparedModel":
+        return cls(folder.parents[1], folder, Manifest.read(folder))
 
     @property
     def model_id(self) -> str:
@@ -66,12 +84,7 @@ class PreparedModel:
     @property
     def foreign_model(self) -> str | None:
         """The companion that is the user's, and keeps its own name and files."""
-        return None if self.owns_logits_model else self.manifest.logits_model
-
-    @property
-    def owns_logits_model(self) -> bool:
-        """False for a decoder that was added beside a logits model of the user's."""
-        return kind_of(self.repository / self.manifest.logits_model) == "logits"
+        return self.manifest.logits_model if self.manifest.is_attached else None
 
 
 @dataclass(frozen=True)
@@ -82,10 +95,6 @@ class PreparedEmbedder:
     manifest: Header
     foreign_model = None
     aliases = ()
-
-    @classmethod
-    def open(cls, embedder: Path) -> "PreparedEmbedder":
-        return cls(embedder.parent, embedder / "1", Header.read(embedder / "1"))
 
     @property
     def model_id(self) -> str:
@@ -101,35 +110,83 @@ class PreparedEmbedder:
 
     @property
     def encoder_folder(self) -> Path:
-        return self.repository / encoder_name(self.model_id) / "1"
+        return companion_folder(self.folder, encoder_name(self.model_id))
 
 
 Prepared = PreparedModel | PreparedEmbedder
 
 
 def open_prepared(model: Path) -> Prepared:
-    generates = Header.read(model / "1").task.generates
-    return (PreparedModel if generates else PreparedEmbedder).open(model)
+    """The version that its version policy gives to a call that names none."""
+    return open_version(default_version(model))
+
+
+def open_version(folder: Path) -> Prepared:
+    """Refuses a version whose companions are missing."""
+    header = Header.read(folder)
+    prepared: Prepared = (
+        PreparedModel.open(folder)
+        if header.task.generates
+        else PreparedEmbedder(folder.parents[1], folder, header)
+    )
+    for name in prepared.companions:
+        is_foreign = name == prepared.foreign_model
+        needed = prepared.repository / name if is_foreign else companion_folder(folder, name)
+        if not needed.is_dir():
+            raise SetupError(f"{folder} needs {needed}. Copy the whole repository.")
+    return prepared
+
+
+def served_companions(model: Path) -> list[str]:
+    """The Triton models that any of its served versions needs."""
+    versions = map(open_version, served_versions(model))
+    return list(dict.fromkeys(name for version in versions for name in version.companions))
 
 
 def link_model(
-    prepared: Prepared, into: Path, model_id: str, settings: DecoderSettings
+    prepared: Prepared,
+    into: Path,
+    model_id: str,
+    settings: DecoderSettings,
+    ranks: Mapping[str, DecoderSettings] = {},
 ) -> Prepared:
-    """Lays a model into a run-time repository: its own name and settings, and links to the rest."""
-    with staged(into) as scratch:
-        _lay(prepared, scratch, model_id, settings, _link)
+    """Lays a model into a run-time repository: its own name and settings, and links to the rest.
+
+    All its versions go along, and its version policy. `ranks` are further decoders, by their Triton
+    names. A second call changes only what has changed, so that Triton's next load is a rollout.
+    """
+    source = prepared.folder.parent
+    shared = _known(shared_parameters(source))
+
+    def write(scratch: Path) -> None:
+        for version in _whole_versions(prepared):
+            *companions, main = _parts(version, model_id, settings)
+            parts = [(part, settings) for part in (*companions, main)]
+            parts += [(replace(main, name=name), own) for name, own in ranks.items()]
+            for part, own in parts:
+                given = own.as_parameters()
+                policy = _policy(part.source.parent) or _policy(source)
+                folder = part.write(scratch, shared | given, _link, version.folder.name, policy)
+                stored = VersionSettings.read(version.folder)
+                stored.only(part.settings_names - given.keys()).write(folder)
+
+    mirror(into, write)
     if (name := prepared.foreign_model) and not (into / name).exists():
         _link(prepared.repository / name, into / name)
     return open_prepared(into / triton_name(model_id))
 
 
 def copy_model(prepared: Prepared, out: Path, model_id: str, settings: DecoderSettings) -> Prepared:
-    """Like `link_model`, but `out` stands alone and can be moved to another machine."""
-    with staged(out) as scratch:
-        _lay(prepared, scratch, model_id, settings, shutil.copyfile)
+    """Adds a model to `out` as its next version. `out` can be moved to another machine."""
+    parameters = _known(stored_parameters(prepared.folder)) | settings.as_parameters()
+
+    def write(scratch: Path) -> None:
+        for part in _parts(prepared, model_id, settings):
+            part.write(scratch, parameters, shutil.copyfile)
         if name := prepared.foreign_model:
             shutil.copytree(prepared.repository / name, scratch / name)
-    return open_prepared(out / triton_name(model_id))
+
+    return open_version(out / triton_name(model_id) / add_version(out, write))
 
 
 def write_decoder(
@@ -143,15 +200,14 @@ def write_decoder(
     return PreparedModel(repository, folder, description.manifest)
 
 
-def write_logits(repository: Path, name: str, threads: str | None = None) -> Path:
+def write_logits(repository: Path, name: str) -> Path:
     """Makes the logits model `name`, and returns the folder that its graph belongs in."""
-    return write_model(repository / name, "logits", {"threads": threads} if threads else {})
+    return write_model(repository / name, "logits", {})
 
 
-def write_vision(repository: Path, model_id: str, threads: str | None = None) -> Path:
+def write_vision(repository: Path, model_id: str) -> Path:
     """Makes a decoder's vision model, and returns the folder that its graph belongs in."""
-    parameters = {"threads": threads} if threads else {}
-    return write_model(repository / vision_name(model_id), "vision", parameters)
+    return write_model(repository / vision_name(model_id), "vision", {})
 
 
 def write_embedder(repository: Path, model_id: str, write: Callable[[Path], EncoderFormat]) -> None:
@@ -165,120 +221,105 @@ def write_embedder(repository: Path, model_id: str, write: Callable[[Path], Enco
     _new_model(repository, header, {})
 
 
-@contextmanager
-def staged(out: Path) -> Iterator[Path]:
-    """Yields a scratch repository, whose models move into `out` if all goes well."""
-    with explained_disk_errors(out, "choose another folder"), _locked(out):
-        scratch = out / _SCRATCH
-        shutil.rmtree(scratch, ignore_errors=True)
-        (scratch / "new").mkdir(parents=True)
-        try:
-            yield scratch / "new"
-            # Companions first, so that a Triton that polls never sees a model without them.
-            models = sorted((scratch / "new").iterdir(), key=lambda m: kind_of(m) in _KINDS)
-            for model in models:
-                _check_replaceable(out / model.name, model)
-            (scratch / "old").mkdir()
-            for model in models:
-                with suppress(FileNotFoundError):
-                    (out / model.name).rename(scratch / "old" / model.name)
-                model.rename(out / model.name)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+@dataclass(frozen=True)
+class _Part:
+    """One of the Triton models that a prepared model is, under its new name."""
+
+    name: str
+    kind: Kind
+    #: The version folder that has its files.
+    source: Path
+    manifest: Header | None = None
+
+    @property
+    def settings_names(self) -> set[str]:
+        is_graph_alone = self.kind in ("logits", "vision")
+        return {"threads"} if is_graph_alone else set(DecoderSettings.model_fields)
+
+    def write(
+        self,
+        repository: Path,
+        parameters: Parameters,
+        place: _Place,
+        version: str = "1",
+        policy: Any = None,
+    ) -> Path:
+        read = {name: value for name, value in parameters.items() if name in self.settings_names}
+        folder = write_model(repository / self.name, self.kind, read, version, policy)
+        _place_all(_data_files(self.source), folder, place)
+        if self.manifest:
+            self.manifest.write(folder)
+        return folder
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Locks the folder itself, since a lock file would be litter in a user's repository."""
-    folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # NFS cannot lock a folder.
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _check_replaceable(old: Path, new: Path) -> None:
-    if not os.path.lexists(old):
-        return
-    kind = kind_of(new)
-    is_earlier_copy = kind is not None and kind_of(old) == kind
-    if is_earlier_copy and kind in _KINDS and (old / "1" / MANIFEST_FILE).exists():
-        is_earlier_copy = open_prepared(old).model_id == open_prepared(new).model_id
-    if not is_earlier_copy:
-        raise SetupError(
-            f"{old} already holds another model. Choose another name with --served-model-name, "
-            "or another folder."
-        )
-
-
-def _lay(
-    prepared: Prepared, repository: Path, model_id: str, settings: DecoderSettings, place: _Place
-) -> None:
+def _parts(prepared: Prepared, model_id: str, settings: DecoderSettings) -> Iterator[_Part]:
+    """The companions, and then the model itself. Refuses now what would fail the load."""
     settings.check_read_by(prepared.manifest.task, model_id)
-    parameters = _stored_parameters(prepared) | settings.as_parameters()
+    name, manifest = _usable_name(model_id), prepared.manifest.model_copy()
+    manifest.model_id = model_id
     if isinstance(prepared, PreparedEmbedder):
-        header = prepared.manifest.model_copy(update={"model_id": model_id})
-        _new_model(repository, header, parameters)
-        encoder_folder = write_model(repository / encoder_name(model_id), "encoder", parameters)
-        _place_all(_data_files(prepared.encoder_folder), encoder_folder, place)
-        if settings.pooler_config:  # Refuses now what would fail the load.
-            EncoderFormat.read(encoder_folder).overridden(settings.pooler_config)
+        if settings.pooler_config:
+            EncoderFormat.read(prepared.encoder_folder).overridden(settings.pooler_config)
+        yield _Part(encoder_name(model_id), "encoder", prepared.encoder_folder)
     else:
-        _lay_decoder(prepared, repository, model_id, parameters, place)
+        assert isinstance(manifest, Manifest)
+        if name == prepared.foreign_model:
+            raise SetupError(
+                f"{name} is the name of the logits model. Give the decoder another with "
+                "--served-model-name."
+            )
+        if not prepared.foreign_model:
+            graph_folder = manifest.graph_path(prepared.folder).parent
+            manifest.logits_model = logits_name(model_id)
+            yield _Part(manifest.logits_model, "logits", graph_folder)
+        if tower := prepared.vision_model:
+            yield _Part(vision_name(model_id), "vision", companion_folder(prepared.folder, tower))
+    yield _Part(name, manifest.kind, prepared.folder, manifest)
 
 
-def _lay_decoder(
-    prepared: PreparedModel,
-    repository: Path,
-    model_id: str,
-    parameters: dict[str, str],
-    place: _Place,
-) -> None:
-    manifest = prepared.manifest.model_copy(update={"model_id": model_id})
-    if prepared.owns_logits_model:
-        manifest.logits_model = logits_name(model_id)
-    elif triton_name(model_id) == manifest.logits_model:
+def _whole_versions(prepared: Prepared) -> Iterator[Prepared]:
+    """As in Triton, a broken version matters only if the version policy serves it."""
+    model = prepared.folder.parent
+    served = served_versions(model)
+    for folder in versions_of(model):
+        try:
+            yield prepared if folder == prepared.folder else open_version(folder)
+        except SetupError as error:
+            if folder in served:
+                raise
+            logger.warning("Leaving out version %s. %s", folder.name, error)
+
+
+def _policy(model: Path) -> Any:
+    config = read_config(model) if (model / CONFIG_FILE).exists() else None
+    return config.version_policy if config and config.HasField("version_policy") else None
+
+
+def _usable_name(model_id: str) -> str:
+    if not is_usable_name(name := triton_name(model_id)):
         raise SetupError(
-            f"{manifest.logits_model} is the name of the logits model. Give the decoder another "
-            "with --served-model-name."
-        )
-    _place_all(_data_files(prepared.folder), _new_model(repository, manifest, parameters), place)
-    if prepared.owns_logits_model:
-        graph_files = _data_files(prepared.manifest.graph_path(prepared.folder).parent)
-        graph_folder = write_logits(repository, manifest.logits_model, parameters.get("threads"))
-        _place_all(graph_files, graph_folder, place)
-    if prepared.vision_model:
-        vision_files = _data_files(prepared.repository / prepared.vision_model / "1")
-        vision_folder = write_vision(repository, model_id, parameters.get("threads"))
-        _place_all(vision_files, vision_folder, place)
-
-
-def _new_model(repository: Path, manifest: Header, parameters: dict[str, str]) -> Path:
-    name = triton_name(manifest.model_id)
-    if not is_usable_name(name):
-        raise SetupError(
-            f"{quoted(manifest.model_id)} cannot name a model. Give --served-model-name 1 to "
+            f"{quoted(model_id)} cannot name a model. Give --served-model-name 1 to "
             f"{MAX_NAME_LENGTH} characters that do not start with a dot."
         )
-    folder = write_model(repository / name, manifest.kind, parameters)
-    (folder / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=2) + "\n", "utf-8")
+    return name
+
+
+def _new_model(repository: Path, manifest: Header, parameters: Parameters) -> Path:
+    folder = write_model(repository / _usable_name(manifest.model_id), manifest.kind, parameters)
+    manifest.write(folder)
     return folder
 
 
-def _stored_parameters(prepared: Prepared) -> dict[str, str]:
-    parameters = read_config(prepared.folder.parent).parameters
+def _known(parameters: Parameters) -> dict[str, str]:
     known = DecoderSettings.model_fields
-    return {name: value.string_value for name, value in parameters.items() if name in known}
+    return {name: value for name, value in parameters.items() if name in known}
 
 
 def _data_files(folder: Path) -> dict[str, Path]:
     return {
         str(path.relative_to(folder)): path
         for path in files_under(folder)
-        if path.name != MANIFEST_FILE and path.suffix not in CODE_SUFFIXES
+        if path.name not in (MANIFEST_FILE, SETTINGS_FILE) and path.suffix not in CODE_SUFFIXES
     }
 
 

@@ -1,32 +1,36 @@
-"""The Triton models in model_repository/, from which every served model is stamped."""
+"""The Triton models in model_repository/, from which every served model is made."""
 
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 from google.protobuf import text_format
 
 from despina.errors import SetupError
+from despina.formats.version_settings import Parameters, VersionSettings
 
 Kind = Literal["decoder", "logits", "vision", "embedder", "encoder", "stage"]
 
 CONFIG_FILE = "config.pbtxt"
-_SCRIPT = Path("1/model.py")
+_SCRIPT = "model.py"
 
 _PACKAGED = Path(__file__).with_name("model_repository")
 _TEMPLATES = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "model_repository"
 
 
-def write_model(model: Path, kind: Kind, parameters: Mapping[str, str]) -> Path:
-    """Makes the Triton model `model` from a template, and returns its version folder."""
+def write_model(
+    model: Path, kind: Kind, parameters: Parameters, version: str = "1", policy: Any = None
+) -> Path:
+    """Makes a version of the Triton model `model` from a template, and returns its folder."""
     config = read_config(_TEMPLATES / kind)
     config.name = model.name
     for key, value in parameters.items():
         config.parameters[key].string_value = value
-    script = model / _SCRIPT
+    if policy is not None:
+        config.version_policy.CopyFrom(policy)
+    script = model / version / _SCRIPT
     script.parent.mkdir(parents=True)
-    shutil.copyfile(_TEMPLATES / kind / _SCRIPT, script)
+    shutil.copyfile(_TEMPLATES / kind / "1" / _SCRIPT, script)
     (model / CONFIG_FILE).write_text(text_format.MessageToString(config, as_utf8=False))
     return script.parent
 
@@ -43,9 +47,19 @@ def read_config(model: Path) -> Any:
         raise SetupError(f"Cannot read {path}: {error}. Mend or restore that file.") from error
 
 
+def shared_parameters(model: Path) -> dict[str, str]:
+    """The settings in its config.pbtxt. Names in capitals are the Python backend's own."""
+    parameters = read_config(model).parameters.items()
+    return {name: value.string_value for name, value in parameters if not name.isupper()}
+
+
+def stored_parameters(folder: Path) -> dict[str, str]:
+    """The settings that hold for the version in this folder."""
+    return VersionSettings.read(folder).merged_with(shared_parameters(folder.parent))
+
+
 def kind_of(model: Path) -> Kind | None:
     """Which template a Triton model was made from; None for anyone else's."""
-    script = model / _SCRIPT
-    text = script.read_bytes() if script.is_file() else b""
+    text = b"".join(script.read_bytes() for script in model.glob(f"[0-9]*/{_SCRIPT}"))
     kinds: tuple[Kind, ...] = get_args(Kind)
     return next((k for k in kinds if f"from despina.backend.{k} import ".encode() in text), None)

@@ -14,7 +14,7 @@ from despina.embedding.inputs import InputReader
 from despina.embedding.pooling import ACTIVATIONS, Vectors
 from despina.embedding.runner import TokenizedInput
 from despina.errors import ErrorCode, RequestError, as_request_error, invalid
-from despina.formats.manifest import Header
+from despina.formats.manifest import Header, companion_folder
 from despina.protocol import calls
 from despina.protocol.events import Event, Failed, Reply
 from despina.protocol.limits import MAX_EMBEDDED_TOKENS
@@ -165,7 +165,7 @@ def open_embedder(folder: Path, settings: DecoderSettings) -> Embedder:
 
 
 def _encoder_folder(folder: Path) -> Path:
-    return folder.parent.parent / encoder_name(Header.read(folder).model_id) / "1"
+    return companion_folder(folder, encoder_name(Header.read(folder).model_id))
 
 
 def _pieces(rows: list[TokenizedInput], max_tokens: int) -> Iterator[list[int]]:

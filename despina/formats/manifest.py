@@ -9,6 +9,9 @@
 <name>_logits/1/model.onnx     with its external data
 <name>_vision/...              a vision model's encoder, as `despina.formats.vision` describes
 
+Version N of a model uses version N of its companions. Each version folder may also hold the
+settings of `despina.formats.version_settings`.
+
 An embedding model has the same first three files, and the rest as in `despina.formats.embedding`.
 """
 
@@ -29,6 +32,11 @@ CONTEXT_LENGTH_KEY = "despina.context_length"
 
 #: The Triton model that takes the requests. An embedder serves every task but generating.
 ModelKind = Literal["decoder", "embedder"]
+
+
+def companion_folder(folder: Path, name: str) -> Path:
+    """The version of the Triton model `name` that goes with the version in `folder`."""
+    return folder.parents[1] / name / folder.name
 
 
 class _Versioned(BaseModel):
@@ -62,6 +70,9 @@ class Header(_Versioned):
             f"{FORMAT_VERSION}. Upgrade Despina."
         )
 
+    def write(self, folder: Path) -> None:
+        (folder / MANIFEST_FILE).write_text(self.model_dump_json(indent=2) + "\n", "utf-8")
+
 
 class Manifest(Header):
     """A decoder's."""
@@ -71,6 +82,9 @@ class Manifest(Header):
     runner: Literal["paged", "stock", "bls"] = Field(description="What `--runner auto` picks.")
     logits_model: str = Field(
         pattern=r"^[^/.\x00][^/\x00]*$", description="The Triton model that holds the graph."
+    )
+    logits_version: int | None = Field(
+        None, description="Of a logits model of the user's, the one that this was attached to."
     )
     holds_graph: bool = Field(
         False, description="The packed graph is here, beside a logits model of the user's."
@@ -87,8 +101,13 @@ class Manifest(Header):
     vision: VisionFormat | None = Field(None, description="None for a model that reads only text.")
     skipped_towers: list[str] = Field([], description="The checkpoint's parts that were left out.")
 
+    @property
+    def is_attached(self) -> bool:
+        """The logits model is the user's, and has its own name, files and versions."""
+        return self.runner == "bls" or self.holds_graph
+
     def graph_path(self, folder: Path) -> Path:
         """Where the graph is, given the decoder's version folder."""
         if self.holds_graph:
             return folder / GRAPH_FILE
-        return folder.parent.parent / self.logits_model / "1" / GRAPH_FILE
+        return companion_folder(folder, self.logits_model) / GRAPH_FILE

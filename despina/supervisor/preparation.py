@@ -11,9 +11,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from despina import convert
-from despina.convert.repository import Prepared
+from despina.convert.repository import Prepared, served_companions
 from despina.errors import describe_failure
-from despina.formats.manifest import GRAPH_FILE
+from despina.formats.manifest import GRAPH_FILE, companion_folder
 from despina.formats.tasks import Task
 from despina.protocol.tensors import logits_name, rank_name
 from despina.settings import DecoderSettings
@@ -21,7 +21,7 @@ from despina.sources.settings import SourceSettings
 from despina.supervisor.deployment import Deployment, ModelSpec
 from despina.supervisor.memory import MemoryWatch
 from despina.supervisor.processes import Watchdog, ending_of
-from despina.supervisor.ranks import rank_settings, stamp_rank
+from despina.supervisor.ranks import rank_settings
 from despina.supervisor.settings import Scaling
 
 _SECONDS_TO_TIDY_UP = 5
@@ -131,7 +131,7 @@ def _convert(spec: ModelSpec) -> ServedModel:
 def _weigh(prepared: Prepared) -> int:
     from despina.runners.stored import weights_bytes  # It brings in the onnx package.
 
-    folders = [prepared.repository / name / "1" for name in prepared.companions]
+    folders = [companion_folder(prepared.folder, name) for name in prepared.companions]
     graphs = [folder / GRAPH_FILE for folder in (prepared.folder, *folders)]
     return sum(weights_bytes(graph) for graph in graphs if graph.is_file())
 
@@ -145,13 +145,11 @@ def _stamp(spec: ModelSpec, repository: Path, scaling: Scaling) -> ServedModel:
     if task.generates:
         shares = rank_settings(decoder, scaling, weights_bytes=weights_bytes)
     first, *others = shares[: scaling.data_parallel_size]  # Any more are pipeline stages'.
-    stamped = convert.link_model(prepared, repository, spec.id, first)
     ranks = {rank_name(spec.id, rank): each for rank, each in enumerate(others, start=1)}
-    for name, settings in ranks.items():
-        stamp_rank(stamped.folder, name, settings)
+    linked = convert.link_model(prepared, repository, spec.id, first, ranks).folder.parent
     # The logits model would open all of a pipeline's layers for whoever called it.
     unloaded = logits_name(spec.id) if scaling.pipeline_parallel_size > 1 else None
-    companions = tuple(name for name in stamped.companions if name != unloaded)
+    companions = tuple(name for name in served_companions(linked) if name != unloaded)
     return ServedModel(
         spec, task, companions, tuple(ranks), aliases=prepared.aliases, shares=tuple(shares)
     )

@@ -1,11 +1,9 @@
 """Divides a machine's CPUs and a model's KV budget among ranks: decoders, or pipeline stages."""
 
 import os
-from pathlib import Path
 
 from pydantic import ByteSize
 
-from despina.convert.templates import read_config, write_model
 from despina.errors import UsageError, quoted
 from despina.machine import Topology, default_kv_bytes, parse_cpus, spell_cpus
 from despina.protocol.tensors import rank_name
@@ -63,12 +61,3 @@ def check_ranks(models: list[ModelSpec], scaling: Scaling) -> None:
                     f"{quoted(owners[name])} and a rank of {quoted(model.id)} would both be {name} "
                     "in Triton. Give one of them another id."
                 )
-
-
-def stamp_rank(first: Path, name: str, settings: DecoderSettings) -> None:
-    """Lays another decoder beside the one whose version folder is `first`, with the same files."""
-    stored = {key: each.string_value for key, each in read_config(first.parent).parameters.items()}
-    folder = write_model(first.parent.with_name(name), "decoder", stored | settings.as_parameters())
-    for file in first.iterdir():
-        if not (folder / file.name).exists():
-            (folder / file.name).symlink_to(file)

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from despina.convert import SourceSettings, default_model_id, link_model, prepare, write_repository
-from despina.convert.templates import read_config
+from despina.convert.templates import read_config, stored_parameters
 from despina.errors import SetupError
 from despina.settings import DecoderSettings
 from tests.support.forward import Forward
@@ -23,8 +23,7 @@ def contents(folder):
 
 
 def settings_of(prepared):
-    parameters = read_config(prepared.folder.parent).parameters
-    return DecoderSettings(**{name: value.string_value for name, value in parameters.items()})
+    return DecoderSettings(**stored_parameters(prepared.folder))
 
 
 def test_a_written_repository_stands_alone(tiny_model, out, tmp_path, monkeypatch):
@@ -54,7 +53,7 @@ def test_a_decoder_is_one_decoupled_instance_and_its_settings_survive_any_text(t
     assert read_config(out / "tiny_logits").parameters["threads"].string_value == "3"
 
 
-def test_stamping_links_the_weights_and_lays_settings_over_stored_ones(tiny_model, out, tmp_path):
+def test_linking_shares_the_weights_and_lays_settings_over_stored_ones(tiny_model, out, tmp_path):
     stored = write_repository(str(tiny_model), AUTO, out, None, DecoderSettings(seed=1, threads=1))
     link_model(stored, tmp_path / "run", "other", DecoderSettings(max_sessions=7))
     linked = link_model(stored, tmp_path / "run", "other", DecoderSettings(seed=2))

@@ -12,6 +12,7 @@ from tritonclient.utils import triton_to_np_dtype
 from despina.convert.imported.files import declared_tensors, load_graph
 from despina.convert.imported.recognise import ROLES
 from despina.convert.templates import CONFIG_FILE, read_config
+from despina.convert.versions import served_versions, versions_of
 from despina.errors import SetupError, quoted
 from despina.formats.manifest import GRAPH_FILE, MANIFEST_FILE
 from despina.runners.stock.signature import GraphTensor
@@ -45,7 +46,7 @@ def _is_model(folder: Path) -> bool:
     """Whether a folder is laid out as a Triton model. It may have no config.pbtxt."""
     return (folder / CONFIG_FILE).is_file() or any(
         (version / name).exists()
-        for version in _versions(folder)
+        for version in versions_of(folder)
         for name in (GRAPH_FILE, "model.py")
     )
 
@@ -85,9 +86,10 @@ def _readable(folders: list[Path]) -> Iterator[TritonModel]:
             logger.warning("Passing over %s. %s", folder.name, error)
 
 
-def read_model(folder: Path) -> TritonModel:
+def read_model(folder: Path, version: str = "") -> TritonModel:
+    """Without a version, the one that answers a call that names none."""
     config = read_config(folder) if (folder / CONFIG_FILE).exists() else ModelConfig()
-    version = _served_version(folder, config)
+    version = version or next((each.name for each in served_versions(folder)[-1:]), "")
     graph = _graph_path(folder / version, config)
     batch = (None,) if config.max_batch_size else ()
     inputs = [
@@ -104,13 +106,6 @@ def read_model(folder: Path) -> TritonModel:
     return TritonModel(folder, version, graph, inputs, outputs, max_batch_size)
 
 
-def _served_version(folder: Path, config: ModelConfig) -> str:
-    """The version that answers a request that names none."""
-    served = config.version_policy.specific.versions
-    versions = [path.name for path in _versions(folder) if not served or int(path.name) in served]
-    return versions[-1] if versions else ""
-
-
 def _graph_path(version: Path, config: ModelConfig) -> Path | None:
     if config.backend not in ("", "onnxruntime") or config.platform not in ("", "onnxruntime_onnx"):
         return None
@@ -119,11 +114,6 @@ def _graph_path(version: Path, config: ModelConfig) -> Path | None:
     path = path / GRAPH_FILE if path.is_dir() else path
     is_onnx = config.backend or config.platform or path.suffix == ".onnx"
     return path if is_onnx and path.is_file() else None
-
-
-def _versions(folder: Path) -> list[Path]:
-    versions = (path for path in folder.glob("[0-9]*") if path.name.isdecimal())
-    return sorted(versions, key=lambda path: int(path.name))
 
 
 def _tensor(declared: ModelInput, batch: tuple[None, ...]) -> GraphTensor:
