@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from despina.errors import RequestError, explain, invalid
-from despina.formats.manifest import Manifest
+from despina.formats.manifest import Manifest, companion_folder
 from despina.protocol.calls import GenerationRequest, Origin
 from despina.protocol.events import (
     Accepted,
@@ -75,7 +75,7 @@ class RequestOutput:
 class OfflineDecoder:
     def __init__(self, folder: Path, settings: DecoderSettings) -> None:
         manifest = Manifest.read(folder)
-        vision_folder = folder.parents[1] / vision_name(manifest.model_id) / "1"
+        vision_folder = companion_folder(folder, vision_name(manifest.model_id))
         vision = _LocalVision(vision_folder, settings) if manifest.vision else None
         self._decoder = DecoderService(
             open_model(folder, settings, vision_model=vision), folder.name

@@ -11,7 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from despina.clock import awake
-from despina.convert.templates import read_config, write_model
+from despina.convert.templates import stored_parameters, write_model
+from despina.convert.versions import default_version
 from despina.errors import SetupError, UsageError
 from despina.machine import memory_limit
 from despina.protocol.addresses import bracketed, local_host
@@ -77,9 +78,10 @@ class Stages:
         # A stage is as busy with loading its layers as with a step.
         self._patience = max(model.spec.decoder.stall_timeout, settings.load_timeout)
 
-        stored = {key: each.string_value for key, each in read_config(decoder).parameters.items()}
+        served = default_version(decoder)
+        stored = stored_parameters(served)
         for stage, share in zip(scaling.own_stages, model.shares, strict=True):
-            folder, master_host = decoder / "1", scaling.master_addr
+            folder, master_host = served, scaling.master_addr
             if stage:
                 self._names.append(name := stage_name(model.spec.id, stage))
                 parameters = stored | share.as_parameters()
@@ -88,7 +90,7 @@ class Stages:
             Placement(
                 stage=stage,
                 num_stages=scaling.pipeline_parallel_size,
-                model_folder=decoder / "1",
+                model_folder=served,
                 memory_bytes=memory_limit() // len(model.shares),
                 master=(master_host, master_port),
                 grpc=(settings.triton_host, settings.triton_grpc_port),
