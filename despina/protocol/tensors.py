@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from numpy.typing import NDArray
+if TYPE_CHECKING:  # The launcher does without NumPy.
+    from numpy.typing import NDArray
 
-Tensors = Mapping[str, NDArray[Any]]
+Tensors = Mapping[str, "NDArray[Any]"]
 
 MAX_NAME_LENGTH = 200
 
