@@ -153,7 +153,9 @@ class DecoderSettings(BaseModel):
         description="Tokens in one step. Unset: large for a lone prompt, and small while other "
         "replies stream, so that they keep their pace.",
     )
-    max_output_tokens: int = Field(4096, ge=1, description="The longest reply.")
+    max_output_tokens: int | None = Field(
+        None, ge=1, description="The longest reply. Unset: what the context has room for."
+    )
     max_queue_depth: int = Field(4096, ge=1, description="Running plus waiting requests.")
     max_sessions: int = Field(256, ge=1, description="The least recently used one is dropped.")
     max_logprobs: int = Field(

@@ -80,7 +80,7 @@ def describe(
         quantization=facts.quantization,
         context_length=facts.context_length,
         eos_token_ids=sorted(_model_eos_ids(configs.values()) | _tokenizer_eos_ids(files)),
-        generation_config=configs.get("generation_config.json", {}),
+        generation_config=_generation_config(configs),
         vision=facts.vision,
         long_context_length=facts.long_context_length,
         skipped_towers=facts.skipped_towers,
@@ -98,6 +98,14 @@ def _find(source: Source, subfolder: str, patterns: Iterable[str]) -> dict[str, 
                     names[str(file.relative_to(folder))] = str(file)
     root = source.fetch(names.values())
     return {name: root / file for name, file in names.items()}
+
+
+def _generation_config(configs: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """ONNX Runtime GenAI has Transformers' keys under `search`, and reads no other file."""
+    match configs.get("genai_config.json"):
+        case {"search": {"do_sample": True} as search}:
+            return dict(search)
+    return configs.get("generation_config.json", {})
 
 
 def _model_eos_ids(configs: Iterable[dict[str, Any]]) -> set[int]:

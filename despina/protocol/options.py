@@ -2,7 +2,14 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    model_validator,
+)
 
 from despina.aliases import names_by_field
 from despina.errors import RequestError
@@ -24,6 +31,14 @@ def _parse_json_text(value: Any) -> Any:
         return parse_json(value, "the text") if isinstance(value, str) else value
     except RequestError as error:
         raise ValueError(error.message) from None
+
+
+def _without_wrapper(schema: Any) -> Any:
+    """OpenAI's `{"name": ..., "schema": ...}` would itself be a schema that allows anything."""
+    match schema:
+        case {"schema": dict(inner)} if "type" not in schema and "properties" not in schema:
+            return inner
+    return schema
 
 
 def _bounded(max_length: int, min_length: int = 0) -> Any:
@@ -82,8 +97,8 @@ class StructuredOutputs(Input):
 
     model_config = ConfigDict(extra="forbid")
 
-    json_schema: Annotated[dict[str, Any], JsonText] | None = _option(
-        None, "A JSON schema.", "json", "json_schema"
+    json_schema: Annotated[dict[str, Any], AfterValidator(_without_wrapper), JsonText] | None = (
+        _option(None, "A JSON schema.", "json", "json_schema")
     )
     json_object: Literal[True] | None = _option(None, "Any JSON object.")
     regex: str | None = _option(None, "A regular expression.")
@@ -120,7 +135,7 @@ class GenerationOptions(Input):
     max_tokens: Count | None = _option(
         None,
         "Most tokens to generate; clamped to what fits, and -1 is no limit. Unset: 16 for a raw "
-        "prompt, and no limit but the server's for a chat.",
+        "prompt, and no limit for a chat.",
         "max_tokens",
         "max_new_tokens",
         "n_predict",
@@ -146,6 +161,9 @@ class GenerationOptions(Input):
     )
 
     # Sampling
+    do_sample: bool | None = _option(
+        None, "False is greedy at any temperature. True samples a model that is greedy by default."
+    )
     temperature: float = _option(1.0, "0 is greedy.", ge=0, le=100)
     top_k: int = _option(0, "Keep the k likeliest tokens; 0 or -1 keeps all.", ge=-1, lt=2**63)
     top_p: float = _option(1.0, "Keep the likeliest tokens that sum to p.", ge=0, le=1)
@@ -212,6 +230,9 @@ class GenerationOptions(Input):
     stop_words_list: Annotated[list[TokenPhrase], _bounded(limits.MAX_STOPS)] = _option(
         [], "Runs of tokens that end the reply."
     )
+    end_when_unsure: bool = _option(
+        False, "End where no token is likely, or the end is. It suits code completion."
+    )
     ignore_eos: bool = _option(False, "Carry on past the model's end-of-text tokens.")
     timeout_ms: Count = _option(0, "A deadline that counts queue time; 0 is none.")
 
@@ -229,6 +250,7 @@ class GenerationOptions(Input):
         None, "An adapter from `--lora-modules`.", "lora_name", "adapter_name"
     )
     cache_salt: Name | None = _option(None, "Only requests with equal salts share cached blocks.")
+    cache_prompt: bool = _option(True, "False shares no cached blocks with any other request.")
     priority: int = _option(
         0, "Lower runs first, under `--scheduling-policy priority`.", ge=-(2**63), lt=2**63
     )

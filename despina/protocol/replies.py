@@ -43,6 +43,7 @@ class Description(Described):
     can_think: bool = False
     can_infill: bool = False
     chat_formats: str = Field("", description="Its tool and reasoning formats, in words.")
+    default_sampling: str = Field("", description="For a request with no options, in words.")
     has_hidden_states: bool
     batch_invariant: bool = Field(description="The same-answer self-test passed at load.")
 

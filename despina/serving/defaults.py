@@ -1,4 +1,4 @@
-"""A model's sampling defaults, from its generation_config.json and the server's settings."""
+"""How a request is sampled where it does not say: as the model's own ecosystem would run it."""
 
 import json
 from pathlib import Path
@@ -11,28 +11,76 @@ from despina.formats.manifest import Manifest
 from despina.protocol.options import GenerationOptions
 from despina.settings import DecoderSettings
 
-_SAMPLER_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-# The keys that vLLM takes. The rest of the file is about Transformers' own loop.
-_SAMPLING_KEYS = (*_SAMPLER_OPTIONS, "max_new_tokens")
+_SAMPLER_OPTIONS = ("temperature", "top_k", "top_p", "min_p")
+_PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
+# The rest of generation_config.json is about Transformers' own loop.
+_SAMPLING_KEYS = ("do_sample", *_SAMPLER_OPTIONS, "repetition_penalty", "repeat_last_n")
 # Any other option needs checks that only a request's own get.
-_MAY_HAVE_DEFAULTS = (*_SAMPLER_OPTIONS, "frequency_penalty", "presence_penalty", "max_tokens")
+_MAY_HAVE_DEFAULTS = ("do_sample", *_SAMPLER_OPTIONS, *_PENALTIES, "repeat_last_n", "max_tokens")
+
+_TRANSFORMERS_TOP_K = 50
+#: Greedy, SmolLM2-360M loops in 7 of 20 open-ended replies. This ends them all, and 1.05 does not.
+_AGAINST_LOOPS = {"repetition_penalty": 1.1, "repeat_last_n": 64}
+#: Sent back as `seed`, this means none, so it repeats a greedy reply. Any other would sample.
+_NO_SEED = -1
 
 
 def sampling_defaults(manifest: Manifest, settings: DecoderSettings) -> dict[str, Any]:
-    config = _generation_config(manifest, settings.generation_config)
-    from_model = {key: config[key] for key in _SAMPLING_KEYS if key in config}
-    return {
-        **_validated(from_model, "generation_config.json (--generation-config vllm ignores it)"),
-        **_validated(settings.override_generation_config, "--override-generation-config"),
-    }
+    """Options by name. `do_sample` is false if a request must ask to be sampled."""
+    defaults: dict[str, Any] = {}
+    if settings.generation_config == "auto":
+        origin = "generation_config.json (--generation-config vllm ignores it)"
+        defaults = _given(_validated(_sampling_keys(manifest.generation_config), origin))
+        if defaults.get("repetition_penalty") == 1:  # Older tools save every key's default.
+            del defaults["repetition_penalty"]
+        if defaults.setdefault("do_sample", False):
+            defaults.setdefault("top_k", _TRANSFORMERS_TOP_K)
+    elif settings.generation_config != "vllm":
+        fields = _sampling_keys(_read_config(settings.generation_config))
+        defaults = _given(_validated(fields, "--generation-config"))
+    override = _validated(settings.override_generation_config, "--override-generation-config")
+    if _chooses_sampling(override):
+        defaults["do_sample"] = True
+    return defaults | _given(override)
 
 
-def _generation_config(manifest: Manifest, source: str) -> dict[str, Any]:
-    if source == "auto":
-        return manifest.generation_config
-    if source == "vllm":
-        return {}
-    path = Path(source) / "generation_config.json"
+def with_defaults(
+    options: GenerationOptions, defaults: dict[str, Any], spare_seed: int
+) -> GenerationOptions:
+    if options.do_sample is False:
+        options = options.model_copy(update={"temperature": 0})
+    is_search = options.num_beams > 1 or options.use_beam_search
+    if defaults.get("do_sample") is False and not (is_search or _chooses_sampling(options)):
+        has_penalty = (
+            options.dry_multiplier
+            or not options.model_fields_set.isdisjoint(_PENALTIES)
+            or not defaults.keys().isdisjoint(_PENALTIES)
+        )
+        defaults = ({} if has_penalty else _AGAINST_LOOPS) | defaults | {"temperature": 0}
+        spare_seed = _NO_SEED
+    return options.with_defaults({"seed": spare_seed} | defaults)
+
+
+def describe_sampling(defaults: dict[str, Any]) -> str:
+    """What a request with no options gets, for the log at start-up."""
+    options = with_defaults(GenerationOptions(), defaults, _NO_SEED)
+    is_sampled = options.temperature > 0
+    names = {*_PENALTIES, "repeat_last_n", *(_SAMPLER_OPTIONS[1:] if is_sampled else ())}
+    changed = options.model_dump(include=names, exclude_defaults=True)
+    listed = ", ".join(f"{name} {value:g}" for name, value in changed.items())
+    manner = f"sampled at temperature {options.temperature:g}" if is_sampled else "greedy"
+    return f"{manner}, with {listed}" if listed else manner
+
+
+def _chooses_sampling(options: GenerationOptions) -> bool:
+    """Clients send `n` and `top_p` at 1 without meaning anything by it."""
+    has_cut_off = options.top_k > 0 or options.min_p > 0 or options.top_p * options.top_p_decay < 1
+    wants_variety = options.do_sample or options.n > 1 or options.seed is not None or has_cut_off
+    return wants_variety or "temperature" in options.model_fields_set
+
+
+def _read_config(folder: str) -> dict[str, Any]:
+    path = Path(folder) / "generation_config.json"
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
@@ -41,7 +89,15 @@ def _generation_config(manifest: Manifest, source: str) -> dict[str, Any]:
         ) from error
 
 
-def _validated(fields: dict[str, Any], origin: str) -> dict[str, Any]:
+def _sampling_keys(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: config[key] for key in (*_SAMPLING_KEYS, "max_new_tokens") if key in config}
+
+
+def _given(options: GenerationOptions) -> dict[str, Any]:
+    return options.model_dump(exclude_unset=True)
+
+
+def _validated(fields: dict[str, Any], origin: str) -> GenerationOptions:
     try:
         options = GenerationOptions.model_validate(fields)
     except ValidationError as error:
@@ -51,4 +107,4 @@ def _validated(fields: dict[str, Any], origin: str) -> dict[str, Any]:
             f"In {origin}: {name} cannot have a default. These can: "
             f"{', '.join(_MAY_HAVE_DEFAULTS)}."
         )
-    return {name: getattr(options, name) for name in options.model_fields_set}
+    return options

@@ -1,5 +1,6 @@
 """Turns a caller's request into one for the engine. It is slow, so worker threads do it."""
 
+import secrets
 from typing import TYPE_CHECKING
 
 from despina.engine.request import Request, RequestStats
@@ -8,7 +9,8 @@ from despina.protocol.calls import GenerationRequest
 from despina.protocol.limits import MAX_TOKEN_LIST
 from despina.protocol.options import GenerationOptions
 from despina.serving import features
-from despina.serving.checks import check_options, check_room, first_routed
+from despina.serving.checks import beam_width, check_options, check_room, first_routed
+from despina.serving.defaults import with_defaults
 from despina.serving.model import Model
 from despina.serving.output_processor import OutputProcessor
 from despina.serving.request_state import RequestState
@@ -26,7 +28,9 @@ def process_input(
 ) -> tuple[OutputProcessor, "PlacedImages | None"]:
     """Makes every check. The images, if there are any, are still to be encoded."""
     check_options(state.asked.options, model)
-    options = state.asked.options.with_defaults({"seed": spare_seed, **model.sampling_defaults})
+    options = with_defaults(state.asked.options, model.sampling_defaults, spare_seed)
+    if not options.cache_prompt:
+        options.cache_salt = secrets.token_hex(16)
     asked = state.asked = state.asked.model_copy(update={"options": options})
 
     try:
@@ -123,6 +127,9 @@ def _max_tokens(request: GenerationRequest, model: Model, prompt_len: int) -> in
         return min(max(options.max_tokens, options.min_tokens), room)
     if request.messages is None:
         return min(max(_DEFAULT_COMPLETION_TOKENS, options.min_tokens), room)
+    # Beams must all fit at their full length, which a whole context for each seldom does.
+    while room > 1 and not model.engine.kv_cache.fits(prompt_len + room, beam_width(options)):
+        room //= 2
     return room
 
 

@@ -16,7 +16,7 @@ from despina.protocol.replies import Description
 from despina.runners import open_runner
 from despina.runners.interface import PortableKv, Runner
 from despina.runners.stock import RunnableGraph
-from despina.serving.defaults import sampling_defaults
+from despina.serving.defaults import describe_sampling, sampling_defaults
 from despina.serving.engines import build_engine, open_connectors, open_draft_model, pin_task
 from despina.serving.self_tests import passes_self_test
 from despina.settings import DecoderSettings
@@ -123,7 +123,7 @@ def open_model(
         kv_cache_bytes=runner.kv.layout.budget_bytes,
         vocab_size=vocab_size,
         max_model_len=max_model_len,
-        max_output_tokens=settings.max_output_tokens,
+        max_output_tokens=settings.max_output_tokens or max_model_len,
         max_num_seqs=settings.max_num_seqs,
         max_queue_depth=settings.max_queue_depth,
         max_logprobs=vocab_size if settings.max_logprobs == -1 else settings.max_logprobs,
@@ -133,6 +133,7 @@ def open_model(
         can_think=text.can_think,
         can_infill=text.can_infill,
         chat_formats=text.describe_formats(),
+        default_sampling=describe_sampling(defaults),
         has_hidden_states=info.hidden_size is not None,
         batch_invariant=is_invariant,
     )

@@ -41,3 +41,9 @@ def test_the_tokenizer_may_come_from_another_model(tmp_path):
     folder = prepare(str(model), SourceSettings(tokenizer=str(other))).folder
 
     assert (folder / "tokenizer.json").read_text() == (other / "tokenizer.json").read_text()
+
+
+def test_a_genai_folder_that_asks_for_sampling_gets_it(tmp_path):
+    model, search = tiny_checkpoint(tmp_path / "m"), {"do_sample": True, "temperature": 0.6}
+    (model / "genai_config.json").write_text(json.dumps({"search": search}))
+    assert prepare(str(model), SourceSettings()).manifest.generation_config == search

@@ -83,7 +83,11 @@ def test_sampling_defaults_come_from_the_model_or_the_named_folder(tmp_path):
     config = {"temperature": 0.6, "top_k": None, "do_sample": True, "pad_token_id": 0}
     (checkpoint / "generation_config.json").write_text(json.dumps(config))
     (tmp_path / "generation_config.json").write_text('{"top_p": 0.5}')
-    assert opened(checkpoint).sampling_defaults == {"temperature": 0.6}
+    assert opened(checkpoint).sampling_defaults == {
+        "temperature": 0.6,
+        "do_sample": True,
+        "top_k": 50,
+    }
     assert opened(checkpoint, generation_config="vllm").sampling_defaults == {}
     assert opened(checkpoint, generation_config=str(tmp_path)).sampling_defaults == {"top_p": 0.5}
 

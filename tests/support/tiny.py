@@ -37,6 +37,8 @@ _SHAPES = {
     "gemma3_text": _LLAMA_SHAPE | {"head_dim": 64, "tie_word_embeddings": True},
     "gpt2": {"n_embd": 128, "n_layer": 2, "n_head": 4, "n_positions": 256},
 }
+#: Every request is drawn from the model's own distribution, unless it says otherwise.
+_PLAIN_SAMPLING = {"do_sample": True, "top_k": 0}
 
 
 def tiny_checkpoint(
@@ -75,7 +77,7 @@ def write_checkpoint(path, config, weights, tokenizer, chat_template, shards=1) 
     folder.mkdir(parents=True, exist_ok=True)
     token_ids = {"bos_token_id": 0, "eos_token_id": EOS_ID, "pad_token_id": 0}
     (folder / "config.json").write_text(json.dumps(token_ids | config))
-    (folder / "generation_config.json").write_text(json.dumps(token_ids))
+    (folder / "generation_config.json").write_text(json.dumps(token_ids | _PLAIN_SAMPLING))
     write_tokenizer(folder, tokenizer, chat_template)
     if shards == 1:
         save_file(weights, folder / "model.safetensors")

@@ -72,3 +72,10 @@ def test_strict_json_comes_to_an_end(client):
     )
     assert reply.choices[0].finish_reason == "stop"
     assert json.loads(reply.choices[0].message.content) == {"city": "Paris"}
+
+
+def test_a_question_with_no_options_always_gets_the_same_right_answer(client):
+    request = {"model": REFERENCE["model"], "messages": user("What is the capital of France?")}
+    replies = [client.chat.completions.create(**request, max_tokens=12) for _ in range(2)]
+    (text,) = {reply.choices[0].message.content for reply in replies}
+    assert "Paris" in text

@@ -15,6 +15,8 @@ from despina.errors import SetupError
 from despina.machine import cache_dir
 from despina.models.readers.gguf.file import GgufFile
 from despina.models.readers.gguf.tokenizer import Vocabulary
+from despina.serving.defaults import describe_sampling, sampling_defaults
+from despina.settings import DecoderSettings
 from despina.text.template import _stored_sources
 from despina.text.tokenizer import Tokenizer
 from tests.support.gguf_files import converted, rewrite
@@ -135,7 +137,8 @@ def test_the_tokenizer_template_and_defaults_come_from_the_file(model, tmp_path)
     assert _stored_sources(prepared.folder) == {"default": CHATML, "tool_use": "tools"}
     manifest = prepared.manifest
     assert (manifest.model_type, manifest.eos_token_ids) == ("llama", [0, EOS_ID])
-    assert manifest.generation_config["temperature"] == 0.6
+    sampling = describe_sampling(sampling_defaults(manifest, DecoderSettings()))
+    assert sampling == "sampled at temperature 0.6, with top_k 40, top_p 0.95, min_p 0.05"
 
 
 def test_a_templates_markers_are_special_though_the_file_calls_them_ordinary(model):

@@ -28,6 +28,8 @@ _SAMPLING_KEYS = {
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
 }
+#: What llama.cpp uses where a file does not say.
+_LLAMA_CPP_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 #: These change what a model computes, and no config key stands for them.
 _UNIMPLEMENTED = {"prism.hadamard.version", "rope.scaling.alpha"}
 _GEMMA3_27B_LAYERS = 62
@@ -73,7 +75,10 @@ def read_config(file: GgufFile, architecture: Architecture) -> Json:
 def read_sampling_defaults(file: GgufFile) -> Json:
     """As in generation_config.json."""
     found = {name: file.keys.get(f"general.sampling.{key}") for name, key in _SAMPLING_KEYS.items()}
-    return {name: value for name, value in found.items() if value is not None}
+    given = {name: value for name, value in found.items() if value is not None}
+    if "repetition_penalty" in given:
+        given["repeat_last_n"] = file.keys.get("general.sampling.penalty_last_n", 64)
+    return {"do_sample": True} | _LLAMA_CPP_SAMPLING | given
 
 
 def _of_first_layer(value: Any) -> Any:

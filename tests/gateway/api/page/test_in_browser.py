@@ -129,6 +129,7 @@ def test_a_reload_keeps_the_conversation_the_draft_and_the_settings(chat, server
     chat.open(server.url).model.select_option("second")
     chat.button("Settings").click()
     chat.page.get_by_label("System prompt").fill("Be brief.")
+    expect(chat.page.get_by_label("Temperature")).to_be_empty()
     chat.page.get_by_label("Temperature").fill("0.7")
     chat.page.keyboard.press("Escape")
     chat.ask("/hello")

@@ -7,8 +7,7 @@ import { fetchReply, newReply } from "./server.js";
 import { eraseChat, loadChat, loadChats, otherTabs, recall, remember, storeChat } from "./storage.js";
 import { shownReply, TurnView } from "./turn.js";
 
-// At the usual temperature of 1, small models ramble.
-const FIRST_SETTINGS = { model: "", system: "", temperature: 0.3 };
+const FIRST_SETTINGS = { model: "", system: "", temperature: null };
 const SAVE_EVERY_MS = 1000;
 
 /** By id. A new chat has no id, and is not here, until its first message. */
@@ -36,7 +35,7 @@ function showSettings() {
   const { model, system, temperature } = openChat.settings;
   wantModel(model);
   ui.system.value = system;
-  ui.temperature.value = ui.temperatureShown.textContent = temperature;
+  if (document.activeElement !== ui.temperature) ui.temperature.value = temperature ?? "";
 }
 
 function showTranscript() {
@@ -231,7 +230,7 @@ ui.newChat.onclick = () => {
 };
 ui.model.onchange = () => changeSettings({ model: ui.model.value });
 ui.system.oninput = () => changeSettings({ system: ui.system.value });
-ui.temperature.oninput = () => changeSettings({ temperature: ui.temperature.valueAsNumber });
+ui.temperature.oninput = () => changeSettings({ temperature: ui.temperature.value ? ui.temperature.valueAsNumber : null });
 ui.search.oninput = showChatList;
 
 // After a double click's first half, another button is under the pointer: Stop, in Send's place.
