@@ -2,13 +2,22 @@
 
 import base64
 import re
+from functools import cache
 from itertools import accumulate
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    model_validator,
+)
 from pydantic.json_schema import SkipJsonSchema
 
-from despina.aliases import merge_aliases
+from despina.aliases import merge_aliases, names_by_field
 from despina.protocol.limits import (
     MAX_IMAGE_EDGE,
     MAX_IMAGES,
@@ -16,6 +25,7 @@ from despina.protocol.limits import (
     MAX_SAMPLED_FRAMES,
     MAX_TOOLS,
 )
+from despina.protocol.near_misses import refuse_near_misses
 
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
 
@@ -28,10 +38,27 @@ class Input(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_absent_and_repeated(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        given = {name: value for name, value in fields.items() if value is not None and value != []}
-        return merge_aliases(cls, given)
+        return merge_aliases(cls, _without_absent(fields)) if isinstance(fields, dict) else fields
+
+
+class SpellChecked(Input):
+    """An input that refuses a near miss of a field's name, since that field's loss would matter."""
+
+    @classmethod
+    @cache
+    def known_names(cls) -> frozenset[str]:
+        return frozenset(cls.model_fields).union(*names_by_field(cls).values())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_near_misses(cls, fields: Any) -> Any:
+        if isinstance(fields, dict):
+            refuse_near_misses(_without_absent(fields), cls.known_names())
+        return fields
+
+
+def _without_absent(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None and value != []}
 
 
 Edge = Annotated[int, Field(ge=1, le=MAX_IMAGE_EDGE)]
@@ -81,10 +108,21 @@ class SizeOptions(Input):
         return defaults.model_copy(update=cleared | given)
 
 
+_SPARE_HEADER = re.compile(r"\s*data:[^,]{0,99},\s*(?=data:|https?:)", re.IGNORECASE)
+_BARE_BASE64 = re.compile(r"[\w+/\s-]{32}", re.ASCII)
+
+
+def _as_url(text: str) -> str:
+    """Clients mix up the fields that take a URL and those that take bare base64."""
+    if header := _SPARE_HEADER.match(text):
+        return text[header.end() :]
+    return f"data:;base64,{text}" if _BARE_BASE64.match(text) else text
+
+
 class Image(Input):
     """A picture, or the embedding that the vision model gave for one."""
 
-    url: str | None = None
+    url: Annotated[str, AfterValidator(_as_url)] | None = None
     detail: Literal["auto", "low", "high", "original"] = "auto"
     preprocess_config: SizeOptions | None = Field(
         None, validation_alias=AliasChoices("preprocess_config", "mm_preprocess_config")
@@ -107,9 +145,9 @@ Images = Annotated[list[Image], Field(max_length=MAX_IMAGES, fail_fast=True)]
 
 def _image_fields(part: Any) -> dict[str, Any] | None:
     match part:
-        case {"type": "image_url", "image_url": dict(fields)}:
+        case {"type": "image_url" | "input_image", "image_url": dict(fields)}:
             return {**part, **fields}
-        case {"type": "image_url"}:
+        case {"type": "image_url" | "input_image"}:
             return {**part, "url": part.get("image_url")}
         case {"type": "image_embeds"}:
             return dict(part)
@@ -119,7 +157,7 @@ def _image_fields(part: Any) -> dict[str, Any] | None:
 def text_of_file(data: str, kind: str) -> str:
     """A file in base64, or as a data URL. It must be text."""
     try:
-        text = base64.b64decode(data.rpartition(",")[2]).decode("utf-8-sig")
+        text = base64.urlsafe_b64decode(data.rpartition(",")[2] + "==").decode("utf-8-sig")
     except ValueError:
         text = None
     if text is None or text.startswith("%PDF-") or "\0" in text:
@@ -156,6 +194,15 @@ Content = Annotated[
 ]
 
 
+def _thought_in(part: Any) -> str | None:
+    """The text of a part that holds reasoning. Mistral's holds parts of its own."""
+    match part:
+        case {"type": "thinking" | "reasoning" | "reasoning_text" | "redacted_thinking" as kind}:
+            thought = _join_text_parts(part.get(kind) or part.get("text") or "")
+            return thought if isinstance(thought, str) else None
+    return None
+
+
 #: Claude Code opens its system prompt with this line, which differs each time.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
@@ -173,7 +220,7 @@ class ToolCall(Input):
     function: FunctionCall
 
 
-class Message(Input):
+class Message(SpellChecked):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = ""
     name: str | None = None
@@ -204,6 +251,20 @@ class Message(Input):
         ]
         return fields | {"content": "".join(texts), "images": images}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_thoughts(cls, fields: Any) -> Any:
+        """It stands below `_lift_images` so that it runs first."""
+        if not isinstance(fields, dict) or fields.get("role") != "assistant":
+            return fields
+        thought = fields.get("thinking")  # As Ollama has it.
+        if isinstance(parts := fields.get("content"), list):
+            thought = "\n".join(filter(None, map(_thought_in, parts))) or thought
+            fields = fields | {"content": [part for part in parts if _thought_in(part) is None]}
+        has_own = any(map(fields.get, names_by_field(cls)["reasoning_content"]))
+        is_lifted = thought and isinstance(thought, str) and not has_own
+        return fields | {"reasoning_content": thought} if is_lifted else fields
+
     @model_validator(mode="after")
     def _drop_billing_header(self) -> Self:
         """It is not meant for the model, and would keep all that follows it out of the cache."""
@@ -223,7 +284,7 @@ def _keep_parts_with_images(content: Any) -> Any:
 MixedContent = Annotated[str | list[Any], BeforeValidator(_keep_parts_with_images)]
 
 
-class Function(Input):
+class Function(SpellChecked):
     name: Name
     description: str | None = None
     parameters: dict[str, Any] | None = None

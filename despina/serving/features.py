@@ -7,6 +7,7 @@ from despina.engine.beams import BeamSearch
 from despina.engine.choices import ChoiceScoring
 from despina.engine.drafters import EditCursor, OwnTokens, Reference
 from despina.engine.draws import Collector, Draws
+from despina.engine.infill import end_when_unsure
 from despina.engine.processors import LogitsProcessor
 from despina.engine.request import Drafter, Row, Search
 from despina.engine.sampler import Candidates, Sampler, TopP
@@ -44,7 +45,11 @@ def build_search(
     num_alternatives = options.logprobs
     if options.return_cum_log_probs or options.return_softmax_probs:
         num_alternatives = num_alternatives or 0
-    by_choice = [shared + _own_processors(options, prompt) for _ in range(options.n)]
+    last = []
+    if options.end_when_unsure:
+        ends = stop_token_ids(options, model, prompt)
+        last.append(end_when_unsure(sampler, ends, model.text.tokenizer.token_bytes))
+    by_choice = [shared + _own_processors(prompt) + last for _ in range(options.n)]
     mode = model.settings.logprobs_mode
     draws = Draws(sampler, by_choice, num_alternatives, _collectors(options), mode)
     if not options.return_choice_probs:
@@ -142,13 +147,13 @@ def _shared_processors(
     return chain
 
 
-def _own_processors(options: GenerationOptions, prompt: PreparedPrompt) -> list[LogitsProcessor]:
+def _own_processors(prompt: PreparedPrompt) -> list[LogitsProcessor]:
     """Those that follow one choice's tokens. The budget comes last, as it overrules the rest."""
     chain: list[LogitsProcessor] = []
     if (constraint := prompt.new_constraint()) is not None:
         chain.append(constraint)
     # A budget is a ceiling, which a model that does not think always meets.
-    budget = options.thinking_token_budget
+    budget = prompt.thinking_budget
     if budget is not None and (follower := prompt.new_thought_follower()):
         chain.append(ThinkingBudget(budget, prompt.end_think_token_ids, follower))
     return chain

@@ -27,6 +27,8 @@ _REPAIRS = (
     conversation.with_user_first,
     conversation.with_answers_after_results,
 )
+#: What templates call the variable that turns thinking on and off, besides `enable_thinking`.
+_THINKING_SWITCHES = ("thinking", "think", "enable_reasoning", "reasoning")
 #: Some templates fail on a tool that lacks one of these.
 _TOOL_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
@@ -50,7 +52,9 @@ class ChatWriter:
         self._reserved = _RESERVED | tokens.keys()
         if taken := _RESERVED & settings.default_chat_template_kwargs.keys():
             raise SetupError(f"--default-chat-template-kwargs cannot set {quoted(min(taken))}.")
-        self._variables = {"documents": None, **tokens, **settings.default_chat_template_kwargs}
+        self._variables = {"documents": None, **tokens}
+        self._switches = [name for name in _THINKING_SWITCHES if self._is_switch(name)]
+        self._variables |= self._with_switches(settings.default_chat_template_kwargs)
         self.traits = TemplateTraits.find(self._probe, settings.tool_call_parser)
 
     def write(self, chat: Chat, escape: Escape = str) -> str:
@@ -59,7 +63,7 @@ class ChatWriter:
         self._check(options)
         variables = self._variables | {
             name: escape_within(value, escape)
-            for name, value in options.chat_template_kwargs.items()
+            for name, value in self._with_switches(options.chat_template_kwargs).items()
         }
         variables["add_generation_prompt"] = options.add_generation_prompt
         refusals = []
@@ -78,6 +82,27 @@ class ChatWriter:
                 )
             return text
         raise refusals[0]
+
+    def forbids_thinking(self, options: GenerationOptions) -> bool:
+        for variables in (self._with_switches(options.chat_template_kwargs), self._variables):
+            for name in (*self._switches, "enable_thinking"):
+                if name in variables:
+                    return variables[name] is False
+        return False
+
+    def _is_switch(self, name: str) -> bool:
+        """Many templates have a variable of such a name for a message's reasoning."""
+        question = [{"role": "user", "content": "Hello"}]
+        on, off = (
+            self._probe(question, None, add_generation_prompt=True, **{name: value})
+            for value in (True, False)
+        )
+        return bool(on and off) and on != off and on.count("True") == off.count("True")
+
+    def _with_switches(self, variables: dict[str, Any]) -> dict[str, Any]:
+        if "enable_thinking" not in variables:
+            return variables
+        return dict.fromkeys(self._switches, variables["enable_thinking"]) | variables
 
     def _render(self, variables: dict[str, Any], options: GenerationOptions) -> str:
         template = self._for_tools if variables["tools"] else self._default
@@ -159,11 +184,11 @@ class ChatWriter:
                 "continue_final_message",
             )
 
-    def _probe(self, turns: list[Turn], tools: list[Any] | None) -> str:
+    def _probe(self, turns: list[Turn], tools: list[Any] | None, **variables: Any) -> str:
         template = self._for_tools if tools else self._default
         given = {"messages": turns, "tools": tools, "add_generation_prompt": False}
         try:
-            return template.render(self._variables | given)
+            return template.render(self._variables | given | variables)
         except RequestError:
             return ""
 

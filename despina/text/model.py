@@ -55,6 +55,7 @@ class PreparedPrompt:
     _constraint: Constraint | None
     #: Tokens that end a reply to this prompt, besides the model's usual ones.
     end_token_ids: frozenset[int]
+    thinking_budget: int | None
     _reader_numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def __post_init__(self) -> None:
@@ -217,6 +218,10 @@ class TextModel:
                     "be continued in it.",
                     "continue_final_message",
                 )
+        budget = options.thinking_token_budget
+        # Many templates have no switch, and some models think in spite of theirs.
+        if thinking and text and self._chat_writer().forbids_thinking(options):
+            budget = budget if options.in_think_mode else 0
         end_ids = self.tokenizer.encode_inner(think.end) if think else []
         return PreparedPrompt(
             token_ids,
@@ -228,6 +233,7 @@ class TextModel:
             tools,
             constraint,
             end_token_ids,
+            budget,
         )
 
     def task_prefixes(self, system_prompt: str) -> list[list[int]]:

@@ -13,6 +13,7 @@ from despina.text.infill import InfillWriter
 from despina.text.tokenizer import Tokenizer
 
 _CHAT_OPTIONS = ("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
+_THINKING_VARIABLES = {"enable_thinking", "reasoning_effort"}
 
 #: A text up to this long is tokenized even if it cannot fit, so that its error has a true count.
 _ALWAYS_COUNTED_CHARS = 2**19
@@ -79,6 +80,10 @@ class PromptEncoder:
     def _refuse_chat_options(self) -> None:
         options, fields = self._options, GenerationOptions.model_fields
         given = [name for name in _CHAT_OPTIONS if getattr(options, name) != fields[name].default]
+        variables = options.chat_template_kwargs
+        # Editors turn thinking off in every request, and a raw prompt asks for none.
+        if variables.get("enable_thinking") is False and variables.keys() <= _THINKING_VARIABLES:
+            given.remove("chat_template_kwargs")
         if options.tool_choice not in ("auto", "none"):
             given.append("tool_choice")
         if given:

@@ -3,10 +3,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from despina.text.thinking import Thinking, ThoughtSplitter
-from tests.support.text import HELLO, Reply, allows, byte_ids, prepare, read, text_model
-from tests.support.text_cases import HERMES, WEATHER
+from tests.support.text import (
+    HELLO,
+    Reply,
+    allows,
+    byte_ids,
+    prepare,
+    prompt_text,
+    read,
+    text_model,
+)
+from tests.support.text_cases import HERMES, PLAIN, WEATHER
 
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+OFF, OFF_TEXT = {"enable_thinking": False}, '{"enable_thinking": false}'
 YES_OR_NO = {"choice": ["yes", "no"]}
 
 
@@ -129,3 +139,34 @@ def test_a_call_that_is_only_thought_about_is_not_made(model, tool_choice):
     assert read(prompt, model.tokenizer.encode(text)) == Reply(
         "", "<tool_call> hm", [["weather", '{"city": "Oslo"}']]
     )
+
+
+SWITCHED = PLAIN + "{% if thinking %}Use <think>.{% endif %}"
+UNSWITCHED = PLAIN + "{% if messages[0].x %}{% set thinking = 1 %}{% endif %}{{ thinking }}<think>"
+
+
+def test_a_templates_own_switch_is_found():
+    def text(template, **variables):
+        return prompt_text(text_model(template=template), chat_template_kwargs=variables)
+
+    assert text(SWITCHED, enable_thinking=True) == text(SWITCHED, thinking=True) != text(SWITCHED)
+    assert text(SWITCHED, enable_thinking=True, thinking=False) == text(SWITCHED)
+    assert text(UNSWITCHED, enable_thinking=True) == text(UNSWITCHED)
+
+
+@pytest.mark.parametrize(
+    ("server", "own", "budget"),
+    [
+        ("{}", {}, None),
+        ("{}", OFF, 0),
+        (OFF_TEXT, {}, 0),
+        (OFF_TEXT, {"enable_thinking": True}, None),
+    ],
+)
+def test_without_a_switch_the_block_is_closed_at_once(server, own, budget):
+    model = text_model(template=UNSWITCHED, default_chat_template_kwargs=server)
+    assert prepare(model, chat_template_kwargs=own).thinking_budget == budget
+
+
+def test_a_raw_prompt_may_say_that_it_wants_no_thinking(model):
+    assert prompt_text(model, "a", chat_template_kwargs=OFF) == prompt_text(model, "a")

@@ -9,13 +9,14 @@ from pydantic import BaseModel, Field
 
 from despina.errors import RequestError
 from despina.protocol.calls import ContextFiles, GenerationRequest, Infill
+from despina.protocol.dialects import offer
 from despina.protocol.events import Delta, PromptProgress
 from despina.protocol.options import UNLIMITED, Count
 from despina_gateway.api.openapi import documented
 from despina_gateway.errors import openai_error
 from despina_gateway.generation import AcceptedGeneration
-from despina_gateway.translation.blocks import BlocksBody
-from despina_gateway.translation.bodies import names_of_option, read_body
+from despina_gateway.translation.blocks import BlocksBody, offer_penalty_window
+from despina_gateway.translation.bodies import read_body
 from despina_gateway.translation.choices import PromptCounts
 from despina_gateway.translation.relay import relay
 from despina_gateway.translation.replies import Omitted, Progress, Translation
@@ -34,7 +35,6 @@ class InfillRequest(BlocksBody):
     )
     return_progress: bool = Field(False, description="Stream how much of the prompt is computed.")
     return_tokens: bool = Field(False, description="Fill `tokens` in a plain reply too.")
-    samplers: Any = Field(None, description="Editors always send it. It has no effect.")
     response_fields: list[str] = Field(
         [], max_length=256, description="Return only these, such as `timings/prompt_n`."
     )
@@ -50,8 +50,8 @@ class InfillRequest(BlocksBody):
         super().translate(options)
         # A reply that is ended here never gets the decoder's statistics, so it counts on these.
         options["return_progress"] = True
-        if options.keys().isdisjoint(names_of_option("max_tokens")):
-            options["max_tokens"] = UNLIMITED
+        offer(options, "max_tokens", UNLIMITED)
+        offer_penalty_window(options)
 
 
 class InfillTimings(BaseModel):

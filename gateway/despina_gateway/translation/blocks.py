@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from despina.errors import invalid
+from despina.protocol.dialects import names_of_option, offer
 from despina.protocol.events import Delta, Done, ScoredToken, Statistics, ToolCallDelta
-from despina_gateway.translation.bodies import GenerationBody, names_of_option
+from despina_gateway.translation.bodies import GenerationBody
 from despina_gateway.translation.replies import Progress, Translation
 
 BlockKind = Literal["reasoning", "text", "tool_call"]
@@ -61,6 +62,13 @@ class BlocksBody(GenerationBody):
         for name, only in fixed.items():
             if options.get(name, only) != only:
                 raise invalid(f"'{name}' is not supported here: use /v1/chat/completions.", name)
+
+
+def offer_penalty_window(options: dict[str, Any]) -> None:
+    """In Ollama and llama-server, a penalty sees the last 64 tokens unless told otherwise."""
+    penalties = (*names_of_option("repetition_penalty"), "frequency_penalty", "presence_penalty")
+    if not options.keys().isdisjoint(penalties):
+        offer(options, "repeat_last_n", 64)
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import cache
 from typing import Any, ClassVar, Self, TypeVar
 
 from aiohttp import web
@@ -16,12 +17,18 @@ from pydantic import (
     model_validator,
 )
 
-from despina.aliases import agreed_value, names_by_field
+from despina.aliases import agreed_value
 from despina.errors import RequestError, explain, invalid
-from despina.protocol.dialects import in_our_terms, with_nested_options
+from despina.protocol.dialects import (
+    DIALECT_NAMES,
+    in_our_terms,
+    names_of_option,
+    with_nested_options,
+)
 from despina.protocol.json_input import parse_json
 from despina.protocol.limits import MAX_NAME_LENGTH, MAX_REQUEST_BYTES
-from despina.protocol.messages import Input
+from despina.protocol.messages import SpellChecked
+from despina.protocol.near_misses import refuse_near_misses
 from despina.protocol.options import OPTION_NAMES, GenerationOptions
 from despina_gateway.state import SETTINGS
 
@@ -79,11 +86,7 @@ def expecting(shapes: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
-def names_of_option(name: str) -> tuple[str, ...]:
-    return names_by_field(GenerationOptions).get(name, (name,))
-
-
-class Body(Input):
+class Body(SpellChecked):
     model: str | None = Field(
         None, max_length=MAX_NAME_LENGTH, description="A model or adapter. Unset: the default."
     )
@@ -106,6 +109,14 @@ class GenerationBody(Body):
         "guided_whitespace_pattern": "use a grammar in structured_outputs",
         "kv_transfer_params": _NO_PLUGINS,
         "vllm_xargs": _NO_PLUGINS,
+        # A route that has a field of one of these names reads it, and it never comes here.
+        "messages": "send a conversation to /v1/chat/completions or /api/chat",
+        "prompt": "send it as a user's message",
+        "input": "it belongs to /v1/responses",
+        "system": "send it as a system message",
+        "instructions": "send them as a system message",
+        "images": "put them in a message",
+        "suffix": "it belongs to /v1/completions",
     }
 
     #: For an option, the route's own field that sets it, so that errors name what was sent.
@@ -118,6 +129,12 @@ class GenerationBody(Body):
     )
 
     _options: GenerationOptions = PrivateAttr()
+
+    @classmethod
+    @cache
+    def known_names(cls) -> frozenset[str]:
+        own = super().known_names()
+        return own.union(OPTION_NAMES, DIALECT_NAMES, cls.UNSUPPORTED, ["options"])
 
     @property
     def options(self) -> GenerationOptions:
@@ -138,7 +155,9 @@ class GenerationBody(Body):
 
     @model_validator(mode="after")
     def _gather_options(self) -> Self:
-        others = in_our_terms(with_nested_options(self.model_extra or {}))
+        extra = with_nested_options(self.model_extra or {})
+        refuse_near_misses(dict.fromkeys(self.model_fields_set) | extra, self.known_names())
+        others = in_our_terms(extra)
         for name, reason in self.UNSUPPORTED.items():
             # Not `in`, to which a count of 0 is False.
             if (value := others.get(name, False)) is not False and value != "":

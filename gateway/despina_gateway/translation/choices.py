@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 from pydantic import BaseModel, Field
 
 from despina.errors import RequestError, invalid
+from despina.protocol.dialects import names_of_option
 from despina.protocol.events import (
     Accepted,
     Delta,
@@ -21,18 +22,18 @@ from despina.protocol.events import (
     ranked_logprobs,
 )
 from despina.protocol.limits import MAX_HELD_SCORES
-from despina.protocol.messages import Input
+from despina.protocol.messages import SpellChecked
 from despina.protocol.options import CountOrSentinel
 from despina_gateway.errors import openai_error
 from despina_gateway.generation import AcceptedGeneration
-from despina_gateway.translation.bodies import GenerationBody, names_of_option
+from despina_gateway.translation.bodies import GenerationBody
 from despina_gateway.translation.openai_fields import ResponseFormat
 from despina_gateway.translation.replies import Omitted, Progress, Translation, new_id, now
 
 _FROM_THE_ENDING = ("loss", "choice_probs", "timeline")
 
 
-class StreamOptions(Input):
+class StreamOptions(SpellChecked):
     include_usage: bool = Field(False, description="End with a chunk that has `usage`.")
     continuous_usage_stats: bool = Field(False, description="Put `usage` in every other one too.")
 

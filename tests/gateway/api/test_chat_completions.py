@@ -163,7 +163,11 @@ def test_thinking_goes_to_the_reasoning_field(scripted_server):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"chat_template_kwargs": {"enable_thinking": False}}, {"reasoning_effort": "none"}],
+    [
+        {"chat_template_kwargs": {"enable_thinking": False}},
+        {"reasoning_effort": "none"},
+        {"enable_thinking": False},
+    ],
     ids=str,
 )
 def test_thinking_can_be_turned_off_in_the_template(scripted_server, fields):

@@ -97,6 +97,46 @@ def test_a_long_conversation_loses_its_oldest_turns(client, scripted_server):
     assert "4096" in refusal(scripted_server, "/api/chat", messages=messages, truncate=False)
 
 
+def test_a_cut_keeps_every_system_message_and_is_logged(client, scripted_server):
+    turn = [*user("~" * 3000), {"role": "assistant", "content": "Yes."}]
+    early, late = ({"role": "system", "content": text} for text in ("Be brief.", "Be kind."))
+    reply = client.chat("scripted", [early, *turn, late, *turn, *turn, *user("/hello")])
+    kept = prompt_ids(scripted_server, [early, late, *turn, *user("/hello")])
+    assert reply.prompt_eval_count == len(kept)
+    assert "its oldest 4 messages are left out" in scripted_server.log
+
+
+def test_nothing_is_cut_if_the_context_that_was_asked_for_cannot_be_had(scripted_server):
+    messages = [*user("~" * 5000), {"role": "assistant", "content": "Yes."}, *user("/hello")]
+    for path, body in [
+        ("/api/chat", {"messages": messages}),
+        ("/api/generate", {"prompt": "/hello", "context": [6] * 5000}),
+    ]:
+        error = refusal(scripted_server, path, options={"num_ctx": 32768}, **body)
+        assert "'num_ctx' of 32768 cannot be had" in error
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "value"),
+    [
+        ("/api/generate", "messages", user("a")),
+        ("/api/chat", "prompt", "a"),
+        ("/api/embed", "prompt", "a"),
+        ("/api/embeddings", "input", "a"),
+    ],
+)
+def test_another_routes_input_is_not_taken_for_a_load(scripted_server, path, field, value):
+    assert f"'{field}'" in refusal(scripted_server, path, **{field: value})
+
+
+def test_a_chat_is_read_as_ollama_reads_it():
+    turn = {"role": "user", "content": "Hi", "images": ["data:image/png;base64,AAAA"]}
+    body = {"messages": [turn], "system": "Be brief.", "options": {"repeat_penalty": 1.2}}
+    call = OllamaChatRequest.model_validate(body).call()
+    assert (call.messages[0].content, call.options.repeat_last_n) == ("Be brief.", 64)
+    assert call.all_images[0].url == "data:image/png;base64,AAAA"
+
+
 def test_a_long_context_loses_its_oldest_tokens_but_the_first(client, scripted_server):
     context, question = (
         [6] * 4 + [7] * 3000 + [8] * 3000,
@@ -105,6 +145,9 @@ def test_a_long_context_loses_its_oldest_tokens_but_the_first(client, scripted_s
     reply = client.generate("scripted", "/hello", context=context, options={"num_predict": 1500})
     kept = [6] * 4 + [8] * (4096 - 1500 - 4 - len(question))
     assert (reply.response, reply.context[: -reply.eval_count]) == ("Hello there.", kept + question)
+    options = {"num_predict": 1500, "num_keep": 2}
+    reply = client.generate("scripted", "/hello", context=context, options=options)
+    assert reply.context[:3] == [6, 6, 8]
     uncut = {"prompt": "/hello", "context": [6] * MAX_TOKEN_LIST, "truncate": False}
     assert "4096" in refusal(scripted_server, "/api/generate", **uncut)
 
@@ -158,6 +201,9 @@ def test_embeddings_are_those_of_openais_route(minilm_server):
         assert (len(short), math.hypot(*short)) == (8, pytest.approx(1))
         with pytest.raises(ollama.ResponseError, match="tokens"):
             client.embed(MINILM, "word " * 2000, truncate=False)
+        for fields in ({"truncate": False}, {"options": {"num_ctx": 8192}}):
+            error = refusal(minilm_server, "/api/embeddings", prompt="word " * 2000, **fields)
+            assert "tokens" in error
         assert client.embed(MINILM, "").embeddings == []
         shown = client.show(MINILM)
     assert (shown.capabilities, shown.modelinfo["unknown.embedding_length"]) == (["embedding"], 384)

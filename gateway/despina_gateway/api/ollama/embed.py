@@ -13,6 +13,7 @@ from despina.protocol.calls import Embed, Shaping
 from despina.protocol.limits import MAX_EMBEDDED_INPUTS
 from despina.protocol.replies import EmbedderDescription, Embeddings
 from despina_gateway.api.ollama.reply import documented
+from despina_gateway.api.ollama.request import ContextOptions
 from despina_gateway.state import REGISTRY
 from despina_gateway.translation.bodies import Body, expecting, read_body
 from despina_gateway.translation.replies import json_reply, new_id
@@ -20,11 +21,16 @@ from despina_gateway.translation.replies import json_reply, new_id
 _Texts = Annotated[list[str], Field(max_length=MAX_EMBEDDED_INPUTS, fail_fast=True)]
 
 
-class OllamaEmbedRequest(Body):
+class _EmbedBody(Body):
+    truncate: bool = Field(True, description="Cut an input that is too long.")
+    options: ContextOptions = ContextOptions()
+
+
+class OllamaEmbedRequest(_EmbedBody):
+    prompt: Annotated[None, expecting("sent as 'input' on this route")] = None
     input: Annotated[
         str | _Texts, expecting(f"a string, or a list of up to {MAX_EMBEDDED_INPUTS:,} strings")
     ] = Field("", description="None only loads the model.")
-    truncate: bool = Field(True, description="Cut an input that is too long.")
     dimensions: int = Field(0, ge=0, description="Cut each vector to this length.")
 
 
@@ -36,7 +42,8 @@ class OllamaEmbedReply(BaseModel):
     prompt_eval_count: int
 
 
-class OllamaEmbeddingRequest(Body):
+class OllamaEmbeddingRequest(_EmbedBody):
+    input: Annotated[None, expecting("sent as 'prompt' on this route, or to /api/embed")] = None
     prompt: str = ""
 
 
@@ -56,7 +63,9 @@ async def embed(request: web.Request) -> web.StreamResponse:
 async def embed_one(request: web.Request) -> web.StreamResponse:
     """Returns one text's vector, in Ollama's older shape."""
     old = await read_body(request, OllamaEmbeddingRequest)
-    body = OllamaEmbedRequest(model=old.model, input=old.prompt)
+    body = OllamaEmbedRequest(
+        model=old.model, input=old.prompt, truncate=old.truncate, options=old.options
+    )
     vectors = (await _embed(request, body, to_unit_length=False)).embeddings
     return json_reply(OllamaEmbeddingReply(embedding=vectors[0] if vectors else []))
 
@@ -70,10 +79,11 @@ async def _embed(
     async with registry.use(model, EmbedderDescription, [Task.EMBED]) as description:
         loaded_at = time.monotonic_ns()
         if body.input:
+            may_cut = body.truncate and body.options.num_ctx <= description.max_model_len
             call = Embed(
                 id=new_id("embd-"),
                 inputs=[body.input] if isinstance(body.input, str) else list(body.input),
-                shaping=Shaping(truncate_prompt_tokens=-1 if body.truncate else None),
+                shaping=Shaping(truncate_prompt_tokens=-1 if may_cut else None),
                 dimensions=body.dimensions or None,
             )
             result = await model.embed(call)

@@ -19,7 +19,11 @@ from despina_gateway.state import REGISTRY, SETTINGS
 from despina_gateway.translation.bodies import read_body
 from despina_gateway.translation.relay import relay
 from despina_gateway.translation.replies import json_reply
-from despina_gateway.translation.truncation import truncated, truncated_history
+from despina_gateway.translation.truncation import (
+    check_context_asked_for,
+    truncated,
+    truncated_history,
+)
 
 
 @documented(body=OllamaChatRequest, reply=OllamaChatReply, streams=True)
@@ -29,7 +33,9 @@ async def chat(request: web.Request) -> web.StreamResponse:
     if not body.messages:
         return await _load_or_unload(request, body, OllamaChatReply)
     translation = ChatTranslation(body)
-    call = await truncated(request, body.model, body.call()) if body.truncate else body.call()
+    call, wanted = body.call(), body.context_options.num_ctx
+    if body.truncate:
+        call = await truncated(request, body.model, call, wanted)
     return await relay(request, body, [call], translation)
 
 
@@ -46,9 +52,10 @@ async def generate(request: web.Request) -> web.StreamResponse:
     call = call.with_options(return_token_ids=not (body.raw or body.suffix or body.images))
     if body.context:
         new = (await ask(request, body.model, Tokenize(request=call), Tokens)).token_ids
-        history, limit = body.context, description.max_model_len
+        history, limit, asked = body.context, description.max_model_len, body.context_options
         if body.truncate:
-            history = truncated_history(history, len(new), limit, call.options)
+            check_context_asked_for(len(history) + len(new), limit, asked.num_ctx)
+            history = truncated_history(history, len(new), limit, call.options, asked.num_keep)
         if (length := len(history) + len(new)) > limit:
             raise context_length_error(length, limit)
         call = GenerationRequest.model_construct(prompt=history + new, options=call.options)

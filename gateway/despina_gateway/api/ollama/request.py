@@ -4,18 +4,20 @@ import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from despina.errors import invalid
 from despina.protocol.calls import GenerationRequest, Infill
+from despina.protocol.dialects import offer
 from despina.protocol.limits import MAX_IMAGES, MAX_MESSAGES, MAX_TOOLS
-from despina.protocol.messages import Image, Input, Message, Tool, ToolCall
+from despina.protocol.messages import Content, Image, Message, SpellChecked, Tool, ToolCall
 from despina.protocol.options import UNLIMITED, TokenIds
-from despina_gateway.translation.blocks import BlocksBody
-from despina_gateway.translation.bodies import names_of_option
+from despina_gateway.translation.blocks import BlocksBody, offer_penalty_window
 
 Base64Images = Annotated[list[str], Field(max_length=MAX_IMAGES, fail_fast=True)]
 Role = Annotated[
-    Literal["system", "user", "assistant", "tool"], BeforeValidator(lambda role: str(role).lower())
+    Literal["system", "developer", "user", "assistant", "tool"],
+    BeforeValidator(lambda role: str(role).lower()),
 ]
 
 #: Ollama has dropped these samplers and ignores them, so its clients still send any value.
@@ -24,9 +26,17 @@ _NO_TIME = re.compile(r"[-+]?0+(\.0*)?[a-zµ]*")
 _BARE_TEMPLATE = re.compile(r"\s*\{\{-?\s*\.Prompt\s*-?\}\}\s*")
 
 
+class ContextOptions(SpellChecked):
+    """Those of Ollama's `options` that are about the context."""
+
+    num_ctx: int = Field(0, description="Nothing is cut from a prompt if the context is smaller.")
+    num_keep: int = Field(4, ge=-1, description="A cut spares this many of `context`'s first ids.")
+
+
 class OllamaBody(BlocksBody):
     SPELLINGS: ClassVar = {"logprobs": "top_logprobs"}
 
+    context_options: SkipJsonSchema[ContextOptions] = ContextOptions()
     stream: bool = Field(True, description="Reply with one JSON object a line.")
     keep_alive: float | str | None = Field(None, description="0 with no prompt unloads the model.")
     truncate: bool = Field(True, description="Leave out the oldest turns, or `context`, to fit.")
@@ -35,25 +45,26 @@ class OllamaBody(BlocksBody):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_retired_options(cls, fields: Any) -> Any:
+    def _read_options(cls, fields: Any) -> Any:
         match fields:
             case {"options": dict(given)}:
                 kept = {name: given[name] for name in given if name not in _RETIRED_OPTIONS}
-                return fields | {"options": kept}
+                return fields | {"options": kept, "context_options": kept}
         return fields
 
     def translate(self, options: dict[str, Any]) -> None:
         super().translate(options)
         options["logprobs"] = self.top_logprobs if self.logprobs else None
+        offer_penalty_window(options)
 
     @property
     def wants_unloading(self) -> bool:
         return bool(_NO_TIME.fullmatch(str(self.keep_alive)))
 
 
-class OllamaTurn(Input):
+class OllamaTurn(SpellChecked):
     role: Role
-    content: str = ""
+    content: Content = ""
     thinking: str | None = None
     images: Base64Images = Field([])
     tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
@@ -66,6 +77,7 @@ class OllamaChatRequest(OllamaBody):
         [], max_length=MAX_MESSAGES, fail_fast=True, description="None only loads the model."
     )
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    system: str = Field("", description="For a conversation that has no system message.")
 
     def translate(self, options: dict[str, Any]) -> None:
         super().translate(options)
@@ -75,7 +87,8 @@ class OllamaChatRequest(OllamaBody):
                 options.update(continue_final_message=True, add_generation_prompt=False)
 
     def call(self) -> GenerationRequest:
-        messages = []
+        is_instructed = any(turn.role == "system" for turn in self.messages)
+        messages = [] if is_instructed else _as_instructions(self.system)
         unanswered: list[ToolCall] = []
         for index, turn in enumerate(self.messages):
             # Ollama's clients seldom keep a call's id, but chat templates pair results by it.
@@ -109,6 +122,10 @@ def _take_call_id(result: OllamaTurn, unanswered: list[ToolCall]) -> str | None:
 
 
 class OllamaGenerateRequest(OllamaBody):
+    UNSUPPORTED: ClassVar = OllamaBody.UNSUPPORTED | dict.fromkeys(
+        ("messages", "tools"), "use /api/chat"
+    )
+
     prompt: str = Field("", description="With no `suffix` either, the model is only loaded.")
     suffix: str = Field("", description="The text after the reply.")
     system: str = ""
@@ -133,8 +150,7 @@ class OllamaGenerateRequest(OllamaBody):
 
     def translate(self, options: dict[str, Any]) -> None:
         super().translate(options)
-        if options.keys().isdisjoint(names_of_option("max_tokens")):
-            options["max_tokens"] = UNLIMITED
+        offer(options, "max_tokens", UNLIMITED)
 
     def call(self, has_chat_template: bool) -> GenerationRequest:
         """Without `context`. A base model's prompt stays as it is, as in Ollama."""
@@ -144,9 +160,13 @@ class OllamaGenerateRequest(OllamaBody):
             return GenerationRequest(
                 prompt=self.prompt, infill=infill, images=images, options=self.options
             )
-        messages = [Message(role="system", content=self.system)] if self.system else []
+        messages = _as_instructions(self.system)
         messages.append(Message(role="user", content=self.prompt, images=images))
         return GenerationRequest(messages=messages, options=self.options)
+
+
+def _as_instructions(system: str) -> list[Message]:
+    return [Message(role="system", content=system)] if system else []
 
 
 def _as_images(encoded: list[str]) -> list[Image]:

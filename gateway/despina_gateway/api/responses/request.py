@@ -6,14 +6,14 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from despina.errors import invalid
 from despina.protocol.calls import GenerationRequest
-from despina.protocol.dialects import constrain
+from despina.protocol.dialects import constrain, set_effort
 from despina.protocol.limits import MAX_MESSAGES
 from despina.protocol.messages import Input, Message, Name
 from despina.protocol.options import CountOrSentinel
 from despina_gateway.api.responses.items import InputItem, Item, added_tools, as_messages
 from despina_gateway.api.responses.tools import ResponseToolChoice, ResponseTools, Toolset
 from despina_gateway.translation.blocks import BlocksBody
-from despina_gateway.translation.openai_fields import Effort, Verbosity, set_effort, set_verbosity
+from despina_gateway.translation.openai_fields import Effort, Verbosity, set_verbosity
 
 
 class TextFormat(Input):
@@ -56,6 +56,7 @@ class ResponseRequest(BlocksBody):
         "background": "set 'stream' to follow a long reply",
         "context_management": "set 'truncation' to auto",
         "conversation": "use previous_response_id",
+        "messages": "send the conversation as 'input'",
         "moderation": "this server has no moderation model",
         "prompt": "send the text as instructions",
     }
@@ -90,9 +91,9 @@ class ResponseRequest(BlocksBody):
             self.set_option(options, "max_tokens", self.max_output_tokens)
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         options["logprobs"] = self.top_logprobs if wants_logprobs else None
-        if self.text.format.type == "json_object":
+        if self.text.format.type == "json_object" and not self.text.format.json_schema:
             constrain(options, {"json_object": True}, "text")
-        elif self.text.format.type == "json_schema":
+        elif self.text.format.type != "text":
             constrain(options, {"json": self.text.format.json_schema}, "text")
         set_effort(options, self.reasoning.effort)
         set_verbosity(options, self.text.verbosity)
