@@ -197,13 +197,12 @@ class EngineLoop:
     def _end(self, state: RequestState, last_events: list[GenerationEvent]) -> None:
         if self.has(state):
             self.clear_alarm(state.key)
+            self._tell(state, last_events)
+            last = last_events[-1]
+            state.record.statistics = state.output._statistics() if state.output else None
+            self._recorder.end(state.record, last.code if isinstance(last, Failed) else None)
             self.worked_at = time.monotonic()
             del self.requests[state.key]
-            self._tell(state, last_events)
-            state.record.statistics = state.output._statistics() if state.output else None
-            self._recorder.end(
-                state.record, last.code if isinstance(last := last_events[-1], Failed) else None
-            )
 
     def _flush(self) -> None:
         while self._outbox:

@@ -302,6 +302,5 @@ def _arguments(
         "--allow-gpu-metrics=false",
         "--allow-sagemaker=false",
         "--allow-vertex-ai=false",
-        f"--log-info={str(settings.triton_verbose).lower()}",
         f"--exit-timeout-secs={_SECONDS_TO_EXIT}",
     ]

@@ -8,12 +8,15 @@ from contextlib import suppress
 from typing import IO
 
 from despina.supervisor.memory import MemoryWatch
+from despina.telemetry.record import LINE_PREFIX
 
 #: A severity, a date, a time, a process id and a source line, then the message.
 _RECORD = re.compile(r"([IWE])\d{4} [\d:.]+ \d+ [\w.]+:\d+\] *(.*)")
 _LEVELS = {"I": logging.INFO, "W": logging.WARNING, "E": logging.ERROR}
 _NOISE = re.compile(
     r"$|Signal \(15\) received"
+    # The rows of its tables.
+    r"|\+-+[-+]*$|\| .*\|$"
     # There is no GPU, and none is wanted.
     r"|Unable to allocate pinned|Cuda|CUDA"
     # It sets an option of TCP on its Unix sockets too.
@@ -44,8 +47,11 @@ class TritonLog:
         with output:
             for line in output:
                 level, message = _parse(line.decode(errors="replace").rstrip())
+                if message.startswith(LINE_PREFIX):
+                    log.info("%s", message)
+                    continue
                 self._memory.note(message)
-                if verbose or not _NOISE.match(message):
+                if verbose or not (level == logging.INFO or _NOISE.match(message)):
                     if not _AFTERMATH.match(message):
                         self._last_message = message
                     log.log(level, "Triton: %s", message)

@@ -2,12 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from functools import partial
 
 from aiohttp import web
 
-from despina.errors import SetupError
 from despina.protocol.limits import MAX_REQUEST_BYTES
+from despina.telemetry.spans import Spans
 from despina_gateway.api import (
     admin,
     chat_completions,
@@ -32,13 +31,12 @@ from despina_gateway.middleware.access import add_request_id, record_access
 from despina_gateway.middleware.auth import require_api_key
 from despina_gateway.middleware.forwarding import Forwarder
 from despina_gateway.middleware.origins import allow_origins, refuse_other_sites
-from despina_gateway.observability.logs import Transcript, log_load_summaries
-from despina_gateway.observability.metrics import Measurement, Metrics
-from despina_gateway.observability.observer import ObserverFactory
+from despina_gateway.observability.logs import log_load_summaries
+from despina_gateway.observability.metrics import Metrics
 from despina_gateway.registry import Registry
 from despina_gateway.sessions import Sessions
 from despina_gateway.settings import GatewaySettings, Plan
-from despina_gateway.state import METRICS, OBSERVERS, PRIMARY_SOCKET, REGISTRY, SESSIONS, SETTINGS
+from despina_gateway.state import METRICS, PRIMARY_SOCKET, REGISTRY, SESSIONS, SETTINGS, SPANS
 
 
 def create_app(plan: Plan, registry: Registry) -> web.Application:
@@ -58,7 +56,8 @@ def create_app(plan: Plan, registry: Registry) -> web.Application:
         forwarder = Forwarder(plan.worker.primary_socket)
         app.middlewares.append(forwarder.forward)
         app.cleanup_ctx.append(forwarder.lifetime)
-    _add_observers(app, settings)
+    if settings.otlp_traces_endpoint:  # Its last spans are sent when the process exits.
+        app[SPANS] = Spans(settings.otlp_traces_endpoint)
     _add_routes(app, settings)
     if settings.allowed_origins:
         allow_origins(app, settings)
@@ -72,24 +71,6 @@ def _add_middlewares(app: web.Application, settings: GatewaySettings) -> None:
     # A page that has no key can do nothing with a server that wants one.
     guard = require_api_key(settings.api_key) if settings.api_key else refuse_other_sites
     app.middlewares.append(guard)
-
-
-def _add_observers(app: web.Application, settings: GatewaySettings) -> None:
-    observers: list[ObserverFactory] = [partial(Measurement, app[METRICS])]
-    app[OBSERVERS] = observers
-    if settings.enable_log_requests or settings.enable_log_outputs or settings.enable_log_deltas:
-        observers.append(partial(Transcript, settings))
-    if settings.otlp_traces_endpoint:
-        try:
-            from despina_gateway.observability import tracing
-
-            # The provider sends its last spans when the process exits.
-            tracer = tracing.open_provider(settings.otlp_traces_endpoint).get_tracer("despina")
-        except ImportError as error:
-            raise SetupError(
-                "--otlp-traces-endpoint needs OpenTelemetry. Install Despina with the otel extra."
-            ) from error
-        observers.append(partial(tracing.Trace, tracer))
 
 
 def _add_routes(app: web.Application, settings: GatewaySettings) -> None:

@@ -3,20 +3,20 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Self
 
 from aiohttp import web
 
-from despina.errors import ErrorCode, RequestError, invalid, quoted
+from despina.errors import RequestError, invalid, quoted
 from despina.protocol.calls import GenerationRequest, Query, Tokenize
 from despina.protocol.events import Accepted, Delta, Done, PromptProgress, PromptScores
 from despina.protocol.replies import Description, Tokens
 from despina_gateway.media import fetch_images
-from despina_gateway.observability.observer import Arrival, Observer
+from despina_gateway.observability.logs import Transcript
+from despina_gateway.observability.visit import Visit
 from despina_gateway.routing.failover import RoutedGeneration
 from despina_gateway.sessions import SESSION_HEADER
-from despina_gateway.state import METRICS, OBSERVERS, REGISTRY, REQUEST_ID, SESSIONS, SETTINGS
+from despina_gateway.state import METRICS, REGISTRY, SESSIONS, SETTINGS
 from despina_gateway.triton.client import ResultT
 
 
@@ -29,25 +29,27 @@ class AcceptedGeneration:
     description: Description
     accepted: Accepted
     _routed: RoutedGeneration
-    _observers: list[Observer]
-    outcome: Done | RequestError | None = None
+    _visit: Visit
+    _transcript: Transcript
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> PromptProgress | PromptScores | Delta | Done:
-        if self.outcome:
+        record = self._visit.record
+        if record.statistics or self._visit.error:
             raise StopAsyncIteration
         try:
             event = await self._routed.get()
         except RequestError as error:
-            self.outcome = error
+            self._visit.error = error
             raise
         if type(event) is Delta:
-            for observer in self._observers:
-                observer.on_delta(event)
+            self._transcript.on_delta(event)
+            if event.finish_reason:
+                record.finish_reasons.append(event.finish_reason)
         elif isinstance(event, Done):
-            self.outcome = event
+            record.statistics = event.statistics
         assert not isinstance(event, Accepted)
         return event
 
@@ -60,31 +62,31 @@ async def generate(
     app, registry = http_request.app, http_request.app[REGISTRY]
     model, adapter = await registry.find(model_name)
     request = _with_session(http_request, _with_adapter(request, adapter))
-    arrival = Arrival(http_request[REQUEST_ID], http_request.headers, model.id, request)
-    observers = [observe(arrival) for observe in app[OBSERVERS]]
-    load = partial(registry.loader.ensure_loaded, model)
+    visit = Visit(http_request, model.id, request.options)
+    request = request.model_copy(update={"origin": visit.origin})
+    transcript = Transcript(app[SETTINGS], model.id, request)
+
+    async def load() -> None:
+        with visit.loading():
+            await registry.loader.ensure_loaded(model)
+
     count_failover = app[METRICS].failovers.labels(model.id).inc
     routed = RoutedGeneration(request, model.router, load, app[SETTINGS], count_failover)
-    generation = None
-    refusal = RequestError(ErrorCode.CANCELLED, "The client has left.")
-    try:
-        async with AsyncExitStack() as held:
-            async with routed.in_time():
+    async with AsyncExitStack() as held:
+        held.callback(lambda: transcript.on_end(visit.record.error))
+        held.enter_context(visit)
+        async with routed.in_time():
+            with visit.loading():
                 description = await held.enter_async_context(registry.use(model, Description))
-                await fetch_images(request, description, app[SETTINGS])
-            held.callback(routed.cancel)
+            await fetch_images(request, description, app[SETTINGS])
+        held.callback(routed.cancel)
+        try:
             accepted = await routed.get()
-            assert isinstance(accepted, Accepted)
-            generation = AcceptedGeneration(
-                adapter or model.id, description, accepted, routed, observers
-            )
-            yield generation
-    except RequestError as error:
-        refusal = error
-        raise
-    finally:
-        for observer in observers:
-            observer.on_end((generation and generation.outcome) or refusal)
+        finally:
+            visit.is_sent = routed.was_seated
+        assert isinstance(accepted, Accepted)
+        name = adapter or model.id
+        yield AcceptedGeneration(name, description, accepted, routed, visit, transcript)
 
 
 async def ask(

@@ -2,8 +2,8 @@
 
 from aiohttp import web
 
+from despina.telemetry.spans import Spans
 from despina_gateway.observability.metrics import Metrics
-from despina_gateway.observability.observer import ObserverFactory
 from despina_gateway.registry import Registry
 from despina_gateway.sessions import Sessions
 from despina_gateway.settings import GatewaySettings
@@ -12,7 +12,8 @@ SETTINGS = web.AppKey("settings", GatewaySettings)
 REGISTRY = web.AppKey("registry", Registry)
 SESSIONS = web.AppKey("sessions", Sessions)
 METRICS = web.AppKey("metrics", Metrics)
-OBSERVERS = web.AppKey("observers", list[ObserverFactory])
+#: Only when traces are asked for.
+SPANS = web.AppKey("spans", Spans)
 #: Only in the first of several processes.
 PRIMARY_SOCKET = web.AppKey("primary_socket", str)
 

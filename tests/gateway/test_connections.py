@@ -4,12 +4,13 @@ import socket
 import subprocess
 from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 
 import aiohttp
 import pytest
 from yarl import URL
 
-from tests.support.gateway import ENDLESS, Client, completion, eventually, running_gateway
+from tests.support.gateway import ENDLESS, Client, completion, running_gateway
 from tests.support.ports import free_ports
 from tests.support.server import DESPINA
 
@@ -30,16 +31,16 @@ async def test_a_reader_that_stalls_is_dropped_and_holds_up_nobody(narrow_server
         running_gateway(narrow_server.grpc_address, uds=path, **timing),
         Client("http://localhost", connector=aiohttp.UnixConnector(path)) as client,
     ):
+        aborts = partial(client.metric, "vllm:request_success_total", finished_reason="abort")
+        before = await aborts()
         with socket.socket(socket.AF_UNIX) as reader:
             reader.connect(path)
             reader.sendall(endless_request(logprobs=20))
             await client.wait_for_status(num_running=1)
 
             assert await client.text(max_tokens=64) == expected
-            await eventually(
-                lambda: client.metric("vllm:request_success_total", finished_reason="abort")
-            )
             await client.wait_for_status(queue_depth=0, kv_blocks_used=0)
+            assert await aborts() == before + 1
 
 
 async def test_a_stalled_reader_is_dropped_long_before_any_buffer_is_full(gateway, narrow):

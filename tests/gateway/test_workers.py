@@ -30,9 +30,11 @@ async def pair(narrow_server, narrow):
 async def test_two_processes_act_as_one_gateway(pair):
     process, first, second = pair
 
+    before = await first.metric("vllm:request_success_total")
     assert await first.text() == await second.text()
     for client in (first, second):
-        assert await client.metric("vllm:request_success_total") == 2
+        assert await client.metric("vllm:request_success_total") == before + 2
+        assert await client.metric("http_requests_total", handler="/v1/completions") == 2
 
     session = await (await second.send("POST", "/v1/sessions")).json()
     stream = await second.stream(headers={"X-Session-Id": "mine"})

@@ -3,7 +3,7 @@
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from despina_gateway.observability.metrics import kv_usage
+from despina.telemetry.metrics import kv_usage
 from despina_gateway.state import METRICS, REGISTRY, SESSIONS, SETTINGS
 
 

@@ -5,11 +5,11 @@ import logging
 import time
 from collections import defaultdict
 
-from despina.errors import RequestError
-from despina.protocol.events import Delta, Done
+from despina.errors import ErrorCode
+from despina.protocol.calls import GenerationRequest
+from despina.protocol.events import Delta
 from despina.protocol.replies import Status, Totals
-from despina_gateway.observability.metrics import kv_usage
-from despina_gateway.observability.observer import Arrival
+from despina.telemetry.metrics import kv_usage
 from despina_gateway.registry import Registry
 from despina_gateway.routing.router import Destination
 from despina_gateway.settings import GatewaySettings
@@ -18,22 +18,25 @@ logger = logging.getLogger(__name__)
 
 
 class Transcript:
-    """The `Observer` that logs a generation's text, escaped so that it stays on one line."""
+    """Logs as much of a generation's text as the flags ask, escaped to stay on one line."""
 
-    def __init__(self, settings: GatewaySettings, arrival: Arrival) -> None:
+    def __init__(
+        self, settings: GatewaySettings, model_id: str, request: GenerationRequest
+    ) -> None:
         self._settings = settings
-        self._request_id = arrival.request_id
+        self._request_id = request.origin.request_id
         self._outputs: defaultdict[int, list[str]] = defaultdict(list)
         if settings.enable_log_requests:
-            request = arrival.request
             prompt = request.prompt
             if prompt is None:
                 prompt = "\n".join(f"{m.role}: {m.content}" for m in request.messages or [])
             options = request.options.model_dump_json(exclude_unset=True, exclude={"cache_salt"})
-            self._log(f"to {arrival.model_id!r}, prompt", prompt)
+            self._log(f"to {model_id!r}, prompt", prompt)
             self._log("options", options)
 
     def on_delta(self, delta: Delta) -> None:
+        if not (self._settings.enable_log_deltas or self._settings.enable_log_outputs):
+            return
         calls = "".join(f"{call.name or ''}{call.arguments}" for call in delta.tool_calls or [])
         text = delta.reasoning + delta.text + calls
         if self._settings.enable_log_deltas:
@@ -41,8 +44,8 @@ class Transcript:
         if self._settings.enable_log_outputs:
             self._outputs[delta.choice].append(text)
 
-    def on_end(self, outcome: Done | RequestError) -> None:
-        ending = "done" if isinstance(outcome, Done) else outcome.code.value
+    def on_end(self, error: ErrorCode | None) -> None:
+        ending = error or "done"
         for choice, pieces in sorted(self._outputs.items()):
             self._log(f"output of choice {choice} ({ending})", "".join(pieces))
 

@@ -56,6 +56,7 @@ class RoutedGeneration:
         timeout_ms = request.options.timeout_ms
         self._deadline = time.monotonic() + timeout_ms / 1000 if timeout_ms else math.inf
         self._seat: Seat | None = None
+        self.was_seated = False
         self._num_failovers = 0
         self._num_moves = 0
         self._lost_instance: str | None = None
@@ -82,7 +83,7 @@ class RoutedGeneration:
             if not self._seat:
                 async with self.in_time():
                     self._seat = await self._try_decoders()
-            seat = self._seat
+            seat, self.was_seated = self._seat, True
             try:
                 event = await seat.inbox.get()
             except RequestError as error:

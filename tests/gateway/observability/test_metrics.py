@@ -1,30 +1,73 @@
+import asyncio
 import json
 import re
+from collections import Counter
 from pathlib import Path
+
+from tests.support.direct import Direct
+from tests.support.gateway import eventually
 
 DOCS = Path(__file__).parents[3] / "docs"
 METRIC_NAME = r"(?:vllm:|despina:|http_)\w+"
 
 
-async def test_metrics_count_what_was_served(gateway):
+async def counts(client):
+    """By name, and by reason or code where there is one."""
+    found = Counter()
+    for name, labels, value, *_ in await client.metrics():
+        found[f"{name} {labels.get('finished_reason', labels.get('code', ''))}".strip()] += value
+    return found
+
+
+async def test_a_request_counts_once_whichever_way_it_came(gateway, narrow_server):
     async with gateway() as client:
-        generated = await client.metric("vllm:generation_tokens_total", model_name="long")
+        before = await counts(client)
         await client.complete(prompt=[5, 6, 7], max_tokens=10, n=2)
         await client.post(prompt=[10**6])
+        await asyncio.to_thread(Direct(narrow_server, "long").generate, [5, 6], max_tokens=5)
+        gained = await counts(client) - before
 
         expected = {
-            "vllm:generation_tokens_total": generated + 20,
-            "vllm:request_generation_tokens_sum": 20,
-            "vllm:request_prompt_tokens_sum": 3,
-            "vllm:time_to_first_token_seconds_count": 1,
-            "vllm:inter_token_latency_seconds_count": 18,
-            "vllm:e2e_request_latency_seconds_count": 1,
-            "despina:healthy": 1,
+            "vllm:generation_tokens_total": 25,
+            "vllm:request_generation_tokens_sum": 25,
+            "vllm:request_prompt_tokens_sum": 5,
+            "vllm:time_to_first_token_seconds_count": 2,
+            "vllm:inter_token_latency_seconds_count": 18 + 4,
+            "vllm:e2e_request_latency_seconds_count": 2,
+            "vllm:request_success_total length": 3,
+            "despina:request_failure_total invalid_request": 1,
         }
-        assert {name: await client.metric(name) for name in expected} == expected
-        assert await client.metric("vllm:request_success_total", finished_reason="length") == 2
-        assert await client.metric("despina:request_failure_total", code="invalid_request") == 1
+        assert {name: gained[name] for name in expected} == expected
+        assert await client.metric("despina:healthy") == 1
         assert await client.metric("http_requests_total", handler="/v1/completions") == 2
+
+
+async def test_the_gateway_records_a_request_that_no_model_saw(gateway, caplog):
+    caplog.set_level("INFO", "despina_gateway")
+    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    chat = {"messages": [{"role": "user", "content": [picture]}]}
+    async with gateway() as client:
+        before = await counts(client)
+        await client.send("POST", "/v1/chat/completions", json=chat, headers={"X-Request-Id": "a"})
+        await client.post(prompt=[10**6])
+        assert (await counts(client) - before)["despina:request_failure_total invalid_request"] == 2
+
+    [line] = [line for line in caplog.messages if line.startswith("request=")]
+    assert line.startswith("request=a via=gateway model=long version=none outcome=invalid_request")
+
+
+async def test_the_servers_log_has_the_decoders_line_and_none_of_tritons_chatter(
+    narrow_server, narrow
+):
+    await narrow.complete({"X-Request-Id": "job-23"}, prompt=[5, 6, 7])
+
+    async def lines():
+        return re.findall(r" INFO .*request=job-23 (.*) cached", narrow_server.log)
+
+    assert await eventually(lines) == [
+        "via=gateway model=long version=1 outcome=length prompt_tokens=3"
+    ]
+    assert "Triton:" not in narrow_server.log
 
 
 async def labels_by_metric(client):
