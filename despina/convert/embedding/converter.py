@@ -89,13 +89,7 @@ def _config(source: Source, settings: SourceSettings) -> Config:
 
 def _choose_encoder(source: Source, settings: SourceSettings) -> Encoder | None:
     """None where an export beside the checkpoint is to be served instead."""
-    config = _config(source, settings)
     can_use_export = not settings.hf_overrides and any(n.endswith(".onnx") for n in source.files)
-    only_embeds = str(config.get("model_type")) in ENCODERS and not is_classifier(config)
-    # People's indexes hold the export's vectors, which int8 would shift a little.
-    if can_use_export and only_embeds and settings.quantization == settings.convert == "auto":
-        _log.info("Using the ONNX export as it is. --quantization int8 would be faster.")
-        return None
     overrides = {k: v for k, v in (settings.hf_overrides or {}).items() if k not in LABEL_KEYS}
     try:
         if settings.quantization == "int4":

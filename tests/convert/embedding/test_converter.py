@@ -101,17 +101,16 @@ def test_a_document_cannot_end_the_rerankers_turn_and_truncation_keeps_the_promp
     assert row.ids.count(closing[0]) == 2
 
 
-@pytest.mark.parametrize(("quantization", "width"), [("auto", 8), ("int8", None), ("none", None)])
-def test_an_export_beside_a_checkpoint_is_served_unless_a_quantization_is_named(
-    tmp_path, quantization, width
-):
+@pytest.mark.parametrize(("onnx_file", "width"), [(None, None), ("model.onnx", 8)])
+def test_an_export_beside_a_checkpoint_is_served_only_if_named(tmp_path, onnx_file, width):
     folder = write_case(tmp_path / "both", "bert")
     export = tiny_encoder(tmp_path / "export")
     for name in ("model.onnx", "tokenizer.json"):
         (export / name).replace(folder / name)
     hidden_size = json.loads((folder / "config.json").read_text())["hidden_size"]
     assert hidden_size != 8
-    assert Converted(folder, quantization=quantization).form.width == (width or hidden_size)
+    form = Converted(folder, quantization="auto", onnx_file=onnx_file).form
+    assert form.width == (width or hidden_size)
 
 
 def test_a_classifiers_onnx_export_is_recognised(tmp_path):
