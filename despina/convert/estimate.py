@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from despina.convert.imported.files import choose_graph
+from despina.convert.identify import Identity
 from despina.errors import SetupError, in_units
 from despina.machine import PROGRAMS_BYTES, memory_limit
 from despina.models.readers.safetensors import shard_names
 from despina.sources.files import files_under
 from despina.sources.gguf import GgufSource
 from despina.sources.remote import RemoteFile, size_of
-from despina.sources.settings import SourceSettings
 from despina.sources.source import Source
 
 _log = logging.getLogger(__name__)
@@ -31,9 +30,9 @@ _GGUF_BITS = re.compile(r"(?:\b|_)(?:B?F|FP|I?Q|MXFP)(\d\d?)(?:\b|_)", re.IGNORE
 
 
 @dataclass(frozen=True)
-class _Weights:
-    file_bytes: int
-    #: Of each weight in the files.
+class Weights:
+    files: list[Path | RemoteFile]
+    #: Of each weight in the files. A doubtful guess errs towards fitting.
     bits: float
 
     def in_memory(self, quantization: str) -> int:
@@ -44,38 +43,29 @@ class _Weights:
 
     def _size(self, quantization: str, bits: dict[str, float], extra_bits: float) -> int:
         is_kept = self.bits <= _MOST_KEPT_BITS[quantization]
-        return int(
-            self.file_bytes
-            / self.bits
-            * (self.bits + extra_bits if is_kept else bits[quantization])
-        )
+        held = self.bits + extra_bits if is_kept else bits[quantization]
+        return int(sum(map(size_of, self.files)) / self.bits * held)
 
 
 def check_room(
-    source: Source, settings: SourceSettings, is_checkpoint: bool, repository: Path, must_fit: bool
+    source: Source, identity: Identity, quantization: str, repository: Path, must_fit: bool
 ) -> None:
     """Refuses what the disks cannot hold. Too little memory is refused only if it `must_fit`."""
-    try:
-        names, bits = _weight_files(source, settings, is_checkpoint)
-        files = [source.peek(name) for name in names]
-    except SetupError:
-        return  # The conversion meets the same fault, and may find a more basic one first.
-    weights = _Weights(sum(map(size_of, files)), bits)
-    quantization = settings.quantization
+    name, weights = source.name, _weights(source, identity)
     if quantization == "auto":
-        quantization = "int8" if is_checkpoint else "none"
+        quantization = "none" if isinstance(identity.weights, str) else "int8"
     if problem := _memory_problem(weights, quantization):
         if must_fit:
             raise SetupError(
-                f"{source.name} {problem} despina pull converts it all the same, for another "
+                f"{name} {problem} despina pull converts it all the same, for another "
                 "machine or for reading the weights from disk at each step."
             )
-        _log.warning("%s %s", source.name, problem)
-    downloads = {file.path: file.size for file in files if isinstance(file, RemoteFile)}
+        _log.warning("%s %s", name, problem)
+    downloads = {file.path: file.size for file in weights.files if isinstance(file, RemoteFile)}
     missing = sum(downloads.values())
     resumed = sum(path.stat().st_size for path in files_under(repository))
     if problem := _disk_problem(weights, quantization, downloads, repository, resumed):
-        raise SetupError(f"{source.name} {problem}")
+        raise SetupError(f"{name} {problem}")
     if missing:
         _log.info(
             "Downloading %s. Converted, its weights will take about %s of disk and %s of memory.",
@@ -85,7 +75,7 @@ def check_room(
         )
 
 
-def _memory_problem(weights: _Weights, quantization: str) -> str | None:
+def _memory_problem(weights: Weights, quantization: str) -> str | None:
     room = memory_limit() - PROGRAMS_BYTES
     if weights.in_memory(quantization) <= room:
         return None
@@ -101,7 +91,7 @@ def _memory_problem(weights: _Weights, quantization: str) -> str | None:
 
 
 def _disk_problem(
-    weights: _Weights, quantization: str, downloads: dict[Path, int], repository: Path, resumed: int
+    weights: Weights, quantization: str, downloads: dict[Path, int], repository: Path, resumed: int
 ) -> str | None:
     def shortage(quantization: str) -> str | None:
         return _shortage(downloads | {repository: weights.on_disk(quantization) - resumed})
@@ -128,18 +118,13 @@ def _shortage(needs: dict[Path, int]) -> str | None:
     return None
 
 
-def _weight_files(
-    source: Source, settings: SourceSettings, is_checkpoint: bool
-) -> tuple[list[str], float]:
-    """Their names, and the bits of a weight in them. A doubtful guess errs towards fitting."""
+def _weights(source: Source, identity: Identity) -> Weights:
+    if isinstance(graph := identity.weights, str):
+        return Weights([source.peek(name) for name in source.files if name.startswith(graph)], 32)
     if isinstance(source, GgufSource):
-        found = _GGUF_BITS.findall(Path(source.files[0]).name)
-        bits = int(found[-1]) if found else 16
-        return list(source.files), bits if bits >= 16 else max(bits, 1) + 0.5
-    if is_checkpoint:
-        return shard_names(source), _checkpoint_bits(source.read_json("config.json"))
-    graph = choose_graph(source, settings.onnx_file)
-    return [name for name in source.files if name.startswith(graph)], 32
+        bits = int([16, *_GGUF_BITS.findall(Path(source.files[0]).name)][-1])
+        return Weights([*map(source.peek, source.files)], bits if bits >= 16 else bits + 0.5)
+    return Weights([*map(source.peek, shard_names(source))], _checkpoint_bits(identity.config))
 
 
 def _checkpoint_bits(config: dict[str, Any]) -> float:

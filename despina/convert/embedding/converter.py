@@ -1,21 +1,17 @@
-"""Recognises a model that does not generate, and writes its encoder's version folder."""
+"""Writes the encoder's version folder, for a model that does not generate."""
 
 import logging
 import posixpath
 from collections.abc import Mapping
 from pathlib import Path
 
-from despina.convert.embedding.importer import gives_vectors, import_encoder
-from despina.convert.embedding.labels import LABEL_KEYS, is_classifier, read_labels
-from despina.convert.embedding.modules import MODULES_FILE, Recipe, read_dense, read_recipe
+from despina.convert.embedding.importer import import_encoder
+from despina.convert.embedding.labels import Labels
+from despina.convert.embedding.modules import Recipe, read_dense, read_recipe
 from despina.convert.embedding.tokens import pair_format, turn_format, write_tokenizer
-from despina.convert.imported.files import choose_graph
-from despina.errors import SetupError
 from despina.formats.embedding import HEAD_FOLDER, EncoderFormat
-from despina.models.architecture import read_encoder
 from despina.models.config import Config
 from despina.models.encoder import Encoder, write_head
-from despina.models.encoders import ENCODERS
 from despina.models.layers.containers import Sequential
 from despina.models.readers.checkpoint import Checkpoint
 from despina.models.readers.tensors import Tensor
@@ -30,34 +26,27 @@ _FALLBACK_CONTEXT_LENGTH = 512
 _LONGEST_REAL_LIMIT = 2**24
 
 
-def is_encoder(source: Source, settings: SourceSettings, is_checkpoint: bool) -> bool:
-    config = _config(source, settings)
-    if settings.convert != "auto" or MODULES_FILE in source.files or is_classifier(config):
-        return True
-    if is_checkpoint:
-        return str(config.get("model_type")) in ENCODERS
-    return gives_vectors(source, settings)
-
-
 def convert_encoder(
-    source: Source, checkpoint: Checkpoint | None, settings: SourceSettings, folder: Path
+    source: Source,
+    config: Config,
+    labels: Labels | None,
+    weights: str | tuple[Checkpoint, Encoder],
+    settings: SourceSettings,
+    folder: Path,
 ) -> EncoderFormat:
-    # Everything that can be refused from the small files is, before the weights are downloaded.
-    config, recipe, origin = _config(source, settings), read_recipe(source), source.origin
-    encoder = _choose_encoder(source, settings) if checkpoint else None
-    graph_name = "" if encoder else choose_graph(source, settings.onnx_file)
-    if not (encoder or recipe.pooling) and gives_vectors(source, settings):
-        config = {**config, "architectures": None}  # It names a head that the export has left out.
+    """`weights` are an ONNX file, or a checkpoint with its layers."""
+    recipe, origin = read_recipe(source), source.origin
+    graph_name = weights if isinstance(weights, str) else ""
     model_type = str(config.get("model_type", ""))
     tokenizer = write_tokenizer(source, settings, posixpath.dirname(graph_name), model_type, folder)
-    labels = read_labels(config, settings, recipe, tokenizer, origin)
     pair = pair_format(folder, tokenizer, config, recipe, origin) if labels else None
     is_in_turn = recipe.takes_messages and not labels
     turn = turn_format(folder, tokenizer, recipe, origin) if is_in_turn else None
     head, head_tensors = ([], {}) if labels else read_dense(source, recipe)
 
-    if checkpoint and encoder:
-        head += labels.head(encoder, origin) if labels else []
+    if isinstance(weights, tuple):
+        checkpoint, encoder = weights
+        head += labels.head(encoder, tokenizer, origin) if labels else []
         stored = checkpoint.read_tensors()
         form = _write_packed(encoder, stored, checkpoint, settings, folder)
         form.pooling = [encoder.classifier_pooling if labels or encoder.decoder else "MEAN"]
@@ -81,28 +70,6 @@ def convert_encoder(
         form.labels, form.pair = labels.named(form.vector_length), pair
         form.activation, form.normalize = labels.activation(form.vector_length), labels.is_activated
     return form
-
-
-def _config(source: Source, settings: SourceSettings) -> Config:
-    return source.read_json("config.json") | (settings.hf_overrides or {})
-
-
-def _choose_encoder(source: Source, settings: SourceSettings) -> Encoder | None:
-    """None where an export beside the checkpoint is to be served instead."""
-    can_use_export = not settings.hf_overrides and any(n.endswith(".onnx") for n in source.files)
-    overrides = {k: v for k, v in (settings.hf_overrides or {}).items() if k not in LABEL_KEYS}
-    try:
-        if settings.quantization == "int4":
-            raise SetupError(
-                f"--quantization int4 cannot be applied, because {source.origin} does not "
-                "generate. It would be no faster than int8, and less exact. Leave it out."
-            )
-        return read_encoder(source.read_json("config.json"), source.origin, overrides)
-    except SetupError as error:
-        if not can_use_export:
-            raise
-        _log.info("Using the ONNX export, and not the checkpoint. %s", error)
-        return None
 
 
 def _write_packed(

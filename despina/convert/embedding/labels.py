@@ -1,5 +1,6 @@
 """Whether a model is a classifier, and what its logits mean. A reranker is one with one label."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -8,6 +9,7 @@ from pydantic import BaseModel, Field
 from despina.convert.embedding.modules import Recipe
 from despina.errors import SetupError, quoted
 from despina.formats.embedding import FinalActivation
+from despina.formats.tasks import Task
 from despina.models.config import Config, Unsupported, explained_config_errors
 from despina.models.encoder import Encoder
 from despina.models.graph import Module
@@ -48,23 +50,24 @@ LABEL_KEYS = frozenset(_Keys.model_fields)
 class Labels:
     names: list[str]
     #: For a decoder with no head of its own, the tokens whose logits stand for the labels.
-    token_ids: tuple[int, ...] = ()
+    answers: Sequence[str | int] = ()
     #: Whether those are two, and their difference is the one label.
     takes_log_odds: bool = False
     is_activated: bool = True
     #: Whether the labels are not rivals, so that several may apply.
     are_independent: bool = False
 
-    def head(self, encoder: Encoder, origin: str) -> list[Module]:
+    def head(self, encoder: Encoder, tokenizer: Tokenizer, origin: str) -> list[Module]:
         """The layers from a checkpoint's pooled vector to the logits."""
-        if not self.token_ids:
+        if not self.answers:
             return [encoder.classifier(len(self.names))]
-        if not (encoder.decoder and all(0 <= each < encoder.vocab_size for each in self.token_ids)):
+        token_ids = tuple(_id_of(answer, tokenizer, origin) for answer in self.answers)
+        if not (encoder.decoder and all(0 <= each < encoder.vocab_size for each in token_ids)):
             raise SetupError(
-                f"{origin} cannot be scored by the logits of the tokens {list(self.token_ids)}. "
+                f"{origin} cannot be scored by the logits of the tokens {list(token_ids)}. "
                 "That takes a model that writes text, and tokens of its own vocabulary."
             )
-        logits = encoder.token_logits(self.token_ids)
+        logits = encoder.token_logits(token_ids)
         return [logits, LogOdds()] if self.takes_log_odds else [logits]
 
     def named(self, count: int) -> list[str]:
@@ -81,9 +84,8 @@ def is_classifier(config: Config) -> bool:
 
 
 def read_labels(
-    config: Config, settings: SourceSettings, recipe: Recipe, tokenizer: Tokenizer, origin: str
-) -> Labels | None:
-    """None for an embedding model."""
+    config: Config, settings: SourceSettings, recipe: Recipe, origin: str
+) -> tuple[Task, Labels | None]:
     classes = str(config.get("architectures"))
     if (
         settings.convert == "auto"
@@ -94,13 +96,14 @@ def read_labels(
             f"{origin} is a {quoted(classes)}, whose head Despina does not implement. To serve it "
             "as an embedding model, add --convert embed."
         )
-    if not _classifies(config, settings, recipe):
+    has_head = not recipe.pooling and (is_classifier(config) or recipe.score_tokens)
+    if not (has_head if settings.convert == "auto" else settings.convert == "classify"):
         if recipe.gives_token_vectors and settings.convert == "auto":
             raise SetupError(
                 f"{origin} has no Pooling module, and so gives a vector for each token. To pool "
                 "them into one, add --convert embed."
             )
-        return None
+        return Task.EMBED, None
     with explained_config_errors(origin):
         keys = _Keys.model_validate(config)
         function = _activation_function(keys, recipe)
@@ -109,25 +112,20 @@ def read_labels(
         "ForCausalLM" in classes or "LMHeadModel" in classes
     ):
         words = _USUAL_ANSWERS
-    token_ids = _ids_of(words, tokenizer, origin) if words else recipe.score_tokens
-    takes_log_odds = len(token_ids) == 2 and keys.method == "from_2_way_softmax"
-    if token_ids:
-        names = (words or _numbered(len(token_ids)))[takes_log_odds:]
+    answers = words or recipe.score_tokens
+    takes_log_odds = len(answers) == 2 and keys.method == "from_2_way_softmax"
+    if answers:
+        names = (words or _numbered(len(answers)))[takes_log_odds:]
     else:
         names = [name for _, name in sorted((keys.id2label or {}).items())]
-    return Labels(
-        names or _numbered(keys.num_labels),
-        token_ids,
+    names = names or _numbered(keys.num_labels)
+    return Task.SCORE if len(names) == 1 else Task.CLASSIFY, Labels(
+        names,
+        answers,
         takes_log_odds,
         is_activated=function != "Identity" and keys.problem_type != "regression",
         are_independent=function == "Sigmoid" or keys.problem_type == "multi_label_classification",
     )
-
-
-def _classifies(config: Config, settings: SourceSettings, recipe: Recipe) -> bool:
-    if settings.convert != "auto":
-        return settings.convert == "classify"
-    return not recipe.pooling and (is_classifier(config) or bool(recipe.score_tokens))
 
 
 def _activation_function(keys: _Keys, recipe: Recipe) -> str:
@@ -143,14 +141,13 @@ def _activation_function(keys: _Keys, recipe: Recipe) -> str:
     return name
 
 
-def _ids_of(words: list[str], tokenizer: Tokenizer, origin: str) -> tuple[int, ...]:
-    for word in words:
-        if not tokenizer.ids_of([word]):
-            raise SetupError(
-                f"{quoted(word)} is not a token of {origin}. Name the tokens that it answers with: "
-                """--hf-overrides '{"classifier_from_token": ["no", "yes"]}'."""
-            )
-    return tuple(tokenizer.ids_of(words))
+def _id_of(answer: str | int, tokenizer: Tokenizer, origin: str) -> int:
+    for token_id in tokenizer.ids_of([answer]) if isinstance(answer, str) else [answer]:
+        return token_id
+    raise SetupError(
+        f"{quoted(str(answer))} is not a token of {origin}. Name the tokens that it answers with: "
+        """--hf-overrides '{"classifier_from_token": ["no", "yes"]}'."""
+    )
 
 
 def _numbered(count: int) -> list[str]:

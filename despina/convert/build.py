@@ -1,0 +1,84 @@
+"""Writes an identified model into a repository."""
+
+import logging
+from functools import partial
+from pathlib import Path
+
+from despina.convert.cache import WORK_FOLDER
+from despina.convert.description import GraphFacts, describe
+from despina.convert.embedding.converter import convert_encoder
+from despina.convert.estimate import check_room
+from despina.convert.identify import identify
+from despina.convert.imported.importer import import_graph
+from despina.convert.repository import write_decoder, write_embedder, write_logits, write_vision
+from despina.models.architecture import skipped_towers
+from despina.models.build import write_graph
+from despina.models.decoder import Decoder
+from despina.models.readers.checkpoint import Checkpoint
+from despina.models.vision import VisionArchitecture, write_vision_graph
+from despina.protocol.tensors import logits_name
+from despina.sources.progress import Progress, report
+from despina.sources.settings import Quantization, SourceSettings
+from despina.sources.source import Source
+
+_log = logging.getLogger(__name__)
+
+
+def build(
+    source: Source, settings: SourceSettings, model_id: str, must_fit: bool, repository: Path
+) -> None:
+    with identify(source, settings) as identity:
+        check_room(source, identity, settings.quantization, repository, must_fit)
+        source, config, task, labels, weights, vision = identity
+        report(Progress("converting"))
+        match weights:
+            case (checkpoint, Decoder() as decoder):
+                _convert_decoder(checkpoint, decoder, vision, settings, model_id, repository)
+            case str() if task.generates:
+                logits = write_logits(repository, logits_name(model_id))
+                facts = import_graph(source, settings, logits)
+                write_decoder(repository, describe(source, settings, facts, model_id))
+            case _:
+                write = partial(convert_encoder, source, config, labels, weights, settings)
+                write_embedder(repository, model_id, write)
+
+
+def _convert_decoder(
+    checkpoint: Checkpoint,
+    decoder: Decoder,
+    vision: VisionArchitecture | None,
+    settings: SourceSettings,
+    model_id: str,
+    repository: Path,
+) -> None:
+    source = checkpoint.source
+    quantization: Quantization = (
+        "int8" if settings.quantization == "auto" else settings.quantization
+    )
+    facts = GraphFacts(
+        "paged",
+        # Eight bits are only a ceiling, under which quantised weights stay as they came.
+        (quantization == "int8" and checkpoint.quantization) or quantization,
+        decoder.context_length,
+        long_context_length=decoder.long_context_length,
+        vision=vision.form if vision else None,
+        skipped_towers=[] if vision else skipped_towers(source.read_json("config.json")),
+    )
+    stored = write_decoder(repository, describe(source, settings, facts, model_id))
+    _log.info(
+        "Converting %s (quantization: %s). This is done once.", source.name, facts.quantization
+    )
+    for tower in facts.skipped_towers:
+        _log.info("Its %s weights are skipped, since only its text model is served.", tower)
+    folder = write_logits(repository, stored.manifest.logits_model)
+    write_graph(
+        decoder,
+        checkpoint.read_tensors(),
+        source.origin,
+        quantization,
+        folder,
+        tokenizer=stored.folder / "tokenizer.json",
+        work=repository / WORK_FOLDER,
+    )
+    if vision:
+        write_vision_graph(source, vision, quantization, write_vision(repository, model_id))
