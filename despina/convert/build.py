@@ -30,7 +30,6 @@ def build(
     with identify(source, settings) as identity:
         check_room(source, identity, settings.quantization, repository, must_fit)
         source, config, task, labels, weights, vision = identity
-        report(Progress("converting"))
         match weights:
             case (checkpoint, Decoder() as decoder):
                 _convert_decoder(checkpoint, decoder, vision, settings, model_id, repository)
@@ -71,9 +70,11 @@ def _convert_decoder(
     for tower in facts.skipped_towers:
         _log.info("Its %s weights are skipped, since only its text model is served.", tower)
     folder = write_logits(repository, stored.manifest.logits_model)
+    tensors = checkpoint.read_tensors()
+    report(Progress("converting"))
     write_graph(
         decoder,
-        checkpoint.read_tensors(),
+        tensors,
         source.origin,
         quantization,
         folder,

@@ -1,50 +1,68 @@
-"""What a model will need of the disk and the memory, told from its files' sizes and names."""
+"""What a model will need of the disk and the memory, told before its weights are downloaded."""
 
 import logging
-import re
+import math
 import shutil
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from despina.convert.identify import Identity
 from despina.errors import SetupError, in_units
 from despina.machine import PROGRAMS_BYTES, memory_limit
+from despina.models.config import Config
+from despina.models.readers.quantized import read_scheme
 from despina.models.readers.safetensors import shard_names
+from despina.models.readers.tensors import Tensor, transposed
+from despina.models.readers.weights import HEAD
 from despina.sources.files import files_under
-from despina.sources.gguf import GgufSource
 from despina.sources.remote import RemoteFile, size_of
 from despina.sources.source import Source
 
 _log = logging.getLogger(__name__)
 
-#: For each weight, with its share of the scales and of the vocabulary, which keeps 8 bits.
-_BITS_IN_MEMORY = {"none": 32, "int8": 8.1, "int4": 4.5}
-_BITS_ON_DISK = {"none": 32, "int8": 8.5, "int4": 4.9}
-#: What a weight gains if it is kept as it came, since its scales get wider.
-_EXTRA_BITS_IN_MEMORY, _EXTRA_BITS_ON_DISK = 0.5, 1.5
-#: Weights that come in up to so many bits are kept as they are.
-_MOST_KEPT_BITS = {"none": 0, "int8": 8.5, "int4": 5.5}
-_GGUF_BITS = re.compile(r"(?:\b|_)(?:B?F|FP|I?Q|MXFP)(\d\d?)(?:\b|_)", re.IGNORECASE)
+#: For each weight that we round, with its share of the scales.
+_BITS_IN_MEMORY = {"none": 32, "int8": 8.1, "int4": 4.25}
+_BITS_ON_DISK = {"none": 32, "int8": 8.5, "int4": 4.5}
+#: Of a typical model's weights, where no header lists them.
+_SHARE_OF_TABLES = 0.065
+#: Weights that come in codes of up to so many bits are kept as they are.
+_MOST_KEPT_BITS = {"none": 0, "int8": 8, "int4": 5}
+#: Of a scale or a zero point.
+_SCALE_BITS_IN_MEMORY, _SCALE_BITS_ON_DISK = 16, 32
+
+
+class _Group(NamedTuple):
+    """Weights that are held alike."""
+
+    num_weights: float
+    #: Of each one's code, or 32 for floats.
+    bits: int = 32
+    scales_per_weight: float = 0
+    #: The tables of the vocabulary are never rounded to four bits.
+    is_table: bool = False
+
+    def num_bytes(self, quantization: str, our_bits: dict[str, float], scale_bits: int) -> float:
+        quantization = "int8" if self.is_table and quantization == "int4" else quantization
+        is_kept = self.bits <= _MOST_KEPT_BITS[quantization]
+        kept_bits = self.bits + scale_bits * self.scales_per_weight
+        return self.num_weights * (kept_bits if is_kept else our_bits[quantization]) / 8
 
 
 @dataclass(frozen=True)
-class Weights:
+class _Weights:
     files: list[Path | RemoteFile]
-    #: Of each weight in the files. A doubtful guess errs towards fitting.
-    bits: float
+    groups: list[_Group]
 
     def in_memory(self, quantization: str) -> int:
-        return self._size(quantization, _BITS_IN_MEMORY, _EXTRA_BITS_IN_MEMORY)
+        return self._size(quantization, _BITS_IN_MEMORY, _SCALE_BITS_IN_MEMORY)
 
     def on_disk(self, quantization: str) -> int:
-        return self._size(quantization, _BITS_ON_DISK, _EXTRA_BITS_ON_DISK)
+        return self._size(quantization, _BITS_ON_DISK, _SCALE_BITS_ON_DISK)
 
-    def _size(self, quantization: str, bits: dict[str, float], extra_bits: float) -> int:
-        is_kept = self.bits <= _MOST_KEPT_BITS[quantization]
-        held = self.bits + extra_bits if is_kept else bits[quantization]
-        return int(sum(map(size_of, self.files)) / self.bits * held)
+    def _size(self, quantization: str, our_bits: dict[str, float], scale_bits: int) -> int:
+        return int(sum(each.num_bytes(quantization, our_bits, scale_bits) for each in self.groups))
 
 
 def check_room(
@@ -75,7 +93,7 @@ def check_room(
         )
 
 
-def _memory_problem(weights: Weights, quantization: str) -> str | None:
+def _memory_problem(weights: _Weights, quantization: str) -> str | None:
     room = memory_limit() - PROGRAMS_BYTES
     if weights.in_memory(quantization) <= room:
         return None
@@ -86,12 +104,15 @@ def _memory_problem(weights: Weights, quantization: str) -> str | None:
     for smaller in _BITS_IN_MEMORY:
         if (size := weights.in_memory(smaller) + PROGRAMS_BYTES) <= memory_limit():
             return f"{problem} It fits with --quantization {smaller}, in {in_units(size)}."
-    most = max(0, room) * 8 / _BITS_IN_MEMORY["int4"] / 1e9
+    bits = _BITS_IN_MEMORY["int4"] + _SHARE_OF_TABLES * (
+        _BITS_IN_MEMORY["int8"] - _BITS_IN_MEMORY["int4"]
+    )
+    most = max(0, room) * 8 / bits / 1e9
     return f"{problem} A model of up to {most:.1f} billion weights would fit, at 4 bits."
 
 
 def _disk_problem(
-    weights: Weights, quantization: str, downloads: dict[Path, int], repository: Path, resumed: int
+    weights: _Weights, quantization: str, downloads: dict[Path, int], repository: Path, resumed: int
 ) -> str | None:
     def shortage(quantization: str) -> str | None:
         return _shortage(downloads | {repository: weights.on_disk(quantization) - resumed})
@@ -118,18 +139,39 @@ def _shortage(needs: dict[Path, int]) -> str | None:
     return None
 
 
-def _weights(source: Source, identity: Identity) -> Weights:
-    if isinstance(graph := identity.weights, str):
-        return Weights([source.peek(name) for name in source.files if name.startswith(graph)], 32)
-    if isinstance(source, GgufSource):
-        bits = int([16, *_GGUF_BITS.findall(Path(source.files[0]).name)][-1])
-        return Weights([*map(source.peek, source.files)], bits if bits >= 16 else bits + 0.5)
-    return Weights([*map(source.peek, shard_names(source))], _checkpoint_bits(identity.config))
+def _weights(source: Source, identity: Identity) -> _Weights:
+    if isinstance(identity.weights, str):
+        names = [name for name in source.files if name.startswith(identity.weights)]
+        return _by_size(source, names, 32)
+    checkpoint, _ = identity.weights
+    if tensors := checkpoint.listed_tensors:
+        groups = [_by_form(name, tensor) for name, tensor in tensors.items()]
+        return _Weights([*map(source.peek, source.files)], groups)
+    scheme = read_scheme(source)
+    bits = scheme.bits_in_file if scheme else _float_bits(identity.config)
+    return _by_size(source, shard_names(source), bits)
 
 
-def _checkpoint_bits(config: dict[str, Any]) -> float:
-    if scheme := config.get("quantization_config"):
-        return 4.25 if re.search(r"bits': 4\b|fp4", str(scheme)) else 8
+def _by_size(source: Source, names: list[str], bits: float) -> _Weights:
+    """`bits` are of a weight in the files, with its share of their scales."""
+    files = [*map(source.peek, names)]
+    count = sum(map(size_of, files)) * 8 / bits
+    shares = {False: 1 - _SHARE_OF_TABLES, True: _SHARE_OF_TABLES}
+    return _Weights(
+        files,
+        [_Group(count * shares[is_table], int(bits), 1 / 32, is_table) for is_table in shares],
+    )
+
+
+def _by_form(name: str, tensor: Tensor) -> _Group:
+    count, is_table = math.prod(tensor.shape), "embed_tokens" in name or name.startswith(HEAD)
+    # A family whose checkpoints are transposed turns its matrices back.
+    if form := tensor.form or transposed(tensor).form:
+        return _Group(count, form.bits, (1 + form.has_zero_points) / form.block_size, is_table)
+    return _Group(count, is_table=is_table)
+
+
+def _float_bits(config: Config) -> int:
     text = config.get("text_config")
     keys = {**text, **config} if isinstance(text, dict) else config
     return 16 if str(keys.get("dtype") or keys.get("torch_dtype")).endswith("16") else 32

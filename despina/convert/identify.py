@@ -118,6 +118,18 @@ def _of_export(source: Source, settings: SourceSettings) -> Identity:
             "can change. Leave that out."
         )
     config, graph = source.read_json("config.json"), choose_graph(source, settings.onnx_file)
+    is_decoding_half = (
+        "ForConditionalGeneration" in str(config.get("architectures")) or "decoder" in graph
+    )
+    if (
+        config.get("is_encoder_decoder")
+        and is_decoding_half
+        and not _only_reads(source, settings, config)
+    ):
+        raise SetupError(
+            f"{source.origin} writes with an encoder and a decoder, and Despina runs only models "
+            "that have a decoder alone. Choose another model."
+        )
     if not (_only_reads(source, settings, config) or gives_vectors(source, settings)):
         return Identity(source, config, Task.GENERATE, None, graph)
     recipe = read_recipe(source)

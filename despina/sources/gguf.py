@@ -32,6 +32,8 @@ class GgufSource(Source):
 
     def __init__(self, home: Source, first_part: str, name: str, origin: str) -> None:
         self._home = home
+        #: Laid over the header's keys.
+        self.key_overrides: dict[str, object] = {}
         self.name, self.origin, self.files = name, origin, _parts(first_part)
         if missing := [part for part in self.files if part not in home.files]:
             raise SetupError(
@@ -70,7 +72,7 @@ class GgufSource(Source):
 
     @property
     def version(self) -> str:
-        return digest([self._home.version, self.files])
+        return digest([self._home.version, self.files, self.key_overrides])
 
     def peek(self, name: str) -> Path | RemoteFile:
         return self._home.peek(name)

@@ -1,23 +1,29 @@
 """What will not fit is refused before its weights are downloaded."""
 
 import json
+import math
 import os
 import re
 import shutil
 from types import SimpleNamespace
 
+import gguf
+import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Type
 
 from despina.convert import SourceSettings, estimate, prepare
 from despina.errors import SetupError
 from despina.machine import PROGRAMS_BYTES
 from despina.runners import open_runner
 from despina.settings import DecoderSettings
+from tests.models.readers.test_gguf import wide_llama
+from tests.support.gguf_files import converted
 from tests.support.hub import MODEL
 from tests.support.tiny import tiny_checkpoint
 
 GB = 10**9
-SMALL_FILES = ["model.safetensors.index.json", "config.json"]
+SMALL_FILES = ["config.json", "model.safetensors.index.json"]
 
 
 @pytest.fixture
@@ -30,12 +36,16 @@ def machine(monkeypatch):
 
 def hollow(folder, name, size, **config):
     """A model whose weights are a file of this size that takes no room."""
-    folder.mkdir()
-    (folder / name).write_bytes(b"")
+    tiny_checkpoint(folder)
+    (folder / "model.safetensors").rename(folder / name)
     os.truncate(folder / name, size)
-    if config:
-        (folder / "config.json").write_text(json.dumps(config))
+    stored = json.loads((folder / "config.json").read_text())
+    stored |= {"architectures": ["LlamaForCausalLM"], "dtype": None, "torch_dtype": None}
+    (folder / "config.json").write_text(json.dumps(stored | config))
     return str(folder)
+
+
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 
 
 @pytest.mark.parametrize(
@@ -44,10 +54,7 @@ def hollow(folder, name, size, **config):
         ("model.safetensors", 61, {"dtype": "bfloat16"}, "31.2", "int4, in 17.5 GB"),
         ("model.safetensors", 122, {"dtype": "float32"}, "31.2", "int4, in 17.5 GB"),
         ("model.safetensors", 140, {"torch_dtype": "float16"}, "71.2", "up to 42.1 billion"),
-        ("model.safetensors", 40, {"quantization_config": {"bits": 4}}, "45.0", "up to 42.1"),
-        ("Qwen3-30B-A3B-Q8_0.gguf", 32, {}, "34.2", "int4, in 17.2 GB"),
-        ("Llama-3.3-70B-Q4_K_M.gguf", 42, {}, "47.0", "up to 42.1 billion"),
-        ("Qwen3-32B-Q5_K_M.gguf", 23, {}, "25.4", "up to 42.1 billion"),
+        ("model.safetensors", 40, {"quantization_config": GPTQ}, "42.7", "up to 42.1"),
         ("model.onnx", 32, {}, "32.3", "int8, in 8.4 GB"),
     ],
 )
@@ -94,13 +101,63 @@ def test_the_download_and_the_conversion_must_fit_on_their_disk_together(hub, ma
 def test_the_estimate_is_near_what_the_model_then_takes(hub, tmp_path, quantization, caplog):
     caplog.set_level("INFO", "despina")
     hub.publish(tiny_checkpoint(tmp_path / "wide", intermediate_size=1024))
+    check_estimate(quantization, caplog, 0.15)
+
+
+KINDS = "Q2_K Q3_K Q4_0 Q4_1 Q4_K Q5_0 Q5_1 Q5_K Q6_K Q8_0 MXFP4 IQ4_XS TQ2_0 F16"
+
+
+@pytest.mark.parametrize(
+    ("kind", "quantization"),
+    [*((kind, "auto") for kind in KINDS.split()), ("Q6_K", "int4"), ("Q4_K", "none")],
+)
+def test_the_estimate_goes_by_a_gguf_files_types_and_not_its_name(
+    hub, tmp_path, kind, quantization, caplog
+):
+    caplog.set_level("INFO", "despina")
+    hub.files = {"tiny-Q4_0.gguf": wide_llama(tmp_path, lambda _: Type[kind]).read_bytes()}
+    check_estimate(quantization, caplog, 0.06)
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "needed", "cure"),
+    [
+        (Type.IQ4_XS, 16, "30.7", "int4, in 16.2 GB"),
+        (Type.Q8_0, 32, "32.2", "int4, in 16.2 GB"),
+        (Type.Q3_K, 13, "26.5", "int4, in 16.2 GB"),
+        (Type.Q6_K, 25, "26.5", "int4, in 16.2 GB"),
+    ],
+)
+def test_thirty_billion_weights_are_judged_as_they_will_be_held(
+    machine, tmp_path, kind, size, needed, cure
+):
+    source, path = gguf.GGUFReader(converted(tmp_path)), tmp_path / "large.gguf"
+    writer = gguf.GGUFWriter(path, "llama")
+    for key, field in source.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(key, field.contents(), field.types[0])
+    for name in ("token_embd", "blk.0.attn_output"):
+        writer.add_tensor_info(f"{name}.weight", (1, 32), np.float32, 128)
+    shape = gguf.quant_shape_to_byte_shape((117_187_500, 256), kind)
+    writer.add_tensor_info("blk.0.ffn_up.weight", shape, np.uint8, math.prod(shape), kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    os.truncate(path, path.stat().st_size + 512 + math.prod(shape))
+    assert round(path.stat().st_size / GB) == size
+    with pytest.raises(SetupError, match=f"about {needed} GB of memory.*{cure}"):
+        prepare(str(path), SourceSettings(), must_fit=True)
+
+
+def check_estimate(quantization, caplog, tolerance):
     prepared = prepare(MODEL, SourceSettings(quantization=quantization))
 
     disk, memory = re.search(r"about (.*) of disk and (.*) of memory", caplog.text).groups()
     data = prepared.manifest.graph_path(prepared.folder).with_name("model.onnx.data")
     runner = open_runner(prepared.folder, prepared.manifest, DecoderSettings(threads=1))
-    assert in_bytes(disk) == pytest.approx(data.stat().st_size, rel=0.15)
-    assert in_bytes(memory) == pytest.approx(runner.info.weights_bytes, rel=0.15)
+    assert in_bytes(disk) == pytest.approx(data.stat().st_size, rel=tolerance)
+    assert in_bytes(memory) == pytest.approx(runner.info.weights_bytes, rel=tolerance)
 
 
 def in_bytes(size):

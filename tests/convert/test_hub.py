@@ -72,7 +72,7 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
     hub.files["config.json"] = b'{"model_type": "mamba"}'
     with pytest.raises(SetupError, match="unsupported architecture 'mamba'"):
         fetch()
-    assert hub.downloads == ["model.safetensors.index.json", "config.json"]
+    assert hub.downloads == ["config.json"]
 
 
 def test_a_gated_model_asks_for_a_token_and_then_uses_it(hub):

@@ -60,7 +60,7 @@ def test_a_pull_tells_each_files_bytes(hub):
     store.pull(MODEL, USUAL, seen.append)
     last = {each.file: (each.completed_bytes, each.total_bytes) for each in seen if each.file}
     assert last == {name: (len(body), len(body)) for name, body in hub.files.items()}
-    assert "converting" in [each.status for each in seen]
+    assert seen[-1].status == "converting"
 
 
 def test_an_older_converters_model_is_made_again_but_never_downloaded(hub, monkeypatch, tmp_path):

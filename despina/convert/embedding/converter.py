@@ -16,6 +16,7 @@ from despina.models.layers.containers import Sequential
 from despina.models.readers.checkpoint import Checkpoint
 from despina.models.readers.tensors import Tensor
 from despina.sources.files import read_json_object
+from despina.sources.progress import Progress, report
 from despina.sources.settings import SourceSettings
 from despina.sources.source import Source
 
@@ -48,6 +49,7 @@ def convert_encoder(
         checkpoint, encoder = weights
         head += labels.head(encoder, tokenizer, origin) if labels else []
         stored = checkpoint.read_tensors()
+        report(Progress("converting"))
         form = _write_packed(encoder, stored, checkpoint, settings, folder)
         form.pooling = [encoder.classifier_pooling if labels or encoder.decoder else "MEAN"]
         head_tensors |= encoder.naming.text_model(stored)

@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from despina.models.readers import safetensors
+from despina.models.readers.gguf.file import GgufFile
 from despina.models.readers.gguf.unpacking import unpack
 from despina.models.readers.quantized import read_scheme
 from despina.models.readers.tensors import Tensor
@@ -21,18 +22,25 @@ class Checkpoint(NamedTuple):
     quantization: str | None
     #: Downloads the weights, if that has not been done.
     read_tensors: Callable[[], Mapping[str, Tensor]]
+    #: A GGUF header gives their shapes and forms before the download.
+    listed_tensors: Mapping[str, Tensor] | None = None
 
 
 @contextmanager
 def open_checkpoint(source: Source, with_tokenizer: bool) -> Iterator[Checkpoint]:
     if isinstance(source, GgufSource):
+        file = GgufFile.read([*map(source.peek, source.files)])
+        file.keys.update(source.key_overrides)
         with TemporaryDirectory() as folder:
-            read_tensors, quantization = unpack(
-                [*map(source.path, source.files)], Path(folder), with_tokenizer
-            )
+            unpacked = unpack(file, Path(folder), with_tokenizer)
+
+            def read_tensors() -> Mapping[str, Tensor]:
+                source.fetch(source.files)
+                return unpacked.read_tensors()
+
             small_files = FolderSource(Path(folder))
             small_files.name, small_files.origin = source.name, source.origin
-            yield Checkpoint(small_files, quantization, read_tensors)
+            yield Checkpoint(small_files, unpacked.quantization, read_tensors, unpacked.tensors)
     elif scheme := read_scheme(source):
         yield Checkpoint(
             source, scheme.name, lambda: scheme.unpack(safetensors.read_tensors(source))

@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -26,11 +26,12 @@ _log = logging.getLogger(__name__)
 class Unpacked(NamedTuple):
     read_tensors: Callable[[], dict[str, Tensor]]
     quantization: str | None
+    #: For their shapes and forms only.
+    tensors: dict[str, Tensor]
 
 
-def unpack(paths: Sequence[Path], folder: Path, with_tokenizer: bool) -> Unpacked:
+def unpack(file: GgufFile, folder: Path, with_tokenizer: bool) -> Unpacked:
     """Writes config.json and the other small files into `folder`. Only headers are read."""
-    file = GgufFile.read(paths)
     architecture = Architecture.of(file)
     with _explained_errors(file.path):
         config, vocabulary = read_config(file, architecture), Vocabulary(file)
@@ -53,7 +54,7 @@ def unpack(paths: Sequence[Path], folder: Path, with_tokenizer: bool) -> Unpacke
         _refuse_holes(file)
         return tensors
 
-    return Unpacked(checked_tensors, file.quantization)
+    return Unpacked(checked_tensors, file.quantization, tensors)
 
 
 def _refuse_holes(file: GgufFile) -> None:
