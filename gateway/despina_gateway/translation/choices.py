@@ -24,10 +24,10 @@ from despina.protocol.events import (
 from despina.protocol.limits import MAX_HELD_SCORES
 from despina.protocol.messages import SpellChecked
 from despina.protocol.options import CountOrSentinel
+from despina.protocol.response_format import ResponseFormat
 from despina_gateway.errors import openai_error
 from despina_gateway.generation import AcceptedGeneration
 from despina_gateway.translation.bodies import GenerationBody
-from despina_gateway.translation.openai_fields import ResponseFormat
 from despina_gateway.translation.replies import Omitted, Progress, Translation, new_id, now
 
 _FROM_THE_ENDING = ("loss", "choice_probs", "timeline")
