@@ -18,7 +18,7 @@ from despina import convert
 from despina.cli.commands import PYTHON_API
 from despina.cli.layers import Given, interpret, validate
 from despina.convert.repository import PreparedModel
-from despina.convert.templates import read_config
+from despina.convert.templates import stored_parameters
 from despina.embedding.embedder import Embedder, open_embedder
 from despina.errors import RequestError, explain, invalid
 from despina.formats.tasks import Task
@@ -120,9 +120,7 @@ class LLM:
 
 def _over_stored(folder: Path, settings: DecoderSettings) -> DecoderSettings:
     """A converted repository has settings of its own."""
-    stored = read_config(folder.parent).parameters
-    known = {name: stored[name].string_value for name in stored if not name.isupper()}
-    return DecoderSettings.model_validate(known | settings.as_parameters())
+    return DecoderSettings.model_validate(stored_parameters(folder) | settings.as_parameters())
 
 
 def _several(given: Any, of: tuple[type, ...]) -> list[Any]:
