@@ -52,6 +52,14 @@ def repetition_penalty(
     return process
 
 
+def delayed(processor: LogitsProcessor, num_tokens: int) -> LogitsProcessor:
+    def process(logits: Floats, output_ids: list[int]) -> None:
+        if len(output_ids) >= num_tokens:
+            processor(logits, output_ids)
+
+    return process
+
+
 def usage_penalties(
     frequency: float, presence: float, window: int | None = None
 ) -> LogitsProcessor:

@@ -192,6 +192,9 @@ class GenerationOptions(Input):
         ge=-1,
         lt=2**63,
     )
+    repeat_free_tokens: Count = _option(
+        0, "`repetition_penalty` starts after this many tokens of the reply."
+    )
     frequency_penalty: float = _option(0.0, "Subtracted for each use in the reply.", ge=-2, le=2)
     presence_penalty: float = _option(0.0, "Subtracted if used in the reply.", ge=-2, le=2)
     no_repeat_ngram_size: int = _option(0, "No run of this many tokens occurs twice.", ge=0, le=256)

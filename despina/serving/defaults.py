@@ -19,8 +19,9 @@ _SAMPLING_KEYS = ("do_sample", *_SAMPLER_OPTIONS, "repetition_penalty", "repeat_
 _MAY_HAVE_DEFAULTS = ("do_sample", *_SAMPLER_OPTIONS, *_PENALTIES, "repeat_last_n", "max_tokens")
 
 _TRANSFORMERS_TOP_K = 50
-#: Greedy, SmolLM2-360M loops in 7 of 20 open-ended replies. This ends them all, and 1.05 does not.
-_AGAINST_LOOPS = {"repetition_penalty": 1.1, "repeat_last_n": 64}
+#: Greedy, SmolLM2-360M loops in 7 of 20 open-ended replies, and at a penalty of 1.05 still in 3.
+#: A penalty on the question's own words spoils short answers, so it waits until it sees none.
+_AGAINST_LOOPS = {"repetition_penalty": 1.1, "repeat_last_n": 64, "repeat_free_tokens": 64}
 #: Sent back as `seed`, this means none, so it repeats a greedy reply. Any other would sample.
 _NO_SEED = -1
 
@@ -65,7 +66,7 @@ def describe_sampling(defaults: dict[str, Any]) -> str:
     """What a request with no options gets, for the log at start-up."""
     options = with_defaults(GenerationOptions(), defaults, _NO_SEED)
     is_sampled = options.temperature > 0
-    names = {*_PENALTIES, "repeat_last_n", *(_SAMPLER_OPTIONS[1:] if is_sampled else ())}
+    names = {*_PENALTIES, *_AGAINST_LOOPS, *(_SAMPLER_OPTIONS[1:] if is_sampled else ())}
     changed = options.model_dump(include=names, exclude_defaults=True)
     listed = ", ".join(f"{name} {value:g}" for name, value in changed.items())
     manner = f"sampled at temperature {options.temperature:g}" if is_sampled else "greedy"

@@ -118,7 +118,8 @@ def _shared_processors(
         chain.append(processors.bias(options.logit_bias))
     window = None if options.repeat_last_n < 0 else options.repeat_last_n
     if options.repetition_penalty != 1 and window != 0:
-        chain.append(processors.repetition_penalty(options.repetition_penalty, prompt_ids, window))
+        penalty = processors.repetition_penalty(options.repetition_penalty, prompt_ids, window)
+        chain.append(processors.delayed(penalty, options.repeat_free_tokens))
     if (options.frequency_penalty or options.presence_penalty) and window != 0:
         chain.append(
             processors.usage_penalties(options.frequency_penalty, options.presence_penalty, window)

@@ -28,7 +28,8 @@ def summary(spec: ModelSpec, model: Description, num_ranks: int) -> str:
     """How a loaded model runs."""
     line = (
         f"{spec.id} runs on the {model.runner} runner, with quantization {model.quantization} and "
-        f"a context of {model.max_model_len:,} tokens: {model.chat_formats}."
+        f"a context of {model.max_model_len:,} tokens: {model.chat_formats}. "
+        f"By default its replies are {model.default_sampling}."
     )
     if layers := model.stage_layers:
         line += f" Its {len(layers)} stages have {' + '.join(map(str, layers))} layers."

@@ -11,7 +11,7 @@ from despina.settings import DecoderSettings
 from tests.support.in_process import InProcess, prompt_of
 from tests.support.tiny import tiny_checkpoint
 
-GREEDY = "greedy, with repetition_penalty 1.1, repeat_last_n 64"
+GREEDY = "greedy, with repetition_penalty 1.1, repeat_last_n 64, repeat_free_tokens 64"
 
 
 def defaults_of(config, **settings):
@@ -87,6 +87,14 @@ def roomy(tmp_path_factory):
 
 def test_the_context_is_the_only_limit_of_a_reply(roomy):
     assert roomy.generate([5] * 100, max_tokens=-1)[1].output_tokens == 4200
+
+
+def test_a_reply_is_plainly_greedy_until_it_is_long_enough_to_loop(roomy):
+    def token_ids(**options):
+        return [each.token_id for each in roomy.generate([5], max_tokens=128, **options)[0][0]]
+
+    default, greedy = token_ids(temperature=None), token_ids(temperature=0)
+    assert default[:64] == greedy[:64] and default != greedy
 
 
 def test_without_cache_prompt_nothing_is_reused_or_left_for_others(roomy):
