@@ -11,12 +11,13 @@ from despina.errors import RequestError, invalid, quoted
 from despina.protocol.calls import GenerationRequest, Query, Tokenize
 from despina.protocol.events import Accepted, Delta, Done, PromptProgress, PromptScores
 from despina.protocol.replies import Description, Tokens
+from despina.protocol.scopes import within
 from despina_gateway.media import fetch_images
 from despina_gateway.observability.logs import Transcript
 from despina_gateway.observability.visit import Visit
 from despina_gateway.routing.failover import RoutedGeneration
 from despina_gateway.sessions import SESSION_HEADER
-from despina_gateway.state import METRICS, REGISTRY, SESSIONS, SETTINGS
+from despina_gateway.state import METRICS, REGISTRY, SESSIONS, SETTINGS, scope_of
 from despina_gateway.triton.client import ResultT
 
 
@@ -61,7 +62,7 @@ async def generate(
     """Enters once the decoder has accepted the request. Leaving early cancels the generation."""
     app, registry = http_request.app, http_request.app[REGISTRY]
     model, adapter = await registry.find(model_name)
-    request = _with_session(http_request, _with_adapter(request, adapter))
+    request = _as_callers_own(http_request, _with_adapter(request, adapter))
     visit = Visit(http_request, model.id, request.options)
     request = request.model_copy(update={"origin": visit.origin})
     transcript = Transcript(app[SETTINGS], model.id, request)
@@ -96,6 +97,8 @@ async def ask(
     model, _ = await registry.find(model_name)
     async with registry.use(model, Description) as description:
         if isinstance(query, Tokenize):
+            own = within(scope_of(http_request), query.request)
+            query = query.model_copy(update={"request": own})
             await fetch_images(query.request, description, http_request.app[SETTINGS])
         return await model.ask(query, kind)
 
@@ -121,9 +124,10 @@ def _with_adapter(request: GenerationRequest, adapter: str | None) -> Generation
     return request.with_options(lora_name=adapter)
 
 
-def _with_session(http_request: web.Request, request: GenerationRequest) -> GenerationRequest:
-    session_id = http_request.headers.get(SESSION_HEADER)
-    if not session_id:
-        return request
-    http_request.app[SESSIONS].touch(session_id)
-    return request.model_copy(update={"session_id": session_id})
+def _as_callers_own(http_request: web.Request, request: GenerationRequest) -> GenerationRequest:
+    """In the caller's session, and apart from the requests of other keys."""
+    scope = scope_of(http_request)
+    if session_id := http_request.headers.get(SESSION_HEADER):
+        http_request.app[SESSIONS].touch(scope, session_id)
+        request = request.model_copy(update={"session_id": session_id})
+    return within(scope, request)

@@ -11,7 +11,8 @@ async def test_debug_routes_show_state_but_no_key_prompt_or_session_id(gateway):
 
     assert config["models"]["long"]["settings"]["max_num_seqs"] == 2
     assert config["gateway"]["enable_debug_endpoints"]
-    assert [session["id_prefix"] for session in sessions["sessions"]] == ["hus"]
+    [session] = sessions["sessions"]
+    assert session["id_prefix"] in [use["id_prefix"] for use in sessions["models"]["long"]]
     assert kv["models"]["long"]["num_cached_blocks"] > 0
     assert trace["traceEvents"]
     assert "hush" not in json.dumps([config, sessions, kv, trace])

@@ -37,3 +37,22 @@ async def test_the_key_guards_every_route_but_health_and_the_page(gateway):
         }
 
     assert open_paths == {"/", "/health"}
+
+
+async def test_keys_share_no_cached_prompt_and_no_session(gateway):
+    one, two = {"x-api-key": "one"}, {"x-api-key": "two"}
+    async with gateway(api_key=["one", "two"]) as client:
+
+        async def cached(key, **fields):
+            asked = {"prompt": "A private matter. " * 8, "max_tokens": 1, **fields}
+            reply = await client.complete(key | {"X-Session-Id": "same"}, **asked)
+            return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+        async def delete_session(key):
+            return (await client.send("DELETE", "/v1/sessions/same", headers=key)).status
+
+        assert await cached(one) == 0 < await cached(one)
+        assert await cached(one, cache_salt="own") == 0
+        assert await delete_session(two) == 404
+        assert await cached(two) == 0 == await cached(two, cache_salt="own")
+        assert [await delete_session(key) for key in (two, two, one)] == [200, 404, 200]

@@ -15,9 +15,9 @@ from despina_gateway.api.responses.items import ITEMS, Item, ItemReference
 from despina_gateway.api.responses.objects import DeletedResponse, InputTokenCount, Response
 from despina_gateway.api.responses.reply import ResponseTranslation, response_id_of
 from despina_gateway.api.responses.request import ResponseRequest
-from despina_gateway.api.responses.store import ResponseStore, Stored
+from despina_gateway.api.responses.store import ResponseStore, ScopedStore, Stored
 from despina_gateway.generation import count_tokens
-from despina_gateway.state import SETTINGS
+from despina_gateway.state import SETTINGS, scope_of
 from despina_gateway.translation.bodies import read_body
 from despina_gateway.translation.relay import relay
 from despina_gateway.translation.replies import json_reply
@@ -37,7 +37,7 @@ async def open_store(app: web.Application) -> AsyncIterator[None]:
 async def create_response(request: web.Request) -> web.StreamResponse:
     """Answers a conversation, in the shape of OpenAI's Responses API."""
     body = await read_body(request, ResponseRequest)
-    store = request.app[STORE]
+    store = _store_of(request)
     conversation = await _conversation(store, body)
     call, toolset = body.call(conversation)
     call = await _fitted(request, body, call)
@@ -53,7 +53,7 @@ async def create_response(request: web.Request) -> web.StreamResponse:
 async def count_input_tokens(request: web.Request) -> web.StreamResponse:
     """Counts the tokens that a conversation and its tools would take."""
     body = await read_body(request, ResponseRequest)
-    call, _ = body.call(await _conversation(request.app[STORE], body))
+    call, _ = body.call(await _conversation(_store_of(request), body))
     num_tokens = await count_tokens(request, body.model, await _fitted(request, body, call))
     return json_reply(InputTokenCount(input_tokens=num_tokens))
 
@@ -63,7 +63,7 @@ async def get_response(request: web.Request) -> web.StreamResponse:
     """Returns a stored response."""
     if request.query.get("stream", "false") != "false":
         raise invalid("A stored response cannot be streamed again. Leave 'stream' out.", "stream")
-    entry = await _find(request.app[STORE], request.match_info["response_id"], "response_id")
+    entry = await _find(_store_of(request), request.match_info["response_id"], "response_id")
     return json_reply(entry.response)
 
 
@@ -71,9 +71,13 @@ async def get_response(request: web.Request) -> web.StreamResponse:
 async def delete_response(request: web.Request) -> web.StreamResponse:
     """Forgets a stored response."""
     response_id = request.match_info["response_id"]
-    if not await request.app[STORE].delete(response_id):
+    if not await _store_of(request).delete(response_id):
         raise _not_stored(response_id, "response_id")
     return json_reply(DeletedResponse(id=response_id))
+
+
+def _store_of(request: web.Request) -> ScopedStore:
+    return ScopedStore(request.app[STORE], scope_of(request))
 
 
 async def _fitted(
@@ -82,7 +86,7 @@ async def _fitted(
     return call if body.truncation == "disabled" else await truncated(request, body.model, call)
 
 
-async def _conversation(store: ResponseStore, body: ResponseRequest) -> list[Item]:
+async def _conversation(store: ScopedStore, body: ResponseRequest) -> list[Item]:
     items: list[Item] = []
     if body.previous_response_id:
         previous = await _find(store, body.previous_response_id, "previous_response_id")
@@ -94,7 +98,7 @@ async def _conversation(store: ResponseStore, body: ResponseRequest) -> list[Ite
     ]
 
 
-async def _referred_items(store: ResponseStore, item_ids: list[str]) -> dict[str, Item]:
+async def _referred_items(store: ScopedStore, item_ids: list[str]) -> dict[str, Item]:
     found = {
         item["id"]: item
         for response_id in set(map(response_id_of, item_ids))
@@ -116,7 +120,7 @@ def _output(entry: Stored) -> list[dict[str, Any]]:
     return output
 
 
-async def _find(store: ResponseStore, response_id: str, param: str) -> Stored:
+async def _find(store: ScopedStore, response_id: str, param: str) -> Stored:
     if entry := await store.get(response_id):
         return entry
     raise _not_stored(response_id, param)

@@ -3,13 +3,16 @@
 import asyncio
 import logging
 import sqlite3
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from despina.errors import ErrorCode, RequestError, SetupError
+from despina.protocol.scopes import scoped
 
 logger = logging.getLogger(__name__)
 
@@ -18,6 +21,7 @@ T = TypeVar("T")
 #: SQLite's mark of whose file it is, and that of the layout below.
 _APPLICATION_ID = int.from_bytes(b"Dspn")
 _FORMAT = 1
+#: The longest wait for another program that is writing. One that reads holds up nothing.
 _LOCK_SECONDS = 10
 
 _CREATE = f"""
@@ -31,6 +35,12 @@ PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {_FORMAT};
 COMMIT;
 """
+#: With a write-ahead log, readers and a writer do not wait for each other.
+_SETTINGS = """
+PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 0;
+PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;
+"""
+_EMPTY_LOG = "PRAGMA wal_checkpoint(TRUNCATE)"
 _EVICT = """
 DELETE FROM bodies WHERE id IN (
     SELECT id FROM (
@@ -98,16 +108,23 @@ class ResponseStore:
             self._db.execute(query, (response_id,))
 
         if entry := await self._transact(select):
-            with suppress(RequestError):  # A full disk can still be read.
-                await self._transact(touch)
+            with suppress(RequestError):  # A file that is full or locked can still be read.
+                await self._transact(touch, patience=0.1)
         return entry
 
     async def delete(self, response_id: str) -> bool:
         query = "DELETE FROM bodies WHERE id = ?"
-        return await self._transact(lambda: self._db.execute(query, (response_id,)).rowcount > 0)
+        if not await self._transact(lambda: self._db.execute(query, (response_id,)).rowcount):
+            return False
+        # Until then its text is still in the file or the log. A reader only puts that off.
+        await self._transact(lambda: self._db.execute(_EMPTY_LOG).fetchall(), patience=0)
+        return True
 
-    async def _transact(self, work: Callable[[], T]) -> T:
+    async def _transact(self, work: Callable[[], T], patience: float = _LOCK_SECONDS) -> T:
+        deadline = time.monotonic() + patience  # From now, so that waits do not add up.
+
         def run() -> T:
+            self._db.execute(f"PRAGMA busy_timeout = {1000 * (deadline - time.monotonic()):.0f}")
             with self._db:
                 return work()
 
@@ -119,10 +136,29 @@ class ResponseStore:
             raise RequestError(ErrorCode.UNAVAILABLE, message) from error
 
 
+@dataclass(frozen=True)
+class ScopedStore:
+    """What one key sees: its own responses, and those that were stored under no key."""
+
+    store: ResponseStore
+    scope: str
+
+    async def put(self, response_id: str, entry: Stored) -> bool:
+        return await self.store.put(scoped(self.scope, response_id), entry)
+
+    async def get(self, response_id: str) -> Stored | None:
+        own = await self.store.get(scoped(self.scope, response_id))
+        return own or await self.store.get(response_id)
+
+    async def delete(self, response_id: str) -> bool:
+        was_own = await self.store.delete(scoped(self.scope, response_id))
+        return was_own or await self.store.delete(response_id)
+
+
 def _connect(path: Path | None) -> sqlite3.Connection:
     if path:
         path.parent.mkdir(parents=True, exist_ok=True)
-        if not path.exists():  # It holds what users wrote. SQLite gives its journal the same mode.
+        if not path.exists():  # It holds what users wrote. SQLite gives its log the same mode.
             path.touch(0o600)
     db = sqlite3.connect(
         path or ":memory:", _LOCK_SECONDS, isolation_level="IMMEDIATE", check_same_thread=False
@@ -134,5 +170,5 @@ def _connect(path: Path | None) -> sqlite3.Connection:
     if marks[:2] != (_APPLICATION_ID, _FORMAT) and any(marks):
         db.close()
         raise sqlite3.DatabaseError("it is another program's database, or a later release's")
-    db.executescript(f"PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON; {_CREATE}")
+    db.executescript(_SETTINGS + _CREATE)
     return db
