@@ -20,6 +20,14 @@ def as_metadata(keys: Sequence[str]) -> tuple[tuple[str, bytes], ...]:
     return (("authorization-bin", keys[0].encode(errors="surrogateescape")),) if any(keys) else ()
 
 
+def is_plain_browser(headers: Mapping[str, str]) -> bool:
+    """Whether a browser calls with neither TLS nor a loopback name, as a rebound page makes it.
+
+    No page can remove the first of these headers, nor add the second.
+    """
+    return "Accept-Language" in headers and "Sec-Fetch-Mode" not in headers
+
+
 class Keyring:
     def __init__(self, keys: Iterable[str]) -> None:
         self._scopes = [_scope_of(key) for key in keys]

@@ -13,7 +13,7 @@ from pathlib import Path
 from aiohttp import ClientError, ClientSession, ClientTimeout, UnixConnector, hdrs, web
 from yarl import URL
 
-from despina.protocol.keys import SCOPE_PARAMETER, Keyring
+from despina.protocol.keys import SCOPE_PARAMETER, Keyring, is_plain_browser
 from despina.supervisor.guard import REFUSAL
 
 _PUBLIC_PATHS = ("/v2/health/live", "/v2/health/ready")
@@ -52,7 +52,7 @@ async def _relay(
     if scope is None and request.raw_path not in _PUBLIC_PATHS:
         return _error(HTTPStatus.UNAUTHORIZED, REFUSAL)
     # A browser names the page in every POST, also in those that it sends without asking.
-    if not scope and hdrs.ORIGIN in request.headers:
+    if not scope and (hdrs.ORIGIN in request.headers or is_plain_browser(request.headers)):
         return _error(HTTPStatus.FORBIDDEN, "A web page may not call Triton. Call the gateway.")
     headers = {name: request.headers[name] for name in _PASSED_ON if name in request.headers}
     body = await request.read()

@@ -5,6 +5,7 @@ so a server that has no key must refuse those itself.
 """
 
 import socket
+from contextlib import suppress
 from ipaddress import ip_address
 
 import aiohttp_cors
@@ -13,6 +14,7 @@ from aiohttp.typedefs import Handler
 from yarl import URL
 
 from despina.errors import ErrorCode, RequestError, quoted
+from despina.protocol.keys import is_plain_browser
 from despina_gateway.middleware.access import REQUEST_ID_HEADERS
 from despina_gateway.settings import GatewaySettings
 from despina_gateway.state import SETTINGS
@@ -23,6 +25,8 @@ _SAFELISTED_HEADERS = ["Accept", "Accept-Language", "Content-Language", "Content
 _PAGE_HEADER = "X-Despina-Page"
 #: The origin of Tauri's desktop apps on Windows. Elsewhere they have a scheme of their own.
 _APP_HOST = "tauri.localhost"
+#: Nobody can register a name that ends in one of these.
+_PRIVATE_DOMAINS = (".localhost", ".local", ".internal", ".lan", ".home.arpa")
 
 
 def allow_origins(app: web.Application, settings: GatewaySettings) -> None:
@@ -46,7 +50,7 @@ async def refuse_other_sites(request: web.Request, handler: Handler) -> web.Stre
     allowed = request.app[SETTINGS].allowed_origins
     if page is None or "*" in allowed or page in allowed:
         return await handler(request)
-    if _is_rebound(request, page) or not _is_own(request, page):
+    if _may_be_rebound(page, request.app[SETTINGS]) or not _is_own(request, page):
         raise RequestError(
             ErrorCode.FORBIDDEN,
             f"A web page at {quoted(page)} may not call this server. Add that origin to "
@@ -61,8 +65,7 @@ def _calling_page(request: web.Request) -> str | None:
     if origin == "null" or origin.startswith(("http:", "https:")):
         return None if _parsed(origin).host == _APP_HOST else origin
     # A browser names no origin when a page reads from its own.
-    is_browser = request.headers.get(hdrs.USER_AGENT, "").startswith("Mozilla/")
-    if not origin and is_browser and request.method in (hdrs.METH_GET, hdrs.METH_HEAD):
+    if not origin and is_plain_browser(request.headers) and request.method in ("GET", "HEAD"):
         return f"{request.scheme}://{request.host.lower()}"
     return None
 
@@ -80,27 +83,19 @@ def _is_own(request: web.Request, page: str) -> bool:
     return any(url.host and n.host == url.host and n.port in (None, url.port) for n in named)
 
 
-def _is_rebound(request: web.Request, page: str) -> bool:
-    """Whether a site has pointed its name at loopback, so that the browser takes us for it.
+def _may_be_rebound(page: str, settings: GatewaySettings) -> bool:
+    """Whether a site may have pointed its name at us, so that the browser takes us for it.
 
-    Such a page can send any `X-Forwarded-` header, so those prove no proxy. But it has no
-    certificate, and it must name the very port that we listen on, while a proxy has its own.
+    Behind a container's port or a tunnel, neither our address nor our port tells, and such a page
+    can send any `X-Forwarded-` header. But it has no certificate, and it needs a public name.
     """
-    match request.get_extra_info("sockname"):
-        case (str(address), int(port), *_) if page.startswith("http:"):
-            asked = _parsed(f"http://{request.host}")
-            is_direct = ip_address(address).is_loopback and asked.port == port
-            return is_direct and not _names_this_machine(asked.host or "", request.app[SETTINGS])
-    return False
-
-
-def _names_this_machine(host: str, settings: GatewaySettings) -> bool:
-    try:
+    host = (_parsed(page).host or "").rstrip(".")
+    with suppress(ValueError):
         ip_address(host)
-    except ValueError:
-        own_names = (settings.host.lower(), socket.gethostname().lower())
-        return host in own_names or host.rstrip(".").rpartition(".")[2] == "localhost"
-    return True
+        return False
+    own_names = (settings.host.lower(), socket.gethostname().lower())
+    is_private = "." not in host or host.endswith(_PRIVATE_DOMAINS) or host in own_names
+    return page.startswith("http:") and not is_private
 
 
 def _parsed(url: str) -> URL:

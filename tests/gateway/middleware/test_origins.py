@@ -36,6 +36,7 @@ STRANGERS = {
     },
     "a broken origin": {"origin": "http://[:x"},
     "a rebound name": REBOUND,
+    "a rebound name on a forwarded port": {"origin": "http://a.example:9", "host": "a.example:9"},
     "a rebound name that poses as a proxy": REBOUND
     | {"X_Forwarded_For": "10.0.0.1", "X_Forwarded_Proto": "https", "X_Despina_Page": "1"},
     "a site that calls a proxy": {"origin": APP, "host": "llm.lan", "X_Forwarded_Host": "llm.lan"},
@@ -53,7 +54,9 @@ FRIENDS = {
     "a proxy that moves the host": {"origin": "http://llm.lan", "X_Forwarded_Host": "llm.lan"},
     "a silent proxy with TLS": {"origin": "https://llm.lan", "Sec_Fetch_Site": "same-origin"},
     "a silent proxy, for our page": {"origin": "http://llm.lan", "X_Despina_Page": "1"},
-    "a proxy with TLS on our port": {"origin": "https://llm.lan:PORT", "host": "llm.lan:PORT"},
+    "a proxy with TLS on our port": {"origin": "https://a.example:PORT", "host": "a.example:PORT"},
+    "a container's forwarded port": {"origin": "http://192.168.1.2:9", "host": "192.168.1.2:9"},
+    "a machine of the same network": {"origin": "http://nas:PORT", "host": "nas:PORT"},
 }
 
 
@@ -64,12 +67,14 @@ async def test_only_other_sites_pages_are_refused(narrow, caller):
 
 
 async def test_a_rebound_page_cannot_read_either(narrow):
-    async def status(host):
-        headers = sent(narrow, host=host, User_Agent="Mozilla/5.0")
+    async def status(host, **others):
+        headers = sent(narrow, host=host, Accept_Language="en", **others)
         return (await narrow.send("GET", "/v1/models", headers=headers)).status
 
-    assert await status("evil.example:PORT") == 403
+    assert await status("evil.example:PORT") == await status("evil.example") == 403
     assert await status("localhost:PORT") == await status("llm.lan") == 200
+    # Browsers send this only over TLS, which a proxy has ended.
+    assert await status("llm.example", Sec_Fetch_Mode="navigate") == 200
 
 
 @pytest.mark.parametrize("listed", ["https://App.example/", "*"])
