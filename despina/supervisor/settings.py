@@ -49,6 +49,12 @@ class Scaling(Settings):
     master_port: int | None = Field(
         None, ge=1, le=65535, description="Its port for that. Unset: 29501."
     )
+    pipeline_secret: str | None = Field(
+        None,
+        min_length=1,
+        repr=False,
+        description="With it the nodes prove themselves to each other. Unset: the first --api-key.",
+    )
     health_port: int | None = Field(
         None, ge=1, le=65535, description="With --headless: be a replica, and serve /health here."
     )
@@ -63,8 +69,12 @@ class Scaling(Settings):
             raise ValueError(
                 f"--node-rank counts from 0, so it must be below --nnodes {self.nnodes}"
             )
-        if self.nnodes == 1 and (self.master_port or self.master_addr != "127.0.0.1"):
-            raise ValueError("--master-addr and --master-port need --nnodes 2 or more")
+        if self.nnodes == 1 and (
+            self.master_port or self.pipeline_secret or self.master_addr != "127.0.0.1"
+        ):
+            raise ValueError(
+                "--master-addr, --master-port and --pipeline-secret need --nnodes 2 or more"
+            )
         if self.pipeline_parallel_size > 1 and self.data_parallel_size > 1:
             raise ValueError(
                 "--data-parallel-size does not work with --pipeline-parallel-size. Run several "

@@ -5,6 +5,7 @@ the decoder calls its stages as it loads.
 """
 
 import logging
+import secrets
 import threading
 import time
 from contextlib import suppress
@@ -52,6 +53,15 @@ def check_pipeline(deployment: Deployment) -> None:
             "Node 0 must be able to call this node's Triton. Give --triton-host an address that "
             "it can reach, or 0.0.0.0, on a network that you trust."
         )
+    if scaling.nnodes > 1 and not _shared_secret(deployment):
+        raise UsageError(
+            "The nodes need a secret, or anyone could pose as one. Give them all the same "
+            "--pipeline-secret or --api-key, such as the output of: openssl rand -hex 16"
+        )
+
+
+def _shared_secret(deployment: Deployment) -> str | None:
+    return deployment.scaling.pipeline_secret or next(iter(deployment.triton.api_key), None)
 
 
 class Stages:
@@ -80,6 +90,7 @@ class Stages:
 
         served = default_version(decoder)
         stored = stored_parameters(served)
+        secret = _shared_secret(deployment) or secrets.token_hex(16)
         for stage, share in zip(scaling.own_stages, model.shares, strict=True):
             folder, master_host = served, scaling.master_addr
             if stage:
@@ -93,6 +104,7 @@ class Stages:
                 model_folder=served,
                 memory_bytes=memory_limit() // len(model.shares),
                 master=(master_host, master_port),
+                secret=secret,
                 grpc=(settings.triton_host, settings.triton_grpc_port),
                 load_seconds=_WAITING_SHARE * settings.load_timeout,
             ).write(folder)

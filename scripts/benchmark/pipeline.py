@@ -10,6 +10,7 @@ import argparse
 import json
 import os
 import re
+import secrets
 from contextlib import ExitStack
 
 from despina.cli.commands import DEFAULT_MODEL
@@ -89,6 +90,7 @@ def _apart(shared: tuple, first: int, second: int, rounds: int) -> dict:
     with Network() as network, ExitStack() as cleanup:
         far, offline = network.add_host(_DELAY_MS), {"HF_HUB_OFFLINE": "1"}
         flags = (*shared, "-pp", 2, "--nnodes", 2, "--master-addr", network.address)
+        flags += ("--pipeline-secret", secrets.token_hex(16))
         later = ("--headless", "--node-rank", 1, "--triton-host", far.address, "--cpus", second)
         cleanup.enter_context(Server(*flags, *later, env=offline, wrapper=far.wrapper))
         url = cleanup.enter_context(Server(*flags, "--cpus", first, env=offline)).url

@@ -7,6 +7,7 @@ process does, also after a host's cable has been pulled.
 """
 
 import asyncio
+import secrets
 import sys
 import tempfile
 import time
@@ -68,6 +69,7 @@ def launch(cleanup: ExitStack, host: Host, *flags: object) -> Server:
 
 def stages(network: Network, cleanup: ExitStack, model: tuple, alone: str) -> None:
     flags = (*model, "--pipeline-parallel-size", 3, "--nnodes", 3, "--master-addr", network.address)
+    flags += ("--pipeline-secret", secrets.token_hex(16))
     hosts = [network.add_host(), network.add_host()]
     nodes = [launch(cleanup, each, *flags, "--node-rank", at) for at, each in enumerate(hosts, 1)]
     first = cleanup.enter_context(Server(*flags))

@@ -3,7 +3,7 @@
 import socket
 import threading
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,6 +17,7 @@ from despina.errors import ErrorCode, RequestError, SetupError
 from despina.protocol.calls import Sleep, WakeUp
 from despina.runners import open_runner
 from despina.runners.direct import DirectBatch
+from despina.runners.pipeline.host import StageHost
 from despina.runners.pipeline.placement import Placement
 from despina.runners.pipeline.runner import divide_layers
 from despina.serving.model import open_model
@@ -48,7 +49,7 @@ class FirstStage(InProcess):
 def placement(folder, **fields):
     usual = {"stage": 0, "num_stages": 2, "memory_bytes": 1, "load_seconds": PATIENCE}
     addresses = {"master": ("127.0.0.1", free_ports(1)[0]), "grpc": ("127.0.0.1", 1)}
-    return Placement(model_folder=folder, **usual | addresses | fields)
+    return Placement(model_folder=folder, secret="shared", **usual | addresses | fields)
 
 
 @pytest.fixture(scope="module")
@@ -176,12 +177,26 @@ def test_a_caller_that_is_no_stage_is_passed_over_and_the_missing_one_named(tiny
     def browse():
         with wait_for(connect) as link:
             link.sendall(b"GET / HTTP/1.1\r\n\r\n")
-            replies.append(link.recv(100))
+            replies.append(link.makefile("rb").readlines()[1:])  # After the challenge.
 
     threading.Thread(target=browse, daemon=True).start()
     with pytest.raises(SetupError, match=f"Stage 1 has not joined at 127.0.0.1:{master[1]}"):
         open_first_stage(tiny_model, tmp_path, master=master, load_seconds=0.5)
-    assert wait_for(lambda: replies) == [b""]
+    assert wait_for(lambda: replies) == [[]]
+
+
+def test_a_stage_and_a_decoder_with_different_secrets_refuse_each_other(
+    tiny_model, tmp_path, caplog
+):
+    master, settings = ("127.0.0.1", free_ports(1)[0]), DecoderSettings(threads=1)
+    prepared = prepare(str(tiny_model), SourceSettings())
+    folder = link_model(prepared, tmp_path / "later", "tiny", settings).folder
+    stranger = placement(folder, stage=1, master=master).model_copy(update={"secret": "other"})
+    with closing(StageHost(settings, stranger, "tiny_stage1")) as stage:
+        with pytest.raises(SetupError, match="Stage 1 has not joined"):
+            open_first_stage(tiny_model, tmp_path, master=master, load_seconds=2)
+        assert "another --pipeline-secret" in wait_for(lambda: stage.report().refusal, timeout=10)
+    assert "127.0.0.1 is refused: it has another --pipeline-secret" in caplog.text
 
 
 def test_what_cannot_be_divided_is_refused(tiny_model, tmp_path):

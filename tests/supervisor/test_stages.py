@@ -39,6 +39,7 @@ def test_two_stages_on_one_machine_answer_as_one_process(tiny_model, tiny_server
 def nodes(tiny_model):
     """Node 0, node 1, and a node 1 with another KV dtype."""
     shared = (tiny_model, *TWO_NODES.split(), "--master-port", *free_ports(1), "--threads", 1)
+    shared += ("--pipeline-secret", "shared")
     later = (*shared, "--headless", "--node-rank", 1, "--triton-host", "127.0.0.2")
     first, unfit = Server(*shared), Server(*later, "--kv-cache-dtype", "int8")
     try:
@@ -100,6 +101,7 @@ async def test_a_stage_that_dies_fails_its_streams_and_is_replaced(nodes, tiny_s
         ("-pp 3 --nnodes 2", "must be a multiple of --nnodes 2"),
         ("--nnodes 2", "must be a multiple of --nnodes 2"),
         (f"{TWO_NODES} --node-rank 2", "must be below --nnodes 2"),
+        (TWO_NODES, "The nodes need a secret"),
         ("-pp 2 --master-addr node0", "need --nnodes 2 or more"),
         ("-pp 2 -dp 2", "--data-parallel-size does not work with"),
         ("-pp 2 --cpus 0", "Lower --pipeline-parallel-size"),

@@ -17,13 +17,16 @@ from despina.protocol.calls import HEARTBEAT_SECONDS
 from despina.runners.pipeline.messages import (
     SILENT_SECONDS,
     Assign,
+    Challenge,
     HoldWeights,
     Join,
     StageCall,
     Step,
     Verdict,
+    are_equal,
     read_line,
     send_line,
+    signed,
 )
 from despina.runners.pipeline.placement import Placement, StageReport
 from despina.runners.pipeline.stage import Stage, WholeModel
@@ -32,6 +35,7 @@ from despina.settings import DecoderSettings
 Respond = Callable[[bytes | RequestError], None]
 
 _SECONDS_BETWEEN_TRIES = 0.25
+_OTHER_SECRET = "The node at --master-addr has another --pipeline-secret. Give every node the same."
 
 
 class StageHost:
@@ -45,7 +49,7 @@ class StageHost:
         self._model = WholeModel(settings, placement)
         self._placement = placement
         self._triton_name = triton_name
-        self._key = secrets.token_hex(16)
+        self._nonce = secrets.token_hex(16)
         self._stage: Stage | None = None
         self._closed = threading.Event()
         threading.Thread(target=self._keep_joining, name="join", daemon=True).start()
@@ -53,12 +57,12 @@ class StageHost:
     def receive(self, payload: bytes, rows: bytes, respond: Respond) -> None:
         """Returns at once. Calls are served in order, and only the decoder's are kept waiting."""
         try:
-            signed = StageCall.model_validate_json(payload)
+            keyed = StageCall.model_validate_json(payload)
         except ValidationError as error:
             respond(explain(error))
             return
-        if secrets.compare_digest(signed.key.encode(), self._key.encode()):
-            self._worker.submit(self._answer, signed.call, rows, respond)
+        if are_equal(keyed.key, signed(self._placement.secret, "calls", self._nonce)):
+            self._worker.submit(self._answer, keyed.call, rows, respond)
         else:
             respond(
                 RequestError(ErrorCode.FORBIDDEN, "A stage answers only the decoder it joined.")
@@ -106,7 +110,7 @@ class StageHost:
                 socket.create_connection(master, SILENT_SECONDS, source) as link,
             ):
                 self._join(link)
-            self._key, self._stage = secrets.token_hex(16), None
+            self._nonce, self._stage = secrets.token_hex(16), None
             if self._refusal:
                 return
 
@@ -121,16 +125,20 @@ class StageHost:
     def _join(self, link: socket.socket) -> None:
         """Returns or raises once the decoder has gone."""
         placement = self._placement
+        challenge = Challenge.model_validate_json(read_line(link))
         join = Join(
             stage=placement.stage,
             triton_name=self._triton_name,
             grpc_port=placement.grpc[1],
-            key=self._key,
+            nonce=self._nonce,
+            proof=signed(placement.secret, "join", challenge.nonce),
             memory_bytes=placement.memory_bytes,
             fingerprint=self._model.fingerprint,
         )
         send_line(link, join)
-        self._refusal = Verdict.model_validate_json(read_line(link)).refusal
+        verdict = Verdict.model_validate_json(read_line(link))
+        is_ours = are_equal(verdict.proof, signed(placement.secret, "verdict", self._nonce))
+        self._refusal = verdict.refusal if is_ours else _OTHER_SECRET
         # The system then ends the connection if the decoder's machine stops taking our bytes.
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * SILENT_SECONDS))
         link.settimeout(HEARTBEAT_SECONDS)

@@ -1,13 +1,15 @@
 """What the decoder and a later stage say to each other. Internal.
 
-A stage connects to the decoder's master port and sends a `Join`, which gets a `Verdict`. That
-connection stays open, and the stage sends a byte on it every second. When it ends or falls silent,
-each side gives the other up.
+A stage connects to the decoder's master port and gets a `Challenge`. It sends a `Join`, which gets
+a `Verdict`; each proves that its sender knows the pipeline's secret. That connection stays open,
+and the stage sends a byte on it every second. When it ends or falls silent, each side gives the
+other up.
 
 Meanwhile the decoder calls the stage's Triton model. A request has a `StageCall` as JSON in its
 `despina_call` tensor, and a step's hidden rows in `despina_rows`, in the safetensors format.
 """
 
+import hmac
 import socket
 import time
 from typing import Annotated, Literal, NamedTuple, Self
@@ -22,20 +24,36 @@ SILENT_SECONDS = 5.0
 _MAX_LINE_BYTES = 2**16
 
 
+class Challenge(BaseModel):
+    nonce: str
+
+
 class Join(BaseModel):
     """It names no host. The decoder calls the address that the connection came from."""
 
     stage: int
     triton_name: str
     grpc_port: int = Field(ge=1, le=65535)
-    #: New for each join. So a call reaches only the very state that its caller has built.
-    key: str
+    #: New for each join, and so is the key of its calls. So a call reaches only the very state
+    #: that its caller has built.
+    nonce: str
+    proof: str
     memory_bytes: PositiveInt
     fingerprint: dict[str, str]
 
 
 class Verdict(BaseModel):
     refusal: str | None
+    #: Empty for a stage that has given none.
+    proof: str = ""
+
+
+def signed(secret: str, purpose: Literal["join", "verdict", "calls"], nonce: str) -> str:
+    return hmac.new(secret.encode(), f"{purpose} {nonce}".encode(), "sha256").hexdigest()
+
+
+def are_equal(given: str, expected: str) -> bool:
+    return hmac.compare_digest(given.encode(), expected.encode())
 
 
 class BlockEdit(NamedTuple):

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from despina.errors import UsageError
 from despina.settings import DecoderSettings
@@ -26,6 +26,8 @@ class Placement(BaseModel):
     #: Its share of its machine's memory. The layers are divided in proportion.
     memory_bytes: int
     master: tuple[str, int]
+    #: Known to all of the pipeline's nodes, and never sent.
+    secret: str = Field(repr=False)
     #: Where its own Triton listens for gRPC.
     grpc: tuple[str, int]
     #: The longest wait for the stages to join, and for each to load.

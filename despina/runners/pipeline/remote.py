@@ -1,6 +1,7 @@
 """The decoder's side of the later stages: it waits for them, calls them, and notices their loss."""
 
 import logging
+import secrets
 import select
 import socket
 import threading
@@ -23,13 +24,16 @@ from despina.runners.pipeline.messages import (
     SILENT_SECONDS,
     Assign,
     Assigned,
+    Challenge,
     HoldWeights,
     Join,
     StageCall,
     Step,
     Verdict,
+    are_equal,
     read_line,
     send_line,
+    signed,
 )
 from despina.runners.pipeline.placement import Placement
 
@@ -47,7 +51,7 @@ class RemoteStage:
     After any failure it is lost for good, since nobody knows what its blocks then hold.
     """
 
-    def __init__(self, link: socket.socket, join: Join, load_seconds: float) -> None:
+    def __init__(self, link: socket.socket, join: Join, placement: Placement) -> None:
         address = f"{bracketed(link.getpeername()[0])}:{join.grpc_port}"
         self._name = f"Stage {join.stage} at {address}"
         self.memory_bytes = join.memory_bytes
@@ -56,7 +60,8 @@ class RemoteStage:
         self._link = link
         self._join = join
         self._inputs: set[str] = set()
-        self._load_seconds = self._patience = load_seconds
+        self._key = signed(placement.secret, "calls", join.nonce)
+        self._load_seconds = self._patience = placement.load_seconds
         self._heard_at = awake()
         self._channel = grpc.insecure_channel(address, options=CHANNEL_OPTIONS)
         self._requests: SimpleQueue[service_pb2.ModelInferRequest | None] = SimpleQueue()
@@ -117,7 +122,7 @@ class RemoteStage:
         self._heard_at, self._patience = awake(), SILENT_SECONDS
 
     def _call(self, call: Assign | Step | HoldWeights, rows: bytes = b"") -> bytes:
-        payload = StageCall(key=self._join.key, call=call).model_dump_json().encode()
+        payload = StageCall(key=self._key, call=call).model_dump_json().encode()
         request = service_pb2.ModelInferRequest(model_name=self._join.triton_name)
         for name, data in ((tensors.CALL, payload), (tensors.ROWS, rows)):
             request.inputs.add(name=name, datatype="UINT8", shape=[len(data)])
@@ -169,23 +174,30 @@ def gather_stages(placement: Placement, fingerprint: Mapping[str, str]) -> list[
                     "Start its node with this --master-addr, or raise --load-timeout."
                 )
             with suppress(OSError, ValueError), server.accept()[0] as link:
-                if join := _admit(link, missing, fingerprint):
-                    stages[join.stage] = RemoteStage(link.dup(), join, placement.load_seconds)
+                if join := _admit(link, placement.secret, missing, fingerprint):
+                    stages[join.stage] = RemoteStage(link.dup(), join, placement)
     return [stages[number] for number in numbers]
 
 
-def _admit(link: socket.socket, missing: list[int], fingerprint: Mapping[str, str]) -> Join | None:
+def _admit(
+    link: socket.socket, secret: str, missing: list[int], fingerprint: Mapping[str, str]
+) -> Join | None:
     """One whose place is taken gets no verdict, and tries again: another decoder may want it."""
     link.settimeout(SILENT_SECONDS)
+    send_line(link, challenge := Challenge(nonce=secrets.token_hex(16)))
     join = Join.model_validate_json(read_line(link))
-    if difference := first_difference(fingerprint, join.fingerprint):
+    proof = signed(secret, "verdict", join.nonce)
+    if not are_equal(join.proof, signed(secret, "join", challenge.nonce)):
+        logger.warning("%s is refused: it has another --pipeline-secret.", link.getpeername()[0])
+        send_line(link, Verdict(refusal="It has another secret."))
+    elif difference := first_difference(fingerprint, join.fingerprint):
         refusal = (
             f"Stage {join.stage} at {link.getpeername()[0]} is refused, because it has another "
             f"{difference} than node 0. Make them the same on every node."
         )
         logger.warning("%s", refusal)
-        send_line(link, Verdict(refusal=refusal))
+        send_line(link, Verdict(refusal=refusal, proof=proof))
     elif join.stage in missing:
-        send_line(link, Verdict(refusal=None))
+        send_line(link, Verdict(refusal=None, proof=proof))
         return join
     return None
