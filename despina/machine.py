@@ -135,6 +135,16 @@ def cache_dir() -> Path:
     return (caches if caches.is_absolute() else Path.home() / ".cache") / "despina"
 
 
+def cache_folder(name: str) -> Path:
+    """A folder of the cache that other users cannot enter, since a model may be private."""
+    folder = cache_dir() / name
+    with suppress(OSError):  # Whoever writes there meets the same error, and explains it.
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if folder.stat().st_mode & 0o007:  # Its owner may open it to a group.
+            folder.chmod(0o700)
+    return folder
+
+
 def _cpu_quotas(root: Path) -> Iterator[float]:
     for folder in _cgroup_folders("cpu", root):
         names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")

@@ -93,3 +93,12 @@ def test_the_cache_folder(monkeypatch, ours, xdg, expected):
 def test_the_kv_budget_comes_from_what_the_weights_leave(monkeypatch, weights, expected):
     monkeypatch.setattr(machine, "memory_limit", lambda: 24 * 10**9)
     assert machine.default_kv_bytes(int(weights * 10**9)) == expected * 10**9
+
+
+@pytest.mark.parametrize(("before", "after"), [(None, 0o700), (0o755, 0o700), (0o750, 0o750)])
+def test_a_cache_folder_is_closed_to_all_but_a_chosen_group(tmp_path, monkeypatch, before, after):
+    monkeypatch.setenv("DESPINA_CACHE_DIR", str(tmp_path))
+    if before:
+        (tmp_path / "packed").mkdir()
+        (tmp_path / "packed").chmod(before)
+    assert machine.cache_folder("packed").stat().st_mode & 0o777 == after

@@ -11,6 +11,7 @@ from despina.cli import cached_models, commands
 from despina.cli.deployment import deployment_of
 from despina.cli.flags import parse
 from despina.cli.layers import Values, validate
+from despina.cli.process_list import hide_secrets
 from despina.clients import chat
 from despina.clients.bench.settings import BenchSettings
 from despina.convert.versions import served_versions
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 def perform(arguments: Sequence[str]) -> None:
     command, values = parse(arguments, os.environ)
+    hide_secrets(values)
     logging.getLogger("despina").setLevel(validate(Logging, values).log_level.upper())
     raise_open_file_limit()
     if command.name in ("serve", "run-batch", "convert", "attach", "pull"):

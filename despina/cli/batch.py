@@ -1,8 +1,11 @@
 """Gives `despina run-batch` its server: the one at `--url`, or one of its own."""
 
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+
+from pydantic import SecretStr
 
 from despina.cli.deployment import deployment_of
 from despina.cli.layers import Given, Values, validate
@@ -21,7 +24,9 @@ _CONCURRENCY_WITH_URL = 128
 def run_batch(values: Values) -> None:
     settings = validate(BatchSettings, values)
     if settings.url is None:
-        command.run(settings, _own_server(settings, values))
+        key = secrets.token_hex(16)
+        settings = settings.model_copy(update={"api_key": SecretStr(key)})
+        command.run(settings, _own_server(settings, values, key))
         return
     for name, given in values.items():
         # Variables may be meant for the server itself.
@@ -34,14 +39,14 @@ def run_batch(values: Values) -> None:
 
 
 @contextmanager
-def _own_server(settings: BatchSettings, values: Values) -> Iterator[Endpoint]:
-    """It takes no port that another server would want, and only this user can reach its gateway."""
+def _own_server(settings: BatchSettings, values: Values, key: str) -> Iterator[Endpoint]:
+    """It takes no port that another server would want, and only we can call it."""
     with ScratchFolder() as scratch:
         uds = scratch.path / "gateway"
         fixed = {
             "triton_grpc_port": free_ports(1)[0],
             "uds": uds,
-            "api_key": [],
+            "api_key": [key],
             "disable_access_log": True,
             "disable_log_stats": True,
         }

@@ -22,7 +22,7 @@ from pydantic import BaseModel, ValidationError
 import despina
 from despina.errors import SetupError
 from despina.formats.manifest import FORMAT_VERSION
-from despina.machine import cache_dir
+from despina.machine import cache_dir, cache_folder
 from despina.protocol.tensors import triton_name
 from despina.sources.files import digest, explained_disk_errors, files_under, flush_to_disk
 from despina.sources.settings import SourceSettings
@@ -167,7 +167,7 @@ def _flocked(entry: Path, mode: str, operation: int) -> Iterator[None]:
 
 
 def _models() -> Path:
-    return cache_dir() / "models"
+    return cache_folder("models")
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from typing import Self
 
 from pydantic import BaseModel, ValidationError
 
-from despina.machine import cache_dir
+from despina.machine import cache_folder
 
 WEIGHTS_FILE, INDEX_FILE = "weights", "index.json"
 #: Of the disk, which this cache leaves to others.
@@ -43,7 +43,7 @@ class NoRoom(Exception):
 
 
 def root() -> Path:
-    return cache_dir() / "packed"
+    return cache_folder("packed")
 
 
 def entries() -> list[Path]:

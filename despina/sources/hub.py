@@ -17,7 +17,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from despina.errors import SetupError, quoted
-from despina.machine import cache_dir
+from despina.machine import cache_folder
 from despina.sources.files import digest, explained_disk_errors, files_under
 from despina.sources.progress import Progress, progress_bar, report
 from despina.sources.remote import RemoteFile
@@ -49,7 +49,7 @@ class HubSource(Source):
             )
         self._token = settings.hf_token.get_secret_value() if settings.hf_token else None
         self._download_dir = settings.download_dir
-        self._record = cache_dir() / "hub" / f"{digest([hub_id, self._revision])}.json"
+        self._record = cache_folder("hub") / f"{digest([hub_id, self._revision])}.json"
         self._remembered = _read_listing(self._record)
         # Naming a branch or tag is how a user asks whether it has moved.
         if self._remembered and settings.revision in (None, self._remembered.commit):
@@ -126,7 +126,7 @@ class HubSource(Source):
         """The file's path, or nothing."""
         from huggingface_hub import try_to_load_from_cache
 
-        path = try_to_load_from_cache(self.name, name, self._access["cache_dir"], self.version)
+        path = try_to_load_from_cache(self.name, name, self._access["cache_folder"], self.version)
         return path if isinstance(path, str) else ""
 
     def _download(self, name: str, revision: str, **options: Any) -> Any:
@@ -153,7 +153,9 @@ class HubSource(Source):
 
     @contextmanager
     def _explained_errors(self) -> Iterator[None]:
-        with explained_disk_errors(self._access["cache_dir"], "choose another with --download-dir"):
+        with explained_disk_errors(
+            self._access["cache_folder"], "choose another with --download-dir"
+        ):
             try:
                 yield
             except Exception as error:  # Which kinds it raises depends on its HTTP library.
@@ -166,7 +168,7 @@ class HubSource(Source):
         from huggingface_hub.constants import HF_HUB_CACHE
 
         folder = Path(self._download_dir or HF_HUB_CACHE).expanduser().resolve()
-        return {"cache_dir": folder, "token": self._token}
+        return {"cache_folder": folder, "token": self._token}
 
     def _explain(self, error: BaseException) -> SetupError:
         from huggingface_hub import errors

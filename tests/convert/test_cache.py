@@ -115,3 +115,9 @@ def test_a_cache_that_cannot_be_made_names_the_cure(model, cache):
     cache.write_text("a file in the way")
     with pytest.raises(SetupError, match=r"Not a directory.*DESPINA_CACHE_DIR"):
         convert(model)
+
+
+def test_other_users_cannot_reach_a_converted_model_even_in_an_older_cache(model, cache):
+    (cache / "models").mkdir(0o755, parents=True)
+    assert data_file(convert(model)).is_relative_to(cache / "models")
+    assert (cache / "models").stat().st_mode & 0o777 == 0o700

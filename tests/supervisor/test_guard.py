@@ -118,7 +118,7 @@ def test_a_prompt_is_cached_only_for_its_own_key_whichever_way_it_comes(server):
 def test_other_users_of_the_machine_can_read_no_prompt_and_no_secret(server):
     environment = server.triton.environ()
     lock = environment["TRITON_GRPC_LOCK"].rpartition("=")[2]
-    command_lines = str([each.cmdline() for each in server.processes[1:]])
+    command_lines = str([each.cmdline() for each in server.processes])
     assert len(lock) == 32 and not any(each in command_lines for each in (lock, ONE, TWO))
     shared = {each.path for each in server.triton.memory_maps() if "/dev/shm/" in each.path}
     assert shared and {Path(each).stat().st_mode & 0o777 for each in shared} == {0o600}
