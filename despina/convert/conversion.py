@@ -16,7 +16,7 @@ from despina.convert.repository import (
 from despina.errors import SetupError
 from despina.protocol.tensors import triton_name
 from despina.sources.gguf import GgufSource
-from despina.sources.locate import local_path, open_source
+from despina.sources.locate import is_on_hub, local_path, open_source
 from despina.sources.settings import SourceSettings
 
 
@@ -44,8 +44,7 @@ def convert(model: str, settings: SourceSettings, must_fit: bool = False) -> Pre
         settings = settings.model_copy(update={"quantization": "int8"})
     tokenizer = tokenizer_source(source, settings)
     # A folder's name may be one that Triton cannot take, and --served-model-name comes later.
-    is_on_hub = local_path(model) is None
-    model_id = source.name if is_on_hub else source.name.lstrip(".")[:100]
+    model_id = source.name.lstrip(".")[:100] if local_path(model) else source.name
 
     def build_entry(repository: Path) -> None:
         from despina.convert.build import build
@@ -67,7 +66,7 @@ def convert(model: str, settings: SourceSettings, must_fit: bool = False) -> Pre
     )
     source.remember()
     tokenizer.remember()
-    if is_on_hub and not Origin.read(repository):
+    if is_on_hub(model) and not Origin.read(repository):
         with suppress(OSError):  # A read-only cache still serves.
             Origin.of(model_id, model, settings, is_pulled=False).write(repository)
     return open_prepared(repository / triton_name(model_id))

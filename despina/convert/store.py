@@ -1,7 +1,7 @@
 """The stored models: those in the cache that have a name, by which a server may load them.
 
 A name stands for what its last pull made. A hub model that was never pulled stands for its last
-conversion. A folder or file gets a name only by a pull, since it may be private.
+conversion. Any other gets a name only by a pull, since it may be private.
 """
 
 import hashlib
@@ -23,7 +23,7 @@ from despina.protocol.model_names import canonical_name
 from despina.protocol.tensors import triton_name
 from despina.runners import packed_store
 from despina.sources.files import files_under
-from despina.sources.locate import local_path
+from despina.sources.locate import is_on_hub, local_path
 from despina.sources.progress import OnProgress, Progress, report, reported_to
 from despina.sources.settings import SourceSettings
 
@@ -68,14 +68,15 @@ def stored_models() -> list[StoredModel]:
 
 def pull(name: str, settings: SourceSettings, on_progress: OnProgress | None = None) -> Prepared:
     """Unlike `prepare`, it asks the hub whether there is a newer commit."""
-    path = local_path(name)
-    if path is None and settings.revision is None:
+    if is_on_hub(name) and settings.revision is None:
         settings = settings.model_copy(update={"revision": "main"})
     with reported_to(on_progress):
         report(Progress("pulling manifest"))
         prepared = prepare(name, settings)
     if entry := cache.entry_of(prepared.repository):
-        origin = Origin.of(prepared.model_id, str(path or name), settings, is_pulled=True)
+        origin = Origin.of(
+            prepared.model_id, str(local_path(name) or name), settings, is_pulled=True
+        )
         origin.write(entry)
     return prepared
 

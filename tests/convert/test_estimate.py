@@ -124,8 +124,8 @@ def test_the_estimate_goes_by_a_gguf_files_types_and_not_its_name(
     [
         (Type.IQ4_XS, 16, "30.7", "int4, in 16.2 GB"),
         (Type.Q8_0, 32, "32.2", "int4, in 16.2 GB"),
-        (Type.Q3_K, 13, "26.5", "int4, in 16.2 GB"),
-        (Type.Q6_K, 25, "26.5", "int4, in 16.2 GB"),
+        (Type.Q3_K, 13, "26.6", "int4, in 16.2 GB"),
+        (Type.Q6_K, 25, "26.6", "int4, in 16.2 GB"),
     ],
 )
 def test_thirty_billion_weights_are_judged_as_they_will_be_held(

@@ -8,6 +8,7 @@ from huggingface_hub import constants
 
 from despina.convert import SourceSettings, prepare
 from despina.errors import SetupError
+from despina.sources.locate import open_source
 from tests.support.hub import MODEL, SocksProxy
 from tests.support.tiny import tiny_checkpoint
 
@@ -53,6 +54,14 @@ def test_naming_a_branch_moves_to_its_newest_commit(hub, tmp_path):
     assert fetch(revision="main").manifest.context_length == 99
     assert fetch().manifest.context_length == 99
     assert fetch(revision=old_commit) == old
+
+
+def test_a_branch_that_moves_during_a_download_mixes_no_commits(hub):
+    source = open_source(MODEL, SourceSettings())
+    listed = hub.files["config.json"]
+    hub.earlier[hub.commit] = hub.files
+    hub.files = hub.files | {"config.json": b"{}"}
+    assert source.path("config.json").read_bytes() == listed
 
 
 def test_another_branchs_download_never_stands_in_for_main(hub, tmp_path):

@@ -78,6 +78,14 @@ def test_a_gguf_file_is_refused_by_its_header(hub, tmp_path, monkeypatch, keys, 
     assert hub.downloads == [] and 0 < hub.ranged_bytes < len(body) / 20
 
 
+def test_a_gated_files_header_asks_for_a_token_and_then_uses_it(hub, tmp_path):
+    hub.files, hub.token = {"tiny.gguf": converted(tmp_path).read_bytes()}, "open-sesame"
+    with pytest.raises(SetupError, match=r"is gated.*--hf-token"):
+        prepare(MODEL, USUAL)
+    prepare(MODEL, SourceSettings(hf_token=hub.token))
+    assert hub.ranged_bytes
+
+
 def test_a_file_that_is_cut_short_on_the_hub_is_not_downloaded(hub, tmp_path):
     hub.files = {"tiny.gguf": converted(tmp_path).read_bytes()[:-1000]}
     with pytest.raises(SetupError, match=r"tiny\.gguf is damaged on the hub"):

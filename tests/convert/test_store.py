@@ -94,6 +94,19 @@ def test_a_held_model_is_not_removed_nor_is_any_other_of_its_name(hub, tmp_path)
         pass
 
 
+def test_a_model_is_not_removed_while_it_is_being_converted(hub):
+    refusals = []
+
+    def try_to_remove(progress):
+        if progress.status == "converting":
+            with pytest.raises(cache.ModelInUse) as refusal:
+                store.remove(MODEL)
+            refusals.append(refusal)
+
+    store.pull(MODEL, USUAL, try_to_remove)
+    assert refusals and names() == [MODEL]
+
+
 def test_an_old_version_stays_while_it_is_held_or_is_the_last_pull(hub, tmp_path):
     def version(seed, make=prepare):
         return make(str(tiny_checkpoint(tmp_path / "own", seed=seed)), USUAL).repository

@@ -15,6 +15,8 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), HubHandler)
         self.files, self.requests, self.downloads = {}, [], []
         self.token = self.cut_short = self.outage = None
+        #: The files of older commits.
+        self.earlier = {}
         self.gives_ranges, self.ranged_bytes = True, 0
 
     @property
@@ -34,7 +36,7 @@ class HubHandler(BaseHTTPRequestHandler):
         elif MODEL not in path:
             self.reply(404, {"X-Error-Code": "RepoNotFound"})
         elif "/resolve/" in path:
-            self.send_file(path.split("/", 5)[5])
+            self.send_file(*path.split("/", 5)[4:])
         elif path.endswith(("/main", "/dev", hub.commit)):
             files = [{"rfilename": name} for name in hub.files]
             listing = {"id": MODEL, "sha": hub.commit, "siblings": files}
@@ -44,12 +46,13 @@ class HubHandler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def send_file(self, name):
+    def send_file(self, revision, name):
         hub = self.server
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
-        body = hub.files[name]
-        headers = {"X-Repo-Commit": hub.commit, "ETag": hashlib.sha256(body).hexdigest()}
+        commit = revision if revision in hub.earlier else hub.commit
+        body = hub.earlier.get(commit, hub.files)[name]
+        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(body).hexdigest()}
         if hub.gives_ranges and (
             asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
         ):
