@@ -18,6 +18,7 @@ from despina.models.layers.containers import Residual, Sequential
 from despina.models.layers.mlp import Activation, Mlp
 from despina.models.layers.norm import RmsNorm
 from despina.models.layers.rope import Rope, RopeParameters
+from despina.models.readers.gguf.form import GgufForm
 from despina.models.readers.weights import Naming
 
 MAX_LAYERS = 1024
@@ -40,6 +41,7 @@ class Family(BaseModel):
     #: The `model_type` of a multimodal checkpoint whose `text_config` is of this family by default.
     wrapper: ClassVar[str | None] = None
     naming: ClassVar[Naming] = Naming()
+    gguf: ClassVar[GgufForm] = GgufForm(())
     #: Keys of checkpoints that come with remote code, and that are known to change no result.
     inert_keys: ClassVar[tuple[str, ...]] = ()
 

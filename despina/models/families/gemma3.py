@@ -13,6 +13,14 @@ from despina.models.layers.attention import Attention
 from despina.models.layers.containers import Residual, Scale, Sequential
 from despina.models.layers.mlp import Activation
 from despina.models.layers.norm import RmsNorm
+from despina.models.readers.gguf.form import GgufForm, Header, Json, norm_offsets
+
+
+def _query_scalar(header: Header) -> Json:
+    config = header.config
+    is_27b = config["num_hidden_layers"] == 62
+    width = config["hidden_size"] // config["num_attention_heads"]
+    return {"query_pre_attn_scalar": width if is_27b else config["head_dim"]}
 
 
 class Gemma(Family):
@@ -48,6 +56,15 @@ class Gemma(Family):
 class Gemma3(Gemma):
     model_type = "gemma3_text"
     wrapper = "gemma3"
+    gguf = GgufForm(
+        ("gemma3",),
+        derive=_query_scalar,
+        names={"ffn_norm": "pre_feedforward_layernorm"},
+        undo=(norm_offsets,),
+        window_period=6,
+        windows_rotate_apart=True,
+        window_theta=10_000.0,
+    )
 
     vocab_size: PositiveInt = 262208
     num_hidden_layers: int = Field(26, gt=0, le=MAX_LAYERS)

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 from despina.kernels.schema import Routing
 from despina.models.config import InvalidConfig, Positive
 from despina.models.decoder import Decoder
-from despina.models.families.gemma3 import Gemma
+from despina.models.families.gemma3 import Gemma, Gemma3
 from despina.models.family import FULL, MAX_LAYERS, SLIDING
 from despina.models.graph import Module
 from despina.models.layers.attention import Attention
@@ -16,11 +16,31 @@ from despina.models.layers.containers import Residual, Scale, Sequential, SoftCa
 from despina.models.layers.embedding import PerLayerEmbeddings, PerLayerInput
 from despina.models.layers.mlp import Mlp
 from despina.models.layers.moe import Moe, Router, expert_activation
+from despina.models.readers.gguf.form import Header, Json
 
 _ROPES: dict[str, dict[str, Any]] = {
     SLIDING: {},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25},
 }
+
+
+def _keys_of_gguf(header: Header) -> Json:
+    keys, config, shapes = header
+    kv_heads, sizes = (
+        keys[key] if isinstance(keys[key], list) else [keys[key]] * config["num_hidden_layers"]
+        for key in ("attention.head_count_kv", "feed_forward_length")
+    )
+    head_sizes = {FULL: config["global_head_dim"], SLIDING: config["head_dim"]}
+    full = f"blk.{config['layer_types'].index(FULL)}"
+    return {
+        "attention_k_eq_v": not shapes.keys() & {f"{full}.attn_{x}.weight" for x in ("v", "qkv")},
+        "per_layer_config": {
+            str(index): {"head_dim": head_sizes[kind], "num_key_value_heads": kv_heads[index]}
+            for index, kind in enumerate(config["layer_types"])
+        },
+        "use_double_wide_mlp": sizes[-1] > sizes[0],
+        "vocab_size_per_layer_input": config["vocab_size"],
+    }
 
 
 class _Heads(BaseModel, extra="forbid", frozen=True):
@@ -33,6 +53,35 @@ class _Heads(BaseModel, extra="forbid", frozen=True):
 class Gemma4(Gemma):
     model_type = "gemma4_text"
     wrapper = "gemma4"
+    gguf = Gemma3.gguf.like(
+        "gemma4",
+        keys={
+            "head_dim": "attention.key_length_swa",
+            "global_head_dim": "attention.key_length",
+            "num_kv_shared_layers": "attention.shared_kv_layers",
+            "hidden_size_per_layer_input": "embedding_length_per_layer_input",
+            "top_k_experts": "expert_used_count",
+        },
+        derive=_keys_of_gguf,
+        names={
+            "per_layer_token_embd": "embed_tokens_per_layer",
+            "per_layer_model_proj": "per_layer_model_projection",
+            "per_layer_proj_norm": "per_layer_projection_norm",
+            "inp_gate": "per_layer_input_gate",
+            "proj": "per_layer_projection",
+            "post_norm": "post_per_layer_input_norm",
+            "layer_output_scale.weight": "layer_scalar",
+            "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+            "post_ffw_norm_1": "post_feedforward_layernorm_1",
+            "post_ffw_norm_2": "post_feedforward_layernorm_2",
+            "ffn_gate_inp": "router.proj",
+            "ffn_gate_inp.scale": "router.scale",
+            "ffn_down_exps.scale": "router.per_expert_scale",
+            "ffn_gate_up_exps.weight": "experts.gate_up_proj",
+            "ffn_down_exps.weight": "experts.down_proj",
+        },
+        undo=(),
+    )
 
     vocab_size: PositiveInt = 262144
     num_hidden_layers: int = Field(30, gt=0, le=MAX_LAYERS)

@@ -13,6 +13,7 @@ from despina.models.layers.attention import Attention
 from despina.models.layers.containers import Sum
 from despina.models.layers.mlp import Mlp
 from despina.models.layers.moe import Moe, Router, expert_activation
+from despina.models.readers.gguf.form import GgufForm
 
 
 class GroupedRouting(Family):
@@ -43,6 +44,14 @@ class GroupedRouting(Family):
 
 class Glm4Moe(GroupedRouting):
     model_type = "glm4_moe"
+    gguf = GgufForm(
+        ("glm4moe",),
+        keys={
+            "first_k_dense_replace": "leading_dense_block_count",
+            "n_shared_experts": "expert_shared_count",
+        },
+        modules={"shared_expert": "shared_experts"},
+    )
 
     num_key_value_heads: PositiveInt | None = 8
     attention_bias: bool = False

@@ -13,11 +13,29 @@ from despina.models.layers.containers import Residual, Sequential
 from despina.models.layers.embedding import LearnedPositions
 from despina.models.layers.mlp import Activation, Mlp
 from despina.models.layers.norm import LayerNorm
+from despina.models.readers.gguf.form import GgufForm
 from despina.models.readers.weights import Naming
 
 
 class Gpt2(Family):
     model_type = "gpt2"
+    gguf = GgufForm(
+        ("gpt2",),
+        keys={"layer_norm_epsilon": "attention.layer_norm_epsilon"},
+        # The converter writes four times the width, whatever the size is.
+        derive=lambda header: {"n_inner": header.shapes["blk.0.ffn_up.weight"][0]},
+        names={
+            "token_embd": "wte",
+            "position_embd": "wpe",
+            "output_norm": "ln_f",
+            "attn_norm": "ln_1",
+            "attn_qkv": "attn.c_attn",
+            "attn_output": "attn.c_proj",
+            "ffn_norm": "ln_2",
+        },
+        modules={"layers": "h", "up_proj": "c_fc", "down_proj": "c_proj"},
+        keeps_qkv_fused=True,
+    )
     naming = Naming(
         "transformer.", (r"\.attn\.(masked_)?bias$",), transposed=(r"\.c_\w+\.weight$",)
     )

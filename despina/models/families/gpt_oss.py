@@ -11,6 +11,8 @@ from despina.models.family import FULL, SLIDING, AttentionType, Family
 from despina.models.graph import Module
 from despina.models.layers.attention import Attention
 from despina.models.layers.moe import Moe, Router
+from despina.models.readers.gguf.form import GgufForm, Layer, swapped_axes
+from despina.models.readers.tensors import picked_rows, transposed
 from despina.models.readers.weights import Naming
 
 _ROPE = {
@@ -21,8 +23,28 @@ _ROPE = {
 }
 
 
+def _alternate_gates_and_ups(layer: Layer) -> None:
+    if matrices := layer.get("ffn_gate_up_exps.weight"):
+        order = swapped_axes(2, matrices.shape[1] // 2, matrices.shape[1])
+        layer.pick("ffn_gate_up_exps.weight", order)
+        biases = [transposed(layer.pop(f"ffn_{part}_exps.bias")) for part in ("gate", "up")]
+        layer["ffn_gate_up_exps.bias"] = transposed(picked_rows(biases, order))
+
+
 class GptOss(Family):
     model_type = "gpt_oss"
+    gguf = GgufForm(
+        ("gpt-oss",),
+        rope={"truncate": False},  # Older files do not say so.
+        names={
+            "attn_sinks.weight": "self_attn.sinks",
+            "ffn_gate_inp": "mlp.router",
+            "ffn_gate_up_exps.bias": "mlp.experts.gate_up_proj_bias",
+            "ffn_down_exps.bias": "mlp.experts.down_proj_bias",
+        },
+        undo=(_alternate_gates_and_ups,),
+        window_period=2,
+    )
     naming = Naming(transposed=(r"\.experts\.\w+_proj$",))
 
     num_key_value_heads: PositiveInt | None = 8

@@ -8,10 +8,27 @@ from despina.models.families.llama import Llama
 from despina.models.graph import Module
 from despina.models.layers.attention import Attention
 from despina.models.layers.containers import Residual, Scale, Sequential
+from despina.models.readers.gguf.form import Header, Json
+
+
+def _require_rope(header: Header) -> Json:
+    if not header.keys.get("rope.scaling.finetuned", True):  # That is how the converter says so.
+        raise ValueError("only Granite's hybrids are read without a rope")
+    return {}
 
 
 class Granite(Llama):
     model_type = "granite"
+    gguf = Llama.gguf.like(
+        "granite",
+        keys={
+            "embedding_multiplier": "embedding_scale",
+            "attention_multiplier": "attention.scale",
+            "residual_multiplier": "residual_scale",
+            "logits_scaling": "logit_scale",
+        },
+        derive=_require_rope,
+    )
 
     embedding_multiplier: Positive = 1
     attention_multiplier: Positive = 1

@@ -10,7 +10,13 @@ from despina.models.graph import Module
 from despina.models.layers.containers import Sum
 from despina.models.layers.mlp import Mlp
 from despina.models.layers.moe import Moe, Router, expert_activation
+from despina.models.readers.gguf.form import Layer, rope_pairs
 from despina.models.readers.weights import Naming
+
+
+def _join_shared_mlp(layer: Layer) -> None:
+    for kind in ("", "_shexp"):
+        layer.join([f"ffn_gate{kind}", f"ffn_up{kind}"], f"ffn_up{kind}")
 
 
 class GraniteMoe(Granite):
@@ -34,6 +40,14 @@ class GraniteMoe(Granite):
 
 class GraniteMoeShared(GraniteMoe):
     model_type = "granitemoeshared"
+    gguf = Granite.gguf.like(
+        "granitemoe",
+        keys={"shared_intermediate_size": "expert_shared_feed_forward_length"},
+        names=dict.fromkeys(("ffn_up", "ffn_up_shexp"), "shared_mlp.input_linear")
+        | dict.fromkeys(("ffn_down", "ffn_down_shexp"), "shared_mlp.output_linear"),
+        modules={"mlp": "block_sparse_moe", "gate": "router"},
+        undo=(rope_pairs, _join_shared_mlp),
+    )
 
     shared_intermediate_size: NonNegativeInt = 0
 

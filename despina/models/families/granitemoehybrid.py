@@ -11,10 +11,28 @@ from despina.models.family import FULL, LINEAR, HybridType
 from despina.models.graph import Module
 from despina.models.layers.recurrent import Convolution, Mamba2
 from despina.models.layers.rope import Rope
+from despina.models.readers.gguf.form import Header, Json
+
+
+def _keys_of_gguf(header: Header) -> Json:
+    rotates = header.keys.get("rope.scaling.finetuned", True)
+    expand = header.keys["ssm.inner_size"] // header.config["hidden_size"]
+    return {"position_embedding_type": "rope" if rotates else "nope", "mamba_expand": expand}
 
 
 class GraniteMoeHybrid(GraniteMoeShared):
     model_type = "granitemoehybrid"
+    gguf = GraniteMoeShared.gguf.like(
+        "granitehybrid",
+        keys={
+            "mamba_d_conv": "ssm.conv_kernel",
+            "mamba_d_state": "ssm.state_size",
+            "mamba_n_groups": "ssm.group_count",
+            "mamba_n_heads": "ssm.time_step_rank",
+        },
+        config={"num_local_experts": 0},
+        derive=_keys_of_gguf,
+    )
 
     hidden_act: Literal["silu", "swish"] = "silu"
     layer_types: list[HybridType] | None = None

@@ -15,6 +15,7 @@ from despina.models.layers.containers import Residual, Sequential
 from despina.models.layers.mlp import Mlp
 from despina.models.layers.moe import Moe, Router, expert_activation
 from despina.models.layers.recurrent import Convolution, ShortConv
+from despina.models.readers.gguf.form import GgufForm
 
 CONV = "conv"
 
@@ -60,6 +61,24 @@ class Lfm(Family):
 class Lfm2(Lfm):
     model_type = "lfm2"
     wrapper = "lfm2_vl"
+    gguf = GgufForm(
+        ("lfm2",),
+        keys={"norm_eps": "attention.layer_norm_rms_epsilon", "conv_L_cache": "shortconv.l_cache"},
+        config={"block_auto_adjust_ff_dim": False},
+        names={
+            "token_embd_norm": "embedding_norm",
+            "output_norm": "embedding_norm",
+            "attn_norm": "operator_norm",
+            "attn_output": "self_attn.out_proj",
+            "attn_q_norm": "self_attn.q_layernorm",
+            "attn_k_norm": "self_attn.k_layernorm",
+            "ffn_norm": "ffn_norm",
+            "ffn_gate": "mlp.w1",
+            "ffn_up": "mlp.w3",
+            "ffn_down": "mlp.w2",
+        },
+        modules={"mlp": "feed_forward", "shortconv": "conv"},
+    )
 
     intermediate_size: PositiveInt = Field(
         12288, validation_alias=AliasChoices("block_ff_dim", "intermediate_size")
@@ -85,6 +104,11 @@ class Lfm2(Lfm):
 
 class Lfm2Moe(Lfm):
     model_type = "lfm2_moe"
+    gguf = Lfm2.gguf.like(
+        "lfm2moe",
+        keys={"num_dense_layers": "leading_dense_block_count"},
+        names={"exp_probs_b.bias": "mlp.expert_bias"},
+    )
 
     intermediate_size: PositiveInt = 7168
     layer_types: list[Literal["full_attention", "conv"]]

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import AliasChoices, Field, PositiveInt
 
 from despina.models.config import Positive
-from despina.models.families.lfm2 import CONV, Lfm
+from despina.models.families.lfm2 import CONV, Lfm, Lfm2
 from despina.models.family import FULL, SLIDING
 from despina.models.graph import Module
 from despina.models.layers.attention import Attention
@@ -23,6 +23,17 @@ _ROPES = {
 class Lfm3(Lfm):
     model_type = "lfm3"
     wrapper = "lfm3_vl"
+    gguf = Lfm2.gguf.like(
+        "lfm3",
+        names={
+            "attn_output": "self_attn.o_proj",
+            "attn_gate": "self_attn.g_proj",
+            "post_attention_norm": "post_operator_norm",
+            "post_ffw_norm": "post_ffn_norm",
+        },
+        modules={"q_layernorm": "q_norm", "k_layernorm": "k_norm"},
+        windows_rotate_apart=True,
+    )
     naming = Naming(renamed=((r"\.self_attn\.gate_proj\.", ".self_attn.g_proj."),))
 
     intermediate_size: PositiveInt = 7680

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, PositiveInt
 from despina.models.config import Positive
 from despina.models.family import AttentionType, Family
 from despina.models.layers.attention import Attention, Temperature
+from despina.models.readers.gguf.form import GgufForm, Header, Json, rope_pairs
 
 _MINISTRAL3_ROPE = {
     "rope_type": "yarn",
@@ -20,9 +21,15 @@ _MINISTRAL3_ROPE = {
 }
 
 
+def _temperature(header: Header) -> Json:
+    beta = {"llama_4_scaling_beta": header.keys["attention.temperature_scale"]}
+    return {"rope_parameters": header.config["rope_parameters"] | beta}
+
+
 class Mistral(Family):
     model_type = "mistral"
     wrapper = "mistral3"
+    gguf = GgufForm(("mistral3",), undo=(rope_pairs,))
 
     intermediate_size: PositiveInt = 14336
     num_key_value_heads: PositiveInt | None = 8
@@ -45,6 +52,7 @@ class Ministral3(Family):
     """Its attention sharpens with the position, by a rule that is kept among the rope's keys."""
 
     model_type = "ministral3"
+    gguf = Mistral.gguf.like("mistral3", when="attention.temperature_scale", derive=_temperature)
 
     intermediate_size: PositiveInt = 14336
     num_key_value_heads: PositiveInt | None = 8

@@ -7,11 +7,13 @@ from despina.models.config import Positive
 from despina.models.family import Family
 from despina.models.graph import Module
 from despina.models.layers.moe import Moe, Router, expert_activation
+from despina.models.readers.gguf.form import GgufForm, rope_pairs
 from despina.models.readers.weights import Naming
 
 
 class Mixtral(Family):
     model_type = "mixtral"
+    gguf = GgufForm(("llama",), when="expert_count", undo=(rope_pairs,))
     naming = Naming(renamed=((r"\.block_sparse_moe\.", ".mlp."),))
 
     intermediate_size: PositiveInt = 14336

@@ -16,6 +16,7 @@ from despina.models.layers.mlp import Activation, Mlp
 from despina.models.layers.moe import Moe, expert_activation
 from despina.models.layers.recurrent import Convolution, Mamba2
 from despina.models.layers.rope import Rope
+from despina.models.readers.gguf.form import GgufForm, rope_pairs
 
 _LETTERS = {"M": LINEAR, "*": FULL, "-": "mlp", "E": "moe"}
 _TYPE_KEYS = ("layers_block_type", "layer_types", "hybrid_override_pattern")
@@ -27,6 +28,31 @@ def _spelled_out(types: object) -> object:
 
 class NemotronH(GroupedRouting):
     model_type = "nemotron_h"
+    gguf = GgufForm(
+        ("nemotron_h", "nemotron_h_moe"),
+        keys={
+            "layer_norm_epsilon": "attention.layer_norm_epsilon",
+            "conv_kernel": "ssm.conv_kernel",
+            "ssm_state_size": "ssm.state_size",
+            "n_groups": "ssm.group_count",
+            "mamba_num_heads": "ssm.time_step_rank",
+            "moe_shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+            "moe_latent_size": "moe_latent_size",
+        },
+        derive=lambda header: {
+            "mamba_head_dim": header.keys["ssm.inner_size"] // header.config["mamba_num_heads"]
+        },
+        names={
+            "token_embd": "embeddings",
+            "output_norm": "norm_f",
+            "attn_norm": "norm",
+            "ffn_latent_down": "mixer.fc1_latent_proj",
+            "ffn_latent_up": "mixer.fc2_latent_proj",
+        },
+        modules=dict.fromkeys(("self_attn", "mamba", "mlp"), "mixer")
+        | {"shared_expert": "shared_experts"},
+        undo=(rope_pairs,),
+    )
     inert_keys = (
         *("attention_bias", "mamba_proj_bias", "expand", "norm_eps", "rms_norm_eps"),
         *("chunk_size", "use_mamba_kernels", "residual_in_fp32", "num_logits_to_keep"),

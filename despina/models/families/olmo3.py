@@ -7,12 +7,14 @@ from pydantic import PositiveInt
 from despina.models.config import Positive
 from despina.models.families.olmo2 import Olmo2
 from despina.models.family import FULL, SLIDING, AttentionType
+from despina.models.readers.gguf.form import GgufForm
 
 _THETA = 500_000
 
 
 class Olmo3(Olmo2):
     model_type = "olmo3"
+    gguf = GgufForm(("olmo2",), window_period=4, windows_rotate_apart=True)
 
     rope_theta: Positive = _THETA
     sliding_window: PositiveInt | None = 4096

@@ -10,10 +10,12 @@ from despina.models.family import Family
 from despina.models.graph import Module
 from despina.models.layers.attention import Attention
 from despina.models.layers.moe import Moe, Router, expert_activation
+from despina.models.readers.gguf.form import GgufForm
 
 
 class Olmoe(Family):
     model_type = "olmoe"
+    gguf = GgufForm(("olmoe",))
 
     intermediate_size: PositiveInt = 2048
     attention_bias: bool = False

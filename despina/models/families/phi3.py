@@ -9,10 +9,17 @@ from despina.models.config import Positive
 from despina.models.family import Family
 from despina.models.layers.attention import Attention
 from despina.models.layers.mlp import Mlp
+from despina.models.readers.gguf.form import GgufForm
 
 
 class Phi3(Family):
     model_type = "phi3"
+    gguf = GgufForm(
+        ("phi3",),
+        keys={"original_max_position_embeddings": "rope.scaling.original_context_length"},
+        names={"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
+        keeps_qkv_fused=True,
+    )
 
     intermediate_size: PositiveInt = 8192
     rms_norm_eps: Positive = 1e-5

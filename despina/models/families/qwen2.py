@@ -6,6 +6,7 @@ from pydantic import Field, PositiveInt
 
 from despina.models.family import FULL, SLIDING, AttentionType, Family
 from despina.models.layers.attention import Attention
+from despina.models.readers.gguf.form import GgufForm
 
 
 class Qwen(Family):
@@ -28,6 +29,7 @@ class Qwen(Family):
 
 class Qwen2(Qwen):
     model_type = "qwen2"
+    gguf = GgufForm(("qwen2",))
 
     def attention(self, index: int) -> Attention:
         return replace(super().attention(index), input_bias=True)

@@ -6,10 +6,12 @@ from pydantic import PositiveInt
 
 from despina.models.families.qwen2 import Qwen
 from despina.models.layers.attention import Attention
+from despina.models.readers.gguf.form import GgufForm
 
 
 class Qwen3(Qwen):
     model_type = "qwen3"
+    gguf = GgufForm(("qwen3",))
 
     head_dim: PositiveInt | None = 128
     attention_bias: bool = False

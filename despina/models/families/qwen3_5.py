@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
+import numpy as np
 from pydantic import Field, PositiveInt
 
 from despina.kernels.schema import ScanShape
@@ -12,11 +13,72 @@ from despina.models.graph import Module
 from despina.models.layers.attention import Attention
 from despina.models.layers.norm import RmsNorm
 from despina.models.layers.recurrent import Convolution, GatedDeltaNet
+from despina.models.readers.gguf.form import GgufForm, Layer, norm_offsets, swapped_axes
+from despina.models.readers.tensors import picked_rows, with_columns_for
+
+
+def _split_inputs(layer: Layer) -> None:
+    """Newer GGUF files fuse the four projections in pairs."""
+    heads, values = layer.config["linear_num_value_heads"], _width(layer, "value")
+    if fused := layer.get("attn_qkv_gate.weight"):
+        layer.split("attn_qkv_gate", {"attn_qkv": fused.shape[0] - values, "attn_gate": values})
+    if "ssm_beta_alpha.weight" in layer:
+        layer.split("ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})
+
+
+def _untile_value_heads(layer: Layer) -> None:
+    """llama.cpp has each key head's first value head, then each one's second, and so on."""
+    heads, key_heads = (layer.config[f"linear_num_{kind}_heads"] for kind in ("value", "key"))
+    if "ssm_a" not in layer or heads == key_heads:
+        return
+    values = layer["ssm_out.weight"].shape[-1]
+    of_heads, of_values = (swapped_axes(heads // key_heads, key_heads, n) for n in (heads, values))
+    for name in ("ssm_a", "ssm_dt.bias", "ssm_alpha.weight", "ssm_beta.weight"):
+        layer.pick(name, of_heads)
+    for name in ("attn_qkv.weight", "attn_gate.weight", "ssm_conv1d.weight"):
+        start = layer[name].shape[0] - values  # Queries and keys come first.
+        layer.pick(name, np.concatenate([np.arange(start), start + of_values]))
+    layer["ssm_out.weight"] = with_columns_for(layer["ssm_out.weight"], np.argsort(of_values))
+
+
+def _join_inputs_by_key_head(layer: Layer) -> None:
+    """Qwen3-Next has each key head's queries, keys, values and gates together. Older files too."""
+    if "ssm_a" in layer and "attn_qkv.weight" in layer:
+        parts = [layer.pop("attn_qkv.weight"), layer.pop("attn_gate.weight")]
+        keys, values = _width(layer, "key"), _width(layer, "value")
+        rows = np.split(np.arange(sum(part.shape[0] for part in parts)), [keys, 2 * keys, -values])
+        by_head = [each.reshape(layer.config["linear_num_key_heads"], -1) for each in rows]
+        layer["ssm_in.weight"] = picked_rows(parts, np.hstack(by_head).ravel())
+
+
+def _width(layer: Layer, kind: str) -> int:
+    return int(layer.config[f"linear_num_{kind}_heads"] * layer.config[f"linear_{kind}_head_dim"])
 
 
 class Qwen35(Family):
     model_type = "qwen3_5_text"
     wrapper = "qwen3_5"
+    gguf = GgufForm(
+        ("qwen35",),
+        keys={
+            "linear_conv_kernel_dim": "ssm.conv_kernel",
+            "linear_key_head_dim": "ssm.state_size",
+            "linear_num_key_heads": "ssm.group_count",
+            "linear_num_value_heads": "ssm.time_step_rank",
+        },
+        derive=lambda header: {
+            "linear_value_head_dim": header.keys["ssm.inner_size"]
+            // header.config["linear_num_value_heads"]
+        },
+        names={
+            "attn_qkv": "linear_attn.in_proj_qkv",
+            "attn_gate": "linear_attn.in_proj_z",
+            "ssm_beta": "linear_attn.in_proj_b",
+            "ssm_alpha": "linear_attn.in_proj_a",
+        },
+        modules={"mamba": "linear_attn"},
+        undo=(norm_offsets, _split_inputs, _untile_value_heads),
+    )
     is_by_key_head: ClassVar[bool] = False
 
     hidden_act: Literal["silu", "swish"] = "silu"
@@ -65,6 +127,7 @@ class Qwen35(Family):
 class Qwen35Moe(Qwen35, QwenExperts):
     model_type = "qwen3_5_moe_text"
     wrapper = "qwen3_5_moe"
+    gguf = Qwen35.gguf.like("qwen35moe")
 
     num_key_value_heads: PositiveInt | None = 2
     shared_expert_intermediate_size: PositiveInt = 512
@@ -73,6 +136,11 @@ class Qwen35Moe(Qwen35, QwenExperts):
 
 class Qwen3Next(Qwen35, QwenExperts):
     model_type = "qwen3_next"
+    gguf = Qwen35.gguf.like(
+        "qwen3next",
+        names={"ssm_in": "linear_attn.in_proj_qkvz", "ssm_ba": "linear_attn.in_proj_ba"},
+        undo=(norm_offsets, _join_inputs_by_key_head),
+    )
     is_by_key_head = True
 
     num_key_value_heads: PositiveInt | None = 2

@@ -13,6 +13,7 @@ from despina.models.layers.attention import Attention
 from despina.models.layers.containers import Sum
 from despina.models.layers.mlp import Mlp
 from despina.models.layers.moe import GatedSharedExpert, Moe, Router, expert_activation
+from despina.models.readers.gguf.form import GgufForm
 
 
 class QwenExperts(Family):
@@ -48,6 +49,7 @@ class QwenExperts(Family):
 
 class Qwen2Moe(Qwen, QwenExperts):
     model_type = "qwen2_moe"
+    gguf = GgufForm(("qwen2moe",))
 
     num_key_value_heads: PositiveInt | None = 16
     #: Transformers 5 saves 0 for no window.
@@ -65,6 +67,7 @@ class Qwen2Moe(Qwen, QwenExperts):
 
 class Qwen3Moe(Qwen3, QwenExperts):
     model_type = "qwen3_moe"
+    gguf = GgufForm(("qwen3moe",), config={"norm_topk_prob": True})
 
     num_key_value_heads: PositiveInt | None = 4
     head_dim: PositiveInt | None = None

@@ -10,6 +10,7 @@ from despina.models.layers.rope import Rope
 
 class SmolLm3(Llama):
     model_type = "smollm3"
+    gguf = Llama.gguf.like("smollm3", keys={"no_rope_layers": "attention.rope_pattern"})
 
     num_key_value_heads: PositiveInt | None = 4
     tie_word_embeddings: bool = True

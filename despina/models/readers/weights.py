@@ -49,8 +49,11 @@ class Naming:
             if not name.startswith((self.prefix, HEAD)):
                 name = self.prefix + name
             if not (TOWERS.match(stored_name) or _matches((*_UNUSED, *self.ignored), name)):
-                tensors[name] = transposed(tensor) if _matches(self.transposed, name) else tensor
+                tensors[name] = self.turned(name, tensor)
         return tensors
+
+    def turned(self, name: str, tensor: Tensor) -> Tensor:
+        return transposed(tensor) if _matches(self.transposed, name) else tensor
 
 
 def _matches(patterns: tuple[str, ...], name: str) -> bool:

@@ -12,8 +12,7 @@ from gguf import GGMLQuantizationType as Type
 from despina.convert import SourceSettings, prepare
 from despina.models.families import FAMILIES
 from despina.models.readers.gguf import block_types
-from despina.models.readers.gguf.architecture import ARCHITECTURES, Architecture
-from despina.models.readers.gguf.config import read_config
+from despina.models.readers.gguf.config import ARCHITECTURES, find_family
 from despina.models.readers.gguf.file import GgufFile
 from tests.models.test_families import TOLERANCE, error_against_recording
 from tests.support.families import TOKEN_IDS
@@ -71,7 +70,7 @@ def test_logits_match_transformers(name, tmp_path):
 def test_every_architecture_and_every_family_has_a_case(tmp_path):
     files = [GgufFile.read([converted(tmp_path, name)]) for name in GGUF_CASES]
     assert {file.keys["general.architecture"] for file in files} == set(ARCHITECTURES)
-    model_types = {read_config(file, Architecture.of(file))["model_type"] for file in files}
+    model_types = {find_family(file).model_type for file in files}
     # These are read as a family that they are a case of.
     assert set(FAMILIES) - model_types == {
         "gemma4_unified_text",

@@ -1,16 +1,69 @@
 """The config.json that a GGUF file's keys and tensors stand for."""
 
-from collections.abc import Callable
 from typing import Any
 
-from despina.errors import SetupError
-from despina.models.family import FULL, LINEAR, MAX_LAYERS, SLIDING
-from despina.models.readers.gguf.architecture import Architecture
+from despina.errors import SetupError, quoted
+from despina.models.families import FAMILIES
+from despina.models.family import FULL, LINEAR, MAX_LAYERS, SLIDING, Family
 from despina.models.readers.gguf.file import GgufFile
+from despina.models.readers.gguf.form import GgufForm, Header, Json
 from despina.models.readers.tensors import read_whole
 
-Json = dict[str, Any]
+#: The families that have a form of their own, and do not only inherit one.
+_READ = [family for family in FAMILIES.values() if "gguf" in vars(family)]
+ARCHITECTURES = sorted({name for family in _READ for name in family.gguf.architectures})
 
+#: Each config key, with the GGUF key that has its value. A family ignores those it does not read.
+_KEYS = {
+    "max_position_embeddings": "context_length",
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "is_causal": "attention.causal",
+    "sliding_window": "attention.sliding_window",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "clip_qkv": "attention.clamp_kqv",
+    "num_experts": "expert_count",
+    "num_local_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+    "norm_topk_prob": "expert_weights_norm",
+    "routed_scaling_factor": "expert_weights_scale",
+    "n_group": "expert_group_count",
+    "topk_group": "expert_group_used_count",
+}
+#: The same for `rope_parameters`, after "rope.".
+_ROPE_KEYS = {
+    "rope_theta": "freq_base",
+    "rope_type": "scaling.type",
+    "factor": "scaling.factor",
+    "original_max_position_embeddings": "scaling.original_context_length",
+    "attn_factor": "scaling.attn_factor",
+    "attention_factor": "scaling.yarn_attn_factor",
+    "beta_fast": "scaling.yarn_beta_fast",
+    "beta_slow": "scaling.yarn_beta_slow",
+    "truncate": "scaling.yarn_truncate",
+    "mscale_all_dim": "scaling.yarn_log_multiplier",
+}
+#: Config keys that are true when some layer has this tensor.
+_FLAGS = {
+    "attention_bias": "attn_q.bias",
+    "qkv_bias": "attn_q.bias",
+    "mlp_bias": "ffn_up.bias",
+    "use_qk_norm": "attn_q_norm.weight",
+    "use_expert_bias": "exp_probs_b.bias",
+    "use_sandwich_norm": "post_ffw_norm.weight",
+    "use_attention_gate": "attn_gate.weight",
+    "enable_moe_block": "ffn_gate_inp.weight",
+    "mamba_conv_bias": "ssm_conv1d.bias",
+    "mamba_proj_bias": "ssm_in.bias",
+    "use_bias": "ssm_in.bias",
+}
 #: A layer is of the first type for which it has the tensor.
 _LAYER_TYPES = {
     "ssm_a": LINEAR,
@@ -32,11 +85,25 @@ _SAMPLING_KEYS = {
 _LLAMA_CPP_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 #: These change what a model computes, and no config key stands for them.
 _UNIMPLEMENTED = {"prism.hadamard.version", "rope.scaling.alpha"}
-_GEMMA3_27B_LAYERS = 62
 
 
-def read_config(file: GgufFile, architecture: Architecture) -> Json:
-    prefix = f"{architecture.name}."
+def find_family(file: GgufFile) -> type[Family]:
+    name = str(file.keys.get("general.architecture"))
+    if (kind := file.keys.get("general.type", "model")) != "model" or name == "clip":
+        raise SetupError(
+            f"{file.path} is not a model, but its {quoted(str(kind))}. Give the model."
+        )
+    if name not in ARCHITECTURES:
+        raise SetupError(
+            f"{file.path} has the unsupported architecture {quoted(name)}. GGUF files of these are "
+            f"read: {', '.join(ARCHITECTURES)}."
+        )
+    fitting = {each.gguf.when: each for each in _READ if name in each.gguf.architectures}
+    return fitting[next((key for key in fitting if file.keys.get(f"{name}.{key}")), None)]
+
+
+def read_config(file: GgufFile, family: type[Family]) -> Json:
+    form, prefix = family.gguf, f"{file.keys['general.architecture']}."
     keys: Json = {key.removeprefix(prefix): value for key, value in file.keys.items()}
     if keys.get("pooling_type"):
         raise SetupError(
@@ -47,13 +114,13 @@ def read_config(file: GgufFile, architecture: Architecture) -> Json:
         raise SetupError(
             f"{file.path} sets {key}, which Despina does not implement. Choose another file."
         )
-    config: Json = {"sliding_window": None} | architecture.config
-    for name, key in architecture.keys.items():
+    config: Json = {"model_type": family.model_type, "sliding_window": None} | form.config
+    for name, key in (_KEYS | form.keys).items():
         if key in keys:
             config[name] = keys[key] if name == "no_rope_layers" else _of_first_layer(keys[key])
     stored = {name.split(".", 2)[-1] for name in file.tensors if name.startswith("blk.")}
     stored |= {"attn_q.bias"} if "attn_qkv.bias" in stored else set()
-    config |= {flag: tensor in stored for flag, tensor in architecture.flags.items()}
+    config |= {flag: tensor in stored for flag, tensor in _FLAGS.items()}
     # Layers after the last one draft tokens, for servers that use them.
     num_layers = keys["block_count"] - keys.get("nextn_predict_layers", 0)
     if not 0 < num_layers <= MAX_LAYERS:
@@ -66,10 +133,10 @@ def read_config(file: GgufFile, architecture: Architecture) -> Json:
     }
     config.setdefault("num_key_value_heads", config["num_attention_heads"])
     config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
-    config["layer_types"] = _layer_types(file, architecture, keys, config)
-    config["rope_parameters"] = _rope_parameters(file, architecture, keys, config)
-    derive = _DERIVED.get(config["model_type"])
-    return config | derive(keys, config, file) if derive else config
+    config["layer_types"] = _layer_types(file, form, keys, config)
+    config["rope_parameters"] = _rope_parameters(file, form, keys, config)
+    shapes = {name: tensor.shape for name, tensor in file.tensors.items()}
+    return config | form.derive(Header(keys, config, shapes))
 
 
 def read_sampling_defaults(file: GgufFile) -> Json:
@@ -86,8 +153,8 @@ def _of_first_layer(value: Any) -> Any:
     return next(filter(None, value), 0) if isinstance(value, list) else value
 
 
-def _layer_types(file: GgufFile, architecture: Architecture, keys: Json, config: Json) -> list[str]:
-    pattern = keys.get("attention.sliding_window_pattern", architecture.window_period)
+def _layer_types(file: GgufFile, form: GgufForm, keys: Json, config: Json) -> list[str]:
+    pattern = keys.get("attention.sliding_window_pattern", form.window_period)
 
     def has_window(index: int) -> bool:
         if not config["sliding_window"] or pattern is None:
@@ -104,9 +171,9 @@ def _layer_types(file: GgufFile, architecture: Architecture, keys: Json, config:
     return types
 
 
-def _rope_parameters(file: GgufFile, architecture: Architecture, keys: Json, config: Json) -> Json:
-    given = {name: keys.get(f"rope.{key}") for name, key in architecture.rope_keys.items()}
-    rope: Json = {"rope_theta": 10_000.0} | architecture.rope
+def _rope_parameters(file: GgufFile, form: GgufForm, keys: Json, config: Json) -> Json:
+    given = {name: keys.get(f"rope.{key}") for name, key in _ROPE_KEYS.items()}
+    rope: Json = {"rope_theta": 10_000.0} | form.rope
     given["factor"] = given["factor"] or keys.get("rope.scale_linear") or None  # Its first name.
     if given["rope_type"] in (None, "none"):
         given["rope_type"] = "linear" if given["factor"] and not given["rope_type"] else "default"
@@ -127,86 +194,7 @@ def _rope_parameters(file: GgufFile, architecture: Architecture, keys: Json, con
         rope |= {"rope_type": "longrope", "short_factor": factors[0], "long_factor": factors[-1]}
         rope.setdefault("attention_factor", rope.pop("attn_factor", 1))
 
-    if architecture.windows_rotate_apart:
-        theta = keys.get("rope.freq_base_swa", architecture.window_theta or rope["rope_theta"])
+    if form.windows_rotate_apart:
+        theta = keys.get("rope.freq_base_swa", form.window_theta or rope["rope_theta"])
         return {FULL: rope, SLIDING: {"rope_type": "default", "rope_theta": theta}}
     return rope
-
-
-# What follows derives the keys that a model type has no GGUF key for. Each function is given the
-# file's keys, the config so far, and the file.
-
-
-def _llama(keys: Json, config: Json, file: GgufFile) -> Json:
-    return {"model_type": "mixtral"} if config.get("num_experts") else {}
-
-
-def _mistral(keys: Json, config: Json, file: GgufFile) -> Json:
-    if not (beta := keys.get("attention.temperature_scale")):
-        return {}
-    rope = config["rope_parameters"] | {"llama_4_scaling_beta": beta}
-    return {"model_type": "ministral3", "rope_parameters": rope}
-
-
-def _gemma3(keys: Json, config: Json, file: GgufFile) -> Json:
-    is_27b = config["num_hidden_layers"] == _GEMMA3_27B_LAYERS
-    width = config["hidden_size"] // config["num_attention_heads"]
-    return {"query_pre_attn_scalar": width if is_27b else config["head_dim"]}
-
-
-def _gemma4(keys: Json, config: Json, file: GgufFile) -> Json:
-    def by_layer(key: str) -> list[int]:
-        value = keys[key]
-        return value if isinstance(value, list) else [value] * config["num_hidden_layers"]
-
-    kv_heads, sizes = by_layer("attention.head_count_kv"), by_layer("feed_forward_length")
-    head_sizes = {FULL: config["global_head_dim"], SLIDING: config["head_dim"]}
-    first_full = config["layer_types"].index(FULL)
-    return {
-        "attention_k_eq_v": not any(
-            f"blk.{first_full}.{name}.weight" in file.tensors for name in ("attn_v", "attn_qkv")
-        ),
-        "per_layer_config": {
-            str(index): {"head_dim": head_sizes[kind], "num_key_value_heads": kv_heads[index]}
-            for index, kind in enumerate(config["layer_types"])
-        },
-        "use_double_wide_mlp": sizes[-1] > sizes[0],
-        "vocab_size_per_layer_input": config["vocab_size"],
-    }
-
-
-def _gpt2(keys: Json, config: Json, file: GgufFile) -> Json:
-    """The converter writes four times the width, whatever the size is."""
-    return {"n_inner": file.tensors["blk.0.ffn_up.weight"].shape[0]}
-
-
-def _granite(keys: Json, config: Json, file: GgufFile) -> Json:
-    rotates = keys.get("rope.scaling.finetuned", True)  # That is how the converter says so.
-    if config["model_type"] != "granitemoehybrid":
-        if not rotates:
-            raise ValueError("only Granite's hybrids are read without a rope")
-        return {}
-    return {
-        "position_embedding_type": "rope" if rotates else "nope",
-        "mamba_expand": keys["ssm.inner_size"] // config["hidden_size"],
-    }
-
-
-def _nemotron_h(keys: Json, config: Json, file: GgufFile) -> Json:
-    return {"mamba_head_dim": keys["ssm.inner_size"] // config["mamba_num_heads"]}
-
-
-def _delta_net(keys: Json, config: Json, file: GgufFile) -> Json:
-    return {"linear_value_head_dim": keys["ssm.inner_size"] // config["linear_num_value_heads"]}
-
-
-_DERIVED: dict[str, Callable[[Json, Json, GgufFile], Json]] = {
-    "llama": _llama,
-    "mistral": _mistral,
-    "gemma3_text": _gemma3,
-    "gemma4_text": _gemma4,
-    "gpt2": _gpt2,
-    "nemotron_h": _nemotron_h,
-    **dict.fromkeys(("granite", "granitemoeshared", "granitemoehybrid"), _granite),
-    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"), _delta_net),
-}

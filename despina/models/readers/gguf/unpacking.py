@@ -11,8 +11,7 @@ from typing import NamedTuple
 from tokenizers import Tokenizer
 
 from despina.errors import in_units
-from despina.models.readers.gguf.architecture import Architecture
-from despina.models.readers.gguf.config import read_config, read_sampling_defaults
+from despina.models.readers.gguf.config import find_family, read_config, read_sampling_defaults
 from despina.models.readers.gguf.file import GgufFile
 from despina.models.readers.gguf.tokenizer import Vocabulary
 from despina.models.readers.gguf.weights import read_tensors
@@ -32,15 +31,15 @@ class Unpacked(NamedTuple):
 
 def unpack(file: GgufFile, folder: Path, with_tokenizer: bool) -> Unpacked:
     """Writes config.json and the other small files into `folder`. Only headers are read."""
-    architecture = Architecture.of(file)
+    family = find_family(file)
     with _explained_errors(file.path):
-        config, vocabulary = read_config(file, architecture), Vocabulary(file)
+        config, vocabulary = read_config(file, family), Vocabulary(file)
         ends = {"eos_token_id": vocabulary.end_token_ids()}
         files = {"config": config, "generation_config": read_sampling_defaults(file) | ends}
         if with_tokenizer:
             files["tokenizer"] = vocabulary.tokenizer()
             files["tokenizer_config"] = vocabulary.tokenizer_config()
-        tensors = read_tensors(file, architecture, config)
+        tensors = read_tensors(file, family, config)
     for name, contents in files.items():
         (folder / f"{name}.json").write_text(json.dumps(contents))
     if with_tokenizer:
