@@ -126,7 +126,7 @@ class HubSource(Source):
         """The file's path, or nothing."""
         from huggingface_hub import try_to_load_from_cache
 
-        path = try_to_load_from_cache(self.name, name, self._access["cache_folder"], self.version)
+        path = try_to_load_from_cache(self.name, name, self._access["cache_dir"], self.version)
         return path if isinstance(path, str) else ""
 
     def _download(self, name: str, revision: str, **options: Any) -> Any:
@@ -153,9 +153,7 @@ class HubSource(Source):
 
     @contextmanager
     def _explained_errors(self) -> Iterator[None]:
-        with explained_disk_errors(
-            self._access["cache_folder"], "choose another with --download-dir"
-        ):
+        with explained_disk_errors(self._access["cache_dir"], "choose another with --download-dir"):
             try:
                 yield
             except Exception as error:  # Which kinds it raises depends on its HTTP library.
@@ -168,7 +166,7 @@ class HubSource(Source):
         from huggingface_hub.constants import HF_HUB_CACHE
 
         folder = Path(self._download_dir or HF_HUB_CACHE).expanduser().resolve()
-        return {"cache_folder": folder, "token": self._token}
+        return {"cache_dir": folder, "token": self._token}
 
     def _explain(self, error: BaseException) -> SetupError:
         from huggingface_hub import errors
