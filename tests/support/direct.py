@@ -37,7 +37,8 @@ def _outputs(result):
 
 
 class Direct:
-    def __init__(self, server, model_id, key=None):
+    def __init__(self, server, model_id, key=None, version=""):
+        self._version = str(version)
         self._headers = key and {"authorization": f"Bearer {key}"}
         self._address = server.grpc_address
         self._name = triton_name(model_id)
@@ -65,7 +66,7 @@ class Direct:
             client.start_stream(
                 lambda result, error: arrivals.put((result, error)), headers=self._headers
             )
-            client.async_stream_infer(self._name, inputs, parameters=parameters)
+            client.async_stream_infer(self._name, inputs, self._version, parameters=parameters)
             try:
                 yield responses()
             finally:
