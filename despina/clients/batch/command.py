@@ -9,8 +9,9 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
-from despina.clients.batch.files import Output, count_lines, read_lines
-from despina.clients.batch.lines import Line
+from despina.clients.batch.files import count_lines, read_lines
+from despina.clients.batch.lines import Line, Models
+from despina.clients.batch.output import Output
 from despina.clients.batch.server import BatchServer, Endpoint
 from despina.clients.batch.settings import BatchSettings
 from despina.errors import SetupError
@@ -22,32 +23,39 @@ _SECONDS_BETWEEN_LOOKS = 0.5
 _SECONDS_BETWEEN_LOG_LINES = 10
 
 
-def run(settings: BatchSettings, server: AbstractContextManager[Endpoint]) -> None:
+def run(settings: BatchSettings, models: Models, server: AbstractContextManager[Endpoint]) -> None:
     """The server is entered only if there is something left to do."""
     total = count_lines(settings.input_file)
-    with settings.output_file.open("ab") as file:
-        output = Output(settings.output_file, file)
+    with Output(settings.output_file, models) as output:
         lines = output.resume(read_lines(settings.input_file))
         num_kept = output.num_answers
         if lines:
             with server as target:
-                asyncio.run(_Run(settings, target, output, total).answer(lines))
+                asyncio.run(_Run(settings, target, models, output, total).answer(lines))
     summary = f"{output.path} has {output.num_answers:,} answers."
     if num_kept:
         summary += f" {num_kept:,} are from an earlier run: delete the file to start afresh."
     if output.num_failures:
-        summary += f" {output.num_failures:,} are errors. The first: {output.first_failure!r}"
-    if output.num_failures == output.num_answers:
+        raise SetupError(
+            f"{summary} {output.num_failures:,} are errors. The first: {output.first_failure!r}"
+        )
+    if not output.num_answers:
         raise SetupError(summary)
     print(summary, file=sys.stderr)
 
 
 class _Run:
     def __init__(
-        self, settings: BatchSettings, target: Endpoint, output: Output, total: int | None
+        self,
+        settings: BatchSettings,
+        target: Endpoint,
+        models: Models,
+        output: Output,
+        total: int | None,
     ) -> None:
         self._settings = settings
         self._target = target
+        self._models = models
         self._output = output
         self._total = total
         self._seats = asyncio.Semaphore(target.concurrency)
@@ -72,7 +80,7 @@ class _Run:
             raise failures.exceptions[0] from None
 
     async def _answer_line(self, server: BatchServer, line: Line) -> bytes:
-        answer = await server.answer(line)
+        answer = await server.answer(line, self._models)
         self._held_bytes += len(answer) - len(line.data)
         self._num_answered += 1
         self._seats.release()

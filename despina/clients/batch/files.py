@@ -1,16 +1,10 @@
-"""A batch's two files. The output is the only record of progress, so a kill can lose nothing."""
+"""A batch's input."""
 
-import fcntl
-import json
-import os
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import chain, count
+from itertools import count
 from pathlib import Path
-from typing import BinaryIO
 
-from despina.clients.batch.lines import Line, is_failure
+from despina.clients.batch.lines import Line
 from despina.errors import RequestError, SetupError
 from despina.protocol.limits import MAX_REQUEST_BYTES
 
@@ -44,56 +38,3 @@ def count_lines(path: Path) -> int | None:
         f"{path} has no request in OpenAI's batch format, which is UTF-8 with one JSON object on "
         f"each line. {problem or 'It is empty.'}"
     )
-
-
-@dataclass
-class Output:
-    """Answers are appended in the order of their lines."""
-
-    path: Path
-    file: BinaryIO
-    num_answers: int = 0
-    num_failures: int = 0
-    first_failure: str = ""
-
-    def resume(self, lines: Iterator[Line]) -> Iterator[Line] | None:
-        """The lines that have no answer yet, if there are any. Half an answer is removed."""
-        if self.path.is_file():
-            self._lock()
-            with self.path.open("rb") as earlier:
-                lines = self._skip_answered(lines, earlier)
-        first = next(lines, None)
-        return chain([first], lines) if first else None
-
-    def write(self, answer: bytes) -> None:
-        self.file.write(answer)
-        self.file.flush()
-        self._count(answer)
-
-    def _skip_answered(self, lines: Iterator[Line], earlier: BinaryIO) -> Iterator[Line]:
-        for answer in earlier:
-            line = next(lines, None)
-            # The shorter of the two, since a kill may have cut the answer anywhere.
-            if line is None or not answer.startswith(line.answer_start[: len(answer)]):
-                raise SetupError(
-                    f"Line {self.num_answers + 1} of {self.path} is not the answer to that request "
-                    "of this input. Delete the file to start afresh, or name another."
-                )
-            if not answer.endswith(b"\n"):
-                os.truncate(self.path, earlier.tell() - len(answer))
-                return chain([line], lines)
-            self._count(answer)
-        return lines
-
-    def _count(self, answer: bytes) -> None:
-        self.num_answers += 1
-        if is_failure(answer):
-            self.num_failures += 1
-            self.first_failure = self.first_failure or json.loads(answer)["error"]["message"]
-
-    def _lock(self) -> None:
-        with suppress(OSError):  # Some file systems have no locks.
-            try:
-                fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise SetupError(f"Another batch is writing {self.path}.") from None

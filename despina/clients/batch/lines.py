@@ -2,17 +2,23 @@
 
 import hashlib
 import json
+import re
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http import HTTPStatus
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
-from despina.errors import RequestError, explain, invalid
+from despina.errors import ErrorCode, RequestError, explain, invalid, quoted
 from despina.protocol.json_input import parse_json
 
 _EXAMPLE = '{"custom_id": "1", "method": "POST", "url": "/v1/chat/completions", "body": {...}}'
+_REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+_ANSWER_START = b'{"id":"batch_req_'
+#: A power cut leaves zeros in the place of what had not reached the disk.
+_ANSWER_BYTES = re.compile(rb"[\0 -~]*\n?")
 
 
 class BatchRequest(BaseModel):
@@ -46,10 +52,6 @@ class Line:
         """The same in every run, so that an answer shows which line it belongs to."""
         return f"batch_req_{self.number}_{hashlib.blake2b(self.data, digest_size=8).hexdigest()}"
 
-    @property
-    def answer_start(self) -> bytes:
-        return _encode({"id": self.id}).removesuffix(b"}\n")
-
     def request(self) -> BatchRequest:
         fields = parse_json(self.data, f"line {self.number}")
         if not isinstance(fields, dict):
@@ -63,13 +65,21 @@ class Line:
             raise invalid(f"Line {self.number}: a batch cannot stream. Leave it out.", "stream")
         return request
 
-    def answer(self, custom_id: str | int | None, status: int, request_id: str, body: Any) -> bytes:
+    def answer(
+        self,
+        custom_id: str | int | None,
+        status: int,
+        request_id: str,
+        body: Any,
+        choice: Mapping[str, str] | None = None,
+    ) -> bytes:
         """As in vLLM a failure has an `error`, and as at OpenAI its `body` has one too."""
-        response = {"status_code": status, "request_id": request_id, "body": body}
-        error = None if status == HTTPStatus.OK else body["error"]
-        return _encode(
-            {"id": self.id, "custom_id": custom_id, "response": response, "error": error}
-        )
+        fields: dict[str, Any] = {"id": self.id, "custom_id": custom_id}
+        if choice:
+            fields["model_choice"] = choice
+        fields["response"] = {"status_code": status, "request_id": request_id, "body": body}
+        fields["error"] = None if status == HTTPStatus.OK else body["error"]
+        return _encode(fields)
 
     def refusal(self, error: RequestError) -> bytes:
         """The answer to a line that cannot be sent."""
@@ -82,8 +92,71 @@ class Line:
         return self.answer(custom_id, HTTPStatus.BAD_REQUEST, self.id, body)
 
 
-def is_failure(answer: bytes) -> bool:
-    return not answer.rstrip().endswith(b'"error":null}')
+class _Response(BaseModel):
+    status_code: int
+    body: Any
+
+
+class _Error(BaseModel):
+    message: str
+    code: Any = None
+
+
+class Answer(BaseModel):
+    """A line of the output."""
+
+    id: str = Field(pattern=r"^batch_req_[0-9]{1,18}_[0-9a-f]+$")
+    model_choice: dict[str, str] = {}
+    response: _Response
+    error: _Error | None
+    data: bytes
+
+    @classmethod
+    def read(cls, data: bytes) -> Self | None:
+        """None unless it is a whole answer."""
+        with suppress(ValueError, TypeError, RecursionError):
+            return cls(**json.loads(data), data=data) if data.endswith(b"\n") else None
+        return None
+
+    @property
+    def number(self) -> int:
+        return int(self.id.split("_")[2])
+
+    @property
+    def can_be_retried(self) -> bool:
+        """Whether the fault was the server's, or may lie in the server's options."""
+        if not self.error:
+            return False
+        is_refusal = self.response.status_code in _REFUSALS
+        return not is_refusal or self.error.code == ErrorCode.CONTEXT_LENGTH_EXCEEDED
+
+
+def is_damaged_answer(data: bytes) -> bool:
+    """Whether a kill or a power cut could have made this of one answer, or of several."""
+    start = data.partition(b"\0")[0][: len(_ANSWER_START)]
+    return _ANSWER_START.startswith(start) and bool(_ANSWER_BYTES.fullmatch(data))
+
+
+@dataclass(frozen=True)
+class Models:
+    """Who answers in this run. Earlier answers are kept only if they came from the same."""
+
+    #: All the names that the server has, if they are known.
+    names: frozenset[str] = frozenset()
+    #: Goes into each answer: the name asked of a running server, or a hash of each own model.
+    choice: Mapping[str, str] = field(default_factory=dict)
+
+    def other_than(self, answer: Answer, line: Line) -> str | None:
+        """Who gave the answer, if that was someone else."""
+        if answer.error:
+            return None
+        match answer.response.body:
+            case {"model": str(name)} if self.names and name not in self.names:
+                if not line.request().body.get("model"):
+                    return f"another model, {quoted(name)}"
+        if any(answer.model_choice.get(key, ours) != ours for key, ours in self.choice.items()):
+            return "another model, or of one with other conversion options"
+        return None
 
 
 def _encode(fields: dict[str, Any]) -> bytes:

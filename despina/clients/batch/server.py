@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import aiohttp
 from pydantic_core import to_json
 
-from despina.clients.batch.lines import BatchRequest, Line
+from despina.clients.batch.lines import BatchRequest, Line, Models
 from despina.clients.batch.settings import BatchSettings
 from despina.clients.settings import authorization, root_of
 from despina.clock import awake
@@ -67,12 +67,19 @@ class BatchServer:
         if reply.status != HTTPStatus.OK:
             raise SetupError(f"Cannot use {self._target.url}: {_message(reply)} Check --url.")
 
-    async def answer(self, line: Line) -> bytes:
+    async def model_names(self) -> frozenset[str]:
+        """Empty if the server does not say."""
+        match (await self._call("GET", "/v1/models")).body:
+            case {"data": list(cards)}:
+                return frozenset(card["id"] for card in cards)
+        return frozenset()
+
+    async def answer(self, line: Line, models: Models) -> bytes:
         try:
             request = line.request()
         except RequestError as error:
             return line.refusal(error)
-        return line.answer(request.custom_id, *await self._insist(request))
+        return line.answer(request.custom_id, *await self._insist(request), models.choice)
 
     async def _insist(self, request: BatchRequest) -> _Reply:
         if self._target.model and not request.body.get("model"):
@@ -100,8 +107,9 @@ class BatchServer:
             log.warning("Request %s is still being turned away: %s", name, reason)
 
     async def _check_health(self, failure: _Reply) -> None:
-        """If the server is well, the fault was the line's."""
-        if (await self._call("GET", "/health")).status != HTTPStatus.OK:
+        """If the server is well and awake, the fault was the line's."""
+        health, sleep = await self._call("GET", "/health"), await self._call("GET", "/is_sleeping")
+        if health.status != HTTPStatus.OK or sleep.body == {"is_sleeping": True}:
             raise SetupError(
                 f"The server has been away for {self._retry_timeout:g} seconds: "
                 f"{_message(failure)} Run the same command again to resume."
@@ -123,6 +131,17 @@ class BatchServer:
             raise SetupError("The server wants a valid API key. Give it with --api-key.")
         request_id = response.headers.get("X-Request-Id", "")
         return _Reply(response.status, request_id, _read_body(response.status, text))
+
+
+def models_at(target: Endpoint, settings: BatchSettings) -> Models:
+    """Those of a server that is already running."""
+
+    async def ask() -> frozenset[str]:
+        server = BatchServer(target, settings)
+        async with server.session:
+            return await server.model_names()
+
+    return Models(asyncio.run(ask()), {"name": target.model} if target.model else {})
 
 
 def _read_body(status: int, text: str) -> Any:

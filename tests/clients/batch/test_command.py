@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 import subprocess
 import threading
 from collections import Counter
@@ -51,16 +52,20 @@ def batch(tmp_path, monkeypatch):
 
 
 @contextmanager
-def stand_in(respond, health=200):
+def stand_in(respond, health=200, model=None, is_sleeping=False):
     """A server with faults that ours does not have on demand. `respond` gives a body's status."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.reply(health if self.path == "/health" else 200, {})
+            bodies = {
+                "/v1/models": {"data": [{"id": model}] if model else []},
+                "/is_sleeping": {"is_sleeping": is_sleeping},
+            }
+            self.reply(health if self.path == "/health" else 200, bodies.get(self.path, {}))
 
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            self.reply(respond(body), body)
+            self.reply(respond(body), {"model": model} | body if model else body)
 
         def reply(self, status, body):
             self.send_response(status)
@@ -95,7 +100,7 @@ def test_each_line_gets_its_routes_answer_and_a_bad_one_fails_alone(batch, scrip
             line("response", "/v1/responses", input="/hello"),
         ]
     )
-    assert batch.run(scripted_server.url + "/v1") == 0
+    assert batch.run(scripted_server.url + "/v1") == 1
     assert [(each["custom_id"], each["response"]["status_code"]) for each in batch.answers] == [
         *((None, 400), ("chat", 200), ("hot", 400), ("admin", 400), ("stream", 400)),
         *(("stranger", 404), (None, 400), ("nan", 400), ("response", 200)),
@@ -137,18 +142,23 @@ def test_its_own_server_is_killed_with_it_and_the_next_run_resumes(batch, tiny_m
     _, served = tiny_server.post("/v1/completions", **json.loads(line(299))["body"])
     assert batch.answers[-1]["response"]["body"]["choices"] == served["choices"]
 
+    assert main(arguments) == 0
+    twin = shutil.copytree(tiny_model, batch.input.parent / tiny_model.name)
+    assert main([*arguments, "--quantization", "none"]) == 1
+    assert main(["run-batch", "--model", str(twin), *batch.flags]) == 1
+
 
 def test_an_output_cut_at_any_byte_is_completed_and_no_line_is_sent_twice(batch):
     batch.write([line(0), "nonsense", line(2), line(2)])
     sent = []
     with stand_in(lambda body: sent.append(body) or 200) as url:
-        assert batch.run(url) == 0
+        assert batch.run(url) == 1
         whole = batch.output.read_bytes()
         end = whole.index(b"\n")
         for length in (0, 1, 20, end, end + 1, end + 9, len(whole) - 1, len(whole)):
             batch.output.write_bytes(whole[:length])
             sent.clear()
-            assert batch.run(url) == 0
+            assert batch.run(url) == 1
             assert batch.output.read_bytes() == whole
             assert len(sent) == [3, 2, 2, 1, 0][whole[:length].count(b"\n")]
 
@@ -162,6 +172,8 @@ def test_an_output_that_is_not_this_inputs_is_left_as_it_is(batch, capsys):
             ([line(0), line(1, prompt="Edited")], answers),
             ([line(0)], answers),
             ([line(0)], "My notes"),
+            ([line(0)], "\0\0\0\x18ftyp"),
+            ([line(0), line(1)], "".join(reversed(answers.splitlines(keepends=True)))),
         ):
             batch.write(lines)
             batch.output.write_text(output)
@@ -224,12 +236,104 @@ def test_a_line_that_is_turned_away_for_long_is_named_and_still_tried(batch, cap
     assert batch.answers[0]["error"] is None
 
 
-@pytest.mark.parametrize(("health", "status", "ids"), [(503, 1, ["0"]), (200, 0, ["0", "1", "2"])])
-def test_a_line_is_blamed_only_if_the_server_is_well(batch, health, status, ids):
+@pytest.mark.parametrize(
+    ("state", "ids"),
+    [({"health": 503}, ["0"]), ({"is_sleeping": True}, ["0"]), ({}, ["0", "1", "2"])],
+)
+def test_a_line_is_blamed_only_if_the_server_is_well_and_awake(batch, state, ids):
     batch.write(line(n, n=n) for n in range(3))
-    with stand_in(lambda body: 503 if body["n"] == 1 else 200, health) as url:
-        assert batch.run(url, "--retry-timeout", 0, "--max-concurrency", 1) == status
+    with stand_in(lambda body: 503 if body["n"] == 1 else 200, **state) as url:
+        assert batch.run(url, "--retry-timeout", 0, "--max-concurrency", 1) == 1
     assert batch.ids == ids
+
+
+def test_a_rerun_asks_again_for_what_may_go_better_even_if_it_is_stopped(batch):
+    batch.write(line(n, n=n) for n in range(7))
+    statuses, sent = {1: 500, 2: 400, 3: 404, 5: 503}, set()
+
+    def run(health=200):
+        sent.clear()
+        with stand_in(
+            lambda body: sent.add(body["n"]) or statuses.get(body["n"], 200), health
+        ) as url:
+            assert batch.run(url, "--retry-timeout", 0, "--max-concurrency", 1) == 1
+        assert sorted(batch.output.parent.iterdir()) == [batch.input, batch.output]
+        return [answer["response"]["status_code"] for answer in batch.answers]
+
+    assert run() == [200, 500, 400, 404, 200, 503, 200]
+    batch.output.chmod(0o600)
+    statuses = {3: 503}
+    assert (run(health=503), sent) == ([200, 200, 400, 404, 200, 503, 200], {1, 3})
+    statuses = {}
+    batch.write(line(n, n=n) for n in range(8))
+    assert (run(), sent) == ([200, 200, 400, *[200] * 5], {3, 5, 7})
+    assert batch.ids == [str(n) for n in range(8)]
+    assert batch.output.stat().st_mode & 0o777 == 0o600
+
+
+def test_answers_that_a_killed_rerun_got_are_not_asked_for_again(batch):
+    batch.write(line(n, n=n) for n in range(4))
+    sent = []
+    with stand_in(lambda body: sent.append(body["n"]) or 200) as url:
+        assert batch.run(url) == 0
+        whole = batch.output.read_bytes()
+        answers = whole.splitlines(keepends=True)
+        batch.output.write_bytes(answers[0] + answers[3])
+        batch.output.with_suffix(".jsonl.retries").write_bytes(answers[1] + answers[2][:30])
+        sent.clear()
+        assert batch.run(url) == 0
+    assert (batch.output.read_bytes(), sent) == (whole, [2])
+
+
+def test_answers_in_a_zeroed_span_are_asked_for_again(batch):
+    batch.write(line(n, n=n) for n in range(6))
+    sent = []
+    with stand_in(lambda body: sent.append(body["n"]) or 200) as url:
+        assert batch.run(url) == 0
+        whole = batch.output.read_bytes()
+        size = len(whole) // 6
+        for start, end, lost in (
+            (size + 60, size + 70, [1]),
+            (size + 60, 3 * size + 5, [1, 2, 3]),
+            (0, 10, [0]),
+            (4 * size, 6 * size, [4, 5]),
+        ):
+            batch.output.write_bytes(whole[:start] + bytes(end - start) + whole[end:])
+            sent.clear()
+            assert batch.run(url) == 0
+            assert (batch.output.read_bytes(), sorted(sent)) == (whole, lost)
+
+
+#: As the release 0a7f6d1 wrote it.
+RELEASED_OUTPUT = (
+    '{"id":"batch_req_1_217f49c09e978ad7","custom_id":"0","response":{"status_code":200,'
+    '"request_id":"","body":{"model":"first","n":0}},"error":null}\n'
+    '{"id":"batch_req_2_6aa8e14328ab0cca","custom_id":"1","response":{"status_code":503,'
+    '"request_id":"","body":{"error":{"message":"The model is asleep.","param":null,'
+    '"code":"unavailable"}}},"error":{"message":"The model is asleep.","param":null,'
+    '"code":"unavailable"}}\n'
+)
+
+
+def test_a_released_output_is_resumed_by_its_model_and_no_other(batch, capsys):
+    batch.write(line(n, n=n) for n in range(3))
+    batch.output.write_text(RELEASED_OUTPUT)
+    with stand_in(lambda _: 200, model="second") as url:
+        assert batch.run(url) == 1
+    assert "the answers of another model, 'first'" in capsys.readouterr().err
+    assert batch.output.read_text() == RELEASED_OUTPUT
+
+    with stand_in(lambda _: 200, model="first") as url:
+        assert batch.run(url) == 0
+    bodies = [answer["response"]["body"] for answer in batch.answers]
+    assert bodies == [{"model": "first", "n": n} for n in range(3)]
+
+
+def test_another_model_of_the_same_server_does_not_keep_the_answers(batch, capsys):
+    batch.write([line(0)])
+    with stand_in(lambda _: 200) as url:
+        assert [batch.run(url, "--model", name) for name in ("a", "b", "a")] == [0, 1, 0]
+    assert "the answers of another model" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -250,7 +354,7 @@ def test_a_line_that_is_too_long_or_not_utf8_fails_alone(batch, monkeypatch):
     lines = [line(0, prompt="x" * 900), line(1, prompt="é"), line(2)]
     batch.input.write_bytes("\n".join(lines).encode("latin-1"))
     with stand_in(lambda _: 200) as url:
-        assert batch.run(url) == 0
+        assert batch.run(url) == 1
     long, latin, good = (answer["error"] for answer in batch.answers)
     assert "200 bytes in line 1" in long["message"] and "not UTF-8" in latin["message"]
     assert good is None
