@@ -15,6 +15,8 @@ from despina.protocol.messages import SizeOptions
 
 #: A 64-megapixel photo fits.
 MAX_PIXELS = 70_000_000
+#: As in JPEG. Each row of pixels costs memory and time, however short it is.
+MAX_EDGE = 65_535
 MAX_ANIMATION_FRAMES = 5_000
 #: A frame is drawn over those before it, so all of them have to be decoded.
 MAX_ANIMATION_PIXELS = 500_000_000
@@ -72,6 +74,8 @@ def _is_animated(picture: Image.Image) -> bool:
 def _check_size(picture: Image.Image) -> None:
     if picture.width * picture.height > MAX_PIXELS:
         raise _too_large()
+    if max(picture.size) > MAX_EDGE:
+        raise invalid(f"An image has an edge of more than {MAX_EDGE:,} pixels. Scale it down.")
 
 
 def _too_large() -> RequestError:

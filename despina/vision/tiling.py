@@ -4,20 +4,25 @@ Without size options, the pixels are exactly those of Transformers' image proces
 """
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from despina.errors import invalid
 from despina.formats.vision import Grid, VisionFormat
+from despina.isolation import Limits, OverLimit, isolated
 from despina.protocol.limits import MAX_IMAGE_EDGE
 from despina.protocol.messages import SizeOptions
 from despina.vision.pictures import is_animation, read_frames
 
 #: [size, size, 3]
 Tile = NDArray[np.uint8]
+
+_T = TypeVar("_T")
+_LIMITS = Limits(cpu_seconds=60, memory_bytes=4 * 2**30)
 
 
 class _Size(NamedTuple):
@@ -51,9 +56,9 @@ class Tiling:
 
     def __init__(self, data: bytes, options: SizeOptions, form: VisionFormat) -> None:
         self._data, self._options, self._form = data, options, form
+        [(is_animated, sizes)] = _in_isolation(self._measure)
         # A grid for every frame would soon fill the context.
-        usual_edge = form.tile_size if is_animation(data) else form.longest_edge
-        sizes = [_Size(*frame.size) for frame in read_frames(data, options)]
+        usual_edge = form.tile_size if is_animated else form.longest_edge
         self._scaled = _scaled_size(sizes[0], options, usual_edge)
         self._canvas = _canvas_size(self._scaled, options, form)
         columns, rows = (edge // form.tile_size for edge in self._canvas)
@@ -61,6 +66,13 @@ class Tiling:
 
     def tiles(self) -> Iterator[Tile]:
         """Decodes it again: a waiting request then holds its file, and not its far larger tiles."""
+        return _in_isolation(self._cut)
+
+    def _measure(self) -> Iterator[tuple[bool, list[_Size]]]:
+        frames = read_frames(self._data, self._options)
+        yield is_animation(self._data), [_Size(*frame.size) for frame in frames]
+
+    def _cut(self) -> Iterator[Tile]:
         size, resample = self._form.tile_size, Image.Resampling(self._form.resample)
         for frame in read_frames(self._data, self._options):
             canvas = frame.resize(self._scaled, resample).resize(self._canvas, resample)
@@ -68,6 +80,16 @@ class Tiling:
                 for left in range(0, self.grid.columns * size, size):
                     yield np.asarray(canvas.crop((left, top, left + size, top + size)))
             yield np.asarray(canvas.resize((size, size), resample))
+
+
+def _in_isolation(task: Callable[[], Iterator[_T]]) -> Iterator[_T]:
+    try:
+        yield from isolated(_LIMITS, task)
+    except OverLimit:
+        raise invalid(
+            f"An image is damaged, or takes more than {_LIMITS.cpu_seconds} seconds or "
+            f"{_LIMITS.memory_bytes // 2**30} GiB to decode. Save it again, or scale it down."
+        ) from None
 
 
 def _scaled_size(size: _Size, options: SizeOptions, usual_edge: int) -> _Size:

@@ -173,3 +173,8 @@ def test_a_file_with_any_byte_changed_is_read_or_refused(format):
         except RequestError as error:
             outcomes.add(error.code)
     assert outcomes == {3, ErrorCode.INVALID_REQUEST}
+
+
+@pytest.mark.parametrize("size", [(1, 20_000_000), (20_000_000, 1)])
+def test_a_sliver_is_refused_from_its_header(size):
+    assert "an edge of more than 65,535" in refusal(claiming(*size))
