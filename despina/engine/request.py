@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Generator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from despina.engine.events import Finish, TokenChosen
 from despina.engine.trace import StepRecord
@@ -63,6 +64,8 @@ class RequestStats:
     recomputed_tokens: int = 0
     drafts_offered: int = 0
     drafts_accepted: int = 0
+    #: Of CPU, for its latest row of logits.
+    draw_seconds: float = 0.0
     #: Set if a prefill peer computed the prompt.
     transfer_seconds: float | None = None
     #: The request's own share of each step, if it was set to a list.
@@ -131,13 +134,20 @@ class Sequence(CachedSequence):
     draft_ids: list[int] = field(default_factory=list)
     #: The furthest that it had got when it was preempted.
     num_lost_tokens: int = 0
-    #: Kept out of the next step, because a pipeline has it in another.
+    #: Kept out of the next step: a pipeline has it in another, or it is not its turn.
     is_held: bool = False
+    #: What its next draw needs from another thread.
+    awaited: Future[Any] | None = None
 
     @property
     def is_ready(self) -> bool:
         """False also for a beam that has its logits and waits for the other beams."""
-        return self.next_output < len(self.token_ids) and not (self.is_loading or self.is_held)
+        is_away = self.is_loading or self.is_held or self.is_awaiting
+        return self.next_output < len(self.token_ids) and not is_away
+
+    @property
+    def is_awaiting(self) -> bool:
+        return self.awaited is not None and not self.awaited.done()
 
     @property
     def num_pending_tokens(self) -> int:

@@ -89,6 +89,8 @@ class Scheduler:
     def retire(self, sequence: Sequence) -> None:
         self._queue_of(sequence).remove(sequence)
         sequence.request.sequences.remove(sequence)
+        if sequence.awaited:
+            sequence.awaited.cancel()
         self._kv_cache.release(sequence)
 
     def preempt_all(self) -> None:

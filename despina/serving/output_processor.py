@@ -32,7 +32,7 @@ from despina.protocol.events import (
 from despina.protocol.options import GenerationOptions
 from despina.protocol.step import Routes
 from despina.serving.model import Model
-from despina.serving.token_stops import PhraseTrie, TokenStops
+from despina.serving.token_stops import TokenStops, as_words
 from despina.text import Piece, PreparedPrompt, ReplyReader, Tokenizer
 
 # Above this mean loss the perplexity would overflow a float32.
@@ -57,7 +57,7 @@ class OutputProcessor:
         self._model = model
         self._options = options = asked.options
         self._tokenizer = model.text.tokenizer
-        stop_phrases = PhraseTrie.of(options.stop_words_list)
+        stop_phrases = as_words(options.stop_words_list)
         self._choices = [
             _Choice(options, prompt.new_reader(), TokenStops(stop_phrases))
             for _ in range(options.n)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from despina.errors import (
@@ -16,12 +17,14 @@ from despina.errors import (
     check_token_ids,
     invalid,
 )
+from despina.isolation import while_wanted
 from despina.protocol import calls
 from despina.protocol.events import Failed, Reply
 from despina.protocol.replies import Result, Status, Text, Tokens
 from despina.serving import reports
 from despina.serving.input_processor import process_input, tokenize
 from despina.serving.kv_transfer.leases import Answer, Leases
+from despina.serving.lanes import Lanes
 from despina.serving.loop import EngineLoop
 from despina.serving.model import Model
 from despina.serving.output_processor import OutputProcessor
@@ -32,7 +35,7 @@ from despina.telemetry.recorder import Recorder
 if TYPE_CHECKING:
     from despina.vision.processor import PlacedImages
 
-# More than the cores need, so that one slow grammar does not keep other prompts waiting.
+# More than the cores need, so that one slow request does not keep the others waiting.
 _NUM_WORKERS = 4
 # Few, since a decoded photo can take hundreds of megabytes.
 _NUM_IMAGE_READERS = 2
@@ -43,9 +46,10 @@ class DecoderService:
         self.recorder = Recorder(model.description.model_id, version, model.settings)
         self._model = model
         self._loop = EngineLoop(model.engine, model.settings.max_queue_depth, self.recorder)
-        self._workers = ThreadPoolExecutor(_NUM_WORKERS, thread_name_prefix="intake")
-        # Images have threads of their own, so that text never waits for them. None starts unused.
-        self._image_readers = ThreadPoolExecutor(_NUM_IMAGE_READERS, thread_name_prefix="images")
+        self._workers = Lanes(_NUM_WORKERS, "intake")
+        # Plain text never waits for grammars or images. No thread starts unused.
+        self._compilers = Lanes(_NUM_WORKERS, "grammars")
+        self._image_readers = Lanes(_NUM_IMAGE_READERS, "images")
         self._encoders = ThreadPoolExecutor(_NUM_WORKERS, thread_name_prefix="encoding")
         self._query_places = threading.Semaphore(model.settings.max_queue_depth)
         self._leases = Leases(model, self._loop)
@@ -76,7 +80,8 @@ class DecoderService:
             self.recorder.end(state.record, error.code)
             sink.send([Failed.of(request_id, error)])
         else:
-            self._workers_for(asked).submit(self._prepare, state, self._seeds.getrandbits(53))
+            prepare = partial(self._prepare, state, self._seeds.getrandbits(53))
+            self._workers_for(asked).submit(prepare)
 
     def cancel(self, sink: Sink, request_id: str) -> None:
         """An id that has ended is ignored."""
@@ -117,15 +122,18 @@ class DecoderService:
         self._loop.post(lambda: self._leases.serve(call, answer))
 
     def close(self) -> None:
-        self._workers.shutdown(cancel_futures=True)
-        self._image_readers.shutdown(cancel_futures=True)
+        for workers in (self._workers, self._compilers, self._image_readers):
+            workers.close()
         self._loop.close()
         self._encoders.shutdown(cancel_futures=True)
         self._model.engine.kv_cache.close()
         self.recorder.close()
 
-    def _workers_for(self, request: calls.GenerationRequest) -> ThreadPoolExecutor:
-        return self._image_readers if request.all_images else self._workers
+    def _workers_for(self, request: calls.GenerationRequest) -> Lanes:
+        if request.all_images:
+            return self._image_readers
+        options = request.options
+        return self._compilers if options.structured_outputs or options.tools else self._workers
 
     def _prepare(self, state: RequestState, spare_seed: int) -> None:
         if not self._loop.has(state):
@@ -147,9 +155,10 @@ class DecoderService:
 
     @contextmanager
     def _failing(self, state: RequestState) -> Iterator[None]:
-        """An exception inside ends the request."""
+        """An exception inside ends the request, and the request's end stops the work."""
         try:
-            yield
+            with while_wanted(lambda: self._loop.has(state)):
+                yield
         except Exception as error:
             self._fail(state, as_request_error(error))
 

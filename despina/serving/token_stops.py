@@ -1,41 +1,27 @@
-"""Stops that are runs of token ids."""
+"""Stops that are runs of token ids. Each id is taken as a character, so that they are words."""
 
-from dataclasses import dataclass, field
+from despina.text.stops import Words
 
 
-@dataclass(slots=True)
-class PhraseTrie:
-    children: dict[int, "PhraseTrie"] = field(default_factory=dict)
-    depth: int = 0
-    is_phrase: bool = False
-
-    @classmethod
-    def of(cls, phrases: list[list[int]]) -> "PhraseTrie":
-        root = cls()
-        for phrase in phrases:
-            node = root
-            for token_id in phrase:
-                node = node.children.setdefault(token_id, cls(depth=node.depth + 1))
-            node.is_phrase = True
-        return root
+def as_words(phrases: list[list[int]]) -> Words:
+    return Words("".join(map(chr, phrase)) for phrase in phrases)
 
 
 class TokenStops:
     """Follows one choice, and holds back the tokens that could still become a stop."""
 
-    def __init__(self, phrases: PhraseTrie) -> None:
-        self._root = phrases
-        #: The matches under way, longest first.
-        self._matches: list[PhraseTrie] = []
-        self.held: list[int] = []
+    def __init__(self, phrases: Words) -> None:
+        self._phrases = phrases
+        self._held = ""
+
+    @property
+    def held(self) -> list[int]:
+        return list(map(ord, self._held))
 
     def push(self, token_id: int, may_stop: bool) -> tuple[list[int], bool]:
         """The tokens that are now safe to show, and whether `held` is a whole stop."""
-        nodes = (node.children.get(token_id) for node in (*self._matches, self._root))
-        self._matches = [node for node in nodes if node is not None]
-        stops = [node for node in self._matches if node.is_phrase and may_stop]
-        longest = next(iter(stops or self._matches), self._root)
-        tokens = [*self.held, token_id]
-        num_safe = len(tokens) - longest.depth
-        self.held = tokens[num_safe:]
-        return tokens[:num_safe], bool(stops)
+        tail = self._held + chr(token_id)
+        stop = self._phrases.find(tail, len(self._held)) if may_stop else None
+        num_safe = stop.start if stop else self._phrases.undecided_from(tail)
+        self._held = tail[num_safe:]
+        return list(map(ord, tail[:num_safe])), stop is not None
