@@ -11,7 +11,7 @@ from despina.errors import SetupError
 from despina.formats.manifest import FORMAT_VERSION, Manifest
 from despina.formats.vision import VisionFormat
 from despina.protocol.tensors import logits_name
-from despina.sources.files import damaged, read_json_object
+from despina.sources.files import read_json_object
 from despina.sources.locate import open_source
 from despina.sources.settings import SourceSettings
 from despina.sources.source import Source
@@ -123,7 +123,11 @@ def _tokenizer_eos_ids(files: dict[str, Path]) -> set[int]:
     try:
         tokenizer = Tokenizer.from_file(files[_TOKENIZER]).compile()
     except Exception as error:  # The library raises nothing narrower.
-        raise damaged(files[_TOKENIZER], error) from error
+        read_json_object(files[_TOKENIZER])  # Only if that fails too is the file damaged.
+        raise SetupError(
+            f"{files[_TOKENIZER]} does not load as a tokenizer ({error}). Name a hub id or folder "
+            "that has another with --tokenizer."
+        ) from error
     found = set()
     for name in files.keys() & _TOKENIZER_CONFIGS:
         token = read_json_object(files[name]).get("eos_token")

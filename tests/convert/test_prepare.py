@@ -65,6 +65,17 @@ def test_a_truncated_file_is_named(model, name, share):
     assert f"{model / name} is damaged or cut short" in refusal(model)
 
 
+@pytest.mark.parametrize(
+    ("name", "cure"),
+    [("tokenizer.json", "with --tokenizer"), ("model.safetensors.index.json", "save_pretrained")],
+)
+def test_a_whole_file_that_lacks_something_is_not_called_damaged(model, name, cure):
+    (model / name).write_text('{"version": "1.0"}')
+    if "index" in name:
+        (model / "model.safetensors").unlink()
+    assert cure in refusal(model) and "is damaged" not in refusal(model)
+
+
 def test_a_clone_without_git_lfs(model):
     (model / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
     assert "git lfs pull" in refusal(model)

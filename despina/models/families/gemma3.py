@@ -15,6 +15,27 @@ from despina.models.layers.mlp import Activation
 from despina.models.layers.norm import RmsNorm
 from despina.models.readers.gguf.form import GgufForm, Header, Json, norm_offsets
 
+#: A system message opens the first user's turn.
+_CHAT_TEMPLATE = (
+    "{{ bos_token }}{% set told = messages | selectattr('role', 'eq', 'system') | list %}"
+    "{% for message in messages if message.role != 'system' %}"
+    "<start_of_turn>{{ 'model' if message.role == 'assistant' else 'user' }}{{ '\\n' }}"
+    "{% for each in (told if loop.first else []) %}{{ each.content + '\\n\\n' }}{% endfor %}"
+    "{{ message.content | trim }}<end_of_turn>{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<start_of_turn>model{{ '\\n' }}{% endif %}"
+)
+
+
+def _mend_ollamas_keys(keys: Json) -> None:
+    if "rope.global.freq_base" in keys:  # That converter gave every model a cap of 30.
+        keys.pop("final_logit_softcapping", None)
+    if "rope.local.freq_base" in keys or "attention.layer_norm_rms_epsilon" not in keys:
+        keys.setdefault("tokenizer.chat_template", _CHAT_TEMPLATE)
+        # All sizes from 4B up stretch their rope, and it does not say so.
+        is_stretched = keys["block_count"] in (34, 48, 62) or keys["context_length"] >= 131072
+        if is_stretched and "rope.scaling.type" not in keys:
+            keys |= {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
+
 
 def _query_scalar(header: Header) -> Json:
     config = header.config
@@ -58,6 +79,8 @@ class Gemma3(Gemma):
     wrapper = "gemma3"
     gguf = GgufForm(
         ("gemma3",),
+        defaults={"rope.freq_base": 1e6, "tokenizer.ggml.add_space_prefix": False},
+        mend=_mend_ollamas_keys,
         derive=_query_scalar,
         names={"ffn_norm": "pre_feedforward_layernorm"},
         undo=(norm_offsets,),

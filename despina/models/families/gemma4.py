@@ -24,6 +24,12 @@ _ROPES: dict[str, dict[str, Any]] = {
 }
 
 
+def _mend_tokenizer(keys: Json) -> None:
+    keys["tokenizer.ggml.add_bos_token"] = True  # The first files wrongly say otherwise.
+    if keys.get("tokenizer.ggml.model") == "llama" and "tokenizer.ggml.merges" in keys:  # Ollama's.
+        keys["tokenizer.ggml.model"] = "gemma4"
+
+
 def _keys_of_gguf(header: Header) -> Json:
     keys, config, shapes = header
     kv_heads, sizes = (
@@ -55,6 +61,7 @@ class Gemma4(Gemma):
     wrapper = "gemma4"
     gguf = Gemma3.gguf.like(
         "gemma4",
+        mend=_mend_tokenizer,
         keys={
             "head_dim": "attention.key_length_swa",
             "global_head_dim": "attention.key_length",

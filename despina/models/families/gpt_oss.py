@@ -24,7 +24,9 @@ _ROPE = {
 
 
 def _alternate_gates_and_ups(layer: Layer) -> None:
-    if matrices := layer.get("ffn_gate_up_exps.weight"):
+    """Where the biases are in one tensor, as in some of Ollama's files, they still alternate."""
+    if "ffn_gate_exps.bias" in layer:
+        matrices = layer["ffn_gate_up_exps.weight"]
         order = swapped_axes(2, matrices.shape[1] // 2, matrices.shape[1])
         layer.pick("ffn_gate_up_exps.weight", order)
         biases = [transposed(layer.pop(f"ffn_{part}_exps.bias")) for part in ("gate", "up")]
@@ -35,7 +37,12 @@ class GptOss(Family):
     model_type = "gpt_oss"
     gguf = GgufForm(
         ("gpt-oss",),
-        rope={"truncate": False},  # Older files do not say so.
+        defaults={
+            "rope.scaling.type": "yarn",
+            "rope.scaling.original_context_length": 4096,
+            "rope.scaling.yarn_truncate": False,
+            "tokenizer.ggml.pre": "gpt-4o",
+        },
         names={
             "attn_sinks.weight": "self_attn.sinks",
             "ffn_gate_inp": "mlp.router",

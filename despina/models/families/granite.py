@@ -8,19 +8,19 @@ from despina.models.families.llama import Llama
 from despina.models.graph import Module
 from despina.models.layers.attention import Attention
 from despina.models.layers.containers import Residual, Scale, Sequential
-from despina.models.readers.gguf.form import Header, Json
+from despina.models.readers.gguf.form import GgufForm, Header, Json, Unreadable, rope_pairs
 
 
 def _require_rope(header: Header) -> Json:
     if not header.keys.get("rope.scaling.finetuned", True):  # That is how the converter says so.
-        raise ValueError("only Granite's hybrids are read without a rope")
+        raise Unreadable("has no rope, and only Granite's hybrids are read without one")
     return {}
 
 
 class Granite(Llama):
     model_type = "granite"
-    gguf = Llama.gguf.like(
-        "granite",
+    gguf = GgufForm(
+        ("granite",),
         keys={
             "embedding_multiplier": "embedding_scale",
             "attention_multiplier": "attention.scale",
@@ -28,6 +28,7 @@ class Granite(Llama):
             "logits_scaling": "logit_scale",
         },
         derive=_require_rope,
+        undo=(rope_pairs,),
     )
 
     embedding_multiplier: Positive = 1

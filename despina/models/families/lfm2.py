@@ -63,8 +63,11 @@ class Lfm2(Lfm):
     wrapper = "lfm2_vl"
     gguf = GgufForm(
         ("lfm2",),
+        defaults={"tokenizer.ggml.pre": "lfm2"},
         keys={"norm_eps": "attention.layer_norm_rms_epsilon", "conv_L_cache": "shortconv.l_cache"},
         config={"block_auto_adjust_ff_dim": False},
+        # Some of Ollama's files give the size from before that adjustment.
+        derive=lambda header: {"intermediate_size": header.shapes["blk.0.ffn_up.weight"][0]},
         names={
             "token_embd_norm": "embedding_norm",
             "output_norm": "embedding_norm",
@@ -106,6 +109,7 @@ class Lfm2Moe(Lfm):
     model_type = "lfm2_moe"
     gguf = Lfm2.gguf.like(
         "lfm2moe",
+        derive=lambda _: {},
         keys={"num_dense_layers": "leading_dense_block_count"},
         names={"exp_probs_b.bias": "mlp.expert_bias"},
     )

@@ -1,13 +1,19 @@
 """Llama 2 and 3, TinyLlama and SmolLM2."""
 
 from despina.models.family import Family
-from despina.models.readers.gguf.form import GgufForm, rope_pairs
+from despina.models.readers.gguf.form import GgufForm, Json, rope_pairs
+
+
+def _name_llama_3s_pre_tokenizer(keys: Json) -> None:
+    """Its first GGUF files, which Ollama still has, were made before there was such a key."""
+    if keys.get("tokenizer.ggml.tokens", [])[128009:128010] == ["<|eot_id|>"]:
+        keys.setdefault("tokenizer.ggml.pre", "llama-bpe")
 
 
 class Llama(Family):
     model_type = "llama"
     wrapper = "idefics3"
-    gguf = GgufForm(("llama",), undo=(rope_pairs,))
+    gguf = GgufForm(("llama",), mend=_name_llama_3s_pre_tokenizer, undo=(rope_pairs,))
 
     attention_bias: bool = False
     mlp_bias: bool = False

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, PositiveInt
 from despina.models.config import Positive
 from despina.models.family import AttentionType, Family
 from despina.models.layers.attention import Attention, Temperature
-from despina.models.readers.gguf.form import GgufForm, Header, Json, rope_pairs
+from despina.models.readers.gguf.form import GgufForm, Header, Json, Unreadable, rope_pairs
 
 _MINISTRAL3_ROPE = {
     "rope_type": "yarn",
@@ -22,6 +22,8 @@ _MINISTRAL3_ROPE = {
 
 
 def _temperature(header: Header) -> Json:
+    if "rope.scaling_beta" in header.keys and "rope.scaling.factor" not in header.keys:
+        raise Unreadable("lacks its rope's scaling, as Ollama's first files of Ministral 3 do")
     beta = {"llama_4_scaling_beta": header.keys["attention.temperature_scale"]}
     return {"rope_parameters": header.config["rope_parameters"] | beta}
 
@@ -29,7 +31,7 @@ def _temperature(header: Header) -> Json:
 class Mistral(Family):
     model_type = "mistral"
     wrapper = "mistral3"
-    gguf = GgufForm(("mistral3",), undo=(rope_pairs,))
+    gguf = GgufForm(("mistral3",), defaults={"tokenizer.ggml.pre": "tekken"}, undo=(rope_pairs,))
 
     intermediate_size: PositiveInt = 14336
     num_key_value_heads: PositiveInt | None = 8

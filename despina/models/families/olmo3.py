@@ -7,14 +7,26 @@ from pydantic import PositiveInt
 from despina.models.config import Positive
 from despina.models.families.olmo2 import Olmo2
 from despina.models.family import FULL, SLIDING, AttentionType
-from despina.models.readers.gguf.form import GgufForm
+from despina.models.readers.gguf.form import GgufForm, Json
 
 _THETA = 500_000
 
 
+def _mend_attention_factor(keys: Json) -> None:
+    """Ollama, and llama.cpp at first, put the whole factor in the key of a further one."""
+    if factor := keys.pop("rope.scaling.attn_factor", None):
+        keys.setdefault("rope.scaling.yarn_attn_factor", factor)
+
+
 class Olmo3(Olmo2):
     model_type = "olmo3"
-    gguf = GgufForm(("olmo2",), window_period=4, windows_rotate_apart=True)
+    gguf = GgufForm(
+        ("olmo2",),
+        defaults={"tokenizer.ggml.add_bos_token": False},
+        mend=_mend_attention_factor,
+        window_period=4,
+        windows_rotate_apart=True,
+    )
 
     rope_theta: Positive = _THETA
     sliding_window: PositiveInt | None = 4096

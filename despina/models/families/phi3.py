@@ -16,6 +16,7 @@ class Phi3(Family):
     model_type = "phi3"
     gguf = GgufForm(
         ("phi3",),
+        defaults={"tokenizer.markers_take_spaces": True},  # No file can say so.
         keys={"original_max_position_embeddings": "rope.scaling.original_context_length"},
         names={"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
         keeps_qkv_fused=True,

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import AliasChoices, BaseModel, Field, PositiveInt, ValidationError
 
-from despina.errors import quoted
+from despina.errors import SetupError, quoted
 from despina.models.config import ConfigError, explained_config_errors
 from despina.models.quantization.blocks import Codes
 from despina.models.readers.codes import (
@@ -27,7 +27,6 @@ from despina.models.readers.codes import (
 )
 from despina.models.readers.safetensors import FLOAT_TYPES, StoredTensor
 from despina.models.readers.tensors import Tensor
-from despina.sources.files import damaged
 from despina.sources.source import Source
 from despina.spellings import any_case
 
@@ -70,8 +69,12 @@ class Scheme(BaseModel):
             try:
                 matrices = self.matrices(parts)
             except (KeyError, ValueError, ZeroDivisionError) as error:
-                problem = f"the blocks and scales of {module.rstrip('.')} do not match"
-                raise damaged(path, problem) from error
+                problem = f"lack {error}" if isinstance(error, KeyError) else "do not match"
+                raise SetupError(
+                    f"In {path}, the blocks and scales of {module.rstrip('.')} {problem}, so they "
+                    f"are not {self.name} as Despina reads it. Give the unquantised checkpoint or "
+                    "a GGUF file."
+                ) from error
             tensors |= {module + part: tensor for part, tensor in {**parts, **matrices}.items()}
         return tensors
 

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from despina.errors import SetupError
 from despina.models.readers.holes import Span, refuse_holes
 from despina.protocol.step import Floats
-from despina.sources.files import damaged, unreadable_weights
+from despina.sources.files import unreadable_weights
 from despina.sources.source import Source
 
 _SINGLE_FILE = "model.safetensors"
@@ -75,7 +75,10 @@ def shard_names(source: Source) -> list[str]:
         return [_SINGLE_FILE]
     weight_map = source.read_json(_INDEX_FILE).get("weight_map")
     if not isinstance(weight_map, dict):
-        raise damaged(source.path(_INDEX_FILE), "it has no weight_map")
+        raise SetupError(
+            f"The {_INDEX_FILE} of {source.origin} has no weight_map. Save the checkpoint again "
+            "with Transformers' save_pretrained."
+        )
     return sorted({str(name) for name in weight_map.values()})
 
 

@@ -24,6 +24,7 @@ TOWERS = re.compile(
 )
 #: Buffers that old checkpoints have, and heads that draft tokens for servers that use them.
 _UNUSED = (r"\.rotary_emb\.inv_freq$", r"^model\.mtp\.")
+_CURE = "Check that the two belong together, or choose another edition of the model."
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ class Weights:
         if self.unused:
             raise SetupError(
                 f"{self._origin} has the tensor {quoted(min(self.unused))}, for which its "
-                "config has no place. Check that the two belong together."
+                f"config has no place. {_CURE}"
             )
 
     def _checked(self, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -134,6 +135,6 @@ class Weights:
             found = "is missing" if tensor is None else f"has the shape {list(tensor.shape)}"
             raise SetupError(
                 f"In {self._origin}, the tensor {name} {found}, but its config calls for "
-                f"{list(shape)}. Check that the two belong together."
+                f"{list(shape)}. {_CURE}"
             )
         return tensor

@@ -14,6 +14,7 @@ from despina.models.families import FAMILIES
 from despina.models.readers.gguf import block_types
 from despina.models.readers.gguf.config import ARCHITECTURES, find_family
 from despina.models.readers.gguf.file import GgufFile
+from despina.models.readers.gguf.ollama import in_usual_spelling
 from tests.models.test_families import TOLERANCE, error_against_recording
 from tests.support.families import TOKEN_IDS
 from tests.support.forward import Forward
@@ -68,7 +69,7 @@ def test_logits_match_transformers(name, tmp_path):
 
 
 def test_every_architecture_and_every_family_has_a_case(tmp_path):
-    files = [GgufFile.read([converted(tmp_path, name)]) for name in GGUF_CASES]
+    files = [in_usual_spelling(GgufFile.read([converted(tmp_path, name)])) for name in GGUF_CASES]
     assert {file.keys["general.architecture"] for file in files} == set(ARCHITECTURES)
     model_types = {find_family(file).model_type for file in files}
     # These are read as a family that they are a case of.

@@ -94,17 +94,28 @@ def test_a_header_that_claims_too_much(model, after, skipped, layout, value, wor
         ({"llama.attention.causal": False}, "is_causal"),
         ({"llama.block_count": 2**30}, "it has 1073741824 layers"),
         ({"llama.block_count": 3}, "layers.2.input_layernorm.weight is missing"),
-        ({"llama.block_count": None}, "it has no 'block_count'"),
+        ({"llama.block_count": None}, "has no 'block_count'. Give another GGUF file"),
         ({"llama.attention.head_count": "many"}, "impossible value"),
         ({"llama.attention.key_length": 2**30, "llama.rope.dimension_count": None}, "head_dim"),
         ({"llama.rope.scaling.type": "other"}, "rope_type"),
-        ({"tokenizer.ggml.merges": ["no such"]}, "tokenizer does not load"),
+        ({"tokenizer.ggml.merges": ["no such"]}, "tokenizer that does not load"),
         ({"prism.hadamard.version": 1}, "sets prism.hadamard.version"),
         ({"split.count": 3}, "part of a model in 3 files"),
     ],
 )
 def test_keys_that_cannot_be_served(model, keys, words):
-    assert words in refusal(edited(model, keys))
+    message = refusal(edited(model, keys))
+    assert words in message and "is damaged" not in message
+
+
+@pytest.mark.parametrize("key", ["merges", "tokens", "model"])
+def test_a_file_that_lacks_part_of_its_tokenizer_is_cured_by_another(model, key, tmp_path):
+    keys = dict.fromkeys([key, "token_type"] if key == "tokens" else [key])
+    path = edited(model, {f"tokenizer.ggml.{name}": None for name in keys})
+    assert "with --tokenizer" in refusal(path) and "is damaged" not in refusal(path)
+    original = tiny_checkpoint(tmp_path / "a")
+    cured = tokenizer_of(path, tokenizer=str(original))
+    assert cured.encode(TEXTS[0]) == tokenizer_of(original).encode(TEXTS[0])
 
 
 def test_tensors_that_cannot_be_served(model):
@@ -149,14 +160,6 @@ def test_a_templates_markers_are_special_though_the_file_calls_them_ordinary(mod
     ours, original = Tokenizer.load(prepared.folder), tokenizer_of(model)
     assert list(map(ours.encode, TEXTS)) == list(map(original.encode, TEXTS))
     assert prepared.manifest.eos_token_ids == [0, EOS_ID]
-
-
-def test_gemma_4_begins_a_text_with_its_token_whatever_the_file_says(tmp_path):
-    keys = {"model": "gemma4", "tokens": ["<bos>", "a"], "merges": [], "add_space_prefix": False}
-    keys |= {"bos_token_id": 0, "add_bos_token": False}
-    file = GgufFile(tmp_path, {f"tokenizer.ggml.{key}": value for key, value in keys.items()}, {})
-    (tmp_path / "tokenizer.json").write_text(json.dumps(Vocabulary(file).tokenizer()))
-    assert Tokenizer.load(tmp_path).encode("a") == [0, 1]
 
 
 def test_sentencepieces_merges_are_found_from_its_scores(model, tmp_path):

@@ -6,7 +6,7 @@ from despina.errors import SetupError, quoted
 from despina.models.families import FAMILIES
 from despina.models.family import FULL, LINEAR, MAX_LAYERS, SLIDING, Family
 from despina.models.readers.gguf.file import GgufFile
-from despina.models.readers.gguf.form import GgufForm, Header, Json
+from despina.models.readers.gguf.form import GgufForm, Header, Json, Unreadable
 from despina.models.readers.tensors import read_whole
 
 #: The families that have a form of their own, and do not only inherit one.
@@ -99,21 +99,18 @@ def find_family(file: GgufFile) -> type[Family]:
             f"read: {', '.join(ARCHITECTURES)}."
         )
     fitting = {each.gguf.when: each for each in _READ if name in each.gguf.architectures}
-    return fitting[next((key for key in fitting if file.keys.get(f"{name}.{key}")), None)]
+    return fitting[next((key for key in fitting if key and file.keys.get(key)), None)]
 
 
 def read_config(file: GgufFile, family: type[Family]) -> Json:
-    form, prefix = family.gguf, f"{file.keys['general.architecture']}."
-    keys: Json = {key.removeprefix(prefix): value for key, value in file.keys.items()}
+    form, keys = family.gguf, file.keys
     if keys.get("pooling_type"):
         raise SetupError(
             f"{file.path} is an embedding model or a reranker, and only GGUF models that write "
             "text are read. Give its safetensors checkpoint."
         )
     for key in sorted(keys.keys() & _UNIMPLEMENTED):
-        raise SetupError(
-            f"{file.path} sets {key}, which Despina does not implement. Choose another file."
-        )
+        raise Unreadable(f"sets {key}, which Despina does not implement")
     config: Json = {"model_type": family.model_type, "sliding_window": None} | form.config
     for name, key in (_KEYS | form.keys).items():
         if key in keys:
@@ -173,13 +170,13 @@ def _layer_types(file: GgufFile, form: GgufForm, keys: Json, config: Json) -> li
 
 def _rope_parameters(file: GgufFile, form: GgufForm, keys: Json, config: Json) -> Json:
     given = {name: keys.get(f"rope.{key}") for name, key in _ROPE_KEYS.items()}
-    rope: Json = {"rope_theta": 10_000.0} | form.rope
+    rope: Json = {"rope_theta": 10_000.0}
     given["factor"] = given["factor"] or keys.get("rope.scale_linear") or None  # Its first name.
     if given["rope_type"] in (None, "none"):
         given["rope_type"] = "linear" if given["factor"] and not given["rope_type"] else "default"
     rope |= {name: value for name, value in given.items() if value is not None}
     if rope.get("mscale_all_dim"):
-        rope["mscale"] = 1
+        rope["mscale"] = keys.get("rope.scaling.mscale", 1)
     head_size = config.get("global_head_dim") or config["head_dim"]
     if (width := keys.get("rope.dimension_count") or head_size) != head_size:
         rope["partial_rotary_factor"] = width / head_size
@@ -190,7 +187,7 @@ def _rope_parameters(file: GgufFile, form: GgufForm, keys: Json, config: Json) -
     ]
     if factors:
         if rope["rope_type"] not in ("default", "longrope"):
-            raise ValueError("its rope is scaled in two ways")
+            raise Unreadable("scales its rope in two ways")
         rope |= {"rope_type": "longrope", "short_factor": factors[0], "long_factor": factors[-1]}
         rope.setdefault("attention_factor", rope.pop("attn_factor", 1))
 

@@ -114,6 +114,8 @@ def _read_part(part: Path | RemoteFile) -> GgufFile:
             tensors[name], end = tensor, tensor.offset + tensor.num_bytes
         if tensors and end > size:
             raise ValueError(f"it has {size:,} bytes of {end:,}")
+    except _OtherFormat as error:
+        raise SetupError(f"{path} cannot be read: {error}. Choose another file.") from error
     except ValueError as error:
         raise unreadable_weights(path, error) from error
     return GgufFile(path, keys, tensors)
@@ -127,6 +129,10 @@ def _type(path: Path, name: str, type_id: int) -> GGMLQuantizationType:
             "which Despina cannot unpack. Choose another quantisation, such as Q4_K_M."
         )
     return known
+
+
+class _OtherFormat(Exception):
+    """The file may well be whole."""
 
 
 class _Entry(NamedTuple):
@@ -150,7 +156,7 @@ class _Header:
             raise ValueError("it does not begin as a GGUF file does")
         version, num_tensors, num_keys = self._numbers("IQQ")
         if version not in _VERSIONS:
-            raise ValueError("only little-endian GGUF of version 2 or 3 is read")
+            raise _OtherFormat("only little-endian GGUF of version 2 or 3 is read")
         if max(num_tensors, num_keys) > _MAX_ENTRIES:
             raise ValueError(f"it lists more than {_MAX_ENTRIES:,} tensors or keys")
         keys = {self._string(): self._value(*self._numbers("I")) for _ in range(num_keys)}
@@ -174,7 +180,7 @@ class _Header:
         if kind == GGUFValueType.STRING:
             return [self._string() for _ in range(count)]
         if (scalar := gguf.GGUFReader.gguf_scalar_to_np.get(GGUFValueType(kind))) is None:
-            raise ValueError("its header has a list of lists")
+            raise _OtherFormat("its header has a list of lists")
         values = np.frombuffer(self._take(count * np.dtype(scalar).itemsize), scalar)
         if count == 1 and scalar is np.float32:
             return [float(str(values[0]))]  # As in config.json: 1e-05, and not 9.99999974e-06.

@@ -12,8 +12,11 @@ from despina.models.readers.tensors import Order, Tensor, picked_rows, reshaped
 Json = dict[str, Any]
 
 
+class Unreadable(Exception):
+    """The file is whole. The message continues a sentence that begins with its name."""
+
+
 class Header(NamedTuple):
-    #: Without "<architecture>." in front.
     keys: Json
     #: What has been made of them so far.
     config: Json
@@ -47,11 +50,13 @@ class GgufForm:
     architectures: tuple[str, ...]
     #: A key that tells its files from another family's of the same architecture.
     when: str | None = None
+    #: GGUF keys that some of its files leave out, and a step that corrects those they get wrong.
+    defaults: Json = field(default_factory=dict)
+    mend: Callable[[Json], None] = lambda _: None
     #: Each config key, with the GGUF key that has its value.
     keys: dict[str, str] = field(default_factory=dict)
-    #: Config keys that the file leaves unsaid, and defaults for `rope_parameters`.
+    #: Config keys that the file leaves unsaid.
     config: Json = field(default_factory=dict)
-    rope: Json = field(default_factory=dict)
     #: Gives the config keys that must be worked out.
     derive: Callable[[Header], Json] = lambda _: {}
     #: Each tensor's name in the checkpoint.

@@ -81,7 +81,6 @@ _MAX_PIECE_CHARS = 256
 class Vocabulary:
     def __init__(self, file: GgufFile) -> None:
         self._path = file.path
-        self._is_phi3 = file.keys.get("general.architecture") == "phi3"
         self._keys = {
             key.removeprefix("tokenizer.").removeprefix("ggml."): value
             for key, value in file.keys.items()
@@ -95,7 +94,9 @@ class Vocabulary:
             (token, TokenType.CONTROL if kind == TokenType.NORMAL and token in markers else kind)
             for token, kind in zip(tokens, types, strict=True)
         ]
-        # The converter pads the vocabulary to the size of the embeddings.
+        # llama.cpp pads the vocabulary to the size of the embeddings, and Ollama may go past it.
+        if embeddings := file.tensors.get("token_embd.weight"):
+            del rows[embeddings.shape[0] :]
         while rows and rows[-1][1] == TokenType.UNUSED:
             rows.pop()
         self._tokens: list[str] = [token for token, _ in rows]
@@ -110,6 +111,7 @@ class Vocabulary:
         if "<|return|>" in named:  # In gpt-oss, that one only ends a part of a reply.
             named.pop("<|end|>", None)
         listed = [self._keys.get(f"{role}_token_id") for role in ("eos", "eot", "eom")]
+        listed += self._keys.get("eos_token_ids", [])
         return sorted({each for each in [*listed, *map(named.get, _ENDS)] if each is not None})
 
     def tokenizer_config(self) -> Json:
@@ -124,13 +126,14 @@ class Vocabulary:
 
     def tokenizer(self) -> Json:
         """The contents of tokenizer.json."""
+        if not self._tokens:
+            raise self.refusal("has no vocabulary")
         match kind := self._keys.get("model"):
             case "gpt2":
                 return self._byte_level(self._pre_tokenizer())
             case "llama":
                 return self._sentencepiece(list(self._merges_by_score()))
             case "gemma4":
-                self._keys["add_bos_token"] = True  # Its first files wrongly say otherwise.
                 return self._sentencepiece(self._stored_merges())
         raise self._unknown("tokenizer", kind)
 
@@ -141,10 +144,17 @@ class Vocabulary:
 
     def _unknown(self, what: str, name: object) -> SetupError:
         problem = f"has the unknown {what} {quoted(str(name))}" if name else f"names no {what}"
+        return self.refusal(f"{problem}, so text could be split wrongly")
+
+    def refusal(self, problem: str) -> SetupError:
         return SetupError(
-            f"{self._path} {problem}, so text could be split wrongly. Name the original model's "
-            "hub id or folder with --tokenizer."
+            f"{self._path} {problem}. Name the original model's hub id or folder with --tokenizer."
         )
+
+    def _list(self, key: str) -> list[Any]:
+        if key not in self._keys:
+            raise self.refusal(f"has no {key} for its tokenizer")
+        return list(self._keys[key])
 
     def _byte_level(self, pre: _PreTokenizer) -> Json:
         byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
@@ -169,7 +179,7 @@ class Vocabulary:
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         model = {"merges": merges, "byte_fallback": True, "fuse_unk": True}
         spec = self._common(model | {"unk_token": self._token("unknown")}, adds_bos=True)
-        if self._is_phi3:  # Its markers take the spaces after them, which the file cannot say.
+        if self._keys.get("markers_take_spaces"):
             for token in spec["added_tokens"]:
                 token["rstrip"] = token["content"] not in ("<unk>", "<s>", "<|endoftext|>")
         return spec | {
@@ -220,11 +230,11 @@ class Vocabulary:
         return self._tokens[index] if 0 <= index < len(self._tokens) else None
 
     def _stored_merges(self) -> list[tuple[str, str]]:
-        return [(left, right) for left, right in (each.split(" ") for each in self._keys["merges"])]
+        return [(left, right) for left, right in (each.split(" ") for each in self._list("merges"))]
 
     def _merges_by_score(self) -> Iterator[tuple[str, str]]:
         """SentencePiece joins the two neighbours that make the piece with the highest score."""
-        scores = self._keys["scores"]
+        scores = self._list("scores")
         pieces = {token: index for token, index in self._ids().items() if index not in self._added}
         for piece in sorted(pieces, key=lambda piece: -scores[pieces[piece]]):
             cuts = ((piece[:at], piece[at:]) for at in range(1, min(len(piece), _MAX_PIECE_CHARS)))

@@ -10,14 +10,15 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from despina.errors import in_units
+from despina.errors import SetupError, in_units
 from despina.models.readers.gguf.config import find_family, read_config, read_sampling_defaults
 from despina.models.readers.gguf.file import GgufFile
+from despina.models.readers.gguf.form import Unreadable
+from despina.models.readers.gguf.ollama import in_usual_spelling
 from despina.models.readers.gguf.tokenizer import Vocabulary
 from despina.models.readers.gguf.weights import read_tensors
 from despina.models.readers.holes import Span, refuse_holes
 from despina.models.readers.tensors import Tensor
-from despina.sources.files import damaged
 
 _log = logging.getLogger(__name__)
 
@@ -29,10 +30,13 @@ class Unpacked(NamedTuple):
     tensors: dict[str, Tensor]
 
 
-def unpack(file: GgufFile, folder: Path, with_tokenizer: bool) -> Unpacked:
+def unpack(stored: GgufFile, folder: Path, with_tokenizer: bool) -> Unpacked:
     """Writes config.json and the other small files into `folder`. Only headers are read."""
+    file = in_usual_spelling(stored)
     family = find_family(file)
     with _explained_errors(file.path):
+        file.keys.update(family.gguf.defaults | file.keys)
+        family.gguf.mend(file.keys)
         config, vocabulary = read_config(file, family), Vocabulary(file)
         ends = {"eos_token_id": vocabulary.end_token_ids()}
         files = {"config": config, "generation_config": read_sampling_defaults(file) | ends}
@@ -46,11 +50,11 @@ def unpack(file: GgufFile, folder: Path, with_tokenizer: bool) -> Unpacked:
         try:
             Tokenizer.from_file(folder / "tokenizer.json").compile()
         except Exception as error:  # The library raises nothing narrower.
-            raise damaged(file.path, f"its tokenizer does not load: {error}") from error
+            raise vocabulary.refusal(f"has a tokenizer that does not load ({error})") from error
     _report_widened_types(file)
 
     def checked_tensors() -> dict[str, Tensor]:
-        _refuse_holes(file)
+        _refuse_holes(stored)
         return tensors
 
     return Unpacked(checked_tensors, file.quantization, tensors)
@@ -67,15 +71,28 @@ def _refuse_holes(file: GgufFile) -> None:
 
 @contextmanager
 def _explained_errors(path: Path) -> Iterator[None]:
-    """Any key may be missing from a header, or be of any type."""
+    """Any key may be missing from a header, or be of any type. A new download would be the same."""
     try:
         yield
-    except KeyError as error:
-        raise damaged(path, f"it has no {error}") from error
-    except ValueError as error:
-        raise damaged(path, error) from error
-    except (ArithmeticError, AttributeError, IndexError, TypeError) as error:
-        raise damaged(path, "a key in its header has an impossible value") from error
+    except (
+        Unreadable,
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        TypeError,
+        ValueError,
+    ) as error:
+        match error:
+            case Unreadable():
+                problem = str(error)
+            case KeyError():
+                problem = f"has no {error}"
+            case _:
+                problem = f"has an impossible value in its header ({error})"
+        raise SetupError(
+            f"{path} {problem}. Give another GGUF file of the model, such as one from today's "
+            "llama.cpp, or its safetensors checkpoint."
+        ) from error
 
 
 def _report_widened_types(file: GgufFile) -> None:

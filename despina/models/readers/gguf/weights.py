@@ -58,10 +58,9 @@ def read_tensors(file: GgufFile, family: type[Family], config: Json) -> dict[str
             layers.setdefault(int(found[1]), Layer())[found[2]] = tensor
         elif name not in ROPE_FACTORS:
             layers.setdefault(None, Layer())[name] = tensor
-    num_blocks = file.keys[f"{file.keys['general.architecture']}.block_count"]
     form, tensors = family.gguf, dict[str, Tensor]()
     for index, layer in layers.items():
-        if index is not None and config["num_hidden_layers"] <= index < num_blocks:
+        if index is not None and config["num_hidden_layers"] <= index < file.keys["block_count"]:
             continue  # It only drafts.
         layer.config = config | config.get("per_layer_config", {}).get(str(index), {})
         if "attn_output.weight" in layer and not form.keeps_qkv_fused:
