@@ -25,7 +25,6 @@ services:
     volumes:
       - ./deploy/helm/despina/files/haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro
     ports:
-      # Triton has no API key, so keep this on loopback.
       - 127.0.0.1:8001:8001
 
   gateway:
@@ -37,3 +36,4 @@ services:
 
 volumes:
   models:
+  responses:

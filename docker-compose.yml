@@ -1,4 +1,6 @@
 # DESPINA_MODEL=HuggingFaceTB/SmolLM2-1.7B-Instruct docker compose up
+# FILES=~/models DESPINA_MODEL=my.gguf docker compose up
+# docs/install.md lists the variables.
 
 x-despina: &despina
   build: .
@@ -7,6 +9,14 @@ x-despina: &despina
   # Longer than the 30 seconds that requests get to finish.
   stop_grace_period: 45s
   cap_drop: [ALL]
+  working_dir: /files
+
+x-files: &files
+  type: bind
+  source: ${FILES:-./examples}
+  target: /files
+  read_only: true
+  bind: {create_host_path: false}
 
 services:
   triton:
@@ -14,21 +24,20 @@ services:
     command: [serve, --headless, --triton-host, 0.0.0.0]
     environment:
       DESPINA_MODEL: ${DESPINA_MODEL:-}
-      # Nothing outside the container needs Triton's HTTP port. See SECURITY.md.
-      DESPINA_TRITON_HTTP_HOST: ${DESPINA_TRITON_HTTP_HOST:-127.0.0.1}
+      DESPINA_MODELS_DIR: ${DESPINA_MODELS_DIR:-}
+      DESPINA_MODELS_CONFIG: ${DESPINA_MODELS_CONFIG:-}
+      DESPINA_CONFIG: ${DESPINA_CONFIG:-}
+      DESPINA_API_KEY: ${DESPINA_API_KEY:-}
+      DESPINA_TRITON_HTTP_HOST: ${DESPINA_TRITON_HTTP_HOST:-}
       HF_TOKEN: ${HF_TOKEN:-}
     shm_size: 1g
     volumes:
       - models:/cache
+      - *files
     ports:
-      # Triton has no API key, so keep this on loopback.
       - 127.0.0.1:8001:8001
     healthcheck:
-      test:
-        - CMD
-        - python3
-        - -Ic
-        - import urllib.request as r; r.build_opener(r.ProxyHandler({})).open("http://127.0.0.1:8000/v2/health/ready")
+      test: [CMD, python3, -Ic, 'import socket; socket.create_connection(("127.0.0.1", 8001))']
       interval: 5s
       timeout: 5s
       # The first start downloads and converts the model.
@@ -38,7 +47,12 @@ services:
     <<: *despina
     command: [gateway, --host, 0.0.0.0, --triton-url, "triton:8001"]
     environment:
+      DESPINA_CONFIG: ${GATEWAY_CONFIG:-}
       DESPINA_API_KEY: ${DESPINA_API_KEY:-}
+    volumes:
+      # For a --response-store.
+      - responses:/cache
+      - *files
     depends_on:
       triton:
         condition: service_healthy
@@ -56,3 +70,4 @@ services:
 
 volumes:
   models:
+  responses:

@@ -1,13 +1,16 @@
 """Proves the Dockerfile and docker-compose.yml on a machine that has no Docker engine.
 
-Builds the image with buildah on a base made by debootstrap, fills its cache with a model, and then
-runs both services' commands and health checks in a network of their own, up to a completion.
+Builds the image with buildah on a base made by debootstrap, and converts a model into a folder.
+Then it runs both services' commands and health checks in a network of their own, up to a
+completion: first for the model from the cache, and then for a list of models in that folder, with
+config files and a key.
 Run it as root. It needs buildah, debootstrap, iproute2 and docker-compose.
 """
 
 import argparse
 import json
 import os
+import secrets
 import shlex
 import signal
 import subprocess
@@ -19,13 +22,17 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 USER_ID = 10001
 ASK = """
-import json, urllib.request as r
+import json, os, urllib.request as r
 body = {"messages": [{"role": "user", "content": "What is the capital of France?"}],
-        "temperature": 0, "max_tokens": 16}
-request = r.Request("http://127.0.0.1:8080/v1/chat/completions", json.dumps(body).encode(),
-                    {"Content-Type": "application/json"})
+        "temperature": 0, "max_tokens": 16, "model": os.environ["MODEL"]}
+headers = {"Content-Type": "application/json", "x-api-key": os.environ["DESPINA_API_KEY"]}
+request = r.Request("http://127.0.0.1:8080/v1/chat/completions", json.dumps(body).encode(), headers)
 reply = json.load(r.build_opener(r.ProxyHandler({})).open(request))
 print(reply["choices"][0]["message"]["content"])
+"""
+ASK_TRITON = """
+import tritonclient.grpc
+tritonclient.grpc.InferenceServerClient("triton:8001").get_model_repository_index()
 """
 
 
@@ -101,37 +108,62 @@ def stop(service: subprocess.Popen[bytes]) -> None:
     service.wait(60)
 
 
-def main() -> None:
-    options = parse_arguments()
-    compose = [*shlex.split(options.compose), "config", "--format=json"]
-    services = json.loads(output(*compose, DESPINA_MODEL=options.model))["services"]
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
-        workshop = Workshop(Path(folder), options)
-        workshop.build(options.mirror)
-
-        cache = Path(folder, "cache")
-        cache.mkdir()
-        os.chown(cache, USER_ID, USER_ID)
-        Path(folder).chmod(0o711)
-        volume = f"--volume={cache}:/cache"
-        online = workshop.container({}, volume, *workshop.mounts)
-        output(*online, "despina", "convert", options.model, "--out=/tmp/repository")
-
+def run_services(workshop: Workshop, services: dict, cache: Path, model: str) -> None:
+    with ExitStack() as cleanup:
         network = f"despina-check-{os.getpid()}"
         output("ip", "netns", "add", network)
         cleanup.callback(output, "ip", "netns", "delete", network)
         output("ip", "-netns", network, "link", "set", "lo", "up")
         for name in ("triton", "gateway"):
             service = services[name]
-            container = workshop.container(service["environment"], volume)
+            binds = [each for each in service["volumes"] if each["type"] == "bind"]
+            flags = [f"--volume={each['source']}:{each['target']}:ro" for each in binds]
+            flags += [f"--volume={cache}:/cache", f"--workingdir={service['working_dir']}"]
+            container = workshop.container(service["environment"] | {"MODEL": model}, *flags)
             run = ["nsenter", f"--net=/run/netns/{network}", *container]
             process = subprocess.Popen([*run, "despina", *service["command"]])
             cleanup.callback(stop, process)
             wait_until_healthy(name, [*run, *service["healthcheck"]["test"][1:]], process)
         answer = output(*run, "python3", "-c", ASK).strip()
+        direct = subprocess.run([*run, "python3", "-c", ASK_TRITON], capture_output=True, text=True)
     if "Paris" not in answer:
-        raise SystemExit(f"The model said: {answer}")
-    print(f"The image works. The model said: {answer}")
+        raise SystemExit(f"{model} said: {answer}")
+    if ("UNAUTHENTICATED" in direct.stderr) != bool(service["environment"]["DESPINA_API_KEY"]):
+        raise SystemExit(f"Triton must want a key exactly when the gateway does. {direct.stderr}")
+    print(f"{model} said: {answer}")
+
+
+def main() -> None:
+    options = parse_arguments()
+    compose = [*shlex.split(options.compose), "config", "--format=json"]
+    with tempfile.TemporaryDirectory() as folder:
+        workshop = Workshop(Path(folder), options)
+        workshop.build(options.mirror)
+
+        cache, files = Path(folder, "cache"), Path(folder, "files")
+        for each in (cache, files):
+            each.mkdir()
+            os.chown(each, USER_ID, USER_ID)
+        Path(folder).chmod(0o711)
+        volumes = (f"--volume={cache}:/cache", f"--volume={files}:/files")
+        online = workshop.container({}, *volumes, *workshop.mounts)
+        output(*online, "despina", "convert", options.model, "--out=/files/repository")
+        listed = [{"path": options.model}, {"path": "repository", "id": "local"}]
+        (files / "models.json").write_text(json.dumps({"models": listed}))
+        (files / "triton.toml").write_text("max-num-seqs = 4")
+        (files / "gateway.toml").write_text('response-store = "/cache/responses.db"')
+
+        own_files = {"FILES": str(files), "DESPINA_MODELS_CONFIG": "models.json"}
+        own_files |= {"DESPINA_CONFIG": "triton.toml", "GATEWAY_CONFIG": "gateway.toml"}
+        for model, variables in {
+            options.model: {"DESPINA_MODEL": options.model},
+            "local": own_files | {"DESPINA_API_KEY": secrets.token_hex(16)},
+        }.items():
+            services = json.loads(output(*compose, **variables))["services"]
+            run_services(workshop, services, cache, model)
+        if not (cache / "responses.db").exists():
+            raise SystemExit("The gateway has not read its config file.")
+    print("The image works.")
 
 
 if __name__ == "__main__":

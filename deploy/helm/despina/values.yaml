@@ -6,7 +6,16 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-model: HuggingFaceTB/SmolLM2-360M-Instruct
+# Set at most one of the next three. With none, the default model is served.
+# A hub id, or a path in /files: a GGUF file, a checkpoint or a Triton repository.
+model: ""
+# Several models, each as in --models-config: [{path: /files/my.gguf, id: chat}, {path: ORG/NAME}]
+models: []
+# A folder of model folders, such as /files.
+modelsDir: ""
+# Any volume, which Triton's pods see at /files: {persistentVolumeClaim: {claimName: my-models}}
+files: {}
+
 # Seconds that a stopping pod gives its requests.
 shutdownTimeout: 30
 clusterDomain: cluster.local
@@ -14,9 +23,11 @@ clusterDomain: cluster.local
 triton:
   # Unused with autoscaling.
   replicas: 2
-  # The pods that divide each replica's layers among them. Each gets the values below.
+  # The pods that divide each replica's layers among them. Each gets the values below. The chart
+  # makes them a secret. With `helm template`, put a DESPINA_PIPELINE_SECRET in existingSecret.
   pipelineNodes: 1
-  # More flags for `despina serve`.
+  # Options for `despina serve`, as in a --config file, and as flags.
+  config: {}
   args: []
   # A Secret of yours whose keys become variables, such as HF_TOKEN.
   existingSecret: ""
@@ -24,8 +35,9 @@ triton:
   resources:
     limits: {cpu: 4, memory: 8Gi}
   sharedMemory: 1Gi
-  # Open Triton's HTTP port, 8000, to other pods. Read SECURITY.md first.
+  # Open Triton's own HTTP API on port 8000, and its own metrics on 8002.
   exposeHttp: false
+  exposeMetrics: false
   # Seconds for the first download and conversion.
   startupTimeout: 1800
   cache:
@@ -56,9 +68,10 @@ proxy:
 
 gateway:
   replicas: 2
-  # More flags for `despina gateway`.
+  # Options for `despina gateway`, as in a --config file, and as flags.
+  config: {}
   args: []
-  # Likewise, for DESPINA_API_KEY.
+  # A Secret of yours, as for Triton. Its DESPINA_API_KEY guards Triton's ports too.
   existingSecret: ""
   service:
     type: ClusterIP

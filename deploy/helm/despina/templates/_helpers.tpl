@@ -28,7 +28,19 @@
 {{- define "despina.serve" -}}
 {{- $nodes := include "despina.nodes" . -}}
 - serve
-- {{ include "despina.string" .Values.model }}
+{{- if gt (list .Values.model .Values.models .Values.modelsDir | compact | len) 1 }}
+{{- fail "Set only one of model, models and modelsDir." }}
+{{- end }}
+{{- with .Values.model }}
+- {{ include "despina.string" . }}
+{{- end }}
+{{- if .Values.models }}
+- --models-config=/etc/despina/models.json
+{{- end }}
+{{- with .Values.modelsDir }}
+- {{ print "--models-dir=" . | quote }}
+{{- end }}
+- --config=/etc/despina/triton.json
 - --headless
 - --triton-host=0.0.0.0
 - --shutdown-timeout={{ include "despina.text" .Values.shutdownTimeout }}
@@ -44,7 +56,15 @@
 {{ "    " }}volumeMounts:
       - {name: cache, mountPath: /cache}
       - {name: shared-memory, mountPath: /dev/shm}
+      - {name: config, mountPath: /etc/despina, readOnly: true}
+      {{- if .Values.files }}
+      - {name: files, mountPath: /files, readOnly: true}
+      {{- end }}
 volumes:
+  - {name: config, configMap: {name: {{ include "despina.name" (list . "config") }}}}
+  {{- with .Values.files }}
+  - {{ merge (dict "name" "files") . | toJson }}
+  {{- end }}
   - name: cache
     {{- with .Values.triton.cache.existingClaim }}
     persistentVolumeClaim: {claimName: {{ include "despina.string" . }}}
@@ -105,6 +125,8 @@ template:
     annotations:
       {{- if eq (last .) "proxy" }}
       checksum/config: {{ $root.Files.Get "files/haproxy.cfg" | sha256sum | quote }}
+      {{- else }}
+      checksum/config: {{ list $own.config (and (eq $key "triton") $root.Values.models) | toJson | sha256sum | quote }}
       {{- end }}
       {{- range $name, $value := $own.podAnnotations }}
       {{- /* A stage has no metrics to scrape. */}}
@@ -144,9 +166,22 @@ image: {{ $root.Values.proxy.image | quote }}
 {{- $repository := required "Set image.repository to where you have pushed Despina's image." $image.repository }}
 image: "{{ $repository }}:{{ include "despina.text" $image.tag | default $root.Chart.AppVersion }}"
 imagePullPolicy: {{ $image.pullPolicy }}
-{{- with $own.existingSecret }}
+{{- $isTriton := ne (last .) "gateway" }}
+{{- $hasStages := and $isTriton (ne (include "despina.nodes" $root) "1") }}
+{{- if or $hasStages $own.existingSecret }}
 envFrom:
+  {{- if $hasStages }}
+  - secretRef: {name: {{ include "despina.name" (list $root "pipeline") }}}
+  {{- end }}
+  {{- with $own.existingSecret }}
   - secretRef: {name: {{ include "despina.string" . }}}
+  {{- end }}
+{{- end }}
+{{- with and $isTriton $root.Values.gateway.existingSecret }}
+env:
+  - name: DESPINA_API_KEY
+    valueFrom:
+      secretKeyRef: {name: {{ include "despina.string" . }}, key: DESPINA_API_KEY, optional: true}
 {{- end }}
 {{- end }}
 resources: {{ toJson $own.resources }}

@@ -11,6 +11,7 @@ spec:
         - {{- include "despina.container" $it | nindent 10 }}
           args:
             - gateway
+            - --config=/etc/despina/gateway.json
             - --host=0.0.0.0
             - --triton-url={{ include "despina.name" (list . "proxy") }}:8001
             - --behind-proxy
@@ -30,6 +31,10 @@ spec:
             tcpSocket: {port: http}
             initialDelaySeconds: 10
           {{- include "despina.linger" . | nindent 10 }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/despina, readOnly: true}
+      volumes:
+        - {name: config, configMap: {name: {{ include "despina.name" (list . "config") }}}}
 ---
 apiVersion: v1
 kind: Service

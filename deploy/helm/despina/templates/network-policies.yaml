@@ -1,5 +1,5 @@
 {{- if .Values.networkPolicy.enabled }}
-# Triton has no API key, so each of its ports is open only to those who need it.
+# Each of Triton's ports is open only to those who need it.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {{- include "despina.metadata" (list . "triton") | nindent 2 }}
@@ -24,7 +24,7 @@ spec:
     {{- end }}
     {{- with .Values.networkPolicy.scrapers }}
     - from: {{ toJson . }}
-      ports: [{port: triton-metrics}, {port: health}]
+      ports: [{port: health}{{ if $.Values.triton.exposeMetrics }}, {port: triton-metrics}{{ end }}]
     {{- end }}
 ---
 apiVersion: networking.k8s.io/v1

@@ -4,6 +4,13 @@
 {{- fail "autoscaling would add decoders without their stages. Turn it off, or set triton.pipelineNodes to 1." }}
 {{- end }}
 {{- $master := include "despina.name" (list . "master") }}
+{{- $earlier := lookup "v1" "Secret" .Release.Namespace (include "despina.name" (list . "pipeline")) }}
+apiVersion: v1
+kind: Secret
+metadata: {{- include "despina.metadata" (list . "pipeline") | nindent 2 }}
+data:
+  DESPINA_PIPELINE_SECRET: {{ dig "data" "DESPINA_PIPELINE_SECRET" (randAlphaNum 32 | b64enc) $earlier }}
+---
 # A free stage tries each Triton pod in turn, and joins the first that lacks it.
 apiVersion: v1
 kind: Service

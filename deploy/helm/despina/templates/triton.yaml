@@ -19,7 +19,12 @@ spec:
         - {{- include "despina.container" $it | nindent 10 }}
           args:
             {{- include "despina.serve" . | nindent 12 }}
-            - --triton-http-host={{ if .Values.triton.exposeHttp }}0.0.0.0{{ else }}127.0.0.1{{ end }}
+            {{- if .Values.triton.exposeHttp }}
+            - --triton-http-port=8000
+            {{- end }}
+            {{- if .Values.triton.exposeMetrics }}
+            - --triton-metrics-port=8002
+            {{- end }}
             - --health-port=8003
             {{- if $hasStages }}
             - --master-addr=0.0.0.0
@@ -32,7 +37,9 @@ spec:
             - {name: http, containerPort: 8000}
             {{- end }}
             - {name: grpc, containerPort: 8001}
+            {{- if .Values.triton.exposeMetrics }}
             - {name: triton-metrics, containerPort: 8002}
+            {{- end }}
             - {name: health, containerPort: 8003}
             {{- if $hasStages }}
             - {name: master, containerPort: 29501}
