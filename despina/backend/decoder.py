@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from despina.backend.stand_in import start_stand_in
 from despina.protocol import tensors
 
 # A worker that runs Python makes the engine's thread wait this long for the GIL after each run.
@@ -23,6 +24,7 @@ class TritonPythonModel:
         from despina.backend.dispatcher import open_dispatcher
         from despina.protocol.status_line import StatusLine
 
+        start_stand_in()
         sys.setswitchinterval(_GIL_SWITCH_SECONDS)
         self._dispatcher = open_dispatcher(args)
         self._status_line = StatusLine(args["model_name"], self._dispatcher.status)

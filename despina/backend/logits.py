@@ -9,7 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import triton_python_backend_utils as pb_utils
 
+from despina.backend.stand_in import start_stand_in
+
 if TYPE_CHECKING:
+    from despina.backend.deferred import DeferredAnswers
     from despina.backend.hosting import GraphHost
     from despina.backend.packed_host import PackedHost
 
@@ -25,17 +28,21 @@ class TritonPythonModel:
         return config
 
     def initialize(self, args: dict[str, str]) -> None:
+        start_stand_in()
         self._args = args
+        self._answers: DeferredAnswers | None = None
 
-    def execute(self, requests: list[Any]) -> list[Any]:
-        return [self._answer(request) for request in requests]
+    def execute(self, requests: list[Any]) -> None:
+        from despina.backend.deferred import DeferredAnswers
 
-    def _answer(self, request: Any) -> Any:
-        from despina.backend.triton_api import answer
-
-        return answer(
-            request, lambda feeds: self._host.run(feeds, request.requested_output_names())
+        self._answers = self._answers or DeferredAnswers(
+            lambda asked: self._host.run(asked.inputs, asked.outputs)
         )
+        self._answers.take(requests)
+
+    def finalize(self) -> None:
+        if self._answers:
+            self._answers.close()
 
     @cached_property
     def _host(self) -> "GraphHost | PackedHost":

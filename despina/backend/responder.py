@@ -94,7 +94,7 @@ class Responder:
         else:
             self.send({tensors.KV: outcome}, final=True)
 
-    def send_error(self, error: RequestError) -> None:
+    def send_error(self, error: Exception) -> None:
         self._send(failure(error), final=True)
 
     def finish(self) -> None:

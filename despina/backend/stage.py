@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from despina.backend.responder import Responder
+from despina.backend.stand_in import start_stand_in
 from despina.backend.triton_api import (
     bind_to_own_cpus,
     forward_logs,
@@ -21,6 +22,7 @@ from despina.runners.pipeline.placement import Placement
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
+        start_stand_in()
         forward_logs()
         settings = read_settings(args)
         bind_to_own_cpus(settings)
