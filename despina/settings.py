@@ -38,6 +38,7 @@ EMBEDDER_SETTINGS = (
     "max_num_batched_tokens",
     "max_queue_depth",
     "stall_timeout",
+    "packed_cache_size",
     "disable_access_log",
     "otlp_traces_endpoint",
     "pooler_config",

@@ -5,7 +5,6 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
@@ -28,8 +27,6 @@ class BlsModel:
     name: str
     #: None is the latest that is loaded.
     version: int | None
-    #: For messages.
-    role: Literal["logits", "vision", "encoder"] = "logits"
 
     def run(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
         request = pb_utils.InferenceRequest(
@@ -55,8 +52,8 @@ class BlsModel:
         return [tensors[name].as_numpy() for name in outputs]
 
     def _end_if_given_up(self, reason: str) -> None:
-        """Triton gives up on a Python model that is paused for a second, and then hands its late
-        answer to the next call. Our own Triton has paired_answers.c; this guards any other."""
+        """Triton gives up on a user's Python model that is paused for a second, and then hands its
+        late answer to the next call. Our own models have stand_in.py."""
         if _GIVEN_UP.match(reason):
             # Triton's logger would not get it out in time.
             print(f"The caller of {self.name} ends: {reason}", file=sys.stderr, flush=True)
@@ -67,9 +64,8 @@ class BlsModel:
         if reason.startswith(prefix := f"{ErrorCode.INVALID_REQUEST}: "):
             return invalid(reason.removeprefix(prefix).strip())
         subject = "it" if self.version is None else f"its version {self.version}"
-        changed = ", and attach the decoder again if it has changed" * (self.role == "logits")
         return (NotLoaded if _NOT_LOADED.search(reason) else RequestError)(
             ErrorCode.UNAVAILABLE,
-            f"The {self.role} model {self.name!r} failed: {reason.strip().rstrip('.')}. Check that "
-            f"{subject} is loaded in this Triton{changed}.",
+            f"The logits model {self.name!r} failed: {reason.strip().rstrip('.')}. Check that "
+            f"{subject} is loaded in this Triton, and attach the decoder again if it has changed.",
         )

@@ -1,4 +1,4 @@
-"""The Triton models that a decoder calls: always the version that goes with its own."""
+"""The logits model that a decoder calls: always the version that goes with its own."""
 
 import logging
 import threading
@@ -50,20 +50,15 @@ class Companion:
         return [results[name] for name in outputs]
 
 
-def open_companions(
-    folder: Path, threads: int | None
-) -> tuple[RunnableGraph, RunnableGraph | None]:
-    """The logits model and the vision model of the decoder in this version folder."""
-    manifest, version = Manifest.read(folder), int(folder.name)
+def open_logits_model(folder: Path, threads: int | None) -> RunnableGraph:
+    """That of the decoder in this version folder."""
+    manifest = Manifest.read(folder)
     if manifest.is_attached:
-        return BlsModel(manifest.logits_model, manifest.logits_version), None
+        return BlsModel(manifest.logits_model, manifest.logits_version)
+    if manifest.vision:
+        _existing(folder, vision_name(manifest.model_id))
     open_logits = partial(_open_logits, _existing(folder, manifest.logits_model), threads)
-    logits = Companion(BlsModel(manifest.logits_model, version), open_logits)
-    if not manifest.vision:
-        return logits, None
-    name = vision_name(manifest.model_id)
-    open_vision = partial(_open_vision, _existing(folder, name), threads)
-    return logits, Companion(BlsModel(name, version, "vision"), open_vision)
+    return Companion(BlsModel(manifest.logits_model, int(folder.name)), open_logits)
 
 
 def _existing(folder: Path, name: str) -> Path:
@@ -79,10 +74,3 @@ def _open_logits(folder: Path, threads: int | None) -> _Run:
     from despina.backend.logits import open_host
 
     return open_host(folder, threads).run
-
-
-def _open_vision(folder: Path, threads: int | None) -> _Run:
-    from despina.vision.host import VisionHost  # It brings in Pillow.
-
-    host = VisionHost(folder, threads)
-    return lambda feeds, _: host.run(lambda: False, feeds)

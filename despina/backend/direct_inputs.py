@@ -1,6 +1,5 @@
 """Reads a direct caller's tensors, which are those of Triton's vLLM backend and a few more."""
 
-import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -62,7 +61,7 @@ def read_embedding_request(inputs: Tensors) -> tuple[Embed, frozenset[str]]:
         case _:
             raise invalid("pooling_params may hold only dimensions.", name)
     try:
-        return Embed(id=uuid.uuid4().hex, inputs=[given], dimensions=dimensions), _wanted(inputs)
+        return Embed(inputs=[given], dimensions=dimensions), _wanted(inputs)
     except ValidationError as error:
         raise explain(error) from None
 

@@ -1,24 +1,28 @@
 """The `<id>` Triton model of a model that does not generate. `execute` only hands requests over."""
 
 import json
+from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from despina.backend.bls import BlsModel
 from despina.backend.direct_inputs import read_embedding_request
 from despina.backend.responder import Responder
+from despina.backend.stand_in import start_stand_in
+from despina.backend.streams import Streams
 from despina.backend.triton_api import forward_logs, inputs_of, read_settings, version_folder
+from despina.backend.watch import Watch
 from despina.errors import RequestError, invalid
-from despina.formats.manifest import Header
 from despina.formats.tasks import Task
-from despina.protocol import tensors
-from despina.protocol.calls import decode_call
-from despina.protocol.events import Event, Failed, Reply
+from despina.protocol import calls, tensors
+from despina.protocol.events import Failed, Reply
 from despina.protocol.replies import Embeddings
 from despina.protocol.status_line import StatusLine
 from despina.protocol.tensors import Tensors, encoder_name
+
+if TYPE_CHECKING:
+    from despina.embedding.embedder import Embedder
 
 
 class TritonPythonModel:
@@ -34,14 +38,13 @@ class TritonPythonModel:
         # Not above, since Triton also imports this file only to complete the config.
         from despina.embedding.embedder import Embedder
 
+        start_stand_in()
         forward_logs()
         folder = version_folder(args)
         settings = read_settings(args)
-        header = Header.read(folder)
-        self._task, self._encoder_name = header.task, encoder_name(header.model_id)
-        self._embedder = Embedder(
-            folder, settings, BlsModel(self._encoder_name, int(folder.name), "encoder")
-        )
+        self._embedder = Embedder(folder, settings)
+        self._watch = Watch()
+        self._streams = Streams(self._embedder, self._embedder.description, self._watch)
         self._status_line = StatusLine(args["model_name"], self._embedder.status)
 
     def execute(self, requests: list[Any]) -> None:
@@ -53,27 +56,48 @@ class TritonPythonModel:
                 responder.send_error(error)
 
     def _receive(self, inputs: Tensors, responder: Responder) -> None:
-        if tensors.CALL in inputs:
-            call = decode_call(inputs[tensors.CALL][0])
-            self._embedder.answer(call, lambda event: responder.send_events([event], final=True))
-        else:
-            if self._task is not Task.EMBED:
-                raise invalid(f"This is {self._task.noun}. Call {self._encoder_name} instead.")
+        embedder, model = self._embedder, self._embedder.description
+        if tensors.CALL not in inputs:
+            if model.task is not Task.EMBED:
+                raise invalid(
+                    f"This is {model.task.noun}. Call {encoder_name(model.model_id)} instead."
+                )
             embed, wanted = read_embedding_request(inputs)
-            self._embedder.answer(embed, partial(_respond_directly, responder, wanted))
+            embedder.embed(embed).add_done_callback(partial(_respond_directly, responder, wanted))
+            return
+        match call := calls.decode_call(inputs[tensors.CALL][0]):
+            case calls.Open() | calls.Cancel() | calls.Close():
+                self._streams.control(call, responder)
+            case calls.Embed():
+                self._streams.start(call, responder, partial(embedder.start, call=call))
+            case _:
+                responder.send_events([_look_up(embedder, call)], final=True)
 
     def finalize(self) -> None:
         self._status_line.close()
+        self._watch.close()
         self._embedder.close()
+        self._streams.close()
 
 
-def _respond_directly(responder: Responder, wanted: frozenset[str], event: Event) -> None:
-    match event:
-        case Failed():
-            responder.send_error(event.as_error())
-        case Reply(result=Embeddings(prompt_tokens=num_tokens) as result):
-            [vector] = result.as_floats()
-            counts = {"num_input_tokens": num_tokens, "num_output_tokens": 0}
-            outputs = {name: np.array([counts[name]], np.uint32) for name in wanted}
-            text = np.array([json.dumps(vector).encode()], object)
-            responder.send({"text_output": text, **outputs}, final=True)
+def _look_up(embedder: "Embedder", call: calls.Call) -> Reply | Failed:
+    try:
+        return Reply(type="reply", result=embedder.look_up(call))
+    except RequestError as error:
+        return Failed.of("", error)
+
+
+def _respond_directly(
+    responder: Responder, wanted: frozenset[str], answer: Future[Embeddings]
+) -> None:
+    try:
+        result = answer.result()
+    except RequestError as error:
+        responder.send_error(error)
+        return
+    [vector] = result.as_floats()
+    counts = {"num_input_tokens": result.prompt_tokens, "num_output_tokens": 0}
+    outputs = {name: np.array([counts[name]], np.uint32) for name in wanted}
+    responder.send(
+        {"text_output": np.array([json.dumps(vector).encode()], object), **outputs}, final=True
+    )

@@ -1,32 +1,35 @@
-"""The `<id>_encoder` Triton model. Triton's dynamic batcher gathers each `execute`'s requests."""
+"""The `<id>_encoder` Triton model, for other services. It opens the graph on first use."""
 
-from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from despina.backend.triton_api import failure, inputs_of, read_settings, success, version_folder
-from despina.embedding.encoder import TextEncoder
-from despina.embedding.runner import TokenizedInput
-from despina.errors import RequestError
+from despina.backend.deferred import Asked, DeferredAnswers
+from despina.backend.stand_in import start_stand_in
+from despina.backend.triton_api import read_settings, version_folder
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+    from despina.embedding.host import EncoderHost
+    from despina.protocol.tensors import Tensors
 
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
-        folder = version_folder(args)
-        self._encoder = TextEncoder(folder, read_settings(args))
+        start_stand_in()
+        self._folder, self._settings = version_folder(args), read_settings(args)
+        self._host: EncoderHost | None = None
+        self._answers = DeferredAnswers(self._serve)
 
-    def execute(self, requests: list[Any]) -> list[Any]:
-        responses: dict[int, Any] = {}
-        rows: dict[int, list[TokenizedInput]] = {}
-        for index, request in enumerate(requests):
-            try:
-                rows[index] = self._encoder.read(inputs_of(request))
-            except Exception as error:  # One that escaped would fail the other requests as well.
-                responses[index] = failure(error)
-        outcomes = iter(self._encoder.encode([row for own in rows.values() for row in own]))
-        for index, own in rows.items():
-            own_outcomes = list(islice(outcomes, len(own)))
-            try:
-                responses[index] = success(self._encoder.respond(own, own_outcomes))
-            except RequestError as error:
-                responses[index] = failure(error)
-        return [responses[index] for index in range(len(requests))]
+    def execute(self, requests: list[Any]) -> None:
+        self._answers.take(requests)
+
+    def finalize(self) -> None:
+        self._answers.close()
+        if self._host:
+            self._host.close()
+
+    def _serve(self, asked: Asked) -> "Future[Tensors]":
+        from despina.embedding.host import EncoderHost
+
+        self._host = self._host or EncoderHost(self._folder, self._settings)
+        return self._host.submit(asked.inputs)

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -58,14 +57,6 @@ def bind_to_own_cpus(settings: DecoderSettings) -> None:
             f"--cpus {settings.cpus} has CPUs that Triton may not use. Leave those out."
         )
     bind_to_cpus(cpus)
-
-
-def answer(request: Any, run: Callable[[Tensors], Tensors]) -> Any:
-    try:
-        outputs = run(inputs_of(request))
-    except Exception as error:  # One that escaped would fail the other requests as well.
-        return failure(error)
-    return success(outputs)
 
 
 def inputs_of(request: Any) -> Tensors:

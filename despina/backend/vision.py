@@ -1,11 +1,15 @@
-"""The `<id>_vision` Triton model: the vision encoder, for its decoder and for other services."""
+"""The `<id>_vision` Triton model, for other services. It opens the graph on first use."""
 
-from functools import partial
-from pathlib import Path
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-from despina.backend.triton_api import answer, configured_threads
+from despina.backend.deferred import DeferredAnswers
+from despina.backend.stand_in import start_stand_in
+from despina.backend.triton_api import read_settings, version_folder
 from despina.protocol import tensors
+
+if TYPE_CHECKING:
+    from despina.vision.host import VisionHost
 
 
 class TritonPythonModel:
@@ -15,11 +19,20 @@ class TritonPythonModel:
         return config
 
     def initialize(self, args: dict[str, str]) -> None:
-        # Not above, since Triton also imports this file only to complete the config.
+        start_stand_in()
+        self._folder, self._settings = version_folder(args), read_settings(args)
+        self._answers = DeferredAnswers(
+            lambda asked: self._host.run(asked.is_cancelled, asked.inputs)
+        )
+
+    def execute(self, requests: list[Any]) -> None:
+        self._answers.take(requests)
+
+    def finalize(self) -> None:
+        self._answers.close()
+
+    @cached_property
+    def _host(self) -> "VisionHost":
         from despina.vision.host import VisionHost
 
-        folder = Path(args["model_repository"]) / args["model_version"]
-        self._host = VisionHost(folder, configured_threads(args))
-
-    def execute(self, requests: list[Any]) -> list[Any]:
-        return [answer(each, partial(self._host.run, each.is_cancelled)) for each in requests]
+        return VisionHost(self._folder, self._settings)

@@ -1,6 +1,10 @@
 """Texts in, one vector each out: an embedding, or a reranker's or classifier's logits.
 
-Such a model is two Triton models. The `TextEncoder` holds the graph behind Triton's batcher.
-The `Embedder` takes the gateway's calls and feeds it, and so can still say how it is while a long
-batch runs. Nothing here knows that it runs inside Triton.
+inputs    a text, a pair or a list of ids becomes tokens
+runner    tokens go through the graph
+pooling   a vector for each token becomes one for the text
+encoder   those three, for one stored model
+batcher   the one queue, in which the inputs of all requests share runs
+embedder  serves the gateway and `LLM`
+host      serves the callers of `<name>_encoder`
 """

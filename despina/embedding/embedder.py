@@ -1,154 +1,165 @@
-"""Takes the gateway's calls. An `Embed` is checked whole, then sent to the encoder in pieces."""
+"""The front door of a model that does not generate. Any thread may call it, and none waits."""
 
 import base64
 import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
+from despina.embedding.batcher import Batcher, Outcomes, Progress
 from despina.embedding.encoder import TextEncoder
-from despina.embedding.feeder import Feeder, check_wanted
-from despina.embedding.form import configured_form, tokens_per_run
-from despina.embedding.inputs import InputReader
-from despina.embedding.pooling import ACTIVATIONS, Vectors
 from despina.embedding.runner import TokenizedInput
-from despina.errors import ErrorCode, RequestError, as_request_error, invalid
+from despina.errors import ErrorCode, RequestError, as_request_error, cancelled, invalid
 from despina.formats.manifest import Header, companion_folder
 from despina.protocol import calls
-from despina.protocol.events import Event, Failed, Reply
+from despina.protocol.events import Embedded, EmbeddingEvent, EmbeddingSink, Failed, Reply, joined
 from despina.protocol.limits import MAX_EMBEDDED_TOKENS
-from despina.protocol.replies import EmbedderDescription, Embeddings, Inspection, Result, Status
+from despina.protocol.replies import (
+    EmbedderDescription,
+    Embeddings,
+    Inspection,
+    Result,
+    Status,
+    Totals,
+)
 from despina.protocol.tensors import encoder_name
-from despina.runners.stock.signature import RunnableGraph
 from despina.settings import EMBEDDER_SETTINGS, DecoderSettings
 
-#: The encoder's `max_batch_size`.
-MAX_ROWS = 128
-#: Requests that take turns at the encoder. Further ones wait for one of those to end.
-_MAX_WORKERS = 256
+#: Many more than the cores need, so that a short request is not read after the long ones.
+_MAX_READERS = 64
 
-Respond = Callable[[Event], None]
+
+@dataclass(eq=False)
+class _Job:
+    sink: EmbeddingSink
+    call: calls.Embed
+    has_ended: bool = False
 
 
 class Embedder:
-    """`answer` never waits, and is only ever called by one thread."""
+    """A request is read and checked whole, and then its inputs join the batcher's queue."""
 
-    def __init__(self, folder: Path, settings: DecoderSettings, encoder: RunnableGraph) -> None:
-        header, encoder_folder = Header.read(folder), _encoder_folder(folder)
-        self._model_id, self._task = header.model_id, header.task
+    def __init__(self, folder: Path, settings: DecoderSettings) -> None:
+        header = Header.read(folder)
+        encoder = TextEncoder(companion_folder(folder, encoder_name(header.model_id)), settings)
+        self.description = EmbedderDescription(
+            kind="embedder",
+            protocol_version=calls.PROTOCOL_VERSION,
+            model_id=header.model_id,
+            task=header.task,
+            max_model_len=encoder.form.context_length,
+            dimensions=encoder.form.vector_length,
+            pooling=encoder.form.pooling,
+            normalize=encoder.form.normalize,
+            labels=encoder.form.labels,
+            quantization=encoder.form.quantization,
+        )
+        self._encoder = encoder
         self._settings = settings
-        self._form = configured_form(encoder_folder, settings)
-        self._reader = InputReader(encoder_folder, self._form)
-        output = "logits" if self._form.labels else "embedding"
-        self._feeder = Feeder(encoder, output, settings.stall_timeout)
-        self._workers = ThreadPoolExecutor(_MAX_WORKERS, "embed")
-        #: For each request in hand, the flag that stops it.
-        self._stops: dict[str, threading.Event] = {}
+        self._readers = ThreadPoolExecutor(_MAX_READERS, "intake")
+        self._batcher = Batcher(encoder.encode, encoder.tokens_per_run, self._deliver)
+        self._jobs: dict[tuple[EmbeddingSink, str], _Job] = {}
+        self._lock = threading.Lock()
         self._worked_at = time.monotonic()
 
-    def answer(self, call: calls.Call, respond: Respond) -> None:
-        try:
-            if isinstance(call, calls.Embed):
-                self._admit(call, respond)
-            else:
-                respond(Reply(type="reply", result=self._look_up(call)))
-        except RequestError as error:
-            respond(Failed.of("", error))
+    @property
+    def is_healthy(self) -> bool:
+        return self._batcher.seconds_in_run < self._settings.stall_timeout
 
     def status(self) -> Status:
-        status = self._feeder.status(num_requests := len(self._stops))
-        status.idle_seconds = 0.0 if num_requests else time.monotonic() - self._worked_at
-        return status
+        num_requests, num_running = len(self._jobs), self._batcher.num_running
+        return Status(
+            kind="status",
+            healthy=self.is_healthy,
+            num_running=num_running,
+            num_waiting=max(0, num_requests - num_running),
+            idle_seconds=0.0 if num_requests else time.monotonic() - self._worked_at,
+            totals=Totals(prompt_tokens=self._batcher.num_tokens),
+        )
 
-    def close(self) -> None:
-        for stop in list(self._stops.values()):
-            stop.set()
-        self._workers.shutdown()
-
-    def _look_up(self, call: calls.Call) -> Result:
+    def look_up(self, call: calls.Call) -> Result:
         match call:
             case calls.Describe():
-                return self._describe()
+                return self.description
             case calls.Inspect():
                 settings = self._settings.model_dump(mode="json", include=set(EMBEDDER_SETTINGS))
                 trace: dict[str, object] = {"traceEvents": []}
                 return Inspection(kind="inspection", settings=settings, sessions=[], trace=trace)
-            case calls.Abandon():
-                self._stops.get(call.id, threading.Event()).set()
             case calls.GetStatus() | calls.DropSession():
-                pass
-            case _:
-                raise invalid(f"{self._model_id} is {self._task.noun}, and writes no text.")
-        return self.status()
+                return self.status()
+        model = self.description
+        raise invalid(f"{model.model_id} is {model.task.noun}, and writes no text.")
 
-    def _describe(self) -> EmbedderDescription:
-        return EmbedderDescription(
-            kind="embedder",
-            protocol_version=calls.PROTOCOL_VERSION,
-            model_id=self._model_id,
-            task=self._task,
-            max_model_len=self._form.context_length,
-            dimensions=self._form.vector_length,
-            pooling=self._form.pooling,
-            normalize=self._form.normalize,
-            labels=self._form.labels,
-            quantization=self._form.quantization,
-        )
-
-    def _admit(self, call: calls.Embed, respond: Respond) -> None:
-        if call.id in self._stops:
-            raise invalid("A request with this id is already in hand.")
-        if len(self._stops) >= (depth := self._settings.max_queue_depth):
-            raise RequestError(
-                ErrorCode.QUEUE_FULL,
+    def start(self, sink: EmbeddingSink, call: calls.Embed) -> None:
+        """The sink gets the vectors as they are computed, or in the end a `Failed`."""
+        job, depth = _Job(sink, call), self._settings.max_queue_depth
+        with self._lock:
+            if (sink, call.id) in self._jobs:
+                raise invalid("A request with this id is still running.")
+            self._jobs[sink, call.id] = job
+            has_room = len(self._jobs) <= depth
+        if has_room:
+            self._readers.submit(self._enqueue, job)
+        else:
+            message = (
                 f"The model already has {depth} requests. Try again shortly, or raise "
-                "--max-queue-depth.",
+                "--max-queue-depth."
             )
-        self._stops[call.id] = threading.Event()
-        self._workers.submit(self._serve, call, respond)
+            self._fail(job, RequestError(ErrorCode.QUEUE_FULL, message))
 
-    def _serve(self, call: calls.Embed, respond: Respond) -> None:
-        event: Event
+    def embed(self, call: calls.Embed) -> Future[Embeddings]:
+        """For a caller with no use for a part of the answer."""
+        self.start(gatherer := _Gatherer(), call)
+        return gatherer.answer
+
+    def answer(self, call: calls.Embed, respond: Callable[[Reply | Failed], None]) -> None:
         try:
-            event = Reply(type="reply", result=self._embed(call, self._stops[call.id]))
-        except Exception as error:
-            event = Failed.of(call.id, as_request_error(error))
-        self._worked_at = time.monotonic()
-        del self._stops[call.id]
-        respond(event)
+            respond(Reply(type="reply", result=self.embed(call).result()))
+        except RequestError as error:
+            respond(Failed.of("", error))
 
-    def _embed(self, call: calls.Embed, stop: threading.Event) -> Embeddings:
-        longest = self._form.vector_length
+    def cancel(self, sink: EmbeddingSink, id: str) -> None:
+        """An id that has ended is ignored."""
+        if job := self._jobs.get((sink, id)):
+            self._fail(job, cancelled())
+
+    def cancel_all(self, sink: EmbeddingSink) -> None:
+        for job in self._jobs.copy().values():
+            if job.sink is sink:
+                self._fail(job, cancelled())
+
+    def close(self) -> None:
+        for job in self._jobs.copy().values():
+            self._fail(job, RequestError(ErrorCode.UNAVAILABLE, "The model was stopped."))
+        self._readers.shutdown()
+        self._batcher.close()
+
+    def _enqueue(self, job: _Job) -> None:
+        try:
+            self._batcher.add(job, self._read(job))
+        except Exception as error:
+            self._fail(job, as_request_error(error))
+        if job.has_ended:  # It was cancelled before the batcher had it.
+            self._batcher.drop(job)
+
+    def _read(self, job: _Job) -> list[TokenizedInput]:
+        call, reader, longest = job.call, self._encoder.reader, self.description.dimensions
         if (call.dimensions or 0) > longest:
             raise invalid(f"This model's vectors have only {longest} dimensions.", "dimensions")
-        rows = self._read(call, stop)
-        encoded = [""] * len(rows)
-        for piece in _pieces(rows, tokens_per_run(self._settings)):
-            vectors = self._feeder.encode([rows[index] for index in piece], stop)
-            for index, vector in zip(piece, vectors, strict=True):
-                encoded[index] = base64.b64encode(self._finish(vector, call).tobytes()).decode()
-        return Embeddings(kind="embeddings", vectors=encoded, prompt_tokens=sum(map(len, rows)))
-
-    def _finish(self, vector: Vectors, call: calls.Embed) -> Vectors:
-        """`vector` is a classifier's logits, or an embedding that has had its activation."""
-        if not self._form.labels and (call.dimensions or len(vector)) == len(vector):
-            return vector
-        vector = vector[: call.dimensions]
-        is_activated = self._form.normalize if call.use_activation is None else call.use_activation
-        return ACTIVATIONS[self._form.activation](vector) if is_activated else vector
-
-    def _read(self, call: calls.Embed, stop: threading.Event) -> list[TokenizedInput]:
         rows, num_tokens = [], 0
         for index, given in enumerate(call.inputs):
-            check_wanted(stop)
+            if job.has_ended:
+                raise cancelled()
             if call.max_text_tokens and isinstance(given, str):
-                given = self._reader.cut(given, call.max_text_tokens, f"Input {index}")
+                given = reader.cut(given, call.max_text_tokens, f"Input {index}")
             if call.queries and isinstance(given, str):
                 query = call.queries[index % len(call.queries)]
-                rows.append(self._reader.read_pair(query, given, call.shaping, f"Pair {index}"))
+                rows.append(reader.read_pair(query, given, call.shaping, f"Pair {index}"))
             else:
-                rows.append(self._reader.read(given, call.shaping, f"Input {index}"))
+                rows.append(reader.read(given, call.shaping, f"Input {index}"))
             num_tokens += len(rows[-1])
             if num_tokens > MAX_EMBEDDED_TOKENS:
                 raise invalid(
@@ -158,22 +169,58 @@ class Embedder:
                 )
         return rows
 
+    def _deliver(self, outcomes: Outcomes[_Job]) -> None:
+        """A sink gets all of a run's events at once, since a response costs more than its bytes."""
+        events: defaultdict[EmbeddingSink, list[EmbeddingEvent]] = defaultdict(list)
+        for job, outcome in outcomes.items():
+            if isinstance(outcome, RequestError):
+                self._fail(job, outcome)
+            elif self._end(job) if outcome.is_last else not job.has_ended:
+                events[job.sink].append(self._embedded(job.call, outcome))
+        for sink, own_events in events.items():
+            sink.send(own_events)
 
-def open_embedder(folder: Path, settings: DecoderSettings) -> Embedder:
-    """An embedder whose encoder runs in this process, with no Triton."""
-    return Embedder(folder, settings, TextEncoder(_encoder_folder(folder), settings))
+    def _embedded(self, call: calls.Embed, progress: Progress) -> Embedded:
+        vectors = {}
+        for index, vector in progress.vectors.items():
+            activated = self._encoder.activate(vector, call.use_activation, call.dimensions)
+            vectors[index] = base64.b64encode(activated.tobytes()).decode()
+        return Embedded(
+            type="embedded",
+            id=call.id,
+            vectors=vectors,
+            prompt_tokens=progress.num_tokens,
+            is_last=progress.is_last,
+        )
+
+    def _fail(self, job: _Job, error: RequestError) -> None:
+        if self._end(job):
+            self._batcher.drop(job)
+            job.sink.send([Failed.of(job.call.id, error)])
+
+    def _end(self, job: _Job) -> bool:
+        """False if another thread has ended it."""
+        with self._lock:
+            if job.has_ended:
+                return False
+            job.has_ended, self._worked_at = True, time.monotonic()
+            del self._jobs[job.sink, job.call.id]
+            return True
 
 
-def _encoder_folder(folder: Path) -> Path:
-    return companion_folder(folder, encoder_name(Header.read(folder).model_id))
+open_embedder = Embedder
 
 
-def _pieces(rows: list[TokenizedInput], max_tokens: int) -> Iterator[list[int]]:
-    """Indices of rows of like length. Other requests get their turn between two pieces."""
-    piece: list[int] = []
-    for index in sorted(range(len(rows)), key=lambda index: len(rows[index])):
-        if piece and (len(piece) == MAX_ROWS or (len(piece) + 1) * len(rows[index]) > max_tokens):
-            yield piece
-            piece = []
-        piece.append(index)
-    yield piece
+class _Gatherer:
+    def __init__(self) -> None:
+        self.answer: Future[Embeddings] = Future()
+        self._parts: list[Embedded] = []
+
+    def send(self, events: list[EmbeddingEvent]) -> None:
+        for event in events:
+            if isinstance(event, Failed):
+                self.answer.set_exception(event.as_error())
+                return
+            self._parts.append(event)
+            if event.is_last:
+                self.answer.set_result(joined(self._parts))

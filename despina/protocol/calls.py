@@ -13,8 +13,8 @@ decoder that does not have their stream. Every other call stands alone, and gets
 A `LeaseCall` comes from a decoder that has another compute its prompt. Its one response has the
 `despina_kv` tensor, empty except for `ReadBlocks`, or is a Triton error.
 
-An embedder takes no `Open`. It answers `Describe`, `GetStatus` and `Inspect` as a decoder does, so
-loading and supervision need not tell the two apart.
+An embedder takes `Embed` in the place of `Generate`. It answers `Describe`, `GetStatus` and
+`Inspect` as a decoder does, so loading and supervision need not tell the two apart.
 """
 
 from typing import Annotated, Literal, Self
@@ -108,7 +108,7 @@ class Generate(BaseModel):
 
 
 class Cancel(BaseModel):
-    """Ends a generation with `Failed(cancelled)`. Harmless if it has already ended."""
+    """Ends a request with `Failed(cancelled)`. Harmless if it has already ended."""
 
     op: Literal["cancel"] = "cancel"
     stream: Name
@@ -187,26 +187,21 @@ class Shaping(BaseModel):
 
 
 class Embed(BaseModel):
-    """To an embedder. Replies with `Embeddings`."""
+    """On the stream it ends with the last `Embedded`, or with a `Failed`."""
 
     op: Literal["embed"] = "embed"
-    id: Name
+    #: The stream fills in these two.
+    stream: str = ""
+    id: str = ""
     inputs: list[str | TokenIds] = Field(
         min_length=1, max_length=MAX_EMBEDDED_INPUTS, fail_fast=True
     )
     queries: list[str] = Field([], description="A reranker's: one for all texts, or one for each.")
     shaping: Shaping = Shaping()
     max_text_tokens: int | None = Field(None, ge=1, description="Each text is first cut to this.")
-    use_activation: bool | None = Field(None, description="For a reranker or a classifier.")
+    use_activation: bool | None = Field(None, description="Unset: as the model's files say.")
     dimensions: int | None = Field(None, ge=1)
     origin: Origin = Origin()
-
-
-class Abandon(BaseModel):
-    """Ends an `Embed` with `Failed(cancelled)`, if it is still in hand. Replies with a `Status`."""
-
-    op: Literal["abandon"] = "abandon"
-    id: Name
 
 
 class Prefill(BaseModel):
@@ -252,8 +247,7 @@ Query = (
     | Sleep
     | WakeUp
 )
-EmbedderCall = Embed | Abandon
-Call = Open | Close | Generate | Cancel | Query | LeaseCall | EmbedderCall
+Call = Open | Close | Generate | Embed | Cancel | Query | LeaseCall
 
 _CALLS: TypeAdapter[Call] = TypeAdapter(Annotated[Call, Field(discriminator="op")])
 

@@ -6,12 +6,12 @@ folded.
 """
 
 from itertools import groupby
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import BaseModel, Field, TypeAdapter
 
 from despina.errors import ErrorCode, RequestError
-from despina.protocol.replies import Result
+from despina.protocol.replies import Embeddings, Result
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -187,6 +187,25 @@ class Failed(BaseModel):
         return ModelError(self.code, self.message, self.param)
 
 
+class Embedded(BaseModel):
+    """The vectors that one run of an embedder has made for a request."""
+
+    type: Literal["embedded"]
+    id: str
+    vectors: dict[int, str] = Field(description="By input. Each is as in `Embeddings`.")
+    prompt_tokens: int
+    is_last: bool
+
+
+def joined(parts: list[Embedded]) -> Embeddings:
+    vectors = {index: vector for part in parts for index, vector in part.vectors.items()}
+    return Embeddings(
+        kind="embeddings",
+        vectors=[vectors[index] for index in range(len(vectors))],
+        prompt_tokens=sum(part.prompt_tokens for part in parts),
+    )
+
+
 class Reply(BaseModel):
     """The answer to a query."""
 
@@ -195,7 +214,14 @@ class Reply(BaseModel):
 
 
 GenerationEvent = Accepted | PromptProgress | PromptScores | Delta | Done | Failed
-Event = GenerationEvent | Reply
+EmbeddingEvent = Embedded | Failed
+Event = GenerationEvent | Embedded | Reply
+
+
+class EmbeddingSink(Protocol):
+    def send(self, events: list[EmbeddingEvent]) -> None:
+        """It may be called from any thread."""
+
 
 _EVENTS: TypeAdapter[list[Event]] = TypeAdapter(list[Annotated[Event, Field(discriminator="type")]])
 

@@ -86,6 +86,7 @@ class Totals(BaseModel):
     prefix_cache_queries: int = Field(0, description="Prompt tokens looked up.")
     prefix_cache_hits: int = Field(0, description="Prompt tokens found.")
     disk_cache_hits: int = Field(0, description="Further prompt tokens, read from disk.")
+    encoded_tiles: int = Field(0, description="Of images, by its vision tower.")
     preemptions: int = 0
     drafts_offered: int = 0
     drafts_accepted: int = 0

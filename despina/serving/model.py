@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 from despina.engine.draft_model import DraftModel
 from despina.engine.engine import Engine
 from despina.errors import SetupError
-from despina.formats.manifest import Manifest
+from despina.formats.manifest import Manifest, companion_folder
 from despina.machine import release_free_memory
 from despina.protocol.calls import PROTOCOL_VERSION
 from despina.protocol.replies import Description
+from despina.protocol.tensors import vision_name
 from despina.runners import open_runner
 from despina.runners.interface import PortableKv, Runner
 from despina.runners.stock import RunnableGraph
@@ -54,10 +55,7 @@ class Model:
 
 
 def open_model(
-    folder: Path,
-    settings: DecoderSettings,
-    remote: RunnableGraph | None = None,
-    vision_model: RunnableGraph | None = None,
+    folder: Path, settings: DecoderSettings, remote: RunnableGraph | None = None
 ) -> Model:
     manifest = Manifest.read(folder)
     _check_settings(settings, manifest)
@@ -103,10 +101,12 @@ def open_model(
         pin_task(engine, task_id, prefixes, manifest.context_length)
 
     images = None
-    if manifest.vision and vision_model and info.takes_embeds:
+    if manifest.vision and info.takes_embeds:
         from despina.vision.processor import ImageProcessor  # It brings in Pillow.
+        from despina.vision.tower import VisionTower
 
-        images = ImageProcessor(manifest.vision, text.tokenizer, settings, vision_model)
+        tower = VisionTower(companion_folder(folder, vision_name(manifest.model_id)), settings)
+        images = ImageProcessor(manifest.vision, text.tokenizer, settings, tower)
 
     max_model_len = _max_model_len(settings, manifest, engine.kv_cache.max_tokens())
     description = Description(

@@ -1,7 +1,7 @@
 """A decoder outside Triton, which streams one reply or waits for many."""
 
 import queue
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,6 @@ import numpy as np
 from pydantic import ValidationError
 
 from despina.errors import RequestError, explain, invalid
-from despina.formats.manifest import Manifest, companion_folder
 from despina.protocol.calls import GenerationRequest, Origin
 from despina.protocol.events import (
     Accepted,
@@ -26,7 +25,6 @@ from despina.protocol.events import (
     ranked_logprobs,
 )
 from despina.protocol.options import GenerationOptions
-from despina.protocol.tensors import vision_name
 from despina.runners.stock.signature import Array
 from despina.serving.model import open_model
 from despina.serving.service import DecoderService
@@ -74,12 +72,7 @@ class RequestOutput:
 
 class OfflineDecoder:
     def __init__(self, folder: Path, settings: DecoderSettings) -> None:
-        manifest = Manifest.read(folder)
-        vision_folder = companion_folder(folder, vision_name(manifest.model_id))
-        vision = _LocalVision(vision_folder, settings) if manifest.vision else None
-        self._decoder = DecoderService(
-            open_model(folder, settings, vision_model=vision), folder.name
-        )
+        self._decoder = DecoderService(open_model(folder, settings), folder.name)
         # Enough to fill the next step too. The rest wait here, where they cost nothing.
         self._max_in_flight = min(2 * settings.max_num_seqs, settings.max_queue_depth)
 
@@ -159,19 +152,6 @@ class _Replies:
                 raise _of_prompt(ending.id, ending.as_error())
             events = self._events.pop(ending.id)
             self.outputs[ending.id] = _request_output(events, ending, self._options)
-
-
-class _LocalVision:
-    """Stands in for the Triton model that encodes tiles."""
-
-    def __init__(self, folder: Path, settings: DecoderSettings) -> None:
-        from despina.vision.tower import VisionTower
-
-        self._runner = VisionTower(folder, settings)
-
-    def run(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
-        [tile] = feeds["tiles"]
-        return [self._runner.encode(tile)[None]]
 
 
 def _refuse(options: GenerationOptions, names: set[str], reason: str) -> None:

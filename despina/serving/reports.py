@@ -21,6 +21,7 @@ def status(model: Model, num_requests: int, is_healthy: bool, is_sleeping: bool)
     unit, sizes = layout.block_bytes, [group.block_bytes for group in layout.groups]
     used_bytes = pool.held_bytes + pool.reserved_bytes - kv_cache.pins.num_bytes
     idle_bytes = [size * pool.num_idle(group) for group, size in enumerate(sizes)]
+    num_tiles = model.images.tower.num_tiles if model.images else 0
     return Status(
         kind="status",
         healthy=is_healthy,
@@ -38,7 +39,7 @@ def status(model: Model, num_requests: int, is_healthy: bool, is_sleeping: bool)
         snapshot_bytes=idle_bytes[-1] if layout.is_recurrent else 0,
         tokens_per_second=engine.token_rate.per_second(time.monotonic()),
         batch_utilization=min(1.0, len(running) / max_num_seqs),
-        totals=engine.totals.model_copy(),
+        totals=engine.totals.model_copy(update={"encoded_tiles": num_tiles}),
     )
 
 

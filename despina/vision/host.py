@@ -19,11 +19,14 @@ from despina.vision.payloads import read_base64, read_data_url
 from despina.vision.tiling import Tile, Tiling
 from despina.vision.tower import VisionTower
 
+#: This model is not told of --packed-cache-size, so it writes nothing to that cache.
+_PRIVATE_WEIGHTS = {"packed_cache_size": 0}
+
 
 class VisionHost:
-    def __init__(self, folder: Path, threads: int | None = None) -> None:
+    def __init__(self, folder: Path, settings: DecoderSettings) -> None:
         self._form = form = VisionFormat.model_validate_json((folder / FORMAT_FILE).read_bytes())
-        self._tower = VisionTower(folder, DecoderSettings(threads=threads, packed_cache_size=0))
+        self._tower = VisionTower(folder, settings.model_copy(update=_PRIVATE_WEIGHTS))
         self._max_tiles = MAX_TENSOR_BYTES // (4 * form.tokens_per_tile * form.hidden_size)
 
     def run(self, is_cancelled: Callable[[], bool], inputs: Tensors) -> Tensors:

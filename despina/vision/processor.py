@@ -1,7 +1,7 @@
 """Takes in a request's images, in two stages so that a refusal never waits for an encoding.
 
 `place` is quick: it checks each image and gives it its tokens. `embed` is slow: it has the vision
-model encode them, a tile at a time, so that requests take turns and a cancelled one stops.
+tower encode them, a tile at a time, so that requests take turns and a cancelled one stops.
 """
 
 import hashlib
@@ -14,13 +14,13 @@ from despina.formats.vision import Grid, VisionFormat
 from despina.protocol.calls import GenerationRequest
 from despina.protocol.messages import Image, SizeOptions
 from despina.protocol.step import PromptEmbeds
-from despina.runners.stock import RunnableGraph
 from despina.settings import DecoderSettings
 from despina.text.images import picture_text
 from despina.text.tokenizer import Tokenizer
 from despina.vision.cache import Encoding, EncodingCache
 from despina.vision.payloads import read_data_url, read_embeds
 from despina.vision.tiling import Tiling
+from despina.vision.tower import VisionTower
 
 _WAIT_SECONDS = 0.05
 
@@ -39,7 +39,7 @@ class PlacedImages:
     token_ids: list[int]
     _tile_starts: list[int]
     _pictures: list[_Picture]
-    _encoder: RunnableGraph
+    _tower: VisionTower
     _cache: EncodingCache
 
     @property
@@ -68,8 +68,7 @@ class PlacedImages:
             _stop_unless(is_wanted)
             for tile in islice(picture.tiling.tiles(), len(encoding.tiles), None):
                 _stop_unless(is_wanted)
-                (embeds,) = self._encoder.run({"tiles": tile[None]}, ["image_embeds"])
-                encoding.add(embeds[0].copy())  # The original is in Triton's shared memory.
+                encoding.add(self._tower.encode(tile))
         finally:
             encoding.lock.release()
 
@@ -82,13 +81,13 @@ class ImageProcessor:
         form: VisionFormat,
         tokenizer: Tokenizer,
         settings: DecoderSettings,
-        encoder: RunnableGraph,
+        tower: VisionTower,
     ) -> None:
         self._form = form
         self._tokenizer = tokenizer
         self._token = tokenizer.special_tokens[form.image_token_id]
         self._defaults = settings.mm_processor_kwargs or SizeOptions()
-        self._encoder = encoder
+        self.tower = tower
         self._cache = EncodingCache(int(settings.mm_processor_cache_gb * 2**30))
 
     def place(
@@ -116,7 +115,7 @@ class ImageProcessor:
         token_ids = self._widen(token_ids, pictures)
         places = [position for position, each in enumerate(token_ids) if each == image_id]
         starts = places[:: self._form.tokens_per_tile]
-        return PlacedImages(token_ids, starts, pictures, self._encoder, self._cache)
+        return PlacedImages(token_ids, starts, pictures, self.tower, self._cache)
 
     def _read(self, image: Image, request: GenerationRequest) -> _Picture:
         if image.url is None:

@@ -22,6 +22,7 @@ class VisionTower:
     """Callers take turns. `folder` is the vision model's version folder."""
 
     def __init__(self, folder: Path, settings: DecoderSettings) -> None:
+        self.num_tiles = 0
         graph = folder / GRAPH_FILE
         own = DecoderSettings(
             threads=settings.threads, packed_cache_size=settings.packed_cache_size
@@ -32,4 +33,8 @@ class VisionTower:
 
     def encode(self, tile: NDArray[np.uint8]) -> Floats:
         """From [size, size, 3] to [tokens, width]."""
-        return self._thread.submit(self._session.run, {PIXELS: tile}, [EMBEDS]).result()[0]
+        return self._thread.submit(self._encode, tile).result()
+
+    def _encode(self, tile: NDArray[np.uint8]) -> Floats:
+        self.num_tiles += 1
+        return self._session.run({PIXELS: tile}, [EMBEDS])[0]

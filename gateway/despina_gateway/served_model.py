@@ -12,7 +12,6 @@ from despina.protocol.replies import Described, Embeddings
 from despina_gateway.routing.router import RequestRouter
 from despina_gateway.settings import CatalogueEntry, GatewaySettings
 from despina_gateway.triton.client import QUERY_SECONDS, ResultT, TritonClient, mismatched_versions
-from despina_gateway.triton.embedding import EmbedStream
 
 #: A living decoder answers a question about itself far sooner, however busy it is.
 ANSWER_SECONDS = 4.0
@@ -43,7 +42,6 @@ class ServedModel:
         self.num_held_back = 0
         self.router = RequestRouter(entry, client, settings, self._renew_description)
         self._client = client
-        self._heartbeat_timeout = settings.heartbeat_timeout
 
     @property
     def id(self) -> str:
@@ -100,9 +98,7 @@ class ServedModel:
         return await self.router.anywhere(lambda rank: self._client.ask(rank, query, kind, timeout))
 
     async def embed(self, call: Embed) -> Embeddings:
-        return await self.router.anywhere(
-            lambda rank: EmbedStream(self._client, rank, self._heartbeat_timeout).run(call)
-        )
+        return await self.router.embed(call)
 
 
 async def describe(client: TritonClient, triton_name: str) -> Described:

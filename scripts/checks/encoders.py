@@ -15,7 +15,7 @@ import sys
 import numpy as np
 
 from despina.convert import SourceSettings, prepare
-from despina.embedding.encoder import TextEncoder
+from despina.embedding.host import EncoderHost
 from despina.formats.tasks import Task
 from despina.settings import DecoderSettings
 from scripts.benchmark.embedding import passages
@@ -72,8 +72,8 @@ def answers(model: str, quantization: str) -> tuple[Task, np.ndarray]:
     feeds = {"text_input": column, "truncate_prompt_tokens": np.full(column.shape, -1)}
     if task is Task.SCORE:
         feeds |= {"text_input": np.full(column.shape, QUERY.encode(), object), "text_pair": column}
-    encoder = TextEncoder(prepared.encoder_folder, DecoderSettings())
-    return task, encoder.run(feeds, ["embedding" if task is Task.EMBED else "logits"])[0]
+    encoder = EncoderHost(prepared.encoder_folder, DecoderSettings())
+    return task, encoder.submit(feeds).result()["embedding" if task is Task.EMBED else "logits"]
 
 
 def least_cosine(found: np.ndarray, expected: np.ndarray) -> float:

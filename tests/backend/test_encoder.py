@@ -27,10 +27,6 @@ def send(client, *inputs):
     return future
 
 
-def num_executions(client):
-    return client.get_inference_statistics(ENCODER).model_stats[0].execution_count
-
-
 def test_texts_give_the_recorded_vectors(client):
     texts = tensor("text_input", "BYTES", [[case["text"].encode()] for case in CASES])
     result = client.infer(ENCODER, [texts])
@@ -39,8 +35,7 @@ def test_texts_give_the_recorded_vectors(client):
     assert result.as_numpy("num_input_tokens").tolist() == [[len(case["ids"])] for case in CASES]
 
 
-def test_triton_batches_requests_of_any_length_and_a_bad_one_fails_alone(client):
-    before = num_executions(client)
+def test_requests_of_any_length_share_the_model_and_a_bad_one_fails_alone(client):
     # The others arrive while this one runs.
     slow = send(client, tensor("input_ids", "INT32", [[2000] * 512] * 6))
     rows = [case["ids"] for case in CASES]
@@ -51,7 +46,6 @@ def test_triton_batches_requests_of_any_length_and_a_bad_one_fails_alone(client)
     assert "token id 1000000" in bad[0].result().message()
     assert "513 tokens" in bad[1].result().message()
     assert slow.result().as_numpy("embedding").shape == (6, 384)
-    assert num_executions(client) - before < len(good)
 
 
 def test_plain_json_works_on_tritons_http_port(minilm_server):

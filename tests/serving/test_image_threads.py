@@ -12,7 +12,6 @@ from despina.protocol.events import Done, Failed
 from despina.serving.model import open_model
 from despina.serving.service import DecoderService
 from despina.settings import DecoderSettings
-from despina.vision.tower import VisionTower
 from tests.support.pictures import asking, noise
 from tests.support.server import PATIENCE, wait_for
 
@@ -20,19 +19,18 @@ NUM_TILES = 7
 
 
 class HeldEncoder:
-    def __init__(self, prepared):
-        folder = prepared.repository / prepared.vision_model / "1"
-        self._runner = VisionTower(folder, DecoderSettings(threads=1))
+    def __init__(self, tower):
+        self._encode, tower.encode = tower.encode, self.encode
         self._passes = threading.Semaphore(0)
         self.calls = []
 
     def let_through(self, count=1000):
         self._passes.release(count)
 
-    def run(self, feeds, outputs):
-        self.calls.append(feeds)
+    def encode(self, tile):
+        self.calls.append(tile)
         assert self._passes.acquire(timeout=PATIENCE)
-        return [self._runner.encode(feeds["tiles"][0])[None]]
+        return self._encode(tile)
 
 
 class Caller:
@@ -55,8 +53,8 @@ def start(vision_model):
 
     def start(**settings):
         prepared = prepare(str(vision_model), SourceSettings())
-        encoder = HeldEncoder(prepared)
-        model = open_model(prepared.folder, DecoderSettings(threads=1, **settings), None, encoder)
+        model = open_model(prepared.folder, DecoderSettings(threads=1, **settings))
+        encoder = HeldEncoder(model.images.tower)
         opened.append((DecoderService(model), encoder))
         return opened[-1]
 

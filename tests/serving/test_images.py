@@ -146,7 +146,7 @@ def test_a_ready_embedding_stands_in_for_its_picture(vision_server, ask, encoded
     embeds, [grid] = encode(vision_server, "seeing", image=as_base64(picture))
     part = {"type": "image_embeds", "image_embeds": as_embeds(embeds), "image_grid": grid.tolist()}
     from_embeds, _ = ask(part, "What is it?")
-    assert encoded() == 1
+    assert encoded() == 0
     assert from_embeds == ask(picture, "What is it?", cache_salt="afresh")[0]
 
 

@@ -25,7 +25,7 @@ def listing(folder, *models):
     return folder / "models.json"
 
 
-def test_alone_it_needs_the_key_and_is_restarted_if_its_encoder_dies(tmp_path):
+def test_alone_it_needs_the_key_and_is_restarted_if_its_process_dies(tmp_path):
     key = {"DESPINA_API_KEY": "sesame"}
     with Server(tiny_encoder(tmp_path / "words"), env=key) as server:
 
@@ -35,7 +35,7 @@ def test_alone_it_needs_the_key_and_is_restarted_if_its_encoder_dies(tmp_path):
 
         assert server.post("/v1/embeddings", input="red")[0] == 401
         vector = run_printed_command()["data"][0]["embedding"]
-        server.stub("words_encoder").kill()
+        server.stub("words").kill()
         wait_for(lambda: "has been restarted" in server.log and server.is_healthy())
         assert run_printed_command()["data"][0]["embedding"] == vector
         assert server.stop() == 0

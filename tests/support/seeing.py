@@ -4,7 +4,7 @@ import numpy as np
 from tritonclient.grpc import InferenceServerClient
 
 from despina.protocol.tensors import vision_name
-from tests.support.direct import tensor
+from tests.support.direct import Direct, tensor
 from tests.support.vision import fingerprint, recorded
 
 
@@ -36,6 +36,4 @@ def encode(server, model_id, **inputs):
 
 
 def count_encodings(server, model_id):
-    """By Triton's own count. A decoder makes one call for each tile."""
-    with InferenceServerClient(server.grpc_address) as client:
-        return client.get_inference_statistics(vision_name(model_id)).model_stats[0].inference_count
+    return Direct(server, model_id).status().totals.encoded_tiles

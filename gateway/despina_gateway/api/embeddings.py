@@ -16,7 +16,7 @@ from despina.protocol.replies import EmbedderDescription, Embeddings
 from despina_gateway.api.openapi import documented
 from despina_gateway.state import REGISTRY
 from despina_gateway.translation.bodies import Body, expecting, read_body
-from despina_gateway.translation.replies import json_reply, new_id
+from despina_gateway.translation.replies import json_reply
 
 # Writing more vectors than this as numbers takes long enough for other clients' streams to feel it.
 _MAX_INLINE_VECTORS = 16
@@ -53,7 +53,7 @@ class EncoderRequest(Body, Shaping):
     def as_call(self, inputs: list[Any], **fields: Any) -> Embed:
         shaping = Shaping(**self.model_dump(include=set(Shaping.model_fields)))
         # Checking a million ids a second time would hold up the event loop.
-        return Embed.model_construct(id=new_id("embd-"), inputs=inputs, shaping=shaping, **fields)
+        return Embed.model_construct(inputs=inputs, shaping=shaping, **fields)
 
 
 class EmbeddingRequest(EncoderRequest):

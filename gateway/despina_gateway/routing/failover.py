@@ -14,10 +14,10 @@ from itertools import count
 from despina.clock import awake
 from despina.errors import ErrorCode, RequestError, timed_out
 from despina.protocol.calls import GenerationRequest
-from despina.protocol.events import Accepted, Done
+from despina.protocol.events import Accepted, Done, Embedded
 from despina_gateway.routing.affinity import affinity_key
 from despina_gateway.routing.replay import Event, Replay
-from despina_gateway.routing.router import RETRY_SECONDS, RequestRouter, Seat
+from despina_gateway.routing.router import MAX_MOVES, RETRY_SECONDS, RequestRouter, Seat
 from despina_gateway.settings import GatewaySettings
 from despina_gateway.triton import wire
 
@@ -27,8 +27,6 @@ logger = logging.getLogger(__name__)
 _FIRST_TRIES = 4
 #: After these, the decoder that failed may have it again: the fault may have been the network's.
 _TRIES_ELSEWHERE = 8
-#: Each takes a rollout or a reload between a stream's opening and the request's arrival.
-_MAX_MOVES = 8
 
 
 class RoutedGeneration:
@@ -90,6 +88,7 @@ class RoutedGeneration:
                 self.cancel()
                 await self._recover(error, seat)
                 continue
+            assert not isinstance(event, Embedded)
             if isinstance(event, Accepted):
                 self._seed = event.seed
             elif isinstance(event, Done):
@@ -100,7 +99,7 @@ class RoutedGeneration:
 
     async def _recover(self, error: RequestError, seat: Seat) -> None:
         """Raises, unless the generation is to run again."""
-        if isinstance(error, wire.Moved) and self._num_moves < _MAX_MOVES:
+        if isinstance(error, wire.Moved) and self._num_moves < MAX_MOVES:
             self._num_moves += 1
             return
         if error.code is ErrorCode.TIMEOUT:

@@ -6,15 +6,18 @@ response for each token would cost four times as much. The first ticket becomes 
 """
 
 import asyncio
+import uuid
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import cycle
-from typing import NamedTuple
+from itertools import count, cycle
+from typing import NamedTuple, cast
 
 from despina.errors import ErrorCode, RequestError
-from despina.protocol.calls import GenerationRequest, Query
-from despina.protocol.replies import Described
+from despina.protocol.calls import Embed, GenerationRequest, Query
+from despina.protocol.events import Embedded, joined
+from despina.protocol.replies import Described, Embeddings
 from despina_gateway.routing import proxy
 from despina_gateway.routing.affinity import by_preference
 from despina_gateway.settings import CatalogueEntry, GatewaySettings
@@ -24,6 +27,8 @@ from despina_gateway.triton.multiplexed_stream import Inbox, MultiplexedStream
 
 #: A dying replica closes its sockets one by one, so a try that came at once could meet it again.
 RETRY_SECONDS = 0.2
+#: Each takes a rollout or a reload between a stream's opening and the request's arrival.
+MAX_MOVES = 8
 _HANG_UP_SECONDS = 0.25
 
 
@@ -107,8 +112,26 @@ class RequestRouter:
             await asyncio.sleep(RETRY_SECONDS)
         return await call(next(ranks))
 
+    async def embed(self, call: Embed) -> Embeddings:
+        """Leaving early stops the work."""
+        key, tries = uuid.uuid4().hex, count()  # Nothing is cached for it, so any key will do.
+        for _ in range(MAX_MOVES):
+            with suppress(wire.Moved):
+                return await self.anywhere(lambda _: self._embed_once(call, key, next(tries)))
+        raise wire.Moved()
+
+    async def _embed_once(self, call: Embed, key: str, num_tries: int) -> Embeddings:
+        seat = await self.seat(call, key, num_tries, None)
+        parts: list[Embedded] = []
+        try:
+            while not (parts and parts[-1].is_last):
+                parts.append(cast(Embedded, await seat.inbox.get()))
+        finally:
+            self.release(seat)
+        return joined(parts)
+
     async def seat(
-        self, request: GenerationRequest, key: str, num_tries: int, shunned: str | None
+        self, request: GenerationRequest | Embed, key: str, num_tries: int, shunned: str | None
     ) -> Seat:
         """Raises if no decoder but `shunned` answers, and has then sent the request to none."""
         ranks = by_preference(key, {rank: self._loads[rank] for rank in self._entry.ranks})

@@ -1,4 +1,4 @@
-"""One stream that carries the events of many generations, a step at a time.
+"""One stream that carries the events of many generations, a step at a time, or of many `Embed`s.
 
 An open stream keeps its decoder in memory, even after Triton has unloaded or replaced it. So a
 stream closes soon after its last generation. Triton routes no call to such a decoder, not even
@@ -23,6 +23,7 @@ from despina.protocol.calls import (
     Call,
     Cancel,
     Close,
+    Embed,
     Generate,
     GenerationRequest,
     Open,
@@ -31,6 +32,7 @@ from despina.protocol.events import (
     Accepted,
     Delta,
     Done,
+    Embedded,
     Failed,
     GenerationEvent,
     PromptProgress,
@@ -59,10 +61,10 @@ class Inbox:
     def __init__(self, generation_id: str) -> None:
         self.generation_id = generation_id
         self.num_unread_bytes = 0
-        self._events: deque[tuple[GenerationEvent | RequestError, int]] = deque()
+        self._events: deque[tuple[GenerationEvent | Embedded | RequestError, int]] = deque()
         self._has_events = asyncio.Event()
 
-    def put(self, event: GenerationEvent | RequestError, num_bytes: int = 0) -> None:
+    def put(self, event: GenerationEvent | Embedded | RequestError, num_bytes: int = 0) -> None:
         self._events.append((event, num_bytes))
         self.num_unread_bytes += num_bytes
         self._has_events.set()
@@ -71,7 +73,7 @@ class Inbox:
         self._events.clear()
         self.num_unread_bytes = 0
 
-    async def get(self) -> Accepted | PromptProgress | PromptScores | Delta | Done:
+    async def get(self) -> Accepted | PromptProgress | PromptScores | Delta | Done | Embedded:
         """A failure is raised. Cancelling this loses no event."""
         while not self._events:
             self._has_events.clear()
@@ -150,10 +152,15 @@ class MultiplexedStream:
         self._is_standing_by = True
         self._send(Close(stream=self._name), _CLOSE)
 
-    def start(self, request: GenerationRequest) -> Inbox:
+    def start(self, request: GenerationRequest | Embed) -> Inbox:
         """Its inbox raises `Moved` if the request is to be sent again, on another stream."""
         generation_id = f"{self._name[:8]}-{next(self._numbers)}"
-        self._send(Generate(stream=self._name, id=generation_id, request=request), generation_id)
+        call: Call
+        if isinstance(request, Embed):
+            call = request.model_copy(update={"stream": self._name, "id": generation_id})
+        else:
+            call = Generate(stream=self._name, id=generation_id, request=request)
+        self._send(call, generation_id)
         inbox = self._inboxes[generation_id] = Inbox(generation_id)
         return inbox
 
@@ -215,7 +222,7 @@ class MultiplexedStream:
                 self._restart_idle_timer()
             elif inbox := self._inboxes.get(event.id):
                 inbox.put(event, len(payload) // len(events))
-                if type(event) in (Done, Failed):
+                if type(event) in (Done, Failed) or (isinstance(event, Embedded) and event.is_last):
                     self._forget(event.id)
             elif isinstance(event, Failed) and not event.id:
                 raise event.as_error()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from despina.convert import SourceSettings, prepare, write_repository
-from despina.embedding.encoder import TextEncoder
+from despina.embedding.host import EncoderHost
 from despina.errors import SetupError
 from despina.formats.embedding import EncoderFormat
 from despina.settings import DecoderSettings
@@ -23,13 +23,15 @@ class Converted:
         prepared = prepare(str(folder), SourceSettings(**{"quantization": "none"} | source))
         self.task, self.form = prepared.manifest.task, EncoderFormat.read(prepared.encoder_folder)
         settings = DecoderSettings(threads=threads, pooler_config=pooler_config)
-        self.encoder = TextEncoder(prepared.encoder_folder, settings)
+        self.encoder = EncoderHost(prepared.encoder_folder, settings)
 
     def answers(self, texts=TEXTS):
         feeds = {"text_input": column(texts)}
         if self.task == "score":
             feeds = {"text_input": column([QUERY] * len(texts)), "text_pair": column(texts)}
-        return self.encoder.run(feeds, ["embedding" if self.task == "embed" else "scores"])[0]
+        return self.encoder.submit(feeds).result()[
+            "embedding" if self.task == "embed" else "scores"
+        ]
 
 
 def edit(path, **changes):
@@ -71,7 +73,9 @@ def test_convert_embed_takes_a_plain_decoders_last_token(tmp_path):
 def test_a_decoder_of_any_kind_gives_its_recorded_last_hidden_state(tmp_path, name):
     write = converted if name == "smollm2" else families.write_case  # The first gives a GGUF file.
     model = Converted(write(tmp_path, name), pooler_config={"normalize": False}, convert="embed")
-    [vectors] = model.encoder.run({"input_ids": np.array([families.TOKEN_IDS] * 2)}, ["embedding"])
+    vectors = model.encoder.submit({"input_ids": np.array([families.TOKEN_IDS] * 2)}).result()[
+        "embedding"
+    ]
     expected = families.recording(name)["forms"]["published"]["last_hidden_state"]
     assert vectors[1, families.COLUMNS] == pytest.approx(expected, abs=1e-4)
 
@@ -88,7 +92,7 @@ def test_vllms_overrides_make_a_reranker_whose_callers_send_the_prompt(tmp_path)
     query = f"<|im_start|>system\nJudge.<|im_end|>\n<|im_start|>user\nQ: {QUERY}\n"
     document = f"D: {TEXTS[1]}<|im_end|>\n<|im_start|>assistant\n"
     feeds = {"text_input": column([query]), "text_pair": column([document])}
-    [scores] = Converted(folder, hf_overrides=overrides).encoder.run(feeds, ["scores"])
+    scores = Converted(folder, hf_overrides=overrides).encoder.submit(feeds).result()["scores"]
     assert scores[0] == pytest.approx(recording("qwen3-reranker")["answers"][1], abs=1e-4)
 
 

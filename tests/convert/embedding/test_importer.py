@@ -8,7 +8,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import save_file
 
 from despina.convert import SourceSettings, prepare, prepare_decoder, write_repository
-from despina.embedding.encoder import TextEncoder
+from despina.embedding.host import EncoderHost
 from despina.errors import SetupError
 from despina.formats.embedding import EncoderFormat
 from despina.settings import DecoderSettings
@@ -36,9 +36,9 @@ def form_of(folder):
 
 def embed(model, texts, source=None, **settings):
     prepared = prepare(str(model), source or SourceSettings())
-    encoder = TextEncoder(prepared.encoder_folder, DecoderSettings(threads=1, **settings))
+    encoder = EncoderHost(prepared.encoder_folder, DecoderSettings(threads=1, **settings))
     texts = np.array([[text.encode()] for text in texts], object)
-    return encoder.run({"text_input": texts}, ["embedding"])[0]
+    return encoder.submit({"text_input": texts}).result()["embedding"]
 
 
 def test_without_files_that_say_otherwise_it_is_the_normalised_mean(tmp_path):

@@ -17,7 +17,6 @@ from despina_gateway.routing.router import RequestRouter
 from despina_gateway.settings import CatalogueEntry, GatewaySettings
 from despina_gateway.triton import wire
 from despina_gateway.triton.client import TritonClient
-from despina_gateway.triton.embedding import EmbedStream
 from tests.support.direct import Direct, Refused
 from tests.support.gateway import ENDLESS, gateway_client
 from tests.support.pictures import asking, noise
@@ -167,7 +166,7 @@ async def test_an_unloaded_decoder_is_freed_and_every_call_says_that_it_is_not_l
     with pytest.raises(wire.NotLoaded):
         await client.ask("chat", Describe(), Described)
     with pytest.raises(wire.NotLoaded):
-        await EmbedStream(client, "chat", 30).run(Embed(id="1", inputs=["Once"]))
+        await router.embed(Embed(inputs=["Once"]))
     running.inbox.discard_unread()
     assert (await running.inbox.get()).type == "delta"
     router.release(running)

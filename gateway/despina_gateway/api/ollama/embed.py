@@ -16,7 +16,7 @@ from despina_gateway.api.ollama.reply import documented
 from despina_gateway.api.ollama.request import ContextOptions
 from despina_gateway.state import REGISTRY
 from despina_gateway.translation.bodies import Body, expecting, read_body
-from despina_gateway.translation.replies import json_reply, new_id
+from despina_gateway.translation.replies import json_reply
 
 _Texts = Annotated[list[str], Field(max_length=MAX_EMBEDDED_INPUTS, fail_fast=True)]
 
@@ -81,7 +81,6 @@ async def _embed(
         if body.input:
             may_cut = body.truncate and body.options.num_ctx <= description.max_model_len
             call = Embed(
-                id=new_id("embd-"),
                 inputs=[body.input] if isinstance(body.input, str) else list(body.input),
                 shaping=Shaping(truncate_prompt_tokens=-1 if may_cut else None),
                 dimensions=body.dimensions or None,

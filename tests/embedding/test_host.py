@@ -2,16 +2,17 @@ import numpy as np
 import pytest
 
 from despina.convert import SourceSettings, prepare
-from despina.embedding.encoder import TextEncoder
+from despina.embedding.host import EncoderHost
 from despina.errors import RequestError
 from despina.settings import DecoderSettings
-from tests.support.encoders import WORDS, tiny_encoder, token_vectors
+from tests.support.encoders import WORDS, tiny_encoder, token_vectors, unit
 
 
 @pytest.fixture(scope="module")
 def encoder(tmp_path_factory):
     prepared = prepare(str(tiny_encoder(tmp_path_factory.mktemp("words"))), SourceSettings())
-    return TextEncoder(prepared.encoder_folder, DecoderSettings(threads=1))
+    yield (host := EncoderHost(prepared.encoder_folder, DecoderSettings(threads=1)))
+    host.close()
 
 
 def texts(*given):
@@ -19,12 +20,13 @@ def texts(*given):
 
 
 def test_a_row_that_fails_the_run_or_gives_nan_harms_no_other(encoder):
-    rows = encoder.read({"text_input": texts(b"red", b"missing", b"nan", b"blue green")})
-    red, missing, nan, others = encoder.encode(rows)
-    assert "cannot read an input" in missing.message
-    assert "NaN" in nan.message
-    assert red == pytest.approx(token_vectors("red").mean(axis=0), abs=1e-6)
-    assert others == pytest.approx(token_vectors("blue green").mean(axis=0), abs=1e-6)
+    given = (b"red", b"missing", b"nan", b"blue green")
+    red, missing, nan, others = (encoder.submit({"text_input": texts(each)}) for each in given)
+    assert "cannot read an input" in missing.exception().message
+    assert "NaN" in nan.exception().message
+    for answer, text in ((red, "red"), (others, "blue green")):
+        expected = unit(token_vectors(text).mean(axis=0))
+        assert answer.result()["embedding"][0] == pytest.approx(expected, abs=1e-6)
 
 
 def test_masked_ids_are_dropped_from_either_end(encoder):

@@ -1,0 +1,117 @@
+"""A model's end of the gateways' multiplexed streams; see `despina.protocol.calls`."""
+
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from despina.backend.responder import Responder
+from despina.backend.watch import Watch
+from despina.errors import ErrorCode, RequestError, invalid
+from despina.protocol import calls
+from despina.protocol.calls import HEARTBEAT_SECONDS
+from despina.protocol.events import Event, Reply
+from despina.protocol.replies import Description, EmbedderDescription, Opened
+
+_MAX_STREAMS = 4096
+# Half the promised interval, which leaves room for a late tick.
+_BEAT_SECONDS = HEARTBEAT_SECONDS / 2
+
+
+class Service(Protocol):
+    """A decoder's or an embedder's front door."""
+
+    @property
+    def is_healthy(self) -> bool: ...
+
+    def cancel(self, sink: Any, id: str, /) -> None: ...
+
+    def cancel_all(self, sink: Any, /) -> None: ...
+
+
+class StreamSink:
+    def __init__(self, responder: Responder, service: Service) -> None:
+        self._responder = responder
+        self._service = service
+        self._checked_at = time.monotonic()
+
+    @property
+    def is_open(self) -> bool:
+        return not self._responder.is_finished
+
+    def close(self) -> None:
+        self._responder.send_events([], final=True)
+        self._service.cancel_all(self)
+
+    def send(self, events: Sequence[Event]) -> None:
+        self._responder.send_events([*events], final=False)
+
+    def tick(self) -> bool:
+        now = time.monotonic()
+        if now - self._checked_at >= _BEAT_SECONDS:
+            self._checked_at = now
+            if self._responder.is_cancelled():
+                self.close()
+        # A stuck model stays silent, so that the gateway fails its streams.
+        if now - self._responder.last_sent_at >= _BEAT_SECONDS and self._service.is_healthy:
+            self._responder.send_events([], final=False)
+        if self.is_open:
+            return True
+        self.close()  # A send that failed has left its requests running.
+        return False
+
+
+class Streams:
+    """Only ever called by Triton's one execute thread."""
+
+    def __init__(
+        self, service: Service, description: Description | EmbedderDescription, watch: Watch
+    ) -> None:
+        self._service = service
+        self._watch = watch
+        self._streams: dict[str, StreamSink] = {}
+        self._opened = Opened(kind="opened", instance_id=uuid.uuid4().hex, description=description)
+
+    def control(self, call: calls.Open | calls.Cancel | calls.Close, responder: Responder) -> None:
+        if isinstance(call, calls.Open):
+            self._open(call.stream, responder)
+        elif stream := self._find(call.stream, responder):
+            if isinstance(call, calls.Cancel):
+                self._service.cancel(stream, call.id)
+            else:
+                stream.close()
+            responder.finish()
+
+    def start(
+        self,
+        call: calls.Generate | calls.Embed,
+        responder: Responder,
+        begin: Callable[[StreamSink], None],
+    ) -> None:
+        if stream := self._find(call.stream, responder):
+            begin(stream)
+            # The watch may have closed the stream just before the request was listed.
+            if not stream.is_open:
+                self._service.cancel(stream, call.id)
+            responder.finish()
+
+    def close(self) -> None:
+        for stream in self._streams.values():
+            stream.close()
+
+    def _open(self, name: str, responder: Responder) -> None:
+        self._streams = {name: stream for name, stream in self._streams.items() if stream.is_open}
+        if name in self._streams:
+            raise invalid("A stream of this name is already open.")
+        if len(self._streams) >= _MAX_STREAMS:
+            raise RequestError(ErrorCode.QUEUE_FULL, f"{_MAX_STREAMS} streams are already open.")
+        stream = self._streams[name] = StreamSink(responder, self._service)
+        responder.send_events([Reply(type="reply", result=self._opened)], final=False)
+        self._watch.add(stream)
+
+    def _find(self, name: str, responder: Responder) -> StreamSink | None:
+        """If it has none of this name, it tells the caller so."""
+        if (stream := self._streams.get(name)) and stream.is_open:
+            return stream
+        responder.send_events([], final=True)
+        return None
