@@ -8,11 +8,7 @@ from pathlib import Path
 
 from despina.convert.cache import Origin, cached
 from despina.convert.description import tokenizer_source
-from despina.convert.repository import (
-    Prepared,
-    PreparedModel,
-    open_prepared,
-)
+from despina.convert.repository import Prepared, PreparedModel, open_prepared
 from despina.errors import SetupError
 from despina.protocol.tensors import triton_name
 from despina.sources.gguf import GgufSource
@@ -51,19 +47,9 @@ def convert(model: str, settings: SourceSettings, must_fit: bool = False) -> Pre
 
         build(source, settings, model_id, must_fit, repository)
 
-    repository = cached(
-        model_id,
-        [
-            source.origin,
-            tokenizer.origin,
-            settings.quantization,
-            settings.onnx_file,
-            settings.hf_overrides,
-            settings.convert,
-        ],
-        source.version + tokenizer.version,
-        build_entry,
-    )
+    options = [settings.quantization, settings.onnx_file, settings.hf_overrides, settings.convert]
+    version = source.version + tokenizer.version
+    repository = cached(model_id, [source.origin, tokenizer.origin, *options], version, build_entry)
     source.remember()
     tokenizer.remember()
     if is_on_hub(model) and not Origin.read(repository):

@@ -104,10 +104,7 @@ def _memory_problem(weights: _Weights, quantization: str) -> str | None:
     for smaller in _BITS_IN_MEMORY:
         if (size := weights.in_memory(smaller) + PROGRAMS_BYTES) <= memory_limit():
             return f"{problem} It fits with --quantization {smaller}, in {in_units(size)}."
-    bits = _BITS_IN_MEMORY["int4"] + _SHARE_OF_TABLES * (
-        _BITS_IN_MEMORY["int8"] - _BITS_IN_MEMORY["int4"]
-    )
-    most = max(0, room) * 8 / bits / 1e9
+    most = max(0, room) / _Weights([], _typical_groups(1e9, 32)).in_memory("int4")
     return f"{problem} A model of up to {most:.1f} billion weights would fit, at 4 bits."
 
 
@@ -155,12 +152,12 @@ def _weights(source: Source, identity: Identity) -> _Weights:
 def _by_size(source: Source, names: list[str], bits: float) -> _Weights:
     """`bits` are of a weight in the files, with its share of their scales."""
     files = [*map(source.peek, names)]
-    count = sum(map(size_of, files)) * 8 / bits
-    shares = {False: 1 - _SHARE_OF_TABLES, True: _SHARE_OF_TABLES}
-    return _Weights(
-        files,
-        [_Group(count * shares[is_table], int(bits), 1 / 32, is_table) for is_table in shares],
-    )
+    return _Weights(files, _typical_groups(sum(map(size_of, files)) * 8 / bits, int(bits)))
+
+
+def _typical_groups(count: float, bits: int) -> list[_Group]:
+    layers, tables = count * (1 - _SHARE_OF_TABLES), count * _SHARE_OF_TABLES
+    return [_Group(layers, bits, 1 / 32), _Group(tables, bits, 1 / 32, is_table=True)]
 
 
 def _by_form(name: str, tensor: Tensor) -> _Group:

@@ -1,7 +1,6 @@
 """Says what a model is, from its config or its file's header, and refuses what cannot be served.
 
-No weights are downloaded for this, unless they are inside an ONNX graph whose config leaves open
-what it gives.
+No weights are downloaded for this, but for those inside an ONNX graph, which has no header.
 """
 
 import logging
@@ -29,6 +28,8 @@ from despina.sources.settings import SourceSettings
 from despina.sources.source import Source
 
 _log = logging.getLogger(__name__)
+
+_WRITERS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MarianMTModel")
 
 
 class Identity(NamedTuple):
@@ -117,22 +118,19 @@ def _of_export(source: Source, settings: SourceSettings) -> Identity:
             f"--hf-overrides cannot be applied: {source.origin} is an ONNX graph, which no config "
             "can change. Leave that out."
         )
-    config, graph = source.read_json("config.json"), choose_graph(source, settings.onnx_file)
-    is_decoding_half = (
-        "ForConditionalGeneration" in str(config.get("architectures")) or "decoder" in graph
-    )
-    if (
-        config.get("is_encoder_decoder")
-        and is_decoding_half
-        and not _only_reads(source, settings, config)
-    ):
+    config = source.read_json("config.json")
+    only_reads, classes = _only_reads(source, settings, config), str(config.get("architectures"))
+    is_writer = any(name in classes for name in _WRITERS)
+    if is_writer and config.get("is_encoder_decoder") and not only_reads:
         raise SetupError(
             f"{source.origin} writes with an encoder and a decoder, and Despina runs only models "
             "that have a decoder alone. Choose another model."
         )
-    if not (_only_reads(source, settings, config) or gives_vectors(source, settings)):
+    graph = choose_graph(source, settings.onnx_file)
+    has_no_head = not is_writer and gives_vectors(source.path(graph))
+    if not (only_reads or has_no_head):
         return Identity(source, config, Task.GENERATE, None, graph)
     recipe = read_recipe(source)
-    if not recipe.pooling and gives_vectors(source, settings):
+    if has_no_head and not recipe.pooling:
         config = {**config, "architectures": None}  # It names a head that the export has left out.
     return Identity(source, config, *read_labels(config, settings, recipe, source.origin), graph)

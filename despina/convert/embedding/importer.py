@@ -32,7 +32,6 @@ _log = logging.getLogger(__name__)
 
 _TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
 _POOLED_OUTPUT, _LOGITS = "sentence_embedding", "logits"
-_WRITERS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 #: These count positions from 2, and so take two tokens fewer than their table has rows.
 _LATE_STARTERS = ("roberta", "xlm-roberta", "camembert", "mpnet")
 #: Of the largest value. Rounding stays far below it, and a shared scale or a leaky mask above.
@@ -41,12 +40,8 @@ _TOLERANCE = 1e-3
 _TRIAL_TOKENS = 160
 
 
-def gives_vectors(source: Source, settings: SourceSettings) -> bool:
-    """Whether the source's ONNX graph does, and was not meant to give logits."""
-    if any(name in str(source.read_json("config.json").get("architectures")) for name in _WRITERS):
-        return False
-    graph = files.load_graph(source.path(files.choose_graph(source, settings.onnx_file))).graph
-    outputs = {output.name for output in graph.output}
+def gives_vectors(graph: Path) -> bool:
+    outputs = {output.name for output in files.load_graph(graph).graph.output}
     return _LOGITS not in outputs and not outputs.isdisjoint([*_TOKEN_OUTPUTS, _POOLED_OUTPUT])
 
 
