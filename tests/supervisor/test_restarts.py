@@ -4,7 +4,6 @@ import json
 import resource
 import shutil
 import signal
-import tempfile
 import time
 import urllib.request
 from contextlib import closing
@@ -54,24 +53,17 @@ class Footprint:
 
     def __init__(self, server, temporary_folder):
         self._processes = server.processes
-        self._folder = temporary_folder
         self._shared_memory = [
             file
-            for folder in temporary_folder.iterdir()
+            for folder in scratch_folders(server)
             for file in Path("/dev/shm").glob(f"{folder.name}*")
         ]
-        assert self._shared_memory
+        assert any(each.is_file() for each in self._shared_memory)
+        # So a cleaner of temporary files can do it no harm.
+        assert not list(temporary_folder.iterdir())
 
     def left(self):
-        files = [*self._folder.iterdir(), *filter(Path.exists, self._shared_memory)]
-        return [*filter(is_alive, self._processes), *files]
-
-
-@pytest.fixture
-def temporary_folder():
-    """For the server's TMPDIR. The server would pass over `tmp_path` as too long."""
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        yield Path(folder)
+        return [*filter(is_alive, self._processes), *filter(Path.exists, self._shared_memory)]
 
 
 @pytest.fixture(scope="module")
@@ -143,35 +135,33 @@ def test_a_killed_gateway_is_replaced_and_its_work_is_dropped(server):
     assert server.triton == triton
 
 
-def test_a_stuck_engine_is_noticed_and_a_crash_loop_is_given_up(tiny_model, temporary_folder):
+def test_a_stuck_engine_is_noticed_and_a_crash_loop_is_given_up(tiny_model, tmp_path):
     flags = ("--threads", 1, "--stall-timeout", 1e-6, "--max-restarts", 1)
-    with Server(tiny_model, *flags, env={"TMPDIR": str(temporary_folder)}) as server:
+    with Server(tiny_model, *flags, env={"TMPDIR": str(tmp_path)}) as server:
         with open_stream(server):
             wait_for_restart(server, 0)
         assert "stuck or failed engine in tiny. Restarting it in 0.5 seconds" in server.log
 
-        footprint = Footprint(server, temporary_folder)
+        footprint = Footprint(server, tmp_path)
         server.triton.kill()
         assert server.process.wait(60) == 1
         assert "Giving up" in server.log.splitlines()[-1]
         wait_for(lambda: not footprint.left(), timeout=30)
 
 
-def test_a_killed_launcher_leaves_nothing_behind(tiny_model, temporary_folder):
-    with Server(tiny_model, "--threads", 1, env={"TMPDIR": str(temporary_folder)}) as server:
-        footprint = Footprint(server, temporary_folder)
+def test_a_killed_launcher_leaves_nothing_behind(tiny_model, tmp_path):
+    with Server(tiny_model, "--threads", 1, env={"TMPDIR": str(tmp_path)}) as server:
+        footprint = Footprint(server, tmp_path)
         with open_stream(server):
             server.process.kill()
             wait_for(lambda: not footprint.left(), timeout=30)
 
 
 @pytest.mark.parametrize(("how", "gateways"), [(signal.SIGTERM, 1), (signal.SIGINT, 2)])
-def test_a_signal_lets_streams_finish_and_exits_cleanly(
-    tiny_model, temporary_folder, how, gateways
-):
+def test_a_signal_lets_streams_finish_and_exits_cleanly(tiny_model, tmp_path, how, gateways):
     flags = ("--threads", 1, "--api-server-count", gateways, "--shutdown-timeout", 120)
-    with Server(tiny_model, *flags, env={"TMPDIR": str(temporary_folder)}) as server:
-        footprint = Footprint(server, temporary_folder)
+    with Server(tiny_model, *flags, env={"TMPDIR": str(tmp_path)}) as server:
+        footprint = Footprint(server, tmp_path)
         stream = open_stream(server, n=2, max_tokens=1000, stream_options={"include_usage": True})
         server.process.send_signal(how)
 

@@ -1,5 +1,4 @@
-import fcntl
-import os
+import tempfile
 
 import pytest
 
@@ -7,14 +6,12 @@ from despina.errors import SetupError
 from despina.supervisor.scratch import ScratchFolder
 
 
-def test_it_is_private_and_locked_against_systemds_cleaner_and_then_goes():
+def test_it_is_private_and_out_of_a_cleaners_way_and_then_goes(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with ScratchFolder() as scratch:
         scratch.check()
         assert scratch.path.stat().st_mode & 0o777 == 0o700
-        cleaner = os.open(scratch.path, os.O_RDONLY)
-        with pytest.raises(BlockingIOError):
-            fcntl.flock(cleaner, fcntl.LOCK_EX | fcntl.LOCK_NB)  # As systemd-tmpfiles tries.
-        os.close(cleaner)
+        assert not list(tmp_path.iterdir())
     assert not scratch.path.exists()
 
 
@@ -24,5 +21,5 @@ def test_a_folder_that_was_removed_is_not_used(is_replaced):
         scratch.path.rmdir()
         if is_replaced:
             scratch.path.mkdir()
-        with pytest.raises(SetupError, match=r"was removed .* TMPDIR"):
+        with pytest.raises(SetupError, match="was removed"):
             scratch.check()
