@@ -79,6 +79,8 @@ def test_a_node_opens_one_port_which_serves_only_its_decoder(nodes):
         assert "only the decoder it joined" in str(errors.get(timeout=PATIENCE))
         with pytest.raises(InferenceServerException, match="restricted"):
             client.unload_model("tiny_stage1")
+        with pytest.raises(InferenceServerException, match="restricted"):
+            client.get_model_config("tiny_stage1")
     assert answer(first)
 
 
