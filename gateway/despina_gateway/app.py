@@ -24,6 +24,7 @@ from despina_gateway.api import (
     sessions,
     sleep,
     status,
+    tei,
     tokens,
 )
 from despina_gateway.errors import render_errors
@@ -75,7 +76,7 @@ def _add_middlewares(app: web.Application, settings: GatewaySettings) -> None:
 
 def _add_routes(app: web.Application, settings: GatewaySettings) -> None:
     resources = [chat_completions, completions, infill, responses, messages, embeddings, tokens]
-    resources += [scores, ollama, models, sessions, status, openapi, page]
+    resources += [scores, tei, ollama, models, sessions, status, openapi, page]
     optional = {
         admin: settings.enable_admin_endpoints,
         debug: settings.enable_debug_endpoints,

@@ -4,6 +4,8 @@ import asyncio
 import math
 import operator
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import cycle
 from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
@@ -24,11 +26,12 @@ from despina_gateway.translation.replies import json_reply, new_id
 _SCORING_TASKS = (Task.SCORE, Task.EMBED)
 _UP_TO = f"a list of up to {MAX_EMBEDDED_INPUTS:,}"
 _BOUNDS = Field(min_length=1, max_length=MAX_EMBEDDED_INPUTS, fail_fast=True)
-_Texts = Annotated[str | Annotated[list[str], _BOUNDS], expecting(f"a string, or {_UP_TO} strings")]
+Texts = Annotated[str | Annotated[list[str], _BOUNDS], expecting(f"a string, or {_UP_TO} strings")]
 
 
 class _LabelRequest(EncoderRequest):
     UNSUPPORTED: ClassVar = EncoderRequest.UNSUPPORTED | {
+        "activation": (None, "set use_activation"),
         "instruction": (None, "put it in the query"),
         "max_chunks_per_doc": (None, "split long documents yourself"),
         "max_tokens_per_query": (0, "set truncate_prompt_tokens"),
@@ -37,7 +40,6 @@ class _LabelRequest(EncoderRequest):
 
     use_activation: bool | None = Field(
         None,
-        validation_alias=AliasChoices("use_activation", "activation"),
         description="Probabilities if true, logits if false. Unset: as the model's files say.",
     )
 
@@ -58,14 +60,24 @@ class Document(BaseModel):
     text: str
 
 
+Documents = Annotated[
+    Annotated[list[str | Document], _BOUNDS] | str,
+    expecting(f"{_UP_TO} strings, or of objects with a 'text'"),
+]
+
+
 class RerankRequest(_PairsRequest):
     query: str
-    documents: Annotated[
-        Annotated[list[str | Document], _BOUNDS] | str,
-        expecting(f"{_UP_TO} strings, or of objects with a 'text'"),
-    ]
+    documents: Documents
     top_n: int = Field(0, ge=0, description="How many results to return. 0 is all.")
     return_documents: bool = True
+
+
+class CohereRerankRequest(RerankRequest):
+    """As at Cohere, a long document is cut, and scores go from 0 to 1."""
+
+    max_tokens_per_doc: int = Field(4096, ge=0)
+    use_activation: bool = True
 
 
 class RerankResult(BaseModel):
@@ -82,10 +94,8 @@ class RerankReply(BaseModel):
 
 
 class ScoreRequest(_PairsRequest):
-    queries: _Texts = Field(validation_alias=AliasChoices("queries", "text_1", "data_1"))
-    documents: _Texts = Field(
-        validation_alias=AliasChoices("documents", "text_2", "data_2", "items")
-    )
+    queries: Texts = Field(validation_alias=AliasChoices("queries", "text_1"))
+    documents: Texts = Field(validation_alias=AliasChoices("documents", "text_2"))
 
 
 class PairScore(BaseModel):
@@ -130,7 +140,16 @@ class _Scored(NamedTuple):
 @documented(body=RerankRequest, reply=RerankReply)
 async def rerank(request: web.Request) -> web.StreamResponse:
     """Orders documents by how well they answer a query, the best first."""
-    body = await read_body(request, RerankRequest)
+    return json_reply(await rank(request, await read_body(request, RerankRequest)))
+
+
+@documented(body=CohereRerankRequest, reply=RerankReply)
+async def rerank_as_cohere(request: web.Request) -> web.StreamResponse:
+    """Orders documents by how well they answer a query, with Cohere's defaults."""
+    return json_reply(await rank(request, await read_body(request, CohereRerankRequest)))
+
+
+async def rank(request: web.Request, body: RerankRequest) -> RerankReply:
     texts = [each if isinstance(each, str) else each.text for each in listed(body.documents)]
     model, scores, usage = await _score_pairs(request, body, [body.query], texts)
     best = sorted(range(len(texts)), key=lambda index: -scores[index])[: body.top_n or None]
@@ -138,11 +157,12 @@ async def rerank(request: web.Request) -> web.StreamResponse:
         RerankResult(
             index=index,
             document=Document(text=texts[index]) if body.return_documents else None,
-            relevance_score=scores[index],
+            # With an activation it is from 0 to 1, which a cosine may not be.
+            relevance_score=min(max(scores[index], 0), 1) if body.use_activation else scores[index],
         )
         for index in best
     ]
-    return json_reply(RerankReply(model=model, results=results, usage=usage))
+    return RerankReply(model=model, results=results, usage=usage)
 
 
 @documented(body=ScoreRequest, reply=ScoreReply)
@@ -191,7 +211,7 @@ async def _score_pairs(
 ) -> _Scored:
     model, _ = await request.app[REGISTRY].find(body.model, _SCORING_TASKS)
     call = body.as_call(documents, max_text_tokens=body.max_tokens_per_doc or None)
-    try:
+    with naming_inputs("documents"):
         if model.task is Task.EMBED:
             _, asked = await embed(request, model.id, body.as_call(queries))
             _, result = await embed(request, model.id, call)
@@ -199,10 +219,17 @@ async def _score_pairs(
             return _Scored(model.id, scores, EncoderUsage.of(asked, result))
         call = call.model_copy(update={"queries": queries, "use_activation": body.use_activation})
         _, result = await embed(request, model.id, call, _SCORING_TASKS)
-    except RequestError as error:
-        error.param = "documents" if error.param == "input" else error.param
-        raise
     return _Scored(model.id, [value for [value] in result.as_floats()], EncoderUsage.of(result))
+
+
+@contextmanager
+def naming_inputs(field: str) -> Iterator[None]:
+    """An error about the inputs names the field in which the caller sent them."""
+    try:
+        yield
+    except RequestError as error:
+        error.param = field if error.param in ("input", "documents") else error.param
+        raise
 
 
 def _cosines(queries: Embeddings, documents: Embeddings) -> list[float]:
@@ -213,7 +240,8 @@ def _cosines(queries: Embeddings, documents: Embeddings) -> list[float]:
 
 
 routes = [
-    *(web.post(path, rerank) for path in ("/v1/rerank", "/v2/rerank", "/rerank")),
+    web.post("/v1/rerank", rerank),
+    web.post("/v2/rerank", rerank_as_cohere),
     *(web.post(path, score) for path in ("/score", "/v1/score")),
     web.post("/classify", classify),
 ]

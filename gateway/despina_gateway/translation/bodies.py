@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from despina.aliases import agreed_value
+from despina.aliases import agreed_value, names_by_field
 from despina.errors import RequestError, explain, invalid
 from despina.protocol.dialects import (
     DIALECT_NAMES,
@@ -90,6 +90,16 @@ class Body(SpellChecked):
     model: str | None = Field(
         None, max_length=MAX_NAME_LENGTH, description="A model or adapter. Unset: the default."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_empty(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """An empty list counts as absent, but its sender must not be told that it is missing."""
+        for name, field in cls.model_fields.items():
+            for spelling in names_by_field(cls).get(name, (name,)) if field.is_required() else ():
+                if fields.get(spelling) == []:
+                    raise invalid(f"'{spelling}' is empty. Give it at least one item.", spelling)
+        return fields
 
 
 class GenerationBody(Body):

@@ -79,7 +79,7 @@ def test_truncation_is_that_of_sentence_transformers(create, asked, length, side
         ({"input": ["a", "a " * 511]}, "input", "Input 1 has 513 tokens but this model's maximum"),
         ({"input": LONG_TEXT}, "input", "more than 512 tokens"),
         ({"input": [[9906, 100_000]]}, "input", "check_embedding_ctx_length=False"),
-        ({"input": []}, "input", "required"),
+        ({"input": []}, "input", "'input' is empty"),
         ({"input": [[]]}, "input", "it must be a string"),
         ({"input": [1, "2"]}, "input", "it must be a string"),
         ({"input": ["a"] * 2049}, "input", "up to 2,048"),

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from huggingface_hub import InferenceClient
 
 from tests.support.encoder_cases import TEXTS, recording, write_case
 from tests.support.encoders import LONG_TEXT, REFERENCE, cosine
@@ -40,7 +41,7 @@ def direct(server, model, **tensors):
     return server.request("POST", path, tensors, port=server.triton_http_port)[1]
 
 
-@pytest.mark.parametrize("path", ["/v1/rerank", "/v2/rerank", "/rerank"])
+@pytest.mark.parametrize("path", ["/v1/rerank", "/rerank"])
 def test_rerank_orders_documents_by_the_recorded_scores(server, path):
     _, reply = server.post(path, query=QUERY, documents=DOCUMENTS)
     order = np.argsort(RANKING["scores"])[::-1].tolist()
@@ -53,6 +54,51 @@ def test_rerank_orders_documents_by_the_recorded_scores(server, path):
         }
         for index in order
     ]
+
+
+def sigmoid(logit):
+    return pytest.approx(1 / (1 + np.exp(-logit)), rel=1e-3)
+
+
+def test_coheres_route_cuts_a_long_document_and_scores_from_0_to_1(server):
+    _, reply = server.post("/v2/rerank", query=QUERY, documents=[*DOCUMENTS, LONG_TEXT])
+    logits = [*RANKING["scores"], RANKING["truncated"]["512 right"]]
+    assert [(each["index"], each["relevance_score"]) for each in reply["results"]] == [
+        (index, sigmoid(logits[index])) for index in np.argsort(logits)[::-1]
+    ]
+
+
+def test_coheres_route_gives_no_negative_cosine(server):
+    texts = ["The quarterly dividend was raised.", "Oslo is in Norway."]
+    pair = {"model": EMBEDDER, "query": "Where is Oslo?", "documents": texts}
+    raw, bounded = (
+        server.post(path, **pair)[1]["results"] for path in ("/v1/rerank", "/v2/rerank")
+    )
+    assert raw[-1]["relevance_score"] < 0
+    assert bounded == [each | {"relevance_score": max(each["relevance_score"], 0)} for each in raw]
+
+
+def test_rerank_answers_texts_as_text_embeddings_inference_does(server):
+    order = np.argsort(RANKING["scores"])[::-1].tolist()
+    assert server.post("/rerank", query=QUERY, texts=DOCUMENTS)[1] == [
+        {"index": index, "score": sigmoid(RANKING["scores"][index])} for index in order
+    ]
+    fields = {"raw_scores": True, "return_text": True, "truncation_direction": "Left"}
+    _, reply = server.post(
+        "/rerank", query=QUERY, texts=[LONG_TEXT], truncate_prompt_tokens=16, **fields
+    )
+    score = pytest.approx(RANKING["truncated"]["16 left"], abs=1e-4)
+    assert reply == [{"index": 0, "text": LONG_TEXT, "score": score}]
+
+
+def test_the_hubs_client_embeds_as_with_text_embeddings_inference(server):
+    client, texts = InferenceClient(f"{server.url}/embed", token="none"), ["A cat.", LONG_TEXT]
+    _, reply = server.post("/v1/embeddings", input=texts, truncate_prompt_tokens=-1)
+    expected = np.float32([item["embedding"] for item in reply["data"]])
+    np.testing.assert_array_equal(client.feature_extraction(texts), expected)
+    [raw] = client.feature_extraction(texts[0], normalize=False)
+    assert np.linalg.norm(raw) > 2
+    assert raw / np.linalg.norm(raw) == pytest.approx(expected[0], abs=1e-6)
 
 
 def test_jinas_fields_choose_the_best_few_without_their_text(server):
@@ -68,7 +114,7 @@ def test_a_score_is_the_same_under_every_spelling_and_in_any_company(server):
     assert (
         scores(server, "/v1/score", text_1=[QUERY] * len(DOCUMENTS), text_2=DOCUMENTS) == together
     )
-    assert [scores(server, data_1=QUERY, data_2=text)[0] for text in DOCUMENTS] == together
+    assert [scores(server, queries=QUERY, documents=text)[0] for text in DOCUMENTS] == together
     reply = direct(server, RERANKER, text_input=QUERY, text_pair=DOCUMENTS[0])
     assert reply["scores"] == reply["logits"] == pytest.approx(together[0])
 
@@ -121,7 +167,17 @@ PAIR = {"query": "a", "documents": ["b"]}
 @pytest.mark.parametrize(
     ("path", "body", "param", "message"),
     [
-        ("/rerank", {"query": "a"}, "documents", "required"),
+        ("/v1/rerank", {"query": "a"}, "documents", "required"),
+        ("/v2/rerank", PAIR | {"documents": []}, "documents", "'documents' is empty"),
+        ("/score", {"text_1": "a", "text_2": []}, "text_2", "'text_2' is empty"),
+        ("/classify", {"input": []}, "input", "'input' is empty"),
+        ("/embed", {"inputs": []}, "inputs", "'inputs' is empty"),
+        ("/v1/chat/completions", {"messages": []}, "messages", "'messages' is empty"),
+        ("/rerank", {"query": "a", "texts": []}, "documents", "at least one item"),
+        ("/rerank", {"query": "a", "texts": [LONG_TEXT], "truncate": False}, "texts", "Pair 0"),
+        ("/embed", {"inputs": LONG_TEXT, "truncate": False}, "inputs", "maximum context"),
+        ("/embed", {"inputs": "a", "prompt_name": "query"}, "prompt_name", "not supported"),
+        ("/classify", {"input": "a", "activation": False}, "activation", "use_activation"),
         ("/rerank", PAIR | {"documents": [{"image": "a"}]}, "documents", "with a 'text'"),
         ("/rerank", PAIR | {"documents": ["a"] * 2049}, "documents", "up to 2,048"),
         ("/rerank", PAIR | {"documents": ["a", "a " * 509]}, "documents", "Pair 1 has 513 tokens"),
