@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from despina.backend.cancel_relay import RelayedCancels, relay
 from despina.backend.responder import Responder
 from despina.backend.watch import Watch
 from despina.errors import ErrorCode, RequestError, invalid
@@ -30,7 +31,8 @@ class Service(Protocol):
 
 
 class StreamSink:
-    def __init__(self, responder: Responder, service: Service) -> None:
+    def __init__(self, name: str, responder: Responder, service: Service) -> None:
+        self._relayed = RelayedCancels(name)
         self._responder = responder
         self._service = service
         self._checked_at = time.monotonic()
@@ -47,6 +49,8 @@ class StreamSink:
         self._responder.send_events([*events], final=False)
 
     def tick(self) -> bool:
+        for id in self._relayed.take():
+            self._service.cancel(self, id)
         now = time.monotonic()
         if now - self._checked_at >= _BEAT_SECONDS:
             self._checked_at = now
@@ -58,6 +62,7 @@ class StreamSink:
         if self.is_open:
             return True
         self.close()  # A send that failed has left its requests running.
+        self._relayed.close()
         return False
 
 
@@ -81,6 +86,8 @@ class Streams:
             else:
                 stream.close()
             responder.finish()
+        elif isinstance(call, calls.Cancel):
+            relay(call)
 
     def start(
         self,
@@ -105,7 +112,7 @@ class Streams:
             raise invalid("A stream of this name is already open.")
         if len(self._streams) >= _MAX_STREAMS:
             raise RequestError(ErrorCode.QUEUE_FULL, f"{_MAX_STREAMS} streams are already open.")
-        stream = self._streams[name] = StreamSink(responder, self._service)
+        stream = self._streams[name] = StreamSink(name, responder, self._service)
         responder.send_events([Reply(type="reply", result=self._opened)], final=False)
         self._watch.add(stream)
 

@@ -133,7 +133,10 @@ def open_version(folder: Path) -> Prepared:
         is_foreign = name == prepared.foreign_model
         needed = prepared.repository / name if is_foreign else companion_folder(folder, name)
         if not needed.is_dir():
-            raise SetupError(f"{folder} needs {needed}. Copy the whole repository.")
+            raise SetupError(
+                f"{folder} needs {needed}. Copy the whole repository, or add the version with "
+                "despina convert --out."
+            )
     return prepared
 
 

@@ -1,6 +1,7 @@
 """The versions of a model in a Triton repository: which are served, and how they get there."""
 
 import fcntl
+import logging
 import os
 import re
 import shutil
@@ -14,6 +15,8 @@ from despina.errors import SetupError
 from despina.formats.manifest import MANIFEST_FILE, Header, ModelKind
 from despina.formats.version_settings import VersionSettings
 from despina.sources.files import explained_disk_errors, files_under
+
+logger = logging.getLogger(__name__)
 
 _SCRATCH = ".despina-partial"
 #: Triton passes over a number with leading zeros.
@@ -162,6 +165,9 @@ def _settings_beside(model: Path, given: dict[str, str]) -> VersionSettings:
         for name, value in sorted(shared.items())
         if name in given or first.replaces.get(name) == value
     }
+    if kept := sorted(shared.keys() - replaces.keys()):
+        config = model / CONFIG_FILE
+        logger.info("The new version also takes %s from %s.", ", ".join(kept), config)
     return VersionSettings(given=given, replaces=replaces)
 
 

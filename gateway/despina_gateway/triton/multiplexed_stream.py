@@ -1,9 +1,9 @@
 """One stream that carries the events of many generations, a step at a time, or of many `Embed`s.
 
 An open stream keeps its decoder in memory, even after Triton has unloaded or replaced it. So a
-stream closes soon after its last generation. Triton routes no call to such a decoder, not even
-`Cancel` or `Close`: a call that misses it *strands* the stream, which then starts nothing more,
-and ends with a gRPC cancel once nobody waits for its events.
+stream closes soon after its last generation. Triton routes no call to such a decoder, though its
+successor relays a `Cancel`. A call that misses it *strands* the stream, which then starts nothing
+more, and ends with a gRPC cancel once nobody waits for its events.
 """
 
 import asyncio

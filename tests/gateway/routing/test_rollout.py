@@ -38,6 +38,12 @@ def set_policy(model, policy):
 
 
 @pytest.fixture(scope="module")
+def other_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models") / "other"
+    return tiny_checkpoint(folder, seed=1, max_position_embeddings=65536)
+
+
+@pytest.fixture(scope="module")
 def repository(long_model, tmp_path_factory):
     out = tmp_path_factory.mktemp("rollouts")
     add_version(long_model, out, max_model_len=61_000)
@@ -78,15 +84,14 @@ async def roll_out_under_load(operator, gateways):
 
 
 async def test_a_rollout_and_its_undoing_fail_no_request_and_mix_no_reply(
-    triton, repository, operator, tmp_path
+    triton, repository, operator, other_model
 ):
     address = triton.settings.grpc_address
     old, new = (Direct(triton.settings, "chat", version=version) for version in (1, 2))
-    other = tiny_checkpoint(tmp_path / "other", seed=1, max_position_embeddings=65536)
     async with gateway_client(address) as first, gateway_client(address) as second:
         before = await first.text(max_tokens=24)
-        left = await Stream.begin(first, **ENDLESS)
-        add_version(other, repository)
+        leaving, staying = [await Stream.begin(first, **ENDLESS) for _ in range(2)]
+        add_version(other_model, repository)
 
         answers = await roll_out_under_load(operator, [first, second])
 
@@ -94,7 +99,9 @@ async def test_a_rollout_and_its_undoing_fail_no_request_and_mix_no_reply(
         assert before != after == answers[-1] and set(answers) == {before, after}
         assert (await first.get("/v1/models"))["data"][0]["max_model_len"] == 65536
         assert states(operator) == {"1": "UNLOADING", "2": "READY"}
-        left.response.close()
+        leaving.response.close()
+        await asyncio.to_thread(wait_for, lambda: triton.status("chat").num_running == 1)
+        staying.response.close()
         await wait_until_free(operator, "1")
         with pytest.raises(Refused, match="version 1 is not at ready state"):
             old.generate("Once upon a time")
@@ -107,29 +114,45 @@ async def test_a_rollout_and_its_undoing_fail_no_request_and_mix_no_reply(
         await wait_until_free(operator, "2")
 
 
-def test_two_versions_serve_side_by_side_each_with_its_own_vision_model(
+def load_side_by_side(operator, repository, name, models, **settings):
+    for model in models:
+        add_version(model, repository, name, **settings)
+    set_policy(repository / name, "all {}")
+    operator.load_model(name)
+
+
+def logprobs_by_version(triton, name, prompt, **options):
+    callers = (Direct(triton.settings, name, version=version) for version in (1, 2, ""))
+    return [
+        each.generate(prompt, max_tokens=4, logprobs=1, **options)["logprobs"] for each in callers
+    ]
+
+
+def test_versions_that_differ_only_in_their_vision_model_each_use_their_own(
     triton, repository, operator, vision_model, tmp_path
 ):
     other = shutil.copytree(vision_model, tmp_path / "other")
     weights = load_file(other / "model.safetensors")
     turned = {name: -values for name, values in weights.items() if "connector" in name}
     save_file(weights | turned, other / "model.safetensors")
-    for model in (vision_model, other):
-        add_version(model, repository, "seeing", mm_processor_cache_gb=0)
-    set_policy(repository / "seeing", "all {}")
-    operator.load_model("seeing")
+    load_side_by_side(operator, repository, "seeing", [vision_model, other])
 
-    def ask(version, salt):
-        direct = Direct(triton.settings, "seeing", version=version)
-        reply = direct.generate(asking(noise(8, 8)), max_tokens=4, logprobs=1, cache_salt=salt)
-        return reply["logprobs"]
+    first, second, unnamed = logprobs_by_version(triton, "seeing", asking(noise(8, 8)))
 
-    without_companion = [ask(version, "a") for version in (1, 2, "")]
-    assert without_companion[0] != without_companion[1] == without_companion[2]
+    assert first != second == unnamed
 
-    operator.load_model("seeing_vision")
-    assert [ask(version, "b") for version in (1, 2, "")] == without_companion
-    [statistics] = operator.get_inference_statistics("seeing_vision").model_stats
+
+def test_a_decoder_calls_its_own_version_of_the_logits_model_or_runs_it_itself(
+    triton, repository, operator, long_model, other_model
+):
+    load_side_by_side(operator, repository, "caller", [long_model, other_model], runner="bls")
+    first, second, unnamed = alone = logprobs_by_version(triton, "caller", "Once")
+    assert first != second == unnamed
+
+    operator.load_model("caller_logits")
+
+    assert logprobs_by_version(triton, "caller", "Once") == alone
+    [statistics] = operator.get_inference_statistics("caller_logits").model_stats
     assert statistics.version == "2" and statistics.inference_count
 
 
