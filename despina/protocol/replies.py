@@ -2,6 +2,7 @@
 
 import base64
 from array import array
+from functools import reduce
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -131,17 +132,40 @@ class Status(BaseModel):
     totals: Totals
     requests: RequestTotals = RequestTotals()
 
+    def counts_only(self) -> "Status":
+        """What stays true once the model has been unloaded."""
+        kept = {name: getattr(self, name) for name in ("kind", "version", "totals", "requests")}
+        return Status(healthy=True, num_running=0, num_waiting=0, **kept)
 
-def combined(versions: list[Status]) -> Status:
-    """The last one's status, with the health and the load of them all."""
-    return versions[-1].model_copy(
-        update={
-            "healthy": all(each.healthy for each in versions),
-            "num_running": sum(each.num_running for each in versions),
-            "num_waiting": sum(each.num_waiting for each in versions),
-            "idle_seconds": min(each.idle_seconds for each in versions),
+
+class Report(BaseModel):
+    """One version of a Triton model. Its counts cover every time that it has been loaded."""
+
+    name: str
+    is_loaded: bool
+    status: Status
+
+
+def combined(statuses: list[Status]) -> Status:
+    """The last one, with the health, the load and the counts of them all."""
+    summed = {"num_running", "num_waiting", "totals", "requests"}
+    return Status.model_validate(
+        statuses[-1].model_dump()
+        | reduce(_plus, (each.model_dump(include=summed) for each in statuses))
+        | {
+            "healthy": all(each.healthy for each in statuses),
+            "idle_seconds": min(each.idle_seconds for each in statuses),
         }
     )
+
+
+def _plus(first: Any, second: Any) -> Any:
+    """Adds up the numbers that are in the same place."""
+    if isinstance(first, dict):
+        return (
+            first | second | {key: _plus(first[key], second[key]) for key in first.keys() & second}
+        )
+    return list(map(_plus, first, second)) if isinstance(first, list) else first + second
 
 
 def session_prefix(session_id: str) -> str:
