@@ -8,23 +8,32 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter, ValidationError
 
-from despina.aliases import names_by_field
 from despina.errors import ErrorCode, RequestError, explain, invalid
 from despina.formats.vision import Grid
-from despina.protocol.calls import Embed, GenerationRequest
-from despina.protocol.dialects import in_our_terms
+from despina.protocol.calls import TRACE_HEADERS, Embed, GenerationRequest, Origin
+from despina.protocol.dialects import names_of_option
+from despina.protocol.direct_options import read_options
 from despina.protocol.json_input import parse_json
 from despina.protocol.keys import SCOPE_PARAMETER
 from despina.protocol.limits import MAX_IMAGES, MAX_REQUEST_BYTES, MAX_TENSOR_BYTES, MAX_TOKEN_LIST
 from despina.protocol.messages import Image
-from despina.protocol.options import GenerationOptions
 from despina.protocol.scopes import within
 from despina.protocol.tensors import Tensors
 from despina.vision.payloads import TensorImage
 
 _PROMPT_INPUTS = ("text_input", "input_ids", "messages")
-_FORWARDED_HEADERS = (SCOPE_PARAMETER, "traceparent", "tracestate")
 _STREAM_FLAGS = TypeAdapter(dict[str, bool | None])
+
+
+@dataclass(frozen=True, slots=True)
+class Envelope:
+    """What a Triton request holds apart from its tensors."""
+
+    origin: Origin
+    #: Of the caller's key.
+    scope: str
+    #: Less those that are Triton's own, and the headers that it has forwarded.
+    parameters: dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,12 +44,29 @@ class DirectRequest:
     wanted: frozenset[str]
 
 
-def read_direct_request(inputs: Tensors, triton_parameters: str) -> DirectRequest:
-    parameters = parse_json(triton_parameters, "The request's parameters")
-    headers = {name: str(parameters.pop(name, "")) for name in _FORWARDED_HEADERS}
+def read_envelope(request: Any) -> Envelope:
     try:
-        given = in_our_terms(_read_parameters(inputs, parameters))
-        return _read(inputs, given, headers[SCOPE_PARAMETER])
+        request_id, given = request.request_id(), request.parameters()
+    except UnicodeDecodeError:
+        raise invalid("The request's id and parameters must be valid UTF-8.") from None
+    parameters = parse_json(given, "The request's parameters")
+    parameters.pop("id", None)  # /generate repeats the request's id here.
+    headers = {name: str(parameters.pop(name)) for name in TRACE_HEADERS if name in parameters}
+    scope = str(parameters.pop(SCOPE_PARAMETER, ""))
+    return Envelope(
+        Origin(via="triton", request_id=request_id, trace_headers=headers),
+        scope,
+        {name: value for name, value in parameters.items() if not name.startswith("triton_")},
+    )
+
+
+def asks_to_cancel(inputs: Tensors) -> bool:
+    return _flag(inputs, "cancel", False)
+
+
+def read_direct_request(inputs: Tensors, envelope: Envelope) -> DirectRequest:
+    try:
+        return _read(inputs, _read_parameters(inputs, envelope.parameters), envelope)
     except ValidationError as error:
         raise explain(error) from None
 
@@ -71,7 +97,7 @@ def _wanted(inputs: Tensors) -> frozenset[str]:
     return frozenset(name.removeprefix("return_") for name in asked)
 
 
-def _read(inputs: Tensors, parameters: dict[str, Any], scope: str) -> DirectRequest:
+def _read(inputs: Tensors, parameters: dict[str, Any], envelope: Envelope) -> DirectRequest:
     if "embedding_request" in inputs:
         raise invalid("This model writes text, and gives no embeddings.", "embedding_request")
     flags = {name: parameters.pop(name, None) for name in ("stream", "is_streaming")}
@@ -89,32 +115,30 @@ def _read(inputs: Tensors, parameters: dict[str, Any], scope: str) -> DirectRequ
     session_id = parameters.pop("session_id", None)
 
     if "max_tokens" in inputs:
-        for name in names_by_field(GenerationOptions)["max_tokens"]:
+        for name in (*names_of_option("max_tokens"), "max_completion_tokens"):
             parameters.pop(name, None)
         parameters["max_tokens"] = int(inputs["max_tokens"][0])
     if "cumulative_logprob" in wanted:
         parameters["return_cum_log_probs"] = True
-    best_of = parameters.pop("best_of", None)
-    options = GenerationOptions.model_validate(parameters)
+    options = read_options(parameters)
     if options.return_progress:
         raise invalid(
             "return_progress is streamed only over HTTP. Leave it out.", "return_progress"
         )
-    if best_of is not None and str(best_of) != str(options.n):
-        raise invalid("best_of must equal n. For a ranked search, use num_beams.", "best_of")
     if not is_streamed:
         options.return_incremental = True
 
     request = GenerationRequest(
         **_read_prompt(inputs), options=options, echo=not excludes_input, session_id=session_id
     )
+    request.origin = envelope.origin
     _attach_images(request, inputs)
-    return DirectRequest(within(scope, request), is_streamed, wanted)
+    return DirectRequest(within(envelope.scope, request), is_streamed, wanted)
 
 
 def _read_parameters(inputs: Tensors, parameters: dict[str, Any]) -> dict[str, Any]:
     if "sampling_parameters" not in inputs:
-        return {name: value for name, value in parameters.items() if not name.startswith("triton_")}
+        return parameters
     parameters = parse_json(_text(inputs, "sampling_parameters") or "{}", "sampling_parameters")
     if not isinstance(parameters, dict):
         raise invalid("sampling_parameters must be a JSON object.", "sampling_parameters")

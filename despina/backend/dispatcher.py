@@ -4,8 +4,7 @@ import json
 from typing import Any
 
 from despina.backend.companions import open_logits_model
-from despina.backend.direct_inputs import read_direct_request
-from despina.backend.direct_outputs import DirectCall
+from despina.backend.direct_calls import DirectCalls
 from despina.backend.responder import Responder
 from despina.backend.streams import Streams
 from despina.backend.triton_api import (
@@ -29,6 +28,7 @@ class Dispatcher:
     def __init__(self, decoder: DecoderService, description: Description) -> None:
         self._decoder = decoder
         self._watch = Watch()
+        self._direct_calls = DirectCalls(decoder, self._watch)
         self._streams = Streams(decoder, description, self._watch)
 
     def receive(self, request: Any) -> None:
@@ -38,10 +38,7 @@ class Dispatcher:
             if tensors.CALL in inputs:
                 self._serve_call(calls.decode_call(inputs[tensors.CALL][0]), responder)
             else:
-                direct = read_direct_request(inputs, request.parameters())
-                call = DirectCall(direct, responder, self._decoder)
-                self._decoder.generate(call, "", direct.request)
-                self._watch.add(call)
+                self._direct_calls.receive(request, inputs, responder)
         except Exception as error:
             responder.send_error(as_request_error(error))
 
@@ -80,4 +77,4 @@ def open_dispatcher(args: dict[str, str]) -> Dispatcher:
     folder, settings = version_folder(args), read_settings(args)
     bind_to_own_cpus(settings)
     model = open_model(folder, settings, open_logits_model(folder, settings.threads))
-    return Dispatcher(DecoderService(model), model.description)
+    return Dispatcher(DecoderService(model, folder.name), model.description)

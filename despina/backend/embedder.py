@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from despina.backend.direct_inputs import read_embedding_request
+from despina.backend.direct_inputs import read_embedding_request, read_envelope
 from despina.backend.responder import Responder
 from despina.backend.stand_in import start_stand_in
 from despina.backend.streams import Streams
@@ -20,6 +20,7 @@ from despina.protocol.events import Failed, Reply
 from despina.protocol.replies import Embeddings
 from despina.protocol.status_line import StatusLine
 from despina.protocol.tensors import Tensors, encoder_name
+from despina.telemetry.record import Record
 
 if TYPE_CHECKING:
     from despina.embedding.embedder import Embedder
@@ -51,19 +52,14 @@ class TritonPythonModel:
         for request in requests:
             responder = Responder(request)
             try:
-                self._receive(inputs_of(request), responder)
+                self._receive(request, responder)
             except RequestError as error:
                 responder.send_error(error)
 
-    def _receive(self, inputs: Tensors, responder: Responder) -> None:
-        embedder, model = self._embedder, self._embedder.description
+    def _receive(self, request: Any, responder: Responder) -> None:
+        embedder, inputs = self._embedder, inputs_of(request)
         if tensors.CALL not in inputs:
-            if model.task is not Task.EMBED:
-                raise invalid(
-                    f"This is {model.task.noun}. Call {encoder_name(model.model_id)} instead."
-                )
-            embed, wanted = read_embedding_request(inputs)
-            embedder.embed(embed).add_done_callback(partial(_respond_directly, responder, wanted))
+            self._serve_directly(request, inputs, responder)
             return
         match call := calls.decode_call(inputs[tensors.CALL][0]):
             case calls.Open() | calls.Cancel() | calls.Close():
@@ -72,6 +68,21 @@ class TritonPythonModel:
                 self._streams.start(call, responder, partial(embedder.start, call=call))
             case _:
                 responder.send_events([_look_up(embedder, call)], final=True)
+
+    def _serve_directly(self, request: Any, inputs: Tensors, responder: Responder) -> None:
+        model, origin = self._embedder.description, calls.Origin(via="triton")
+        try:
+            origin = read_envelope(request).origin
+            if model.task is not Task.EMBED:
+                raise invalid(
+                    f"This is {model.task.noun}. Call {encoder_name(model.model_id)} instead."
+                )
+            call, wanted = read_embedding_request(inputs)
+        except RequestError as error:
+            self._embedder.recorder.end(Record(origin), error.code)
+            raise
+        call.origin = origin
+        self._embedder.embed(call).add_done_callback(partial(_respond_directly, responder, wanted))
 
     def finalize(self) -> None:
         self._status_line.close()

@@ -4,7 +4,10 @@ from typing import TYPE_CHECKING, Any
 
 from despina.backend.deferred import Asked, DeferredAnswers
 from despina.backend.stand_in import start_stand_in
-from despina.backend.triton_api import read_settings, version_folder
+from despina.backend.triton_api import forward_logs, read_settings, version_folder
+from despina.protocol.replies import Status, Totals
+from despina.protocol.status_line import StatusLine
+from despina.telemetry.recorder import Recorder
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -16,9 +19,12 @@ if TYPE_CHECKING:
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         start_stand_in()
+        forward_logs()
         self._folder, self._settings = version_folder(args), read_settings(args)
         self._host: EncoderHost | None = None
-        self._answers = DeferredAnswers(self._serve)
+        self._recorder = Recorder(args["model_name"], args["model_version"], self._settings)
+        self._answers = DeferredAnswers(self._serve, self._recorder)
+        self._status_line = StatusLine(args["model_name"], self._status)
 
     def execute(self, requests: list[Any]) -> None:
         self._answers.take(requests)
@@ -27,9 +33,23 @@ class TritonPythonModel:
         self._answers.close()
         if self._host:
             self._host.close()
+        self._status_line.close()
+        self._recorder.close()
+
+    def _status(self) -> Status:
+        """It reports only the requests that it has ended."""
+        return Status(
+            kind="status",
+            version=self._recorder.version,
+            healthy=True,
+            num_running=0,
+            num_waiting=0,
+            totals=Totals(),
+            requests=self._recorder.totals(),
+        )
 
     def _serve(self, asked: Asked) -> "Future[Tensors]":
         from despina.embedding.host import EncoderHost
 
         self._host = self._host or EncoderHost(self._folder, self._settings)
-        return self._host.submit(asked.inputs)
+        return self._host.submit(asked.inputs, asked.record)

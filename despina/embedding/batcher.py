@@ -1,6 +1,7 @@
 """The one queue before an encoder's graph. Requests share each run, and take turns row by row."""
 
 import threading
+import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, NamedTuple, TypeVar
@@ -21,6 +22,8 @@ class Progress(NamedTuple):
     vectors: dict[int, Vectors]
     num_tokens: int
     is_last: bool
+    #: By the monotonic clock.
+    began_at: float
 
 
 #: A failure ends its job.
@@ -107,6 +110,7 @@ class Batcher(Generic[JobT]):
     def _run(self, batch: dict[JobT, list[_Row]], ending: set[JobT]) -> Outcomes[JobT]:
         all_rows = [row.tokens for rows in batch.values() for row in rows]
         self.num_tokens += sum(map(len, all_rows))
+        began_at = time.monotonic()
         try:
             results = iter(self._encode(all_rows))
         except Exception as error:
@@ -121,5 +125,5 @@ class Batcher(Generic[JobT]):
                 else:
                     vectors[row.number] = result
             num_tokens = sum(len(row.tokens) for row in rows)
-            outcomes.setdefault(job, Progress(vectors, num_tokens, job in ending))
+            outcomes.setdefault(job, Progress(vectors, num_tokens, job in ending, began_at))
         return outcomes

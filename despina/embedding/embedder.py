@@ -27,6 +27,8 @@ from despina.protocol.replies import (
 )
 from despina.protocol.tensors import encoder_name
 from despina.settings import EMBEDDER_SETTINGS, DecoderSettings
+from despina.telemetry.record import Record
+from despina.telemetry.recorder import Recorder
 
 #: Many more than the cores need, so that a short request is not read after the long ones.
 _MAX_READERS = 64
@@ -36,6 +38,7 @@ _MAX_READERS = 64
 class _Job:
     sink: EmbeddingSink
     call: calls.Embed
+    record: Record
     has_ended: bool = False
 
 
@@ -57,6 +60,7 @@ class Embedder:
             labels=encoder.form.labels,
             quantization=encoder.form.quantization,
         )
+        self.recorder = Recorder(header.model_id, folder.name, settings)
         self._encoder = encoder
         self._settings = settings
         self._readers = ThreadPoolExecutor(_MAX_READERS, "intake")
@@ -73,11 +77,13 @@ class Embedder:
         num_requests, num_running = len(self._jobs), self._batcher.num_running
         return Status(
             kind="status",
+            version=self.recorder.version,
             healthy=self.is_healthy,
             num_running=num_running,
             num_waiting=max(0, num_requests - num_running),
             idle_seconds=0.0 if num_requests else time.monotonic() - self._worked_at,
             totals=Totals(prompt_tokens=self._batcher.num_tokens),
+            requests=self.recorder.totals(),
         )
 
     def look_up(self, call: calls.Call) -> Result:
@@ -95,7 +101,7 @@ class Embedder:
 
     def start(self, sink: EmbeddingSink, call: calls.Embed) -> None:
         """The sink gets the vectors as they are computed, or in the end a `Failed`."""
-        job, depth = _Job(sink, call), self._settings.max_queue_depth
+        job, depth = _Job(sink, call, Record(call.origin)), self._settings.max_queue_depth
         with self._lock:
             if (sink, call.id) in self._jobs:
                 raise invalid("A request with this id is still running.")
@@ -136,6 +142,7 @@ class Embedder:
             self._fail(job, RequestError(ErrorCode.UNAVAILABLE, "The model was stopped."))
         self._readers.shutdown()
         self._batcher.close()
+        self.recorder.close()
 
     def _enqueue(self, job: _Job) -> None:
         try:
@@ -175,7 +182,9 @@ class Embedder:
         for job, outcome in outcomes.items():
             if isinstance(outcome, RequestError):
                 self._fail(job, outcome)
-            elif self._end(job) if outcome.is_last else not job.has_ended:
+                continue
+            job.record.note_run(outcome.began_at, outcome.num_tokens)
+            if self._end(job) if outcome.is_last else not job.has_ended:
                 events[job.sink].append(self._embedded(job.call, outcome))
         for sink, own_events in events.items():
             sink.send(own_events)
@@ -194,16 +203,17 @@ class Embedder:
         )
 
     def _fail(self, job: _Job, error: RequestError) -> None:
-        if self._end(job):
+        if self._end(job, error.code):
             self._batcher.drop(job)
             job.sink.send([Failed.of(job.call.id, error)])
 
-    def _end(self, job: _Job) -> bool:
+    def _end(self, job: _Job, error: ErrorCode | None = None) -> bool:
         """False if another thread has ended it."""
         with self._lock:
             if job.has_ended:
                 return False
             job.has_ended, self._worked_at = True, time.monotonic()
+            self.recorder.end(job.record, error)
             del self._jobs[job.sink, job.call.id]
             return True
 

@@ -14,6 +14,7 @@ from despina.errors import RequestError, invalid
 from despina.protocol.calls import Shaping
 from despina.protocol.tensors import Tensors
 from despina.settings import DecoderSettings
+from despina.telemetry.record import Record
 
 #: The optional inputs that go with each of the two ways to give a row.
 _COMPANIONS = {"text_input": ["text_pair"], "input_ids": ["attention_mask", "token_type_ids"]}
@@ -22,6 +23,7 @@ _COMPANIONS = {"text_input": ["text_pair"], "input_ids": ["attention_mask", "tok
 @dataclass(eq=False)
 class _Job:
     rows: list[TokenizedInput]
+    record: Record | None
     vectors: dict[int, Vectors] = field(default_factory=dict)
     answer: Future[Tensors] = field(default_factory=Future)
 
@@ -31,9 +33,9 @@ class EncoderHost:
         self._encoder = encoder = TextEncoder(folder, settings)
         self._batcher = Batcher(encoder.encode, encoder.tokens_per_run, self._deliver)
 
-    def submit(self, inputs: Tensors) -> Future[Tensors]:
+    def submit(self, inputs: Tensors, record: Record | None = None) -> Future[Tensors]:
         """A request fails if any of its rows does."""
-        job = _Job(self.read(inputs))
+        job = _Job(self.read(inputs), record)
         self._batcher.add(job, job.rows)
         return job.answer
 
@@ -74,6 +76,8 @@ class EncoderHost:
                 job.answer.set_exception(outcome)
                 continue
             job.vectors |= outcome.vectors
+            if job.record:
+                job.record.note_run(outcome.began_at, outcome.num_tokens)
             if outcome.is_last:
                 job.answer.set_result(self._outputs(job))
 

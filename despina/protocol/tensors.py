@@ -45,6 +45,7 @@ INPUTS = (
     TensorSpec("return_logprobs", "BOOL", (1,)),
     TensorSpec("return_num_input_tokens", "BOOL", (1,)),
     TensorSpec("return_num_output_tokens", "BOOL", (1,)),
+    TensorSpec("cancel", "BOOL", (1,)),
     TensorSpec("embedding_request", "STRING", (1,)),
     TensorSpec(CALL, "STRING", (1,)),
 )

@@ -43,6 +43,16 @@ class Record:
     def outcome(self) -> str:
         return self.error or ",".join(dict.fromkeys(self.finish_reasons)) or "stop"
 
+    def note_run(self, began_at: float, num_tokens: int) -> None:
+        """A model that does not generate has just computed some of the request's inputs."""
+
+        def ms_until(moment: float) -> float:
+            return max(0, (moment - self.arrived_at) * 1000 - self.origin.loading_ms)
+
+        self.statistics = self.statistics or Statistics(prompt_tokens=0, wait_ms=ms_until(began_at))
+        self.statistics.prompt_tokens += num_tokens
+        self.statistics.total_ms = self.statistics.first_token_ms = ms_until(time.monotonic())
+
     def phases_ms(self) -> dict[str, float]:
         """They follow each other. One that the request did not reach takes no time."""
         if statistics := self.statistics:

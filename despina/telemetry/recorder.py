@@ -51,7 +51,7 @@ class Recorder:
             record.finish_reasons.append(delta.finish_reason)
 
     def end(self, record: Record, error: ErrorCode | None) -> None:
-        """Once for each request, before its caller hears of the end."""
+        """Once for each request."""
         record.error = error
         with self._lock:
             self._count(record)

@@ -4,6 +4,7 @@ import json
 import math
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -149,10 +150,48 @@ def test_a_grpc_cancel_stops_the_work_and_frees_the_blocks(tiny):
     assert tiny.status().totals.generation_tokens - before < 2000 * 32
 
 
-def test_the_example(scripted_server):
+def test_a_request_is_cancelled_by_its_id_unless_another_has_it_too(tiny):
+    def num_open():
+        return (status := tiny.status()).num_running + status.num_waiting
+
+    options = {"max_tokens": 2000, "n": 64, "ignore_eos": True}
+    endless = partial(tiny.open, options, text_input="a")
+    with endless(request_id="b"), endless(request_id="b"), endless(request_id="a") as a:
+        wait_for(lambda: num_open() == 3)
+        for request_id, refusal in ("b", "2 open requests have the id"), ("", "needs the id"):
+            with pytest.raises(Refused, match=refusal):
+                tiny.call(request_id=request_id, cancel=True)
+        for request_id in ("a", "a", "unknown"):
+            tiny.call(request_id=request_id, cancel=True)
+        with pytest.raises(Refused, match=r"^cancelled"):
+            list(a)
+        assert num_open() == 2
+    wait_for(lambda: num_open() == 0)
+
+
+def test_generate_takes_an_id_and_the_log_names_it_even_in_a_refusal(scripted_server):
+    for request_id, options, ending in ("one", {}, "stop"), ("two", {"n": 0}, "invalid_request"):
+        _, reply = http_generate(
+            scripted_server, "generate", id=request_id, text_input="/hello", parameters=options
+        )
+        assert reply.get("id") == request_id if ending == "stop" else "'n'" in reply["error"]
+        line = f"request={request_id} via=triton model=scripted version=1 outcome={ending} "
+        wait_for(lambda line=line: scripted_server.log.count(line) == 1)
+
+
+def run_example(server, *arguments):
     example = Path(__file__).parents[2] / "examples/grpc_client.py"
-    flags = ["--url", scripted_server.grpc_address, "--model", "scripted"]
-    assert subprocess.check_output([sys.executable, example, "/hello", *flags]) == b"Hello there.\n"
+    flags = ["--url", server.grpc_address, "--model", "scripted"]
+    return subprocess.check_output([sys.executable, example, *arguments, *flags], text=True)
+
+
+def test_the_example(scripted_server, scripted):
+    token_ids = scripted.generate([{"role": "user", "content": "/hello"}])["ids"]
+    printed = run_example(scripted_server, "/hello", "--token-ids")
+    assert printed == f"Hello there.\nToken ids: {' '.join(map(str, token_ids))}\n"
+    printed = run_example(scripted_server, "/weather", "--tools")
+    assert printed == '\nCall: weather({"city": "Oslo"})\n'
+    assert run_example(scripted_server, "/forever", "--cancel-after", "1") == "tick\n"
 
 
 def test_every_field_of_vllms_classes_is_taken_at_its_default(scripted):

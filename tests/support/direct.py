@@ -44,7 +44,7 @@ class Direct:
         self._name = triton_name(model_id)
 
     @contextmanager
-    def open(self, options=None, parameters=None, **tensors):
+    def open(self, options=None, parameters=None, request_id="", **tensors):
         """Yields an iterator of responses. Leaving early is a gRPC cancel."""
         if options is not None:
             tensors["sampling_parameters"] = json.dumps(options)
@@ -60,13 +60,22 @@ class Direct:
                 )
                 if error:
                     raise Refused(error.message())
-                yield _outputs(result)
+                # An ensemble's last response may hold nothing but the final flag.
+                if outputs := _outputs(result):
+                    yield outputs
 
         with InferenceServerClient(self._address) as client:
             client.start_stream(
                 lambda result, error: arrivals.put((result, error)), headers=self._headers
             )
-            client.async_stream_infer(self._name, inputs, self._version, parameters=parameters)
+            client.async_stream_infer(
+                self._name,
+                inputs,
+                self._version,
+                request_id=request_id,
+                parameters=parameters,
+                enable_empty_final_response=True,
+            )
             try:
                 yield responses()
             finally:
