@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from despina.protocol.step import Floats
 
@@ -132,12 +131,13 @@ class Dry:
     def after(self, prompt_ids: Sequence[int]) -> LogitsProcessor:
         prompt = np.array(prompt_ids[-self.window :], np.intp)
         singles = {run[0] for run in self.breakers if len(run) == 1}
-        longer = [run for run in self.breakers if len(run) > 1]
+        longer = tuple(np.array(run, np.intp).tobytes() for run in self.breakers if len(run) > 1)
         exempt = np.array(list(singles), np.intp)
         longest = self.allowed_length + _MAX_DRY_EXPONENT
 
         def process(logits: Floats, output_ids: list[int]) -> None:
             tokens = np.concatenate([prompt, np.array(output_ids, np.intp)])[-self.window :]
+            as_bytes = tokens.tobytes()
             repeats = np.full(len(logits), -1)
             # The places whose tokens before them equal the latest `length` tokens.
             places = np.arange(1, len(tokens))
@@ -145,7 +145,9 @@ class Dry:
                 if length >= self.allowed_length:
                     repeats[tokens[places]] = length
                 end = len(tokens) - length
-                if tokens[end - 1] in singles or any(_ends_with(tokens[:end], r) for r in longer):
+                if tokens[end - 1] in singles or as_bytes.endswith(
+                    longer, 0, end * tokens.itemsize
+                ):
                     break
                 places = places[places > length]
                 places = places[tokens[places - length - 1] == tokens[end - 1]]
@@ -157,7 +159,3 @@ class Dry:
             logits[ids] -= np.minimum(penalties, _MAX_DRY_PENALTY)
 
         return process
-
-
-def _ends_with(tokens: NDArray[np.intp], run: list[int]) -> bool:
-    return bool(tokens[-len(run) :].tolist() == run)
