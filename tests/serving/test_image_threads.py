@@ -83,8 +83,7 @@ def test_text_known_pictures_and_refusals_do_not_wait_for_the_encoder(start):
 def test_requests_that_bring_one_picture_at_once_share_its_encoding_even_with_no_cache(start):
     decoder, encoder = start(mm_processor_cache_gb=0)
     callers = [Caller(decoder, picture(), picture(), f"Question {n}") for n in range(6)]
-    # Images are read in order, so by now the others have been.
-    assert Caller(decoder, b"damaged").outcome() is ErrorCode.INVALID_REQUEST
+    wait_for(lambda: not decoder._image_readers._waiting)
     encoder.let_through()
     assert {caller.outcome() for caller in callers} == {"done"}
     assert len(encoder.calls) == NUM_TILES
