@@ -284,11 +284,18 @@ def _keep_parts_with_images(content: Any) -> Any:
 MixedContent = Annotated[str | list[Any], BeforeValidator(_keep_parts_with_images)]
 
 
+class InputGrammar(Input):
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
 class Function(SpellChecked):
     name: Name
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    #: For a custom tool, whose one argument is `input`.
+    input_grammar: SkipJsonSchema[InputGrammar | None] = None
 
 
 class Tool(Input):

@@ -5,7 +5,7 @@ takes from it a `Constraint`, which masks logits, and a `ReplyReader`, which tur
 `Piece`s of text, reasoning and tool calls.
 """
 
-from despina.text.constraint import Constraint
+from despina.text.masks import Constraint
 from despina.text.model import PreparedPrompt, TextModel
 from despina.text.reader import Piece, ReplyReader
 from despina.text.tokenizer import Tokenizer

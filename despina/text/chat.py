@@ -116,7 +116,9 @@ class ChatWriter:
         functions = [
             {
                 key: escape_within(value, escape)
-                for key, value in tool.function.model_dump(exclude_none=True).items()
+                for key, value in tool.function.model_dump(
+                    exclude_none=True, exclude={"input_grammar"}
+                ).items()
             }
             for tool in offered
         ]

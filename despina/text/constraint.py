@@ -1,8 +1,6 @@
-"""Compiles grammars with llguidance, and holds a choice's tokens to one."""
+"""Compiles a request's grammar with llguidance."""
 
 import json
-import re
-import textwrap
 import threading
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -10,11 +8,18 @@ from functools import lru_cache
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-from numpy.typing import NDArray
 
-from despina.errors import RequestError, invalid, quoted
+from despina.errors import ErrorCode, RequestError, invalid, quoted
+from despina.isolation import stop_unless_wanted
 from despina.protocol.options import StructuredOutputs
-from despina.text.grammar import Part, answer_part, arguments_part, reply_grammar
+from despina.text.grammar import (
+    Part,
+    answer_part,
+    arguments_part,
+    call_opening_grammar,
+    reply_grammar,
+)
+from despina.text.masks import CallOpenings, CompiledGrammar, Constraint, reason_of
 from despina.text.thinking import Thinking
 from despina.text.tokenizer import Tokenizer
 from despina.text.tools.calls import ToolUse
@@ -23,52 +28,8 @@ from despina.text.trial import compiles_safely
 MAX_CACHED_GRAMMARS = 32
 MAX_GRAMMAR_BYTES = 2**20
 
-_MAX_REASON_CHARS = 500
-_EXCERPT = re.compile(r"^ *(\d+ \|.*|\^+)$|<(non-verbose/|backtrace)>(?s:.*)", re.MULTILINE)
-_PLAINER_REASONS = {
-    "NoExtension": "no text can satisfy it",
-    "oneOf constraints": "the branches of a oneOf may overlap, so use anyOf",
-}
 # The parser keeps about four items for each optional property that may come next.
 _LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=1_000_000, verbose_errors=False)
-
-# For each byte of a mask, the caps on its eight tokens' logits. Capping does not branch, and is
-# several times faster than assigning through a mask.
-_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
-_CAPS = np.where(_BITS, np.inf, -np.inf).astype(np.float32)
-
-
-class Constraint:
-    """Follows one choice through a grammar."""
-
-    def __init__(self, matcher: LLMatcher, eos_token_ids: Collection[int]) -> None:
-        self._matcher = matcher
-        self._eos_token_ids = eos_token_ids
-        self._num_seen = 0
-
-    def fork(self) -> "Constraint":
-        twin = Constraint(self._matcher.deep_copy(), self._eos_token_ids)
-        twin._num_seen = self._num_seen
-        return twin
-
-    def start_after(self, token_ids: list[int]) -> bool:
-        """Takes the start of the reply that the caller wrote. False if it breaks the grammar."""
-        return self._matcher.try_consume_tokens(token_ids) == len(token_ids)
-
-    def __call__(self, logits: NDArray[np.float32], output_ids: Sequence[int]) -> None:
-        """Sets to minus infinity the logit of each token that cannot follow `output_ids`."""
-        for token_id in output_ids[self._num_seen :]:
-            # Under `ignore_eos` a reply goes on past its end-of-text tokens.
-            if token_id not in self._eos_token_ids:
-                self._matcher.consume_token(token_id)
-        self._num_seen = len(output_ids)
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        if self._matcher.is_error():
-            raise invalid(
-                f"The grammar could not go on: {_reason(self._matcher.get_error())}. Simplify it.",
-                "structured_outputs",
-            )
-        np.minimum(logits, _CAPS.take(mask, axis=0).ravel()[: len(logits)], out=logits)
 
 
 class _Vocabulary:
@@ -109,32 +70,42 @@ class GrammarCompiler:
         self._markers = markers
         self._lock = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
-        self._matcher = lru_cache(MAX_CACHED_GRAMMARS)(self._build_matcher)
+        self._compiled = lru_cache(MAX_CACHED_GRAMMARS)(self._build)
 
     def warm_up(self) -> None:
         if self._eos_token_ids:
             self._load_vocabulary()
 
     def compile(
-        self, answer: StructuredOutputs | None, tools: ToolUse | None, thinking: Thinking | None
+        self,
+        answer: StructuredOutputs | None,
+        tools: ToolUse | None,
+        thinking: Thinking | None,
+        cache_salt: str | None,
     ) -> Constraint | None:
-        """A constraint at the start of a reply, to be forked for each choice."""
+        """A constraint at the start of a reply, to be forked for each choice.
+
+        Only requests with one salt share a grammar, so a quick answer betrays no other's schema.
+        """
         if answer is None and tools is None:
             return None
         param = "tools" if answer is None else "structured_outputs"
         if not self._eos_token_ids:
             raise invalid(f"{param} needs an end-of-text token, and this model has none.", param)
         try:
-            return self._compile(answer, tools, thinking, param)
-        except RequestError:
-            if tools is None or all(each.strict for each in tools.functions):
+            return self._compile(answer, tools, thinking, param, cache_salt)
+        except RequestError as error:
+            is_cancelled = error.code is ErrorCode.CANCELLED
+            if is_cancelled or tools is None or all(each.strict for each in tools.functions):
                 raise
         # The fault may be that of the tools which are only offered, such as their size.
         functions = [
             each if each.strict else each.model_copy(update={"parameters": {"type": "object"}})
             for each in tools.functions
         ]
-        return self._compile(answer, replace(tools, functions=functions), thinking, param)
+        return self._compile(
+            answer, replace(tools, functions=functions), thinking, param, cache_salt
+        )
 
     def _compile(
         self,
@@ -142,6 +113,7 @@ class GrammarCompiler:
         tools: ToolUse | None,
         thinking: Thinking | None,
         param: str,
+        cache_salt: str | None,
     ) -> Constraint:
         # Converting GBNF is slow, so its size is checked beforehand too.
         if answer and answer.grammar:
@@ -151,20 +123,30 @@ class GrammarCompiler:
         except UnicodeEncodeError:
             raise invalid(f"{param} holds half of a surrogate pair.", param) from None
         _check_size(grammar, param)
-        matcher = self._matcher(grammar)
-        if matcher is None:
+        compiled = self._compiled(grammar, cache_salt)
+        if compiled is None:
             raise _unenforceable("The grammar", "it is too deep or too complex to compile", param)
-        if matcher.is_error():
-            raise _blame(answer, tools) or _unenforceable("The grammar", matcher.get_error(), param)
-        return Constraint(matcher, self._eos_token_ids)
+        if error := compiled.matcher.get_error():
+            raise _blame(answer, tools) or _unenforceable("The grammar", error, param)
+        openings = (
+            self._call_openings(tools, thinking) if tools and not tools.in_free_text else None
+        )
+        return Constraint(compiled, self._eos_token_ids, openings)
 
-    def _build_matcher(self, grammar: bytes) -> LLMatcher | None:
+    def _build(self, grammar: bytes, _cache_salt: str | None) -> CompiledGrammar | None:
         if not compiles_safely(grammar):
             return None
-        matcher = LLMatcher(self._load_vocabulary(), grammar.decode(), log_level=0, limits=_LIMITS)
-        # The first mask is the dearest, and shows up a grammar that nothing can satisfy.
-        matcher.compute_bitmask()
-        return matcher
+        stop_unless_wanted()
+        vocabulary = self._load_vocabulary()
+        matcher = LLMatcher(vocabulary, grammar.decode(), log_level=0, limits=_LIMITS)
+        return CompiledGrammar(matcher, vocabulary)
+
+    def _call_openings(self, tools: ToolUse, thinking: Thinking | None) -> CallOpenings:
+        compiled = self._compiled(_serialize(call_opening_grammar(tools)), None)
+        assert compiled
+        token_ids = np.flatnonzero(np.unpackbits(compiled.first_mask, bitorder="little"))
+        first_ids = np.setdiff1d(token_ids, self._tokenizer.encode_inner("["))
+        return CallOpenings(self._tokenizer, tools, thinking, token_ids, first_ids)
 
     def _load_vocabulary(self) -> LLTokenizer:
         with self._lock:
@@ -210,13 +192,4 @@ def _blame(answer: StructuredOutputs | None, tools: ToolUse | None) -> RequestEr
 
 
 def _unenforceable(subject: str, error: str, param: str) -> RequestError:
-    return invalid(f"{subject} cannot be enforced: {_reason(error)}.", param)
-
-
-def _reason(error: str) -> str:
-    """llguidance's message on one line, without its excerpt of the grammar."""
-    for start, reason in _PLAINER_REASONS.items():
-        if error.startswith(start):
-            return reason
-    reason = " ".join(_EXCERPT.sub("", error).split()).rstrip(".")
-    return textwrap.shorten(reason, _MAX_REASON_CHARS, placeholder="...")
+    return invalid(f"{subject} cannot be enforced: {reason_of(error)}.", param)

@@ -9,7 +9,8 @@ from llguidance.gbnf_to_lark import any_to_lark
 from despina.errors import invalid
 from despina.protocol.messages import Function
 from despina.protocol.options import StructuredOutputs
-from despina.text.patterns import ANYTHING, SPACE, lark_regex, lark_text, loosely
+from despina.text.headers import FINAL_PATTERN
+from despina.text.patterns import ANYTHING, SPACE, lark_regex, lark_text, loosely, one_of
 from despina.text.thinking import BEFORE_THOUGHT, MAX_NEWLINES_AFTER_THOUGHT, Thinking
 from despina.text.tools.argument_grammar import ONE_LINE, ArgumentGrammar, Rules
 from despina.text.tools.calls import ToolUse
@@ -19,7 +20,7 @@ from despina.text.tools.syntax import JSON
 #: One of the grammars that llguidance takes as a list. The first may name the others, as `@name`.
 Part = dict[str, Any]
 
-#: Each token takes longer with each property that could come next, and other replies wait.
+#: Each token takes longer with each property that could come next.
 MAX_OPTIONAL_PROPERTIES = 1000
 
 _OPTIONS = '%llguidance {"allow_invalid_utf8": true}'
@@ -43,9 +44,11 @@ def reply_grammar(
     not_a_thought = ""
     if thinking and not thinking.is_open:
         not_a_thought = f" & ~({lark_regex(BEFORE_THOUGHT)} {lark_text(thinking.start)} {ANYTHING})"
+    is_json = answer is not None and (answer.json_schema, answer.json_object) != (None, None)
     if tools:
         bodies.append("calls")
-        rules += _call_rules(tools, answer is None and not tools.is_required, not_a_thought)
+        # A space that only a call may follow would decide for the call. JSON may follow one too.
+        rules += _call_rules(tools, answer is None or is_json, not_a_thought)
         parts += [
             {"name": f"arguments_{index}"} | arguments_part(function)
             for index, function in enumerate(tools.functions)
@@ -53,8 +56,10 @@ def reply_grammar(
         ]
     if not (tools and tools.is_required):
         if answer:
-            header = lark_text(thinking.headers[0]) if thinking and thinking.headers else ""
-            bodies.append(f"{header} @answer")
+            before = f"{lark_regex(SPACE)}?" if tools and is_json else ""
+            if thinking and thinking.headers:
+                before = lark_regex(FINAL_PATTERN)
+            bodies.append(f"{before} @answer")
             parts.append({"name": "answer"} | answer_part(answer))
         else:
             bodies.append("TEXT")
@@ -64,7 +69,18 @@ def reply_grammar(
         gap = lark_regex(rf"\n{{0,{MAX_NEWLINES_AFTER_THOUGHT}}}")
         start = f"(thought {gap}){'' if thinking.is_open else '?'} {start}"
         rules.append(_thought_rule(thinking, as_rule(thinking.end)))
+        if tools and tools.follows_text:
+            # A model that calls from inside its thought may never close it.
+            start += " | UNCLOSED"
+            trigger = lark_regex(one_of(tools.openings))
+            rules.append(f"UNCLOSED: {_opening(thinking)} {ANYTHING} {trigger} {ANYTHING}")
     return [{"lark_grammar": "\n".join([_OPTIONS, f"start: {start}", *rules])}, *parts]
+
+
+def call_opening_grammar(tools: ToolUse) -> list[Part]:
+    """Its first tokens are whitespace, and those that begin a call."""
+    triggers = one_of(each.lstrip() for each in tools.openings)
+    return [{"lark_grammar": f"start: {lark_regex(f'{SPACE}*{triggers}(?s:.*)')}"}]
 
 
 def answer_part(answer: StructuredOutputs) -> Part:
@@ -114,19 +130,23 @@ def _most_optional_properties(schema: Any) -> int:
     return max([own, *map(_most_optional_properties, inner)])
 
 
-def _call_rules(tools: ToolUse, in_free_text: bool, not_a_thought: str) -> list[str]:
+def _call_rules(tools: ToolUse, may_indent: bool, not_a_thought: str) -> list[str]:
     form = tools.form
-    if not in_free_text:
-        before = lark_regex(SPACE + "?")
-    else:
+    if tools.in_free_text:
         before = ANYTHING if tools.follows_text else lark_regex(SPACE + "*")
+    else:
+        before = lark_regex(SPACE + "?") if may_indent else ""
     rules = []
     openings = []
     for index, (trigger, lead) in enumerate(tools.openings.items()):
         # A lazy rule ends at its first match, and then wins over free text.
         rules.append(f"trigger_{index}[lazy]: ({before} {lark_text(trigger)}){not_a_thought}")
         openings.append(f"trigger_{index} {_loose(lead)}")
-    more = f"({_loose(form.joint)} call)*" if form.joint and tools.is_parallel else ""
+    more = f"({_loose(form.list_joint)} call)*" if form.list_joint and tools.is_parallel else ""
+    gap = f"{lark_regex(SPACE + '{1,2}')}?"
+    rest = gap
+    if tools.goes_on:
+        rest = "run* TEXT" if tools.follows_text else f"({gap} run)* {gap}"
     calls = []
     shared = Rules()
     for index, function in enumerate(tools.functions):
@@ -136,7 +156,8 @@ def _call_rules(tools: ToolUse, in_free_text: bool, not_a_thought: str) -> list[
         name = re.escape(form.spell_name(function.name))
         calls.append(f"{lark_regex(name + form.middle_pattern)} {arguments}")
     return [
-        f"calls: ({' | '.join(openings)}) call {more} {_loose(form.end)}",
+        f"calls: run {rest}",
+        f"run: ({' | '.join(openings)}) call {more} {_loose(form.end.rstrip())}",
         f"call: {' | '.join(calls)}",
         *rules,
         *shared.lines,
@@ -144,12 +165,14 @@ def _call_rules(tools: ToolUse, in_free_text: bool, not_a_thought: str) -> list[
 
 
 def _thought_rule(thinking: Thinking, end_rule: str | None) -> str:
-    opening = (
-        "" if thinking.is_open else f"{lark_regex(BEFORE_THOUGHT)} {lark_text(thinking.start)}"
-    )
+    opening = _opening(thinking)
     if end_rule:
         return f"thought: THOUGHT {end_rule}\nTHOUGHT: {opening} {ANYTHING}"
     return f"thought[lazy]: {opening} {ANYTHING} {lark_text(thinking.end)}"
+
+
+def _opening(thinking: Thinking) -> str:
+    return "" if thinking.is_open else f"{lark_regex(BEFORE_THOUGHT)} {lark_text(thinking.start)}"
 
 
 def _loose(text: str) -> str:

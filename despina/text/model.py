@@ -15,28 +15,23 @@ from typing import Self
 from despina.errors import check_token_ids, invalid
 from despina.protocol.calls import GenerationRequest
 from despina.protocol.messages import Message
-from despina.protocol.options import GenerationOptions
+from despina.protocol.options import GenerationOptions, StructuredOutputs
 from despina.settings import DecoderSettings
 from despina.text.chat import Chat, ChatWriter
-from despina.text.constraint import Constraint, GrammarCompiler
+from despina.text.constraint import GrammarCompiler
 from despina.text.images import for_images
 from despina.text.infill import InfillWriter, find_markers
+from despina.text.masks import Constraint
 from despina.text.patterns import one_of
 from despina.text.prompts import PromptEncoder
-from despina.text.reader import ReplyReader
-from despina.text.stops import StopFilter, Words
+from despina.text.reader import ReplyFormat, ReplyReader
+from despina.text.sets import SetMap, find_sets, with_sets_marked
 from despina.text.template import find_templates
-from despina.text.thinking import (
-    THINK,
-    HeaderFilter,
-    ThinkFormat,
-    Thinking,
-    ThoughtSplitter,
-    think_format,
-)
+from despina.text.thinking import THINK, ThinkFormat, Thinking, ThoughtSplitter, think_format
 from despina.text.tokenizer import Tokenizer
-from despina.text.tools.calls import CallSplitter, ToolUse, call_id
+from despina.text.tools.calls import ToolUse, call_id
 from despina.text.tools.formats import ToolFormat, tool_formats
+from despina.text.tools.schemas import AnswerSchema
 
 _MAX_CACHED_SPELLINGS = 8
 
@@ -56,11 +51,18 @@ class PreparedPrompt:
     #: Tokens that end a reply to this prompt, besides the model's usual ones.
     end_token_ids: frozenset[int]
     thinking_budget: int | None
+    _answer_sets: SetMap | None
     _reader_numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def __post_init__(self) -> None:
-        self._stops = Words(self._options.stop)
-        self._hidden_ids = self._find_hidden_ids()
+        self._format = ReplyFormat(
+            self._tokenizer,
+            self._options,
+            self._find_hidden_ids(),
+            self.thinking,
+            self._tools,
+            self._answer_sets,
+        )
         # Ids repeat with the request, but differ between the turns of a conversation.
         prompt = array("i", self.token_ids if self._tools else [])
         self._id_source = f"{self._options.seed} {hashlib.sha256(prompt).hexdigest()}"
@@ -84,20 +86,9 @@ class PreparedPrompt:
 
     def new_reader(self) -> ReplyReader:
         source = f"{self._id_source} {next(self._reader_numbers)}"
-        calls = None
-        if tools := self._tools:
-            ids = (call_id(tools.form, f"{source} {index}") for index in itertools.count())
-            calls = CallSplitter(tools, ids)
-        return ReplyReader(
-            self._tokenizer,
-            self._hidden_ids,
-            StopFilter(self._stops, self._options.include_stop_str_in_output),
-            ThoughtSplitter(self.thinking) if self.thinking else None,
-            calls,
-            HeaderFilter(self.thinking.headers)
-            if self.thinking and self.thinking.headers
-            else None,
-        )
+        is_short = bool(self._tools and self._tools.form.has_short_ids)
+        ids = (call_id(f"{source} {index}", is_short) for index in itertools.count())
+        return ReplyReader(self._format, ids)
 
     def _find_hidden_ids(self) -> set[int]:
         """The special tokens to skip: all but the markers that the splitters must see."""
@@ -205,14 +196,19 @@ class TextModel:
 
         think = self._think or (THINK if options.in_think_mode else None)
         thinking = self._thinking(request, text, think)
-        answer = options.structured_outputs
+        answer, sets = _with_sets(options.structured_outputs)
         opening = _opened_answer(request, text, think) if answer else ""
+        if opening and sets:
+            raise invalid(
+                "An answer whose schema has uniqueItems cannot be continued. Drop one of them.",
+                "continue_final_message",
+            )
         if opening and tools and not tools.is_required:
             tools = None  # The caller has chosen the answer over a call.
-        constraint = self._grammars.compile(answer, tools, thinking)
+        constraint = self._grammars.compile(answer, tools, thinking, options.cache_salt)
         if constraint and opening and not tools:
-            constraint = constraint.fork()
-            if not constraint.start_after(self.tokenizer.encode_inner(opening)):
+            constraint = constraint.starting_after(self.tokenizer.encode_inner(opening))
+            if constraint is None:
                 raise invalid(
                     "The last message does not begin a reply in the output format, so it cannot "
                     "be continued in it.",
@@ -234,6 +230,7 @@ class TextModel:
             constraint,
             end_token_ids,
             budget,
+            sets,
         )
 
     def task_prefixes(self, system_prompt: str) -> list[list[int]]:
@@ -293,7 +290,17 @@ class TextModel:
         # Where headers part the messages, every prompt ends as a think block does.
         if ending.endswith(think.end) and not think.headers:
             return None  # The template wrote an empty block, to turn thinking off.
-        return Thinking(think.start, end, ending.endswith(think.start.rstrip()), think.headers)
+        is_open = ending.endswith(think.start.rstrip())
+        # An answer in a given format is that format's alone.
+        is_wrapped = think.wraps_answer and not options.structured_outputs
+        return Thinking(think.start, end, is_open, think.headers, is_wrapped)
+
+
+def _with_sets(answer: StructuredOutputs | None) -> tuple[StructuredOutputs | None, SetMap | None]:
+    if answer is None or answer.json_schema is None:
+        return answer, None
+    schema = with_sets_marked(answer.json_schema)
+    return answer.model_copy(update={"json_schema": schema}), find_sets(AnswerSchema(schema))
 
 
 def _marker_text(tools: ToolFormat | None, think: ThinkFormat | Thinking | None) -> str:

@@ -19,6 +19,10 @@ def loosely(text: str) -> str:
     return f"{SPACE}?".join(map(re.escape, re.split("[ \n]", text)))
 
 
+def squeezed(text: str) -> str:
+    return "".join(text.split())
+
+
 def one_of(words: Iterable[str]) -> str:
     """A pattern for any of the words, the longest first."""
     return f"(?:{'|'.join(map(re.escape, sorted(words, key=len, reverse=True)))})"

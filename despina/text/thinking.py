@@ -1,16 +1,19 @@
 """How each family of models writes a think block, and how it is told from the answer."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from despina.errors import SetupError, quoted
+from despina.text.headers import TAGS
 from despina.text.patterns import SPACE
 from despina.text.stops import Words
 
 #: Patterns for the whitespace that belongs to a think block. Grammars allow the same.
 BEFORE_THOUGHT = SPACE + "{0,2}"
 MAX_NEWLINES_AFTER_THOUGHT = 2
+#: Granite 3.3 puts these around the answer that follows a thought.
+ANSWER_TAGS = ("<response>", "</response>")
 
 
 @dataclass(frozen=True)
@@ -19,9 +22,10 @@ class ThinkFormat:
     names: tuple[str, ...]
     start: str
     end: str
-    #: Headers that the model writes around the parts of its answer, and that are never shown.
-    #: The first comes before the answer proper.
+    #: The tags of the headers that part its reply into messages, if it has any.
     headers: tuple[str, ...] = ()
+    #: Whether the answer may stand in `ANSWER_TAGS`.
+    wraps_answer: bool = False
 
 
 THINK = ThinkFormat(
@@ -32,7 +36,6 @@ THINK = ThinkFormat(
     "<think>",
     "</think>",
 )
-_ANALYSIS, _NEXT_MESSAGE = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant"
 THINK_FORMATS = (
     THINK,
     ThinkFormat(("mistral",), "[THINK]", "[/THINK]"),
@@ -41,15 +44,7 @@ THINK_FORMATS = (
     ThinkFormat(("minimax_m3",), "<mm:think>", "</mm:think>"),
     ThinkFormat(("granite",), "Here is my thought process:", "Here is my response:"),
     ThinkFormat(
-        ("openai_gptoss",),
-        _ANALYSIS,
-        _NEXT_MESSAGE,
-        (
-            "<|channel|>final<|message|>",
-            "<|channel|>commentary<|message|>",
-            _ANALYSIS,
-            _NEXT_MESSAGE,
-        ),
+        ("openai_gptoss",), "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", TAGS
     ),
 )
 
@@ -58,7 +53,7 @@ def think_format(parser: str, template_source: str) -> ThinkFormat | None:
     for form in THINK_FORMATS:
         is_mentioned = form.start in template_source or form.end in template_source
         if parser in form.names or (parser == "auto" and is_mentioned):
-            return form
+            return replace(form, wraps_answer=ANSWER_TAGS[0] in template_source)
     if parser in ("auto", "none"):
         return None
     known = ", ".join(sorted(name for form in THINK_FORMATS for name in form.names))
@@ -76,6 +71,7 @@ class Thinking:
     end: str
     is_open: bool
     headers: tuple[str, ...] = ()
+    wraps_answer: bool = False
 
 
 class _Place(Enum):
@@ -139,21 +135,29 @@ class ThoughtSplitter:
         return taken
 
 
-class HeaderFilter:
-    """Takes a format's headers out of the answer."""
+class AnswerUnwrapper:
+    """Takes `ANSWER_TAGS` off an answer that begins with the first of them."""
 
-    def __init__(self, headers: tuple[str, ...]) -> None:
-        self._headers = Words(headers)
+    def __init__(self) -> None:
+        self._end = Words(ANSWER_TAGS[1:])
+        self._is_wrapped: bool | None = None
         self._held = ""
 
     def push(self, text: str, is_last: bool) -> str:
-        text, shown = self._held + text, ""
-        while header := self._headers.find(text):
-            shown += text[: header.start]
-            text = text[header.end :]
-        decided = self._headers.undecided_from(text)
-        # At the end, a whole tag is of a header that was cut short, and less may be the answer's.
-        if is_last and ">" not in text[decided:]:
-            decided = len(text)
+        text, self._held = self._held + text, ""
+        if self._is_wrapped is None:
+            start = text.lstrip()
+            if start.startswith(ANSWER_TAGS[0]):
+                text, self._is_wrapped = start.removeprefix(ANSWER_TAGS[0]), True
+            elif ANSWER_TAGS[0].startswith(start) and not is_last:
+                text, self._held = "", text
+            else:
+                self._is_wrapped = False
+        if not self._is_wrapped:
+            return text
+        if end := self._end.find(text):
+            self._is_wrapped = False
+            return text[: end.start] + text[end.end :]
+        decided = len(text) if is_last else self._end.undecided_from(text)
         self._held = text[decided:]
-        return shown + text[:decided]
+        return text[:decided]

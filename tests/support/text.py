@@ -1,10 +1,13 @@
 """Drives `despina.text` as the decoder does."""
 
 import json
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -75,6 +78,15 @@ def read(prompt, token_ids, truncated=False):
     reply.add(reader.finish(truncated))
     assert reader.called_tools == (bool(reply.calls) and reply.calls[-1][1].endswith("}"))
     return reply
+
+
+def read_cut(prompt, text, cuts):
+    """Reads the text as if the model's tokens ended just at these bytes."""
+    data, prompt = text.encode(), copy(prompt)
+    tokens = [data[start:end] for start, end in pairwise([0, *sorted(cuts), None])]
+    prompt._format = form = copy(prompt._format)
+    form.tokenizer, form.hidden_ids = SimpleNamespace(token_bytes=tokens.__getitem__), ()
+    return read(prompt, range(len(tokens)))
 
 
 def allows(model, prompt, reply):

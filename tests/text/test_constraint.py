@@ -101,7 +101,7 @@ CHAIN = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(20_000)} | {"d200
 @pytest.mark.parametrize(
     ("constraint", "reason"),
     [
-        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"type": "array", "uniqueItems": True, "minItems": 2}}, "uniqueItems"),
         ({"json": {"not": {}, "x-guidance": {"lenient": True}}}, "Unimplemented.*not"),
         ({"json": {"type": "integer", "minimum": 3, "maximum": 2}}, "Unsatisfiable"),
         ({"json": {"$ref": "#/$defs/missing"}}, "missing"),
@@ -168,3 +168,11 @@ def test_a_grammar_starts_after_the_callers_opening(template, opening, rest, opt
 def test_an_opening_that_breaks_the_grammar_is_refused():
     with pytest.raises(RequestError, match="does not begin a reply in the output format"):
         opened(text_model(), "Here it is: {")
+
+
+def test_only_requests_with_one_salt_share_a_compiled_grammar():
+    def grammar(salt):
+        prompt = prepare(text_model(), structured_outputs={"regex": "salted"}, cache_salt=salt)
+        return prompt.new_constraint()._grammar
+
+    assert grammar("a") is grammar("a") is not grammar("b")

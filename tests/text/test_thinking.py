@@ -11,6 +11,7 @@ from tests.support.text import (
     prepare,
     prompt_text,
     read,
+    read_cut,
     text_model,
 )
 from tests.support.text_cases import HERMES, PLAIN, WEATHER
@@ -170,3 +171,28 @@ def test_without_a_switch_the_block_is_closed_at_once(server, own, budget):
 
 def test_a_raw_prompt_may_say_that_it_wants_no_thinking(model):
     assert prompt_text(model, "a", chat_template_kwargs=OFF) == prompt_text(model, "a")
+
+
+@pytest.mark.parametrize(
+    ("stop", "reply"),
+    [
+        ("Observation", Reply("Act. ", "An Observation\n", stop="Observation")),
+        ("\n", Reply("Act. Observation: no", "An Observation\n")),
+        ("</think>", Reply("", "An Observation\n", stop="</think>")),
+    ],
+)
+@given(cuts=st.sets(st.integers(0, 60)))
+def test_a_stop_is_for_the_answer_unless_it_names_the_tag(stop, reply, cuts):
+    prompt = prepare(text_model("marked", HERMES), stop=stop)
+    text = "<think>An Observation\n</think>\n\nAct. Observation: no"
+    assert read_cut(prompt, text, cuts) == reply
+
+
+@pytest.mark.parametrize(
+    ("answer", "shown"),
+    [("<response>a < b</response>", "a < b"), ("a </response>",) * 2, ("<resp",) * 2],
+)
+@given(cuts=st.sets(st.integers(0, 50)))
+def test_granites_tags_around_the_answer_are_not_shown(answer, shown, cuts):
+    prompt = prepare(text_model("marked", HERMES + "{# <response> #}"))
+    assert read_cut(prompt, f"<think>hm</think>{answer}", cuts) == Reply(shown, "hm")

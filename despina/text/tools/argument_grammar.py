@@ -15,7 +15,7 @@ from llguidance import LLMatcher
 from despina.errors import invalid
 from despina.protocol.messages import Function
 from despina.text.patterns import ANYTHING, lark_regex, lark_text, lark_without, one_of
-from despina.text.tools.schemas import Schema, ToolSchema, property_schema
+from despina.text.tools.schemas import FORMATS, Schema, ToolSchema, property_schema
 from despina.text.tools.syntax import BARE_KEY, CONTRACTION, JSON, WORDS, Syntax, spellings
 from despina.text.trial import SAFE_BYTES
 
@@ -37,15 +37,6 @@ _MAX_COUNTED_ITEMS = 10_000
 _NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
 _MAP_KEYWORDS = ("patternProperties", "minProperties", "maxProperties")
-_DATE = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
-_TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
-    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-    "email": r"[a-zA-Z0-9_%+-]+(\.[a-zA-Z0-9_%+-]+)*@[a-zA-Z0-9-]+(\.[a-zA-Z0-9-]+)+",
-}
 
 #: Gives the rule that follows a value, from what leads to the next key and what ends the object.
 _Continuation = Callable[[str, str], str]
@@ -84,6 +75,7 @@ class ArgumentGrammar:
 
     def __init__(self, function: Function, rules: Rules) -> None:
         self._schema = ToolSchema(function)
+        self._is_strict = function.strict
         self._rules = rules
         self._values: dict[tuple[str, Syntax], str] = {}
         self._nesting = 0
@@ -131,15 +123,21 @@ class ArgumentGrammar:
         """llguidance's rule for a value of this type, with the keywords that it can enforce."""
         kept = {"type": schema["type"], "x-guidance": ONE_LINE}
         for key in filter(schema.__contains__, keywords):
-            if _compiles(f"%json {json.dumps(kept | {key: schema[key]})}"):
+            if self._may_use(f"%json {json.dumps(kept | {key: schema[key]})}"):
                 kept[key] = schema[key]
             else:
                 self._schema.give_up_on(key)
         return self._rules.rule(f"%json {json.dumps(kept)}")
 
+    def _may_use(self, rule: str) -> bool:
+        """A large rule could harm the process, so only the trial of a whole grammar meets it."""
+        return _compiles(rule) if len(rule) < SAFE_BYTES else bool(self._is_strict)
+
     def _array(self, schema: Schema, syntax: Syntax) -> str:
         firsts, rest = schema.get("prefixItems", []), schema.get("items", True)
         least, most = max(0, schema.get("minItems", 0)), schema.get("maxItems")
+        if schema.get("uniqueItems"):
+            self._schema.give_up_on("uniqueItems")
         if rest is False:
             most = len(firsts) if most is None else min(most, len(firsts))
         if max(least, most or 0) > _MAX_COUNTED_ITEMS or (most is not None and most < least):
@@ -279,10 +277,10 @@ class ArgumentGrammar:
         if "pattern" in schema:
             patterns["pattern"] = _as_whole_match(schema["pattern"])
         if "format" in schema:
-            patterns[f"the format {schema['format']!r}"] = _FORMATS.get(schema["format"], "")
+            patterns[f"the format {schema['format']!r}"] = FORMATS.get(schema["format"], "")
         limits: list[str] = []
         for keyword, pattern in patterns.items():
-            if pattern and _compiles(" & ".join(more := [*limits, lark_regex(pattern, "dw")])):
+            if pattern and self._may_use(" & ".join(more := [*limits, lark_regex(pattern, "dw")])):
                 limits = more
             else:
                 self._schema.give_up_on(keyword)
@@ -327,9 +325,8 @@ def _as_whole_match(pattern: str) -> str:
 
 @lru_cache(4096)
 def _compiles(rule: str) -> bool:
-    """A larger rule could harm the process, so it is not tried."""
     body = rule if rule.startswith("%json") else f"TEXT\nTEXT: {rule}"
-    return len(rule) < SAFE_BYTES and not LLMatcher.validate_grammar(f"start: {body}")
+    return not LLMatcher.validate_grammar(f"start: {body}")
 
 
 def _any_word(words: Iterable[str]) -> str:

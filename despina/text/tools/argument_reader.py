@@ -173,8 +173,12 @@ def _key_name(key: str, syntax: Syntax) -> str:
     for quote in syntax.quotes:
         if key.startswith(quote):
             name = key[len(quote) : -len(quote)]
-            return re.sub(_ESCAPE, _unescape, name) if syntax.escapes else name
+            return unescaped(name) if syntax.escapes else name
     return key
+
+
+def unescaped(text: str) -> str:
+    return re.sub(_ESCAPE, _unescape, text)
 
 
 def _unescape(escape: re.Match[str]) -> str:

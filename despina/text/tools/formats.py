@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from despina.errors import SetupError, quoted
-from despina.text.patterns import loosely
+from despina.text.patterns import loosely, squeezed
 from despina.text.tools.syntax import GEMMA, JSON, PYTHON_CALL, Syntax, tags
 
 #: Stands for a call id that the model makes up. The reply gets one of ours instead.
@@ -47,6 +47,13 @@ class ToolFormat:
     @property
     def middle_pattern(self) -> str:
         return f"(?:{'|'.join(map(loosely, self.middles))})".replace(_ID, "[a-zA-Z0-9]{9}")
+
+    @property
+    def list_joint(self) -> str | None:
+        """None also if the joint only closes one call and opens the next."""
+        opening = "".join(next(iter(self.openings.items())))
+        is_a_list = self.joint is not None and squeezed(self.joint) != squeezed(self.end + opening)
+        return self.joint if is_a_list else None
 
     def spell_name(self, name: str) -> str:
         is_in_quotes = self.arguments is JSON or not name.isprintable()

@@ -1,14 +1,21 @@
-"""Reads a tool's JSON schema as plain alternatives, each with one type and no references."""
+"""Reads a JSON schema as plain alternatives, each with one type and no references."""
 
+import operator
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
-from despina.errors import invalid, quoted
+from pydantic_core import SchemaError, SchemaValidator, core_schema
+
+from despina.errors import RequestError, invalid, quoted
 from despina.protocol.messages import Function
 
 Schema = dict[str, Any]
 
 TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
+
+#: Our keyword for an array that `text.sets` keeps unique. That many of its first items differ.
+SET = "x-despina-set"
 
 _MAX_DEPTH = 100
 
@@ -19,6 +26,8 @@ _KEYWORDS: dict[str, type | tuple[type, ...]] = {
     "enum": list,
     **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), (int, float)),
     "multipleOf": (int, float),
+    SET: int,
+    "uniqueItems": bool,
     **dict.fromkeys(("minLength", "maxLength", "minItems", "maxItems"), int),
     **dict.fromkeys(("minProperties", "maxProperties"), int),
     **dict.fromkeys(("pattern", "format"), str),
@@ -26,6 +35,23 @@ _KEYWORDS: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("properties", "patternProperties"), dict),
     **dict.fromkeys(("prefixItems", "required"), list),
 }
+_DATE = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
+_TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "email": r"[a-zA-Z0-9_%+-]+(\.[a-zA-Z0-9_%+-]+)*@[a-zA-Z0-9-]+(\.[a-zA-Z0-9-]+)+",
+}
+_NUMBER_TESTS: dict[str, Callable[[Any, Any], Any]] = {
+    "minimum": operator.ge,
+    "maximum": operator.le,
+    "exclusiveMinimum": operator.gt,
+    "exclusiveMaximum": operator.lt,
+    "multipleOf": lambda value, unit: unit and value % unit == 0,
+}
+_SIZES = {"string": "Length", "array": "Items", "object": "Properties"}
 
 
 def parameters_of(function: Function) -> Schema:
@@ -47,31 +73,16 @@ def _lists_required(schema: Schema) -> bool:
     return False
 
 
-class ToolSchema:
-    """What makes no sense in it is left out, unless the tool is strict."""
+class SchemaReader:
+    """What makes no sense in the schema is left out, unless a subclass refuses that."""
 
-    def __init__(self, function: Function) -> None:
-        self._function = function
-        self._root = parameters_of(function)
+    def __init__(self, root: Schema) -> None:
+        self.root = root
         # Choices within choices multiply, so the work is kept in proportion to the schema's size.
-        self._steps_left = 1000 + len(str(self._root))
+        self._steps_left = 1000 + len(str(root))
 
     def give_up_on(self, part: str) -> None:
-        """Leaves a part to the model, which a strict tool does not allow."""
-        if self._function.strict:
-            raise invalid(
-                f"The schema of {quoted(self._function.name)} cannot be enforced in this model's "
-                f"tool format: {part}. Change that, or leave out strict.",
-                "tools",
-            )
-
-    def parameters(self) -> list[Schema]:
-        objects = [each for each in self.alternatives(self._root) if each["type"] == "object"]
-        return objects or [{"type": "object"}]
-
-    def argument_types(self, name: str) -> set[str]:
-        schemas = (property_schema(each, name) for each in self.parameters())
-        return {each["type"] for schema in schemas for each in self.alternatives(schema)}
+        """Leaves a part to the model."""
 
     def alternatives(self, schema: Any) -> list[Schema]:
         """Empty if no value fits. An `enum` that is left holds only scalars of its type."""
@@ -105,7 +116,7 @@ class ToolSchema:
 
     def _resolve(self, reference: Any) -> Any:
         start, *path = unquote(str(reference)).split("/")
-        target: Any = self._root if start == "#" else None
+        target: Any = self.root if start == "#" else None
         for step in path:
             if isinstance(target, list):
                 target = {str(index): item for index, item in enumerate(target)}
@@ -133,6 +144,77 @@ class ToolSchema:
             else:
                 self.give_up_on(f"two values for {key}")
         return merged
+
+
+class AnswerSchema(SchemaReader):
+    def give_up_on(self, part: str) -> None:
+        raise invalid(f"The output format cannot be enforced: {part}.", "structured_outputs")
+
+
+class ToolSchema(SchemaReader):
+    def __init__(self, function: Function) -> None:
+        super().__init__(parameters_of(function))
+        self._function = function
+
+    def give_up_on(self, part: str) -> None:
+        if self._function.strict:
+            raise invalid(
+                f"The schema of {quoted(self._function.name)} cannot be enforced in this model's "
+                f"tool format: {part}. Change that, or leave out strict.",
+                "tools",
+            )
+
+    def parameters(self) -> list[Schema]:
+        objects = [each for each in self.alternatives(self.root) if each["type"] == "object"]
+        return objects or [{"type": "object"}]
+
+    def argument_types(self, name: str) -> set[str]:
+        schemas = (property_schema(each, name) for each in self.parameters())
+        return {each["type"] for schema in schemas for each in self.alternatives(schema)}
+
+    def fits(self, arguments: Schema) -> bool:
+        """For a strict tool. False also if that is too much work to tell."""
+        try:
+            return self._fits(arguments, self.root)
+        except (RequestError, SchemaError, RecursionError):
+            return False
+
+    def _fits(self, value: Any, schema: Any) -> bool:
+        return any(self._fits_typed(value, each) for each in self.alternatives(schema))
+
+    def _fits_typed(self, value: Any, schema: Schema) -> bool:
+        kind = _type_of(value)
+        if schema["type"] not in (kind, "number" if kind == "integer" else kind):
+            return False
+        if value not in schema.get("enum", [value]):
+            return False
+        if unit := _SIZES.get(kind):
+            size = len(value)
+            if not schema.get(f"min{unit}", 0) <= size <= schema.get(f"max{unit}", size):
+                return False
+        match kind:
+            case "number" | "integer":
+                tests = _NUMBER_TESTS.items()
+                return all(test(value, schema[key]) for key, test in tests if key in schema)
+            case "string":
+                patterns = [schema.get("pattern", "")]
+                if "format" in schema:
+                    patterns.append(f"^(?:{FORMATS.get(schema['format'], '')})$")
+                return all(_is_found(each, value) for each in patterns if each)
+            case "array":
+                firsts = schema.get("prefixItems", [])
+                schemas = firsts + [schema.get("items", True)] * len(value)
+                return all(map(self._fits, value, schemas))
+            case "object":
+                if "patternProperties" in schema or set(schema.get("required", [])) - value.keys():
+                    return False
+                return all(self._fits(value[key], property_schema(schema, key)) for key in value)
+        return True
+
+
+def _is_found(pattern: str, text: str) -> bool:
+    """By Rust's engine, which takes linear time whatever the pattern."""
+    return SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python(text)
 
 
 def property_schema(schema: Schema, name: str) -> Any:

@@ -8,7 +8,7 @@ from pydantic import model_validator
 from pydantic_core import from_json
 
 from despina.errors import RequestError, invalid, quoted
-from despina.protocol.messages import Function, Input, Tool
+from despina.protocol.messages import Function, Input, InputGrammar, Tool
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class CustomFormat(Input):
     """What the text that a custom tool takes must look like."""
 
     type: Literal["text", "grammar"] = "text"
-    syntax: str = "lark"
+    syntax: Literal["lark", "regex"] = "lark"
     definition: str = ""
 
     @model_validator(mode="before")
@@ -71,12 +71,14 @@ class CustomFormat(Input):
 
 def custom_function(name: str, description: str | None, form: CustomFormat | None) -> Function:
     """A custom tool takes free text, which the model writes as the one argument `input`."""
-    text: dict[str, Any] = dict(STRING)
-    if form and form.definition and form.syntax == "regex":
-        text["pattern"] = f"^(?:{form.definition})$"
-    elif form and form.definition:
+    text, grammar = dict(STRING), None
+    if form and form.definition:
+        grammar = InputGrammar(syntax=form.syntax, definition=form.definition)
         text["description"] = f"It must follow this {form.syntax} grammar:\n{form.definition}"
-    return Function(name=name, description=description, parameters=object_of({"input": text}))
+    parameters = object_of({"input": text})
+    return Function(
+        name=name, description=description, parameters=parameters, input_grammar=grammar
+    )
 
 
 class CustomInput:

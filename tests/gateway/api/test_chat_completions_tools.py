@@ -137,7 +137,7 @@ def test_vllms_constraints_hold(scripted_server, fields):
 
 
 def test_a_schema_that_cannot_be_enforced_is_refused_with_the_reason(scripted_server):
-    schema = {"type": "array", "uniqueItems": True}
+    schema = {"type": "array", "uniqueItems": True, "minItems": 2}
     asked = {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}
     error = refusal(scripted_server, CHAT, messages=user("Hi"), response_format=asked)
     assert error["param"] == "response_format"

@@ -118,7 +118,7 @@ def test_no_schema_of_a_tool_that_is_not_strict_fails_its_request(schema):
 @pytest.mark.parametrize(
     ("odd", "reason"),
     [
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "array", "uniqueItems": True, "minItems": 2}, "uniqueItems"),
         ({"type": "string", "format": "ipv6"}, "the format 'ipv6'"),
         ({"type": "object", "minProperties": 1}, "minProperties"),
     ],

@@ -98,13 +98,14 @@ NOW = '<tool_call>{"name": "weather_now", "arguments": {}}</tool_call>'
 @pytest.mark.parametrize(
     ("options", "good", "bad"),
     [
-        ({}, ["hello", "", HERMES_TWO], [f"{NOW} and", "<tool_call> no", NOW.replace("now", "x")]),
+        ({}, ["hello", "", HERMES_TWO, f"{NOW} and"], ["<tool_call> no", NOW.replace("now", "x")]),
         ({}, [], [HERMES_ONE.replace("2}", '"2"}'), HERMES_ONE.replace("days", "other")]),
         ({"tool_choice": "required"}, [HERMES_TWO, NOW], ["hello", "", f"so {NOW}"]),
         ({"tool_choice": NAMED}, [HERMES_ONE], [NOW, f"{HERMES_ONE}\n{HERMES_ONE}"]),
         ({"parallel_tool_calls": False}, [HERMES_ONE], [HERMES_TWO]),
         ({"structured_outputs": {"json_object": True}}, ['{"a": 1}', NOW], ["hello"]),
         ({"structured_outputs": {"json_object": True}, "tool_choice": "required"}, [NOW], ["{}"]),
+        ({"tool_choice": "required"}, [f"{NOW}\n"], [f"{NOW} and"]),
     ],
 )
 def test_the_grammar_follows_the_request(options, good, bad):
@@ -134,7 +135,7 @@ def test_arguments_stream_and_a_cut_call_keeps_what_it_had():
     assert read(prompt, byte_ids(HERMES_ONE[:cut]), True) == Reply(
         calls=[["weather", '{"city": "']]
     )
-    assert read(prompt, byte_ids(HERMES_ONE[:20]), True) == Reply(HERMES_ONE[:20])
+    assert read(prompt, byte_ids(HERMES_ONE[:20]), True) == Reply()
     reader = prompt.new_reader()
     last = [reader.push(token_id) for token_id in byte_ids(HERMES_ONE[: cut + 1])][-1]
     assert [delta.arguments for delta in last.tool_calls] == ["O"]
@@ -162,7 +163,7 @@ def test_mistrals_ids_are_nine_letters_or_digits():
 
 
 def tagging(**fields):
-    tags = {"type": "array", "uniqueItems": True}
+    tags = {"type": "array", "uniqueItems": True, "minItems": 2}
     return [{"function": {"name": "tag", "parameters": {"properties": {"tags": tags}}, **fields}}]
 
 
