@@ -2,6 +2,8 @@
 
 import asyncio
 import signal
+from contextlib import closing
+from http.client import HTTPConnection
 
 import grpc
 import pytest
@@ -217,3 +219,10 @@ async def test_the_gateway_follows_replicas_to_another_model(fleet, tiny_model):
         fleet.launch(FIRST, tiny_model, "--threads", 1)
 
         await client.wait_for_status(healthy=True, loaded_models=["tiny"])
+
+
+def test_a_web_page_may_not_call_the_proxy(fleet):
+    with closing(HTTPConnection(fleet.address)) as page:
+        call = "/inference.GRPCInferenceService/ServerLive"
+        page.request("POST", call, bytes(5), {"Origin": "http://other.example"})
+        assert page.getresponse().status == 403
