@@ -30,7 +30,7 @@ from despina.protocol.replies import Embeddings
 from despina.serving.offline import OfflineDecoder, RequestOutput
 from despina.settings import DecoderSettings
 from despina.sources.settings import SourceSettings
-from despina.supervisor.preparation import with_draft_model
+from despina.supervisor.manager.preparation import with_draft_model
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]

@@ -98,6 +98,12 @@ def memory_limit(root: Path = _ROOT) -> int:
     return min([physical, process_memory_limit() or physical, *limits])
 
 
+def available_memory(root: Path = _ROOT) -> int:
+    """What the system could give without swapping, in bytes. Mapped files count as available."""
+    found = re.search(r"^MemAvailable: +(\d+) kB", _read(root / "proc/meminfo"), re.MULTILINE)
+    return int(found[1]) * 1024 if found else memory_limit(root)
+
+
 def process_memory_limit() -> int | None:
     """What `ulimit -v` and `ulimit -d` allow each process, if either is set."""
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
@@ -118,12 +124,12 @@ def raise_open_file_limit() -> int:
     return soft
 
 
-def default_kv_bytes(weights_bytes: int) -> int:
+def default_kv_bytes(weights_bytes: int, memory: int | None = None) -> int:
     """The budget that all of a machine's decoders divide, unless the user gives one.
 
     It is half of what the weights and the programs leave, within bounds that suit any model.
     """
-    memory = memory_limit()
+    memory = memory or memory_limit()
     return max(min((memory - weights_bytes - PROGRAMS_BYTES) // 2, memory // 4), memory // 32)
 
 

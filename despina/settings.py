@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, Confi
 
 from despina.errors import SetupError
 from despina.formats.embedding import PoolerConfig
+from despina.formats.manifest import Manifest
 from despina.formats.tasks import Task
 from despina.machine import parse_cpus
 from despina.protocol.addresses import Address
@@ -266,6 +267,28 @@ class DecoderSettings(BaseModel):
             flag = f"--{name.replace('_', '-')}" + f" {self.runner}" * (name == "runner")
             cure = "Leave it out, or add --convert" if task.generates else "Leave it out"
             raise SetupError(f"{flag} means nothing for {model_id}, which is {task.noun}. {cure}.")
+
+    def check_against(self, manifest: Manifest) -> None:
+        longest = manifest.long_context_length or manifest.context_length
+        if (self.max_model_len or 0) > longest:
+            raise SetupError(
+                f"--max-model-len is {self.max_model_len:,}, but {manifest.model_id} has a "
+                f"context of only {longest:,} tokens."
+            )
+        if self.task_prompts and not self.caches_prefixes:
+            raise SetupError("--task-prompts live in the prefix cache. Leave prefix caching on.")
+        if self.kv_offloading_size and not self.caches_prefixes:
+            raise SetupError(
+                "--kv-offloading-size extends the prefix cache. Leave prefix caching on."
+            )
+        if self.kv_offloading_dir and not self.kv_offloading_size:
+            raise SetupError(
+                "--kv-offloading-dir needs --kv-offloading-size, such as 10 for 10 GiB."
+            )
+        if self.spec_method == "draft_model" and not self.spec_model:
+            raise SetupError("--spec-method draft_model needs a --spec-model.")
+        if self.spec_model and self.spec_method in ("ngram", "none"):
+            raise SetupError(f"--spec-model has no use with --spec-method {self.spec_method}.")
 
     def without(self, names: Iterable[str]) -> Self:
         kept = self.model_fields_set.difference(names)

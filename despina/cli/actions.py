@@ -19,7 +19,7 @@ from despina.errors import UsageError
 from despina.machine import available_cpus, cache_dir, raise_open_file_limit
 from despina.settings import DecoderSettings
 from despina.sources.settings import SourceSettings
-from despina.supervisor.preparation import with_draft_model
+from despina.supervisor.manager.preparation import with_draft_model
 from despina.supervisor.serve import serve
 from despina.supervisor.settings import Logging
 from despina_gateway.settings import GatewaySettings, Plan

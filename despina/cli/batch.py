@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic import SecretStr
 
+from despina.cli.commands import ModelChoice
 from despina.cli.deployment import deployment_of
 from despina.cli.layers import Given, Values, validate
 from despina.clients.batch import command
@@ -38,9 +39,11 @@ def run_batch(values: Values) -> None:
         is_ours = name in (*BatchSettings.model_fields, "model", "log_level")
         if not (is_ours or given.origin.startswith("DESPINA_")):
             raise UsageError(f"{given.origin} cannot change the server at --url. Leave one out.")
-    model = str(values["model"].value) if "model" in values else None
+    model, *others = validate(ModelChoice, values).model or [""]
+    if others:
+        raise UsageError("With --url, name one model, or else each line's own in the file.")
     concurrency = settings.max_concurrency or _CONCURRENCY_WITH_URL
-    endpoint = Endpoint(settings.url, concurrency, model)
+    endpoint = Endpoint(settings.url, concurrency, model or None)
     command.run(settings, models_at(endpoint, settings), nullcontext(endpoint))
 
 
@@ -60,7 +63,7 @@ def _run_on_own_server(settings: BatchSettings, values: Values) -> None:
         deployment = deployment_of(
             values | {name: Given(value, "run-batch", Path.cwd()) for name, value in fixed.items()}
         )
-        specs = deployment.listed
+        specs = deployment.models
         models = Models(frozenset(s.id for s in specs), {s.id: _source_of(s) for s in specs})
         command.run(settings, models, _own_server(settings, deployment, uds))
 

@@ -14,7 +14,14 @@ from despina.protocol.messages import Name
 from despina.settings import DecoderSettings
 from despina.sources.settings import SourceSettings
 from despina.spellings import MaybePath, listed
-from despina.supervisor.settings import Logging, Scaling, Settings, Supervision, TritonSettings
+from despina.supervisor.settings import (
+    Loading,
+    Logging,
+    Scaling,
+    Settings,
+    Supervision,
+    TritonSettings,
+)
 from despina_gateway.settings import GatewaySettings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -24,6 +31,7 @@ MODEL_OPTIONS = ("model", "models_dir", "models_config")
 ALTERNATIVES = (MODEL_OPTIONS, ("served_model_name", "model_id"))
 
 Names = Annotated[list[Name], BeforeValidator(listed)]
+Models = Annotated[list[Annotated[str, Field(min_length=1), MaybePath]], BeforeValidator(listed)]
 
 
 class ServedNames(Settings):
@@ -47,7 +55,12 @@ class OneModel(ServedNames):
     )
 
 
-class ModelChoice(OneModel):
+class ModelChoice(ServedNames):
+    model: Models = Field(
+        [],
+        description="Hugging Face ids, folders, or GGUF or ONNX files. The same as MODEL. Unset: "
+        f"{DEFAULT_MODEL}, and on demand every model that despina pull has stored.",
+    )
     models_dir: Path | None = Field(
         None, description="Serve each folder in this one as a model, under the folder's name."
     )
@@ -57,7 +70,7 @@ class ModelChoice(OneModel):
 
     @model_validator(mode="after")
     def _names_only_one_model(self) -> Self:
-        if self.names and (self.models_dir or self.models_config):
+        if self.names and (self.models_dir or self.models_config or len(self.model) > 1):
             raise ValueError("--served-model-name and --model-id need a single MODEL")
         return self
 
@@ -86,6 +99,7 @@ SOURCE = Section("Download and conversion", SourceSettings)
 DECODER = Section("Decoder", DecoderSettings)
 TRITON = Section("Triton", TritonSettings)
 SUPERVISION = Section("Processes", Supervision)
+LOADING = Section("Loading", Loading)
 SCALING = Section("Scaling", Scaling)
 GATEWAY = Section("Gateway", GatewaySettings)
 _NAMING = Section("Name", ServedNames)
@@ -105,6 +119,7 @@ SERVE = Command(
     "Convert a model if need be, then run Triton and the gateway and look after both.",
     (
         MODELS,
+        LOADING,
         SOURCE,
         DECODER,
         Section(GATEWAY.title, GatewaySettings, without=("triton_url", "behind_proxy")),
@@ -171,7 +186,7 @@ COMMANDS = {
         ),
         Command(
             "despina rm",
-            "Delete a model from the cache. Stop any server that uses it first.",
+            "Delete a model from the cache. It must not be in use.",
             (Section("Removal", Removal),),
             positional="name",
             reads_vllm_flags=False,

@@ -62,7 +62,7 @@ def _read_flags(command: Command, words: Sequence[str]) -> Values:
         name: Given(value, flag_of(f"no_{name}" if value is False else name), Path.cwd())
         for name, value in parsed.items()
     }
-    if command.positional and first is not None:
+    if command.positional and first not in (None, []):
         if command.positional in flags:
             raise UsageError(f"Give {command.positional.upper()} or its flag, not both.")
         flags[command.positional] = Given(first, command.positional.upper(), Path.cwd())
@@ -97,7 +97,9 @@ def _check_for_swallowed_model(flags: Values, is_named_elsewhere: bool) -> None:
 
 
 def _parser(command: Command) -> argparse.ArgumentParser:
+    takes_several = command.positional and command.options[command.positional].takes_several
     positional = f" [{command.positional.upper()}]" if command.positional else ""
+    positional = positional.replace("]", " ...]") if takes_several else positional
     parser = _Parser(
         prog=command.title,
         usage=f"%(prog)s{positional} [OPTION ...]",
@@ -108,7 +110,8 @@ def _parser(command: Command) -> argparse.ArgumentParser:
     )
     parser.add_argument("--config", metavar="PATH", help="A YAML, TOML or JSON file of options.")
     if command.positional:
-        parser.add_argument("first", nargs="?", default=None, help=argparse.SUPPRESS)
+        count = "*" if takes_several else "?"
+        parser.add_argument("first", nargs=count, default=None, help=argparse.SUPPRESS)
     unlisted = dict(command.options)
     for section in command.sections:
         group = parser.add_argument_group(section.title)

@@ -35,6 +35,13 @@ def write_model(
     return script.parent
 
 
+def write_manager(model: Path, socket: Path) -> None:
+    """Like `write_model`, but as text, so that the supervisor does without gRPC's libraries."""
+    shutil.copytree(_TEMPLATES / "manager", model, copy_function=shutil.copyfile)
+    with (model / CONFIG_FILE).open("a") as config:
+        config.write(f'parameters {{ key: "socket" value {{ string_value: "{socket}" }} }}\n')
+
+
 def read_config(model: Path) -> Any:
     """A Triton model's config.pbtxt, as Triton's own `ModelConfig` message."""
     # Importing it brings in all of gRPC, which `despina --help` should not wait for.

@@ -17,16 +17,16 @@ from despina.settings import DecoderSettings
 _DEFAULT_TOKENS_PER_RUN = 1024
 
 
+def configured_form(folder: Path, settings: DecoderSettings) -> EncoderFormat:
+    form = EncoderFormat.read(folder)
+    form.context_length = min(form.context_length, settings.max_model_len or form.context_length)
+    return form.overridden(settings.pooler_config) if settings.pooler_config else form
+
+
 class TextEncoder:
     def __init__(self, folder: Path, settings: DecoderSettings) -> None:
         """`folder` is the encoder's version folder."""
-        form = EncoderFormat.read(folder)
-        form.context_length = min(
-            form.context_length, settings.max_model_len or form.context_length
-        )
-        self.form = form = (
-            form.overridden(settings.pooler_config) if settings.pooler_config else form
-        )
+        self.form = form = configured_form(folder, settings)
         self.reader = InputReader(folder, form)
         self.tokens_per_run = settings.max_num_batched_tokens or _DEFAULT_TOKENS_PER_RUN
         self._runner = _open_runner(folder / GRAPH_FILE, form, settings)

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from itertools import repeat
 
+from despina.engine.beams import BeamSearch
 from despina.engine.events import Ended, EngineEvent, PromptAdvanced, PromptScored, TokenChosen
 from despina.engine.pacing import DraftPacer
 from despina.engine.rate import Rate
@@ -50,7 +51,8 @@ class Engine:
 
     def submit(self, request: Request) -> None:
         length = len(request.prompt_ids)
-        if not (length and self.kv_cache.fits(length + request.max_tokens)):
+        width = request.search.width if isinstance(request.search, BeamSearch) else 1
+        if not (length and self.kv_cache.fits(length + request.max_tokens, width)):
             raise invalid("The prompt is empty, or it and its reply cannot fit in the KV pool.")
         self.scheduler.add(request)
 

@@ -41,6 +41,12 @@ class KvCacheManager:
         self.pins = Pins(self.pool)
         self.sessions = Sessions(self.index, self.layout, self._policy.max_sessions)
 
+    def resize(self, num_bytes: int) -> None:
+        """Within the storage. Cached blocks give way; the caller has made room for held ones."""
+        budget = min(num_bytes, self._storage.layout.budget_bytes)
+        self.layout = replace(self.layout, budget_bytes=budget)
+        self.pool.resize(self.layout)
+
     def peak_bytes(self, num_tokens: int) -> int:
         return self.layout.peak_bytes(num_tokens, self._policy.step_tokens)
 

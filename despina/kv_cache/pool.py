@@ -48,6 +48,12 @@ class BlockPool:
         owner.reserved_bytes = num_bytes
         return True
 
+    def resize(self, layout: KvLayout) -> None:
+        """To another budget, which covers what is held and promised."""
+        self.layout = layout
+        while self._resident_bytes > layout.budget_bytes:
+            self._reclaim()
+
     def bytes_of(self, blocks: Iterable[Block | Place]) -> int:
         return sum(self._sizes[block.group] for block in blocks)
 

@@ -161,6 +161,13 @@ class SaveCache(BaseModel):
     op: Literal["save_cache"] = "save_cache"
 
 
+class SetKvBudget(BaseModel):
+    """The decoder's share, as other models come and go. Replies with a `Status`."""
+
+    op: Literal["set_kv_budget"] = "set_kv_budget"
+    num_bytes: int = Field(ge=0)
+
+
 class Sleep(BaseModel, extra="forbid"):
     """Replies with a `Status`, once the decoder is asleep."""
 
@@ -244,6 +251,7 @@ Query = (
     | Detokenize
     | DropSession
     | SaveCache
+    | SetKvBudget
     | Sleep
     | WakeUp
 )

@@ -10,6 +10,7 @@ from despina.runners.pipeline.placement import Placement
 
 if TYPE_CHECKING:
     from despina.formats.manifest import Manifest
+    from despina.kv_cache.spec import Group
     from despina.runners.interface import Runner
     from despina.runners.stock import RunnableGraph
     from despina.settings import DecoderSettings
@@ -45,3 +46,21 @@ def open_runner(
     graph = manifest.graph_path(folder)
     context_length = max(manifest.context_length, settings.max_model_len or 0)
     return PagedRunner(graph, settings, context_length, manifest.source_id)
+
+
+def kv_groups(folder: Path, manifest: Manifest, settings: DecoderSettings) -> tuple[Group, ...]:
+    """What its runner would keep for a sequence. It reads no weights."""
+    from despina.runners.paged.pool import kv_dtype_of, lay_out_pool
+    from despina.runners.stock.opening import stock_group
+    from despina.runners.stored import read_graph
+
+    if manifest.runner != "paged" or settings.runner not in ("auto", "paged"):
+        return (stock_group(folder, manifest, settings),)
+    return lay_out_pool(
+        read_graph(manifest.graph_path(folder)).graph.node,
+        kv_dtype=kv_dtype_of(settings),
+        block_size=settings.block_size,
+        integer_math=False,
+        isa=0,
+        threads=1,
+    )

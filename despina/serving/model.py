@@ -58,7 +58,7 @@ def open_model(
     folder: Path, settings: DecoderSettings, remote: RunnableGraph | None = None
 ) -> Model:
     manifest = Manifest.read(folder)
-    _check_settings(settings, manifest)
+    settings.check_against(manifest)
     if manifest.skipped_towers:
         logger.warning(
             "%s reads only text: its text model is served, and its %s weights are skipped.",
@@ -66,10 +66,7 @@ def open_model(
             " and ".join(manifest.skipped_towers),
         )
     defaults = sampling_defaults(manifest, settings)
-    image_token_id = manifest.vision.image_token_id if manifest.vision else None
-    text = TextModel.load(
-        folder, settings, manifest.eos_token_ids, image_token_id, manifest.model_type
-    )
+    text = open_text(folder, manifest, settings)
     # This holds the GIL for a while: better beside the runner's loading than beside a stream.
     warm_up = threading.Thread(target=text.warm_up, name="warm-up")
     warm_up.start()
@@ -156,31 +153,19 @@ def open_model(
     )
 
 
+def open_text(folder: Path, manifest: Manifest, settings: DecoderSettings) -> TextModel:
+    image_token_id = manifest.vision.image_token_id if manifest.vision else None
+    return TextModel.load(
+        folder, settings, manifest.eos_token_ids, image_token_id, manifest.model_type
+    )
+
+
 def _overflow_cure(settings: DecoderSettings, manifest: Manifest, max_model_len: int) -> str:
     if max_model_len < (settings.max_model_len or manifest.context_length):
         return "Shorten it, or raise --kv-cache-memory-bytes."
     if max_model_len < (longest := manifest.long_context_length or manifest.context_length):
         return f"Shorten it, or raise --max-model-len, which may be up to {longest:,}."
     return "Shorten it."
-
-
-def _check_settings(settings: DecoderSettings, manifest: Manifest) -> None:
-    longest = manifest.long_context_length or manifest.context_length
-    if (settings.max_model_len or 0) > longest:
-        raise SetupError(
-            f"--max-model-len is {settings.max_model_len:,}, but {manifest.model_id} has a "
-            f"context of only {longest:,} tokens."
-        )
-    if settings.task_prompts and not settings.caches_prefixes:
-        raise SetupError("--task-prompts live in the prefix cache. Leave prefix caching on.")
-    if settings.kv_offloading_size and not settings.caches_prefixes:
-        raise SetupError("--kv-offloading-size extends the prefix cache. Leave prefix caching on.")
-    if settings.kv_offloading_dir and not settings.kv_offloading_size:
-        raise SetupError("--kv-offloading-dir needs --kv-offloading-size, such as 10 for 10 GiB.")
-    if settings.spec_method == "draft_model" and not settings.spec_model:
-        raise SetupError("--spec-method draft_model needs a --spec-model.")
-    if settings.spec_model and settings.spec_method in ("ngram", "none"):
-        raise SetupError(f"--spec-model has no use with --spec-method {settings.spec_method}.")
 
 
 def _check_vocabulary(num_tokens: int, num_logits: int) -> None:

@@ -23,6 +23,7 @@ from despina.protocol.events import Failed, Reply
 from despina.protocol.replies import Result, Status, Text, Tokens
 from despina.serving import reports
 from despina.serving.input_processor import process_input, tokenize
+from despina.serving.kv_budget import follow_kv_budget
 from despina.serving.kv_transfer.leases import Answer, Leases
 from despina.serving.lanes import Lanes
 from despina.serving.loop import EngineLoop
@@ -94,8 +95,8 @@ class DecoderService:
                 self._fail(state, cancelled())
 
     def ask(self, query: calls.Query, answer: Callable[[Reply | Failed], None]) -> None:
-        # These two must be answered even when the queue is full or the engine is stuck.
-        if isinstance(query, calls.Describe | calls.GetStatus):
+        # These must be answered even when the queue is full or the engine is stuck.
+        if isinstance(query, calls.Describe | calls.GetStatus | calls.SetKvBudget):
             answer(self._answer(query))
             return
         if not self._query_places.acquire(blocking=False):
@@ -182,6 +183,9 @@ class DecoderService:
                 return reports.inspection(model)
             case calls.SaveCache():
                 model.engine.kv_cache.save()
+                return self.status()
+            case calls.SetKvBudget(num_bytes=num_bytes):
+                self._loop.post(lambda: follow_kv_budget(model, self._loop, num_bytes))
                 return self.status()
             case calls.DropSession(session_id=session_id):
                 model.engine.kv_cache.sessions.drop(session_id)

@@ -51,3 +51,8 @@ class SourceSettings(BaseModel):
         min_length=1,
         description="In a Triton repository, the model that returns logits, if there are several.",
     )
+
+    @property
+    def access(self) -> "SourceSettings":
+        """Those that hold for any other model too."""
+        return SourceSettings(hf_token=self.hf_token, download_dir=self.download_dir)

@@ -7,18 +7,17 @@ from contextlib import suppress
 from enum import Enum, auto
 
 from despina.clock import awake
-from despina.errors import SetupError
-from despina.protocol.replies import Described, Description, Status
-from despina.supervisor.deployment import report_broken
-from despina.supervisor.greeting import summary
-from despina.supervisor.preparation import ServedModel
+from despina.convert.templates import write_manager
+from despina.errors import quoted
+from despina.protocol.catalogue import MANAGER
+from despina.protocol.replies import Status
+from despina.supervisor.deployment import Deployment, report_broken
+from despina.supervisor.manager.manager import ModelManager
+from despina.supervisor.manager.neighbours import load_neighbours
+from despina.supervisor.manager.service import CALL_SOCKET, LOAD_SOCKET
 from despina.supervisor.scratch import ScratchFolder
-from despina.supervisor.settings import TritonSettings
 from despina.supervisor.stages import Stages
 from despina.supervisor.triton import Triton, TritonError
-
-#: Where the models are, within the scratch folder.
-REPOSITORY = "repository"
 
 _SECONDS_BETWEEN_PROBES = 1.0
 _LEAST_PATIENCE_SECONDS = 3.0
@@ -44,29 +43,20 @@ class Decoders:
     def __init__(
         self,
         scratch: ScratchFolder,
-        settings: TritonSettings,
-        models: list[ServedModel],
-        is_replica: bool,
+        deployment: Deployment,
+        manager: ModelManager,
         stages: Stages | None = None,
     ) -> None:
         """`stages` are started and restarted with the decoder, which waits for them as it loads."""
         self._stages = stages
         self._scratch = scratch
-        self._settings = settings
-        self._models = models
-        self._patience = {
-            rank: max(model.spec.decoder.stall_timeout, _LEAST_PATIENCE_SECONDS)
-            for model in models
-            for rank in model.ranks
-        }
-        self._is_replica = is_replica
+        self._deployment = deployment
+        self._manager = manager
+        self._is_replica = bool(deployment.scaling.health_port)
         self._state = State.DOWN
         self._triton: Triton | None = None
         self._probe: _Probe | None = None
-        #: The eager models that answered.
-        self.loaded: list[Described] = []
-        #: Why the others did not, by model id.
-        self.problems: dict[str, str] = {}
+        write_manager(manager.catalogue.repository / MANAGER, scratch.path / CALL_SOCKET)
 
     @property
     def state(self) -> State:
@@ -82,28 +72,31 @@ class Decoders:
         return sum(status.num_running + status.num_waiting for status in statuses)
 
     def start(self) -> None:
-        eager = [model for model in self._models if model.spec.eager]
-        # Loaded before the ports open, so that a gateway never begins a second load of one.
-        names = [name for model in eager for name in (*model.companions, *model.ranks)]
+        manager, catalogue = self._manager, self._manager.catalogue
+        first = manager.first_models()
+        # Loaded side by side, and before the ports open, so that no caller finds them missing.
+        names = [name for model in first if model.linked for name in model.linked.triton_names]
         self._scratch.check()
         if self._stages:
             self._stages.start()
         self._triton = triton = Triton(
-            self._scratch.path / REPOSITORY, self._settings, preload=names
+            catalogue.repository,
+            self._deployment.triton,
+            preload=[MANAGER, *names],
+            load_socket=self._scratch.path / LOAD_SOCKET,
         )
-        self.loaded, self.problems = [], {}
-        for model in eager:
-            try:
-                for name in model.companions:
-                    triton.load(name)
-                descriptions = [triton.load_decoder(rank) for rank in model.ranks]
-                self.loaded.append(descriptions[0])
-                if isinstance(descriptions[0], Description):
-                    log.info("%s", summary(model.spec, descriptions[0], len(model.ranks)))
-            except SetupError as error:
-                self.problems[model.spec.id] = str(error)
-        report_broken(self.problems, len(self._models), needs_all=self._is_replica)
-        self._probe = _Probe(triton, self._patience)
+        triton.load(MANAGER)
+        manager.attach(triton, first)
+        problems = {model.id: model.problem for model in first if model.problem}
+        for model in catalogue.named:
+            if model.is_pinned and model.linked and model not in first:
+                log.warning("%s does not fit in memory beside the others.", quoted(model.id))
+                problems |= {model.id: "It does not fit."} if self._is_replica else {}
+        num_usable = sum(bool(model.linked) for model in catalogue.named)
+        report_broken(problems, num_usable, needs_all=self._is_replica)
+        load_neighbours(triton, self._deployment.neighbours, catalogue)
+        manager.is_starting = False
+        self._probe = _Probe(triton, manager)
         self._state = State.SERVING
 
     def fault(self) -> str | None:
@@ -125,10 +118,12 @@ class Decoders:
         self._state = State.DOWN
         with suppress(TritonError):
             self._save_caches(self._triton, deadline)
+        self._manager.detach()
         self._triton.stop()
 
     def kill(self) -> None:
         self._state = State.DOWN
+        self._manager.detach()
         if self._probe:
             self._probe.stop()
         if self._triton:
@@ -138,9 +133,8 @@ class Decoders:
 
     def _save_caches(self, triton: Triton, deadline: float) -> None:
         """A decoder also saves as it ends, but Triton waits only a few seconds for that."""
-        offloading = (model for model in self._models if model.spec.decoder.kv_offloading_size)
-        for rank in (rank for model in offloading for rank in model.ranks):
-            if not triton.fault() and rank in triton.loaded_models():
+        for rank in (rank for m in self._manager.loaded if m.offloads_kv for rank in m.ranks):
+            if not triton.fault():
                 triton.save_cache(rank, timeout=max(deadline - time.monotonic(), 0.1))
 
     def _is_busy(self, triton: Triton, deadline: float) -> bool:
@@ -148,7 +142,8 @@ class Decoders:
             return False
         statuses = (
             triton.status(name, timeout=max(deadline - awake(), 0.1))
-            for name in self._patience.keys() & triton.loaded_models()
+            for model in self._manager.loaded
+            for name in model.ranks
         )
         return any(each.healthy and each.num_running + each.num_waiting for each in statuses)
 
@@ -156,14 +151,16 @@ class Decoders:
 class _Probe:
     """Asks each loaded decoder for its status, since Triton calls a dead one ready."""
 
-    def __init__(self, triton: Triton, patience: dict[str, float]) -> None:
+    def __init__(self, triton: Triton, manager: ModelManager) -> None:
         self.fault: str | None = None
         self.statuses: dict[str, Status] = {}
         self._answered_at = awake()
         self._triton = triton
-        self._patience = patience
+        self._manager = manager
+        self._ready: set[str] = set()
         self._stopped = threading.Event()
-        threading.Thread(target=self._watch, daemon=True).start()
+        for work in (self._watch, self._tend):
+            threading.Thread(target=work, daemon=True).start()
 
     @property
     def is_answered(self) -> bool:
@@ -183,16 +180,30 @@ class _Probe:
                 if error.timed_out or failures > _FAILED_PROBES_ALLOWED:
                     self.fault = f"does not answer ({error})"
 
+    def _tend(self) -> None:
+        """On a thread of its own, since an unload takes time."""
+        self._manager.catalogue.scan()
+        while not self.fault and not self._stopped.wait(_SECONDS_BETWEEN_PROBES):
+            if self._ready:
+                self._manager.tend(self._ready, self.statuses)
+
     def _find_stuck(self) -> str | None:
-        loaded = self._triton.loaded_models(timeout=max(self._patience.values()))
+        patience = {
+            rank: max(model.spec.decoder.stall_timeout, _LEAST_PATIENCE_SECONDS)
+            for model in self._manager.catalogue
+            for rank in model.ranks
+        }
+        if not self._manager.changing:  # A load may hold the thread that would answer.
+            self._ready = set(self._triton.loaded_models(timeout=max(patience.values())))
+        ranks = {rank for model in self._manager.loaded for rank in model.ranks}
         self.statuses = {
-            name: self._triton.status(name, timeout=self._patience[name])
-            for name in self._patience.keys() & loaded
+            name: self._triton.status(name, timeout=patience[name])
+            for name in patience.keys() & ranks & self._ready
         }
         for name, status in self.statuses.items():
             if not status.healthy:
                 return f"has a stuck or failed engine in {name}"
         # Lacking a model does not call for a restart, but a replica must serve them all.
-        if self.statuses.keys() == self._patience.keys():
+        if self.statuses.keys() == patience.keys():
             self._answered_at = awake()
         return None

@@ -1,21 +1,27 @@
-"""What `despina serve` is to run, and how its models share the server's options and KV budget."""
+"""What `despina serve` is to run."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
 
-from pydantic import ByteSize
-
-from despina.errors import SetupError, UsageError, quoted
+from despina.errors import SetupError, quoted
 from despina.formats.tasks import Task
-from despina.machine import default_kv_bytes
-from despina.protocol.tensors import triton_name
+from despina.protocol.tensors import encoder_name, logits_name, triton_name, vision_name
 from despina.settings import DecoderSettings
 from despina.sources.settings import SourceSettings
-from despina.supervisor.settings import Scaling, Supervision, TritonSettings
+from despina.supervisor.settings import Loading, Scaling, Supervision, TritonSettings
 from despina_gateway.settings import GatewaySettings
 
 log = logging.getLogger(__name__)
+
+#: Options that are right only for the model that they were given with.
+_OF_ONE_MODEL = (
+    *("runner", "pooler_config", "generation_config", "chat_template", "task_prompts"),
+    *("tool_call_parser", "reasoning_parser", "lora_modules", "spec_method", "spec_model"),
+    *("mamba_cache_mode", "mamba_block_size", "enable_return_routed_experts", "prefill_peers"),
+    *("enable_expert_parallel", "mm_processor_kwargs"),
+)
 
 
 @dataclass(frozen=True)
@@ -26,78 +32,55 @@ class ModelSpec:
     decoder: DecoderSettings
     aliases: tuple[str, ...] = ()
     eager: bool = True
-    #: The options that its own entry in a list of models gives.
+    #: The options that were given for it alone. The others are for the whole server.
     own_options: frozenset[str] = frozenset()
+    #: It was not named, but found among the stored models.
+    is_stored: bool = False
 
     @property
     def triton_name(self) -> str:
         return triton_name(self.id)
 
+    @property
+    def all_triton_names(self) -> list[str]:
+        """Those that it might take, whatever kind of model it turns out to be."""
+        return [name(self.id) for name in (triton_name, logits_name, vision_name, encoder_name)]
+
+    def unread_by(self, task: Task) -> list[str]:
+        """An option of the whole server passes by the models whose task does not read it."""
+        return [name for name in self.decoder.unread_by(task) if name not in self.own_options]
+
+    def for_stored(self, name: str, path: Path) -> Self:
+        """The server's options, as given with this model, for one that is stored."""
+        return replace(
+            self,
+            id=name,
+            path=str(path),
+            decoder=self.decoder.without(_OF_ONE_MODEL),
+            aliases=(),
+            eager=False,
+            own_options=frozenset(),
+            is_stored=True,
+        )
+
 
 @dataclass(frozen=True)
 class Deployment:
-    #: The models as they were asked for, with no share of `kv_budget` yet.
-    listed: list[ModelSpec]
+    models: list[ModelSpec]
     kv_budget: int | None
     triton: TritonSettings
     gateway: GatewaySettings | None
     supervision: Supervision
     scaling: Scaling
+    loading: Loading
+    #: No model was named, so the stored ones are served beside the default.
+    serves_stored: bool = False
+    #: The other Triton models of the repositories that were named.
+    neighbours: list[Path] = field(default_factory=list)
 
     @property
-    def models(self) -> list[ModelSpec]:
-        """Tasks are known only after conversion. Until then each model is taken for a decoder."""
-        return self.models_given({})
-
-    def models_given(
-        self, tasks: Mapping[str, Task], weights_bytes: Sequence[int] = ()
-    ) -> list[ModelSpec]:
-        """The models, with the options and the KV budget dealt to those that can use them."""
-        max_loaded = self.gateway.max_loaded_models if self.gateway else None
-        specs = sharers = self.listed
-        generating = {task.generates for task in tasks.values()}
-        if len(generating) > 1:
-            specs = [_without_others_options(spec, tasks[spec.id]) for spec in specs]
-            sharers = [spec for spec in specs if tasks[spec.id].generates]
-        # Where no model generates, they are still given a budget that was asked for, and refuse it.
-        if self.kv_budget or (len(specs) > 1 and generating != {False}):
-            most_weights = sum(sorted(weights_bytes, reverse=True)[:max_loaded])
-            budget = self.kv_budget or default_kv_bytes(most_weights)
-            divided = _divide_kv_budget(sharers, budget, max_loaded)
-            specs = list({spec.id: spec for spec in (*specs, *divided)}.values())
-        startable = [spec for spec in specs if spec.eager][:max_loaded]
-        return [replace(spec, eager=spec in startable) for spec in specs]
-
-
-def _without_others_options(spec: ModelSpec, task: Task) -> ModelSpec:
-    """An option of the whole server passes by the models whose task does not read it."""
-    unread = [name for name in spec.decoder.unread_by(task) if name not in spec.own_options]
-    if unread:
-        log.info(
-            "Not applied to %s: %s.",
-            spec.id,
-            ", ".join(f"--{name}".replace("_", "-") for name in unread),
-        )
-    return replace(spec, decoder=spec.decoder.without(unread))
-
-
-def _divide_kv_budget(
-    specs: list[ModelSpec], budget: int, max_loaded: int | None
-) -> list[ModelSpec]:
-    """Models without a pool size of their own share what the others leave, equally."""
-    own = [spec.decoder.kv_cache_memory_bytes for spec in specs]
-    left = budget - sum(filter(None, own))
-    sharers = min(own.count(None), max_loaded or len(specs))
-    if left < sharers:
-        raise UsageError(
-            f"The models' own KV pools need more than the {budget // 2**20} MiB that all of them "
-            "share. Lower those, or raise --kv-cache-memory-bytes."
-        )
-    sizes = [size or ByteSize(left // sharers) for size in own]
-    return [
-        replace(spec, decoder=spec.decoder.model_copy(update={"kv_cache_memory_bytes": size}))
-        for spec, size in zip(specs, sizes, strict=True)
-    ]
+    def own_pools_bytes(self) -> int:
+        return sum(model.decoder.kv_cache_memory_bytes or 0 for model in self.models)
 
 
 def report_broken(problems: dict[str, str], num_models: int, needs_all: bool = False) -> None:

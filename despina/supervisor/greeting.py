@@ -5,7 +5,8 @@ import shlex
 
 from despina.errors import in_units
 from despina.formats.tasks import Task
-from despina.protocol.replies import Described, Description
+from despina.protocol.catalogue import Abilities
+from despina.protocol.replies import Description
 from despina.protocol.tensors import encoder_name, triton_name
 from despina.supervisor.deployment import ModelSpec
 from despina.supervisor.settings import TritonSettings
@@ -42,13 +43,8 @@ def summary(spec: ModelSpec, model: Description, num_ranks: int) -> str:
     return line
 
 
-def example_route(model: Described) -> str:
-    can_chat = isinstance(model, Description) and model.has_chat_template
-    return _CHAT_ROUTE if can_chat else model.task.route
-
-
-def gateway_greeting(settings: GatewaySettings, model_id: str, route: str) -> str:
-    url = url_of(settings)
+def gateway_greeting(settings: GatewaySettings, model_id: str, model: Abilities) -> str:
+    url, route = url_of(settings), _CHAT_ROUTE if model.has_chat_template else model.task.route
     words = ["curl", url + route]
     if settings.uds:
         words += ["--unix-socket", str(settings.uds)]
@@ -59,12 +55,12 @@ def gateway_greeting(settings: GatewaySettings, model_id: str, route: str) -> st
     return _greeting(str(settings.uds or url), _curl(words, settings.api_key))
 
 
-def headless_greeting(settings: TritonSettings, model: Described) -> str:
+def headless_greeting(settings: TritonSettings, model_id: str, model: Abilities) -> str:
     if not settings.http_address:
         command = f"despina gateway --triton-url {settings.grpc_address}"
         return _greeting(f"{settings.grpc_address} (gRPC)", command)
     name_of = triton_name if model.task.generates else encoder_name
-    url = f"http://{settings.http_address}/v2/models/{name_of(model.model_id)}/generate"
+    url = f"http://{settings.http_address}/v2/models/{name_of(model_id)}/generate"
     command = _curl(["curl", url, "-d", json.dumps({"text_input": _OPENING})], settings.api_key)
     return _greeting(f"{settings.grpc_address} (gRPC) and {settings.http_address} (HTTP)", command)
 

@@ -16,7 +16,6 @@ def rank_settings(
     decoder: DecoderSettings,
     scaling: Scaling,
     topology: Topology | None = None,
-    weights_bytes: int = 0,
 ) -> list[DecoderSettings]:
     """The settings of each rank of a model. A lone, unbound decoder keeps its own."""
     allowed = os.sched_getaffinity(0)
@@ -38,7 +37,7 @@ def rank_settings(
             f"Each of {size} ranks needs a CPU for each of its threads ({decoder.threads or 1}), "
             f"but can have only {most_threads}. Lower {flag} or --threads."
         )
-    budget = decoder.kv_cache_memory_bytes or default_kv_bytes(weights_bytes)
+    budget = decoder.kv_cache_memory_bytes or default_kv_bytes(0)
     shared = {
         "threads": decoder.threads or min(most_threads, *map(topology.count_cores, shares)),
         "kv_cache_memory_bytes": ByteSize(max(1, budget // size)),

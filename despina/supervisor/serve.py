@@ -5,32 +5,29 @@ import os
 import re
 import socket
 import time
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
-from pathlib import Path
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from despina.clock import awake
 from despina.errors import SetupError, UsageError
-from despina.supervisor.decoders import REPOSITORY, Decoders
+from despina.supervisor.decoders import Decoders
 from despina.supervisor.deployment import Deployment, report_broken
 from despina.supervisor.gateway import Gateway
-from despina.supervisor.greeting import (
-    example_route,
-    gateway_greeting,
-    headless_greeting,
-)
+from despina.supervisor.greeting import gateway_greeting, headless_greeting
 from despina.supervisor.health import serving_health
 from despina.supervisor.installation import check_machine, check_port, warn_if_exposed
+from despina.supervisor.manager.catalogue import Catalogue, ManagedModel
+from despina.supervisor.manager.manager import ModelManager
+from despina.supervisor.manager.service import ManagerService
 from despina.supervisor.memory import MemoryWatch
-from despina.supervisor.preparation import ServedModel, prepare_models
 from despina.supervisor.restarts import Service, supervise
 from despina.supervisor.scratch import ScratchFolder
 from despina.supervisor.stages import Stages
 from despina_gateway.listening import check_listening
-from despina_gateway.settings import CatalogueEntry, Plan
+from despina_gateway.settings import Plan
 
+#: Where the models are, within the scratch folder.
+_REPOSITORY = "repository"
 _SECONDS_FOR_GATEWAY = 60
 
 log = logging.getLogger(__name__)
@@ -61,108 +58,66 @@ def running(deployment: Deployment) -> Iterator[tuple[list[Service], str]]:
     check_machine(deployment.triton)
     warn_if_exposed(deployment.triton)
     with ExitStack() as cleanup:
-        try:
-            started = _start(deployment, cleanup, unloadable=set())
-        except _SharesFreed as freed:
-            log.info("Starting again, to give the other models the KV budget that this frees.")
-            cleanup.close()
-            started = _start(deployment, cleanup, freed.unloadable)
-        yield started
+        yield _start(deployment, cleanup)
 
 
-@dataclass
-class _SharesFreed(Exception):
-    """These models had a share of the KV budget, and failed to load."""
-
-    unloadable: set[str]
-
-
-def _start(
-    deployment: Deployment, cleanup: ExitStack, unloadable: set[str]
-) -> tuple[list[Service], str]:
+def _start(deployment: Deployment, cleanup: ExitStack) -> tuple[list[Service], str]:
     scratch = cleanup.enter_context(ScratchFolder())
-    models = _prepare(deployment, scratch.path / REPOSITORY, unloadable)
-    stages = _lay_out_stages(deployment, scratch, models[0])
+    catalogue = cleanup.enter_context(closing(Catalogue(deployment, scratch.path / _REPOSITORY)))
+    _check(catalogue, deployment)
+    stages = _lay_out_stages(deployment, scratch, catalogue.named[0])
     if stages and deployment.scaling.node_rank:
         cleanup.callback(stages.kill)
         stages.start()
         return [stages], f"Despina is ready, and joins node 0 at {stages.master_address}.\n"
 
-    usable = [model for model in models if not model.problem]
-    health_port = deployment.scaling.health_port
-    decoders = Decoders(scratch, deployment.triton, usable, bool(health_port), stages)
+    manager = ModelManager(catalogue, deployment.loading.unload_after)
+    cleanup.enter_context(ManagerService(manager, deployment).listening(scratch.path))
+    decoders = Decoders(scratch, deployment, manager, stages)
     cleanup.callback(decoders.kill)
-    if health_port:
+    if health_port := deployment.scaling.health_port:
         cleanup.enter_context(serving_health(deployment.triton.triton_host, health_port, decoders))
-    sharers = set() if unloadable else _kv_sharers(deployment, usable)
-    if deployment.gateway is None:
-        _start_decoders(decoders, sharers)
-        return [decoders], headless_greeting(deployment.triton, decoders.loaded[0])
-
-    default = min(usable, key=lambda model: not model.task.generates)
-    catalogue = [_entry(model, models, is_default=model is default) for model in models]
-    gateway = Gateway(Plan(settings=deployment.gateway, catalogue=catalogue))
-    cleanup.callback(gateway.kill)
-    gateway.start()
-    _start_decoders(decoders, sharers)
-    _wait_until_ready(gateway)
-    examples = [(loaded.model_id, example_route(loaded)) for loaded in decoders.loaded]
-    examples += [(m.spec.id, m.task.route) for m in usable if not m.spec.eager]
-    return [gateway, decoders], gateway_greeting(deployment.gateway, *examples[0])
-
-
-def _kv_sharers(deployment: Deployment, models: list[ServedModel]) -> set[str]:
-    own_pools = {spec.id for spec in deployment.listed if spec.decoder.kv_cache_memory_bytes}
-    return {model.spec.id for model in models if model.task.generates} - own_pools
-
-
-def _start_decoders(decoders: Decoders, kv_sharers: set[str]) -> None:
+    gateway = deployment.gateway and Gateway(Plan(settings=deployment.gateway))
+    if gateway:
+        cleanup.callback(gateway.kill)
+        gateway.start()
     decoders.start()
-    if (failed := kv_sharers.intersection(decoders.problems)) and kv_sharers - failed:
-        raise _SharesFreed(failed)
+    example = min(catalogue, key=lambda model: (bool(model.problem), not model.residence))
+    if not (gateway and deployment.gateway):
+        return [decoders], headless_greeting(deployment.triton, example.id, example.abilities)
+    _wait_until_ready(gateway)
+    return [gateway, decoders], gateway_greeting(deployment.gateway, example.id, example.abilities)
 
 
-def _prepare(deployment: Deployment, repository: Path, unloadable: set[str]) -> list[ServedModel]:
-    models = prepare_models(deployment, repository, unloadable)
-    problems = {model.spec.id: model.problem for model in models if model.problem}
-    report_broken(problems, len(models), needs_all=bool(deployment.scaling.health_port))
-    scaling = deployment.scaling
-    is_divided = scaling.binds_ranks or scaling.pipeline_parallel_size > 1
-    if is_divided and not any(model.task.generates for model in models):
+def _check(catalogue: Catalogue, deployment: Deployment) -> None:
+    models, scaling = catalogue.named, deployment.scaling
+    problems = {model.id: model.problem for model in models if model.problem}
+    report_broken(problems, len(models), needs_all=bool(scaling.health_port))
+    usable = [model for model in models if model.linked]
+    task = usable[0].abilities.task
+    if any(model.abilities.task.generates != task.generates for model in usable):
+        return
+    # Then no other model reads an option that these do not.
+    budget = {"kv_cache_memory_bytes": deployment.kv_budget} if deployment.kv_budget else {}
+    usable[0].spec.decoder.model_copy(update=budget).check_read_by(task, usable[0].id)
+    if not task.generates and (scaling.binds_ranks or scaling.pipeline_parallel_size > 1):
         raise UsageError(
             "--pipeline-parallel-size, --data-parallel-size and --numa-bind mean nothing for "
-            f"{models[0].task.noun}. Give it more cores with --threads."
+            f"{task.noun}. Give it more cores with --threads."
         )
-    return models
 
 
 def _lay_out_stages(
-    deployment: Deployment, scratch: ScratchFolder, model: ServedModel
+    deployment: Deployment, scratch: ScratchFolder, model: ManagedModel
 ) -> Stages | None:
     scaling = deployment.scaling
-    if scaling.pipeline_parallel_size == 1:
+    if scaling.pipeline_parallel_size == 1 or not model.linked:
         return None
-    decoder = scratch.path / REPOSITORY / model.spec.triton_name
-    stages = Stages(scratch, decoder, model, deployment)
+    decoder = scratch.path / _REPOSITORY / model.spec.triton_name
+    stages = Stages(scratch, decoder, model.linked.shares, deployment)
     if scaling.nnodes > 1 and not scaling.node_rank:
         log.info("Waiting for the other nodes to join at %s.", stages.master_address)
     return stages
-
-
-def _entry(model: ServedModel, models: list[ServedModel], is_default: bool) -> CatalogueEntry:
-    claims = Counter(name for each in models for name in each.names)
-    return CatalogueEntry(
-        id=model.spec.id,
-        triton_name=model.spec.triton_name,
-        other_ranks=list(model.other_ranks),
-        eager=model.spec.eager,
-        default=is_default,
-        aliases=[*model.spec.aliases, *(name for name in model.aliases if claims[name] == 1)],
-        adapters=list(model.spec.decoder.lora_modules),
-        task=model.task,
-        companions=list(model.companions),
-        problem=model.problem,
-    )
 
 
 def _wait_until_ready(gateway: Gateway) -> None:

@@ -3,13 +3,15 @@
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, model_validator
 
 from despina.protocol.addresses import local_address
-from despina.spellings import MaybePath
+from despina.spellings import MaybePath, Scaled
 from despina_gateway.settings import ApiKeys, GatewaySettings, LogLevel
 
 _HTTP_PORT = 8000
+#: An option that the gateway reads too is declared there.
+_GATEWAYS = GatewaySettings.model_fields
 
 
 class Settings(BaseModel):
@@ -17,18 +19,36 @@ class Settings(BaseModel):
 
 
 class Logging(Settings):
-    log_level: Annotated[LogLevel, GatewaySettings.model_fields["log_level"]] = Field()
+    log_level: Annotated[LogLevel, _GATEWAYS["log_level"]] = Field()
 
 
 class Supervision(Logging):
     headless: bool = Field(False, description="Run Triton without the gateway.")
-    shutdown_timeout: Annotated[float, GatewaySettings.model_fields["shutdown_timeout"]] = Field()
+    shutdown_timeout: Annotated[float, _GATEWAYS["shutdown_timeout"]] = Field()
     max_restarts: int = Field(
         5,
         ge=0,
         description="Give up on a process that crashes again after this many restarts "
         "in a row, none of which lasted a minute.",
     )
+
+
+class Loading(Settings):
+    unload_after: float = Field(
+        300,
+        ge=-1,
+        le=10**9,
+        description="Idle seconds after which a model that loaded on demand is unloaded; -1 is "
+        "never.",
+    )
+    max_model_memory: Annotated[ByteSize | None, Scaled] = Field(
+        None,
+        gt=0,
+        description="The memory that loaded models may take together, with their KV. Unset: the "
+        "machine's or container's.",
+    )
+    max_loaded_models: Annotated[int | None, _GATEWAYS["max_loaded_models"]] = Field()
+    enable_admin_endpoints: Annotated[bool, _GATEWAYS["enable_admin_endpoints"]] = Field()
 
 
 class Scaling(Settings):
@@ -116,7 +136,7 @@ class TritonSettings(Settings):
     triton_metrics_port: int | None = Field(
         None, ge=1, le=65535, description="Open Triton's metrics on this port. Unset: closed."
     )
-    api_key: Annotated[ApiKeys, GatewaySettings.model_fields["api_key"]] = Field()
+    api_key: Annotated[ApiKeys, _GATEWAYS["api_key"]] = Field()
     triton_unrestricted: bool = Field(
         False,
         description="Open Triton's shared memory, trace, logging and model repository APIs. "

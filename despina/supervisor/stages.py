@@ -19,9 +19,9 @@ from despina.machine import memory_limit
 from despina.protocol.addresses import bracketed, local_host
 from despina.protocol.tensors import stage_name
 from despina.runners.pipeline.placement import Placement, StageReport, refuse_unsupported
+from despina.settings import DecoderSettings
 from despina.supervisor.deployment import Deployment
 from despina.supervisor.installation import check_port, free_ports
-from despina.supervisor.preparation import ServedModel
 from despina.supervisor.scratch import ScratchFolder
 from despina.supervisor.settings import TritonSettings
 from despina.supervisor.triton import Triton, TritonError
@@ -68,7 +68,11 @@ class Stages:
     name = "The stages' Triton"
 
     def __init__(
-        self, scratch: ScratchFolder, decoder: Path, model: ServedModel, deployment: Deployment
+        self,
+        scratch: ScratchFolder,
+        decoder: Path,
+        shares: list[DecoderSettings],
+        deployment: Deployment,
     ) -> None:
         """Lays out the node's stages, and tells the decoder in the folder `decoder` of them."""
         scaling, settings = deployment.scaling, deployment.triton
@@ -86,15 +90,15 @@ class Stages:
         self._triton: Triton | None = None
         self._probe: _Probe | None = None
         # A stage is as busy with loading its layers as with a step.
-        self._patience = max(model.spec.decoder.stall_timeout, settings.load_timeout)
+        self._patience = max(shares[0].stall_timeout, settings.load_timeout)
 
         served = default_version(decoder)
         stored = stored_parameters(served)
         secret = _shared_secret(deployment) or secrets.token_hex(16)
-        for stage, share in zip(scaling.own_stages, model.shares, strict=True):
+        for stage, share in zip(scaling.own_stages, shares, strict=True):
             folder, master_host = served, scaling.master_addr
             if stage:
-                self._names.append(name := stage_name(model.spec.id, stage))
+                self._names.append(name := stage_name(decoder.name, stage))
                 parameters = stored | share.as_parameters()
                 folder = write_model(scratch.path / _REPOSITORY / name, "stage", parameters)
                 master_host = local_host(master_host)
@@ -102,7 +106,7 @@ class Stages:
                 stage=stage,
                 num_stages=scaling.pipeline_parallel_size,
                 model_folder=served,
-                memory_bytes=memory_limit() // len(model.shares),
+                memory_bytes=memory_limit() // len(shares),
                 master=(master_host, master_port),
                 secret=secret,
                 grpc=(settings.triton_host, settings.triton_grpc_port),

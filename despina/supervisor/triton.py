@@ -8,16 +8,19 @@ import select
 import socket
 import subprocess
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
+from urllib.parse import quote
 
 from despina.clock import awake
 from despina.errors import SetupError
 from despina.protocol import tensors
 from despina.protocol.addresses import bracketed
-from despina.protocol.calls import Describe, Query, SaveCache, encode_call
+from despina.protocol.calls import Describe, Query, SaveCache, SetKvBudget, encode_call
+from despina.protocol.catalogue import AnyDescription
 from despina.protocol.events import Reply, decode_events
 from despina.protocol.keys import KEY_VARIABLE, SCOPE_PARAMETER
 from despina.protocol.replies import Described, Status, combined
@@ -35,6 +38,9 @@ Answer = TypeVar("Answer")
 _SECONDS_TO_EXIT = 5
 _SECONDS_TO_ANSWER = 10
 _SECONDS_TO_REAP = 5
+_SECONDS_TO_UNLOAD = 60
+_POLL_SECONDS = 0.02
+_LOAD_SOCKET_VARIABLE = "_DESPINA_LOAD_SOCKET"
 #: What no documented caller needs. Users roll out a version with a load over gRPC, so that group
 #: stays open there, and load_by_name.c narrows it.
 _RESTRICTED_OVER_GRPC = "shared-memory,trace,logging"
@@ -61,6 +67,7 @@ class Triton:
 
     The models in `preload` are loaded before its ports open; `load` then tells how that went.
     If it `is_sealed`, its gRPC port serves only inference, by models that check their callers.
+    Whoever listens at `load_socket` is asked before each load: see ask_manager.c.
     """
 
     def __init__(
@@ -69,8 +76,10 @@ class Triton:
         settings: TritonSettings,
         preload: Sequence[str] = (),
         is_sealed: bool = False,
+        load_socket: Path | None = None,
     ) -> None:
         self.settings = settings
+        self._load_socket = load_socket
         self._is_sealed = is_sealed
         self._relays_grpc = bool(settings.api_key) and not is_sealed
         self._key = secrets.token_hex(16)
@@ -95,6 +104,7 @@ class Triton:
             self._switchboard = cleanup.enter_context(closing(Switchboard()))
             environment[ADDRESS_VARIABLE] = self._switchboard.address
             environment[KEY_VARIABLE] = next(iter(settings.api_key), "")
+            environment[_LOAD_SOCKET_VARIABLE] = str(self._load_socket or "")
             (folder / "models").symlink_to(repository.absolute())
             self.sockets = Sockets(folder)
             hidden = {} if settings.triton_unrestricted else self._restrictions()
@@ -140,21 +150,41 @@ class Triton:
 
     def load(self, name: str) -> None:
         """Loads a model unless it has been tried. Failure is a `SetupError` with its own reason."""
-        try:
+        with self._loading(name):
             known = self._index(_SECONDS_TO_ANSWER).get(name, {})
             if known.get("state") == "READY":
                 return
             if known.get("reason", "unloaded") != "unloaded":
                 raise TritonError(known["reason"])
-            self._post(f"/v2/repository/models/{name}/load", {}, self.settings.load_timeout)
-        except TritonError as error:
-            raise self._too_slow() if error.timed_out else self._not_loaded(name, error) from error
+        self._load_anew(name)
 
-    def load_decoder(self, name: str) -> Described:
+    def load_anew(self, names: Sequence[str]) -> None:
+        """Side by side. Triton loads what has changed beside what it has, and then drops that."""
+        with ThreadPoolExecutor() as loaders:
+            list(loaders.map(self._load_anew, names))
+
+    def unload(self, names: Sequence[str]) -> None:
+        """Returns once their memory is free, which Triton's own call does not wait for."""
+        deadline = awake() + _SECONDS_TO_UNLOAD
+        try:
+            for name in names:
+                self._post(f"/v2/repository/models/{name}/unload", {}, _SECONDS_TO_ANSWER)
+            while any(
+                row["name"] in names and row.get("state") in ("READY", "UNLOADING")
+                for row in self._post("/v2/repository/index", {}, _SECONDS_TO_ANSWER)
+            ):
+                if awake() > deadline:
+                    raise TritonError("it still has callers")
+                time.sleep(_POLL_SECONDS)
+        except TritonError as error:
+            raise SetupError(f"Triton could not unload {names[0]}: {error}.") from error
+
+    def load_decoder(self, name: str) -> AnyDescription:
         """Returns only after a real inference, as Triton's own readiness proves too little."""
         self.load(name)
         try:
-            return self._ask(name, Describe(), Described, self.settings.load_timeout)
+            found = self._ask(name, Describe(), Described, self.settings.load_timeout)
+            return cast(AnyDescription, found)
         except TritonError as error:
             raise SetupError(f"{name} was loaded but does not answer: {error}") from error
 
@@ -175,6 +205,9 @@ class Triton:
 
     def save_cache(self, decoder: str, timeout: float) -> None:
         self._ask(decoder, SaveCache(), Status, timeout)
+
+    def set_kv_budget(self, decoder: str, num_bytes: int) -> None:
+        self._ask(decoder, SetKvBudget(num_bytes=num_bytes), Status, _SECONDS_TO_ANSWER)
 
     def call_stage(self, stage: str, timeout: float) -> bytes:
         """What a pipeline stage answers to a request without inputs."""
@@ -199,6 +232,18 @@ class Triton:
     def kill(self) -> None:
         self._cleanup.close()
 
+    def _load_anew(self, name: str) -> None:
+        with self._loading(name):
+            path = f"/v2/repository/models/{quote(name)}/load"
+            self._post(path, {}, self.settings.load_timeout)
+
+    @contextmanager
+    def _loading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except TritonError as error:
+            raise self._too_slow() if error.timed_out else self._not_loaded(name, error) from error
+
     def _lost_stub(self) -> str | None:
         """A stub that ends in good order is reaped before the next look."""
         earlier, self._dead_stubs = self._dead_stubs, self.child.dead_children()
@@ -222,7 +267,7 @@ class Triton:
             with suppress(TritonError):
                 self.loaded_models()
                 return
-            time.sleep(0.02)
+            time.sleep(_POLL_SECONDS)
         raise self._too_slow()
 
     def _too_slow(self) -> SetupError:
@@ -240,7 +285,10 @@ class Triton:
         return SetupError(self._memory.explain(f"Triton could not load {name}: {reason}"))
 
     def _index(self, timeout: float) -> dict[str, dict[str, str]]:
-        return {model["name"]: model for model in self._post("/v2/repository/index", {}, timeout)}
+        """It has a row for each version. One that is ready speaks for its model."""
+        rows = self._post("/v2/repository/index", {}, timeout)
+        rows.sort(key=lambda row: (row.get("state") == "READY", row.get("reason") != "unloaded"))
+        return {row["name"]: row for row in rows}
 
     def _ask(self, decoder: str, query: Query, expected: type[Answer], timeout: float) -> Answer:
         call = {tensors.CALL: encode_call(query).decode()}

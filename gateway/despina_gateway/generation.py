@@ -1,7 +1,7 @@
 """How a route reaches a model: `generate` for a generation, `ask` for anything else."""
 
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Self
 
@@ -69,16 +69,16 @@ async def generate(
 
     async def load() -> None:
         with visit.loading():
-            await registry.loader.ensure_loaded(model)
+            await model.ensure_loaded()
 
     count_failover = app[METRICS].failovers.labels(model.id).inc
     routed = RoutedGeneration(request, model.router, load, app[SETTINGS], count_failover)
-    async with AsyncExitStack() as held:
+    with ExitStack() as held:
         held.callback(lambda: transcript.on_end(visit.record.error))
         held.enter_context(visit)
         async with routed.in_time():
             with visit.loading():
-                description = await held.enter_async_context(registry.use(model, Description))
+                description = await model.use(Description)
             await fetch_images(request, description, app[SETTINGS])
         held.callback(routed.cancel)
         try:
@@ -93,14 +93,13 @@ async def generate(
 async def ask(
     http_request: web.Request, model_name: str | None, query: Query, kind: type[ResultT]
 ) -> ResultT:
-    registry = http_request.app[REGISTRY]
-    model, _ = await registry.find(model_name)
-    async with registry.use(model, Description) as description:
-        if isinstance(query, Tokenize):
-            own = within(scope_of(http_request), query.request)
-            query = query.model_copy(update={"request": own})
-            await fetch_images(query.request, description, http_request.app[SETTINGS])
-        return await model.ask(query, kind)
+    model, _ = await http_request.app[REGISTRY].find(model_name)
+    description = await model.use(Description)
+    if isinstance(query, Tokenize):
+        own = within(scope_of(http_request), query.request)
+        query = query.model_copy(update={"request": own})
+        await fetch_images(query.request, description, http_request.app[SETTINGS])
+    return await model.ask(query, kind)
 
 
 async def count_tokens(
@@ -110,10 +109,8 @@ async def count_tokens(
 
 
 async def describe(http_request: web.Request, model_name: str | None) -> Description:
-    registry = http_request.app[REGISTRY]
-    model, _ = await registry.find(model_name)
-    async with registry.use(model, Description) as description:
-        return description
+    model, _ = await http_request.app[REGISTRY].find(model_name)
+    return await model.use(Description)
 
 
 def _with_adapter(request: GenerationRequest, adapter: str | None) -> GenerationRequest:

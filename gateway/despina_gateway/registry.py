@@ -1,34 +1,29 @@
-"""Which models there are, and what state Triton has them in."""
+"""Which models there are, as the manager last told it, and how their decoders are."""
 
 import asyncio
 import logging
-import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
 from despina.errors import ErrorCode, RequestError, quoted
 from despina.formats.tasks import Task
 from despina.protocol.calls import GetStatus, Query
-from despina.protocol.replies import Described, Status
-from despina_gateway.loader import Loader
+from despina.protocol.catalogue import ListModels, ModelCards
+from despina.protocol.model_names import canonical_name
+from despina.protocol.replies import Status
 from despina_gateway.routing import proxy
 from despina_gateway.routing.router import Destination
-from despina_gateway.served_model import ANSWER_SECONDS, ServedModel, describe
-from despina_gateway.settings import CatalogueEntry, GatewaySettings
+from despina_gateway.served_model import GENERATING, ServedModel
+from despina_gateway.settings import GatewaySettings
 from despina_gateway.triton import wire
-from despina_gateway.triton.client import ResultT, TritonClient
+from despina_gateway.triton.client import ANSWER_SECONDS, QUERY_SECONDS, ResultT, TritonClient
+from despina_gateway.triton.manager import ManagerClient
 
 logger = logging.getLogger(__name__)
 
-DescribedT = TypeVar("DescribedT", bound=Described)
-
-#: Ollama's clients add this to a name that has no tag.
-LATEST_TAG = ":latest"
-
 _MAX_NAMES_IN_ERROR = 10
 _CLOSE_SECONDS = 1.0
-_GENERATING = (Task.GENERATE,)
 
 
 class Target(NamedTuple):
@@ -46,18 +41,12 @@ class Reading(NamedTuple):
 
 
 class Registry:
-    """Without a catalogue, the models are the decoders that Triton is found to have loaded."""
-
-    def __init__(self, settings: GatewaySettings, catalogue: list[CatalogueEntry] | None) -> None:
+    def __init__(self, settings: GatewaySettings) -> None:
         self._settings = settings
         self._client = TritonClient(settings.triton_url, settings.api_key)
-        self._discovers = catalogue is None
+        self.manager = ManagerClient(self._client)
         self._is_starting = True
-        self._surveying: asyncio.Task[None] | None = None
         self._models: dict[str, ServedModel] = {}
-        self.loader = Loader(self._client, self._models.values(), settings)
-        for entry in catalogue or []:
-            self._add(entry)
         self._client.spawn(self._follow_triton())
 
     def interrupt(self) -> None:
@@ -74,10 +63,7 @@ class Registry:
     @property
     def models(self) -> list[ServedModel]:
         """The default comes first, then those that generate: clients chat with the first listed."""
-        return sorted(
-            self._models.values(),
-            key=lambda model: (not model.entry.default, not model.task.generates),
-        )
+        return sorted(self._models.values(), key=lambda model: not model.task.generates)
 
     @property
     def loaded_models(self) -> list[ServedModel]:
@@ -89,13 +75,12 @@ class Registry:
             await self.survey()
         return self.models
 
-    async def find(self, name: str | None, tasks: Sequence[Task] = _GENERATING) -> Target:
+    async def find(self, name: str | None, tasks: Sequence[Task] = GENERATING) -> Target:
         """Without a name, the first model with the earliest of these tasks, or else the default."""
         if target := self._match(name, tasks):
             return target
-        if self._discovers:
-            await self.survey()
-        if target := self._match(name, tasks):
+        await (self.current_models() if self._models else self.survey())
+        if target := self._match(name, tasks) or self._match_any_case(name):
             return target
         if self._models and not name:
             return Target(self.models[0])
@@ -107,27 +92,6 @@ class Registry:
             f"The model {quoted(name or '')} does not exist. This server has {served}.",
             "model",
         )
-
-    @asynccontextmanager
-    async def use(
-        self, model: ServedModel, expected: type[DescribedT], tasks: Sequence[Task] = _GENERATING
-    ) -> AsyncIterator[DescribedT]:
-        """Loads the model if need be, and keeps it from being unloaded."""
-        # The task of a model that could not be converted is unknown.
-        if not model.entry.problem:
-            model.require_task(tasks)
-        model.last_request_at = time.time()
-        with model.in_flight():
-            description = await self.loader.ensure_loaded(model)
-            model.require_task(tasks)
-            assert isinstance(description, expected)
-            try:
-                yield description
-            except RequestError as error:
-                # Someone may have unloaded it through Triton. If so, the next request loads it.
-                if error.code is ErrorCode.UNAVAILABLE:
-                    self._client.spawn(self.survey())
-                raise
 
     async def ask_all(self, query: Query, kind: type[ResultT]) -> dict[Destination, ResultT]:
         """The answers of all ranks and replicas. One that gives none is left out."""
@@ -157,95 +121,60 @@ class Registry:
         try:
             # Replicas' models are fixed, and a survey could reach the one replica that is stuck.
             if not (self._settings.behind_proxy and self.loaded_models):
-                await self.survey()
-        except RequestError:
-            return Reading({}, "The gateway has no connection to Triton.")
-        models = self.loaded_models
-        try:
+                await self.survey(rescan=False)
+            models = self.loaded_models
             statuses = await self.ask_all(GetStatus(), Status)
+            if self._problem(models, statuses) and not self._settings.behind_proxy:
+                await self.survey(rescan=False)  # It may just have been unloaded.
         except RequestError as error:
-            return Reading({}, error.message)
+            return Reading({}, error.message.removesuffix(wire.TRY_AGAIN))
         problem = self._problem(models, statuses)
         # The replicas may have been given another model, and no request comes to say so.
         if problem and self._settings.behind_proxy:
             self._client.spawn(self.survey())
         return Reading(statuses, problem)
 
-    async def survey(self) -> None:
-        """Catches up with loads and unloads that went to Triton directly."""
-        if self._surveying is None or self._surveying.done():
-            self._surveying = self._client.spawn(self._survey())
-        await asyncio.shield(self._surveying)
+    async def survey(self, rescan: bool = True) -> None:
+        seconds = QUERY_SECONDS if rescan else ANSWER_SECONDS
+        self.take_in(await self.manager.ask(ListModels(rescan=rescan), ModelCards, seconds))
+
+    def take_in(self, listing: ModelCards) -> None:
+        known, self._models = self._models, {}
+        for card in listing.cards:
+            model = known.get(card.id) or ServedModel(
+                card, self._client, self.manager, self._settings, self._expect_a_load
+            )
+            model.card, self._models[card.id] = card, model
+        self._is_starting = listing.is_starting
+
+    def _expect_a_load(self) -> None:
+        for model in self.loaded_models:
+            if model.card.is_ready:
+                model.expect_eviction()
 
     async def _places(self) -> dict[Destination, ServedModel]:
         is_proxy = self._settings.behind_proxy
         replicas = await proxy.list_replicas(self._settings.triton_url) if is_proxy else proxy.NONE
         return {p: model for model in self.loaded_models for p in model.router.places(replicas)}
 
-    async def _survey(self) -> None:
-        known = {model: model.description for model in self.models}
-        states = await self._client.model_states()
-        ready = {name for name, state in states.items() if state == "READY"}
-        for model, description in known.items():
-            name = model.entry.triton_name
-            if self._discovers:  # Triton may have come back with fewer.
-                model.entry.other_ranks = [r for r in model.entry.other_ranks if r in ready]
-            if self._discovers and name not in states:
-                del self._models[model.id]
-            elif model.description is not description or self.loader.is_changing(model):
-                continue  # The loader has had a hand in it since, and knows better.
-            elif not ready.issuperset(model.entry.ranks):
-                model.description = None
-            elif not description:
-                await self._adopt(model)
-        if self._discovers:
-            for name in sorted(ready - {rank for model in known for rank in model.entry.ranks}):
-                await self._discover(name)
-
-    async def _adopt(self, model: ServedModel) -> None:
-        try:
-            model.description = await describe(self._client, model.entry.triton_name)
-            model.problem = None
-        except RequestError as error:
-            model.problem = error.message
-
-    async def _discover(self, triton_name: str) -> None:
-        try:
-            if not await self._client.is_decoder(triton_name):
-                return
-            description = await describe(self._client, triton_name)
-        except RequestError as error:
-            logger.warning("Cannot serve %s. %s", quoted(triton_name), error.message)
-            return
-        if model := self._models.get(description.model_id):
-            model.entry.other_ranks.append(triton_name)
-            return
-        entry = CatalogueEntry(
-            id=description.model_id,
-            triton_name=triton_name,
-            task=description.task,
-            eager=False,
-            adapters=description.adapters,
-        )
-        self._add(entry).description = description
-
-    def _add(self, entry: CatalogueEntry) -> ServedModel:
-        self._models[entry.id] = ServedModel(entry, self._client, self._settings)
-        return self._models[entry.id]
+    def _targets(self) -> dict[str, Target]:
+        return {
+            name: Target(model, name if name in model.card.abilities.adapters else None)
+            for model in reversed(self.models)
+            for name in model.names
+        }
 
     def _match(self, name: str | None, tasks: Sequence[Task]) -> Target | None:
-        if not name:
-            usable = [model for model in self.models if not model.entry.problem]
-            return next((Target(m) for task in tasks for m in usable if m.task is task), None)
-        for meant in (name, name.removesuffix(LATEST_TAG)):
-            if meant in self._models:
-                return Target(self._models[meant])
-            for model in self.models:
-                if meant in model.entry.aliases:
-                    return Target(model)
-                if meant in model.adapters:
-                    return Target(model, meant)
-        return None
+        if name:
+            targets = self._targets()
+            return targets.get(name) or targets.get(canonical_name(name))
+        usable = [model for model in self.models if model.card.is_usable]
+        return next((Target(m) for task in tasks for m in usable if m.task is task), None)
+
+    def _match_any_case(self, name: str | None) -> Target | None:
+        meant = canonical_name((name or "").casefold())
+        found = {target for each, target in self._targets().items() if each.casefold() == meant}
+        return found.pop() if len(found) == 1 else None
 
     def _problem(self, asked: list[ServedModel], statuses: dict[Destination, Status]) -> str | None:
         serving = {p.model_id for p, status in statuses.items() if status.healthy and p.is_serving}
@@ -256,27 +185,20 @@ class Registry:
                 return f"The decoder of {quoted(model.id)} is dead or stuck."
         if self._is_starting:
             return "The models are loading."
-        if not statuses and all(model.problem for model in self.models):
+        if not statuses and all(model.card.problem for model in self.models):
             return "No model could be loaded." if self._models else "Triton has no decoder loaded."
         return None
 
     async def _follow_triton(self) -> None:
-        if self._discovers:
-            logger.info("Connecting to Triton at %s.", self._settings.triton_url)
         while True:
             await self._client.wait_until_connected()
-            await self._load_wanted_models()
-            self._is_starting = False
+            try:
+                await self.survey(rescan=False)
+            except RequestError as error:
+                logger.warning("Cannot list Triton's models. %s", error.message)
             await self._client.wait_until_disconnected()
             logger.warning("Lost the connection to Triton at %s.", self._settings.triton_url)
             self._is_starting = True
+            self.manager.reset()
             for model in self.models:
-                model.description = None
-                model.forget_failure()
-
-    async def _load_wanted_models(self) -> None:
-        limit = self._settings.max_loaded_models
-        for model in await self.current_models():
-            if model.is_wanted and (not limit or len(self.loaded_models) < limit):
-                with suppress(RequestError):  # It has been logged, and the others go on.
-                    await self.loader.ensure_loaded(model)
+                model.card.description = None

@@ -27,7 +27,7 @@ async def serve(plan: Plan, sockets: list[socket.socket], stop: asyncio.Event) -
     # A request that is passed on to the first process takes a second socket.
     limit = connection_limit(files_for_each=1 if plan.is_primary else 2)
     connections = Connections(limit, settings.stalled_reader_timeout)
-    registry = Registry(settings, plan.catalogue)
+    registry = Registry(settings)
     try:
         connections.watch(app := create_app(plan, registry))
         runner = web.AppRunner(

@@ -17,7 +17,6 @@ from pydantic import (
     model_validator,
 )
 
-from despina.formats.tasks import Task
 from despina.protocol.addresses import Address
 from despina.settings import DecoderSettings
 from despina.spellings import Scaled, any_case, listed, split_words
@@ -89,7 +88,9 @@ class GatewaySettings(BaseModel):
         default_factory=socket.gethostname,
         description="This server's name in /v1/status. Unset: the host name.",
     )
-    enable_admin_endpoints: bool = Field(False, description="Serve /v1/admin/models.")
+    enable_admin_endpoints: bool = Field(
+        False, description="Serve /v1/admin/models, /api/pull and /api/delete."
+    )
     enable_debug_endpoints: bool = Field(False, description="Serve /v1/debug.")
     enable_sleep_mode: Annotated[bool, DecoderSettings.model_fields["enable_sleep_mode"]] = Field()
     sse_keepalive_interval: float = Field(
@@ -161,36 +162,12 @@ class GatewaySettings(BaseModel):
             raise ValueError("--ssl-ca-certs and --ssl-cert-reqs 1 or 2 need each other")
         if self.allow_credentials and "*" in self.allowed_origins:
             raise ValueError("--allow-credentials needs --allowed-origins to name each origin")
-        if self.api_server_count > 1 and (self.max_loaded_models or self.enable_admin_endpoints):
-            raise ValueError(
-                "--max-loaded-models and --enable-admin-endpoints need --api-server-count 1, "
-                "since only a lone process knows that a model is idle"
-            )
         if self.behind_proxy and (self.max_loaded_models or self.enable_admin_endpoints):
             raise ValueError(
                 "--max-loaded-models and --enable-admin-endpoints cannot go with --behind-proxy, "
                 "since every replica serves the same fixed models"
             )
         return self
-
-
-class CatalogueEntry(BaseModel):
-    """A model in Triton's repository, loaded or not."""
-
-    id: str
-    triton_name: str
-    other_ranks: list[str] = Field([], description="Further decoders of it in the same Triton.")
-    task: Task = Task.GENERATE
-    companions: list[str] = Field([], description="Triton models loaded before it, unloaded after.")
-    eager: bool = Field(True, description="Load it at the start, and not on first use.")
-    default: bool = Field(False, description="It serves requests that name no model.")
-    aliases: list[str] = []
-    adapters: list[str] = []
-    problem: str | None = Field(None, description="Why it cannot be served, if that is known.")
-
-    @property
-    def ranks(self) -> list[str]:
-        return [self.triton_name, *self.other_ranks]
 
 
 class Worker(BaseModel):
@@ -205,9 +182,6 @@ class Plan(BaseModel):
     """All that a gateway process needs. It travels on standard input, since it holds the keys."""
 
     settings: GatewaySettings
-    catalogue: list[CatalogueEntry] | None = Field(
-        None, description="None: serve the decoders that Triton has loaded."
-    )
     worker: Worker | None = None
 
     @property

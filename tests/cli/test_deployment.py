@@ -4,18 +4,11 @@ from pathlib import Path
 import pytest
 
 from despina.errors import SetupError, UsageError
-from despina.machine import default_kv_bytes
-
-GIB = 2**30
 
 
 def listing(*entries):
     Path("models.json").write_text(json.dumps({"models": entries}))
     return "--models-config models.json"
-
-
-def pools(deployment):
-    return [model.decoder.kv_cache_memory_bytes for model in deployment.models]
 
 
 def test_each_folder_of_models_dir_is_a_model(plan):
@@ -24,7 +17,23 @@ def test_each_folder_of_models_dir_is_a_model(plan):
     Path("all/notes.txt").touch()
     deployment = plan("--models-dir all")
     assert [(model.id, model.eager) for model in deployment.models] == [("a", True), ("b", True)]
-    assert pools(deployment) == [default_kv_bytes(0) // 2] * 2
+    assert not deployment.serves_stored
+
+
+def test_the_stored_models_are_served_only_if_none_is_named(plan):
+    assert plan().serves_stored and plan("--headless --served-model-name chat").serves_stored
+    assert not plan("--headless --health-port 9").serves_stored
+    named = plan("o/a hf.co/o/b:Q4_0 --threads 1")
+    assert [model.id for model in named.models] == ["o/a", "o/b:Q4_0"] and not named.serves_stored
+    with pytest.raises(UsageError, match="need a single MODEL"):
+        plan("o/a o/b --served-model-name chat")
+
+
+def test_a_stored_model_gets_the_servers_options_but_not_the_default_models_own(plan):
+    (default,) = plan("--max-num-seqs 3 --tool-call-parser hermes --served-model-name a b").models
+    stored = default.for_stored("o/s", Path("s"))
+    assert (stored.decoder.max_num_seqs, stored.decoder.tool_call_parser) == (3, "auto")
+    assert (stored.id, stored.aliases, stored.eager) == ("o/s", (), False)
 
 
 @pytest.mark.parametrize("folder", ["missing", "."])
@@ -50,19 +59,18 @@ def test_a_models_own_options_win_over_the_servers(plan):
     assert (second.source.quantization, second.decoder.seed) == ("int4", 5)
 
 
-def test_the_decoders_divide_one_budget(plan):
+def test_the_models_own_pools_must_leave_some_of_the_budget(plan):
     flags = listing(
         {"path": "o/a", "kv_cache_memory_bytes": "1GiB"}, {"path": "o/b"}, {"path": "o/c"}
     )
-    assert pools(plan(f"{flags} --kv-cache-memory-bytes 5GiB")) == [GIB, 2 * GIB, 2 * GIB]
+    assert plan(f"{flags} --kv-cache-memory-bytes 5GiB").own_pools_bytes == 2**30
     with pytest.raises(UsageError, match="raise --kv-cache-memory-bytes"):
         plan(f"{flags} --kv-cache-memory-bytes 1GiB")
 
 
-def test_only_models_that_can_be_loaded_together_share_the_budget(plan):
+def test_no_more_models_are_eager_than_may_be_loaded(plan):
     flags = listing({"path": "o/a"}, {"path": "o/b"}, {"path": "o/c"})
     deployment = plan(f"{flags} --kv-cache-memory-bytes 4GiB --max-loaded-models 2")
-    assert pools(deployment) == [2 * GIB] * 3
     assert [model.eager for model in deployment.models] == [True, True, False]
 
 
@@ -87,9 +95,11 @@ def test_a_bad_listing_is_refused(plan, entries, message):
         plan(listing(*entries))
 
 
-def test_headless_refuses_a_model_that_nothing_would_load(plan):
-    with pytest.raises(UsageError, match="o/a is not eager"):
-        plan(listing({"path": "o/a", "eager": False}) + " --headless")
+def test_only_a_replica_refuses_a_model_that_loads_on_demand(plan):
+    flags = listing({"path": "o/a", "eager": False, "aliases": ["a"]}) + " --headless"
+    assert plan(f"{flags} --max-loaded-models 1 --enable-admin-endpoints").models[0].aliases
+    with pytest.raises(UsageError, match="A replica loads all"):
+        plan(f"{flags} --health-port 9")
 
 
 @pytest.mark.parametrize(

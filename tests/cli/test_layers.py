@@ -13,7 +13,8 @@ from despina.errors import UsageError
 
 
 def decoder(deployment):
-    return deployment.models[0].decoder
+    budget = {"kv_cache_memory_bytes": deployment.kv_budget} if deployment.kv_budget else {}
+    return deployment.models[0].decoder.model_copy(update=budget)
 
 
 def test_the_defaults(plan):
@@ -120,12 +121,11 @@ def test_a_bad_file_is_refused_with_the_place(plan, name, text, message):
         ("--port 70000", "Invalid --port"),
         ("--port 8001", "--port and --triton-grpc-port are both 8001"),
         ("--triton-url h:1", "not an option of despina serve, but of despina gateway"),
-        ("--headless --served-model-name a b", "Triton knows only one"),
         ("--prefill-peers http://peer:8001", "HOST:PORT"),
-        ("--headless --no-enable-admin-endpoints", "--no-enable-admin-endpoints is the gateway's"),
+        ("--headless --no-enable-debug-endpoints", "--no-enable-debug-endpoints is the gateway's"),
         ("a/b --model c/d", "MODEL or its flag"),
         ("a/b --models-dir d", "only one of MODEL and --models-dir"),
-        ("a/b c/d", "Unrecognized arguments: c/d"),
+        ("a/b --seed 1 c/d", "Unrecognized arguments: c/d"),
         ("--models-dir d --model-id x", "need a single MODEL"),
         ("--api-key secret some/model", "Put the model straight after the command"),
         ("--override-generation-config {", "Invalid --override-generation-config"),

@@ -1,4 +1,4 @@
-"""A gateway with no catalogue, in front of a Triton that comes and goes."""
+"""A gateway in front of a user's own Triton, which comes and goes."""
 
 import asyncio
 
@@ -7,7 +7,7 @@ import psutil
 from despina.convert import prepare
 from despina.sources.settings import SourceSettings
 from despina.supervisor.triton import Triton
-from despina_gateway import served_model
+from despina_gateway.triton import manager
 from tests.support.gateway import gateway_client, last_event
 from tests.support.ports import triton_on_free_ports
 
@@ -42,7 +42,7 @@ async def test_the_gateway_follows_triton_through_a_start_a_freeze_and_a_restart
 
 
 async def test_a_decoder_of_another_protocol_version_is_not_served(gateway, monkeypatch, caplog):
-    monkeypatch.setattr(served_model, "PROTOCOL_VERSION", 0)
+    monkeypatch.setattr(manager, "PROTOCOL_VERSION", 0)
 
     async with gateway() as client:
         assert (await client.post()).status == 503

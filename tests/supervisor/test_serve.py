@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import socket
 import subprocess
@@ -111,9 +110,7 @@ def test_broken_models_do_not_stop_the_others(tiny_model, tmp_path):
 
     flags = ("--threads", 1, "--enable-admin-endpoints", "--kv-cache-memory-bytes", "2MB")
     with Server("--models-config", listing, *flags) as server:
-        # Only "good" and "lazy" share the budget in the end.
-        budgets = re.findall(r"good runs on .* The KV budget is ([\d.]+) KB", server.log)
-        assert float(budgets[-1]) == pytest.approx(1000, rel=0.02)
+        assert "The KV budget is 2.0 MB" in server.log  # Until "lazy" takes its share.
         loaded = [
             model["id"] for model in server.get("/v1/admin/models")[1]["data"] if model["loaded"]
         ]

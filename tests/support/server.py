@@ -18,6 +18,7 @@ from pathlib import Path
 import psutil
 import tritonclient.grpc
 
+from despina.protocol.catalogue import MANAGER
 from tests.support.ports import free_ports
 
 DESPINA = str(Path(sys.executable).with_name("despina"))
@@ -146,7 +147,7 @@ class Server:
     def loaded_in_triton(self):
         with tritonclient.grpc.InferenceServerClient(self.grpc_address) as client:
             index = client.get_model_repository_index()
-        return {model.name for model in index.models if model.state == "READY"}
+        return {model.name for model in index.models if model.state == "READY"} - {MANAGER}
 
     def get(self, path):
         return self.request("GET", path)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from despina.errors import SetupError
 from despina.formats.manifest import Manifest
+from despina.kv_cache.spec import Group
 from despina.machine import memory_limit
 from despina.runners.interface import RunnerInfo
 from despina.runners.memory import plan_layout
@@ -53,6 +54,14 @@ def open_bls(
     signature = _remote_signature(folder, manifest)
     info, kv = _plan("bls", signature, manifest, settings, 0)
     return StockRunner(remote, signature, info, kv, _MAX_REMOTE_RUN_BYTES)
+
+
+def stock_group(folder: Path, manifest: Manifest, settings: DecoderSettings) -> Group:
+    """What the stock or the BLS runner would keep."""
+    signature = _remote_signature(folder, manifest)
+    name = manifest.runner if settings.runner == "auto" else settings.runner
+    dtype = _kv_cache_dtype(name, signature, settings.kv_cache_dtype)
+    return past_group(signature.past, settings.block_size, dtype)
 
 
 def _remote_signature(folder: Path, manifest: Manifest) -> Signature:

@@ -7,7 +7,7 @@ import numpy as np
 
 from despina.kv_cache.spec import FullAttention, Group, KvLayout
 from despina.protocol.step import Span
-from despina.runners.memory import reserve
+from despina.runners.memory import Pages
 from despina.runners.stock.signature import Array, Past
 
 _TOKEN_DTYPE = np.dtype(np.int32)
@@ -44,9 +44,10 @@ class PastPool:
         self._pasts = pasts
         self._block_size = block_size
         self._head_counts = {past.num_heads for past in pasts}
-        self._token_ids = _untouched((num_blocks, block_size), _TOKEN_DTYPE.name)
+        self._pages: list[Pages] = []
+        self._token_ids = self._untouched((num_blocks, block_size), _TOKEN_DTYPE.name)
         self._tensors = [
-            _untouched((num_blocks, p.num_heads, block_size, p.head_size), dtype or p.dtype)
+            self._untouched((num_blocks, p.num_heads, block_size, p.head_size), dtype or p.dtype)
             for p in pasts
         ]
         self._is_exact = all(dtype is None or np.can_cast(past.dtype, dtype) for past in pasts)
@@ -97,10 +98,16 @@ class PastPool:
             tensor[target] = tensor[source]
 
     def discard_block(self, group: int, block: int) -> None:
-        raise AssertionError("a lone group never has to give memory to another")
+        self.clear()
+        for pages, tensor in zip(self._pages, (self._token_ids, *self._tensors), strict=True):
+            pages.discard(block * tensor[block].nbytes, tensor[block].nbytes)
 
     def clear(self) -> None:
         self._last_batch, self._last_present = [], []
+
+    def _untouched(self, shape: tuple[int, ...], dtype: str) -> Array:
+        self._pages.append(pages := Pages(math.prod(shape) * np.dtype(dtype).itemsize))
+        return pages.bytes.view(dtype).reshape(shape)
 
     def _keys(self, spans: Sequence[Span], lengths: list[int], offsets: Array) -> list[_RowKey]:
         return [
@@ -133,7 +140,3 @@ def end_of(span: Span) -> int:
 
 def _rows(tensor: Array) -> Array:
     return tensor.reshape(-1, tensor.shape[-1])
-
-
-def _untouched(shape: tuple[int, ...], dtype: str) -> Array:
-    return reserve(math.prod(shape) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)

@@ -96,10 +96,8 @@ async def embed(
     request: web.Request, model_name: str | None, call: Embed, tasks: Sequence[Task] = (Task.EMBED,)
 ) -> tuple[EmbedderDescription, Embeddings]:
     """The model that answered, which has one of `tasks`, and its vector for each input."""
-    registry = request.app[REGISTRY]
-    model, _ = await registry.find(model_name, tasks)
-    async with registry.use(model, EmbedderDescription, tasks) as description:
-        return description, await model.embed(call)
+    model, _ = await request.app[REGISTRY].find(model_name, tasks)
+    return await model.use(EmbedderDescription, tasks), await model.embed(call)
 
 
 @documented(body=EmbeddingRequest, reply=EmbeddingList)

@@ -18,6 +18,7 @@ async def get_status(request: web.Request) -> web.Response:
     """This server's health and load, over all its loaded models."""
     reading = await request.app[REGISTRY].read()
     statuses = reading.statuses.values()
+    cards = [model.card for model in request.app[REGISTRY].models]
     num_running = sum(status.num_running for status in statuses)
     num_waiting = sum(status.num_waiting for status in statuses)
     return web.json_response(
@@ -25,7 +26,7 @@ async def get_status(request: web.Request) -> web.Response:
             "node_id": request.app[SETTINGS].node_id,
             "healthy": reading.problem is None,
             "problem": reading.problem,
-            "model_problems": {m.id: m.problem for m in request.app[REGISTRY].models if m.problem},
+            "model_problems": {card.id: card.problem for card in cards if card.problem},
             "loaded_models": list(dict.fromkeys(place.model_id for place in reading.statuses)),
             "decoders": [place.name for place in reading.statuses],
             "queue_depth": num_running + num_waiting,

@@ -32,7 +32,7 @@ _TRIES_ELSEWHERE = 8
 class RoutedGeneration:
     """Starts at the first `get`. Whoever stops reading must `cancel`.
 
-    `load` waits for the model, which is away for a while if Triton was restarted.
+    `load` waits for the model, which may have been evicted, or be away while Triton restarts.
     """
 
     def __init__(
@@ -132,6 +132,9 @@ class RoutedGeneration:
                 return await self._router.seat(self._reissue(), self._key, num_tries, shunned)
             except RequestError as error:
                 has_time = num_tries + 1 < first_tries or awake() < self._waits_until
+                if isinstance(error, wire.NotLoaded) and not self._settings.behind_proxy:
+                    self._router.was_missing = True  # It was evicted, and is loaded again.
+                    has_time |= num_tries < MAX_MOVES
                 if error.code is not ErrorCode.UNAVAILABLE or not has_time:
                     raise
             await asyncio.sleep(RETRY_SECONDS if num_tries else 0)

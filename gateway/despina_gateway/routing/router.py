@@ -16,11 +16,12 @@ from typing import NamedTuple, cast
 
 from despina.errors import ErrorCode, RequestError
 from despina.protocol.calls import Embed, GenerationRequest, Query
+from despina.protocol.catalogue import ModelCard
 from despina.protocol.events import Embedded, joined
 from despina.protocol.replies import Described, Embeddings
 from despina_gateway.routing import proxy
 from despina_gateway.routing.affinity import by_preference
-from despina_gateway.settings import CatalogueEntry, GatewaySettings
+from despina_gateway.settings import GatewaySettings
 from despina_gateway.triton import wire
 from despina_gateway.triton.client import ResultT, TritonClient
 from despina_gateway.triton.multiplexed_stream import Inbox, MultiplexedStream
@@ -68,14 +69,16 @@ class RequestRouter:
 
     def __init__(
         self,
-        entry: CatalogueEntry,
+        card: Callable[[], ModelCard],
         client: TritonClient,
         settings: GatewaySettings,
         on_described: Callable[[Described], None],
     ) -> None:
         #: Set when the gateway shuts down, so that nothing starts again.
         self.is_stopping = False
-        self._entry = entry
+        #: Set when Triton lacks the model, until the manager has been told.
+        self.was_missing = False
+        self._card = card
         self._client = client
         self._settings = settings
         self._on_described = on_described
@@ -85,24 +88,26 @@ class RequestRouter:
 
     @property
     def has_replicas(self) -> bool:
-        return self._settings.behind_proxy or bool(self._entry.other_ranks)
+        return self._settings.behind_proxy or len(self._card().ranks) > 1
 
     def places(self, replicas: Mapping[str, bool]) -> list[Destination]:
         return [
-            Destination(self._entry.id, replica, rank, is_serving)
+            Destination(self._card().id, replica, rank, is_serving)
             for replica, is_serving in replicas.items()
-            for rank in range(len(self._entry.ranks))
+            for rank in range(len(self._card().ranks))
         ]
 
     async def ask_at(
         self, place: Destination, query: Query, kind: type[ResultT], timeout: float
     ) -> ResultT:
         metadata = {proxy.REPLICA: place.replica} if place.replica else None
-        return await self._client.ask(self._entry.ranks[place.rank], query, kind, timeout, metadata)
+        return await self._client.ask(
+            self._card().ranks[place.rank], query, kind, timeout, metadata
+        )
 
     async def anywhere(self, call: Callable[[str], Awaitable[ResultT]]) -> ResultT:
         """For a call that any rank or replica can answer. It may fail over, like a generation."""
-        ranks = cycle(self._entry.ranks)
+        ranks = cycle(self._card().ranks)
         for _ in range(self._settings.max_failovers if self.has_replicas else 0):
             try:
                 return await call(next(ranks))
@@ -134,7 +139,7 @@ class RequestRouter:
         self, request: GenerationRequest | Embed, key: str, num_tries: int, shunned: str | None
     ) -> Seat:
         """Raises if no decoder but `shunned` answers, and has then sent the request to none."""
-        ranks = by_preference(key, {rank: self._loads[rank] for rank in self._entry.ranks})
+        ranks = by_preference(key, {rank: self._loads[rank] for rank in self._card().ranks})
         rank = ranks[num_tries % len(ranks)]
         # Another key leads the proxy to another replica.
         ticket = self._ticket(rank, f"{key}-{num_tries}" if num_tries else key)
@@ -166,6 +171,12 @@ class RequestRouter:
     async def stop(self) -> None:
         self.is_stopping = True
         await self.close_streams(wire.unavailable("The server is shutting down"))
+
+    def close_idle_streams(self) -> None:
+        """Triton cannot finish an unload while one is open."""
+        for stream in self._streams:
+            if stream.is_idle and not self._loads.total():
+                stream.close()
 
     async def close_streams(self, reason: RequestError | None = None) -> None:
         streams = list(self._streams)

@@ -20,6 +20,8 @@ ResultT = TypeVar("ResultT", bound=BaseModel)
 Metadata = Mapping[str, str] | None
 
 QUERY_SECONDS = 60.0
+#: A living decoder answers a question about itself far sooner, however busy it is.
+ANSWER_SECONDS = 4.0
 _CONTROL_SECONDS = 10.0
 _LOAD_SECONDS = 1800.0
 _UNLOAD_SECONDS = 60.0
@@ -97,13 +99,23 @@ class TritonClient:
         timeout: float = QUERY_SECONDS,
         metadata: Metadata = None,
     ) -> ResultT:
-        exchange = self.spawn(self._exchange(wire.pack(triton_name, query), metadata, timeout))
-        await asyncio.wait([exchange], timeout=timeout)
-        if not exchange.done():
-            raise wire.unavailable(f"The decoder gave no answer in {timeout:g} seconds")
-        if isinstance(result := read_result(exchange.result(), triton_name), kind):
+        payload = await self.send(wire.pack(triton_name, query), timeout, metadata)
+        if isinstance(result := read_result(payload, triton_name), kind):
             return result
         raise mismatched_versions(triton_name)
+
+    async def send(
+        self, request: wire.InferRequest, timeout: float, metadata: Metadata = None
+    ) -> bytes:
+        """A request that has one response."""
+        # Triton may be up, and another gateway process have said so, since our last try.
+        if self._channel.get_state() is grpc.ChannelConnectivity.TRANSIENT_FAILURE:
+            await asyncio.sleep(_RECONNECT_SECONDS)
+        exchange = self.spawn(self._exchange(request, metadata, timeout))
+        await asyncio.wait([exchange], timeout=timeout)
+        if not exchange.done():
+            raise wire.unavailable(f"{request.model_name} gave no answer in {timeout:g} seconds")
+        return bytes(exchange.result())
 
     async def _exchange(
         self, request: wire.InferRequest, metadata: Metadata, timeout: float
@@ -117,17 +129,12 @@ class TritonClient:
             raise wire.unavailable("Triton ended the call without an answer")
         return wire.unpack(responses[0])
 
-    async def model_states(self) -> dict[str, str]:
-        """Each model of the repository, as READY, LOADING, UNLOADING, UNAVAILABLE or empty."""
-        # Triton may be up, and another gateway process have said so, since our last try.
-        if self._channel.get_state() is grpc.ChannelConnectivity.TRANSIENT_FAILURE:
-            await asyncio.sleep(_RECONNECT_SECONDS)
-        index = await self._control(
-            self._stub.RepositoryIndex, service_pb2.RepositoryIndexRequest()
-        )
-        # The index has a row for each version, and one that is ready speaks for its model.
-        rows = sorted(index.models, key=lambda row: row.state == "READY")
-        return {row.name: row.state for row in rows}
+    async def ready_versions(self) -> dict[str, list[str]]:
+        """Of each model in the repository."""
+        versions: dict[str, list[str]] = {}
+        for row in await self._index():
+            versions.setdefault(row.name, []).extend([row.version] * (row.state == "READY"))
+        return versions
 
     async def is_decoder(self, triton_name: str) -> bool:
         request = service_pb2.ModelMetadataRequest(name=triton_name)
@@ -143,10 +150,15 @@ class TritonClient:
         request = service_pb2.RepositoryModelUnloadRequest(model_name=triton_name)
         await self._control(self._stub.RepositoryModelUnload, request)
         for _ in range(int(_UNLOAD_SECONDS / _UNLOAD_POLL_SECONDS)):
-            if (await self.model_states()).get(triton_name) not in ("READY", "UNLOADING"):
+            states = {row.state for row in await self._index() if row.name == triton_name}
+            if states.isdisjoint(("READY", "UNLOADING")):
                 return
             await asyncio.sleep(_UNLOAD_POLL_SECONDS)
         raise wire.unavailable(f"Triton is still unloading {triton_name}, which has other callers")
+
+    async def _index(self) -> Any:
+        request = service_pb2.RepositoryIndexRequest()
+        return (await self._control(self._stub.RepositoryIndex, request)).models
 
     async def _control(self, method: Any, request: Any, timeout: float = _CONTROL_SECONDS) -> Any:
         try:

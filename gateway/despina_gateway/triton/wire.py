@@ -51,6 +51,10 @@ def pack(triton_name: str, call: Call, request_id: str = "") -> InferRequest:
         payload = encode_call(call)
     except PydanticSerializationError as error:
         raise invalid("The request holds broken Unicode, or is nested too deeply.") from error
+    return pack_bytes(triton_name, payload, request_id)
+
+
+def pack_bytes(triton_name: str, payload: bytes, request_id: str = "") -> InferRequest:
     return service_pb2.ModelInferRequest(
         model_name=triton_name,
         id=request_id,

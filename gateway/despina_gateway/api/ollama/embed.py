@@ -13,7 +13,7 @@ from despina.protocol.calls import Embed, Shaping
 from despina.protocol.limits import MAX_EMBEDDED_INPUTS
 from despina.protocol.replies import EmbedderDescription, Embeddings
 from despina_gateway.api.ollama.reply import documented
-from despina_gateway.api.ollama.request import ContextOptions
+from despina_gateway.api.ollama.request import ContextOptions, KeepAlive
 from despina_gateway.state import REGISTRY
 from despina_gateway.translation.bodies import Body, expecting, read_body
 from despina_gateway.translation.replies import json_reply
@@ -24,6 +24,7 @@ _Texts = Annotated[list[str], Field(max_length=MAX_EMBEDDED_INPUTS, fail_fast=Tr
 class _EmbedBody(Body):
     truncate: bool = Field(True, description="Cut an input that is too long.")
     options: ContextOptions = ContextOptions()
+    keep_alive: KeepAlive = None
 
 
 class OllamaEmbedRequest(_EmbedBody):
@@ -63,9 +64,7 @@ async def embed(request: web.Request) -> web.StreamResponse:
 async def embed_one(request: web.Request) -> web.StreamResponse:
     """Returns one text's vector, in Ollama's older shape."""
     old = await read_body(request, OllamaEmbeddingRequest)
-    body = OllamaEmbedRequest(
-        model=old.model, input=old.prompt, truncate=old.truncate, options=old.options
-    )
+    body = OllamaEmbedRequest(**dict(old) | {"input": old.prompt, "prompt": None})
     vectors = (await _embed(request, body, to_unit_length=False)).embeddings
     return json_reply(OllamaEmbeddingReply(embedding=vectors[0] if vectors else []))
 
@@ -76,16 +75,17 @@ async def _embed(
     registry, started_at = request.app[REGISTRY], time.monotonic_ns()
     model, _ = await registry.find(body.model, [Task.EMBED])
     result = Embeddings(kind="embeddings", vectors=[], prompt_tokens=0)
-    async with registry.use(model, EmbedderDescription, [Task.EMBED]) as description:
-        loaded_at = time.monotonic_ns()
-        if body.input:
-            may_cut = body.truncate and body.options.num_ctx <= description.max_model_len
-            call = Embed(
-                inputs=[body.input] if isinstance(body.input, str) else list(body.input),
-                shaping=Shaping(truncate_prompt_tokens=-1 if may_cut else None),
-                dimensions=body.dimensions or None,
-            )
-            result = await model.embed(call)
+    model.keep_alive(body.keep_alive)
+    description = await model.use(EmbedderDescription, [Task.EMBED])
+    loaded_at = time.monotonic_ns()
+    if body.input:
+        may_cut = body.truncate and body.options.num_ctx <= description.max_model_len
+        call = Embed(
+            inputs=[body.input] if isinstance(body.input, str) else list(body.input),
+            shaping=Shaping(truncate_prompt_tokens=-1 if may_cut else None),
+            dimensions=body.dimensions or None,
+        )
+        result = await model.embed(call)
     scale = to_unit_length and not description.normalize
     vectors = await asyncio.to_thread(lambda: [_scaled(each, scale) for each in result.as_floats()])
     return OllamaEmbedReply.model_construct(

@@ -1,10 +1,12 @@
 """POST /api/chat and /api/generate."""
 
+from typing import TypeVar
+
 from aiohttp import web
 
-from despina.errors import ErrorCode, RequestError, context_length_error
+from despina.errors import context_length_error
 from despina.protocol.calls import GenerationRequest, Tokenize
-from despina.protocol.replies import Tokens
+from despina.protocol.replies import Description, Tokens
 from despina_gateway.api.ollama.reply import (
     ChatTranslation,
     GenerateTranslation,
@@ -14,7 +16,8 @@ from despina_gateway.api.ollama.reply import (
     documented,
 )
 from despina_gateway.api.ollama.request import OllamaBody, OllamaChatRequest, OllamaGenerateRequest
-from despina_gateway.generation import ask, describe
+from despina_gateway.generation import ask
+from despina_gateway.served_model import ServedModel
 from despina_gateway.state import REGISTRY, SETTINGS
 from despina_gateway.translation.bodies import read_body
 from despina_gateway.translation.relay import relay
@@ -25,13 +28,15 @@ from despina_gateway.translation.truncation import (
     truncated_history,
 )
 
+_BodyT = TypeVar("_BodyT", bound=OllamaBody)
+
 
 @documented(body=OllamaChatRequest, reply=OllamaChatReply, streams=True)
 async def chat(request: web.Request) -> web.StreamResponse:
     """Answers a conversation, in Ollama's shape."""
-    body = await read_body(request, OllamaChatRequest)
+    body, model = await _read(request, OllamaChatRequest)
     if not body.messages:
-        return await _load_or_unload(request, body, OllamaChatReply)
+        return await _load_or_unload(request, body, model, OllamaChatReply)
     translation = ChatTranslation(body)
     call, wanted = body.call(), body.context_options.num_ctx
     if body.truncate:
@@ -42,11 +47,11 @@ async def chat(request: web.Request) -> web.StreamResponse:
 @documented(body=OllamaGenerateRequest, reply=OllamaGenerateReply, streams=True)
 async def generate(request: web.Request) -> web.StreamResponse:
     """Answers one prompt, or completes code, in Ollama's shape."""
-    body = await read_body(request, OllamaGenerateRequest)
+    body, model = await _read(request, OllamaGenerateRequest)
     if not (body.prompt or body.suffix or body.images):
-        return await _load_or_unload(request, body, OllamaGenerateReply)
+        return await _load_or_unload(request, body, model, OllamaGenerateReply)
     translation = GenerateTranslation(body)
-    description = await describe(request, body.model)
+    description = await model.use(Description)
     call = body.call(description.has_chat_template)
     # The reply's `context`. Token ids alone would not bring an image back.
     call = call.with_options(return_token_ids=not (body.raw or body.suffix or body.images))
@@ -62,21 +67,21 @@ async def generate(request: web.Request) -> web.StreamResponse:
     return await relay(request, body, [call], translation)
 
 
+async def _read(request: web.Request, kind: type[_BodyT]) -> tuple[_BodyT, ServedModel]:
+    body = await read_body(request, kind)
+    model, _ = await request.app[REGISTRY].find(body.model)
+    model.keep_alive(body.keep_alive)
+    return body, model
+
+
 async def _load_or_unload(
-    request: web.Request, body: OllamaBody, shape: type[OllamaReply]
+    request: web.Request, body: OllamaBody, model: ServedModel, shape: type[OllamaReply]
 ) -> web.Response:
-    registry = request.app[REGISTRY]
-    model, _ = await registry.find(body.model)
     name = body.model or model.id
-    if not body.wants_unloading:
-        await describe(request, body.model)
+    if body.keep_alive != 0:
+        await model.ensure_loaded()
         return json_reply(shape(model=name, done=True, done_reason="load"))
-    if not request.app[SETTINGS].enable_admin_endpoints:
-        raise RequestError(
-            ErrorCode.FORBIDDEN,
-            "Unloading a model needs a server that was started with --enable-admin-endpoints.",
-        )
-    await registry.loader.unload(model)
+    await model.unload(is_operator=request.app[SETTINGS].enable_admin_endpoints, when_idle=True)
     return json_reply(shape(model=name, done=True, done_reason="unload"))
 
 

@@ -10,9 +10,7 @@ from pydantic import AliasChoices, BaseModel, Field
 from despina import __version__
 from despina.formats.tasks import Task
 from despina.protocol.limits import MAX_NAME_LENGTH
-from despina.protocol.replies import Description, EmbedderDescription
 from despina_gateway.api.ollama.reply import documented
-from despina_gateway.registry import LATEST_TAG
 from despina_gateway.served_model import ServedModel
 from despina_gateway.state import REGISTRY
 from despina_gateway.translation.bodies import Body, read_body
@@ -20,7 +18,7 @@ from despina_gateway.translation.replies import Omitted, json_reply
 
 #: The release of Ollama whose API this is. Editors refuse a server whose number is too low.
 _API_VERSION = "0.12.11"
-#: A model stays until room is needed. Ollama also writes a distant date for that.
+#: For a model that stays until its room is needed, Ollama too writes a distant date.
 _NEVER = datetime(2300, 1, 1, tzinfo=UTC)
 
 
@@ -47,8 +45,8 @@ class OllamaModel(BaseModel):
     name: str
     model: str
     modified_at: datetime
-    size: int = Field(0, description="The gateway does not know it.")
-    digest: str = Field(description="Of the name, not the weights.")
+    size: int = Field(description="Bytes on disk. For a loaded model, its weights and KV budget.")
+    digest: str = Field(description="It changes with the model's files.")
     details: OllamaDetails
     capabilities: list[str]
 
@@ -58,7 +56,7 @@ class OllamaModels(BaseModel):
 
 
 class OllamaLoadedModel(OllamaModel):
-    expires_at: datetime = _NEVER
+    expires_at: datetime
     size_vram: int = 0
     context_length: int
 
@@ -78,15 +76,11 @@ class OllamaShownModel(BaseModel):
     modified_at: datetime
 
 
-class OllamaPulled(BaseModel):
-    status: str = "success"
-
-
 @documented(reply=OllamaModels)
 async def list_models(request: web.Request) -> web.Response:
     """The models and their adapters, loaded or not, in Ollama's shape."""
     models = await request.app[REGISTRY].current_models()
-    cards = [_card(m, name) for m in models for name in (m.id, *m.entry.aliases, *m.adapters)]
+    cards = [_card(model, name) for model in models for name in model.names]
     return json_reply(OllamaModels(models=cards))
 
 
@@ -94,7 +88,11 @@ async def list_models(request: web.Request) -> web.Response:
 async def list_loaded_models(request: web.Request) -> web.Response:
     """The loaded models, in Ollama's shape."""
     cards = [
-        OllamaLoadedModel(**dict(_card(model, model.id)), context_length=found.max_model_len)
+        OllamaLoadedModel(
+            **dict(_card(model, model.id)) | {"size": model.card.memory_bytes},
+            expires_at=model.card.expires_at or _NEVER,
+            context_length=found.max_model_len,
+        )
         for model in await request.app[REGISTRY].current_models()
         if (found := model.description)
     ]
@@ -121,39 +119,38 @@ async def show_model(request: web.Request) -> web.Response:
     return json_reply(shown)
 
 
-@documented(body=OllamaModelName, reply=OllamaPulled)
-async def pull_model(request: web.Request) -> web.Response:
-    """Succeeds for a model that is served, since programs pull before they chat."""
-    body = await read_body(request, OllamaModelName)
-    await request.app[REGISTRY].find(body.model)
-    # One line is both a whole reply and a whole stream.
-    return json_reply(OllamaPulled().model_dump_json().encode() + b"\n")
-
-
 async def get_version(request: web.Request) -> web.Response:
     """The release of Ollama whose API is spoken, and Despina's own."""
     return web.json_response({"version": _API_VERSION, "despina": __version__})
 
 
 def _card(model: ServedModel, name: str) -> OllamaModel:
-    details = OllamaDetails(parent_model=model.id if name in model.adapters else "")
-    # Any chat model calls tools, if need be by a fallback prompt.
-    can = dict.fromkeys(["completion", "tools"], model.task.generates)
-    can["embedding"] = model.task is Task.EMBED
-    if found := model.description:
-        details.quantization_level, details.context_length = found.quantization, found.max_model_len
-    if isinstance(found, EmbedderDescription):
-        details.embedding_length = found.dimensions
-    elif isinstance(found, Description):
-        details.family, details.families = found.model_type, [found.model_type]
-        can |= {"tools": found.has_chat_template, "thinking": found.can_think}
-        can |= {"insert": found.can_infill, "vision": bool(found.max_images)}
-    tagged = name if ":" in name else name + LATEST_TAG
+    card, abilities = model.card, model.card.abilities
+    details = OllamaDetails(
+        parent_model=model.id if name in abilities.adapters else "",
+        family=abilities.model_type,
+        families=list(filter(None, [abilities.model_type])),
+        quantization_level=abilities.quantization,
+        context_length=abilities.max_model_len,
+        embedding_length=abilities.dimensions,
+    )
+    can = {
+        "completion": model.task.generates,
+        # Any chat model calls tools, if need be by a fallback prompt.
+        "tools": abilities.has_chat_template,
+        "embedding": model.task is Task.EMBED,
+        "thinking": abilities.can_think,
+        "insert": abilities.can_infill,
+        "vision": bool(abilities.max_images),
+    }
+    tagged = name if ":" in name else f"{name}:latest"
     return OllamaModel(
         name=tagged,
         model=tagged,
-        modified_at=datetime.fromtimestamp(model.created_at, UTC),
-        digest=hashlib.sha256(name.encode()).hexdigest(),
+        modified_at=card.modified_at,
+        size=card.disk_bytes,
+        # Clients take entries with one digest for one model.
+        digest=hashlib.sha256(f"{card.digest} {name}".encode()).hexdigest(),
         details=details,
         capabilities=[capability for capability, has in can.items() if has],
     )
@@ -164,5 +161,4 @@ routes = [
     web.get("/api/ps", list_loaded_models),
     web.get("/api/version", get_version),
     web.post("/api/show", show_model),
-    web.post("/api/pull", pull_model),
 ]

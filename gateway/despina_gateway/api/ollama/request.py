@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from despina.errors import invalid
@@ -13,6 +13,7 @@ from despina.protocol.limits import MAX_IMAGES, MAX_MESSAGES, MAX_TOOLS
 from despina.protocol.messages import Content, Image, Message, SpellChecked, Tool, ToolCall
 from despina.protocol.options import UNLIMITED, TokenIds
 from despina_gateway.translation.blocks import BlocksBody, offer_penalty_window
+from despina_gateway.translation.bodies import expecting
 
 Base64Images = Annotated[list[str], Field(max_length=MAX_IMAGES, fail_fast=True)]
 Role = Annotated[
@@ -22,8 +23,30 @@ Role = Annotated[
 
 #: Ollama has dropped these samplers and ignores them, so its clients still send any value.
 _RETIRED_OPTIONS = ("mirostat", "tfs_z", "penalize_newline")
-_NO_TIME = re.compile(r"[-+]?0+(\.0*)?[a-zµ]*")
+_UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_DURATION_PART = re.compile(rf"(\d+(?:\.\d*)?|\.\d+)({'|'.join(_UNIT_SECONDS)})")
+_DURATION = re.compile(rf"[-+]?({_DURATION_PART.pattern}){{1,8}}")
+#: A longer stay is for good.
+_MAX_KEEP_ALIVE = 100 * 365 * 86400
 _BARE_TEMPLATE = re.compile(r"\s*\{\{-?\s*\.Prompt\s*-?\}\}\s*")
+
+
+def _seconds(duration: Any) -> Any:
+    """Ollama takes Go's durations, such as 1h30m, and a number as seconds."""
+    if not (isinstance(duration, str) and _DURATION.fullmatch(duration)):
+        return None if duration == "" else duration
+    parts = _DURATION_PART.findall(duration)
+    seconds = sum(float(number) * _UNIT_SECONDS[unit] for number, unit in parts)
+    return -seconds if duration.startswith("-") else seconds
+
+
+KeepAlive = Annotated[
+    float | None,
+    BeforeValidator(_seconds, json_schema_input_type=float | str | None),
+    expecting("seconds, or a duration such as 10m or 1h30m"),
+    AfterValidator(lambda seconds: seconds and (seconds if seconds < _MAX_KEEP_ALIVE else -1)),
+    Field(description="How long a model that loaded on demand stays idle. Negative: for good."),
+]
 
 
 class ContextOptions(SpellChecked):
@@ -38,7 +61,7 @@ class OllamaBody(BlocksBody):
 
     context_options: SkipJsonSchema[ContextOptions] = ContextOptions()
     stream: bool = Field(True, description="Reply with one JSON object a line.")
-    keep_alive: float | str | None = Field(None, description="0 with no prompt unloads the model.")
+    keep_alive: KeepAlive = None
     truncate: bool = Field(True, description="Leave out the oldest turns, or `context`, to fit.")
     logprobs: bool = Field(False, description="Return each token's logprob.")
     top_logprobs: int = Field(0, ge=0, le=20, description="And this many alternatives.")
@@ -56,10 +79,6 @@ class OllamaBody(BlocksBody):
         super().translate(options)
         options["logprobs"] = self.top_logprobs if self.logprobs else None
         offer_penalty_window(options)
-
-    @property
-    def wants_unloading(self) -> bool:
-        return bool(_NO_TIME.fullmatch(str(self.keep_alive)))
 
 
 class OllamaTurn(SpellChecked):

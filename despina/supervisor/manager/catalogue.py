@@ -1,0 +1,247 @@
+"""The models that may be served: those that were named, and perhaps the stored ones."""
+
+import logging
+import shutil
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from despina.convert import store
+from despina.errors import ErrorCode, RequestError, SetupError, quoted
+from despina.protocol.catalogue import Abilities, AnyDescription, ModelCard
+from despina.protocol.replies import Description
+from despina.supervisor.apart import run_apart
+from despina.supervisor.deployment import Deployment, ModelSpec
+from despina.supervisor.manager.budget import Footprint, MemoryBudget
+from despina.supervisor.manager.preparation import LinkedModel, examine, link
+from despina.supervisor.manager.profile import Profile
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Residence:
+    """One stay of a model in Triton. Times are `time.monotonic()`."""
+
+    description: AnyDescription
+    #: Keeps its files from being removed.
+    holds: ExitStack
+    #: Of all its ranks.
+    kv_bytes: int
+    #: Idle seconds after which it is unloaded. None: it stays until its room is needed.
+    keep_alive: float | None = None
+    is_making_room: bool = False
+    is_busy: bool = False
+    cached_bytes: int = 0
+    #: When a gateway was last told that it is ready.
+    granted_at: float = field(default_factory=time.monotonic)
+    worked_at: float = 0.0
+
+    @property
+    def used_at(self) -> float:
+        return max(self.granted_at, self.worked_at)
+
+    @property
+    def seconds_left(self) -> float | None:
+        idle_seconds = 0 if self.is_busy else time.monotonic() - self.used_at
+        return None if self.keep_alive is None else self.keep_alive - idle_seconds
+
+
+@dataclass(eq=False)
+class ManagedModel:
+    spec: ModelSpec
+    stored: store.StoredModel | None = None
+    #: None if it could not be converted.
+    linked: LinkedModel | None = None
+    residence: Residence | None = None
+    #: It was asked for by the operator, so no idle time ends its stay.
+    is_pinned: bool = False
+    problem: str | None = None
+    #: Loads that have failed in a row, and when the next may be tried.
+    num_failures: int = 0
+    retry_at: float = 0.0
+    last_request_at: datetime | None = None
+
+    @property
+    def id(self) -> str:
+        return self.spec.id
+
+    @property
+    def ranks(self) -> list[str]:
+        return self.linked.ranks if self.linked else [self.spec.triton_name]
+
+    @property
+    def abilities(self) -> Abilities:
+        if residence := self.residence:
+            return Abilities.of(residence.description)
+        return self.linked.profile.abilities if self.linked else Abilities()
+
+    @property
+    def offloads_kv(self) -> bool:
+        return bool(self.linked and self.linked.shares[0].kv_offloading_size)
+
+    @property
+    def footprint(self) -> Footprint:
+        assert self.linked
+        footprint, residence = self.linked.footprint, self.residence
+        if not (residence and isinstance(residence.description, Description)):
+            return footprint
+        # A small model's pool is no larger than its sequences could ever fill.
+        most = residence.description.kv_cache_bytes * len(self.ranks)
+        least = min(footprint.least_kv_bytes, most)
+        return footprint._replace(least_kv_bytes=least, most_kv_bytes=most)
+
+    def card(self, aliases: list[str]) -> ModelCard:
+        card = ModelCard(
+            id=self.id,
+            aliases=aliases,
+            ranks=self.ranks,
+            abilities=self.abilities,
+            problem=self.problem,
+            last_request_at=self.last_request_at,
+        )
+        if self.linked:
+            profile = self.linked.profile
+            card.disk_bytes = profile.disk_bytes
+            origin = self.stored or profile
+            card.digest, card.modified_at = origin.digest, origin.modified_at
+        if residence := self.residence:
+            card.description, card.is_making_room = residence.description, residence.is_making_room
+            card.memory_bytes = self.footprint.weights_bytes + residence.kv_bytes
+            if (seconds := residence.seconds_left) is not None:
+                card.expires_at = datetime.now(UTC) + timedelta(seconds=seconds)
+        return card
+
+
+class Catalogue:
+    def __init__(self, deployment: Deployment, repository: Path) -> None:
+        """Converts the named models. Leave it by `close`."""
+        self.repository = repository
+        self.budget = MemoryBudget.of(deployment)
+        self._deployment = deployment
+        self._lock = threading.RLock()
+        self._holds = ExitStack()
+        self._passed_over: set[str] = set()
+        self.named = [ManagedModel(spec, is_pinned=spec.eager) for spec in deployment.models]
+        self._stored: list[ManagedModel] = []
+        self._named_budget = self._divided() if len(self.named) > 1 else self.budget
+        for model in self.named:
+            if not model.problem:
+                with suppress(SetupError):
+                    self.link(model)
+
+    def __iter__(self) -> Iterator[ManagedModel]:
+        """The default comes first: the first that can be served and writes text, if any does."""
+        default = min(self.named, key=lambda m: (not m.linked, not m.abilities.task.generates))
+        return iter(dict.fromkeys([default, *self.named, *self._stored]))
+
+    def close(self) -> None:
+        self._holds.close()
+
+    def find(self, model_id: str) -> ManagedModel:
+        if model := next((model for model in self if model.id == model_id), None):
+            return model
+        message = f"The model {quoted(model_id)} does not exist."
+        raise RequestError(ErrorCode.MODEL_NOT_FOUND, message, "model")
+
+    def card(self, model: ManagedModel) -> ModelCard:
+        """It also has the names that its user knows it by, unless another model claims them."""
+        known_as = model.linked.aliases if model.linked else ()
+        claims = Counter(name for each in self for name in _names(each)) if known_as else {}
+        return model.card([*model.spec.aliases, *(name for name in known_as if claims[name] == 1)])
+
+    def link(self, model: ManagedModel) -> None:
+        """Brings Triton's repository in line with the model's files. A failure is also noted."""
+        budget = self.budget if model.stored else self._named_budget
+        arguments = model.spec, self.repository, self._deployment.scaling, budget
+        try:
+            model.linked = run_apart(lambda _: link(*arguments), _title(model))
+            for folder in [] if model.stored else model.linked.folders:
+                self._holds.enter_context(store.hold(folder))
+        except SetupError as error:
+            model.problem = model.problem if model.linked else str(error)
+            raise
+        model.problem = None if model.is_pinned else budget.shortage(model.linked.footprint)
+
+    def scan(self) -> None:
+        """Catches up with pulls and removals. A loaded model stays as it is."""
+        if not self._deployment.serves_stored:
+            return
+        with self._lock:
+            present = {each.name: each for each in store.stored_models()}
+            for model in [model for model in self._stored if model.id not in present]:
+                if not model.residence:
+                    self._drop(model)
+            known = {model.id: model for model in self._stored}
+            for name, stored in present.items():
+                spec = self.named[0].spec.for_stored(name, stored.path)
+                model = known.get(name) or ManagedModel(spec)
+                if (model.stored and model.stored.digest == stored.digest) or model.residence:
+                    continue
+                if name in known or not self._is_taken(model):
+                    model.spec, model.stored, model.linked = spec, stored, None
+                    with suppress(SetupError):
+                        self.link(model)
+                    self._stored = sorted({*self._stored, model}, key=lambda each: each.id)
+
+    def renew(self, model: ManagedModel) -> None:
+        """Before a stored model's load, which must not meet an old pull or an old conversion."""
+        self.scan()
+        if (stored := self.find(model.id).stored) and stored.origin.is_outdated:
+            run_apart(lambda _: store.open_stored(stored), _title(model))
+            self.scan()
+
+    def is_replaced(self, model: ManagedModel) -> bool:
+        """Whether a later pull has given a stored model's name to other files."""
+        latest = {each.name: each.digest for each in store.stored_models()}
+        return bool(model.stored and model.stored.digest != latest.get(model.id))
+
+    def _divided(self) -> MemoryBudget:
+        """Each named model's context depends on the others, so all are converted first."""
+        weights, num_sharers = [], 0
+        for model in self.named:
+            try:
+                profile = self._examine(model)
+            except SetupError as error:
+                model.problem = str(error)
+            else:
+                weights.append(profile.weights_bytes)
+                has_own_pool = model.spec.decoder.kv_cache_memory_bytes
+                num_sharers += bool(profile.kv_groups and not has_own_pool)
+        return self.budget.among(weights, num_sharers)
+
+    def _examine(self, model: ManagedModel) -> Profile:
+        return run_apart(lambda _: examine(model.spec, self._deployment.scaling), _title(model))
+
+    def _is_taken(self, model: ManagedModel) -> bool:
+        if any(model.id in _names(other) for other in self):
+            return True
+        names = set(model.spec.all_triton_names)
+        rival = next((other for other in self if names & {*other.spec.all_triton_names}), None)
+        if rival and model.id not in self._passed_over:
+            self._passed_over.add(model.id)
+            log.error(
+                "%s is not served, since it and %s would have one name in Triton. List it in "
+                "--models-config with another id.",
+                *map(quoted, (model.id, rival.id)),
+            )
+        return rival is not None
+
+    def _drop(self, model: ManagedModel) -> None:
+        self._stored = [each for each in self._stored if each is not model]
+        for name in model.linked.triton_names if model.linked else []:
+            shutil.rmtree(self.repository / name, ignore_errors=True)
+
+
+def _names(model: ManagedModel) -> list[str]:
+    known_as = model.linked.aliases if model.linked else ()
+    return [model.id, *model.spec.aliases, *model.abilities.adapters, *known_as]
+
+
+def _title(model: ManagedModel) -> str:
+    return f"The conversion of {model.spec.path}"

@@ -1,0 +1,3 @@
+from despina.backend.manager import TritonPythonModel
+
+__all__ = ["TritonPythonModel"]
