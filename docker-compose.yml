@@ -11,6 +11,10 @@ x-despina: &despina
   cap_drop: [ALL]
   working_dir: /files
 
+x-both: &both
+  DESPINA_API_KEY: ${DESPINA_API_KEY:-}
+  DESPINA_ENABLE_ADMIN_ENDPOINTS: ${DESPINA_ENABLE_ADMIN_ENDPOINTS:-}
+
 x-files: &files
   type: bind
   source: ${FILES:-./examples}
@@ -27,7 +31,7 @@ services:
       DESPINA_MODELS_DIR: ${DESPINA_MODELS_DIR:-}
       DESPINA_MODELS_CONFIG: ${DESPINA_MODELS_CONFIG:-}
       DESPINA_CONFIG: ${DESPINA_CONFIG:-}
-      DESPINA_API_KEY: ${DESPINA_API_KEY:-}
+      <<: *both
       DESPINA_TRITON_HTTP_HOST: ${DESPINA_TRITON_HTTP_HOST:-}
       HF_TOKEN: ${HF_TOKEN:-}
     shm_size: 1g
@@ -48,7 +52,7 @@ services:
     command: [gateway, --host, 0.0.0.0, --triton-url, "triton:8001"]
     environment:
       DESPINA_CONFIG: ${GATEWAY_CONFIG:-}
-      DESPINA_API_KEY: ${DESPINA_API_KEY:-}
+      <<: *both
     volumes:
       # For a --response-store.
       - responses:/cache

@@ -98,6 +98,7 @@ SERVED = {
 }
 #: Compose's variables besides FILES, and the ids that they must serve.
 COMPOSE_VARIANTS = [
+    ({"DESPINA_MODEL": ""}, [DEFAULT_MODEL]),
     ({"DESPINA_MODEL": "my.gguf"}, ["my"]),
     ({"DESPINA_MODEL": "checkpoint"}, ["checkpoint"]),
     ({"DESPINA_MODELS_DIR": "."}, ["checkpoint", "repository"]),
