@@ -109,14 +109,14 @@ class SizeOptions(Input):
 
 
 _SPARE_HEADER = re.compile(r"\s*data:[^,]{0,99},\s*(?=data:|https?:)", re.IGNORECASE)
-_BARE_BASE64 = re.compile(r"[\w+/\s-]{32}", re.ASCII)
+_BARE_BASE64 = re.compile(r"[\w+/=\s-]{32,}", re.ASCII)
 
 
 def _as_url(text: str) -> str:
     """Clients mix up the fields that take a URL and those that take bare base64."""
     if header := _SPARE_HEADER.match(text):
         return text[header.end() :]
-    return f"data:;base64,{text}" if _BARE_BASE64.match(text) else text
+    return f"data:;base64,{text}" if _BARE_BASE64.fullmatch(text) else text
 
 
 class Image(Input):
