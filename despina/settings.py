@@ -189,6 +189,9 @@ class DecoderSettings(BaseModel):
     chat_template: Annotated[str | None, MaybePath] = Field(
         None, description="A Jinja template, or a file with one."
     )
+    default_system_prompt: str | None = Field(
+        None, description="For chats with no system message or tools. Empty: the template's own."
+    )
     default_chat_template_kwargs: Annotated[dict[str, Any], JsonText] = Field(
         {}, description="Template variables as JSON; a request's own win."
     )

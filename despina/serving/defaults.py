@@ -1,4 +1,4 @@
-"""How a request is sampled where it does not say: as the model's own ecosystem would run it."""
+"""What a request gets where it does not say: mostly what the model's own ecosystem gives."""
 
 import json
 from pathlib import Path
@@ -24,6 +24,15 @@ _TRANSFORMERS_TOP_K = 50
 _AGAINST_LOOPS = {"repetition_penalty": 1.1, "repeat_last_n": 64, "repeat_free_tokens": 64}
 #: Sent back as `seed`, this means none, so it repeats a greedy reply. Any other would sample.
 _NO_SEED = -1
+
+#: Under its template's own system prompt this model refuses one plain question in six.
+_SYSTEM_PROMPTS = {"HuggingFaceTB/SmolLM2-360M-Instruct": "You are a helpful assistant."}
+
+
+def default_system_prompt(manifest: Manifest, settings: DecoderSettings) -> str | None:
+    if settings.default_system_prompt is None and settings.chat_template is None:
+        return _SYSTEM_PROMPTS.get(manifest.source_id)
+    return settings.default_system_prompt or None
 
 
 def sampling_defaults(manifest: Manifest, settings: DecoderSettings) -> dict[str, Any]:

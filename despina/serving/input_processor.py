@@ -82,14 +82,20 @@ def _prepare_prompt(
     request: GenerationRequest, model: Model, max_prompt_tokens: int
 ) -> tuple[PreparedPrompt, "PlacedImages | None"]:
     model.description.check_image_count(num_images := len(request.all_images))
-    task_id = request.options.task_id
-    system_prompt = None if task_id is None else model.settings.task_prompts[task_id]
-    prompt = model.text.prepare(request, max_prompt_tokens, system_prompt)
+    prompt = model.text.prepare(request, max_prompt_tokens, _system_prompt(request, model))
     if not (num_images and model.images):
         return prompt, None
     images = model.images.place(request, prompt.token_ids, max_prompt_tokens)
     prompt.token_ids = images.token_ids
     return prompt, images
+
+
+def _system_prompt(request: GenerationRequest, model: Model) -> str | None:
+    if request.options.task_id is not None:
+        return model.settings.task_prompts[request.options.task_id]
+    roles = {message.role for message in request.messages or []}
+    is_bare_chat = roles and roles.isdisjoint(("system", "developer")) and not request.options.tools
+    return model.default_system_prompt if is_bare_chat else None
 
 
 def _fit_prompt(token_ids: list[int], request: GenerationRequest, model: Model) -> list[int]:

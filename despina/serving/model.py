@@ -17,7 +17,7 @@ from despina.protocol.tensors import vision_name
 from despina.runners import open_runner
 from despina.runners.interface import PortableKv, Runner
 from despina.runners.stock import RunnableGraph
-from despina.serving.defaults import describe_sampling, sampling_defaults
+from despina.serving.defaults import default_system_prompt, describe_sampling, sampling_defaults
 from despina.serving.engines import build_engine, open_connectors, open_draft_model, pin_task
 from despina.serving.self_tests import passes_self_test
 from despina.settings import DecoderSettings
@@ -43,6 +43,7 @@ class Model:
     engine: Engine
     eos_token_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
+    default_system_prompt: str | None
     #: For each task, the tokens that its chats and its raw prompts begin with.
     task_prefixes: dict[str, list[list[int]]]
     draft_model: DraftModel | None
@@ -145,6 +146,7 @@ def open_model(
         engine,
         frozenset(each for each in manifest.eos_token_ids if each < vocab_size),
         defaults,
+        default_system_prompt(manifest, settings),
         task_prefixes,
         draft_model,
         portable_kv,

@@ -5,11 +5,19 @@ from types import SimpleNamespace
 
 import pytest
 
+from despina.cli.commands import DEFAULT_MODEL
+from despina.protocol.calls import GenerationRequest, Tokenize
 from despina.protocol.options import GenerationOptions
-from despina.serving.defaults import describe_sampling, sampling_defaults, with_defaults
+from despina.serving.defaults import (
+    default_system_prompt,
+    describe_sampling,
+    sampling_defaults,
+    with_defaults,
+)
 from despina.settings import DecoderSettings
 from tests.support.in_process import InProcess, prompt_of
 from tests.support.tiny import tiny_checkpoint
+from tests.support.wire import user
 
 GREEDY = "greedy, with repetition_penalty 1.1, repeat_last_n 64, repeat_free_tokens 64"
 
@@ -81,7 +89,9 @@ def roomy(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models") / "roomy"
     tiny_checkpoint(folder, max_position_embeddings=4300, num_hidden_layers=1)
     (folder / "generation_config.json").write_text(json.dumps({}))
-    with InProcess(folder, kv_cache_memory_bytes="2MiB") as decoder:
+    with InProcess(
+        folder, kv_cache_memory_bytes="2MiB", default_system_prompt="Be brief."
+    ) as decoder:
         yield decoder
 
 
@@ -107,3 +117,19 @@ def test_without_cache_prompt_nothing_is_reused_or_left_for_others(roomy):
         0,
         32,
     ]
+
+
+def test_the_default_system_prompt_serves_only_a_chat_that_has_none(roomy):
+    def prompt(**fields):
+        token_ids = roomy.ask(Tokenize(request=GenerationRequest(**fields))).token_ids
+        return roomy.model.text.tokenizer.decode(token_ids, False)
+
+    assert "Be brief." in prompt(messages=user("Hi"))
+    assert "Be brief." not in prompt(messages=[{"role": "system", "content": "a"}, *user("Hi")])
+    assert prompt(prompt="Hi") == "Hi"
+
+
+def test_the_default_model_has_a_system_prompt_that_can_be_turned_off():
+    manifest = SimpleNamespace(source_id=DEFAULT_MODEL)
+    assert default_system_prompt(manifest, DecoderSettings()) == "You are a helpful assistant."
+    assert default_system_prompt(manifest, DecoderSettings(default_system_prompt="")) is None
