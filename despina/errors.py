@@ -91,6 +91,15 @@ def cancelled() -> RequestError:
     return RequestError(ErrorCode.CANCELLED, "The request was cancelled.")
 
 
+def asleep() -> RequestError:
+    return RequestError(ErrorCode.UNAVAILABLE, "The model is asleep. POST /wake_up, and try again.")
+
+
+def is_outage(error: RequestError) -> bool:
+    """Whether a decoder was lost, so that another may serve. A sleep is on purpose."""
+    return error.code is ErrorCode.UNAVAILABLE and error.message != asleep().message
+
+
 def timed_out(timeout_ms: int | None) -> RequestError:
     message = f"The request ran past its timeout_ms of {timeout_ms:,}."
     return RequestError(ErrorCode.TIMEOUT, message, "timeout_ms")

@@ -6,7 +6,7 @@ All of it runs on the engine's thread.
 import time
 from collections.abc import Callable
 
-from despina.errors import ErrorCode, RequestError, SetupError, as_request_error
+from despina.errors import ErrorCode, RequestError, SetupError, as_request_error, asleep
 from despina.machine import release_free_memory
 from despina.protocol.calls import Sleep, WakeUp
 from despina.serving.engines import task_request
@@ -61,9 +61,7 @@ class SleepMode:
     def _sleep(self, call: Sleep) -> bool:
         """False while it has to wait for requests to end."""
         loop = self._loop
-        loop.refusal = RequestError(
-            ErrorCode.UNAVAILABLE, "The model is asleep. POST /wake_up, and try again."
-        )
+        loop.refusal = asleep()
         if call.mode == "wait" and loop.requests and not loop.is_paused:
             return False
         if call.mode == "abort":

@@ -46,7 +46,8 @@ def test_loading_on_demand_is_refused_behind_a_proxy(flag):
 
 @pytest.fixture(scope="module")
 def server(tiny_model):
-    with Server(tiny_model, "-dp", 2, "--numa-bind", "--enable-admin-endpoints") as server:
+    flags = ("--numa-bind", "--enable-admin-endpoints", "--enable-sleep-mode")
+    with Server(tiny_model, "-dp", 2, *flags) as server:
         yield server
 
 
@@ -82,6 +83,19 @@ async def test_chats_spread_over_the_ranks_and_keep_to_their_own(server):
         for engine, name in enumerate(RANKS):
             generated = await client.metric("vllm:generation_tokens_total", engine=str(engine))
             assert generated == Direct(server, name).status().totals.generation_tokens > 0
+
+
+async def test_a_sleep_is_no_failover(server):
+    async with Client(server.url) as client:
+        stream = await Stream.begin(client, max_tokens=1000, n=16)
+        assert (await client.send("POST", "/sleep?level=0")).status == 200
+
+        assert (await stream.outcome()).error.startswith("The model is asleep.")
+        refusal = await client.post()
+        assert refusal.status == 503
+        assert (await refusal.json())["error"]["message"].startswith("The model is asleep.")
+        assert await client.metric("despina:failovers_total") == 0
+        assert (await client.send("POST", "/wake_up")).status == 200
 
 
 async def test_replies_outlive_a_ranks_process_and_the_restart_of_triton(server):

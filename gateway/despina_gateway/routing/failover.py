@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager
 from itertools import count
 
 from despina.clock import awake
-from despina.errors import ErrorCode, RequestError, timed_out
+from despina.errors import ErrorCode, RequestError, is_outage, timed_out
 from despina.protocol.calls import GenerationRequest
 from despina.protocol.events import Accepted, Done, Embedded
 from despina_gateway.routing.affinity import affinity_key
@@ -107,7 +107,7 @@ class RoutedGeneration:
         if error.code is ErrorCode.QUEUE_FULL and awake() < self._waits_until:
             await asyncio.sleep(RETRY_SECONDS)
             return
-        if error.code is not ErrorCode.UNAVAILABLE or self._router.is_stopping or not self._replay:
+        if not is_outage(error) or self._router.is_stopping or not self._replay:
             raise error
         if self._num_failovers == self._settings.max_failovers:
             raise wire.unavailable(
