@@ -1,12 +1,13 @@
 """Routes each Triton request: to a gateway's stream, to a query, or to a direct generation."""
 
 import json
+from functools import partial
 from typing import Any
 
 from despina.backend.companions import open_logits_model
 from despina.backend.direct_calls import DirectCalls
 from despina.backend.responder import Responder
-from despina.backend.streams import Streams
+from despina.backend.streams import Streams, StreamSink
 from despina.backend.triton_api import (
     bind_to_own_cpus,
     forward_logs,
@@ -54,16 +55,18 @@ class Dispatcher:
         match call:
             case calls.Open() | calls.Cancel() | calls.Close():
                 self._streams.control(call, responder)
-            case calls.Generate(id=id, request=asked):
-                self._streams.start(
-                    call, responder, lambda to: self._decoder.generate(to, id, asked)
-                )
+            case calls.Generate():
+                self._streams.start(call, responder, partial(self._generate, call))
             case calls.Prefill() | calls.ReadBlocks() | calls.Finish():
                 self._decoder.lend(call, responder.send_kv)
             case calls.Embed():
                 raise invalid("This model writes text, and gives no embeddings.")
             case _:
                 self._decoder.ask(call, lambda event: responder.send_events([event], final=True))
+
+    def _generate(self, call: calls.Generate, stream: StreamSink) -> None:
+        request = stream.last_request = call.whole_request(stream.last_request)
+        self._decoder.generate(stream, call.id, request)
 
 
 def open_dispatcher(args: dict[str, str]) -> Dispatcher:

@@ -33,6 +33,8 @@ class Service(Protocol):
 class StreamSink:
     def __init__(self, name: str, responder: Responder, service: Service) -> None:
         self._relayed = RelayedCancels(name)
+        #: For `Generate.repeated`.
+        self.last_request: calls.GenerationRequest | None = None
         self._responder = responder
         self._service = service
         self._checked_at = time.monotonic()

@@ -1,7 +1,9 @@
 """The usual search: each choice draws its own tokens."""
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
 from despina.engine.events import TokenChosen
 from despina.engine.processors import LogitsProcessor
@@ -13,6 +15,8 @@ from despina.settings import LogprobsMode
 
 #: Takes something to return from the raw row or the final candidates. It must make a copy.
 Collector = Callable[[Row, Candidates], Floats]
+#: Starts on another thread what a processor will need for the draw after these tokens.
+LookAhead = Callable[[list[int]], Future[Any]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +28,10 @@ class Draws:
     num_alternatives: int | None = None
     collectors: Mapping[str, Collector] = field(default_factory=dict)
     logprobs_mode: LogprobsMode = "raw_logprobs"
+    #: These follow no choice. They come before each choice's own.
+    shared_processors: list[LogitsProcessor] = field(default_factory=list)
+    #: One for each choice, or none.
+    look_aheads: list[LookAhead] = field(default_factory=list)
 
     def advance(self, sequence: Sequence, row: Row, branches: Branches) -> list[TokenChosen]:
         choices = [sequence]
@@ -32,13 +40,13 @@ class Draws:
             for choice in range(1, len(self.processors)):
                 choices.append(branches.fork(sequence))
                 choices[-1].choice = choice
-        return [self._extend(each, row, branches) for each in choices]
+        shared = _processed(row.logits, self.shared_processors, sequence)
+        return [self._extend(each, row, shared, branches) for each in choices]
 
-    def _extend(self, sequence: Sequence, row: Row, branches: Branches) -> TokenChosen:
-        processors = self.processors[sequence.choice]
-        logits = row.logits.copy() if processors else row.logits
-        for process in processors:
-            process(logits, sequence.output_ids)
+    def _extend(
+        self, sequence: Sequence, row: Row, shared: Floats, branches: Branches
+    ) -> TokenChosen:
+        logits = _processed(shared, self.processors[sequence.choice], sequence)
         candidates = self.sampler.candidates(logits, sequence.output_ids)
         token_id = self.sampler.draw(candidates, sequence.choice, len(sequence.token_ids))
 
@@ -46,6 +54,8 @@ class Draws:
         finish = sequence.request.finish_after(token_id, len(sequence.output_ids))
         if finish:
             branches.retire(sequence)
+        elif self.look_aheads:
+            sequence.awaited = self.look_aheads[sequence.choice](sequence.output_ids)
         score = self._score(token_id, row.logits, logits, candidates)
         collected = {name: collect(row, candidates) for name, collect in self.collectors.items()}
         return TokenChosen(
@@ -60,3 +70,10 @@ class Draws:
         stage, unit = self.logprobs_mode.split("_")
         logits = raw if stage == "raw" else self.sampler.processed(shaped, candidates)
         return score_tokens(logits, [token_id], self.num_alternatives, unit == "logprobs")[0]
+
+
+def _processed(logits: Floats, processors: list[LogitsProcessor], sequence: Sequence) -> Floats:
+    logits = logits.copy() if processors else logits
+    for process in processors:
+        process(logits, sequence.output_ids)
+    return logits

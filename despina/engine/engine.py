@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import repeat
 
 from despina.engine.beams import BeamSearch
@@ -12,6 +12,7 @@ from despina.engine.rate import Rate
 from despina.engine.request import Request, Row, Sequence
 from despina.engine.scheduler import ScheduledSequence, Scheduler, StepLimits
 from despina.engine.scores import score_tokens
+from despina.engine.sharing import Patience, affordable_draws, over_their_share
 from despina.engine.trace import StepRecord
 from despina.errors import RequestError, as_request_error, cancelled, invalid
 from despina.kv_cache.manager import KvCacheManager
@@ -36,6 +37,9 @@ class Engine:
         self.token_rate = Rate()
         #: The last step found nothing to run, and so will the next unless something is changed.
         self.is_blocked = False
+        #: Called from another thread, when a sequence that sat out for it can go on.
+        self.on_ready: Callable[[], None] = lambda: None
+        self._patience = Patience(lambda: self.on_ready())
         self._runner = runner
         self._pacer = DraftPacer(limits.draft_tokens, self.totals)
         self._vocab_size = vocab_size
@@ -81,8 +85,21 @@ class Engine:
     def _schedule(self) -> list[ScheduledSequence]:
         self.kv_cache.receive_loads()
         running = self.scheduler.running
-        self._pacer.propose([each for each in running if each.is_decoding and each.is_ready])
-        return self.scheduler.schedule()
+        self._patience.wait_for(running + self.scheduler.waiting)
+        streams = [each for each in running if each.is_decoding and each.is_ready]
+        deferred = self._deferred(streams)
+        for sequence in deferred:
+            sequence.is_held = True
+        self._pacer.propose([each for each in streams if each.is_ready])
+        scheduled = self.scheduler.schedule()
+        for sequence in deferred:
+            sequence.is_held = False
+        # With the pool full, perhaps only a deferred one can go on.
+        return self.scheduler.schedule() if deferred and not scheduled else scheduled
+
+    def _deferred(self, streams: list[Sequence]) -> list[Sequence]:
+        """Of the streams that could run, those that are left for a later step."""
+        return over_their_share(streams)
 
     def _run(self, scheduled: list[ScheduledSequence]) -> list[Outcome]:
         """Each sequence's rows. If the batch fails, each is run alone to find whose fault it is."""
@@ -139,12 +156,15 @@ class Engine:
         num_scored = min(len(rows), len(request.prompt_ids) - 1 - sequence.next_output)
         if num_scored > 0:
             yield self._score_prompt(sequence, rows[:num_scored])
-        for row in rows[max(0, num_scored) :]:
+        for count, row in enumerate(rows[max(0, num_scored) :], start=1):
             yield from self._choose(sequence, row)
             # The next row stands only if the draft was the very token that has been drawn.
             if not (draft_ids and sequence.is_admitted):
                 break
             if draft_ids.popleft() != sequence.token_ids[-1]:
+                break
+            self._patience.wait_for([sequence])
+            if sequence.is_awaiting or count * len(request.sequences) >= affordable_draws(request):
                 break
             sequence.num_computed_tokens += 1
             request.stats.drafts_accepted += 1
@@ -166,7 +186,9 @@ class Engine:
         if not sequence.request.max_tokens:
             self.scheduler.retire(sequence)
             return []
+        began_at = time.thread_time()
         tokens = sequence.request.search.advance(sequence, row, self.scheduler)
+        sequence.request.stats.draw_seconds = (time.thread_time() - began_at) / max(1, len(tokens))
         self.totals.generation_tokens += len(tokens)
         self.token_rate.add(len(tokens), time.monotonic())
         return tokens
@@ -189,6 +211,7 @@ class Engine:
             request.stats.add_step(share)
         self.recent_steps.append(step)
         self.totals.steps += 1
+        self._patience.renew(step.ended_at - started_at)
         self._pacer.learn(step.ended_at - started_at, names.count("decode"), "prefill" in names)
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from despina.engine.engine import Engine, names_of, plan_of
 from despina.engine.events import EngineEvent
+from despina.engine.request import Sequence
 from despina.engine.scheduler import ScheduledSequence, StepLimits
 from despina.kv_cache.manager import KvCacheManager
 from despina.protocol.step import StepResult
@@ -51,23 +52,18 @@ class PipelinedEngine(Engine):
     def step(self) -> list[EngineEvent]:
         """Starts a step if there is room and work for one. Otherwise waits for the oldest."""
         started_at = time.monotonic()
-        scheduled = self._schedule_share() if len(self._flights) < self._depth else []
+        scheduled = self._schedule() if len(self._flights) < self._depth else []
         self.is_blocked = not (scheduled or self._flights)
         if scheduled:
             return self._launch(scheduled, started_at)
         return self._land(self._flights.popleft()) if self._flights else []
 
-    def _schedule_share(self) -> list[ScheduledSequence]:
+    def _deferred(self, streams: list[Sequence]) -> list[Sequence]:
         """The streams are spread evenly over the steps, or one step would take them all."""
-        streams = [each for each in self.scheduler.running if each.is_decoding]
-        share = math.ceil(len(streams) / self._depth)
-        deferred = [each for each in streams if each.is_ready][share:]
-        for sequence in deferred:
-            sequence.is_held = True
-        scheduled = self._schedule()
-        for sequence in deferred:
-            sequence.is_held = False
-        return scheduled
+        num_streams = sum(each.is_decoding for each in self.scheduler.running)
+        excess = super()._deferred(streams)
+        others = [each for each in streams if each not in excess]
+        return excess + others[math.ceil(num_streams / self._depth) :]
 
     def _launch(self, scheduled: list[ScheduledSequence], started_at: float) -> list[EngineEvent]:
         names = names_of(scheduled)

@@ -17,11 +17,11 @@ An embedder takes `Embed` in the place of `Generate`. It answers `Describe`, `Ge
 `Inspect` as a decoder does, so loading and supervision need not tell the two apart.
 """
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError, model_validator
 
-from despina.errors import explain
+from despina.errors import explain, invalid
 from despina.protocol.limits import MAX_CONTEXT_FILES, MAX_EMBEDDED_INPUTS, MAX_MESSAGES
 from despina.protocol.messages import Image, Images, Input, Message, Name
 from despina.protocol.options import GenerationOptions, TokenIds
@@ -70,6 +70,7 @@ class GenerationRequest(BaseModel):
     options: GenerationOptions = GenerationOptions()
     echo: bool = Field(False, description="Put the prompt's text in the `Accepted` event.")
     session_id: Name | None = None
+    batch_id: Name | None = Field(None, description="Equal for the prompts of one HTTP request.")
     origin: Origin = Origin()
 
     @model_validator(mode="after")
@@ -105,6 +106,33 @@ class Generate(BaseModel):
     stream: Name
     id: Name
     request: GenerationRequest
+    #: The options that are left out, since they are those of the stream's last request. So a
+    #: batch's options, which may be megabytes, are sent and parsed once.
+    repeated: list[str] = []
+
+    @classmethod
+    def after(
+        cls, last: GenerationRequest | None, stream: str, id: str, request: GenerationRequest
+    ) -> Self:
+        if not (last and last.batch_id and last.batch_id == request.batch_id):
+            return cls(stream=stream, id=id, request=request)
+        given, before = _given_options(request), _given_options(last)
+        repeated = [name for name in given if name in before and given[name] is before[name]]
+        rest = {name: value for name, value in given.items() if name not in repeated}
+        request = request.model_copy(update={"options": GenerationOptions.model_construct(**rest)})
+        return cls(stream=stream, id=id, request=request, repeated=repeated)
+
+    def whole_request(self, last: GenerationRequest | None) -> GenerationRequest:
+        if not self.repeated:
+            return self.request
+        before = _given_options(last) if last and last.batch_id == self.request.batch_id else {}
+        if not before.keys() >= set(self.repeated):
+            raise invalid("The first prompt of this batch was refused.")
+        return self.request.with_options(**{name: before[name] for name in self.repeated})
+
+
+def _given_options(request: GenerationRequest) -> dict[str, Any]:
+    return {name: getattr(request.options, name) for name in request.options.model_fields_set}
 
 
 class Cancel(BaseModel):

@@ -6,7 +6,7 @@ from despina.engine import processors
 from despina.engine.beams import BeamSearch
 from despina.engine.choices import ChoiceScoring
 from despina.engine.drafters import EditCursor, OwnTokens, Reference
-from despina.engine.draws import Collector, Draws
+from despina.engine.draws import Collector, Draws, LookAhead
 from despina.engine.infill import end_when_unsure
 from despina.engine.processors import LogitsProcessor
 from despina.engine.request import Drafter, Row, Search
@@ -17,7 +17,7 @@ from despina.protocol.options import GenerationOptions
 from despina.protocol.step import Floats
 from despina.serving.checks import beam_width, scored_choices
 from despina.serving.model import Model
-from despina.text import PreparedPrompt
+from despina.text import Constraint, PreparedPrompt
 
 _LONGEST_DRAFT = 16
 _LONGEST_HYBRID_DRAFT = 4
@@ -49,9 +49,13 @@ def build_search(
     if options.end_when_unsure:
         ends = stop_token_ids(options, model, prompt)
         last.append(end_when_unsure(sampler, ends, model.text.tokenizer.token_bytes))
-    by_choice = [shared + _own_processors(prompt) + last for _ in range(options.n)]
+    constraints = [prompt.new_constraint() for _ in range(options.n)]
+    by_choice = [_own_processors(prompt, each) + last for each in constraints]
+    look_aheads: list[LookAhead] = [each.look_ahead for each in constraints if each]
     mode = model.settings.logprobs_mode
-    draws = Draws(sampler, by_choice, num_alternatives, _collectors(options), mode)
+    draws = Draws(
+        sampler, by_choice, num_alternatives, _collectors(options), mode, shared, look_aheads
+    )
     if not options.return_choice_probs:
         return draws
     paths = _choice_paths(options, model, prompt, len(prompt_ids))
@@ -148,11 +152,9 @@ def _shared_processors(
     return chain
 
 
-def _own_processors(prompt: PreparedPrompt) -> list[LogitsProcessor]:
+def _own_processors(prompt: PreparedPrompt, constraint: Constraint | None) -> list[LogitsProcessor]:
     """Those that follow one choice's tokens. The budget comes last, as it overrules the rest."""
-    chain: list[LogitsProcessor] = []
-    if (constraint := prompt.new_constraint()) is not None:
-        chain.append(constraint)
+    chain: list[LogitsProcessor] = [constraint] if constraint else []
     # A budget is a ceiling, which a model that does not think always meets.
     budget = prompt.thinking_budget
     if budget is not None and (follower := prompt.new_thought_follower()):

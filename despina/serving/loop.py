@@ -46,7 +46,7 @@ class EngineLoop:
         self._alarms: dict[str, tuple[float, Command]] = {}
         self._is_open = True
         self._step_began_at: float | None = None
-        engine.kv_cache.loads.on_arrival = self._wake
+        engine.kv_cache.loads.on_arrival = engine.on_ready = self._wake
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 

@@ -82,7 +82,7 @@ class DecoderService:
             sink.send([Failed.of(request_id, error)])
         else:
             prepare = partial(self._prepare, state, self._seeds.getrandbits(53))
-            self._workers_for(asked).submit(prepare)
+            self._workers_for(asked).submit(prepare, lane=asked.batch_id)
 
     def cancel(self, sink: Sink, request_id: str) -> None:
         """An id that has ended is ignored."""

@@ -22,7 +22,7 @@ from despina_gateway.translation.choices import (
 )
 from despina_gateway.translation.logprobs import LegacyLogprobs, legacy_logprobs, text_offsets
 from despina_gateway.translation.relay import relay
-from despina_gateway.translation.replies import Omitted
+from despina_gateway.translation.replies import Omitted, new_id
 
 MAX_PROMPTS = MAX_CHOICES
 MAX_TOTAL_CHOICES = 1024
@@ -67,8 +67,11 @@ class CompletionRequest(ChoicesBody):
         if self.echo and options.logprobs is not None:
             num_top = max(options.logprobs, options.prompt_logprobs or 0)
             options = options.model_copy(update={"prompt_logprobs": num_top})
+        batch_id = new_id("batch-") if len(self.prompt) > 1 else None
         return [
-            GenerationRequest(prompt=prompt, infill=infill, options=options, echo=self.echo)
+            GenerationRequest(
+                prompt=prompt, infill=infill, options=options, echo=self.echo, batch_id=batch_id
+            )
             for prompt in self.prompt
         ]
 

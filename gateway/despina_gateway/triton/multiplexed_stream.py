@@ -110,6 +110,7 @@ class MultiplexedStream:
         self._heartbeat_timeout = heartbeat_timeout
         self._name = uuid.uuid4().hex
         self._numbers = count()
+        self._last_request: GenerationRequest | None = None
         self._inboxes: dict[str, Inbox] = {}
         self._lagging: set[Inbox] = set()
         self._num_silent_ticks = 0
@@ -159,7 +160,8 @@ class MultiplexedStream:
         if isinstance(request, Embed):
             call = request.model_copy(update={"stream": self._name, "id": generation_id})
         else:
-            call = Generate(stream=self._name, id=generation_id, request=request)
+            call = Generate.after(self._last_request, self._name, generation_id, request)
+            self._last_request = request
         self._send(call, generation_id)
         inbox = self._inboxes[generation_id] = Inbox(generation_id)
         return inbox
