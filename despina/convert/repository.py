@@ -46,6 +46,9 @@ from despina.sources.files import CODE_SUFFIXES, files_under
 
 logger = logging.getLogger(__name__)
 
+#: A file of this name keeps Python from writing bytecode, which Triton would take for a change.
+_BYTECODE = "__pycache__"
+
 #: Puts the first file at the second path.
 _Place = Callable[[Path, Path], object]
 
@@ -172,6 +175,7 @@ def link_model(
                 folder = part.write(scratch, shared | given, _link, version.folder.name, policy)
                 stored = VersionSettings.read(version.folder)
                 stored.only(part.settings_names - given.keys()).write(folder)
+                (folder / _BYTECODE).touch()
 
     mirror(into, write)
     if (name := prepared.foreign_model) and not (into / name).exists():
@@ -322,7 +326,8 @@ def _data_files(folder: Path) -> dict[str, Path]:
     return {
         str(path.relative_to(folder)): path
         for path in files_under(folder)
-        if path.name not in (MANIFEST_FILE, SETTINGS_FILE) and path.suffix not in CODE_SUFFIXES
+        if path.name not in (MANIFEST_FILE, SETTINGS_FILE, _BYTECODE)
+        and path.suffix not in CODE_SUFFIXES
     }
 
 

@@ -172,7 +172,7 @@ def _settings_beside(model: Path, given: dict[str, str]) -> VersionSettings:
 
 
 def _is_laid(wanted: Path, present: Path) -> bool:
-    """What was added there, such as Python's bytecode, does not count unless it is a link."""
+    """What was added there, such as a pipeline's placement, does not count unless it is a link."""
     names = {path.relative_to(wanted) for path in files_under(wanted)}
     names |= {path.relative_to(present) for path in present.rglob("*") if path.is_symlink()}
     return all(_is_same_file(wanted / name, present / name) for name in names)

@@ -206,8 +206,9 @@ class Triton:
     def save_cache(self, decoder: str, timeout: float) -> None:
         self._ask(decoder, SaveCache(), Status, timeout)
 
-    def set_kv_budget(self, decoder: str, num_bytes: int) -> None:
-        self._ask(decoder, SetKvBudget(num_bytes=num_bytes), Status, _SECONDS_TO_ANSWER)
+    def set_kv_budget(self, decoder: str, version: str, num_bytes: int) -> None:
+        call = SetKvBudget(num_bytes=num_bytes)
+        self._ask(f"{decoder}/versions/{version}", call, Status, _SECONDS_TO_ANSWER)
 
     def call_stage(self, stage: str, timeout: float) -> bytes:
         """What a pipeline stage answers to a request without inputs."""

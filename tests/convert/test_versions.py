@@ -143,7 +143,7 @@ def test_a_run_time_repository_follows_its_source_and_touches_nothing_else(add, 
         return link_model(prepare(str(out), AUTO), run, "m", DecoderSettings(seed=7), ranks)
 
     add(max_model_len=64, seed=1)
-    (link().folder / "__pycache__").mkdir()
+    (link().folder / "placement.json").touch()
     before = stamps(run)
     link()
     assert stamps(run) == before

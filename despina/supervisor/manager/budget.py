@@ -22,12 +22,16 @@ PROCESS_BYTES = 150 * 10**6
 
 
 class Footprint(NamedTuple):
-    """Of a model, with all its ranks."""
+    """Of a model, with all its ranks and served versions."""
 
     weights_bytes: int = 0
     num_processes: int = 1
     least_kv_bytes: int = 0
     most_kv_bytes: int = 0
+
+    @property
+    def without_kv(self) -> "Footprint":
+        return Footprint(self.weights_bytes, self.num_processes)
 
 
 class Grant(NamedTuple):
@@ -35,6 +39,17 @@ class Grant(NamedTuple):
     changes: dict[str, int]
     footprint: Footprint
     max_model_len: int | None
+
+
+def side_by_side(versions: Sequence[Grant]) -> Grant:
+    """For versions that are served at once. They have the same changes, and equal shares of KV."""
+    changes = dict(versions[-1].changes)
+    if any("max_model_len" in each.changes for each in versions):
+        changes["max_model_len"] = min(filter(None, (each.max_model_len for each in versions)))
+    weights, processes, least, most = zip(*(each.footprint for each in versions), strict=True)
+    count = len(versions)
+    footprint = Footprint(sum(weights), sum(processes), count * max(least), count * max(most))
+    return Grant(changes, footprint, versions[-1].max_model_len)
 
 
 @dataclass(frozen=True)

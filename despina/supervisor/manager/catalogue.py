@@ -28,10 +28,12 @@ log = logging.getLogger(__name__)
 class Residence:
     """One stay of a model in Triton. Times are `time.monotonic()`."""
 
+    #: As it was loaded. The model's own `linked` is ahead of it if a rollout has failed.
+    linked: LinkedModel
     description: AnyDescription
     #: Keeps its files from being removed.
     holds: ExitStack
-    #: Of all its ranks.
+    #: Of all its decoders.
     kv_bytes: int
     #: Idle seconds after which it is unloaded. None: it stays until its room is needed.
     keep_alive: float | None = None
@@ -88,11 +90,12 @@ class ManagedModel:
     @property
     def footprint(self) -> Footprint:
         assert self.linked
-        footprint, residence = self.linked.footprint, self.residence
+        residence = self.residence
+        footprint = (residence.linked if residence else self.linked).footprint
         if not (residence and isinstance(residence.description, Description)):
             return footprint
         # A small model's pool is no larger than its sequences could ever fill.
-        most = residence.description.kv_cache_bytes * len(self.ranks)
+        most = residence.description.kv_cache_bytes * footprint.num_processes
         least = min(footprint.least_kv_bytes, most)
         return footprint._replace(least_kv_bytes=least, most_kv_bytes=most)
 
@@ -125,7 +128,7 @@ class Catalogue:
         self.budget = MemoryBudget.of(deployment)
         self._deployment = deployment
         self._lock = threading.RLock()
-        self._holds = ExitStack()
+        self._holds: dict[ManagedModel, ExitStack] = {}
         self._passed_over: set[str] = set()
         self.named = [ManagedModel(spec, is_pinned=spec.eager) for spec in deployment.models]
         self._stored: list[ManagedModel] = []
@@ -141,7 +144,8 @@ class Catalogue:
         return iter(dict.fromkeys([default, *self.named, *self._stored]))
 
     def close(self) -> None:
-        self._holds.close()
+        for holds in self._holds.values():
+            holds.close()
 
     def find(self, model_id: str) -> ManagedModel:
         if model := next((model for model in self if model.id == model_id), None):
@@ -160,9 +164,13 @@ class Catalogue:
         budget = self.budget if model.stored else self._named_budget
         arguments = model.spec, self.repository, self._deployment.scaling, budget
         try:
+            if model.linked and self._deployment.scaling.pipeline_parallel_size > 1:
+                self._require_unchanged(model, model.linked)
+                return
             model.linked = run_apart(lambda _: link(*arguments), _title(model))
-            for folder in [] if model.stored else model.linked.folders:
-                self._holds.enter_context(store.hold(folder))
+            if not model.stored:
+                with self._holds.get(model, ExitStack()):
+                    self._holds[model] = hold_files(model.linked)
         except SetupError as error:
             model.problem = model.problem if model.linked else str(error)
             raise
@@ -201,6 +209,10 @@ class Catalogue:
         latest = {each.name: each.digest for each in store.stored_models()}
         return bool(model.stored and model.stored.digest != latest.get(model.id))
 
+    def _require_unchanged(self, model: ManagedModel, linked: LinkedModel) -> None:
+        if self._examine(model).digest != linked.profile.digest:
+            raise SetupError("A pipeline takes in a new version only when its nodes are restarted.")
+
     def _divided(self) -> MemoryBudget:
         """Each named model's context depends on the others, so all are converted first."""
         weights, num_sharers = [], 0
@@ -236,6 +248,14 @@ class Catalogue:
         self._stored = [each for each in self._stored if each is not model]
         for name in model.linked.triton_names if model.linked else []:
             shutil.rmtree(self.repository / name, ignore_errors=True)
+
+
+def hold_files(linked: LinkedModel) -> ExitStack:
+    """Keeps them from being removed, until it is closed."""
+    with ExitStack() as holds:
+        for folder in linked.folders:
+            holds.enter_context(store.hold(folder))
+        return holds.pop_all()
 
 
 def _names(model: ManagedModel) -> list[str]:

@@ -7,17 +7,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from itertools import product
 from typing import NamedTuple
 
 from despina.clock import awake
-from despina.convert import store
 from despina.errors import ErrorCode, RequestError, SetupError, quoted
 from despina.machine import PROGRAMS_BYTES, available_memory
 from despina.protocol.catalogue import TRUSTED_SECONDS, Ensure, in_flight
 from despina.protocol.replies import Description, Status
 from despina.supervisor.greeting import summary
-from despina.supervisor.manager.budget import PROCESS_BYTES, MemoryBudget
-from despina.supervisor.manager.catalogue import Catalogue, ManagedModel, Residence
+from despina.supervisor.manager.budget import PROCESS_BYTES, Footprint, MemoryBudget
+from despina.supervisor.manager.catalogue import Catalogue, ManagedModel, Residence, hold_files
 from despina.supervisor.triton import Triton, TritonError
 
 #: A caller who has not asked again after this long has left the line.
@@ -222,19 +222,19 @@ class ModelManager:
         assert model.linked
         triton = self._triton
         try:
-            with self._change(model), ExitStack() as holds:
-                for folder in model.linked.folders:
-                    holds.enter_context(store.hold(folder))
+            with self._change(model), hold_files(model.linked) as holds:
                 if is_preloaded:
                     for name in model.linked.triton_names:
                         triton.load(name)
                 else:
                     triton.load_anew(model.linked.triton_names)
                 description, *_ = map(triton.load_decoder, model.ranks)
-                kv_bytes = getattr(description, "kv_cache_bytes", 0) * len(model.ranks)
+                num_decoders = model.linked.footprint.num_processes
+                kv_bytes = getattr(description, "kv_cache_bytes", 0) * num_decoders
                 stays = model.is_pinned or self._unload_after < 0
+                keep_alive = None if stays else self._unload_after
                 model.residence = Residence(
-                    description, holds.pop_all(), kv_bytes, None if stays else self._unload_after
+                    model.linked, description, holds.pop_all(), kv_bytes, keep_alive
                 )
         except SetupError as error:
             rest = min(_FIRST_RETRY_SECONDS * 2**model.num_failures, _LONGEST_RETRY_SECONDS)
@@ -249,12 +249,37 @@ class ModelManager:
         """Triton loads the new versions beside the old. If one fails, the old ones stay."""
         assert model.linked and model.residence
         residence, triton = model.residence, self._triton
-        with self._change(model):
-            triton.load_anew(model.linked.companions)
-            triton.load_anew(model.ranks)
-            residence.description, *_ = map(triton.load_decoder, model.ranks)
+        old, new = residence.linked, model.linked
+        if (old.versions, old.profile.digest) != (new.versions, new.profile.digest):
+            keeps_old = set(old.versions) < set(new.versions)
+            both = [new.footprint] if keeps_old else [old.footprint, new.footprint]
+            self._make_room_for_rollout(model, both)
+        with self._change(model), hold_files(new) as holds:
+            triton.load_anew(new.companions)
+            triton.load_anew(new.ranks)
+            residence.description, *_ = map(triton.load_decoder, new.ranks)
+            with residence.holds:
+                residence.linked, residence.holds = new, holds.pop_all()
         residence.kv_bytes = 0  # A new version has its whole pool, until it is told its share.
         self._share_kv()
+        self._unload_companions(old.companions)
+        log.info("The model %s serves version %s.", quoted(model.id), ", ".join(new.versions))
+
+    def _make_room_for_rollout(self, model: ManagedModel, versions: list[Footprint]) -> None:
+        """Evicts idle models. The KV is left out, since the old pool ends as the new one fills."""
+        budget = replace(self.catalogue.budget, max_loaded=None)
+        others = [other for other in self.loaded if other is not model and self._look_at(other)]
+        idle = sorted(filter(_is_idle, others), key=_used_at)
+        for num_victims in range(len(idle) + 1):
+            kept = [other.footprint for other in others if other not in idle[:num_victims]]
+            if budget.fits([each.without_kv for each in (*versions, *kept)]):
+                for victim in idle[:num_victims]:
+                    self._unload(victim)
+                return
+        raise SetupError(
+            "Its new version does not fit in memory beside the old one, which serves on. Unload "
+            "the model, and load it again."
+        )
 
     def _unload(self, model: ManagedModel) -> None:
         if model.offloads_kv:
@@ -268,10 +293,14 @@ class ModelManager:
 
     def _take_out(self, model: ManagedModel) -> None:
         assert model.linked
-        shared = {name for m in self.loaded if m.linked for name in m.linked.companions}
         with self._change(model):
             self._triton.unload(model.ranks)
-            self._triton.unload([name for name in model.linked.companions if name not in shared])
+            self._unload_companions(model.linked.companions)
+
+    def _unload_companions(self, names: list[str]) -> None:
+        """Those that no loaded model needs."""
+        needed = {name for m in self.loaded if m.linked for name in m.linked.companions}
+        self._triton.unload([name for name in names if name not in needed])
 
     def _forget(self, model: ManagedModel) -> None:
         residence, model.residence = model.residence, None
@@ -306,14 +335,15 @@ class ModelManager:
         shares = self.catalogue.budget.kv_shares([m.footprint for m in (*models, *others)])
         for model, share in zip(models, shares, strict=False):
             if (residence := model.residence) and residence.kv_bytes != share:
+                decoders = list(product(model.ranks, residence.linked.versions))
                 with suppress(TritonError):
-                    for rank in model.ranks:
-                        self._triton.set_kv_budget(rank, share // len(model.ranks))
+                    for rank, version in decoders:
+                        self._triton.set_kv_budget(rank, version, share // len(decoders))
                     residence.kv_bytes = share
 
     def _announce(self, model: ManagedModel) -> None:
         if (residence := model.residence) and isinstance(residence.description, Description):
-            kv_bytes = residence.kv_bytes // len(model.ranks)
+            kv_bytes = residence.kv_bytes // residence.linked.footprint.num_processes
             now = residence.description.model_copy(update={"kv_cache_bytes": kv_bytes})
             log.info("%s", summary(model.spec, now, len(model.ranks)))
 

@@ -8,13 +8,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from despina import convert
-from despina.convert.repository import Prepared, PreparedModel, open_prepared, served_companions
+from despina.convert.repository import (
+    Prepared,
+    PreparedModel,
+    open_prepared,
+    open_version,
+    served_companions,
+)
 from despina.convert.templates import stored_parameters
+from despina.convert.versions import served_versions
+from despina.errors import SetupError
 from despina.protocol.tensors import logits_name, rank_name
 from despina.settings import DecoderSettings
 from despina.sources.settings import SourceSettings
 from despina.supervisor.deployment import ModelSpec
-from despina.supervisor.manager.budget import Footprint, MemoryBudget
+from despina.supervisor.manager.budget import Footprint, Grant, MemoryBudget, side_by_side
 from despina.supervisor.manager.profile import Profile, profile_of
 from despina.supervisor.ranks import rank_settings
 from despina.supervisor.settings import Scaling
@@ -30,6 +38,8 @@ class LinkedModel:
     companions: list[str]
     #: Its decoder or embedder, and any further decoders of `--data-parallel-size`.
     ranks: list[str]
+    #: Those that its version policy serves. The profile is the last one's.
+    versions: list[str]
     #: The settings of each of its ranks or stages on this machine.
     shares: list[DecoderSettings]
     #: Names that its user already knows it by, which it answers to unless another model does.
@@ -55,14 +65,12 @@ def link(spec: ModelSpec, repository: Path, scaling: Scaling, budget: MemoryBudg
     if unread := spec.unread_by(task):
         flags = ", ".join(f"--{name}".replace("_", "-") for name in unread)
         log.info("Not applied to %s: %s.", spec.id, flags)
-    settings = _over_stored(prepared, given)
-    if budget.kv_bytes and not given.kv_cache_memory_bytes:
-        settings = settings.without(["kv_cache_memory_bytes"])
-    profile = profile_of(prepared, settings)
-    profile.weights_bytes //= scaling.nnodes
-    changes, footprint, context = budget.grant(profile, settings, scaling.data_parallel_size)
-    profile.abilities.max_model_len = context
-    profile.abilities.adapters = list(settings.lora_modules)
+    *earlier, _ = served = served_versions(prepared.folder.parent)
+    if earlier and scaling.pipeline_parallel_size > 1:
+        raise SetupError(f"A pipeline serves one version. Narrow the version_policy of {spec.id}.")
+    versions = [*map(open_version, earlier), prepared]
+    profiles, grants = zip(*(_measure(v, given, scaling, budget) for v in versions), strict=True)
+    changes, footprint, _ = side_by_side(grants)
 
     given = given.model_copy(update=changes)
     shares = rank_settings(given, scaling) if task.generates else [given]
@@ -72,10 +80,11 @@ def link(spec: ModelSpec, repository: Path, scaling: Scaling, budget: MemoryBudg
     # The logits model would open all of a pipeline's layers for whoever called it.
     unloaded = logits_name(spec.id) if scaling.pipeline_parallel_size > 1 else None
     return LinkedModel(
-        profile,
+        profiles[-1],
         footprint,
         [name for name in served_companions(linked) if name != unloaded],
         [linked.name, *ranks],
+        [folder.name for folder in served],
         shares,
         prepared.aliases,
         [prepared.folder, *([Path(given.spec_model)] if given.spec_model else [])],
@@ -88,6 +97,20 @@ def with_draft_model(decoder: DecoderSettings, source: SourceSettings) -> Decode
         return decoder
     draft = convert.prepare_decoder(decoder.spec_model, source.access)
     return decoder.model_copy(update={"spec_model": str(draft.folder)})
+
+
+def _measure(
+    version: Prepared, given: DecoderSettings, scaling: Scaling, budget: MemoryBudget
+) -> tuple[Profile, Grant]:
+    settings = _over_stored(version, given)
+    if budget.kv_bytes and not given.kv_cache_memory_bytes:
+        settings = settings.without(["kv_cache_memory_bytes"])
+    profile = profile_of(version, settings)
+    profile.weights_bytes //= scaling.nnodes
+    grant = budget.grant(profile, settings, scaling.data_parallel_size)
+    profile.abilities.max_model_len = grant.max_model_len
+    profile.abilities.adapters = list(settings.lora_modules)
+    return profile, grant
 
 
 def _prepare(spec: ModelSpec, scaling: Scaling) -> tuple[Prepared, DecoderSettings]:

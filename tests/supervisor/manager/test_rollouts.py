@@ -1,0 +1,129 @@
+"""`despina serve REPO`, while its operator adds versions and goes back."""
+
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+from tritonclient.grpc import InferenceServerClient
+from tritonclient.utils import InferenceServerException
+
+from despina.convert import SourceSettings, write_repository
+from despina.settings import DecoderSettings
+from tests.support.direct import Direct
+from tests.support.server import Server, wait_for
+from tests.support.tiny import tiny_checkpoint
+
+PROMPT, NUM_TOKENS = "Once upon a time", 24
+ADMIN_LOAD = "/v1/admin/models/team/chat/load"
+
+
+def add_version(model, repository, model_id="team/chat", **settings):
+    write_repository(
+        str(model), SourceSettings(), repository, model_id, DecoderSettings(**settings)
+    )
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    model = tiny_checkpoint(tmp_path_factory.mktemp("models") / "first", seed=1)
+    out = tmp_path_factory.mktemp("served")
+    add_version(model, out, max_model_len=100)
+    add_version(model, out, "bystander")
+    return out
+
+
+@pytest.fixture(scope="module")
+def server(repository):
+    with Server(repository, "--threads", 1, "--enable-admin-endpoints") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def triton(server):
+    with InferenceServerClient(server.grpc_address) as client:
+        yield client
+
+
+def complete(server, model="team/chat"):
+    body = {"prompt": PROMPT, "max_tokens": NUM_TOKENS, "temperature": 0}
+    status, reply = server.post("/v1/completions", model=model, **body)
+    assert status == 200, reply
+    return reply["choices"][0]["text"]
+
+
+@contextmanager
+def under_load(server):
+    """Yields the set of all that is answered meanwhile."""
+    answers, is_over = set(), threading.Event()
+
+    def keep_asking():
+        while not is_over.wait(0.1):
+            answers.add(complete(server))
+
+    with ThreadPoolExecutor() as pool:
+        askers = [pool.submit(keep_asking) for _ in range(2)]
+        try:
+            yield answers
+            answers.add(complete(server))
+        finally:
+            is_over.set()
+        for asker in askers:
+            asker.result()
+
+
+def living(triton, name="team_chat"):
+    rows = [row for row in triton.get_model_repository_index().models if row.name == name]
+    return [row.version for row in rows if row.state in ("READY", "UNLOADING")]
+
+
+def context_of(server):
+    return server.get("/v1/models/team/chat")[1]["max_model_len"]
+
+
+def test_a_load_with_nothing_new_starts_no_process(server, triton):
+    assert complete(server, "bystander") == complete(server)
+    pids = server.stub("team_chat").pid, server.stub("team_chat_logits").pid
+
+    triton.load_model("team_chat")
+    assert server.post(ADMIN_LOAD)[0] == 200
+
+    assert (server.stub("team_chat").pid, server.stub("team_chat_logits").pid) == pids
+
+
+def test_versions_come_and_go_under_load(server, triton, repository, vision_model):
+    first = complete(server)
+    with under_load(server) as answers:
+        add_version(vision_model, repository, max_model_len=200)
+        assert server.post(ADMIN_LOAD)[0] == 200
+        second = Direct(server, "team/chat", version=2).generate(PROMPT, max_tokens=NUM_TOKENS)
+        assert (complete(server), context_of(server)) == (second["text"], 200)
+        wait_for(lambda: living(triton) == living(triton, "team_chat_vision") == ["2"])
+
+        config = repository / "team_chat/config.pbtxt"
+        config.write_text(config.read_text() + "version_policy { all {} }")
+        triton.load_model("team_chat")
+        old = Direct(server, "team/chat", version=1).generate(PROMPT, max_tokens=NUM_TOKENS)
+        assert (old["text"], complete(server)) == (first, second["text"])
+
+        for model in repository.glob("team_chat*/2"):
+            shutil.rmtree(model)
+        triton.load_model("team_chat")
+        assert (complete(server), context_of(server)) == (first, 100)
+        wait_for(lambda: living(triton) == ["1"] and not living(triton, "team_chat_vision"))
+    assert answers == {first, second["text"]} and first != second["text"]
+
+
+def test_a_version_that_cannot_load_is_reported_and_the_old_one_serves_on(
+    server, triton, repository, tiny_model
+):
+    before = complete(server)
+    add_version(tiny_model, repository, lora_modules={"a": "/none"})
+
+    with under_load(server) as answers:
+        with pytest.raises(InferenceServerException, match=r"cannot be loaded.*/none"):
+            triton.load_model("team_chat")
+        assert server.is_healthy()
+
+    assert answers == {before}
