@@ -77,6 +77,18 @@ def test_vectors_are_the_servers(minilm_server):
             llm.generate("Hi")
 
 
+def test_leaving_a_stream_stops_its_reply(llm, caplog):
+    caplog.set_level("INFO", "despina.telemetry")
+    for _ in llm.stream("Once", max_tokens=2000, n=2, ignore_eos=True):
+        break
+    wait_for(lambda: caplog.messages)
+    assert "outcome=cancelled" in caplog.text
+    with pytest.raises(RequestError, match="prompt_logprobs is not streamed"):
+        next(llm.stream("Once", prompt_logprobs=0))
+    with pytest.raises(RequestError, match="takes one text"):
+        next(llm.stream(PROMPTS))
+
+
 def test_a_tool_call_can_be_sent_back_and_thinking_is_apart(tmp_path):
     schema = {"type": "object", "properties": {"city": {"type": "string"}}}
     tools = [{"function": {"name": "weather", "parameters": schema}}]
@@ -88,6 +100,9 @@ def test_a_tool_call_can_be_sent_back_and_thinking_is_apart(tmp_path):
             {"role": "user", "content": "/hello"},
         ]
         [result] = llm.chat(chats[0] + turns, tools=tools, temperature=0)
+        *pieces, last = llm.stream(chats[0], tools=tools, temperature=0)
+    assert pieces and not any(piece.tool_calls for piece in pieces)
+    assert last.tool_calls[0]["function"] == call.tool_calls[0]["function"]
     assert json.loads(call.tool_calls[0]["function"]["arguments"]) == {"city": "Oslo"}
     assert (thought.reasoning, thought.text) == ("Let me see.", "It is four.")
     assert result.outputs[0].text == "Hello there."

@@ -4,7 +4,6 @@ import base64
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,7 @@ from despina.embedding.runner import TokenizedInput
 from despina.errors import ErrorCode, RequestError, as_request_error, cancelled, invalid
 from despina.formats.manifest import Header, companion_folder
 from despina.protocol import calls
-from despina.protocol.events import Embedded, EmbeddingEvent, EmbeddingSink, Failed, Reply, joined
+from despina.protocol.events import Embedded, EmbeddingEvent, EmbeddingSink, Failed, joined
 from despina.protocol.limits import MAX_EMBEDDED_TOKENS
 from despina.protocol.replies import (
     EmbedderDescription,
@@ -121,12 +120,6 @@ class Embedder:
         self.start(gatherer := _Gatherer(), call)
         return gatherer.answer
 
-    def answer(self, call: calls.Embed, respond: Callable[[Reply | Failed], None]) -> None:
-        try:
-            respond(Reply(type="reply", result=self.embed(call).result()))
-        except RequestError as error:
-            respond(Failed.of("", error))
-
     def cancel(self, sink: EmbeddingSink, id: str) -> None:
         """An id that has ended is ignored."""
         if job := self._jobs.get((sink, id)):
@@ -216,9 +209,6 @@ class Embedder:
             self.recorder.end(job.record, error)
             del self._jobs[job.sink, job.call.id]
             return True
-
-
-open_embedder = Embedder
 
 
 class _Gatherer:

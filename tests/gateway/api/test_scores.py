@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from huggingface_hub import InferenceClient
 
+from despina import LLM, RequestError
 from tests.support.encoder_cases import TEXTS, recording, write_case
 from tests.support.encoders import LONG_TEXT, REFERENCE, cosine
 from tests.support.server import Server
@@ -211,3 +212,27 @@ def test_the_example_finds_the_document_that_has_the_answer(server, tmp_path):
     (tmp_path / "soup.txt").write_text("Boil the leeks.\n\nAdd salt.\n\nServe hot.")
     command = [sys.executable, EXAMPLE, tmp_path, "When does the boat go?", "--url", server.url]
     assert "Sources: ferry.md" in subprocess.check_output(command, text=True)
+
+
+def test_python_gets_the_servers_scores_and_labels(server, tmp_path):
+    with LLM(RERANKER, quantization="none", threads=1) as llm:
+        for options in ({}, {"use_activation": False}, {"max_tokens_per_doc": 3}):
+            served = scores(server, queries=QUERY, documents=DOCUMENTS, **options)
+            assert llm.score(QUERY, DOCUMENTS, **options).tolist() == served
+        words = [f"word {number}" for number in range(40)]  # More than one call holds.
+        pairs = {"queries": words, "documents": words[::-1]}
+        assert llm.score(**pairs).tolist() == scores(server, **pairs)
+        with pytest.raises(RequestError, match="2 queries and 40 documents"):
+            llm.score(["a", "b"], words)
+
+    with LLM(EMBEDDER, threads=1) as llm:
+        served = scores(server, model=EMBEDDER, queries=QUERY, documents=DOCUMENTS)
+        assert llm.score(QUERY, DOCUMENTS) == pytest.approx(served, abs=1e-7)
+        with pytest.raises(RequestError, match="is an embedding model"):
+            llm.classify("a")
+
+    moods = write_case(tmp_path / "moods", "distilbert-classifier")
+    with LLM(moods, quantization="none", threads=1) as llm:
+        found = [(each.label, list(each.probs.values())) for each in llm.classify(TEXTS)]
+    served = server.post("/classify", input=TEXTS)[1]["data"]
+    assert found == [(each["label"], each["probs"]) for each in served]
