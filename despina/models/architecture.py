@@ -17,7 +17,7 @@ from despina.models.config import (
 )
 from despina.models.decoder import Decoder
 from despina.models.encoder import Encoder
-from despina.models.encoders import ENCODERS
+from despina.models.encoders import BIDIRECTIONAL, ENCODERS
 from despina.models.families import FAMILIES, WRAPPERS
 from despina.models.family import Family
 from despina.models.overrides import apply_overrides, of_text_model
@@ -68,7 +68,9 @@ def read_architecture(config: Config, origin: str, overrides: Config | None = No
 def read_encoder(config: Config, origin: str, overrides: Config | None = None) -> Encoder:
     """Like `read_architecture`, for a model of any family that is only to read texts."""
     with explained_config_errors(origin):
-        if {**config, **(overrides or {})}.get("auto_map"):
+        changed = {**config, **(overrides or {})}
+        family = ENCODERS.get(str(changed.get("model_type")), Family)
+        if changed.get("auto_map") and not family.replaces_remote_code:
             # That is how a decoder's attention is made to look both ways, with no key to say so.
             raise ConfigError(
                 "has remote code, which Despina never runs. If that changes nothing, add "
@@ -129,6 +131,8 @@ def _read_overridden(
 
 def _find_family(config: Config) -> type[Family]:
     model_type = str(config.get("model_type"))
+    if config.get("use_bidirectional_attention") and model_type in BIDIRECTIONAL:
+        return BIDIRECTIONAL[model_type]
     if family := FAMILIES.get(model_type) or ENCODERS.get(model_type):
         return family
     if config.get("auto_map"):
@@ -152,7 +156,7 @@ def _export_cure(config: Config) -> str:
 
 def _read(config: Config) -> Family:
     family = _find_family(config)
-    if config.get("auto_map"):
+    if config.get("auto_map") and not family.replaces_remote_code:
         known = {*_known_keys(family), *family.inert_keys}
         unknown = (key for key in config.keys() - known if config[key] is not None)
         if own_keys := sorted(key for key in unknown if not _BOOKKEEPING.fullmatch(key)):

@@ -23,7 +23,7 @@ from despina.models.writer import GraphWriter
 #: What comes after the tokens' vectors in one task or another, and buffers of old checkpoints.
 _NOT_THE_BODY = re.compile(
     r"(pooler|cls|(pre_)?classifier|score|qa_outputs|(lm_)?head|decoder|vocab_\w+)\.|"
-    r"embeddings\.(position|token_type)_ids$"
+    r"\d+_Dense\.|embeddings\.(position|token_type)_ids$"
 )
 
 

@@ -44,6 +44,8 @@ class Family(BaseModel):
     gguf: ClassVar[GgufForm] = GgufForm(())
     #: Keys of checkpoints that come with remote code, and that are known to change no result.
     inert_keys: ClassVar[tuple[str, ...]] = ()
+    #: Whether it was published as remote code, and reads the keys of that code too.
+    replaces_remote_code: ClassVar[bool] = False
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt

@@ -2,10 +2,11 @@
 
 Run it from the checkout's root, in an environment of its own that has sentence-transformers:
 
-    python -m scripts.references.record_encoders
+    python -m scripts.references.record_encoders [CASE ...]
 """
 
 import json
+import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -44,8 +45,8 @@ def record(name: str, folder: Path) -> dict[str, Any]:
 
 def main() -> None:
     transformers.logging.disable_progress_bar()
-    cases = {}
-    for name in CASES:
+    cases = json.loads(RECORDING.read_text())["cases"]
+    for name in sys.argv[1:] or CASES:
         with TemporaryDirectory() as folder:
             cases[name] = record(name, Path(folder))
     method = ", ".join(

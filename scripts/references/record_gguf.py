@@ -8,11 +8,13 @@ backports.zstd:
 
 # ruff: noqa: E402
 
+import json
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from tests.support import encoder_cases
 from tests.support.families import CASES, recording, write_case
 
 # The converter needs its own copy of the `gguf` package. Its `tests` would have hidden ours.
@@ -24,7 +26,7 @@ from backports import zstd
 from conversion import get_model_class
 from conversion.base import ModelType, TextModel, get_model_architecture
 
-from tests.support.gguf_files import GGUF_CASES, PATCHES, patch_base
+from tests.support.gguf_files import GGUF_CASES, PATCHES, POOLING_CASES, patch_base
 
 
 def published_config(name: str) -> dict[str, Any]:
@@ -61,6 +63,34 @@ def convert(name: str, folder: Path) -> bytes:
     return file.read_bytes()
 
 
+def answer_in_letters(converter: Any) -> None:
+    """The tiny vocabulary has no words for yes and no."""
+    converter.is_rerank = converter.is_tied_embeddings = True
+    converter.token_true_id, converter.token_false_id = (3 + ord(each) for each in "yn")
+
+
+def convert_pooling(name: str, folder: Path) -> bytes:
+    checkpoint, file = encoder_cases.write_case(folder / name, name), folder / "model.gguf"
+    config = json.loads((checkpoint / "config.json").read_text())
+    if name == "nomic_bert":
+        config |= encoder_cases.NOMICS_KEYS
+    elif name == "bert":  # The converter knows no head for pretraining.
+        config["architectures"] = ["BertModel"]
+    (checkpoint / "config.json").write_text(json.dumps(config))
+    model = get_model_class(config["architectures"][0])
+    model.set_vocab, model._is_tokenizer_xlmroberta = TextModel._set_vocab_gpt2, lambda _: False
+    model._find_rerank_config = answer_in_letters
+    converter = model(
+        checkpoint,
+        gguf.LlamaFileType.ALL_F32,
+        file,
+        eager=True,
+        sentence_transformers_dense_modules=True,
+    )
+    converter.write()
+    return file.read_bytes()
+
+
 def main() -> None:
     TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
     transformers.AutoTokenizer.from_pretrained = (
@@ -69,9 +99,10 @@ def main() -> None:
     parameter = zstd.CompressionParameter
     effort = {parameter.compression_level: 19, parameter.enable_long_distance_matching: 1}
     PATCHES.mkdir(exist_ok=True)
-    for name in sys.argv[2:] or GGUF_CASES:
+    for name in sys.argv[2:] or [*GGUF_CASES, *POOLING_CASES]:
         with TemporaryDirectory() as folder:
-            data = convert(name, Path(folder))
+            case = POOLING_CASES.get(name)
+            data = convert_pooling(case, Path(folder)) if case else convert(name, Path(folder))
         patch = zstd.compress(data, options=effort, zstd_dict=patch_base(name))
         (PATCHES / f"{name}.zst").write_bytes(patch)
 

@@ -93,6 +93,24 @@ _DENSE = {
     "2_Dense/config.json": _dense(64, 48, "Tanh"),
     "3_Dense/config.json": _dense(48, 24, "Identity", bias=False),
 }
+_NOMIC = _SHAPE | {"model_type": "nomic_bert", "layer_norm_eps": 1e-2}
+_NOMIC |= {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
+#: The same model, as Nomic's own code reads it.
+NOMICS_KEYS = {"n_embd": 64, "n_inner": 96, "n_layer": 2, "n_head": 4, "n_positions": 8192}
+NOMICS_KEYS |= {"layer_norm_epsilon": 1e-2, "activation_function": "swiglu", "rotary_emb_base": 500}
+NOMICS_KEYS |= {"rotary_emb_fraction": 1.0, "rotary_emb_scale_base": None}
+NOMICS_KEYS |= dict.fromkeys(["causal", "prenorm", "rotary_emb_interleaved"], False)
+NOMICS_KEYS |= dict.fromkeys(["qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias"], False)
+#: With heads of 16, this is what Alibaba's code makes of a theta of 50 and an NTK factor of 8.
+_NTK = {"rope_type": "linear", "rope_theta": 400.0, "factor": 8 ** (2 / 16)}
+_GTE = _SHAPE | {"model_type": "gte", "pad_token_id": 0, "type_vocab_size": 1}
+_GEMMA = _SHAPE | {"model_type": "gemma3_text", "use_bidirectional_attention": True, "head_dim": 32}
+_GEMMA |= {"num_key_value_heads": 2, "sliding_window": 20, "query_pre_attn_scalar": 32}
+_GEMMA |= {"rope_theta": 1e6, "rope_local_base_freq": 1e4}
+_LINEAR = {
+    "2_Dense/config.json": _dense(64, 96, "Identity", bias=False),
+    "3_Dense/config.json": _dense(96, 64, "Identity", bias=False),
+}
 _FORWARD = {"method": "forward", "method_output_name": "logits"}
 _LOGIT_SCORE = {
     "modules.json": modules("Transformer", "LogitScore"),
@@ -140,6 +158,32 @@ CASES = {
         None,
         _PAIRS,
     ),
+    "xlm-roberta-reranker": Case(
+        "XLMRobertaForSequenceClassification",
+        _ROBERTA | {"model_type": "xlm-roberta"} | _labels("a"),
+        None,
+        _PAIRS,
+    ),
+    "nomic_bert": Case("NomicBertModel", _NOMIC, _pooled("mean", "Normalize"), _VECTORS),
+    "gte": Case(
+        "GteModel",
+        _GTE | {"type_vocab_size": 0, "rope_parameters": _NTK},
+        _pooled("cls", "Normalize"),
+        _VECTORS,
+    ),
+    "gte-reranker": Case("GteForSequenceClassification", _GTE | _labels("a"), None, _PAIRS),
+    "embeddinggemma": Case(
+        "Gemma3TextModel",
+        _GEMMA,
+        _pooled("mean", "Dense", "Dense", "Normalize", **_LINEAR),
+        _VECTORS,
+    ),
+    "embeddinggemma-scaled": Case(
+        "Gemma3TextModel",
+        _GEMMA | {"query_pre_attn_scalar": 8, "sliding_window_pattern": 2},
+        _pooled("mean"),
+        _VECTORS,
+    ),
     "qwen3": Case("Qwen3Model", _decoder("qwen3"), _pooled("lasttoken", "Normalize"), _VECTORS),
     "qwen3-messages": Case(
         "Qwen3Model", _decoder("qwen3"), _pooled("lasttoken", **_MESSAGES), _VECTORS, CHATML
@@ -165,7 +209,7 @@ def write_case(folder, name, shapes=None):
     case = CASES[name]
     shapes = recording(name)["shapes"] if shapes is None else shapes
     config = case.config | {"architectures": [case.architecture]}
-    write_checkpoint(folder, config, _random(shapes), _tokenizer(), None)
+    write_checkpoint(folder, config, random_tensors(shapes), _tokenizer(), None)
     tokenizer = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": SPECIAL_TOKENS[0]}
     files = {"tokenizer_config.json": tokenizer | {"chat_template": case.template}}
     for file, content in (files | (case.files or {})).items():
@@ -174,12 +218,12 @@ def write_case(folder, name, shapes=None):
         if "Dense" in file:
             shape = content["out_features"], content["in_features"]
             biases = {"linear.bias": shape[:1]} if content["bias"] else {}
-            weights = _random({"linear.weight": shape, **biases})
+            weights = random_tensors({"linear.weight": shape, **biases})
             save_file(weights, (folder / file).with_name("model.safetensors"))
     return folder
 
 
-def _random(shapes):
+def random_tensors(shapes):
     """Small tables would leave positions and distances with too little say."""
     return {
         name: np.float32(random_weights(name, shape, "", 0) * (8 if _is_table(name) else 1))

@@ -1,4 +1,5 @@
-"""GGUF files that llama.cpp's own converter made of the tiny checkpoints in `families.py`.
+"""GGUF files that llama.cpp's own converter made of the tiny checkpoints in `families.py`
+and `encoder_cases.py`.
 
 Each is kept as a zstd patch against its checkpoint's seeded weights, and so takes a few kilobytes.
 scripts/references/record_gguf.py makes them.
@@ -11,6 +12,7 @@ import gguf
 import numpy as np
 from backports import zstd
 
+from tests.support import encoder_cases
 from tests.support.families import CASES, recording
 from tests.support.tiny import random_weights
 
@@ -42,14 +44,26 @@ GGUF_CASES = {
     "qwen3_next": GgufCase({"norm_topk_prob": False}),
     "lfm2_moe": GgufCase({"routed_scaling_factor": 2.0}),
 }
+_POOLING = "bert nomic_bert embeddinggemma qwen3 bert-reranker qwen3-reranker xlm-roberta-reranker"
+#: Each with its name in `encoder_cases.CASES`.
+POOLING_CASES = {f"pooling-{name}": name for name in _POOLING.split()}
 
 
 def patch_base(name):
     """The checkpoint's weights, and also the transposes of those that the converter turns."""
+    if name in POOLING_CASES:
+        shapes = encoder_cases.recording(POOLING_CASES[name])["shapes"]
+        dense = [{"linear.weight": shape} for shape in ((96, 64), (64, 96))]
+        groups = map(encoder_cases.random_tensors, [shapes, *dense])
+        return _prefix(each for group in groups for each in group.values())
     family, shapes = CASES[name].model_type, recording(name)["forms"]["published"]["shapes"]
     weights = [random_weights(key, shape, family, 0).astype("f4") for key, shape in shapes.items()]
     if family in ("gpt2", "gpt_oss"):
         weights += [each.swapaxes(-1, -2) for each in weights if each.ndim > 1]
+    return _prefix(weights)
+
+
+def _prefix(weights):
     return zstd.ZstdDict(b"".join(each.tobytes() for each in weights), is_raw=True).as_prefix
 
 

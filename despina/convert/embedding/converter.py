@@ -43,7 +43,8 @@ def convert_encoder(
     pair = pair_format(folder, tokenizer, config, recipe, origin) if labels else None
     is_in_turn = recipe.takes_messages and not labels
     turn = turn_format(folder, tokenizer, recipe, origin) if is_in_turn else None
-    head, head_tensors = ([], {}) if labels else read_dense(source, recipe)
+    listed = weights[0].listed_tensors if isinstance(weights, tuple) else None
+    head, head_tensors = ([], {}) if labels else read_dense(source, recipe, listed or {})
 
     if isinstance(weights, tuple):
         checkpoint, encoder = weights

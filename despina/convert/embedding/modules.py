@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any, Literal, TypeVar
@@ -128,21 +129,25 @@ def read_recipe(source: Source) -> Recipe:
     )
 
 
-def read_dense(source: Source, recipe: Recipe) -> tuple[list[Module], dict[str, Tensor]]:
-    """The Dense modules as layers, and their weights."""
+def read_dense(
+    source: Source, recipe: Recipe, listed: Mapping[str, Tensor]
+) -> tuple[list[Module], dict[str, Tensor]]:
+    """The Dense modules as layers, and their weights. A GGUF file has `listed` those itself."""
     modules: list[Module] = []
-    tensors: dict[str, Tensor] = {}
+    tensors = dict(listed)
     for path, dense in recipe.dense.items():
         function = dense.activation_function.rpartition(".")[2]
         if function not in _TORCH_ACTIVATIONS:
             raise _unimplemented(source, f"a Dense module with the activation {quoted(function)}")
+        modules += [Linear(f"{path}.linear", dense.out_features, dense.bias)]
+        modules += [_TORCH_ACTIVATIONS[function]]
+        if f"{path}.linear.weight" in listed:
+            continue
         if (file := f"{path}/model.safetensors") not in source.files:
             raise SetupError(
                 f"{source.origin} has no {quoted(file)}, and loading pickled weights can run any "
                 "code. Save it again: SentenceTransformer(MODEL).save(FOLDER)."
             )
-        modules += [Linear(f"{path}.linear", dense.out_features, dense.bias)]
-        modules += [_TORCH_ACTIVATIONS[function]]
         stored = read_tensors(FolderSource(source.path(file).parent))
         tensors |= {f"{path}.{name}": tensor for name, tensor in stored.items()}
     return modules, tensors

@@ -64,9 +64,7 @@ class Gemma(Family):
     def layer(self, index: int) -> Module:
         norm = self.norm
         return Sequential(
-            Residual(
-                norm("input_layernorm"), self.attention(index), norm("post_attention_layernorm")
-            ),
+            Residual(norm("input_layernorm"), self.mixer(index), norm("post_attention_layernorm")),
             Residual(self.feed_forward(index), norm("post_feedforward_layernorm")),
         )
 

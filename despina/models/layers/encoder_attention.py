@@ -3,8 +3,11 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from despina.kernels import encoder_schema
 from despina.models.graph import Graph, Values
+from despina.models.layers.norm import RmsNorm
 from despina.models.layers.rope import Rope
 
 
@@ -45,11 +48,16 @@ class EncoderAttention:
     #: The tokens that are seen on each side.
     window: int | None = None
     distance_bias: DistanceBias | None = None
+    #: Where there are fewer than `num_heads`.
+    num_kv_heads: int | None = None
+    #: For queries and keys. Each is of one head.
+    head_norms: tuple[RmsNorm, RmsNorm] | None = None
+    #: Multiplies the scores. None is 1 / sqrt(head_size).
+    scale: float | None = None
 
     def emit(self, graph: Graph, x: Values, scope: str) -> Values:
-        modules = {scope + name: 3 * x.width // len(self.inputs) for name in self.inputs}
         node = encoder_schema.attention(
-            graph.linear(x, modules, self.bias).name,
+            self._project(graph, x, scope).name,
             f"{scope}attended",
             num_heads=self.num_heads,
             head_size=self.head_size,
@@ -59,5 +67,23 @@ class EncoderAttention:
             if self.distance_bias
             else "",
         )
-        attended = x._replace(name=graph.writer.add(node))
+        attended = Values(graph.writer.add(node), self.num_heads * self.head_size)
         return graph.linear(attended, {scope + self.output: x.width}, self.bias)
+
+    def _project(self, graph: Graph, x: Values, scope: str) -> Values:
+        """The operator takes a key and a value for each query, and scales in one way only."""
+        num_kv_heads, size = self.num_kv_heads or self.num_heads, self.head_size
+        widths = [heads * size for heads in (self.num_heads, num_kv_heads, num_kv_heads)]
+        stored_widths = widths if len(self.inputs) > 1 else [sum(widths)]
+        modules = dict(zip((scope + name for name in self.inputs), stored_widths, strict=True))
+        qkv = graph.linear(x, modules, self.bias)
+        if num_kv_heads == self.num_heads and not (self.head_norms or self.scale):
+            return qkv
+
+        parts = [graph.reshape(part, part.width // size, size) for part in graph.split(qkv, widths)]
+        for at, norm in enumerate(self.head_norms or ()):
+            parts[at] = norm.emit(graph, parts[at], scope)
+        queries = graph.scale(parts[0], self.scale * size**0.5 if self.scale else 1)
+        shared = graph.constant(np.arange(self.num_heads) * num_kv_heads // self.num_heads)
+        keys, values = (graph.op("Gather", part, shared, axis=1) for part in parts[1:])
+        return graph.reshape(graph.op("Concat", queries, keys, values, axis=1), 3 * widths[0])

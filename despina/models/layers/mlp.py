@@ -23,13 +23,14 @@ class Mlp:
     #: One name if there is no gate, or if the checkpoint has fused the two.
     inputs: tuple[str, ...] = ("gate_proj", "up_proj")
     output: str = "down_proj"
+    is_gate_last: bool = False
 
     def emit(self, graph: Graph, x: Values, scope: str) -> Values:
         scope += f"{self.name}."
         width = (2 if self.gated else 1) * self.size // len(self.inputs)
         inner = graph.linear(x, {scope + name: width for name in self.inputs}, self.bias)
         if self.gated:
-            gate, up = graph.split(inner, [self.size, self.size])
+            gate, up = graph.split(inner, [self.size, self.size])[:: -1 if self.is_gate_last else 1]
             inner = graph.op("Mul", activate(graph, gate, self.activation), up)
         else:
             inner = activate(graph, inner, self.activation)

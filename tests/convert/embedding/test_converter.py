@@ -9,7 +9,15 @@ from despina.errors import SetupError
 from despina.formats.embedding import EncoderFormat
 from despina.settings import DecoderSettings
 from tests.support import families
-from tests.support.encoder_cases import CASES, QUERY, STRIDE, TEXTS, recording, write_case
+from tests.support.encoder_cases import (
+    CASES,
+    NOMICS_KEYS,
+    QUERY,
+    STRIDE,
+    TEXTS,
+    recording,
+    write_case,
+)
 from tests.support.encoders import cosine, tiny_encoder, token_vectors
 from tests.support.gguf_files import converted
 
@@ -57,6 +65,21 @@ def test_each_family_and_head_gives_the_recorded_answers_in_any_batch(tmp_path, 
     for model in (exact, quantized):
         together = model.answers(TEXTS * 7)[-len(TEXTS) :]
         assert (together == [model.answers([text])[0] for text in TEXTS]).all()
+
+
+_REMOTE = {"auto_map": {"AutoModel": "modeling.Model"}, "rope_parameters": None}
+_NTK = {"model_type": "new", "rope_theta": 50, "rope_scaling": {"type": "ntk", "factor": 8}}
+
+
+@pytest.mark.parametrize(("name", "keys"), [("nomic_bert", NOMICS_KEYS), ("gte", _NTK)])
+def test_a_config_for_its_makers_remote_code_gives_the_same_answers(tmp_path, name, keys):
+    file = write_case(tmp_path, name) / "config.json"
+    config = json.loads(file.read_text())
+    if name == "nomic_bert":
+        config = {key: config[key] for key in ("model_type", "architectures", "vocab_size")}
+    file.write_text(json.dumps(config | keys | _REMOTE))
+    expected = np.array(recording(name)["answers"])
+    assert Converted(tmp_path).answers()[:, ::STRIDE] == pytest.approx(expected, abs=1e-4)
 
 
 def test_convert_embed_takes_a_plain_decoders_last_token(tmp_path):
@@ -149,6 +172,9 @@ def test_a_classifiers_onnx_export_is_recognised(tmp_path):
         ("bert-reranker", {"classifier_from_token": ["n", "y"]}, {}, "a model that writes text"),
         ("bert-reranker", {"id2label": ["a"]}, {}, "invalid config .id2label"),
         ("bert-reranker", {"sbert_ce_default_activation_function": "a.Tanh"}, {}, "activation_fn"),
+        ("nomic_bert", {"moe_every_n_layers": 2}, {}, "moe_every_n_layers"),
+        ("nomic_bert", {"prenorm": True}, {}, "prenorm"),
+        ("gte", _NTK | {"rope_scaling": {"type": "ntk", "factor": 8, "mixed_b": 1}}, {}, "mixed_b"),
         ("qwen3", {"auto_map": {"AutoModel": "both_ways.Model"}}, {}, "remote code"),
         ("qwen3-reranker", {"classifier_from_token": ["nope", "y"]}, {}, "'nope' is not a token"),
     ],

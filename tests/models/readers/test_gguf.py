@@ -18,7 +18,7 @@ from despina.models.readers.gguf.ollama import in_usual_spelling
 from tests.models.test_families import TOLERANCE, error_against_recording
 from tests.support.families import TOKEN_IDS
 from tests.support.forward import Forward
-from tests.support.gguf_files import GGUF_CASES, converted, rewrite
+from tests.support.gguf_files import GGUF_CASES, POOLING_CASES, converted, rewrite
 
 #: What rounding the activations, and perhaps the weights, to 8 bits may do to these logits.
 EIGHT_BITS = 0.07
@@ -69,7 +69,8 @@ def test_logits_match_transformers(name, tmp_path):
 
 
 def test_every_architecture_and_every_family_has_a_case(tmp_path):
-    files = [in_usual_spelling(GgufFile.read([converted(tmp_path, name)])) for name in GGUF_CASES]
+    names = [*GGUF_CASES, *POOLING_CASES]
+    files = [in_usual_spelling(GgufFile.read([converted(tmp_path, name)])) for name in names]
     assert {file.keys["general.architecture"] for file in files} == set(ARCHITECTURES)
     model_types = {find_family(file).model_type for file in files}
     # These are read as a family that they are a case of.

@@ -90,7 +90,7 @@ def test_a_header_that_claims_too_much(model, after, skipped, layout, value, wor
     [
         ({"general.architecture": "mamba"}, "unsupported architecture 'mamba'"),
         ({"general.type": "adapter"}, "not a model, but its 'adapter'"),
-        ({"llama.pooling_type": 3}, "embedding model"),
+        ({"llama.pooling_type": 4}, "lacks the head that gives its scores"),
         ({"llama.attention.causal": False}, "is_causal"),
         ({"llama.block_count": 2**30}, "it has 1073741824 layers"),
         ({"llama.block_count": 3}, "layers.2.input_layernorm.weight is missing"),

@@ -3,14 +3,17 @@
 from typing import Any
 
 from despina.errors import SetupError, quoted
+from despina.models.encoders import BIDIRECTIONAL, ENCODERS
 from despina.models.families import FAMILIES
 from despina.models.family import FULL, LINEAR, MAX_LAYERS, SLIDING, Family
 from despina.models.readers.gguf.file import GgufFile
 from despina.models.readers.gguf.form import GgufForm, Header, Json, Unreadable
+from despina.models.readers.gguf.pooling import read_label_keys
 from despina.models.readers.tensors import read_whole
 
+_ALL: list[type[Family]] = [*FAMILIES.values(), *ENCODERS.values(), *BIDIRECTIONAL.values()]
 #: The families that have a form of their own, and do not only inherit one.
-_READ = [family for family in FAMILIES.values() if "gguf" in vars(family)]
+_READ = [family for family in _ALL if "gguf" in vars(family)]
 ARCHITECTURES = sorted({name for family in _READ for name in family.gguf.architectures})
 
 #: Each config key, with the GGUF key that has its value. A family ignores those it does not read.
@@ -104,11 +107,6 @@ def find_family(file: GgufFile) -> type[Family]:
 
 def read_config(file: GgufFile, family: type[Family]) -> Json:
     form, keys = family.gguf, file.keys
-    if keys.get("pooling_type"):
-        raise SetupError(
-            f"{file.path} is an embedding model or a reranker, and only GGUF models that write "
-            "text are read. Give its safetensors checkpoint."
-        )
     for key in sorted(keys.keys() & _UNIMPLEMENTED):
         raise Unreadable(f"sets {key}, which Despina does not implement")
     config: Json = {"model_type": family.model_type, "sliding_window": None} | form.config
@@ -133,7 +131,7 @@ def read_config(file: GgufFile, family: type[Family]) -> Json:
     config["layer_types"] = _layer_types(file, form, keys, config)
     config["rope_parameters"] = _rope_parameters(file, form, keys, config)
     shapes = {name: tensor.shape for name, tensor in file.tensors.items()}
-    return config | form.derive(Header(keys, config, shapes))
+    return config | form.derive(Header(keys, config, shapes)) | read_label_keys(file)
 
 
 def read_sampling_defaults(file: GgufFile) -> Json:

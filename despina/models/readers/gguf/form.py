@@ -13,7 +13,11 @@ Json = dict[str, Any]
 
 
 class Unreadable(Exception):
-    """The file is whole. The message continues a sentence that begins with its name."""
+    """The file is whole. `problem` continues a sentence that begins with its name."""
+
+    def __init__(self, problem: str, cure: str | None = None) -> None:
+        cure = cure or "Give another GGUF file of the model, or its safetensors checkpoint."
+        super().__init__(f"{problem}. {cure}")
 
 
 class Header(NamedTuple):

@@ -6,6 +6,8 @@ What only one family's files lack is in that family's `GgufForm`.
 import re
 from dataclasses import replace
 
+from gguf import PoolingType
+
 from despina.models.readers.gguf.file import GgufFile
 
 _ARCHITECTURES = {"gptoss": "gpt-oss", "olmo3": "olmo2", "nemotron_h_omni": "nemotron_h"}
@@ -13,6 +15,9 @@ _ARCHITECTURES = {"gptoss": "gpt-oss", "olmo3": "olmo2", "nemotron_h_omni": "nem
 _NOT_THE_TEXT_MODEL = ("v.", "a.", "mm.", "mtp.", "model.vision_tower.")
 #: Each pattern of a tensor's name, with its replacement.
 _NAMES = {
+    r"^dense\.0\.": "dense_2.",
+    r"^dense\.1\.": "dense_3.",
+    r"^norm\.": "output_norm.",
     r"\.attn_out\.": ".attn_output.",
     r"\.attn_sinks$": ".attn_sinks.weight",
     r"\.ssm_dt$": ".ssm_dt.bias",
@@ -48,6 +53,9 @@ def in_usual_spelling(file: GgufFile) -> GgufFile:
     keys = {usual: keys[own] for own, usual in _KEYS.items() if own in keys} | keys
     keys = {key: value for key, value in keys.items() if value or not _MAY_BE_UNSET.fullmatch(key)}
     keys["general.architecture"] = _ARCHITECTURES.get(architecture, architecture)
+    if architecture == "gemma3" and "dense.0.weight" in file.tensors:
+        keys["general.architecture"] = "gemma-embedding"
+        keys.setdefault("pooling_type", PoolingType.MEAN)
     if keys.get("tokenizer.ggml.pre") in ("", "default"):  # It knows only a few by name.
         del keys["tokenizer.ggml.pre"]
 

@@ -1,5 +1,6 @@
 """The tokenizer and chat templates in a GGUF file, as Transformers would save them."""
 
+import base64
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -65,6 +66,7 @@ _PRE_TOKENIZERS = {
 }
 
 _SPECIAL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
+_NOT_PIECES = (TokenType.UNUSED, TokenType.CONTROL, TokenType.USER_DEFINED)
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 #: A file has room for fewer ends than generation_config.json may list, so some go by their names.
 _ENDS = (
@@ -94,10 +96,10 @@ class Vocabulary:
             (token, TokenType.CONTROL if kind == TokenType.NORMAL and token in markers else kind)
             for token, kind in zip(tokens, types, strict=True)
         ]
-        # llama.cpp pads the vocabulary to the size of the embeddings, and Ollama may go past it.
-        if embeddings := file.tensors.get("token_embd.weight"):
-            del rows[embeddings.shape[0] :]
-        while rows and rows[-1][1] == TokenType.UNUSED:
+        # llama.cpp pads the vocabulary to the size of the embeddings, and Ollama adds past it.
+        embeddings = file.tensors.get("token_embd.weight")
+        size = embeddings.shape[0] if embeddings else len(rows)
+        while rows and rows[-1][1] in ((TokenType.UNUSED,) if len(rows) <= size else _NOT_PIECES):
             rows.pop()
         self._tokens: list[str] = [token for token, _ in rows]
         self._added = {
@@ -114,7 +116,13 @@ class Vocabulary:
         listed += self._keys.get("eos_token_ids", [])
         return sorted({each for each in [*listed, *map(named.get, _ENDS)] if each is not None})
 
-    def tokenizer_config(self) -> Json:
+    def files(self) -> dict[str, Any]:
+        """The contents of each, by its name."""
+        if self._keys.get("model") == "bert":
+            return self._wordpiece()
+        return {"tokenizer.json": self.tokenizer(), "tokenizer_config.json": self._config()}
+
+    def _config(self) -> Json:
         config: Json = {f"{role}_token": self._token(key) for role, key in _ROLES.items()}
         names = {"default": "chat_template", "tool_use": "chat_template.tool_use"}
         templates = [
@@ -133,6 +141,8 @@ class Vocabulary:
                 return self._byte_level(self._pre_tokenizer())
             case "llama":
                 return self._sentencepiece(list(self._merges_by_score()))
+            case "t5":
+                return self._unigram()
             case "gemma4":
                 return self._sentencepiece(self._stored_merges())
         raise self._unknown("tokenizer", kind)
@@ -186,6 +196,50 @@ class Vocabulary:
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
             "pre_tokenizer": None,
             "decoder": {"type": "Sequence", "decoders": decoders},
+        }
+
+    def _wordpiece(self) -> dict[str, Any]:
+        """The file marks the pieces that begin a word, and BERT those that do not."""
+        pieces = []
+        for token in self._tokens:
+            if token.startswith(_SPACE) and token != _SPACE:
+                pieces.append(token[1:])
+            else:
+                pieces.append(token if token[:1] + token[-1:] == "[]" else f"##{token}")
+        # Older files do not say whether the model knows capitals.
+        is_lower = not any(
+            piece.isalpha() and piece.istitle() and piece.isascii() for piece in pieces
+        )
+        config = {
+            "do_lower_case": self._keys.get("normalizer.lowercase", is_lower),
+            "strip_accents": self._keys.get("normalizer.strip_accents"),
+        }
+        return {"vocab.txt": "\n".join(pieces), "tokenizer_config.json": config}
+
+    def _unigram(self) -> Json:
+        """XLM-R's. A file need not say which its special tokens are."""
+        table = self._list("precompiled_charsmap")
+        # Some of Ollama's files have the table in base64, as a list of letters.
+        is_text = isinstance(table[0], str)
+        text = (
+            "".join(table) if is_text else base64.b64encode(bytes(x % 256 for x in table)).decode()
+        )
+        prepend = "always" if self._keys.get("add_space_prefix", True) else "never"
+        spaces = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": prepend}
+        bos, eos, unknown = ([x, self._tokens.index(x)] for x in ("<s>", "</s>", "<unk>"))
+        return self._common({}, adds_bos=True) | {
+            "model": {
+                "type": "Unigram",
+                "unk_id": unknown[1],
+                "vocab": list(zip(self._tokens, self._list("scores"), strict=False)),
+            },
+            "normalizer": {"type": "Precompiled", "precompiled_charsmap": text},
+            "pre_tokenizer": {
+                "type": "Sequence",
+                "pretokenizers": [{"type": "WhitespaceSplit"}, spaces],
+            },
+            "post_processor": {"type": "RobertaProcessing", "cls": bos, "sep": eos},
+            "decoder": spaces,
         }
 
     def _common(self, model: Json, adds_bos: bool) -> Json:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
@@ -15,6 +15,7 @@ from despina.models.readers.gguf.config import find_family, read_config, read_sa
 from despina.models.readers.gguf.file import GgufFile
 from despina.models.readers.gguf.form import Unreadable
 from despina.models.readers.gguf.ollama import in_usual_spelling
+from despina.models.readers.gguf.pooling import read_module_files, read_pair_template
 from despina.models.readers.gguf.tokenizer import Vocabulary
 from despina.models.readers.gguf.weights import read_tensors
 from despina.models.readers.holes import Span, refuse_holes
@@ -39,14 +40,19 @@ def unpack(stored: GgufFile, folder: Path, with_tokenizer: bool) -> Unpacked:
         family.gguf.mend(file.keys)
         config, vocabulary = read_config(file, family), Vocabulary(file)
         ends = {"eos_token_id": vocabulary.end_token_ids()}
-        files = {"config": config, "generation_config": read_sampling_defaults(file) | ends}
+        files: dict[str, Any] = read_module_files(file) | {
+            "config.json": config,
+            "generation_config.json": read_sampling_defaults(file) | ends,
+        }
         if with_tokenizer:
-            files["tokenizer"] = vocabulary.tokenizer()
-            files["tokenizer_config"] = vocabulary.tokenizer_config()
+            files |= vocabulary.files()
+            files["tokenizer_config.json"] |= read_pair_template(file)
         tensors = read_tensors(file, family, config)
     for name, contents in files.items():
-        (folder / f"{name}.json").write_text(json.dumps(contents))
-    if with_tokenizer:
+        (folder / name).parent.mkdir(exist_ok=True)
+        text = json.dumps(contents) if name.endswith(".json") else contents
+        (folder / name).write_text(text, "utf-8")
+    if "tokenizer.json" in files:
         try:
             Tokenizer.from_file(folder / "tokenizer.json").compile()
         except Exception as error:  # The library raises nothing narrower.
@@ -73,26 +79,14 @@ def _refuse_holes(file: GgufFile) -> None:
 def _explained_errors(path: Path) -> Iterator[None]:
     """Any key may be missing from a header, or be of any type. A new download would be the same."""
     try:
-        yield
-    except (
-        Unreadable,
-        ArithmeticError,
-        AttributeError,
-        LookupError,
-        TypeError,
-        ValueError,
-    ) as error:
-        match error:
-            case Unreadable():
-                problem = str(error)
-            case KeyError():
-                problem = f"has no {error}"
-            case _:
-                problem = f"has an impossible value in its header ({error})"
-        raise SetupError(
-            f"{path} {problem}. Give another GGUF file of the model, such as one from today's "
-            "llama.cpp, or its safetensors checkpoint."
-        ) from error
+        try:
+            yield
+        except KeyError as error:
+            raise Unreadable(f"has no {error}") from error
+        except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
+            raise Unreadable(f"has an impossible value in its header ({error})") from error
+    except Unreadable as error:
+        raise SetupError(f"{path} {error}") from error
 
 
 def _report_widened_types(file: GgufFile) -> None:

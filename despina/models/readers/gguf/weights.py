@@ -9,15 +9,20 @@ from despina.models.family import Family
 from despina.models.readers.gguf.config import ROPE_FACTORS
 from despina.models.readers.gguf.file import GgufFile
 from despina.models.readers.gguf.form import GgufForm, Json, Layer
+from despina.models.readers.gguf.pooling import DENSE
 from despina.models.readers.tensors import Tensor, reshaped
 from despina.protocol.step import Floats
 
 _IN_LAYER = re.compile(r"blk\.(\d{1,9})\.(.+)")
+#: llama-quantize drops a first axis of length one.
+_MAY_BE_ONE_ROW = ("ffn_gate_inp_shexp.weight", "token_types.weight", "cls.output.weight")
 #: Each tensor's usual name in the checkpoint. One with no suffix here keeps its .weight or .bias.
 _NAMES = {
     "token_embd": "embed_tokens",
     "output_norm": "norm",
     "output": "lm_head",
+    "cls.output": "score",
+    **{name: f"{folder}.linear" for name, folder in DENSE.items()},
     "attn_norm": "input_layernorm",
     "attn_q": "self_attn.q_proj",
     "attn_k": "self_attn.k_proj",
@@ -100,7 +105,7 @@ def _changed_shapes(layer: Layer) -> None:
         elif name in ("ssm_conv1d.weight", "shortconv.conv.weight"):
             channels, taps = tensor.shape
             layer[name] = reshaped(tensor, (channels, 1, taps))
-        elif name == "ffn_gate_inp_shexp.weight":  # llama-quantize drops an axis of length one.
+        elif name in _MAY_BE_ONE_ROW and len(tensor.shape) == 1:
             layer[name] = reshaped(tensor, (1, *flat))
 
 
