@@ -18,7 +18,7 @@ _LOOPBACK_FOR = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def _checked_address(text: str) -> str:
-    if not re.fullmatch(r"[^\s/]+:\d{1,5}", text):
+    if not re.fullmatch(r"([^\s/]+|unix:/\S+):\d{1,5}", text):
         raise ValueError("write it as HOST:PORT, with no scheme, such as 127.0.0.1:8001")
     return text
 

@@ -50,6 +50,8 @@ class Decoders:
         """`stages` are started and restarted with the decoder, which waits for them as it loads."""
         self._stages = stages
         self._scratch = scratch
+        #: The same after a restart, so that a gateway finds it again.
+        self.grpc_socket = scratch.path / "grpc"
         self._deployment = deployment
         self._manager = manager
         self._is_replica = bool(deployment.scaling.health_port)
@@ -84,6 +86,7 @@ class Decoders:
             self._deployment.triton,
             preload=[MANAGER, *names],
             load_socket=self._scratch.path / LOAD_SOCKET,
+            grpc_socket=self.grpc_socket,
         )
         triton.load(MANAGER)
         manager.attach(triton, first)

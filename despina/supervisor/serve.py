@@ -22,9 +22,10 @@ from despina.supervisor.manager.service import ManagerService
 from despina.supervisor.memory import MemoryWatch
 from despina.supervisor.restarts import Service, supervise
 from despina.supervisor.scratch import ScratchFolder
+from despina.supervisor.settings import TritonSettings
 from despina.supervisor.stages import Stages
 from despina_gateway.listening import check_listening
-from despina_gateway.settings import Plan
+from despina_gateway.settings import GatewaySettings, Plan
 
 #: Where the models are, within the scratch folder.
 _REPOSITORY = "repository"
@@ -77,7 +78,7 @@ def _start(deployment: Deployment, cleanup: ExitStack) -> tuple[list[Service], s
     cleanup.callback(decoders.kill)
     if health_port := deployment.scaling.health_port:
         cleanup.enter_context(serving_health(deployment.triton.triton_host, health_port, decoders))
-    gateway = deployment.gateway and Gateway(Plan(settings=deployment.gateway))
+    gateway = deployment.gateway and _gateway(deployment.gateway, deployment.triton, decoders)
     if gateway:
         cleanup.callback(gateway.kill)
         gateway.start()
@@ -118,6 +119,13 @@ def _lay_out_stages(
     if scaling.nnodes > 1 and not scaling.node_rank:
         log.info("Waiting for the other nodes to join at %s.", stages.master_address)
     return stages
+
+
+def _gateway(settings: GatewaySettings, triton: TritonSettings, decoders: Decoders) -> Gateway:
+    if triton.api_key:  # It checks keys itself, and the guard would cost time in every step.
+        url = f"unix:{decoders.grpc_socket}:{triton.triton_grpc_port}"
+        settings = settings.model_copy(update={"triton_url": url})
+    return Gateway(Plan(settings=settings))
 
 
 def _wait_until_ready(gateway: Gateway) -> None:

@@ -68,6 +68,7 @@ class Triton:
     The models in `preload` are loaded before its ports open; `load` then tells how that went.
     If it `is_sealed`, its gRPC port serves only inference, by models that check their callers.
     Whoever listens at `load_socket` is asked before each load: see ask_manager.c.
+    With a key, it serves gRPC behind the guard, at `grpc_socket` if that is given.
     """
 
     def __init__(
@@ -77,9 +78,11 @@ class Triton:
         preload: Sequence[str] = (),
         is_sealed: bool = False,
         load_socket: Path | None = None,
+        grpc_socket: Path | None = None,
     ) -> None:
         self.settings = settings
         self._load_socket = load_socket
+        self._grpc_socket = grpc_socket
         self._is_sealed = is_sealed
         self._relays_grpc = bool(settings.api_key) and not is_sealed
         self._key = secrets.token_hex(16)
@@ -106,7 +109,7 @@ class Triton:
             environment[KEY_VARIABLE] = next(iter(settings.api_key), "")
             environment[_LOAD_SOCKET_VARIABLE] = str(self._load_socket or "")
             (folder / "models").symlink_to(repository.absolute())
-            self.sockets = Sockets(folder)
+            self.sockets = Sockets(folder, self._grpc_socket or folder / "grpc")
             hidden = {} if settings.triton_unrestricted else self._restrictions()
             arguments = _arguments(self.sockets, settings, preload, self._relays_grpc)
             arguments += [f"--from-environment={name}" for name in hidden]  # See privacy.c.

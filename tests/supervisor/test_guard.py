@@ -124,6 +124,16 @@ def test_other_users_of_the_machine_can_read_no_prompt_and_no_secret(server):
     assert shared and {Path(each).stat().st_mode & 0o777 for each in shared} == {0o600}
 
 
+def test_the_servers_own_gateway_does_not_pay_for_the_guard(server):
+    [guard] = filter(is_guard, server.processes)
+    guard.suspend()
+    try:
+        body = {"prompt": "Once", "max_tokens": 2}
+        assert server.request("POST", "/v1/completions", body, headers=bearer(TWO))[0] == 200
+    finally:
+        guard.resume()
+
+
 def test_a_users_own_model_is_covered_and_never_sees_the_key(tmp_path):
     (tmp_path / "neighbour/1").mkdir(parents=True)
     (tmp_path / "neighbour/1/model.py").write_text(NEIGHBOUR)

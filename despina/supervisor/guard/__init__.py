@@ -22,9 +22,11 @@ REFUSAL = "The API key is missing or wrong. Send it as 'authorization: Bearer KE
 
 @dataclass(frozen=True)
 class Sockets:
-    """Where Triton listens, in a folder that only this user can enter."""
+    """Where Triton listens, in folders that only this user can enter."""
 
     folder: Path
+    #: Triton adds a colon and its gRPC port to this.
+    grpc: Path
 
     @property
     def http(self) -> Path:
@@ -33,11 +35,6 @@ class Sockets:
     @property
     def metrics(self) -> Path:
         return self.folder / "metrics"
-
-    @property
-    def grpc(self) -> Path:
-        """Triton adds a colon and its gRPC port to this."""
-        return self.folder / "grpc"
 
 
 class Orders(BaseModel):
