@@ -3,14 +3,20 @@
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import pytest
 from tritonclient.grpc import InferenceServerClient
 from tritonclient.utils import InferenceServerException
 
+from despina.cli.deployment import deployment_of
+from despina.cli.flags import parse
 from despina.convert import SourceSettings, write_repository
+from despina.errors import SetupError
+from despina.machine import PROGRAMS_BYTES
 from despina.settings import DecoderSettings
+from despina.supervisor.manager.budget import PROCESS_BYTES
+from despina.supervisor.manager.catalogue import Catalogue
 from tests.support.direct import Direct
 from tests.support.server import Server, wait_for
 from tests.support.tiny import tiny_checkpoint
@@ -36,7 +42,9 @@ def repository(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(repository):
-    with Server(repository, "--threads", 1, "--enable-admin-endpoints") as server:
+    """It has the memory for three decoders."""
+    memory = ("--max-model-memory", PROGRAMS_BYTES + 3 * PROCESS_BYTES - 10**7)
+    with Server(repository, "--threads", 1, "--enable-admin-endpoints", *memory) as server:
         yield server
 
 
@@ -111,6 +119,7 @@ def test_versions_come_and_go_under_load(server, triton, repository, vision_mode
             shutil.rmtree(model)
         triton.load_model("team_chat")
         assert (complete(server), context_of(server)) == (first, 100)
+        assert not living(triton, "bystander")
         wait_for(lambda: living(triton) == ["1"] and not living(triton, "team_chat_vision"))
     assert answers == {first, second["text"]} and first != second["text"]
 
@@ -127,3 +136,39 @@ def test_a_version_that_cannot_load_is_reported_and_the_old_one_serves_on(
         assert server.is_healthy()
 
     assert answers == {before}
+
+
+def test_versions_that_do_not_fit_are_refused(server, repository, tiny_model):
+    before = complete(server, "bystander")
+    for _ in range(3):
+        add_version(tiny_model, repository, "bystander")
+    with (repository / "bystander/config.pbtxt").open("a") as config:
+        config.write("version_policy { all {} }")
+
+    status, reply = server.post("/v1/admin/models/bystander/load")
+
+    assert status == 503 and "does not fit in memory" in reply["error"]["message"]
+    assert complete(server, "bystander") == before
+
+
+def deployment(*arguments):
+    return deployment_of(parse(["serve", *map(str, arguments)], {})[1])
+
+
+def test_a_folder_of_converted_models_is_a_models_dir(repository):
+    models = deployment("--models-dir", repository).models
+    names = {model.id: model.aliases for model in models}
+    assert names == {"bystander": (), "team_chat": ("team/chat",)}
+
+
+def test_a_pipeline_refuses_a_new_version(tiny_model, tmp_path):
+    add_version(tiny_model, tmp_path / "out")
+    pipeline = deployment(tmp_path / "out", "--pipeline-parallel-size", 2)
+    with closing(Catalogue(pipeline, tmp_path / "run")) as catalogue:
+        [model] = catalogue
+        catalogue.link(model)
+        add_version(tiny_model, tmp_path / "out")
+
+        with pytest.raises(SetupError, match="only when its nodes are restarted"):
+            catalogue.link(model)
+    assert not (tmp_path / "run/team_chat/2").exists()
