@@ -90,6 +90,11 @@ class DecoderSettings(BaseModel):
     ] = Field(
         "auto", description="How the model is run. pooling is for those that do not generate."
     )
+    batch_invariant: bool = Field(
+        True,
+        description="Give a request the same answer under any load. Off, the stock and BLS "
+        "runners batch sequences, which is faster.",
+    )
     threads: int | None = Field(
         None,
         ge=1,

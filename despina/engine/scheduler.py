@@ -16,7 +16,7 @@ from typing import NamedTuple
 from despina.engine.request import Request, SchedulingKey, Sequence
 from despina.kv_cache.manager import KvCacheManager
 from despina.protocol.replies import Totals
-from despina.protocol.step import Span
+from despina.protocol.step import Cuts, Span
 
 # The default budget. A lone prompt takes big steps. While replies stream, a step may grow only
 # in proportion to what it costs anyway, the weights and the streams, so that they keep their pace.
@@ -34,6 +34,8 @@ class StepLimits:
     cheap_tokens: int
     #: The length of every draft. Unset: whatever is measured to pay.
     draft_tokens: int | None = None
+    #: The runner is an `IsolatedRunner`.
+    is_isolated: bool = False
 
     @property
     def max_span_tokens(self) -> int:
@@ -63,6 +65,8 @@ class Scheduler:
         self.waiting: list[Sequence] = []
 
     def add(self, request: Request) -> None:
+        if self._limits.is_isolated:
+            request.cuts = Cuts(request.first_output, len(request.prompt_ids))
         serial = next(self._serials)
         sequence = Sequence(
             request,
@@ -175,7 +179,11 @@ class Scheduler:
 
     def _schedule_span(self, sequence: Sequence, max_tokens: int) -> ScheduledSequence:
         start = sequence.num_computed_tokens
-        max_tokens = min(max_tokens, self._limits.max_span_tokens)
+        max_tokens = min(max(1, max_tokens), self._limits.max_span_tokens)
+        if (cuts := sequence.request.cuts) and start + max_tokens < cuts.prompt_end:
+            # Whole blocks, even if that overdraws the budget.
+            size = self._kv_cache.layout.block_size
+            max_tokens = min(max(1, max_tokens // size) * size, cuts.prompt_end - start)
         token_ids = sequence.token_ids[start : start + max_tokens]
         num_lost = max(0, sequence.num_lost_tokens - start)
         sequence.request.stats.recomputed_tokens += min(num_lost, len(token_ids))

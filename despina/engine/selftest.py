@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from despina.protocol.step import Floats
 from despina.runners.direct import DirectBatch
 from despina.runners.interface import Runner
 
@@ -25,8 +26,17 @@ def is_batch_invariant(runner: Runner, vocab_size: int, max_model_len: int) -> b
     length = min(_NUM_TOKENS, max_model_len, room or layout.max_tokens(_NUM_TOKENS))
     token_ids = np.random.default_rng(0).integers(vocab_size, size=length).tolist()
 
-    whole = DirectBatch(runner).run([token_ids]).logits[0].copy()
+    whole = _whole(runner, token_ids)
     batch = DirectBatch(runner)
     for start, end in pairwise(sorted({0, min(_FIRST_PIECE, length - 1), length - 1, length})):
-        pieced = batch.run([company, token_ids[start:end]]).logits[-1]
+        pieced = batch.run([company, token_ids[start:end]]).logits[-1:]
     return bool(np.array_equal(whole, pieced))
+
+
+def is_repeatable(runner: Runner) -> bool:
+    """Whether the very same run gives the same bits twice."""
+    return bool(np.array_equal(_whole(runner, [0, 1]), _whole(runner, [0, 1])))
+
+
+def _whole(runner: Runner, token_ids: list[int]) -> Floats:
+    return DirectBatch(runner).run([token_ids]).logits[:1].copy()

@@ -90,7 +90,7 @@ class KvCacheManager:
         tables = [table.prepare(sequence, end) for table in self._tables.get(sequence, ())]
         self._reserve_rest(sequence)
         embeds = embeds_within(request.prompt_embeds, start, end)
-        return Span(token_ids, start, tables, num_outputs, request.adapter, embeds)
+        return Span(token_ids, start, tables, num_outputs, request.adapter, embeds, request.cuts)
 
     def commit(self, sequence: CachedSequence) -> None:
         """After a step, once `num_computed_tokens` counts the tokens that stand."""

@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from dataclasses import KW_ONLY, dataclass, field
 
-from despina.protocol.step import PromptEmbeds, embeds_within
+from despina.protocol.step import Cuts, PromptEmbeds, embeds_within
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -16,6 +16,8 @@ class CachedRequest:
     session_id: str | None = None
     #: The prompt's blocks are kept for good.
     is_pinned: bool = False
+    #: Set if it runs in isolation. A block that passes a cut differs from one that does not.
+    cuts: Cuts | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -44,7 +46,8 @@ class CachedSequence:
             before = hashes[-1] if hashes else _digest(b"", request.adapter, request.cache_salt)
             tokens = array("i", self.token_ids[start:end]).tobytes()
             embeds = embeds_within(request.prompt_embeds, start, end)
-            hashes.append(_digest(before + tokens, *((e.start, e.digest) for e in embeds)))
+            cuts = (min(cut, end) for cut in request.cuts or ())
+            hashes.append(_digest(before + tokens, *((e.start, e.digest) for e in embeds), *cuts))
         return hashes[number]
 
 

@@ -46,7 +46,7 @@ class Description(Described):
     chat_formats: str = Field("", description="Its tool and reasoning formats, in words.")
     default_sampling: str = Field("", description="For a request with no options, in words.")
     has_hidden_states: bool
-    batch_invariant: bool = Field(description="The same-answer self-test passed at load.")
+    batch_invariant: bool = Field(description="No load changes its answers.")
 
     def check_image_count(self, count: int) -> None:
         if count and self.max_images is None:

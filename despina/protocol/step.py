@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +37,13 @@ def embeds_within(
     return [part for embeds in prompt_embeds if (part := embeds.within(start, end))]
 
 
+class Cuts(NamedTuple):
+    """The positions from which a sequence that runs in isolation is computed in another way."""
+
+    first_output: int
+    prompt_end: int
+
+
 @dataclass(frozen=True, slots=True)
 class Span:
     """One sequence's new tokens. The KV of positions before `start` is already in its blocks."""
@@ -53,6 +61,7 @@ class Span:
     adapter: str | None = None
     #: Each lies wholly inside the span. Their `start` is a position, like the span's own.
     prompt_embeds: Sequence[PromptEmbeds] = ()
+    cuts: Cuts | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,6 +30,8 @@ class RunnerInfo:
     weights_bytes: int = 0
     #: In a pipeline, how many layers each stage has.
     stage_layers: tuple[int, ...] = ()
+    #: It is built to add a token's numbers in one order, whatever else is in the batch.
+    has_fixed_order: bool = True
     #: It can put an image's rows in the place of tokens.
     takes_embeds: bool = False
     #: Another Triton model runs the graph. That cannot be called while this one loads, or unloaded.

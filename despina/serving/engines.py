@@ -22,6 +22,7 @@ from despina.machine import cache_dir
 from despina.protocol.tensors import triton_name
 from despina.runners import open_runner
 from despina.runners.interface import PipelinedRunner, PortableKv, Runner
+from despina.runners.isolated import IsolatedRunner
 from despina.serving.kv_offload.connector import DiskConnector
 from despina.serving.kv_offload.store import DiskStore
 from despina.settings import DecoderSettings
@@ -33,7 +34,9 @@ _LOAD_POLL_SECONDS = 0.005
 _RECURRENT_SETTINGS = {"mamba_cache_mode", "mamba_block_size"}
 
 
-def build_engine(runner: Runner, settings: DecoderSettings, vocab_size: int) -> Engine:
+def build_engine(
+    runner: Runner, settings: DecoderSettings, vocab_size: int, is_isolated: bool = False
+) -> Engine:
     """It takes the runner's KV pool, which nothing else may use from here on."""
     layout = runner.kv.layout
     limits = (PipelinedLimits if isinstance(runner, PipelinedRunner) else StepLimits)(
@@ -41,6 +44,7 @@ def build_engine(runner: Runner, settings: DecoderSettings, vocab_size: int) -> 
         settings.max_num_batched_tokens,
         runner.info.cheap_tokens,
         draft_tokens=settings.spec_tokens,
+        is_isolated=is_isolated,
     )
     if (settings.spec_tokens or 0) >= limits.max_span_tokens:
         logger.warning(
@@ -62,7 +66,7 @@ def build_engine(runner: Runner, settings: DecoderSettings, vocab_size: int) -> 
     policy = CachePolicy(
         is_enabled=settings.caches_prefixes,
         max_sessions=settings.max_sessions,
-        step_tokens=limits.max_span_tokens,
+        step_tokens=max(limits.max_span_tokens, layout.block_size if is_isolated else 1),
         snapshot_interval=layout.blocks_for(settings.mamba_block_size) * layout.block_size,
         keeps_every_snapshot=settings.mamba_cache_mode == "all",
     )
@@ -71,7 +75,7 @@ def build_engine(runner: Runner, settings: DecoderSettings, vocab_size: int) -> 
         raise SetupError("The KV pool is too small to use. Raise --kv-cache-memory-bytes.")
     if isinstance(runner, PipelinedRunner):
         return PipelinedEngine(runner, kv_cache, limits, vocab_size)
-    return Engine(runner, kv_cache, limits, vocab_size)
+    return Engine(IsolatedRunner(runner) if is_isolated else runner, kv_cache, limits, vocab_size)
 
 
 def open_connectors(

@@ -19,7 +19,7 @@ from despina.runners.interface import PortableKv, Runner
 from despina.runners.stock import RunnableGraph
 from despina.serving.defaults import default_system_prompt, describe_sampling, sampling_defaults
 from despina.serving.engines import build_engine, open_connectors, open_draft_model, pin_task
-from despina.serving.self_tests import passes_self_test
+from despina.serving.self_tests import needs_isolation
 from despina.settings import DecoderSettings
 from despina.text import TextModel
 
@@ -79,21 +79,13 @@ def open_model(
     portable_kv = runner.portable_kv()
     if settings.enable_sleep_mode and info.is_remote:
         raise SetupError("--enable-sleep-mode cannot free the weights of the bls runner's model.")
-    # Triton allows no BLS call while a model is loading.
-    can_run = not info.is_remote
-    is_invariant = can_run and passes_self_test(runner, vocab_size, manifest.context_length)
-    if can_run and not is_invariant:
-        logger.warning(
-            "%s gives slightly different logits in a batch than alone, so its answers can vary "
-            "with the load.",
-            manifest.model_id,
-        )
-    engine = build_engine(runner, settings, vocab_size)
+    is_isolated = settings.batch_invariant and needs_isolation(runner, manifest, vocab_size)
+    engine = build_engine(runner, settings, vocab_size, is_isolated)
     engine.kv_cache.loads.connectors = open_connectors(
         settings, manifest.model_id, engine, portable_kv
     )
     task_prefixes = {task: text.task_prefixes(each) for task, each in settings.task_prompts.items()}
-    if task_prefixes and not can_run:
+    if task_prefixes and info.is_remote:
         raise SetupError("--task-prompts are built at load, which the bls runner cannot do.")
     for task_id, prefixes in task_prefixes.items():
         pin_task(engine, task_id, prefixes, manifest.context_length)
@@ -133,7 +125,7 @@ def open_model(
         chat_formats=text.describe_formats(),
         default_sampling=describe_sampling(defaults),
         has_hidden_states=info.hidden_size is not None,
-        batch_invariant=is_invariant,
+        batch_invariant=settings.batch_invariant,
     )
     draft_model = open_draft_model(settings, text, engine.kv_cache, vocab_size, max_model_len)
     warm_up.join()

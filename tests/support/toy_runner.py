@@ -20,6 +20,7 @@ from despina.kv_cache.spec import FullAttention, Group, KvLayout, Recurrent, Sli
 from despina.kv_cache.tables import CachePolicy
 from despina.protocol.step import NO_BLOCK, StepResult
 from despina.runners.interface import RunnerInfo
+from despina.runners.isolated import IsolatedRunner
 
 VOCAB_SIZE = 12
 DENSE = (Group(FullAttention(), 1),)
@@ -79,7 +80,7 @@ class ToyRunner:
             assert (adapter, len(tokens)) == (span.adapter, end)
             for length in range(end - span.num_outputs + 1, end + 1):
                 rows.append(self._logits_of(tokens[:length], adapter))
-        return StepResult(np.array(rows, np.float32))
+        return StepResult(np.array(rows, np.float32).reshape(len(rows), -1 if rows else VOCAB_SIZE))
 
     def _read(self, span, group, spec, length):
         """The adapter, and then the first `length` tokens."""
@@ -160,6 +161,7 @@ def toy_engine(
     cheap_tokens=18,
     draft_tokens=None,
     stages=1,
+    is_isolated=False,
     **policy,
 ):
     """A dense model's block is one byte, so `num_blocks` is the budget in bytes."""
@@ -167,9 +169,11 @@ def toy_engine(
     runner = runner_type(
         num_blocks, block_size, logits_of, groups, rewritten_tokens=rewritten_tokens
     )
-    limits = StepLimits(seqs, budget, cheap_tokens, draft_tokens)
-    kv_cache = KvCacheManager(runner.kv, CachePolicy(step_tokens=limits.max_span_tokens, **policy))
-    return (PipelinedEngine if stages > 1 else Engine)(runner, kv_cache, limits, VOCAB_SIZE), runner
+    limits = StepLimits(seqs, budget, cheap_tokens, draft_tokens, is_isolated)
+    step_tokens = max(limits.max_span_tokens, block_size if is_isolated else 1)
+    kv_cache = KvCacheManager(runner.kv, CachePolicy(step_tokens=step_tokens, **policy))
+    driven = IsolatedRunner(runner) if is_isolated else runner
+    return (PipelinedEngine if stages > 1 else Engine)(driven, kv_cache, limits, VOCAB_SIZE), runner
 
 
 def drain(engine, max_steps=20_000):

@@ -98,9 +98,11 @@ def _plan(
         hidden_size=signature.hidden_states.shape[-1] if signature.hidden_states else None,
         kv_cache_dtype=kv_cache_dtype,
         # A draft takes its sequence out of the batch. Without a cache there is no batch, and a
-        # few more tokens are nothing beside those that are computed again.
-        verifies_cheaply=not signature.past and signature.logits.shape[1:-1] == (None,),
+        # few more tokens are nothing beside those that are computed again, if they share a run.
+        verifies_cheaply=not (signature.past or settings.batch_invariant)
+        and signature.logits.shape[1:-1] == (None,),
         weights_bytes=weights,
+        has_fixed_order=False,
         is_remote=name == "bls",
     )
     return info, PastPool(signature.past, layout, kv_cache_dtype)

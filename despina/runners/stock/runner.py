@@ -13,9 +13,6 @@ from despina.runners.stock.local import LocalGraph
 from despina.runners.stock.past import PastPool, end_of, token_bytes
 from despina.runners.stock.signature import Array, RunnableGraph, Signature
 
-#: A run of one token costs about as much as this many tokens of a prompt.
-_TOKENS_PER_RUN = 16
-
 
 class StockRunner:
     """`max_run_bytes` bounds a batch's past and a run's logits, where the work can be divided."""
@@ -102,9 +99,8 @@ class StockRunner:
             return [self.kv.from_the_start(piece) for piece in pieces]
         if self.abilities.extends_past:
             return self._split(span, self._max_new_tokens)
-        if self._signature.is_merged and end_of(span) < len(span.token_ids) * _TOKENS_PER_RUN:
-            return self._split(self.kv.from_the_start(span), end_of(span))
-        return self._split(span, 1)
+        reads_at_once = self._signature.is_merged and not span.start
+        return self._split(span, end_of(span) if reads_at_once else 1)
 
     def _split(self, span: Span, longest: int) -> list[Span]:
         count = len(span.token_ids)
