@@ -6,7 +6,7 @@ import os
 import re
 import resource
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -114,6 +114,16 @@ def release_free_memory() -> None:
     """glibc keeps what has been freed, unless it is asked to give it back."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def starting_up() -> Iterator[None]:
+    """Nearly all that imports and loads make is kept, so looking for garbage only slows them."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def raise_open_file_limit() -> int:

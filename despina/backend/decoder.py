@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from despina.backend.stand_in import start_stand_in
+from despina.machine import starting_up
 from despina.protocol import tensors
 
 # A worker that runs Python makes the engine's thread wait this long for the GIL after each run.
@@ -21,12 +22,13 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         # Triton first imports this file in a throwaway process, only to complete the config.
         # Importing the engine there would double the start-up time.
-        from despina.backend.dispatcher import open_dispatcher
-        from despina.protocol.status_line import StatusLine
+        with starting_up():
+            from despina.backend.dispatcher import open_dispatcher
+            from despina.protocol.status_line import StatusLine
 
-        start_stand_in()
-        sys.setswitchinterval(_GIL_SWITCH_SECONDS)
-        self._dispatcher = open_dispatcher(args)
+            start_stand_in()
+            sys.setswitchinterval(_GIL_SWITCH_SECONDS)
+            self._dispatcher = open_dispatcher(args)
         self._status_line = StatusLine(args["model_name"], self._dispatcher.status)
 
     def execute(self, requests: list[Any]) -> None:

@@ -14,6 +14,8 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), HubHandler)
         self.files, self.requests, self.downloads = {}, [], []
+        #: The ids under which it offers its files.
+        self.names = {MODEL}
         self.token = self.cut_short = self.outage = None
         #: The files of older commits.
         self.earlier = {}
@@ -33,7 +35,7 @@ class HubHandler(BaseHTTPRequestHandler):
         hub.requests.append(path)
         if hub.outage:
             self.reply(hub.outage)
-        elif MODEL not in path:
+        elif not any(name in path for name in hub.names):
             self.reply(404, {"X-Error-Code": "RepoNotFound"})
         elif "/resolve/" in path:
             self.send_file(*path.split("/", 5)[4:])

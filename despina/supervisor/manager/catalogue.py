@@ -79,9 +79,12 @@ class ManagedModel:
 
     @property
     def abilities(self) -> Abilities:
-        if residence := self.residence:
-            return Abilities.of(residence.description)
-        return self.linked.profile.abilities if self.linked else Abilities()
+        known = self.linked.profile.abilities if self.linked else Abilities()
+        if not (residence := self.residence):
+            return known
+        return known.model_copy(
+            update=Abilities.of(residence.description).model_dump(exclude_unset=True)
+        )
 
     @property
     def offloads_kv(self) -> bool:

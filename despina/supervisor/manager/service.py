@@ -59,6 +59,7 @@ class ManagerService:
         if changing and changing.linked and name in changing.linked.triton_names:
             return b""
         try:
+            self._catalogue.scan()
             for model in self._catalogue:
                 if name in (model.linked.triton_names if model.linked else model.ranks):
                     self._load(calls.Ensure(model=model.id, is_operator=True))
