@@ -9,12 +9,13 @@ from tritonclient.grpc import InferenceServerClient
 
 from despina.convert import write_repository
 from despina.protocol.calls import Describe, Embed, GenerationRequest
+from despina.protocol.catalogue import Abilities, ModelCard
 from despina.protocol.replies import Described
 from despina.settings import DecoderSettings
 from despina.sources.settings import SourceSettings
 from despina.supervisor.triton import Triton
 from despina_gateway.routing.router import RequestRouter
-from despina_gateway.settings import CatalogueEntry, GatewaySettings
+from despina_gateway.settings import GatewaySettings
 from despina_gateway.triton import wire
 from despina_gateway.triton.client import TritonClient
 from tests.support.direct import Direct, Refused
@@ -171,8 +172,8 @@ async def test_an_unloaded_decoder_is_freed_and_every_call_says_that_it_is_not_l
     triton, operator
 ):
     client = TritonClient(triton.settings.grpc_address)
-    entry = CatalogueEntry(id="chat", triton_name="chat")
-    router = RequestRouter(entry, client, GatewaySettings(), on_described=lambda _: None)
+    card = ModelCard(id="chat", ranks=["chat"], abilities=Abilities())
+    router = RequestRouter(lambda: card, client, GatewaySettings(), on_described=lambda _: None)
     endless = GenerationRequest(prompt="Once", options=ENDLESS)
     running = await router.seat(endless, "", 0, None)
     await running.inbox.get()
