@@ -9,6 +9,9 @@ from despina.protocol.limits import MAX_JSON_DEPTH, MAX_REQUEST_BYTES, MAX_TOKEN
 
 #: Bytes alone do not bound the work: 32 MiB of `[],` would be ten million lists.
 MAX_JSON_VALUES = 2 * MAX_TOKEN_LIST
+#: These cost far more than a number does. There is room for a `logit_bias` on every token.
+MAX_JSON_KEYS = 2**19
+MAX_JSON_CONTAINERS = 2**17
 
 _TOO_DEEP = f"it is nested more than {MAX_JSON_DEPTH} levels deep"
 
@@ -24,8 +27,8 @@ class _Flaw(Exception):
 def parse_json(data: bytes | str, what: str) -> Any:
     """The value in `data`. `what` names it in errors, as in "the request body"."""
     text = _decode(data, what)
-    if len(text) > MAX_JSON_VALUES and _count_values(text) > MAX_JSON_VALUES:
-        raise _too_large(f"There are more than {MAX_JSON_VALUES:,} JSON values in {what}.")
+    if len(text) > MAX_JSON_CONTAINERS:
+        _check_counts(text, what)
     try:
         value = json.loads(text)
         _check(value, depth=0)
@@ -53,11 +56,17 @@ def _too_large(problem: str) -> RequestError:
     return RequestError(ErrorCode.REQUEST_TOO_LARGE, f"{problem} Send less in one request.")
 
 
-def _count_values(text: str) -> int:
-    """Counts commas and opening brackets outside strings, without building any value."""
+def _check_counts(text: str, what: str) -> None:
+    """Counts the punctuation outside strings, without building any value."""
     unescaped = text.replace("\\\\", "").replace('\\"', "")
     outside_strings = "".join(unescaped.split('"', 4 * MAX_JSON_VALUES)[::2])
-    return sum(outside_strings.count(mark) for mark in ",[{")
+    for kind, marks, limit in (
+        ("values", ",[{", MAX_JSON_VALUES),
+        ("keys", ":", MAX_JSON_KEYS),
+        ("objects and arrays", "[{", MAX_JSON_CONTAINERS),
+    ):
+        if sum(map(outside_strings.count, marks)) > limit:
+            raise _too_large(f"There are more than {limit:,} JSON {kind} in {what}.")
 
 
 def _check(value: Any, depth: int) -> None:

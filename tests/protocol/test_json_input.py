@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from despina.errors import ErrorCode, RequestError
-from despina.protocol.json_input import MAX_JSON_VALUES, parse_json
+from despina.protocol.json_input import MAX_JSON_CONTAINERS, MAX_JSON_KEYS, MAX_JSON_VALUES, parse_json
 from despina.protocol.limits import MAX_JSON_DEPTH, MAX_REQUEST_BYTES
 
 json_values = st.recursive(
@@ -61,6 +61,9 @@ def test_the_deepest_allowed_nesting_is_read():
 def test_too_many_bytes_or_values_are_too_large():
     assert refusal(b" " * (MAX_REQUEST_BYTES + 1)).code == ErrorCode.REQUEST_TOO_LARGE
     assert refusal("[" + "[]," * MAX_JSON_VALUES + "0]").code == ErrorCode.REQUEST_TOO_LARGE
+    assert "JSON values" in refusal("[" + "0," * MAX_JSON_VALUES + "0]").message
+    assert "JSON keys" in refusal("{" + '"":0,' * MAX_JSON_KEYS + '"":0}').message
+    assert "objects and arrays" in refusal("[" + "{}," * MAX_JSON_CONTAINERS + "0]").message
 
 
 def test_punctuation_inside_a_string_is_not_counted_as_values():
