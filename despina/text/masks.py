@@ -11,7 +11,7 @@ import re
 import textwrap
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -28,6 +28,7 @@ from despina.text.tools.calls import CallSplitter, ToolUse
 
 Bits = NDArray[np.uint8]
 TokenIds = NDArray[np.intp]
+Processor = Callable[[NDArray[np.float32], Sequence[int]], None]
 
 #: A grammar that has taken this long over one token gives way to the model's own threads.
 _COSTLY_SECONDS = 0.05
@@ -132,13 +133,16 @@ class Constraint:
         self._start = matcher, bits = start or (grammar.matcher, grammar.first_mask)
         self._matcher = matcher.deep_copy()
         self._choices = _CallChoices(openings) if openings else None
+        self._then: Processor | None = None
         self._num_seen = 0
         self._mask: Future[_Mask] = Future()
         self._mask.set_result(_Mask(bits, self._choices.after([]) if self._choices else None))
 
-    def fork(self) -> "Constraint":
-        """Another at the start of the reply."""
-        return Constraint(self._grammar, self._eos_token_ids, self._openings, self._start)
+    def fork(self, then: Processor | None = None) -> "Constraint":
+        """Another at the start of the reply. `then` narrows what the grammar allows."""
+        twin = Constraint(self._grammar, self._eos_token_ids, self._openings, self._start)
+        twin._then = then
+        return twin
 
     def starting_after(self, token_ids: list[int]) -> "Constraint | None":
         """For a reply whose start the caller wrote. None if that breaks the grammar."""
@@ -164,6 +168,8 @@ class Constraint:
         if call_ids is not None:
             _keep_odds_of_calling(logits, caps, call_ids[call_ids < len(logits)])
         np.minimum(logits, caps, out=logits)
+        if self._then:
+            self._then(logits, output_ids)
 
     def _advance(self, new_ids: Sequence[int]) -> _Mask:
         # Under `ignore_eos` a reply goes on past its end-of-text tokens.

@@ -25,6 +25,7 @@ from despina.text.masks import Constraint
 from despina.text.patterns import one_of
 from despina.text.prompts import PromptEncoder
 from despina.text.reader import ReplyFormat, ReplyReader
+from despina.text.set_ending import SetEnding
 from despina.text.sets import SetMap, find_sets, with_sets_marked
 from despina.text.template import find_templates
 from despina.text.thinking import THINK, ThinkFormat, Thinking, ThoughtSplitter, think_format
@@ -52,6 +53,7 @@ class PreparedPrompt:
     end_token_ids: frozenset[int]
     thinking_budget: int | None
     _answer_sets: SetMap | None
+    _spellings: Callable[[tuple[str, ...]], list[list[int]]]
     _reader_numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def __post_init__(self) -> None:
@@ -82,7 +84,12 @@ class PreparedPrompt:
         return is_thinking_after
 
     def new_constraint(self) -> Constraint | None:
-        return self._constraint.fork() if self._constraint else None
+        if self._constraint is None:
+            return None
+        if not self._format.has_sets:
+            return self._constraint.fork()
+        comma_ids = [run[0] for run in self._spellings((",",)) if len(run) == 1]
+        return self._constraint.fork(then=SetEnding(self._format, comma_ids))
 
     def new_reader(self) -> ReplyReader:
         source = f"{self._id_source} {next(self._reader_numbers)}"
@@ -231,6 +238,7 @@ class TextModel:
             end_token_ids,
             budget,
             sets,
+            self.spellings,
         )
 
     def task_prefixes(self, system_prompt: str) -> list[list[int]]:

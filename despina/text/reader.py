@@ -51,6 +51,10 @@ class ReplyFormat:
         functions = tools.functions if tools else []
         self.argument_sets = {each.name: find_sets(ToolSchema(each)) for each in functions}
 
+    @property
+    def has_sets(self) -> bool:
+        return bool(self.answer_sets) or any(self.argument_sets.values())
+
     def _names_a_tag(self, stop: str) -> bool:
         if self.thinking is None:
             return False
@@ -77,6 +81,11 @@ class ReplyReader:
     def called_tools(self) -> bool:
         """False if a stop has cut the last call short, since a client would try to run it."""
         return self._calls is not None and self._calls.splitter.has_whole_calls
+
+    @property
+    def is_looping_in_set(self) -> bool:
+        filters = (self._answer_repeats, self._calls.repeats if self._calls else None)
+        return any(each.is_looping for each in filters if each)
 
     def push(self, token_id: int, may_stop: bool = True) -> Piece:
         """Reads the next token. A stop that is completed while `may_stop` is false is passed by."""
@@ -144,7 +153,7 @@ class _CallReader:
         self.splitter = CallSplitter(use, call_ids)
         self._use = use
         self._sets = form.argument_sets
-        self._repeats: RepeatFilter | None = None
+        self.repeats: RepeatFilter | None = None
         self._thought = ThoughtCalls(use)
         self._bare = BareCalls(use)
         self._has_answer = False
@@ -184,10 +193,10 @@ class _CallReader:
         for delta in piece.tool_calls:
             if delta.name is not None:
                 sets = self._sets[delta.name]
-                self._repeats = RepeatFilter(sets) if sets else None
-            if self._repeats:
-                delta.arguments = self._repeats.push(delta.arguments)
-        if is_last and self._repeats and (rest := self._repeats.flush()):
+                self.repeats = RepeatFilter(sets) if sets else None
+            if self.repeats:
+                delta.arguments = self.repeats.push(delta.arguments)
+        if is_last and self.repeats and (rest := self.repeats.flush()):
             piece.tool_calls.append(
                 ToolCallDelta(index=self.splitter.num_calls - 1, arguments=rest)
             )

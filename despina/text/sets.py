@@ -18,6 +18,8 @@ _MAX_VALUES = 10_000
 _MAX_BEGINNINGS = 500
 #: A model that only repeats itself is stopped after this many times an enum's size.
 _ITEMS_FOR_EACH_VALUE = 2
+#: After this many repeats in a row, a model has nothing more to add to a set.
+_MAX_REPEATS = 3
 
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
@@ -132,6 +134,7 @@ class _Container:
     member: str = ""
     key: str = ""
     seen: set[str] = field(default_factory=set)
+    num_repeats: int = 0
 
     @property
     def is_set(self) -> bool:
@@ -154,6 +157,11 @@ class RepeatFilter:
         #: The latest string, with its quotes.
         self._string = ""
         self._in_string = self._is_escaped = False
+
+    @property
+    def is_looping(self) -> bool:
+        """Whether the model is in a set to which it only adds repeats."""
+        return bool(self._open) and self._open[-1].num_repeats >= _MAX_REPEATS
 
     def push(self, text: str) -> str:
         for piece in _PIECE.findall(text):
@@ -189,7 +197,8 @@ class RepeatFilter:
         self._open.pop()
         if item := member.removeprefix(",").strip():
             identity = _identity(json.loads(item))
-            if identity in inner.seen:
+            inner.num_repeats = inner.num_repeats + 1 if identity in inner.seen else 0
+            if inner.num_repeats:
                 member = member[len(member.rstrip()) :]
             inner.seen.add(identity)
         self._write(member)

@@ -5,7 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from despina.errors import ErrorCode, RequestError
-from despina.protocol.json_input import MAX_JSON_CONTAINERS, MAX_JSON_KEYS, MAX_JSON_VALUES, parse_json
+from despina.protocol.json_input import (
+    MAX_JSON_CONTAINERS,
+    MAX_JSON_KEYS,
+    MAX_JSON_VALUES,
+    parse_json,
+)
 from despina.protocol.limits import MAX_JSON_DEPTH, MAX_REQUEST_BYTES
 
 json_values = st.recursive(

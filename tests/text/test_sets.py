@@ -2,6 +2,7 @@ import json
 from typing import Literal
 
 import jsonschema
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -39,6 +40,20 @@ def test_items_are_equal_as_json_schema_has_it():
     text = '[1, 1.0, true, "\\u0061", "a", {"a": 1, "b": 2}, {"b": 2, "a": 1}]'
     assert json.loads(read(prompt, byte_ids(text)).text) == [1, True, "a", {"a": 1, "b": 2}]
     assert read(prompt, byte_ids('[1, 1, "cut'), truncated=True).text == '[1, "cut'
+
+
+def test_a_model_that_only_repeats_itself_is_made_to_end_the_set():
+    model = text_model()
+    prompt = prepare(model, structured_outputs={"json": {"type": "array", "uniqueItems": True}})
+    [comma] = byte_ids(",")
+
+    def may_go_on(text):
+        logits = np.zeros(model.tokenizer.vocab_size, np.float32)
+        prompt.new_constraint()(logits, byte_ids(text))
+        return logits[comma] == 0
+
+    assert may_go_on("[1, 1, 1, 1") and may_go_on("[1, 1, 1, 2, 1, 1, 3")
+    assert may_go_on("[1, 1, 1, 1, [2") and not may_go_on("[1, 1, 1, 1, 2")
 
 
 class Choice(BaseModel, extra="forbid"):
