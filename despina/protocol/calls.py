@@ -67,6 +67,7 @@ class GenerationRequest(BaseModel):
     )
     images: Images = Field([], description="Those of a raw prompt; messages hold their own.")
     infill: Infill | None = None
+    history: TokenIds = Field([], description="An earlier exchange, which goes before the prompt.")
     options: GenerationOptions = GenerationOptions()
     echo: bool = Field(False, description="Put the prompt's text in the `Accepted` event.")
     session_id: Name | None = None

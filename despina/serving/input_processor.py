@@ -83,6 +83,7 @@ def _prepare_prompt(
 ) -> tuple[PreparedPrompt, "PlacedImages | None"]:
     model.description.check_image_count(num_images := len(request.all_images))
     prompt = model.text.prepare(request, max_prompt_tokens, _system_prompt(request, model))
+    prompt.token_ids = request.history + prompt.token_ids
     if not (num_images and model.images):
         return prompt, None
     images = model.images.place(request, prompt.token_ids, max_prompt_tokens)

@@ -160,6 +160,8 @@ def test_generate_uses_the_chat_template_unless_told_not_to(client, scripted_ser
     *_, second = client.generate("scripted", "/count", context=first.context, stream=True)
     expected = first.context + prompt_ids(scripted_server, user("/count"))
     assert second.context[: -second.eval_count] == expected
+    third = client.generate("scripted", "/ponder", context=first.context, think=True)
+    assert (third.thinking, third.response) == ("Let me see.", "It is four.")
     for fields in ({"raw": True}, {"template": "{{ .Prompt }}"}):
         assert client.generate("scripted", "a/hello", **fields).prompt_eval_count == 2
     filled = client.generate("scripted", "a/code", suffix="b")

@@ -5,7 +5,7 @@ from typing import TypeVar
 from aiohttp import web
 
 from despina.errors import context_length_error
-from despina.protocol.calls import GenerationRequest, Tokenize
+from despina.protocol.calls import Tokenize
 from despina.protocol.replies import Description, Tokens
 from despina_gateway.api.ollama.reply import (
     ChatTranslation,
@@ -63,7 +63,7 @@ async def generate(request: web.Request) -> web.StreamResponse:
             history = truncated_history(history, len(new), limit, call.options, asked.num_keep)
         if (length := len(history) + len(new)) > limit:
             raise context_length_error(length, limit)
-        call = GenerationRequest.model_construct(prompt=history + new, options=call.options)
+        call = call.model_copy(update={"history": history})
     return await relay(request, body, [call], translation)
 
 
