@@ -66,7 +66,8 @@ def with_defaults(
             or not options.model_fields_set.isdisjoint(_PENALTIES)
             or not defaults.keys().isdisjoint(_PENALTIES)
         )
-        defaults = ({} if has_penalty else _AGAINST_LOOPS) | defaults | {"temperature": 0}
+        defaults = ({} if has_penalty else _AGAINST_LOOPS) | defaults
+        defaults |= {"temperature": 0, "end_loops": True}
         spare_seed = _NO_SEED
     return options.with_defaults({"seed": spare_seed} | defaults)
 

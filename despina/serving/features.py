@@ -8,6 +8,7 @@ from despina.engine.choices import ChoiceScoring
 from despina.engine.drafters import EditCursor, OwnTokens, Reference
 from despina.engine.draws import Collector, Draws, LookAhead
 from despina.engine.infill import end_when_unsure
+from despina.engine.loops import LoopEnder
 from despina.engine.processors import LogitsProcessor
 from despina.engine.request import Drafter, Row, Search
 from despina.engine.sampler import Candidates, Sampler, TopP
@@ -45,12 +46,13 @@ def build_search(
     num_alternatives = options.logprobs
     if options.return_cum_log_probs or options.return_softmax_probs:
         num_alternatives = num_alternatives or 0
-    last = []
+    last, ends = [], stop_token_ids(options, model, prompt)
     if options.end_when_unsure:
-        ends = stop_token_ids(options, model, prompt)
         last.append(end_when_unsure(sampler, ends, model.text.tokenizer.token_bytes))
     constraints = [prompt.new_constraint() for _ in range(options.n)]
     by_choice = [_own_processors(prompt, each) + last for each in constraints]
+    if options.end_loops:
+        by_choice = [[LoopEnder(ends), *chain] for chain in by_choice]
     look_aheads: list[LookAhead] = [each.look_ahead for each in constraints if each]
     mode = model.settings.logprobs_mode
     draws = Draws(

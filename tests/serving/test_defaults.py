@@ -62,7 +62,8 @@ def test_a_request_for_variety_is_sampled(asked):
 
 @pytest.mark.parametrize("asked", [{"n": 1}, {"seed": -1}, {"top_p": 1}, {"top_k": -1}])
 def test_idle_values_ask_for_no_variety(asked):
-    assert filled({}, **asked).temperature == 0
+    options = filled({}, **asked)
+    assert (options.temperature, options.end_loops) == (0, True)
 
 
 @pytest.mark.parametrize(
