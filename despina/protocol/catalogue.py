@@ -14,7 +14,7 @@ from despina.formats.tasks import Task
 from despina.protocol.calls import PROTOCOL_VERSION
 from despina.protocol.events import Failed
 from despina.protocol.messages import Name
-from despina.protocol.replies import Described, Description, EmbedderDescription
+from despina.protocol.replies import Described, Description, EmbedderDescription, Report
 
 MANAGER = "despina_manager"
 #: A gateway asks again, if it has sent a model requests for this long since the last answer.
@@ -85,6 +85,28 @@ class PullProgress(BaseModel):
     is_done: bool = False
 
 
+class EngineReport(Report):
+    model_id: str
+    rank: int | None = Field(description="None for an embedder's encoder model.")
+
+    @property
+    def engine(self) -> str:
+        """Its label in the metrics. As in vLLM, that is the rank."""
+        return "encoder" if self.rank is None else str(self.rank)
+
+
+class EngineReports(BaseModel):
+    type: Literal["reports"] = "reports"
+    protocol_version: int = PROTOCOL_VERSION
+    reports: list[EngineReport]
+
+
+class GetReports(BaseModel):
+    """Answered with `EngineReports`, and with no call to any model."""
+
+    op: Literal["reports"] = "reports"
+
+
 class ListModels(BaseModel):
     """Answered with `ModelCards`."""
 
@@ -136,8 +158,8 @@ def in_flight(model_id: str) -> RequestError:
     )
 
 
-ManagerCall = ListModels | Ensure | Unload | Pull | Remove
-ManagerAnswer = ModelCard | ModelCards | PullProgress | Failed
+ManagerCall = ListModels | GetReports | Ensure | Unload | Pull | Remove
+ManagerAnswer = ModelCard | ModelCards | EngineReports | PullProgress | Failed
 
 MANAGER_CALLS: TypeAdapter[ManagerCall] = TypeAdapter(
     Annotated[ManagerCall, Field(discriminator="op")]

@@ -11,6 +11,7 @@ import socket
 import struct
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -116,24 +117,26 @@ class Switchboard:
         return [status for status in answers if status]
 
     def reports(self, timeout: float) -> list[Report]:
-        """One for each version that has ever been loaded. One that is silent is not healthy."""
-        silent = set()
-        for caller in self._named_callers():
-            try:
-                self._ask(caller, awake() + timeout)
-            except TimeoutError:
-                silent.add(caller)
+        """One for each version that has ever been loaded. A silent one does not count as loaded."""
+        deadline, callers, answered = awake() + timeout, self._named_callers(), set()
+
+        def ask(caller: _Caller) -> None:
+            with suppress(TimeoutError):
+                self._ask(caller, deadline)
+                answered.add(caller)
+
+        with ThreadPoolExecutor(len(callers) or 1) as threads:  # None waits behind a frozen one.
+            list(threads.map(ask, callers))
         with self._lock:
-            lives = {key: [status] for key, status in self._departed.items()}
-            loaded = set()
+            loads = {key: [status] for key, status in self._departed.items()}
+            live = set()
             for caller in self._callers:
                 if caller.name and (status := caller.latest):
-                    status.healthy &= caller not in silent
-                    lives.setdefault(key := (caller.name, status.version), []).append(status)
-                    loaded.add(key)
+                    loads.setdefault(key := (caller.name, status.version), []).append(status)
+                    live |= {key} if caller in answered else set()
         return [
-            Report(name=key[0], is_loaded=key in loaded, status=combined(statuses))
-            for key, statuses in lives.items()
+            Report(name=key[0], is_loaded=key in live, status=combined(statuses))
+            for key, statuses in loads.items()
         ]
 
     def close(self) -> None:

@@ -199,7 +199,7 @@ class EngineLoop:
             self.clear_alarm(state.key)
             self._tell(state, last_events)
             last = last_events[-1]
-            state.record.statistics = state.output._statistics() if state.output else None
+            state.record.statistics = state.output.statistics() if state.output else None
             self._recorder.end(state.record, last.code if isinstance(last, Failed) else None)
             self.worked_at = time.monotonic()
             del self.requests[state.key]

@@ -127,7 +127,7 @@ class OutputProcessor:
         # Only a request for no tokens gets here with a choice unfinished.
         for choice in self._choices:
             choice.finish("length")
-        done = Done(type="done", id=self._id, statistics=self._statistics(), loss=self._loss())
+        done = Done(type="done", id=self._id, statistics=self.statistics(), loss=self._loss())
         if isinstance(search := self.request.search, ChoiceScoring):
             done.choice_probs = search.probabilities
         if (steps := self.request.stats.timeline) is not None:
@@ -154,7 +154,7 @@ class OutputProcessor:
             return [math.exp(min(sum(self._losses) / len(self._losses), _MAX_MEAN_LOSS))]
         return self._losses if self._options.calculate_loss else None
 
-    def _statistics(self) -> Statistics:
+    def statistics(self) -> Statistics:
         stats, now = self.request.stats, time.monotonic()
 
         def elapsed_ms(moment: float | None) -> float:

@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 
 from despina.clock import awake
 from despina.errors import SetupError, UsageError
+from despina.protocol.keys import Keyring
 from despina.supervisor.decoders import Decoders
 from despina.supervisor.deployment import Deployment, report_broken
 from despina.supervisor.gateway import Gateway
@@ -77,7 +78,8 @@ def _start(deployment: Deployment, cleanup: ExitStack) -> tuple[list[Service], s
     decoders = Decoders(scratch, deployment, manager, stages)
     cleanup.callback(decoders.kill)
     if health_port := deployment.scaling.health_port:
-        cleanup.enter_context(serving_health(deployment.triton.triton_host, health_port, decoders))
+        host, keyring = deployment.triton.triton_host, Keyring(deployment.triton.api_key)
+        cleanup.enter_context(serving_health(host, health_port, decoders, manager, keyring))
     gateway = deployment.gateway and _gateway(deployment.gateway, deployment.triton, decoders)
     if gateway:
         cleanup.callback(gateway.kill)

@@ -76,7 +76,10 @@ class Scaling(Settings):
         description="With it the nodes prove themselves to each other. Unset: the first --api-key.",
     )
     health_port: int | None = Field(
-        None, ge=1, le=65535, description="With --headless: be a replica, and serve /health here."
+        None,
+        ge=1,
+        le=65535,
+        description="With --headless: be a replica, and serve /health and /metrics here.",
     )
 
     @model_validator(mode="after")

@@ -23,7 +23,7 @@ from despina.protocol.calls import Describe, Query, SaveCache, SetKvBudget, enco
 from despina.protocol.catalogue import AnyDescription
 from despina.protocol.events import Reply, decode_events
 from despina.protocol.keys import KEY_VARIABLE, SCOPE_PARAMETER
-from despina.protocol.replies import Described, Status, combined
+from despina.protocol.replies import Described, Report, Status, combined
 from despina.protocol.status_line import ADDRESS_VARIABLE, Switchboard
 from despina.supervisor.guard import Guard, Orders, Sockets
 from despina.supervisor.installation import SHARED_MEMORY, check_machine
@@ -205,6 +205,9 @@ class Triton:
         if not versions:
             raise TritonError(f"{name} has no process")
         return combined(versions)
+
+    def reports(self, timeout: float) -> list[Report]:
+        return self._switchboard.reports(timeout)
 
     def save_cache(self, decoder: str, timeout: float) -> None:
         self._ask(decoder, SaveCache(), Status, timeout)

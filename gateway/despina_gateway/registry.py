@@ -2,16 +2,22 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from despina.errors import ErrorCode, RequestError, quoted
 from despina.formats.tasks import Task
-from despina.protocol.calls import GetStatus, Query
-from despina.protocol.catalogue import ListModels, ModelCards
+from despina.protocol.calls import Query
+from despina.protocol.catalogue import (
+    EngineReport,
+    EngineReports,
+    GetReports,
+    ListModels,
+    ModelCards,
+)
 from despina.protocol.model_names import canonical_name
-from despina.protocol.replies import Status
+from despina.protocol.replies import Status, combined
 from despina_gateway.routing import proxy
 from despina_gateway.routing.router import Destination
 from despina_gateway.served_model import GENERATING, ServedModel
@@ -38,6 +44,8 @@ class Reading(NamedTuple):
 
     statuses: dict[Destination, Status]
     problem: str | None
+    #: For the metrics: by replica, each version of each model, loaded now or earlier.
+    reports: Mapping[str, Sequence[EngineReport]] = {}
 
 
 class Registry:
@@ -123,7 +131,14 @@ class Registry:
             if not (self._settings.behind_proxy and self.loaded_models):
                 await self.survey(rescan=False)
             models = self.loaded_models
-            statuses = await self.ask_all(GetStatus(), Status)
+            places = await self._places()
+            is_proxy = self._settings.behind_proxy
+            reports = await self._reports({place.replica for place in places} if is_proxy else {""})
+            statuses = {
+                place: combined(versions)
+                for place in places
+                if (versions := _live_statuses(place, reports[place.replica]))
+            }
             if self._problem(models, statuses) and not self._settings.behind_proxy:
                 await self.survey(rescan=False)  # It may just have been unloaded.
         except RequestError as error:
@@ -132,7 +147,7 @@ class Registry:
         # The replicas may have been given another model, and no request comes to say so.
         if problem and self._settings.behind_proxy:
             self._client.spawn(self.survey())
-        return Reading(statuses, problem)
+        return Reading(statuses, problem, reports)
 
     async def survey(self, rescan: bool = True) -> None:
         seconds = QUERY_SECONDS if rescan else ANSWER_SECONDS
@@ -156,6 +171,18 @@ class Registry:
         is_proxy = self._settings.behind_proxy
         replicas = await proxy.list_replicas(self._settings.triton_url) if is_proxy else proxy.NONE
         return {p: model for model in self.loaded_models for p in model.router.places(replicas)}
+
+    async def _reports(self, replicas: set[str]) -> dict[str, list[EngineReport]]:
+        async def ask(replica: str) -> list[EngineReport]:
+            metadata = {proxy.REPLICA: replica} if replica else None
+            with suppress(RequestError):
+                answer = await self.manager.ask(
+                    GetReports(), EngineReports, ANSWER_SECONDS, metadata
+                )
+                return answer.reports
+            return []
+
+        return dict(zip(replicas, await asyncio.gather(*map(ask, replicas)), strict=True))
 
     def _targets(self) -> dict[str, Target]:
         return {
@@ -202,3 +229,8 @@ class Registry:
             self.manager.reset()
             for model in self.models:
                 model.card.description = None
+
+
+def _live_statuses(place: Destination, reports: list[EngineReport]) -> list[Status]:
+    own = (each for each in reports if (each.model_id, each.rank) == (place.model_id, place.rank))
+    return [each.status for each in own if each.is_loaded]

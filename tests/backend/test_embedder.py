@@ -30,10 +30,19 @@ def test_every_way_to_a_vector_leaves_one_line(minilm_server):
     texts = np.array([[b"A cat."], [b"A dog."]], object)
     Direct(minilm_server, f"{MINILM}_encoder").call(request_id="line-3", text_input=texts)
 
+    minilm_server.request(
+        "POST", "/v1/embeddings", {"input": "A cat."}, headers={"X-Request-Id": "line-4"}
+    )
+
     def lines():
         pattern = r"request=line-(\d) via=(\w+) .* outcome=(\w+) prompt_tokens=(\d+)"
         return sorted(map(" ".join, re.findall(pattern, minilm_server.log)))
 
-    expected = ["1 triton stop 5", "2 triton invalid_request 0", "3 triton stop 10"]
+    expected = [
+        "1 triton stop 5",
+        "2 triton invalid_request 0",
+        "3 triton stop 10",
+        "4 gateway stop 5",
+    ]
     wait_for(lambda: len(lines()) >= len(expected))
     assert lines() == expected

@@ -41,6 +41,10 @@ def test_a_late_answer_is_not_taken_for_the_next(board):
             board.statuses("chat", 0.01)
         released.set()
         assert board.statuses("chat", 60) == [status(num_running=2)]
+        released.clear()
+        [silent] = board.reports(0.01)
+        released.set()
+        assert (silent.is_loaded, silent.status) == (False, status(num_running=2))
 
 
 def test_a_version_keeps_its_counts_when_it_is_unloaded_and_loaded_again(board):

@@ -13,8 +13,9 @@ from typing import NamedTuple
 from despina.clock import awake
 from despina.errors import ErrorCode, RequestError, SetupError, quoted
 from despina.machine import PROGRAMS_BYTES, available_memory
-from despina.protocol.catalogue import TRUSTED_SECONDS, Ensure, in_flight
+from despina.protocol.catalogue import TRUSTED_SECONDS, EngineReport, Ensure, in_flight
 from despina.protocol.replies import Description, Status
+from despina.protocol.tensors import encoder_name
 from despina.supervisor.greeting import summary
 from despina.supervisor.manager.budget import PROCESS_BYTES, Footprint, MemoryBudget
 from despina.supervisor.manager.catalogue import Catalogue, ManagedModel, Residence, hold_files
@@ -23,6 +24,8 @@ from despina.supervisor.triton import Triton, TritonError
 #: A caller who has not asked again after this long has left the line.
 _PLACE_SECONDS = 2.0
 _ROOM_SECONDS = 120.0
+#: Less than a gateway waits for the answer.
+_REPORT_SECONDS = 3.0
 #: How long a call waits for another's change, before its caller may think again.
 _TURN_SECONDS = 1.0
 # Each try of a broken model starts processes in Triton, and may evict a good model.
@@ -54,6 +57,19 @@ class ModelManager:
     @property
     def loaded(self) -> list[ManagedModel]:
         return [model for model in self.catalogue if model.residence]
+
+    def reports(self) -> list[EngineReport]:
+        """Of every model that this Triton has had loaded, unless it has left the catalogue."""
+        owners: dict[str, tuple[str, int | None]] = {}
+        for model in self.catalogue:
+            owners[encoder_name(model.id)] = model.id, None
+            owners |= {name: (model.id, rank) for rank, name in enumerate(model.ranks)}
+        triton = self._running
+        return [
+            EngineReport(**dict(report), model_id=owner[0], rank=owner[1])
+            for report in (triton.reports(_REPORT_SECONDS) if triton else [])
+            if (owner := owners.get(report.name))
+        ]
 
     def first_models(self) -> list[ManagedModel]:
         """The pinned models that fit together. The first is tried even if it must be paged."""

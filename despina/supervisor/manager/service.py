@@ -76,6 +76,8 @@ class ManagerService:
             case calls.ListModels():
                 if call.rescan:
                     self._take_in_pulls()
+            case calls.GetReports():
+                return calls.EngineReports(reports=self._manager.reports())
             case calls.Ensure():
                 return self._catalogue.card(self._manager.ensure(call))
             case calls.Unload():

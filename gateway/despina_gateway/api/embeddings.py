@@ -1,6 +1,7 @@
 """POST /v1/embeddings, and what the other routes of models that do not generate share with it."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -14,6 +15,7 @@ from despina.protocol.limits import MAX_EMBEDDED_INPUTS, MAX_TOKEN_LIST
 from despina.protocol.options import TokenId
 from despina.protocol.replies import EmbedderDescription, Embeddings
 from despina_gateway.api.openapi import documented
+from despina_gateway.observability.visit import Visit
 from despina_gateway.state import REGISTRY
 from despina_gateway.translation.bodies import Body, expecting, read_body
 from despina_gateway.translation.replies import json_reply
@@ -97,7 +99,13 @@ async def embed(
 ) -> tuple[EmbedderDescription, Embeddings]:
     """The model that answered, which has one of `tasks`, and its vector for each input."""
     model, _ = await request.app[REGISTRY].find(model_name, tasks)
-    return await model.use(EmbedderDescription, tasks), await model.embed(call)
+    with Visit(request, model.id) as visit:
+        with visit.loading():
+            description = await model.use(EmbedderDescription, tasks)
+        visit.is_sent, sent_at = True, time.monotonic()
+        result = await model.embed(call.model_copy(update={"origin": visit.origin}))
+        visit.record.note_run(sent_at, result.prompt_tokens)
+    return description, result
 
 
 @documented(body=EmbeddingRequest, reply=EmbeddingList)

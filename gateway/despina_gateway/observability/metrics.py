@@ -38,8 +38,9 @@ class Metrics:
             "despina:healthy", "1 when /health is 200.", int(not reading.problem)
         )
         of_models = (
-            metrics_of(place.model_id, place.engine, status)
-            for place, status in reading.statuses.items()
+            metrics_of(each.model_id, f"{replica}/{each.engine}".removeprefix("/"), each.status)
+            for replica, reports in reading.reports.items()
+            for each in reports
         )
         own = self._registry
         if METRICS_DIR_VARIABLE in os.environ:

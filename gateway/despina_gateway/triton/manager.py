@@ -1,6 +1,8 @@
 """Reaches the model manager, or stands in for it where Triton is a user's own."""
 
+import asyncio
 import logging
+from contextlib import suppress
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -8,11 +10,17 @@ from pydantic import BaseModel, ValidationError
 from despina.errors import ErrorCode, RequestError, quoted
 from despina.protocol import catalogue as calls
 from despina.protocol.calls import PROTOCOL_VERSION, Describe, GetStatus
-from despina.protocol.catalogue import MANAGER, Abilities, ModelCard, ModelCards
+from despina.protocol.catalogue import MANAGER, Abilities, EngineReport, ModelCard, ModelCards
 from despina.protocol.events import Failed
 from despina.protocol.replies import Description, EmbedderDescription, Status
 from despina_gateway.triton import wire
-from despina_gateway.triton.client import ANSWER_SECONDS, TritonClient, mismatched_versions
+from despina_gateway.triton.client import (
+    ANSWER_SECONDS,
+    Metadata,
+    TritonClient,
+    mismatched_versions,
+    read_result,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -34,11 +42,17 @@ class ManagerClient:
         self._own_triton = _OwnTriton(self._client)
 
     async def ask(
-        self, call: calls.ManagerCall, kind: type[AnswerT], timeout: float = _LONGEST_SECONDS
+        self,
+        call: calls.ManagerCall,
+        kind: type[AnswerT],
+        timeout: float = _LONGEST_SECONDS,
+        metadata: Metadata = None,
     ) -> AnswerT:
         request = wire.pack_bytes(MANAGER, call.model_dump_json().encode())
         try:
-            answer = calls.MANAGER_ANSWERS.validate_json(await self._client.send(request, timeout))
+            answer = calls.MANAGER_ANSWERS.validate_json(
+                await self._client.send(request, timeout, metadata)
+            )
             self._has_manager = True
         except ValidationError:
             raise mismatched_versions(MANAGER) from None
@@ -64,6 +78,8 @@ class _OwnTriton:
         self._seen: dict[str, list[str]] = {}
 
     async def answer(self, call: calls.ManagerCall) -> calls.ManagerAnswer:
+        if isinstance(call, calls.GetReports):
+            return await self._reports()
         await self._survey()
         if isinstance(call, calls.ListModels):
             return ModelCards(cards=[self._cards[name] for name in sorted(self._cards)])
@@ -78,6 +94,28 @@ class _OwnTriton:
             await self._load(card, call)
         await self._survey()
         return card
+
+    async def _reports(self) -> calls.EngineReports:
+        """Asks each version that the last survey found. One that gives no answer is left out."""
+
+        async def ask(model_id: str, rank: int, name: str, version: str) -> EngineReport | None:
+            request = wire.pack(name, GetStatus())
+            request.model_version = version
+            with suppress(RequestError):
+                status = read_result(await self._client.send(request, ANSWER_SECONDS), name)
+                assert isinstance(status, Status)
+                return EngineReport(
+                    name=name, is_loaded=True, status=status, model_id=model_id, rank=rank
+                )
+            return None
+
+        asked = [
+            ask(card.id, rank, name, version)
+            for card in self._cards.values()
+            for rank, name in enumerate(card.ranks)
+            for version in sorted(self._seen.get(name, []), key=int)
+        ]
+        return calls.EngineReports(reports=list(filter(None, await asyncio.gather(*asked))))
 
     async def _load(self, card: ModelCard, call: calls.Ensure) -> None:
         others = [each for each in self._cards.values() if each.description and each is not card]

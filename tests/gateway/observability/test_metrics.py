@@ -4,8 +4,10 @@ import re
 from collections import Counter
 from pathlib import Path
 
+from tritonclient.grpc import InferenceServerClient
+
 from tests.support.direct import Direct
-from tests.support.gateway import eventually
+from tests.support.gateway import Client, eventually
 
 DOCS = Path(__file__).parents[3] / "docs"
 METRIC_NAME = r"(?:vllm:|despina:|http_)\w+"
@@ -68,6 +70,29 @@ async def test_the_servers_log_has_the_decoders_line_and_none_of_tritons_chatter
         "via=gateway model=long version=1 outcome=length prompt_tokens=3"
     ]
     assert "Triton:" not in narrow_server.log
+
+
+async def test_probes_and_scrapes_are_no_inference_of_the_decoder(narrow_server, narrow):
+    def num_inferences():
+        with InferenceServerClient(narrow_server.grpc_address) as client:
+            return client.get_inference_statistics("long").model_stats[0].inference_count
+
+    before = num_inferences()
+    for path in ("/health", "/metrics", "/v1/status", "/load") * 3:
+        assert (await narrow.send("GET", path)).status == 200
+    assert num_inferences() <= before + 1  # An earlier test's stream may close meanwhile.
+
+
+async def test_a_model_keeps_its_counts_when_it_is_unloaded(tiny_server):
+    async with Client(tiny_server.url) as client:
+        await client.complete()
+        before = await client.metric("vllm:request_success_total")
+        await client.complete()
+        assert (await client.send("DELETE", "/v1/admin/models/tiny")).status == 200
+        assert await client.metric("vllm:request_success_total") == before + 1
+        assert (await client.send("POST", "/v1/admin/models/tiny/load")).status == 200
+        await client.complete()
+        assert await client.metric("vllm:request_success_total") == before + 2
 
 
 async def labels_by_metric(client):
