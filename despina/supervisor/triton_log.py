@@ -18,7 +18,7 @@ _NOISE = re.compile(
     # The rows of its tables.
     r"|\+-+[-+]*$|\| .*\|$"
     # There is no GPU, and none is wanted.
-    r"|Unable to allocate pinned|Cuda|CUDA"
+    r"|(Unable|failed) to allocate pinned|Cuda|CUDA|unable to create stream for .*: CUDA"
     # It sets an option of TCP on its Unix sockets too.
     r"|.*NODELAY NOT SUPPORTED"
     # Whoever asked for a load is told why it failed.

@@ -37,9 +37,9 @@ def _outputs(result):
 
 
 class Direct:
-    def __init__(self, server, model_id, key=None, version=""):
+    def __init__(self, server, model_id, key=None, version="", **headers):
         self._version = str(version)
-        self._headers = key and {"authorization": f"Bearer {key}"}
+        self._headers = headers | ({"authorization": f"Bearer {key}"} if key else {})
         self._address = server.grpc_address
         self._name = triton_name(model_id)
 
