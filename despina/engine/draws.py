@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from despina.engine.events import TokenChosen
+from despina.engine.loops import LoopWatch
 from despina.engine.processors import LogitsProcessor
 from despina.engine.request import Branches, Row, Sequence
 from despina.engine.sampler import Candidates, Sampler
@@ -32,6 +33,8 @@ class Draws:
     shared_processors: list[LogitsProcessor] = field(default_factory=list)
     #: One for each choice, or none.
     look_aheads: list[LookAhead] = field(default_factory=list)
+    #: Likewise.
+    loop_watches: list[LoopWatch] = field(default_factory=list)
 
     def advance(self, sequence: Sequence, row: Row, branches: Branches) -> list[TokenChosen]:
         choices = [sequence]
@@ -52,6 +55,8 @@ class Draws:
 
         sequence.append(token_id)
         finish = sequence.request.finish_after(token_id, len(sequence.output_ids))
+        if self.loop_watches and self.loop_watches[sequence.choice].sees_loop(sequence.output_ids):
+            finish = finish or "length"  # The model has not ended it, and the caller should know.
         if finish:
             branches.retire(sequence)
         elif self.look_aheads:

@@ -233,7 +233,7 @@ class GenerationOptions(Input):
     stop_words_list: Annotated[list[TokenPhrase], _bounded(limits.MAX_STOPS)] = _option(
         [], "Runs of tokens that end the reply."
     )
-    end_loops: bool = _option(False, "End a reply whose last 256 tokens are mostly repeats.")
+    end_loops: bool = _option(False, "Cut a reply that has repeated itself for 512 tokens.")
     end_when_unsure: bool = _option(
         False, "End where no token is likely, or the end is. It suits code completion."
     )

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from despina.errors import SetupError, explain
 from despina.formats.manifest import Manifest
-from despina.protocol.options import GenerationOptions
+from despina.protocol.options import UNLIMITED, GenerationOptions
 from despina.settings import DecoderSettings
 
 _SAMPLER_OPTIONS = ("temperature", "top_k", "top_p", "min_p")
@@ -67,7 +67,9 @@ def with_defaults(
             or not defaults.keys().isdisjoint(_PENALTIES)
         )
         defaults = ({} if has_penalty else _AGAINST_LOOPS) | defaults
-        defaults |= {"temperature": 0, "end_loops": True}
+        # So `max_tokens`, which is what a caller tries on a reply that was cut, gets all of it.
+        has_length = options.max_tokens not in (None, UNLIMITED) or options.min_tokens
+        defaults |= {"temperature": 0, "end_loops": not (has_length or options.ignore_eos)}
         spare_seed = _NO_SEED
     return options.with_defaults({"seed": spare_seed} | defaults)
 

@@ -8,7 +8,7 @@ from despina.engine.choices import ChoiceScoring
 from despina.engine.drafters import EditCursor, OwnTokens, Reference
 from despina.engine.draws import Collector, Draws, LookAhead
 from despina.engine.infill import end_when_unsure
-from despina.engine.loops import LoopEnder
+from despina.engine.loops import LoopWatch
 from despina.engine.processors import LogitsProcessor
 from despina.engine.request import Drafter, Row, Search
 from despina.engine.sampler import Candidates, Sampler, TopP
@@ -51,17 +51,16 @@ def build_search(
         last.append(end_when_unsure(sampler, ends, model.text.tokenizer.token_bytes))
     constraints = [prompt.new_constraint() for _ in range(options.n)]
     by_choice = [_own_processors(prompt, each) + last for each in constraints]
-    if options.end_loops:
-        by_choice = [[LoopEnder(ends), *chain] for chain in by_choice]
+    watches = [LoopWatch() for _ in by_choice if options.end_loops]
     look_aheads: list[LookAhead] = [each.look_ahead for each in constraints if each]
-    mode = model.settings.logprobs_mode
+    collectors, mode = _collectors(options), model.settings.logprobs_mode
     draws = Draws(
-        sampler, by_choice, num_alternatives, _collectors(options), mode, shared, look_aheads
+        sampler, by_choice, num_alternatives, collectors, mode, shared, look_aheads, watches
     )
     if not options.return_choice_probs:
         return draws
     paths = _choice_paths(options, model, prompt, len(prompt_ids))
-    return ChoiceScoring(draws, options.n, paths, stop_token_ids(options, model, prompt))
+    return ChoiceScoring(draws, options.n, paths, ends)
 
 
 def build_drafters(

@@ -1,25 +1,29 @@
-import itertools
+import pytest
 
-import numpy as np
+from despina.engine.loops import LoopWatch
 
-from despina.engine.loops import LoopEnder
+DRAFT = list(range(1, 701))
 
 
 def length_of(reply):
-    """Where it ends, if the model finds the end 20 nats less likely than its next token."""
-    process = LoopEnder([0])
-    for length in range(len(reply)):
-        process(logits := np.array([-20, 0], np.float32), reply[:length])
-        if logits[0] > logits[1]:
-            return length
-    return len(reply)
+    watch = LoopWatch()
+    ends = (end for end in range(1, len(reply)) if watch.sees_loop(reply[:end]))
+    return next(ends, len(reply))
 
 
-def test_a_verse_that_comes_round_and_round_is_ended():
-    assert 400 < length_of(list(range(1, 101)) * 20) < 500
+@pytest.mark.parametrize("period", [1, 100, 700])
+def test_a_verse_that_comes_round_and_round_is_ended(period):
+    assert length_of([9000, *DRAFT[:period] * (3000 // period)]) == 1 + 512 + 2 * period
 
 
-def test_a_text_written_twice_and_records_of_one_shape_are_left_alone():
-    twice = list(range(1, 601)) * 2
-    records = list(itertools.chain(*([*range(1, 11), 100 + number] for number in range(200))))
-    assert (length_of(twice), length_of(records)) == (len(twice), len(records))
+@pytest.mark.parametrize(
+    "reply",
+    [
+        pytest.param(DRAFT * 2, id="a text written twice"),
+        pytest.param([*DRAFT, 801, *DRAFT, 802, *DRAFT, 803], id="code drafted twice, then given"),
+        pytest.param([t for n in range(40) for t in (*DRAFT[:60], 900 + n)], id="like records"),
+        pytest.param([1, *[0] * 500], id="a number with many zeros"),
+    ],
+)
+def test_a_right_answer_that_repeats_much_is_left_alone(reply):
+    assert length_of(reply) == len(reply)

@@ -100,6 +100,18 @@ def test_the_context_is_the_only_limit_of_a_reply(roomy):
     assert roomy.generate([5] * 100, max_tokens=-1)[1].output_tokens == 4200
 
 
+def test_a_loop_is_cut_and_said_to_be_unless_the_caller_gives_a_length(roomy):
+    def ending(**options):
+        options = {"temperature": None, "ignore_eos": False, "allowed_token_ids": [7], **options}
+        before = roomy.status().requests.finished["length"]
+        length = roomy.generate([5], **options)[1].output_tokens
+        return length, roomy.status().requests.finished["length"] - before
+
+    drafted = ending(max_tokens=-1, sp_input_lookup=True)
+    assert drafted == ending(max_tokens=-1, force_disable_sp_run=True) == (514, 1)
+    assert ending(max_tokens=600, sp_input_lookup=True) == (600, 1)
+
+
 def test_a_reply_is_plainly_greedy_until_it_is_long_enough_to_loop(roomy):
     def token_ids(**options):
         return [each.token_id for each in roomy.generate([5], max_tokens=128, **options)[0][0]]
