@@ -64,7 +64,8 @@ def _run_on_own_server(settings: BatchSettings, values: Values) -> None:
             values | {name: Given(value, "run-batch", Path.cwd()) for name, value in fixed.items()}
         )
         specs = deployment.models
-        models = Models(frozenset(s.id for s in specs), {s.id: _source_of(s) for s in specs})
+        choice = {"name": specs[0].id} | {spec.id: _source_of(spec) for spec in specs}
+        models = Models(frozenset(spec.id for spec in specs), choice)
         command.run(settings, models, _own_server(settings, deployment, uds))
 
 

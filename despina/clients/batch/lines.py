@@ -143,18 +143,22 @@ class Models:
 
     #: All the names that the server has, if they are known.
     names: frozenset[str] = frozenset()
-    #: Goes into each answer: the name asked of a running server, or a hash of each own model.
+    #: Goes into each answer: the `name` for lines that have none, and a hash of each own model.
     choice: Mapping[str, str] = field(default_factory=dict)
 
     def other_than(self, answer: Answer, line: Line) -> str | None:
         """Who gave the answer, if that was someone else."""
         if answer.error:
             return None
+        earlier = answer.model_choice
+        changes = {key for key, ours in self.choice.items() if earlier.get(key, ours) != ours}
+        other = earlier["name"] if "name" in changes else None
         match answer.response.body:
             case {"model": str(name)} if self.names and name not in self.names:
-                if not line.request().body.get("model"):
-                    return f"another model, {quoted(name)}"
-        if any(answer.model_choice.get(key, ours) != ours for key, ours in self.choice.items()):
+                other = name
+        if other and not line.request().body.get("model"):
+            return f"another model, {quoted(other)}"
+        if changes - {"name"}:
             return "another model, or of one with other conversion options"
         return None
 

@@ -67,12 +67,12 @@ class BatchServer:
         if reply.status != HTTPStatus.OK:
             raise SetupError(f"Cannot use {self._target.url}: {_message(reply)} Check --url.")
 
-    async def model_names(self) -> frozenset[str]:
-        """Empty if the server does not say."""
+    async def model_names(self) -> list[str]:
+        """The default comes first. Empty if the server does not say."""
         match (await self._call("GET", "/v1/models")).body:
             case {"data": list(cards)}:
-                return frozenset(card["id"] for card in cards)
-        return frozenset()
+                return [card["id"] for card in cards]
+        return []
 
     async def answer(self, line: Line, models: Models) -> bytes:
         try:
@@ -136,12 +136,14 @@ class BatchServer:
 def models_at(target: Endpoint, settings: BatchSettings) -> Models:
     """Those of a server that is already running."""
 
-    async def ask() -> frozenset[str]:
+    async def ask() -> list[str]:
         server = BatchServer(target, settings)
         async with server.session:
             return await server.model_names()
 
-    return Models(asyncio.run(ask()), {"name": target.model} if target.model else {})
+    names = asyncio.run(ask())
+    name = target.model or next(iter(names), None)
+    return Models(frozenset(names), {"name": name} if name else {})
 
 
 def _read_body(status: int, text: str) -> Any:

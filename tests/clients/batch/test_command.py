@@ -52,13 +52,13 @@ def batch(tmp_path, monkeypatch):
 
 
 @contextmanager
-def stand_in(respond, health=200, model=None, is_sleeping=False):
+def stand_in(respond, health=200, model=None, is_sleeping=False, others=()):
     """A server with faults that ours does not have on demand. `respond` gives a body's status."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             bodies = {
-                "/v1/models": {"data": [{"id": model}] if model else []},
+                "/v1/models": {"data": [{"id": name} for name in (model, *others) if name]},
                 "/is_sleeping": {"is_sleeping": is_sleeping},
             }
             self.reply(health if self.path == "/health" else 200, bodies.get(self.path, {}))
@@ -334,6 +334,19 @@ def test_another_model_of_the_same_server_does_not_keep_the_answers(batch, capsy
     with stand_in(lambda _: 200) as url:
         assert [batch.run(url, "--model", name) for name in ("a", "b", "a")] == [0, 1, 0]
     assert "the answers of another model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("runs", [([], ["--model", "b"]), (["--model", "b"], [])])
+def test_the_servers_default_model_counts_as_a_choice(batch, runs):
+    batch.write([line(0)])
+    with stand_in(lambda _: 200, model="a", others=["b"]) as url:
+        assert [batch.run(url, *flags) for flags in (*runs, runs[0])] == [0, 1, 0]
+
+
+def test_a_line_that_names_its_model_keeps_its_answer_under_another_default(batch):
+    batch.write([line(0, model="a")])
+    with stand_in(lambda _: 200, model="a", others=["b"]) as url:
+        assert [batch.run(url), batch.run(url, "--model", "b")] == [0, 0]
 
 
 @pytest.mark.parametrize(
