@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import grpc
 import psutil
 import pytest
 import tritonclient.grpc
@@ -11,7 +12,7 @@ from tritonclient.utils import InferenceServerException
 from despina.supervisor.triton import Triton
 from tests.support.direct import Direct, Refused, tensor
 from tests.support.ports import triton_on_free_ports
-from tests.support.server import Server, wait_for
+from tests.support.server import PATIENCE, Server, wait_for
 
 ONE, TWO = "first-secret", "second-secret"
 NEIGHBOUR = """
@@ -68,6 +69,13 @@ def test_without_a_key_only_health_is_told(server, client):
     for tensors in ({"text_input": "Once"}, {"despina_call": '{"op": "inspect"}'}):
         with pytest.raises((Refused, InferenceServerException), match=r"API key|no longer"):
             Direct(server, "tiny").call(**tensors)
+
+
+def test_nothing_that_a_caller_sends_without_a_key_reaches_triton(server):
+    assert server.request("GET", "/v2/health/live", {"a": 1}, server.triton_http_port)[0] == 401
+    with grpc.insecure_channel(server.grpc_address) as channel:
+        is_live = channel.unary_unary("/inference.GRPCInferenceService/ServerLive")
+        assert is_live(b"\xff is no protobuf", timeout=PATIENCE) == is_live(b"") != b""
 
 
 def test_tritons_own_errors_and_locks_pass_through(client):

@@ -53,7 +53,9 @@ class _Relay(grpc.GenericRpcHandler):  # type: ignore[misc]
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, REFUSAL)
         passed_on = [pair for pair in metadata.items() if pair[0] not in _NOT_PASSED_ON]
         passed_on.append((SCOPE_PARAMETER, scope or ""))
-        call = self._triton.stream_stream(method)(requests, metadata=passed_on)
+        # A health check has nothing to say, so what a caller with no key sends is never read.
+        messages = iter([b""]) if scope is None else requests
+        call = self._triton.stream_stream(method)(messages, metadata=passed_on)
         try:
             async for response in call:
                 await context.write(response)

@@ -49,7 +49,7 @@ async def _relay(
     triton: ClientSession, keyring: Keyring, request: web.Request
 ) -> web.StreamResponse:
     scope = keyring.admit(request.headers)
-    if scope is None and request.raw_path not in _PUBLIC_PATHS:
+    if scope is None and (request.raw_path not in _PUBLIC_PATHS or request.body_exists):
         return _error(HTTPStatus.UNAUTHORIZED, REFUSAL)
     # A browser names the page in every POST, also in those that it sends without asking.
     if not scope and (hdrs.ORIGIN in request.headers or is_plain_browser(request.headers)):
