@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from despina import convert
 from despina.cli.commands import PYTHON_API
 from despina.cli.layers import Given, interpret, validate
+from despina.convert import store
 from despina.convert.repository import PreparedModel
 from despina.convert.templates import stored_parameters
 from despina.embedding.offline import Classification, OfflineEmbedder
@@ -45,13 +47,17 @@ class LLM:
         self._name, self._task = fspath(model), prepared.manifest.task
         asked.check_read_by(self._task, self._name)
         decoder = _over_stored(prepared.folder, with_draft_model(asked, source))
-        self._model: OfflineDecoder | OfflineEmbedder | None = (
-            OfflineDecoder(prepared.folder, decoder)
-            if isinstance(prepared, PreparedModel)
-            else OfflineEmbedder(prepared.folder, decoder)
-        )
-        # It also runs when Python exits, which must not happen in the middle of a step.
-        self._close = weakref.finalize(self, self._model.close)
+        with ExitStack() as cleanup:
+            for folder in filter(None, [prepared.folder, decoder.spec_model]):
+                cleanup.enter_context(store.hold(Path(folder)))
+            self._model: OfflineDecoder | OfflineEmbedder | None = (
+                OfflineDecoder(prepared.folder, decoder)
+                if isinstance(prepared, PreparedModel)
+                else OfflineEmbedder(prepared.folder, decoder)
+            )
+            cleanup.callback(self._model.close)
+            # It also runs when Python exits, which must not happen in the middle of a step.
+            self._close = weakref.finalize(self, cleanup.pop_all().close)
 
     def generate(self, prompts: Prompt | Iterable[Prompt], **options: Any) -> list[RequestOutput]:
         """Continues one prompt or many, each a text or a list of token ids."""

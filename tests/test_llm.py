@@ -11,11 +11,13 @@ import numpy as np
 import pytest
 
 from despina import LLM, RequestError, SetupError
+from despina.convert import store
 from tests.support.encoders import MINILM
 from tests.support.pictures import asking, noise
 from tests.support.scripted import scripted_checkpoint
 from tests.support.scripts import SCRIPTS
 from tests.support.server import wait_for
+from tests.support.tiny import tiny_checkpoint
 
 PROMPTS = [f"Story {n}" for n in range(9)]
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -44,6 +46,14 @@ def test_more_prompts_than_the_queue_holds_get_the_servers_bits(llm, tiny_server
     assert [(o.text, chosen_logprobs(o)) for result in results for o in result.outputs] == [
         (choice["text"], choice["logprobs"]["token_logprobs"]) for choice in served["choices"]
     ]
+
+
+def test_its_model_cannot_be_removed_until_it_is_closed(tmp_path):
+    with LLM(tiny_checkpoint(tmp_path / "held-by-llm"), threads=1):
+        [name] = (each.name for each in store.conversions() if "held-by-llm" in each.name)
+        with pytest.raises(SetupError, match="in use"):
+            store.remove(name)
+    assert store.remove(name)
 
 
 def test_a_chat_gets_the_servers_bits(llm, tiny_server):
