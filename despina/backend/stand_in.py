@@ -31,6 +31,8 @@ def start_stand_in() -> None:
     """For `initialize`. It does nothing in a Triton that keeps the flag in some other way."""
     if not (flag := _find_flag()):
         return
+    # Prompts pass through this file, and a Triton that we did not start lets anyone read it.
+    flag[0].chmod(0o600)
     command = [sys.executable, "-I", "-S", __file__, *map(str, flag)]
     process = subprocess.Popen(command, stdin=subprocess.PIPE)
     atexit.register(process.communicate)

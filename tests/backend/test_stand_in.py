@@ -1,7 +1,11 @@
 """Left to itself, Triton gives up on a model's process that is paused for a second, and crashes."""
 
+import subprocess
+import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +15,7 @@ from tritonclient.utils import np_to_triton_dtype
 from despina.protocol.tensors import encoder_name
 from tests.support.encoders import MINILM
 from tests.support.pictures import noise
+from tests.support.server import wait_for
 
 #: Triton looks once a second, and the first look may find the flag set from before the pause.
 PAUSE_SECONDS = 2.5
@@ -56,3 +61,17 @@ def test_a_paused_model_carries_on_and_gives_each_caller_its_own_answer(request,
             stub.resume()
         assert [*(each.result() for each in (before, *during)), infer(3)] == expected
     assert server.stub(name) == stub
+
+
+def test_it_sets_one_byte_and_makes_the_memory_private_in_a_triton_that_is_not_ours(tmp_path):
+    script = tmp_path / "stub.py"
+    script.write_text("from despina.backend.stand_in import *; start_stand_in(); sys.stdin.read()")
+    before = b"\xaa" * 32 + b"\1" + bytes(19) + b"\xaa" * 32
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
+        (region := Path(file.name)).write_bytes(before)
+        region.chmod(0o644)
+        command = [sys.executable, script, region.name, *"....", "32"]
+        with subprocess.Popen(command, stdin=subprocess.PIPE):
+            wait_for(lambda: region.read_bytes() != before)
+        assert region.read_bytes() == before[:48] + b"\1" + before[49:]
+        assert region.stat().st_mode & 0o777 == 0o600
