@@ -1,11 +1,13 @@
 """A model's end of the gateways' multiplexed streams; see `despina.protocol.calls`."""
 
+import hashlib
+import socket
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, Protocol
 
-from despina.backend.cancel_relay import RelayedCancels, relay
 from despina.backend.responder import Responder
 from despina.backend.watch import Watch
 from despina.errors import ErrorCode, RequestError, invalid
@@ -19,7 +21,13 @@ _MAX_STREAMS = 4096
 _BEAT_SECONDS = HEARTBEAT_SECONDS / 2
 
 
-class Service(Protocol):
+#: The socket queues as few as ten messages, and is read every 50 ms.
+_SEND_SECONDS = 0.1
+_MAX_MESSAGES_AT_ONCE = 1024
+_MAX_MESSAGE_BYTES = 4096
+
+
+class StreamedModel(Protocol):
     """A decoder's or an embedder's front door."""
 
     @property
@@ -31,8 +39,8 @@ class Service(Protocol):
 
 
 class StreamSink:
-    def __init__(self, name: str, responder: Responder, service: Service) -> None:
-        self._relayed = RelayedCancels(name)
+    def __init__(self, name: str, responder: Responder, service: StreamedModel) -> None:
+        self._relayed = _RelayedCancels(name)
         #: For `Generate.repeated`.
         self.last_request: calls.GenerationRequest | None = None
         self._responder = responder
@@ -72,7 +80,7 @@ class Streams:
     """Only ever called by Triton's one execute thread."""
 
     def __init__(
-        self, service: Service, description: Description | EmbedderDescription, watch: Watch
+        self, service: StreamedModel, description: Description | EmbedderDescription, watch: Watch
     ) -> None:
         self._service = service
         self._watch = watch
@@ -89,7 +97,7 @@ class Streams:
                 stream.close()
             responder.finish()
         elif isinstance(call, calls.Cancel):
-            relay(call)
+            _relay(call)
 
     def start(
         self,
@@ -124,3 +132,38 @@ class Streams:
             return stream
         responder.send_events([], final=True)
         return None
+
+
+class _RelayedCancels:
+    """Brings a `Cancel` to its stream's model, after Triton has stopped routing calls there.
+
+    During a rollout the call reaches the new version, which passes it on through this socket.
+    Other users can see the socket's name and write to it, so a message must bring the stream's.
+    """
+
+    def __init__(self, stream: str) -> None:
+        self._prefix = f"{stream} ".encode()
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+        self._socket.bind(_address(stream))
+
+    def take(self) -> Iterator[str]:
+        """The ids that have arrived."""
+        with suppress(BlockingIOError):
+            for _ in range(_MAX_MESSAGES_AT_ONCE):
+                if (message := self._socket.recv(_MAX_MESSAGE_BYTES)).startswith(self._prefix):
+                    yield message.removeprefix(self._prefix).decode()
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def _relay(call: calls.Cancel) -> None:
+    """If it is lost, the work ends with its stream."""
+    with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+        sender.settimeout(_SEND_SECONDS)
+        sender.connect(_address(call.stream))
+        sender.send(f"{call.stream} {call.id}".encode())
+
+
+def _address(stream: str) -> str:
+    return f"\0despina-cancel-{hashlib.sha256(stream.encode()).hexdigest()}"
