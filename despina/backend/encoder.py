@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from despina.backend.deferred import Asked, DeferredAnswers
 from despina.backend.stand_in import start_stand_in
 from despina.backend.triton_api import forward_logs, read_settings, version_folder
-from despina.protocol.replies import Status, Totals
+from despina.protocol.replies import Status
 from despina.protocol.status_line import StatusLine
 from despina.telemetry.recorder import Recorder
 
@@ -39,13 +39,7 @@ class TritonPythonModel:
     def _status(self) -> Status:
         """It reports only the requests that it has ended."""
         return Status(
-            kind="status",
-            version=self._recorder.version,
-            healthy=True,
-            num_running=0,
-            num_waiting=0,
-            totals=Totals(),
-            requests=self._recorder.totals(),
+            kind="status", version=self._recorder.version, requests=self._recorder.totals()
         )
 
     def _serve(self, asked: Asked) -> "Future[Tensors]":

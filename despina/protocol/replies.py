@@ -113,10 +113,10 @@ class Status(BaseModel):
 
     kind: Literal["status"]
     version: str = Field("1", description="The model's, in Triton.")
-    healthy: bool = Field(description="False when the engine has died or is stuck in a step.")
+    healthy: bool = Field(True, description="False when the engine has died or is stuck in a step.")
     is_sleeping: bool = False
-    num_running: int = Field(description="Requests, like `num_waiting`.")
-    num_waiting: int
+    num_running: int = Field(0, description="Requests, like `num_waiting`.")
+    num_waiting: int = 0
     idle_seconds: float = Field(0.0, description="Since its load or last request. 0 while busy.")
     num_sessions: int = 0
     num_blocks: int = 0
@@ -129,13 +129,14 @@ class Status(BaseModel):
     snapshot_bytes: int = Field(0, description="Recurrent state that is kept for its prefix.")
     tokens_per_second: float = Field(0.0, description="Generated, over the last few seconds.")
     batch_utilization: float = Field(0.0, description="Running sequences over `--max-num-seqs`.")
-    totals: Totals
+    totals: Totals = Totals()
     requests: RequestTotals = RequestTotals()
 
     def counts_only(self) -> "Status":
         """What stays true once the model has been unloaded."""
-        kept = {name: getattr(self, name) for name in ("kind", "version", "totals", "requests")}
-        return Status(healthy=True, num_running=0, num_waiting=0, **kept)
+        return Status.model_validate(
+            self.model_dump(include={"kind", "version", "totals", "requests"})
+        )
 
 
 class Report(BaseModel):

@@ -6,15 +6,14 @@ sends one more as it is unloaded, so that none of its counts is lost.
 """
 
 import os
-import secrets
 import socket
-import struct
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 from despina.clock import awake
 from despina.protocol.replies import Report, Status, combined
@@ -32,7 +31,7 @@ class StatusLine:
         self._socket = socket.socket(socket.AF_UNIX)
         self._thread = threading.Thread(target=self._answer, args=(status,), daemon=True)
         if address := os.environ.get(ADDRESS_VARIABLE):
-            self._socket.connect(f"\0{address}")
+            self._socket.connect(address)
             self._line = Connection(os.dup(self._socket.fileno()))
             self._line.send_bytes(name.encode())
             self._thread.start()
@@ -94,16 +93,13 @@ def _check(deadline: float) -> None:
 
 
 class Switchboard:
-    """The supervisor's end, which threads may share.
+    """The supervisor's end, which threads may share. No other user may enter `folder`."""
 
-    Its socket is abstract, so that no cleaner of temporary files can remove it.
-    """
-
-    def __init__(self) -> None:
-        self.address = f"despina-{secrets.token_hex(16)}"
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(f"\0{self.address}")
-        self._listener.listen(socket.SOMAXCONN)
+    def __init__(self, folder: Path) -> None:
+        self.address = str(folder / "status")
+        self._listener = socket.create_server(
+            self.address, family=socket.AF_UNIX, backlog=socket.SOMAXCONN
+        )
         self._listener.setblocking(False)
         self._callers: list[_Caller] = []
         #: What the models that have gone had counted, by name and version.
@@ -164,7 +160,7 @@ class Switchboard:
         with self._lock:
             with suppress(OSError):  # Nobody else is waiting, or the listener is closed.
                 while True:
-                    self._admit(self._listener.accept()[0])
+                    self._callers.append(_Caller(Connection(self._listener.accept()[0].detach())))
             for caller in self._callers.copy():
                 try:
                     if caller.name is None and caller.line.poll():
@@ -172,11 +168,3 @@ class Switchboard:
                 except (EOFError, OSError):
                     self._callers.remove(caller)
             return [caller for caller in self._callers if caller.name]
-
-    def _admit(self, peer: socket.socket) -> None:
-        """An abstract socket has no permissions, so other users are turned away here."""
-        with peer:
-            credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            _, user, _ = struct.unpack("iII", credentials)
-            if user == os.geteuid():
-                self._callers.append(_Caller(Connection(peer.detach())))

@@ -104,7 +104,7 @@ class Triton:
             environment = installation.link_into(
                 folder / "backends", not settings.triton_unrestricted
             )
-            self._switchboard = cleanup.enter_context(closing(Switchboard()))
+            self._switchboard = cleanup.enter_context(closing(Switchboard(folder)))
             environment[ADDRESS_VARIABLE] = self._switchboard.address
             environment[KEY_VARIABLE] = next(iter(settings.api_key), "")
             environment[_LOAD_SOCKET_VARIABLE] = str(self._load_socket or "")

@@ -16,8 +16,8 @@ def status(**fields):
 
 
 @pytest.fixture
-def board(monkeypatch):
-    with closing(Switchboard()) as board:
+def board(monkeypatch, tmp_path):
+    with closing(Switchboard(tmp_path)) as board:
         monkeypatch.setenv(ADDRESS_VARIABLE, board.address)
         yield board
 
