@@ -5,7 +5,7 @@ accepted at the value that asks for nothing, and refused by name at any other.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from despina.aliases import agreed_value, names_by_field
 from despina.errors import invalid
@@ -78,6 +78,11 @@ DIALECT_NAMES = _WITHOUT_EFFECT.union(
     ("json_schema", "grammar", "format", "samplers", "skip_reading_prefix_cache"),
     ("think", "thinking", "enable_thinking", "reasoning", "reasoning_effort"),
 )
+
+# Fields that several of OpenAI's APIs share.
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ToolMode = Literal["auto", "none", "required"]
+Verbosity = Literal["low", "medium", "high"]
 
 
 def in_our_terms(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -206,3 +211,8 @@ def _as_bias(given: list[Any] | dict[Any, Any]) -> dict[Any, Any]:
     except (TypeError, ValueError):
         message = "'logit_bias' must be an object, or a list of [token id, bias] pairs."
         raise invalid(message, "logit_bias") from None
+
+
+def set_verbosity(options: dict[str, Any], verbosity: Verbosity) -> None:
+    if verbosity != "medium":
+        offer_to_template(options, verbosity=verbosity)

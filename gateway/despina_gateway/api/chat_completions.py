@@ -7,7 +7,14 @@ from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from despina.errors import invalid
 from despina.protocol.calls import GenerationRequest
-from despina.protocol.dialects import offer_to_template, set_effort
+from despina.protocol.dialects import (
+    Effort,
+    ToolMode,
+    Verbosity,
+    offer_to_template,
+    set_effort,
+    set_verbosity,
+)
 from despina.protocol.events import Delta, ToolCallDelta
 from despina.protocol.limits import MAX_MESSAGES, MAX_TOOLS
 from despina.protocol.messages import (
@@ -30,12 +37,6 @@ from despina_gateway.translation.choices import (
     ReplyChoice,
 )
 from despina_gateway.translation.logprobs import ChatLogprobs, token_logprobs
-from despina_gateway.translation.openai_fields import (
-    Effort,
-    ToolMode,
-    Verbosity,
-    set_verbosity,
-)
 from despina_gateway.translation.relay import relay
 from despina_gateway.translation.replies import Omitted
 from despina_gateway.translation.tools import (

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from despina.errors import invalid
 from despina.protocol.calls import GenerationRequest
-from despina.protocol.dialects import constrain, offer_to_template
+from despina.protocol.dialects import Effort, constrain, offer_to_template
 from despina.protocol.limits import MAX_MESSAGES, MAX_STOPS, MAX_TOOLS
 from despina.protocol.messages import (
     Content,
@@ -17,7 +17,6 @@ from despina.protocol.options import CountOrSentinel, Phrase
 from despina_gateway.api.messages.content import TextInput, Turn
 from despina_gateway.api.messages.tools import MessagesTool, ToolPolicy
 from despina_gateway.translation.blocks import BlocksBody
-from despina_gateway.translation.openai_fields import Effort
 from despina_gateway.translation.tools import cannot_force, log_left_out
 
 

@@ -6,14 +6,13 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from despina.errors import invalid
 from despina.protocol.calls import GenerationRequest
-from despina.protocol.dialects import constrain, set_effort
+from despina.protocol.dialects import Effort, Verbosity, constrain, set_effort, set_verbosity
 from despina.protocol.limits import MAX_MESSAGES
 from despina.protocol.messages import Input, Message, Name
 from despina.protocol.options import CountOrSentinel
 from despina_gateway.api.responses.items import InputItem, Item, added_tools, as_messages
 from despina_gateway.api.responses.tools import ResponseToolChoice, ResponseTools, Toolset
 from despina_gateway.translation.blocks import BlocksBody
-from despina_gateway.translation.openai_fields import Effort, Verbosity, set_verbosity
 
 
 class TextFormat(Input):

@@ -12,11 +12,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, model_validator
 
 from despina.errors import invalid
+from despina.protocol.dialects import ToolMode
 from despina.protocol.limits import MAX_TOOLS
 from despina.protocol.messages import Function, FunctionName, Input, Name, NamedToolChoice, Tool
 from despina_gateway.api.responses.built_ins import BUILT_INS, BuiltIn
 from despina_gateway.translation.bodies import expecting
-from despina_gateway.translation.openai_fields import ToolMode
 from despina_gateway.translation.replies import Omitted
 from despina_gateway.translation.tools import (
     CustomFormat,
