@@ -50,17 +50,10 @@ def open_runner(
 
 def kv_groups(folder: Path, manifest: Manifest, settings: DecoderSettings) -> tuple[Group, ...]:
     """What its runner would keep for a sequence. It reads no weights."""
-    from despina.runners.paged.pool import kv_dtype_of, lay_out_pool
+    from despina.runners.paged.pool import groups_of
     from despina.runners.stock.opening import stock_group
     from despina.runners.stored import read_graph
 
     if manifest.runner != "paged" or settings.runner not in ("auto", "paged"):
         return (stock_group(folder, manifest, settings),)
-    return lay_out_pool(
-        read_graph(manifest.graph_path(folder)).graph.node,
-        kv_dtype=kv_dtype_of(settings),
-        block_size=settings.block_size,
-        integer_math=False,
-        isa=0,
-        threads=1,
-    )
+    return groups_of(read_graph(manifest.graph_path(folder)).graph.node, settings)

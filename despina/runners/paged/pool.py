@@ -92,6 +92,14 @@ def lay_out_pool(
     )
 
 
+def groups_of(nodes: Iterable[onnx.NodeProto], settings: DecoderSettings) -> tuple[Group, ...]:
+    """For the nodes of a graph that will not be run."""
+    kv_dtype, size = kv_dtype_of(settings), settings.block_size
+    return lay_out_pool(
+        nodes, kv_dtype=kv_dtype, block_size=size, integer_math=False, isa=0, threads=1
+    )
+
+
 def declare_group_inputs(graph: onnx.GraphProto, groups: tuple[Group, ...]) -> None:
     """Puts each group's inputs in the place of the stored graph's single pool and table."""
     for stored in [each for each in graph.input if each.name in _GROUP_INPUTS]:

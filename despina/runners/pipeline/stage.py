@@ -9,7 +9,7 @@ from despina.formats.manifest import Manifest
 from despina.kernels import schema
 from despina.protocol.step import Floats, StepPlan
 from despina.runners.paged.fingerprint import Fingerprint
-from despina.runners.paged.pool import kv_dtype_of, lay_out_pool
+from despina.runners.paged.pool import groups_of
 from despina.runners.paged.runner import PagedRunner
 from despina.runners.pipeline.messages import Assigned, BlockEdit
 from despina.runners.pipeline.placement import Placement, refuse_unsupported
@@ -34,14 +34,7 @@ class WholeModel:
                 "--pipeline-parallel-size needs the paged runner, and a graph that Despina has "
                 f"built itself. Serve the checkpoint of {manifest.model_id}, with --runner auto."
             )
-        self.groups = lay_out_pool(
-            nodes,
-            kv_dtype=kv_dtype_of(settings),
-            block_size=settings.block_size,
-            integer_math=False,
-            isa=0,
-            threads=1,
-        )
+        self.groups = groups_of(nodes, settings)
         self.fingerprint = Fingerprint.of(self.path, settings, self._context_length).with_adapters()
         self.fingerprint["--pipeline-parallel-size"] = str(placement.num_stages)
 

@@ -26,7 +26,7 @@ _POOL_DTYPES = ("float16", "float32")
 
 def open_stock(folder: Path, manifest: Manifest, settings: DecoderSettings) -> StockRunner:
     graph_folder = manifest.graph_path(folder).parent
-    if manifest.runner == "bls" or manifest.holds_graph:
+    if manifest.is_attached:
         raise SetupError(
             f"{manifest.model_id} cannot use --runner stock, because it was attached to the "
             f"Triton model {manifest.logits_model}, which runs its own graph. Use --runner auto."
@@ -65,7 +65,7 @@ def stock_group(folder: Path, manifest: Manifest, settings: DecoderSettings) -> 
 
 
 def _remote_signature(folder: Path, manifest: Manifest) -> Signature:
-    if manifest.runner == "bls" or manifest.holds_graph:
+    if manifest.is_attached:
         return Signature.read(folder)
     graph = manifest.graph_path(folder)
     if (graph.parent / SIGNATURE_FILE).exists():
