@@ -4,6 +4,8 @@ import json
 import math
 from typing import Any
 
+from pydantic_core import from_json
+
 from despina.errors import ErrorCode, RequestError, invalid, quoted
 from despina.protocol.limits import MAX_JSON_DEPTH, MAX_REQUEST_BYTES, MAX_TOKEN_LIST
 
@@ -107,3 +109,12 @@ def _explain(flaw: _Flaw, what: str) -> RequestError:
         return invalid(f"Invalid JSON in {what}: {flaw.reason}.")
     param = ".".join(flaw.path[:1] if flaw.reason == _TOO_DEEP else flaw.path)
     return invalid(f"Invalid {quoted(param)} in {what}: {flaw.reason}.", param)
+
+
+def partial_object(text: str, keeps_open_string: bool) -> dict[str, Any]:
+    """What there is of a JSON object that may be cut short. Anything else is an empty one."""
+    try:
+        value = from_json(text, allow_partial="trailing-strings" if keeps_open_string else True)
+    except (ValueError, TypeError):
+        return {}
+    return value if isinstance(value, dict) else {}

@@ -5,8 +5,7 @@ from functools import reduce
 from itertools import groupby, takewhile
 from typing import Any
 
-from pydantic_core import from_json
-
+from despina.protocol.json_input import partial_object
 from despina.protocol.messages import Message, ToolCall
 from despina.text.escaping import Escape, escape_within
 from despina.text.images import marked_text
@@ -148,15 +147,6 @@ def join_paragraphs(*texts: str) -> str:
 
 def _function(call: ToolCall, escape: Escape) -> dict[str, Any]:
     arguments = call.function.arguments
-    if isinstance(arguments, str):
-        arguments = _parse_arguments(arguments)
+    if isinstance(arguments, str):  # Templates want an object, even of arguments cut short.
+        arguments = partial_object(arguments, keeps_open_string=True)
     return {"name": escape(call.function.name), "arguments": escape_within(arguments, escape)}
-
-
-def _parse_arguments(text: str) -> dict[str, Any]:
-    """Templates want an object. Of arguments that were cut short, they get what is there."""
-    try:
-        arguments = from_json(text, allow_partial="trailing-strings")
-    except (ValueError, TypeError):
-        return {}
-    return arguments if isinstance(arguments, dict) else {}

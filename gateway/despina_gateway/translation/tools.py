@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from pydantic import model_validator
-from pydantic_core import from_json
 
 from despina.errors import RequestError, invalid, quoted
+from despina.protocol.json_input import partial_object
 from despina.protocol.messages import Function, Input, InputGrammar, Tool
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def allowed_tools(tools: list[Tool], names: list[str]) -> list[Tool]:
 
 def finished_arguments(text: str) -> dict[str, Any]:
     """As much as was finished, which is also what the SDKs make of a stream that was cut short."""
-    return _parsed(text, True)
+    return partial_object(text, keeps_open_string=False)
 
 
 class CustomFormat(Input):
@@ -91,15 +91,7 @@ class CustomInput:
     def add(self, arguments: str) -> str:
         """Returns what the text has gained."""
         self._arguments += arguments
-        text = _parsed(self._arguments, "trailing-strings").get("input")
+        text = partial_object(self._arguments, keeps_open_string=True).get("input")
         gain = text[len(self.text) :] if isinstance(text, str) else ""
         self.text += gain
         return gain
-
-
-def _parsed(text: str, partial: bool | Literal["trailing-strings"]) -> dict[str, Any]:
-    try:
-        arguments = from_json(text, allow_partial=partial)
-    except ValueError:
-        return {}
-    return arguments if isinstance(arguments, dict) else {}
