@@ -33,6 +33,9 @@ def test_every_way_to_a_vector_leaves_one_line(minilm_server):
     minilm_server.request(
         "POST", "/v1/embeddings", {"input": "A cat."}, headers={"X-Request-Id": "line-4"}
     )
+    minilm_server.request(
+        "POST", "/api/embed", {"input": "A cat."}, headers={"X-Request-Id": "line-5"}
+    )
 
     def lines():
         pattern = r"request=line-(\d) via=(\w+) .* outcome=(\w+) prompt_tokens=(\d+)"
@@ -43,6 +46,7 @@ def test_every_way_to_a_vector_leaves_one_line(minilm_server):
         "2 triton invalid_request 0",
         "3 triton stop 10",
         "4 gateway stop 5",
+        "5 gateway stop 5",
     ]
     wait_for(lambda: len(lines()) >= len(expected))
     assert lines() == expected

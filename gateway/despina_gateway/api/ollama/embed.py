@@ -12,6 +12,7 @@ from despina.formats.tasks import Task
 from despina.protocol.calls import Embed, Shaping
 from despina.protocol.limits import MAX_EMBEDDED_INPUTS
 from despina.protocol.replies import EmbedderDescription, Embeddings
+from despina_gateway.api import embeddings
 from despina_gateway.api.ollama.reply import documented
 from despina_gateway.api.ollama.request import ContextOptions, KeepAlive
 from despina_gateway.state import REGISTRY
@@ -85,7 +86,7 @@ async def _embed(
             shaping=Shaping(truncate_prompt_tokens=-1 if may_cut else None),
             dimensions=body.dimensions or None,
         )
-        result = await model.embed(call)
+        _, result = await embeddings.embed(request, model.id, call)
     scale = to_unit_length and not description.normalize
     vectors = await asyncio.to_thread(lambda: [_scaled(each, scale) for each in result.as_floats()])
     return OllamaEmbedReply.model_construct(
