@@ -8,6 +8,8 @@ from despina.convert.templates import CONFIG_FILE, kind_of
 from despina.errors import SetupError
 from despina.formats.manifest import GRAPH_FILE, MANIFEST_FILE, Header, Manifest
 
+_MANIFESTS = f"[0-9]*/{MANIFEST_FILE}"
+
 
 class Contents(NamedTuple):
     #: Decoders and embedders, without their companions.
@@ -21,7 +23,7 @@ def contents_of(folder: Path) -> Contents:
     found = Contents([], [], [])
     attached_to = set()
     for path in sorted(folder.glob("[!.]*/")):
-        if manifests := list(path.glob(f"[0-9]*/{MANIFEST_FILE}")):
+        if manifests := list(path.glob(_MANIFESTS)):
             found.converted.append(path)
             attached_to |= _logits_models(manifests)
         elif is_triton_model(path):
@@ -45,3 +47,12 @@ def _logits_models(manifests: list[Path]) -> set[str]:
             if Header.read(folder).task.generates:
                 names.add(Manifest.read(folder).logits_model)
     return names
+
+
+def is_converted(model: Path) -> bool:
+    return any(model.glob(_MANIFESTS))
+
+
+def triton_models_at(path: Path) -> list[Path]:
+    """`path` may be one Triton model, or a repository of them."""
+    return [path] if is_triton_model(path) else sorted(filter(is_triton_model, path.glob("[!.]*/")))

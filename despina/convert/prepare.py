@@ -2,16 +2,10 @@
 
 from pathlib import Path
 
+from despina.convert.contents import is_converted, triton_models_at
 from despina.convert.conversion import convert, refuse_options, require_decoder
-from despina.convert.repository import (
-    Prepared,
-    PreparedModel,
-    copy_model,
-    open_prepared,
-)
-from despina.convert.templates import CONFIG_FILE
+from despina.convert.repository import Prepared, PreparedModel, copy_model, open_prepared
 from despina.errors import SetupError
-from despina.formats.manifest import GRAPH_FILE, MANIFEST_FILE
 from despina.formats.tasks import Task
 from despina.protocol.model_names import canonical_name
 from despina.settings import DecoderSettings
@@ -20,8 +14,6 @@ from despina.sources.gguf import is_gguf, model_name
 from despina.sources.locate import local_path
 from despina.sources.settings import SourceSettings
 
-#: Either of these makes a folder a Triton model, and its parent a Triton repository.
-_TRITON_SIGNS = (CONFIG_FILE, f"[0-9]*/{GRAPH_FILE}")
 #: The value of `--convert` that a stored model of each task already fulfils.
 _CONVERSIONS = {Task.EMBED: "embed", Task.SCORE: "classify", Task.CLASSIFY: "classify"}
 
@@ -33,18 +25,15 @@ def prepare(model: str, settings: SourceSettings, must_fit: bool = False) -> Pre
     """
     with explained_disk_errors(Path(model), "name another model"):
         path = local_path(model)
-        if path and path.is_file():
-            settings = settings if is_gguf(path) else _settings_for_file(path, settings)
+        if path and path.is_file() and not is_gguf(path):
+            settings = _settings_for_file(path, settings)
+        if not path or settings.onnx_file or not (models := _triton_models(path)):
             return convert(model, settings, must_fit)
-        if path is None or settings.onnx_file or (path / "config.json").exists():
-            return convert(model, settings, must_fit)
-        if decoders := _stored_decoders(path):
+        if decoders := list(filter(is_converted, models)):
             return _open_stored(decoders, settings)
-        if any(any(path.glob(sign)) or any(path.glob(f"*/{sign}")) for sign in _TRITON_SIGNS):
-            from despina.convert import existing
+        from despina.convert import existing
 
-            return existing.prepare_triton(path, settings)
-        return convert(model, settings, must_fit)
+        return existing.prepare_triton(path, settings)
 
 
 def prepare_decoder(model: str, settings: SourceSettings) -> PreparedModel:
@@ -73,7 +62,7 @@ def default_model_id(model: str) -> str:
             return canonical_name(model)
         if path.is_file():
             return model_name(path) if is_gguf(path) else path.parent.name
-        decoders = [] if (path / "config.json").exists() else _stored_decoders(path)
+        decoders = list(filter(is_converted, _triton_models(path)))
         return open_prepared(decoders[0]).model_id if len(decoders) == 1 else path.name
 
 
@@ -88,10 +77,8 @@ def _settings_for_file(path: Path, settings: SourceSettings) -> SourceSettings:
     return settings.model_copy(update={"onnx_file": path.name})
 
 
-def _stored_decoders(path: Path) -> list[Path]:
-    """`path` may be a converted repository, or one decoder in it."""
-    manifests = (file for at in ("", "[!.]*/") for file in path.glob(f"{at}[0-9]*/{MANIFEST_FILE}"))
-    return sorted({manifest.parents[1] for manifest in manifests})
+def _triton_models(path: Path) -> list[Path]:
+    return [] if (path / "config.json").exists() else triton_models_at(path)
 
 
 def _open_stored(decoders: list[Path], settings: SourceSettings) -> Prepared:

@@ -9,12 +9,13 @@ import numpy as np
 from tritonclient.grpc.model_config_pb2 import DataType, ModelConfig, ModelInput
 from tritonclient.utils import triton_to_np_dtype
 
+from despina.convert.contents import is_converted, triton_models_at
 from despina.convert.imported.files import declared_tensors, load_graph
 from despina.convert.imported.recognise import ROLES
 from despina.convert.templates import CONFIG_FILE, read_config
-from despina.convert.versions import served_versions, versions_of
+from despina.convert.versions import served_versions
 from despina.errors import SetupError, quoted
-from despina.formats.manifest import GRAPH_FILE, MANIFEST_FILE
+from despina.formats.manifest import GRAPH_FILE
 from despina.runners.stock.signature import GraphTensor
 
 logger = logging.getLogger(__name__)
@@ -42,19 +43,9 @@ class TritonModel:
         return {"input_ids", "logits"} <= {tensor.name for tensor in self.inputs + self.outputs}
 
 
-def _is_model(folder: Path) -> bool:
-    """Whether a folder is laid out as a Triton model. It may have no config.pbtxt."""
-    return (folder / CONFIG_FILE).is_file() or any(
-        (version / name).exists()
-        for version in versions_of(folder)
-        for name in (GRAPH_FILE, "model.py")
-    )
-
-
 def find_logits_model(path: Path, name: str | None) -> TritonModel:
     """The named model, or else the only language model; one with a cache before one without."""
-    folders = [path] if _is_model(path) else sorted(filter(_is_model, path.iterdir()))
-    folders = [folder for folder in folders if not any(folder.glob(f"*/{MANIFEST_FILE}"))]
+    folders = [folder for folder in triton_models_at(path) if not is_converted(folder)]
     names = ", ".join(folder.name for folder in folders) or "none"
     if name is not None:
         if named := [folder for folder in folders if folder.name == name]:
