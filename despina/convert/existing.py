@@ -7,7 +7,7 @@ from pathlib import Path
 from onnx.external_data_helper import ExternalDataInfo
 
 from despina.convert.cache import cached
-from despina.convert.conversion import convert, require_decoder
+from despina.convert.conversion import convert, refuse_options, require_decoder
 from despina.convert.description import DecoderFiles, GraphFacts, describe, tokenizer_source
 from despina.convert.imported.context import context_length, switches_in_graph
 from despina.convert.imported.files import external_tensors, load_graph
@@ -178,15 +178,5 @@ def _require_tokenizer(model: TritonModel, settings: SourceSettings) -> None:
 
 
 def _refuse_graph_options(model: TritonModel, settings: SourceSettings) -> None:
-    given = {
-        "--quantization": settings.quantization != "auto",
-        "--onnx-file": settings.onnx_file is not None,
-        "--revision": settings.revision is not None,
-        "--convert": settings.convert != "auto",
-        "--hf-overrides": bool(settings.hf_overrides),
-    }
-    if flags := [flag for flag, is_given in given.items() if is_given]:
-        raise SetupError(
-            f"{flags[0]} cannot be applied, because Triton runs {model.name} as it is. "
-            "Leave it out."
-        )
+    names = ["quantization", "onnx_file", "revision", "convert", "hf_overrides"]
+    refuse_options(settings, names, f"Triton runs {model.name} as it is. Leave it out.")

@@ -40,7 +40,6 @@ class StoredModel:
     name: str
     #: The decoder's or embedder's folder, which `prepare` opens as it is.
     path: Path
-    size_bytes: int
     modified_at: datetime
     #: 64 hex digits, which change with the model's files, its options and the converter.
     digest: str
@@ -104,9 +103,9 @@ def open_stored(model: StoredModel) -> Prepared:
 
 
 @contextmanager
-def hold(model: Prepared | Path) -> Iterator[None]:
+def hold(model: Path) -> Iterator[None]:
     """Keeps a model in the cache, given as any folder of it, from being removed."""
-    entry = cache.entry_of(model if isinstance(model, Path) else model.repository)
+    entry = cache.entry_of(model)
     # It may link to another entry.
     needed = {entry, *map(cache.entry_of, files_under(entry))} if entry else set()
     with ExitStack() as stack:
@@ -166,7 +165,6 @@ def _stored(entry: Path, origin: Origin) -> StoredModel:
     return StoredModel(
         origin.name,
         entry / triton_name(origin.name),
-        sum(cache.inventory(entry).values()),
         datetime.fromtimestamp(origin.written_at, UTC),
         hashlib.sha256(f"{entry.parent.name}/{entry.name}".encode()).hexdigest(),
         origin,

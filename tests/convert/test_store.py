@@ -82,7 +82,10 @@ def test_an_older_converters_model_is_made_again_but_never_downloaded(hub, monke
 
 def test_a_held_model_is_not_removed_nor_is_any_other_of_its_name(hub, tmp_path):
     store.pull(MODEL, SourceSettings(quantization="int4"))
-    with store.hold(store.pull(MODEL, USUAL)), pytest.raises(cache.ModelInUse, match="Unload"):
+    with (
+        store.hold(store.pull(MODEL, USUAL).folder),
+        pytest.raises(cache.ModelInUse, match="Unload"),
+    ):
         store.remove(MODEL, downloads=True)
     assert len(store.conversions()) == 2
     assert list(tmp_path.glob("downloads/**/*.safetensors"))
