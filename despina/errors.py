@@ -3,7 +3,8 @@
 import errno
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 
 from pydantic import ByteSize, ValidationError
@@ -141,3 +142,13 @@ def explain(error: ValidationError) -> RequestError:
     if problem["type"] == "extra_forbidden":
         return invalid(f"Unknown field {quoted(param)}.", param)
     return invalid(f"Invalid {quoted(param)}: {message}.", param)
+
+
+@contextmanager
+def refusing_invalid(place: str = "") -> Iterator[None]:
+    """Pydantic's errors become refusals. `place`, such as "Line 3: ", begins their message."""
+    try:
+        yield
+    except ValidationError as error:
+        refusal = explain(error)
+        raise invalid(place + refusal.message, refusal.param) from None

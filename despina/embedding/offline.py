@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import ValidationError
 
 from despina.embedding.embedder import Embedder
 from despina.embedding.pooling import Vectors
-from despina.errors import RequestError, explain, invalid
+from despina.errors import RequestError, invalid, refusing_invalid
 from despina.formats.tasks import Task
 from despina.protocol import calls
 from despina.protocol.limits import MAX_EMBEDDED_INPUTS
@@ -86,7 +85,9 @@ class OfflineEmbedder:
         vectors = []
         for start in range(0, len(inputs), _TEXTS_PER_CALL):
             part = slice(start, start + _TEXTS_PER_CALL)
-            call = _call(inputs=inputs[part], queries=queries[part], shaping=shaping, **fields)
+            given = {"inputs": inputs[part], "queries": queries[part], "shaping": shaping}
+            with refusing_invalid():
+                call = calls.Embed.model_validate(given | fields, extra="forbid")
             try:
                 vectors += self._embedder.embed(call).result().vectors
             except RequestError as error:
@@ -94,13 +95,6 @@ class OfflineEmbedder:
                 raise RequestError(error.code, place + error.message, error.param) from None
         rows = [np.frombuffer(base64.b64decode(each), np.float32) for each in vectors]
         return np.stack(rows) if rows else np.empty((0, 0), np.float32)
-
-
-def _call(**fields: Any) -> calls.Embed:
-    try:
-        return calls.Embed.model_validate(fields, extra="forbid")
-    except ValidationError as error:
-        raise explain(error) from None
 
 
 def _cosines(first: Vectors, second: Vectors) -> Vectors:

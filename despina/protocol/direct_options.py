@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from despina.errors import explain, invalid
+from despina.errors import invalid, refusing_invalid
 from despina.protocol.dialects import in_our_terms, names_of_option
 from despina.protocol.options import GenerationOptions, JsonText
 from despina.protocol.response_format import ResponseFormat
@@ -21,7 +21,7 @@ class _OpenAiFields(BaseModel):
 
 
 def read_options(given: Mapping[str, Any]) -> GenerationOptions:
-    try:
+    with refusing_invalid():
         extra = _OpenAiFields.model_validate(given)
         fields = in_our_terms(
             {k: v for k, v in given.items() if k not in _OpenAiFields.model_fields}
@@ -35,8 +35,6 @@ def read_options(given: Mapping[str, Any]) -> GenerationOptions:
                 raise invalid("'top_logprobs' needs 'logprobs' to be true.", "top_logprobs")
             fields["logprobs"] = extra.top_logprobs
         options = GenerationOptions.model_validate(fields)
-    except ValidationError as error:
-        raise explain(error) from None
     if extra.best_of not in (None, options.n):
         raise invalid("best_of must equal n. For a ranked search, use num_beams.", "best_of")
     return options

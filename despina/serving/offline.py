@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import ValidationError
 
-from despina.errors import RequestError, explain, invalid
+from despina.errors import RequestError, invalid, refusing_invalid
 from despina.protocol.calls import GenerationRequest, Origin
 from despina.protocol.events import (
     Accepted,
@@ -149,7 +148,9 @@ class _Replies:
         while len(self.outputs) < num_outputs:
             ending = self._endings.get()
             if isinstance(ending, Failed):
-                raise _of_prompt(ending.id, ending.as_error())
+                raise RequestError(
+                    ending.code, f"Prompt {ending.id}: {ending.message}", ending.param
+                )
             events = self._events.pop(ending.id)
             self.outputs[ending.id] = _request_output(events, ending, self._options)
 
@@ -161,14 +162,8 @@ def _refuse(options: GenerationOptions, names: set[str], reason: str) -> None:
 
 def _request(index: int, fields: dict[str, Any], options: GenerationOptions) -> GenerationRequest:
     origin = Origin(via="python", request_id=str(index))
-    try:
+    with refusing_invalid(f"Prompt {index}: "):
         return GenerationRequest(**fields, options=options, origin=origin)
-    except ValidationError as error:
-        raise _of_prompt(str(index), explain(error)) from None
-
-
-def _of_prompt(index: str, error: RequestError) -> RequestError:
-    return RequestError(error.code, f"Prompt {index}: {error.message}", error.param)
 
 
 def _request_output(

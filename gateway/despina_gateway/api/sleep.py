@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 
 from aiohttp import web
-from pydantic import ValidationError
 
-from despina.errors import explain
+from despina.errors import refusing_invalid
 from despina.protocol.calls import GetStatus, Sleep, WakeUp
 from despina.protocol.replies import Status
 from despina_gateway.state import REGISTRY
@@ -16,15 +15,13 @@ _LONGEST_SECONDS = 3600
 
 async def sleep(request: web.Request) -> web.Response:
     """Gives back the memory of the weights and the KV cache. Takes `level` and `mode`."""
-    await request.app[REGISTRY].tell_decoders(_call(Sleep, dict(request.query)), _LONGEST_SECONDS)
-    return await get_is_sleeping(request)
+    return await _tell_decoders(request, Sleep, dict(request.query))
 
 
 async def wake_up(request: web.Request) -> web.Response:
     """Loads the weights again, and answers when they can serve. Takes `tags`."""
     fields = {**request.query, "tags": request.query.getall("tags", [])}
-    await request.app[REGISTRY].tell_decoders(_call(WakeUp, fields), _LONGEST_SECONDS)
-    return await get_is_sleeping(request)
+    return await _tell_decoders(request, WakeUp, fields)
 
 
 async def get_is_sleeping(request: web.Request) -> web.Response:
@@ -33,11 +30,13 @@ async def get_is_sleeping(request: web.Request) -> web.Response:
     return web.json_response({"is_sleeping": any(each.is_sleeping for each in statuses.values())})
 
 
-def _call(kind: type[Sleep | WakeUp], fields: Mapping[str, object]) -> Sleep | WakeUp:
-    try:
-        return kind.model_validate(fields)
-    except ValidationError as error:
-        raise explain(error) from None
+async def _tell_decoders(
+    request: web.Request, kind: type[Sleep | WakeUp], fields: Mapping[str, object]
+) -> web.Response:
+    with refusing_invalid():
+        call = kind.model_validate(fields)
+    await request.app[REGISTRY].tell_decoders(call, _LONGEST_SECONDS)
+    return await get_is_sleeping(request)
 
 
 routes = [

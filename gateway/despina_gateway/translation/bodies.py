@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from despina.aliases import agreed_value, names_by_field
-from despina.errors import RequestError, explain, invalid
+from despina.errors import RequestError, invalid, refusing_invalid
 from despina.protocol.dialects import (
     DIALECT_NAMES,
     in_our_terms,
@@ -68,10 +68,8 @@ def _parse(data: bytes, kind: type[ModelT]) -> ModelT:
     fields = parse_json(data, "the request body")
     if not isinstance(fields, dict):
         raise invalid("The request body must be a JSON object.")
-    try:
+    with refusing_invalid():
         return kind.model_validate(fields)
-    except ValidationError as error:
-        raise explain(error) from None
 
 
 def expecting(shapes: str) -> WrapValidator:
@@ -178,8 +176,6 @@ class GenerationBody(Body):
             options.pop("return_incremental", None)
             options.pop("return_progress", None)
         self.translate(options)
-        try:
+        with refusing_invalid():
             self._options = GenerationOptions.model_validate(options)
-        except ValidationError as error:
-            raise explain(error) from None
         return self
