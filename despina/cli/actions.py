@@ -107,7 +107,7 @@ def _run_batch(values: Values) -> None:
 
 
 def _bench(values: Values) -> None:
-    from despina.clients.bench.command import run
+    from despina.clients.bench.load import run
 
     run(validate(BenchSettings, values))
 

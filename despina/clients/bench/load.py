@@ -1,4 +1,4 @@
-"""Keeps a number of streamed requests in flight, and times them."""
+"""`despina bench`: keeps a number of streamed requests in flight, and times them."""
 
 import asyncio
 import random
@@ -18,6 +18,13 @@ from despina.errors import SetupError
 _WARMUP_TOKENS = 8
 _MAX_ERROR_BYTES = 500
 _MAX_STREAM_BYTES = 2**28
+
+
+def run(settings: BenchSettings) -> None:
+    report = asyncio.run(measure(settings))
+    print(report.model_dump_json(indent=2) if settings.as_json else report)
+    if report.errors:
+        raise SetupError(f"{len(report.errors)} requests failed. The first: {report.errors[0]}")
 
 
 async def measure(settings: BenchSettings, prompts: Iterable[str] | None = None) -> Report:
