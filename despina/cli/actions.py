@@ -49,7 +49,7 @@ def _unwind_on_signals() -> None:
 
 def _convert(values: Values) -> None:
     model = validate(commands.OneModel, values).model
-    out = validate(commands.Destination, values).out
+    out = validate(commands.OutputRepository, values).out
     source = validate(SourceSettings, values)
     written = convert.write_repository(model, source, out, _only_name(values), _decoder(values))
     _report_version(written.folder)
@@ -91,7 +91,9 @@ def _only_name(values: Values) -> str | None:
 
 
 def _pull(values: Values) -> None:
-    cached_models.pull(validate(cached_models.Pull, values).model, validate(SourceSettings, values))
+    cached_models.pull(
+        validate(cached_models.PullSettings, values).model, validate(SourceSettings, values)
+    )
 
 
 def _gateway(values: Values) -> None:

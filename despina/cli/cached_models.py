@@ -12,7 +12,7 @@ from despina.spellings import MaybePath
 from despina.supervisor.settings import Settings
 
 
-class Pull(Settings):
+class PullSettings(Settings):
     model: Annotated[str, MaybePath] = Field(
         min_length=1,
         description="A Hugging Face id, a folder, or a GGUF or ONNX file. The same as MODEL.",

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from despina.cli.cached_models import Listing, Pull, Removal
+from despina.cli.cached_models import Listing, PullSettings, Removal
 from despina.cli.options import Command, Section
 from despina.clients.batch.settings import BatchSettings
 from despina.clients.bench.settings import BenchSettings
@@ -86,7 +86,7 @@ class ListedModel(Settings):
     eager: bool = Field(True, description="Load it at the start; false waits for its first use.")
 
 
-class Destination(Settings):
+class OutputRepository(Settings):
     out: Path = Field(description="The model repository to write to. It may hold other models.")
 
 
@@ -159,7 +159,7 @@ COMMANDS = {
             "Write a model repository for a Triton that has this package.",
             (
                 Section("Model", OneModel),
-                Section("Output", Destination),
+                Section("Output", OutputRepository),
                 SOURCE,
                 DECODER,
                 _LOGGING,
@@ -175,7 +175,7 @@ COMMANDS = {
         Command(
             "despina pull",
             "Download and convert a model, so that serve starts at once and with no network.",
-            (Section("Model", Pull), SOURCE, _LOGGING),
+            (Section("Model", PullSettings), SOURCE, _LOGGING),
             positional="model",
         ),
         Command(

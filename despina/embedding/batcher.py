@@ -15,7 +15,7 @@ JobT = TypeVar("JobT", bound=Hashable)
 Encode = Callable[[Sequence[TokenizedInput]], list[Vectors | RequestError]]
 
 
-class Progress(NamedTuple):
+class RunResult(NamedTuple):
     """What one run did for one job."""
 
     #: By the index of the row.
@@ -27,7 +27,7 @@ class Progress(NamedTuple):
 
 
 #: A failure ends its job.
-Outcomes = dict[JobT, Progress | RequestError]
+Outcomes = dict[JobT, RunResult | RequestError]
 
 
 class _Row(NamedTuple):
@@ -125,5 +125,5 @@ class Batcher(Generic[JobT]):
                 else:
                     vectors[row.number] = result
             num_tokens = sum(len(row.tokens) for row in rows)
-            outcomes.setdefault(job, Progress(vectors, num_tokens, job in ending, began_at))
+            outcomes.setdefault(job, RunResult(vectors, num_tokens, job in ending, began_at))
         return outcomes

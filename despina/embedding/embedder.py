@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from despina.embedding.batcher import Batcher, Outcomes, Progress
+from despina.embedding.batcher import Batcher, Outcomes, RunResult
 from despina.embedding.encoder import TextEncoder
 from despina.embedding.runner import TokenizedInput
 from despina.errors import ErrorCode, RequestError, as_request_error, cancelled, invalid
@@ -182,17 +182,17 @@ class Embedder:
         for sink, own_events in events.items():
             sink.send(own_events)
 
-    def _embedded(self, call: calls.Embed, progress: Progress) -> Embedded:
+    def _embedded(self, call: calls.Embed, result: RunResult) -> Embedded:
         vectors = {}
-        for index, vector in progress.vectors.items():
+        for index, vector in result.vectors.items():
             activated = self._encoder.activate(vector, call.use_activation, call.dimensions)
             vectors[index] = base64.b64encode(activated.tobytes()).decode()
         return Embedded(
             type="embedded",
             id=call.id,
             vectors=vectors,
-            prompt_tokens=progress.num_tokens,
-            is_last=progress.is_last,
+            prompt_tokens=result.num_tokens,
+            is_last=result.is_last,
         )
 
     def _fail(self, job: _Job, error: RequestError) -> None:

@@ -88,7 +88,7 @@ class Stages:
         self._settings = settings
         self._names: list[str] = []
         self._triton: Triton | None = None
-        self._probe: _Probe | None = None
+        self._probe: _StageProbe | None = None
         # A stage is as busy with loading its layers as with a step.
         self._patience = max(shares[0].stall_timeout, settings.load_timeout)
 
@@ -121,7 +121,7 @@ class Stages:
         self._triton = Triton(repository, self._settings, self._names, is_sealed=True)
         for name in self._names:
             self._triton.load(name)
-        self._probe = _Probe(self._triton, self._names, self._patience)
+        self._probe = _StageProbe(self._triton, self._names, self._patience)
 
     def fault(self) -> str | None:
         """A refusal is raised, since a restart would not cure it."""
@@ -152,7 +152,7 @@ class Stages:
             self._triton.kill()
 
 
-class _Probe:
+class _StageProbe:
     def __init__(self, triton: Triton, names: list[str], patience: float) -> None:
         self.fault: str | None = None
         self.refusal: str | None = None

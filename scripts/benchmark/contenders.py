@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 import psutil
 
 from despina.clients.bench.load import measure
-from despina.clients.bench.report import Report
+from despina.clients.bench.report import BenchReport
 from despina.clients.bench.settings import BenchSettings
 from despina.clients.bench.timing import Timing
 from despina.machine import available_cpus
@@ -28,7 +28,7 @@ NO_DRAFTS = {"force_disable_sp_run": True}
 @dataclass(frozen=True)
 class Contender:
     #: Sends the prompts all at once, and asks for this many tokens from each.
-    run: Callable[[list[str], int], Report]
+    run: Callable[[list[str], int], BenchReport]
     pids: list[int]
     #: Computes a prompt once, and gives every slot a copy of its KV.
     fill_slots: Callable[[str], None] | None = None
@@ -48,15 +48,15 @@ class Contender:
         return uses[0].rss if len(uses) == 1 else sum(use.pss for use in uses)
 
 
-def run_load(settings: BenchSettings, prompts: list[str] | None = None) -> Report:
+def run_load(settings: BenchSettings, prompts: list[str] | None = None) -> BenchReport:
     report = asyncio.run(measure(settings, prompts))
     if report.errors:
         raise SystemExit(f"A request failed: {report.errors[0]}")
     return report
 
 
-def over_http(url: str, **fields: object) -> Callable[[list[str], int], Report]:
-    def run(prompts: list[str], num_tokens: int) -> Report:
+def over_http(url: str, **fields: object) -> Callable[[list[str], int], BenchReport]:
+    def run(prompts: list[str], num_tokens: int) -> BenchReport:
         settings = BenchSettings(
             url=url, streams=len(prompts), output_tokens=num_tokens, warmup=False, **fields
         )
@@ -123,11 +123,11 @@ def openvino(
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with _running([python, *map(str, arguments)], **pipes) as process:
 
-        def run(prompts: list[str], num_tokens: int) -> Report:
+        def run(prompts: list[str], num_tokens: int) -> BenchReport:
             print(json.dumps([prompts, num_tokens]), file=process.stdin, flush=True)
             line = next(line for line in process.stdout if line.startswith("timings "))
             timings = [Timing(**each) for each in json.loads(line.removeprefix("timings "))]
-            return Report.of(gguf.name, len(prompts), timings, [])
+            return BenchReport.of(gguf.name, len(prompts), timings, [])
 
         yield Contender(run, [process.pid])
 

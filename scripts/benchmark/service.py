@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from despina.clients.bench.prompts import random_prompt
-from despina.clients.bench.report import Report
+from despina.clients.bench.report import BenchReport
 from despina.clients.bench.settings import BenchSettings
 from despina.convert import SourceSettings, prepare
 from despina.machine import cache_dir
@@ -169,7 +169,7 @@ class Service:
             "ratio": seconds[True] / seconds[False],
         }
 
-    def _chat(self, messages: list[dict], num_tokens: int) -> Report:
+    def _chat(self, messages: list[dict], num_tokens: int) -> BenchReport:
         settings = BenchSettings(
             url=self._server.url,
             model=self._model,

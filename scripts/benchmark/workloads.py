@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from despina.clients.bench.prompts import random_prompt
-from despina.clients.bench.report import Report
+from despina.clients.bench.report import BenchReport
 from scripts.benchmark.limits import Limit
 
 
@@ -33,7 +33,7 @@ class Workload:
             turns.append([before + random_prompt(rng, added) for before in turns[-1]])
         return turns[1:]
 
-    def score(self, reports: list[Report]) -> float:
+    def score(self, reports: list[BenchReport]) -> float:
         if self.counts == "input":
             return reports[0].input_tokens / reports[0].time_to_first_token.max * 1000
         if self.counts == "decode":
@@ -51,7 +51,7 @@ class Workload:
         }[self.counts]
 
 
-def decode_rate(report: Report) -> float:
+def decode_rate(report: BenchReport) -> float:
     if report.decode_tokens_per_second is None:
         raise SystemExit("The streams never all decoded at once.")
     return report.decode_tokens_per_second

@@ -9,7 +9,7 @@ from typing import Any
 import aiohttp
 
 from despina.clients.bench.prompts import random_prompt
-from despina.clients.bench.report import Report
+from despina.clients.bench.report import BenchReport
 from despina.clients.bench.settings import BenchSettings
 from despina.clients.bench.timing import ReplyError, Timing
 from despina.clients.settings import authorization
@@ -27,7 +27,7 @@ def run(settings: BenchSettings) -> None:
         raise SetupError(f"{len(report.errors)} requests failed. The first: {report.errors[0]}")
 
 
-async def measure(settings: BenchSettings, prompts: Iterable[str] | None = None) -> Report:
+async def measure(settings: BenchSettings, prompts: Iterable[str] | None = None) -> BenchReport:
     """Runs the load, with random prompts unless some are given. Raises if no request succeeds."""
     session = aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
@@ -55,7 +55,7 @@ class _Run:
         self._timings: list[Timing] = []
         self._errors: list[str] = []
 
-    async def measure(self, prompts: Iterable[str] | None) -> Report:
+    async def measure(self, prompts: Iterable[str] | None) -> BenchReport:
         settings = self._settings
         if settings.warmup:
             await self._time(self._body(random_prompt(self._rng, _WARMUP_TOKENS), _WARMUP_TOKENS))
@@ -67,7 +67,7 @@ class _Run:
         if not self._timings:
             raise ReplyError(self._errors[0] if self._errors else "There are no prompts.")
         streams = min(settings.streams, len(self._timings) + len(self._errors))
-        return Report.of(self._model, streams, self._timings, self._errors)
+        return BenchReport.of(self._model, streams, self._timings, self._errors)
 
     async def _keep_sending(self, bodies: Iterator[dict[str, Any]]) -> None:
         for body in bodies:

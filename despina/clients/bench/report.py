@@ -32,7 +32,7 @@ class Spread(BaseModel):
         return "  ".join(f"{name} {value:.1f}" for name, value in self) + " ms"
 
 
-class Report(BaseModel):
+class BenchReport(BaseModel):
     """Token counts are the server's own. Failed requests count only in `errors`."""
 
     model: str
@@ -52,7 +52,9 @@ class Report(BaseModel):
     inter_token: Spread | None = Field(description="Gaps between events; `max` is the longest.")
 
     @classmethod
-    def of(cls, model: str, streams: int, timings: list[Timing], errors: list[str]) -> "Report":
+    def of(
+        cls, model: str, streams: int, timings: list[Timing], errors: list[str]
+    ) -> "BenchReport":
         seconds = max(t.ended_at for t in timings) - min(t.sent_at for t in timings)
         output_tokens = sum(t.num_output_tokens for t in timings)
         return cls(

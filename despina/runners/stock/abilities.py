@@ -21,7 +21,7 @@ _TOLERANCE = 0.05
 
 
 @dataclass(frozen=True)
-class Abilities:
+class GraphAbilities:
     #: Logits come for every new token, not just the last.
     scores_every_token: bool
     #: Several new tokens may follow a past.
@@ -45,16 +45,16 @@ def trial_token_ids(num_logits: int, count: int) -> Array:
     return np.random.default_rng(0).integers(min(num_logits, 256), size=count)
 
 
-def discover(graph: RunnableGraph, signature: Signature) -> Abilities:
+def discover(graph: RunnableGraph, signature: Signature) -> GraphAbilities:
     """Takes some twenty short runs. Raises if the graph cannot be run at all."""
     trial = _Trial(graph, signature)
     takes_several = signature.inputs["input_ids"].shape[-1] != 1
     scores_every_token = takes_several and trial.scores_every_token()
     if not signature.past:
-        return Abilities(scores_every_token)
+        return GraphAbilities(scores_every_token)
     trial.fill_pasts(at_once=takes_several)
     padding = next((side for side in _paddings(signature) if trial.pads(side)), None)
-    found = Abilities(
+    found = GraphAbilities(
         scores_every_token,
         extends_past=takes_several and trial.extends_past(),
         padding=padding,

@@ -7,7 +7,7 @@ import numpy as np
 
 from despina.protocol.step import Span, StepPlan, StepResult
 from despina.runners.interface import RunnerInfo
-from despina.runners.stock.abilities import Abilities, discover
+from despina.runners.stock.abilities import GraphAbilities, discover
 from despina.runners.stock.driver import Driver, Padding, Rows
 from despina.runners.stock.local import LocalGraph
 from despina.runners.stock.past import PastPool, end_of, token_bytes
@@ -34,7 +34,7 @@ class StockRunner:
         self._max_new_tokens = max(1, max_run_bytes // (4 * signature.num_logits))
 
     @cached_property
-    def abilities(self) -> Abilities:
+    def abilities(self) -> GraphAbilities:
         """Found on first use: Triton allows no call to another model while this one loads."""
         return discover(self._graph, self._signature)
 
