@@ -5,7 +5,7 @@ import queue
 import numpy as np
 import pytest
 
-from despina.embedding.batcher import Batcher
+from despina.embedding.batcher import Batcher, RunResult
 from despina.embedding.runner import TokenizedInput
 from despina.errors import invalid
 from tests.support.server import PATIENCE
@@ -25,7 +25,9 @@ class Rig:
 
     def finish_run(self):
         self._passes.put(None)
-        return self._outcomes.get(timeout=PATIENCE)
+        outcomes = self._outcomes.get(timeout=PATIENCE).items()
+        # Without the time at which the run began.
+        return {job: each[:3] if isinstance(each, RunResult) else each for job, each in outcomes}
 
     def next_run(self):
         return self._runs.get(timeout=PATIENCE)
@@ -50,7 +52,7 @@ def test_jobs_that_arrive_during_a_run_share_the_next_and_a_long_one_takes_turns
     assert rig.next_run() == [10, 11, 12, 20]
     outcomes = rig.finish_run()
     assert outcomes["short"] == ({0: [20]}, 2, True)
-    assert not outcomes["long"].is_last
+    assert outcomes["long"] == ({0: [10], 1: [11], 2: [12]}, 6, False)
     assert rig.finish_run() == {"long": ({3: [13], 4: [14], 5: [15]}, 6, True)}
 
 
