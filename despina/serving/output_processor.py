@@ -32,8 +32,8 @@ from despina.protocol.events import (
 from despina.protocol.options import GenerationOptions
 from despina.protocol.step import Routes
 from despina.serving.model import Model
-from despina.serving.token_stops import TokenStops, as_words
 from despina.text import Piece, PreparedPrompt, ReplyReader, Tokenizer
+from despina.text.stops import TokenStops, as_words
 
 # Above this mean loss the perplexity would overflow a float32.
 _MAX_MEAN_LOSS = 88.0

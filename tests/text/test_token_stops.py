@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from despina.serving.token_stops import TokenStops, as_words
+from despina.text.stops import TokenStops, as_words
 
 runs = st.lists(st.integers(0, 2), min_size=1, max_size=4)
 
