@@ -6,8 +6,6 @@ from typing import Any
 from aiohttp import web
 
 from despina.errors import invalid, quoted
-from despina.protocol.calls import GetStatus
-from despina.protocol.replies import Status
 from despina_gateway.served_model import ServedModel
 from despina_gateway.state import REGISTRY
 
@@ -37,7 +35,7 @@ async def unload_model(request: web.Request) -> web.Response:
 async def _rows(request: web.Request, models: list[ServedModel]) -> list[dict[str, Any]]:
     registry = request.app[REGISTRY]
     in_flight: Counter[str] = Counter()
-    for place, status in (await registry.ask_all(GetStatus(), Status)).items():
+    for place, status in (await registry.read()).statuses.items():
         in_flight[place.model_id] += status.num_running + status.num_waiting
     return [
         {

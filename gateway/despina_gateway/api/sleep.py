@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from aiohttp import web
 
 from despina.errors import refusing_invalid
-from despina.protocol.calls import GetStatus, Sleep, WakeUp
-from despina.protocol.replies import Status
+from despina.protocol.calls import Sleep, WakeUp
 from despina_gateway.state import REGISTRY
 
 #: Time for long replies to end, or for a large model to be read again.
@@ -26,7 +25,7 @@ async def wake_up(request: web.Request) -> web.Response:
 
 async def get_is_sleeping(request: web.Request) -> web.Response:
     """Whether any decoder is asleep."""
-    statuses = await request.app[REGISTRY].ask_all(GetStatus(), Status)
+    statuses = (await request.app[REGISTRY].read()).statuses
     return web.json_response({"is_sleeping": any(each.is_sleeping for each in statuses.values())})
 
 

@@ -72,15 +72,17 @@ async def test_the_servers_log_has_the_decoders_line_and_none_of_tritons_chatter
     assert "Triton:" not in narrow_server.log
 
 
-async def test_probes_and_scrapes_are_no_inference_of_the_decoder(narrow_server, narrow):
+async def test_probes_and_scrapes_are_no_inference_of_the_decoder(narrow_server, gateway):
     def num_inferences():
         with InferenceServerClient(narrow_server.grpc_address) as client:
             return client.get_inference_statistics("long").model_stats[0].inference_count
 
-    before = num_inferences()
-    for path in ("/health", "/metrics", "/v1/status", "/load") * 3:
-        assert (await narrow.send("GET", path)).status == 200
-    assert num_inferences() <= before + 1  # An earlier test's stream may close meanwhile.
+    probes = ("/health", "/metrics", "/v1/status", "/load", "/is_sleeping", "/v1/admin/models")
+    async with gateway(enable_admin_endpoints=True, enable_sleep_mode=True) as client:
+        before = num_inferences()
+        for path in probes * 3:
+            assert (await client.send("GET", path)).status == 200
+        assert num_inferences() <= before + 1  # An earlier test's stream may close meanwhile.
 
 
 async def test_a_model_keeps_its_counts_when_it_is_unloaded(tiny_server):
