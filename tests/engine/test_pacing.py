@@ -21,7 +21,8 @@ class Machine:
         self.now = 0.0
         monkeypatch.setattr("despina.engine.pacing.monotonic", lambda: self.now)
         monkeypatch.setattr(
-            "despina.engine.engine.time", SimpleNamespace(monotonic=lambda: self.now)
+            "despina.engine.engine.time",
+            SimpleNamespace(monotonic=lambda: self.now, thread_time=lambda: 0.0),
         )
 
     def time(self, new_drafter, row, crowd=1, length=400, rounds=1, noise=0, fixed=None, free=0):

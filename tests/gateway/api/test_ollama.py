@@ -208,7 +208,7 @@ def test_embeddings_are_those_of_openais_route(minilm_server):
             assert "tokens" in error
         assert client.embed(MINILM, "").embeddings == []
         shown = client.show(MINILM)
-    assert (shown.capabilities, shown.modelinfo["unknown.embedding_length"]) == (["embedding"], 384)
+    assert (shown.capabilities, shown.modelinfo["bert.embedding_length"]) == (["embedding"], 384)
 
 
 def test_an_editor_finds_the_model_and_what_it_can_do(client, scripted_server):
@@ -268,7 +268,7 @@ def test_an_empty_prompt_loads_or_unloads(tiny_server):
             404,
             "This server has 'scripted'",
         ),
-        ("/api/pull", {"model": "llama3"}, 404, "does not exist"),
+        ("/api/pull", {"model": "llama3"}, 403, "--enable-admin-endpoints"),
         ("/api/chat", {"messages": [{"role": "user", "images": ["AAAA"]}]}, 400, "only text"),
         ("/api/chat", {"messages": user("a"), "options": {"typical_p": 0.5}}, 400, "typical_p"),
         ("/api/chat", {"keep_alive": 0}, 403, "--enable-admin-endpoints"),
