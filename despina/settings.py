@@ -44,6 +44,13 @@ EMBEDDER_SETTINGS = (
     "otlp_traces_endpoint",
     "pooler_config",
 )
+#: All that a speech model reads.
+_SPEECH_SETTINGS = (
+    *("batch_invariant", "threads", "cpus", "tensor_parallel_size", "packed_cache_size"),
+    *("kv_cache_dtype", "kv_cache_memory_bytes", "block_size", "enable_prefix_caching"),
+    *("max_num_seqs", "max_num_batched_tokens", "max_queue_depth", "scheduling_policy", "seed"),
+    *("enable_sleep_mode", "stall_timeout", "disable_access_log", "otlp_traces_endpoint"),
+)
 
 _KV_DTYPE_SPELLINGS = any_case(
     f32="float32",  # These two are onnx-genai's, and the rest vLLM's.
@@ -266,6 +273,8 @@ class DecoderSettings(BaseModel):
         """The settings that ask for something, and mean nothing to a model with this task."""
         changed = self.model_dump(exclude_defaults=True)
         of_pooling = ["pooler_config", *["runner"] * (self.runner == "pooling")]
+        if task is Task.TRANSCRIBE:
+            return [name for name in changed if name not in _SPEECH_SETTINGS]
         if task.generates:
             return [name for name in changed if name in of_pooling]
         return [name for name in changed if name not in (*EMBEDDER_SETTINGS, *of_pooling)]
@@ -273,7 +282,7 @@ class DecoderSettings(BaseModel):
     def check_read_by(self, task: Task, model_id: str) -> None:
         for name in self.unread_by(task):
             flag = f"--{name.replace('_', '-')}" + f" {self.runner}" * (name == "runner")
-            cure = "Leave it out, or add --convert" if task.generates else "Leave it out"
+            cure = "Leave it out, or add --convert" if task is Task.GENERATE else "Leave it out"
             raise SetupError(f"{flag} means nothing for {model_id}, which is {task.noun}. {cure}.")
 
     def check_against(self, manifest: Manifest) -> None:

@@ -1,6 +1,8 @@
 """Reads a direct caller's tensors, which are those of Triton's vLLM backend and a few more."""
 
+import binascii
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +17,16 @@ from despina.protocol.dialects import names_of_option
 from despina.protocol.direct_options import read_options
 from despina.protocol.json_input import parse_json
 from despina.protocol.keys import SCOPE_PARAMETER
-from despina.protocol.limits import MAX_IMAGES, MAX_REQUEST_BYTES, MAX_TENSOR_BYTES, MAX_TOKEN_LIST
+from despina.protocol.limits import (
+    MAX_AUDIO_BYTES,
+    MAX_IMAGES,
+    MAX_REQUEST_BYTES,
+    MAX_TENSOR_BYTES,
+    MAX_TOKEN_LIST,
+)
 from despina.protocol.messages import Image
 from despina.protocol.scopes import within
+from despina.protocol.speech import Audio, Hearing
 from despina.protocol.tensors import Tensors
 from despina.vision.payloads import TensorImage
 
@@ -103,7 +112,8 @@ def _read(inputs: Tensors, parameters: dict[str, Any], envelope: Envelope) -> Di
     flags = {name: parameters.pop(name, None) for name in ("stream", "is_streaming")}
     is_streamed = _flag(inputs, "stream", any(_STREAM_FLAGS.validate_python(flags).values()))
     # A chat's prompt is the template's work, and no part of the caller's text.
-    excludes_input = _flag(inputs, "exclude_input_in_output", is_streamed or "messages" in inputs)
+    is_continued = not (is_streamed or "messages" in inputs or "audio" in inputs)
+    excludes_input = _flag(inputs, "exclude_input_in_output", not is_continued)
     if is_streamed and not excludes_input:
         raise invalid("A stream never carries its prompt: drop exclude_input_in_output=false.")
     # vLLM's backend turns cumulative outputs into deltas, so only the last kind differs.
@@ -113,6 +123,7 @@ def _read(inputs: Tensors, parameters: dict[str, Any], envelope: Envelope) -> Di
     is_streamed &= output_kind not in ("2", "FINAL_ONLY")
     wanted = _wanted(inputs)
     session_id = parameters.pop("session_id", None)
+    audio = _read_audio(inputs["audio"][0], parameters) if "audio" in inputs else None
 
     if "max_tokens" in inputs:
         for name in (*names_of_option("max_tokens"), "max_completion_tokens"):
@@ -131,7 +142,7 @@ def _read(inputs: Tensors, parameters: dict[str, Any], envelope: Envelope) -> Di
     request = GenerationRequest(
         **_read_prompt(inputs), options=options, echo=not excludes_input, session_id=session_id
     )
-    request.origin = envelope.origin
+    request.origin, request.audio = envelope.origin, audio
     _attach_images(request, inputs)
     return DirectRequest(within(envelope.scope, request), is_streamed, wanted)
 
@@ -147,6 +158,8 @@ def _read_parameters(inputs: Tensors, parameters: dict[str, Any]) -> dict[str, A
 
 def _read_prompt(inputs: Tensors) -> dict[str, Any]:
     match [name for name in _PROMPT_INPUTS if name in inputs]:
+        case [] if "audio" in inputs:
+            return {"prompt": ""}
         case ["text_input"]:
             return {"prompt": _text(inputs, "text_input")}
         case ["messages"]:
@@ -158,6 +171,18 @@ def _read_prompt(inputs: Tensors) -> dict[str, Any]:
                 raise invalid(message, "input_ids")
             return {"prompt": token_ids.tolist()}
     raise invalid("Give exactly one of text_input, input_ids and messages.")
+
+
+def _read_audio(data: bytes, parameters: dict[str, Any]) -> Audio:
+    """Takes its own parameters out. /generate can carry a file only in base64, which none is."""
+    encoded = data.partition(b",")[2] if data.startswith(b"data:") else data
+    with suppress(binascii.Error):
+        data = binascii.a2b_base64(encoded.translate(None, b"\r\n"), strict_mode=True)
+    if len(data) > MAX_AUDIO_BYTES:
+        message = f"audio has {len(data):,} bytes, and the limit is {MAX_AUDIO_BYTES:,}."
+        raise RequestError(ErrorCode.REQUEST_TOO_LARGE, message, "audio")
+    own = {name: parameters.pop(name) for name in Hearing.model_fields if name in parameters}
+    return Audio(data=data, **own)
 
 
 def _flag(inputs: Tensors, name: str, default: bool) -> bool:

@@ -28,6 +28,7 @@ class DirectReply:
     def __init__(self, direct: DirectRequest) -> None:
         self._options = direct.request.options
         self._wanted = direct.wanted
+        self._has_audio = direct.request.audio is not None
         self._prefix = ""
         self._num_input_tokens = 0
         self._said_once: Outputs = {}
@@ -52,6 +53,8 @@ class DirectReply:
                 self._latest[event.choice] = event
             case Done():
                 self._said_once["statistics"] = _strings([event.statistics.model_dump_json()])
+                if event.heard:
+                    self._said_once["language"] = _strings([event.heard.language or ""])
                 if event.loss is not None:
                     self._said_once["loss"] = np.array(event.loss, np.float32)
                 if event.choice_probs is not None:
@@ -79,6 +82,9 @@ class DirectReply:
         outputs = {"text_output": _strings(self._prefix + choice.text for choice in choices)}
         if any(choice.reasoning for choice in choices):
             outputs["reasoning_output"] = _strings(choice.reasoning for choice in choices)
+        if self._has_audio:
+            segments = [each.model_dump() for each in choices[0].segments or []]
+            outputs["segments"] = _strings([json.dumps(segments)])
         if options.tools:
             outputs["tool_calls"] = _strings(map(_tool_calls_json, choices))
         if "finish_reason" in wanted:

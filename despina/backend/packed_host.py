@@ -53,6 +53,8 @@ class PackedHost:
 
     def _check_limits(self, token_ids: _Array, is_token: _Array, kept: int) -> None:
         info = self._runner.info
+        if info.text_start:
+            raise invalid("A speech model has no logits without audio. Send that to its decoder.")
         if ((token_ids < 0) | (token_ids >= info.num_logits)).any():
             raise invalid(f"input_ids must be from 0 to {info.num_logits - 1}.")
         longest = is_token.sum(axis=1).max()

@@ -11,6 +11,8 @@ from despina.convert.estimate import check_room
 from despina.convert.identify import identify
 from despina.convert.imported.importer import import_graph
 from despina.convert.repository import write_decoder, write_embedder, write_logits, write_vision
+from despina.convert.speech import convert_whisper
+from despina.formats.tasks import Task
 from despina.models.architecture import skipped_towers
 from despina.models.build import write_graph
 from despina.models.decoder import Decoder
@@ -31,6 +33,8 @@ def build(
         check_room(source, identity, settings.quantization, repository, must_fit)
         source, config, task, labels, weights, vision = identity
         match weights:
+            case (checkpoint, _) if task is Task.TRANSCRIBE:
+                convert_whisper(checkpoint, config, settings, model_id, repository)
             case (checkpoint, Decoder() as decoder):
                 _convert_decoder(checkpoint, decoder, vision, settings, model_id, repository)
             case str() if task.generates:

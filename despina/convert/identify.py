@@ -14,6 +14,7 @@ from despina.convert.embedding.importer import gives_vectors
 from despina.convert.embedding.labels import LABEL_KEYS, Labels, is_classifier, read_labels
 from despina.convert.embedding.modules import MODULES_FILE, read_recipe
 from despina.convert.imported.files import choose_graph
+from despina.convert.speech import read_whisper
 from despina.errors import SetupError, quoted
 from despina.formats.tasks import Task
 from despina.models.architecture import read_architecture, read_encoder
@@ -53,7 +54,10 @@ def identify(source: Source, settings: SourceSettings) -> Iterator[Identity]:
         files, origin = checkpoint.source, source.origin
         stored = files.read_json("config.json")
         config = stored | (settings.hf_overrides or {})
-        if not _only_reads(files, settings, config):
+        if config.get("model_type") == "whisper":
+            decoder = read_whisper(files, settings, config).decoder()
+            yield Identity(files, config, Task.TRANSCRIBE, None, (checkpoint, decoder))
+        elif not _only_reads(files, settings, config):
             decoder = read_architecture(stored, origin, settings.hf_overrides)
             if vision := read_vision_architecture(files, decoder.hidden_size):
                 decoder = replace(decoder, takes_prompt_embeds=True)
@@ -123,8 +127,8 @@ def _of_export(source: Source, settings: SourceSettings) -> Identity:
     is_writer = any(name in classes for name in _WRITERS)
     if is_writer and config.get("is_encoder_decoder") and not only_reads:
         raise SetupError(
-            f"{source.origin} writes with an encoder and a decoder, and Despina runs only models "
-            "that have a decoder alone. Choose another model."
+            f"{source.origin} writes with an encoder and a decoder, and of such models Despina "
+            "runs only Whisper, from its safetensors. Choose another model."
         )
     graph = choose_graph(source, settings.onnx_file)
     has_no_head = not is_writer and gives_vectors(source.path(graph))

@@ -19,11 +19,12 @@ def is_batch_invariant(runner: Runner, vocab_size: int, max_model_len: int) -> b
 
     It takes the whole KV pool, so it must run before any request does.
     """
-    layout = runner.kv.layout
-    room = layout.max_tokens(_NUM_TOKENS, set_aside=layout.peak_bytes(_FIRST_PIECE, _FIRST_PIECE))
+    layout, text_start = runner.kv.layout, runner.info.text_start
+    set_aside = layout.peak_bytes(text_start + _FIRST_PIECE, _FIRST_PIECE)
+    room = max(0, layout.max_tokens(_NUM_TOKENS, set_aside) - text_start)
     # A pool with room for only one sequence never gives it company.
     company = [0] if room else []
-    length = min(_NUM_TOKENS, max_model_len, room or layout.max_tokens(_NUM_TOKENS))
+    length = min(_NUM_TOKENS, max_model_len - text_start, room or layout.max_tokens(_NUM_TOKENS))
     token_ids = np.random.default_rng(0).integers(vocab_size, size=length).tolist()
 
     whole = _whole(runner, token_ids)

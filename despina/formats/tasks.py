@@ -10,6 +10,7 @@ class Task(StrEnum):
     EMBED = "embed", "an embedding model", "/v1/embeddings"
     SCORE = "score", "a reranker", "/v1/rerank"
     CLASSIFY = "classify", "a classifier", "/classify"
+    TRANSCRIBE = "transcribe", "a speech model", "/v1/audio/transcriptions"
 
     noun: str
     route: str
@@ -22,4 +23,4 @@ class Task(StrEnum):
     @property
     def generates(self) -> bool:
         """The other tasks read an input once, and so have no engine and no KV cache."""
-        return self is Task.GENERATE
+        return self in (Task.GENERATE, Task.TRANSCRIBE)

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import NodeProto
 
 from despina.formats.manifest import CONTEXT_LENGTH_KEY
-from despina.kernels import schema
+from despina.kernels import cross_schema, schema
 from despina.models.graph import Graph, Module, Values
 from despina.models.layers.containers import Sequential
 from despina.models.progress import Progress
@@ -74,6 +74,7 @@ class Decoder:
         writer.nodes = compute_only_wanted_rows(fuse_residual_norms(writer.nodes))
         read = {name for node in writer.nodes for name in node.input}
         optional = [*schema.prompt_embeds_inputs(self.hidden_size), *schema.state_inputs()]
+        optional += cross_schema.graph_inputs(self.hidden_size)
         writer.save(
             "decoder",
             [*schema.graph_inputs(), *(each for each in optional if each.name in read)],

@@ -25,8 +25,9 @@ from despina.errors import explain, invalid
 from despina.protocol.limits import MAX_CONTEXT_FILES, MAX_EMBEDDED_INPUTS, MAX_MESSAGES
 from despina.protocol.messages import Image, Images, Input, Message, Name
 from despina.protocol.options import GenerationOptions, TokenIds
+from despina.protocol.speech import Audio
 
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
 
 #: A stream is never silent for longer than this while its decoder lives.
 HEARTBEAT_SECONDS = 1.0
@@ -66,6 +67,7 @@ class GenerationRequest(BaseModel):
         None, min_length=1, max_length=MAX_MESSAGES, fail_fast=True
     )
     images: Images = Field([], description="Those of a raw prompt; messages hold their own.")
+    audio: Audio | None = Field(None, description="To transcribe. The prompt is what went before.")
     infill: Infill | None = None
     history: TokenIds = Field([], description="An earlier exchange, which goes before the prompt.")
     options: GenerationOptions = GenerationOptions()

@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from despina.errors import ErrorCode, RequestError
 from despina.protocol.replies import Embeddings, Result
+from despina.protocol.speech import Heard, Segment
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -121,6 +122,7 @@ class Delta(BaseModel):
     text: str = ""
     reasoning: str = ""
     tool_calls: list[ToolCallDelta] | None = None
+    segments: list[Segment] | None = Field(None, description="Of a transcript.")
     logprobs: list[ScoredToken] | None = Field(None, description="One for each of `token_ids`.")
     softmax_probs: list[float] | None = None
     cumulative_logprob: float | None = None
@@ -144,6 +146,7 @@ def fold(deltas: list[Delta]) -> Delta:
             "text": "".join(delta.text for delta in deltas),
             "reasoning": "".join(delta.reasoning for delta in deltas),
             "tool_calls": _fold_calls(calls) or None,
+            "segments": [each for delta in deltas for each in delta.segments or []] or None,
             "logprobs": logprobs or None,
             "softmax_probs": probabilities or None,
         }
@@ -166,6 +169,7 @@ class Done(BaseModel):
     loss: list[float] | None = None
     choice_probs: dict[str, float] | None = None
     timeline: dict[str, Any] | None = None
+    heard: Heard | None = None
 
 
 class ModelError(RequestError):

@@ -1,6 +1,8 @@
 """Bounds on one request. Each is well above what real clients send."""
 
 MAX_REQUEST_BYTES = 32 * 2**20
+#: An hour of MP3 at 128 kbit/s fits.
+MAX_AUDIO_BYTES = 64 * 2**20
 MAX_JSON_DEPTH = 64
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512

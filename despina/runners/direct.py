@@ -46,6 +46,9 @@ class DirectBatch:
         return result
 
     def _extend(self, sequence: CachedSequence, new: list[int], num_outputs: int | None) -> Span:
+        wanted = len(new) if num_outputs is None else min(num_outputs, len(new))
+        if not sequence.token_ids:
+            new = [0] * self._runner.info.text_start + new
         sequence.token_ids += new
         length = len(sequence.token_ids)
         is_admitted = sequence.is_admitted or self.kv_cache.admit(sequence)
@@ -53,7 +56,6 @@ class DirectBatch:
             raise SetupError(
                 f"The KV pool has no room for {length:,} tokens. Raise --kv-cache-memory-bytes."
             )
-        wanted = len(new) if num_outputs is None else min(num_outputs, len(new))
         return self.kv_cache.prepare(sequence, new, wanted)
 
 

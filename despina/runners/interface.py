@@ -34,6 +34,8 @@ class RunnerInfo:
     has_fixed_order: bool = True
     #: It can put an image's rows in the place of tokens.
     takes_embeds: bool = False
+    #: The positions before this one are for an encoder's rows, and give no logits.
+    text_start: int = 0
     #: Another Triton model runs the graph. That cannot be called while this one loads, or unloaded.
     is_remote: bool = False
 

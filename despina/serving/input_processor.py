@@ -58,7 +58,7 @@ def process_input(
         adapter=options.lora_name,
         cache_salt=options.cache_salt,
         session_id=asked.session_id,
-        priority=_priority(options, model),
+        priority=priority_of(options, model),
         allows_remote_prefill=options.can_use_pd_separation,
         stats=RequestStats(timeline=[] if options.gen_timeline else None),
     )
@@ -144,7 +144,7 @@ def _prompt_alternatives(options: GenerationOptions) -> int | None:
     return (options.prompt_logprobs or 0) if options.calculate_loss else options.prompt_logprobs
 
 
-def _priority(options: GenerationOptions, model: Model) -> int:
+def priority_of(options: GenerationOptions, model: Model) -> int:
     if options.priority and model.settings.scheduling_policy != "priority":
         raise invalid(
             "priority needs a server that was started with --scheduling-policy priority.",

@@ -12,9 +12,9 @@ from despina.clock import awake
 from despina.engine.engine import Engine
 from despina.engine.events import Ended, EngineEvent, PromptAdvanced, PromptScored, TokenChosen
 from despina.errors import ErrorCode, RequestError, as_request_error, timed_out
-from despina.protocol.events import Delta, Failed, GenerationEvent
+from despina.protocol.events import Delta, Done, Failed, GenerationEvent
 from despina.serving.output_processor import OutputProcessor
-from despina.serving.request_state import RequestState, Sink
+from despina.serving.request_state import Pass, RequestState, Sink
 from despina.telemetry.recorder import Recorder
 
 logger = logging.getLogger(__name__)
@@ -105,10 +105,27 @@ class EngineLoop:
             state.output = output
             self._outbox[state.sink].append(output.accepted)
 
+    def start_pass(self, state: RequestState, next_pass: Pass) -> None:
+        if not self.has(state):
+            return
+        try:
+            self._engine.submit(next_pass.request)
+        except RequestError as error:
+            self.fail(state, error)
+        else:
+            state.latest_pass = next_pass
+
+    def say(self, state: RequestState, events: list[GenerationEvent]) -> None:
+        """For a request that is served in passes. A `Done` ends it."""
+        if isinstance(events[-1], Done):
+            self._end(state, events)
+        elif self.has(state):
+            self._tell(state, events)
+
     def fail(self, state: RequestState, error: RequestError) -> None:
         """Ends a request in whatever state it is. One that has already ended is left alone."""
-        if state.output is not None:
-            self._engine.cancel(state.output.request)
+        if begun := state.output or state.latest_pass:
+            self._engine.cancel(begun.request)
         self._end(state, [Failed.of(state.id, error)])
 
     @property
@@ -167,6 +184,16 @@ class EngineLoop:
                     self._deliver_to(state, state.output, own_events)
                 except Exception as error:
                     self.fail(state, as_request_error(error))
+            elif state and state.latest_pass:
+                self._deliver_to_pass(state, state.latest_pass, own_events)
+
+    def _deliver_to_pass(self, state: RequestState, to: Pass, events: deque[EngineEvent]) -> None:
+        to.tokens += [event for event in events if isinstance(event, TokenChosen)]
+        match events[-1]:
+            case Ended(error=RequestError() as error):
+                self.fail(state, error)
+            case Ended():
+                to.has_ended.set()
 
     def _deliver_to(
         self, state: RequestState, output: OutputProcessor, events: deque[EngineEvent]
@@ -199,7 +226,10 @@ class EngineLoop:
             self.clear_alarm(state.key)
             self._tell(state, last_events)
             last = last_events[-1]
-            state.record.statistics = state.output.statistics() if state.output else None
+            if isinstance(last, Done):
+                state.record.statistics = last.statistics
+            elif state.output:
+                state.record.statistics = state.output.statistics()
             self._recorder.end(state.record, last.code if isinstance(last, Failed) else None)
             self.worked_at = time.monotonic()
             del self.requests[state.key]

@@ -10,6 +10,7 @@ from despina.engine.draft_model import DraftModel
 from despina.engine.engine import Engine
 from despina.errors import SetupError
 from despina.formats.manifest import Manifest, companion_folder
+from despina.formats.tasks import Task
 from despina.machine import release_free_memory
 from despina.protocol.calls import PROTOCOL_VERSION
 from despina.protocol.replies import Description
@@ -21,6 +22,7 @@ from despina.serving.defaults import default_system_prompt, describe_sampling, s
 from despina.serving.engines import build_engine, open_connectors, open_draft_model, pin_task
 from despina.serving.self_tests import needs_isolation
 from despina.settings import DecoderSettings
+from despina.speech.transcriber import SpeechModel
 from despina.text import TextModel
 
 if TYPE_CHECKING:
@@ -53,6 +55,8 @@ class Model:
     images: "ImageProcessor | None"
     #: What to tell the sender of a prompt that is too long.
     overflow_cure: str
+    #: Set for a model that transcribes, which then does nothing else.
+    speech: SpeechModel | None
 
 
 def open_model(
@@ -75,6 +79,8 @@ def open_model(
     info = runner.info
     vocab_size = min(text.tokenizer.vocab_size, info.num_logits)
     _check_vocabulary(text.tokenizer.vocab_size, info.num_logits)
+    if manifest.task is Task.TRANSCRIBE:  # Some of its tokenizers lack the timestamps.
+        vocab_size = info.num_logits
 
     portable_kv = runner.portable_kv()
     if settings.enable_sleep_mode and info.is_remote:
@@ -103,6 +109,7 @@ def open_model(
         kind="description",
         protocol_version=PROTOCOL_VERSION,
         model_id=manifest.model_id,
+        task=manifest.task,
         adapters=list(info.adapters),
         task_ids=list(task_prefixes),
         runner=info.name,
@@ -128,6 +135,13 @@ def open_model(
         batch_invariant=settings.batch_invariant,
     )
     draft_model = open_draft_model(settings, text, engine.kv_cache, vocab_size, max_model_len)
+    speech = None
+    if manifest.task is Task.TRANSCRIBE:
+        if max_model_len < manifest.context_length:
+            raise SetupError("The KV pool cannot hold one window. Raise --kv-cache-memory-bytes.")
+        speech = SpeechModel(
+            folder, settings, text.tokenizer, range(info.text_start, max_model_len)
+        )
     warm_up.join()
     release_free_memory()  # Reading a tokenizer and a graph leaves tens of megabytes.
     return Model(
@@ -144,6 +158,7 @@ def open_model(
         portable_kv,
         images,
         _overflow_cure(settings, manifest, max_model_len),
+        speech,
     )
 
 

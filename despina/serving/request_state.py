@@ -1,9 +1,12 @@
 """One caller's request, from its arrival to its last event."""
 
+import threading
 import time
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from despina.engine.events import TokenChosen
+from despina.engine.request import Request
 from despina.protocol.calls import GenerationRequest
 from despina.protocol.events import GenerationEvent
 from despina.serving.output_processor import OutputProcessor
@@ -16,6 +19,15 @@ class Sink(Protocol):
 
 
 @dataclass(eq=False, slots=True)
+class Pass:
+    """One of several engine requests that serve a caller's in turn. A worker waits for its end."""
+
+    request: Request
+    tokens: list[TokenChosen] = field(default_factory=list)
+    has_ended: threading.Event = field(default_factory=threading.Event)
+
+
+@dataclass(eq=False, slots=True)
 class RequestState:
     sink: Sink
     #: The caller's name for it, which goes on its events.
@@ -24,6 +36,8 @@ class RequestState:
     received_at: float = field(default_factory=time.monotonic)
     #: Set once the engine has the request.
     output: OutputProcessor | None = None
+    #: Takes the place of `output` in a transcription.
+    latest_pass: Pass | None = None
     record: Record = field(init=False)
 
     def __post_init__(self) -> None:

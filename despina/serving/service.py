@@ -31,6 +31,7 @@ from despina.serving.model import Model
 from despina.serving.output_processor import OutputProcessor
 from despina.serving.request_state import RequestState, Sink, request_key
 from despina.serving.sleep import SleepMode
+from despina.serving.transcription import Transcription
 from despina.telemetry.recorder import Recorder
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ class DecoderService:
         self._compilers = Lanes(_NUM_WORKERS, "grammars")
         self._image_readers = Lanes(_NUM_IMAGE_READERS, "images")
         self._encoders = ThreadPoolExecutor(_NUM_WORKERS, thread_name_prefix="encoding")
+        self._listeners = Lanes(model.settings.max_num_seqs, "speech")
         self._query_places = threading.Semaphore(model.settings.max_queue_depth)
         self._leases = Leases(model, self._loop)
         self._sleep_mode = SleepMode(model, self._loop, self._leases)
@@ -80,8 +82,12 @@ class DecoderService:
         except RequestError as error:
             self.recorder.end(state.record, error.code)
             sink.send([Failed.of(request_id, error)])
+            return
+        spare_seed = self._seeds.getrandbits(53)
+        if asked.audio or self._model.speech:
+            self._listeners.submit(partial(self._transcribe, state, spare_seed))
         else:
-            prepare = partial(self._prepare, state, self._seeds.getrandbits(53))
+            prepare = partial(self._prepare, state, spare_seed)
             self._workers_for(asked).submit(prepare, lane=asked.batch_id)
 
     def cancel(self, sink: Sink, request_id: str) -> None:
@@ -126,6 +132,7 @@ class DecoderService:
         for workers in (self._workers, self._compilers, self._image_readers):
             workers.close()
         self._loop.close()
+        self._listeners.close()
         self._encoders.shutdown(cancel_futures=True)
         self._model.engine.kv_cache.close()
         self.recorder.close()
@@ -153,6 +160,10 @@ class DecoderService:
             if images:
                 output.request.prompt_embeds = images.embed(is_wanted=lambda: self._loop.has(state))
             self._loop.post(lambda: self._loop.start(state, output))
+
+    def _transcribe(self, state: RequestState, spare_seed: int) -> None:
+        with self._failing(state):
+            Transcription(state, self._model, self._loop).serve(spare_seed)
 
     @contextmanager
     def _failing(self, state: RequestState) -> Iterator[None]:

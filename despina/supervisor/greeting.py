@@ -27,11 +27,14 @@ _BODIES: dict[str, dict[str, object]] = {
 
 def summary(spec: ModelSpec, model: Description, num_ranks: int) -> str:
     """How a loaded model runs."""
-    line = (
-        f"{spec.id} runs on the {model.runner} runner, with quantization {model.quantization} and "
-        f"a context of {model.max_model_len:,} tokens: {model.chat_formats}. "
-        f"By default its replies are {model.default_sampling}."
-    )
+    line = f"{spec.id} runs on the {model.runner} runner, with quantization {model.quantization}"
+    if model.task is Task.TRANSCRIBE:
+        line += ", and transcribes speech."
+    else:
+        line += (
+            f" and a context of {model.max_model_len:,} tokens: {model.chat_formats}. "
+            f"By default its replies are {model.default_sampling}."
+        )
     if layers := model.stage_layers:
         line += f" Its {len(layers)} stages have {' + '.join(map(str, layers))} layers."
     if model.weights_bytes:
@@ -50,8 +53,11 @@ def gateway_greeting(settings: GatewaySettings, model_id: str, model: Abilities)
         words += ["--unix-socket", str(settings.uds)]
     if settings.ssl_certfile:
         words += ["--cacert", str(settings.ssl_certfile)]
-    body = {"model": model_id, **_BODIES[route]}
-    words += ["-H", "Content-Type: application/json", "-d", json.dumps(body)]
+    if model.task is Task.TRANSCRIBE:
+        words += ["--form-string", f"model={model_id}", "-F", "file=@talk.mp3"]
+    else:
+        body = {"model": model_id, **_BODIES[route]}
+        words += ["-H", "Content-Type: application/json", "-d", json.dumps(body)]
     return _greeting(str(settings.uds or url), _curl(words, settings.api_key))
 
 
@@ -61,7 +67,11 @@ def headless_greeting(settings: TritonSettings, model_id: str, model: Abilities)
         return _greeting(f"{settings.grpc_address} (gRPC)", command)
     name_of = triton_name if model.task.generates else encoder_name
     url = f"http://{settings.http_address}/v2/models/{name_of(model_id)}/generate"
-    command = _curl(["curl", url, "-d", json.dumps({"text_input": _OPENING})], settings.api_key)
+    if model.task is Task.TRANSCRIBE:
+        body = """printf '{"audio": "%s"}' "$(base64 -w0 talk.mp3)\""""
+        command = f"{body} | {_curl(['curl', url, '-d', '@-'], settings.api_key)}"
+    else:
+        command = _curl(["curl", url, "-d", json.dumps({"text_input": _OPENING})], settings.api_key)
     return _greeting(f"{settings.grpc_address} (gRPC) and {settings.http_address} (HTTP)", command)
 
 

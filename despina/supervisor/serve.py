@@ -98,7 +98,8 @@ def _check(catalogue: Catalogue, deployment: Deployment) -> None:
     report_broken(problems, len(models), needs_all=bool(scaling.health_port))
     usable = [model for model in models if model.linked]
     task = usable[0].abilities.task
-    if any(model.abilities.task.generates != task.generates for model in usable):
+    tasks = {model.abilities.task for model in usable}
+    if len(tasks) > 1 and any(each.generates for each in tasks):
         return
     # Then no other model reads an option that these do not.
     budget = {"kv_cache_memory_bytes": deployment.kv_budget} if deployment.kv_budget else {}

@@ -9,6 +9,7 @@ from despina.protocol.limits import MAX_REQUEST_BYTES
 from despina.telemetry.spans import Spans
 from despina_gateway.api import (
     admin,
+    audio,
     chat_completions,
     completions,
     debug,
@@ -76,7 +77,7 @@ def _add_middlewares(app: web.Application, settings: GatewaySettings) -> None:
 
 def _add_routes(app: web.Application, settings: GatewaySettings) -> None:
     resources = [chat_completions, completions, infill, responses, messages, embeddings, tokens]
-    resources += [scores, tei, ollama, models, sessions, status, openapi, page]
+    resources += [audio, scores, tei, ollama, models, sessions, status, openapi, page]
     optional = {
         admin: settings.enable_admin_endpoints,
         debug: settings.enable_debug_endpoints,

@@ -8,6 +8,7 @@ from typing import Self
 from aiohttp import web
 
 from despina.errors import RequestError, invalid, quoted
+from despina.formats.tasks import Task
 from despina.protocol.calls import GenerationRequest, Query, Tokenize
 from despina.protocol.events import Accepted, Delta, Done, PromptProgress, PromptScores
 from despina.protocol.replies import Description, Tokens
@@ -61,7 +62,8 @@ async def generate(
 ) -> AsyncIterator[AcceptedGeneration]:
     """Enters once the decoder has accepted the request. Leaving early cancels the generation."""
     app, registry = http_request.app, http_request.app[REGISTRY]
-    model, adapter = await registry.find(model_name)
+    tasks = [Task.TRANSCRIBE if request.audio else Task.GENERATE]
+    model, adapter = await registry.find(model_name, tasks)
     request = _as_callers_own(http_request, _with_adapter(request, adapter))
     visit = Visit(http_request, model.id, request.options)
     request = request.model_copy(update={"origin": visit.origin})
@@ -78,7 +80,7 @@ async def generate(
         held.enter_context(visit)
         async with routed.in_time():
             with visit.loading():
-                description = await model.use(Description)
+                description = await model.use(Description, tasks)
             await fetch_images(request, description, app[SETTINGS])
         held.callback(routed.cancel)
         try:

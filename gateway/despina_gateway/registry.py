@@ -70,8 +70,8 @@ class Registry:
 
     @property
     def models(self) -> list[ServedModel]:
-        """The default comes first, then those that generate: clients chat with the first listed."""
-        return sorted(self._models.values(), key=lambda model: not model.task.generates)
+        """The default comes first, then those that write text: clients chat with the first."""
+        return sorted(self._models.values(), key=lambda model: model.task is not Task.GENERATE)
 
     @property
     def loaded_models(self) -> list[ServedModel]:

@@ -17,6 +17,7 @@ from tests.support.hub import MODEL
 USUAL = SourceSettings()
 BERT = {"model_type": "bert", "vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 1}
 BERT |= {"num_attention_heads": 2, "intermediate_size": 64}
+WHISPER = {"model_type": "whisper"}
 T5 = {"model_type": "t5", "is_encoder_decoder": True}
 T5 |= {"architectures": ["T5ForConditionalGeneration"]}
 
@@ -45,7 +46,13 @@ def test_the_task_and_the_context_need_only_the_config(hub, config, task):
 @pytest.mark.parametrize(
     ("config", "weights", "problem"),
     [
-        ({"model_type": "whisper"}, "model.safetensors", "unsupported architecture 'whisper'"),
+        (WHISPER | {"max_source_positions": 750}, "model.safetensors", "max_source_positions"),
+        (WHISPER | {"d_model": 100}, "model.safetensors", "heads must divide d_model"),
+        (
+            WHISPER | {"architectures": ["WhisperForAudioClassification"]},
+            "model.safetensors",
+            "not transcribe",
+        ),
         (T5, "model.safetensors", "unsupported architecture 't5'"),
         (T5, "onnx/decoder_model_merged.onnx", "an encoder and a decoder"),
         (BERT | {"architectures": ["BertForTokenClassification"]}, "model.safetensors", "head"),

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 import despina
 from despina.errors import SetupError
-from despina.kernels import library, schema
+from despina.kernels import cross_schema, library, schema
 from despina.kernels.compiler import LIBRARY
 from despina.protocol.step import Floats, Span, StepPlan, StepResult
 from despina.runners.interface import PortableKv, RunnerInfo
@@ -29,6 +29,7 @@ from despina.runners.paged.pool import (
 )
 from despina.runners.paged.routes import expose_routes
 from despina.runners.paged.session import PackedSession
+from despina.runners.paged.sources import Sources
 from despina.runners.paged.thread_groups import ThreadGroups
 from despina.runners.stored import data_files, read_graph
 from despina.settings import DecoderSettings
@@ -67,6 +68,8 @@ class PagedRunner:
             each.name: each.type.tensor_type.shape.dim[-1].dim_value for each in model.graph.output
         }
         self._route_bytes = 0
+        source = cross_schema.source_shape(model.graph)
+        self._sources = Sources(source, settings.block_size) if source else None
         session = self._open(model)
         self._session: PackedSession | None = session
         layout = plan_layout(session.groups, settings, context_length, session.weights_bytes)
@@ -83,6 +86,7 @@ class PagedRunner:
             route_bytes=self._route_bytes,
             weights_bytes=session.weights_bytes,
             takes_embeds=schema.EMBEDS_ROWS in session.inputs,
+            text_start=source.text_start if source else 0,
         )
 
     def run(self, plan: StepPlan) -> StepResult:
@@ -92,7 +96,8 @@ class PagedRunner:
         """The graph's outputs, by name. `rows` has what earlier layers have given."""
         session = self._session
         assert session, "The weights are unloaded."
-        feeds = {**rows, **session.feeds(plan.spans, self.kv.pools)}
+        spans, of_sources = self._sources.split(plan.spans) if self._sources else (plan.spans, {})
+        feeds = {**rows, **of_sources, **session.feeds(spans, self.kv.pools)}
         if self.info.adapters:
             feeds[ADAPTER_IDS] = self._adapter_ids(plan.spans)
         unwanted = None if plan.wants_hidden_states else schema.HIDDEN_STATES

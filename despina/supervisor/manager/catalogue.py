@@ -13,6 +13,7 @@ from pathlib import Path
 
 from despina.convert import store
 from despina.errors import ErrorCode, RequestError, SetupError, quoted
+from despina.formats.tasks import Task
 from despina.protocol.catalogue import Abilities, AnyDescription, ModelCard
 from despina.protocol.replies import Description
 from despina.supervisor.apart import run_apart
@@ -143,7 +144,7 @@ class Catalogue:
 
     def __iter__(self) -> Iterator[ManagedModel]:
         """The default comes first: the first that can be served and writes text, if any does."""
-        default = min(self.named, key=lambda m: (not m.linked, not m.abilities.task.generates))
+        default = min(self.named, key=lambda m: (not m.linked, m.abilities.task != Task.GENERATE))
         return iter(dict.fromkeys([default, *self.named, *self._stored]))
 
     def close(self) -> None:

@@ -18,6 +18,7 @@ from despina.convert.repository import (
 from despina.convert.templates import stored_parameters
 from despina.convert.versions import served_versions
 from despina.errors import SetupError
+from despina.formats.tasks import Task
 from despina.protocol.tensors import logits_name, rank_name
 from despina.settings import DecoderSettings
 from despina.sources.settings import SourceSettings
@@ -62,6 +63,8 @@ def link(spec: ModelSpec, repository: Path, scaling: Scaling, budget: MemoryBudg
     """A second call takes in what has changed, such as a new version."""
     prepared, given = _prepare(spec, scaling)
     task = prepared.manifest.task
+    if task is Task.TRANSCRIBE and scaling.pipeline_parallel_size > 1:
+        raise SetupError(f"{spec.id} is {task.noun}, which has no pipeline. Use --threads.")
     if unread := spec.unread_by(task):
         flags = ", ".join(f"--{name}".replace("_", "-") for name in unread)
         log.info("Not applied to %s: %s.", spec.id, flags)

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 import despina
 from despina.convert.repository import Prepared, PreparedModel
 from despina.formats.manifest import GRAPH_FILE, companion_folder
+from despina.formats.speech import SPEECH_FOLDER
 from despina.kv_cache.spec import FullAttention, Group, KvLayout, Recurrent, SlidingWindow
 from despina.machine import cache_dir
 from despina.protocol.catalogue import Abilities
@@ -93,7 +94,7 @@ def _read(prepared: Prepared, settings: DecoderSettings) -> Profile:
     from despina.runners.stored import weights_bytes
     from despina.serving.model import open_text
 
-    folders = _folders(prepared)
+    folders = [*_folders(prepared), prepared.folder / SPEECH_FOLDER]
     if settings.spec_model:
         folders += _folders(PreparedModel.open(Path(settings.spec_model)))
     graphs = filter(Path.is_file, (folder / GRAPH_FILE for folder in folders))

@@ -20,6 +20,7 @@ HandlerT = TypeVar("HandlerT")
 Schema = dict[str, Any]
 
 _SCHEMAS_AT = "#/components/schemas/"
+_JSON = "application/json"
 
 
 class _Shapes(NamedTuple):
@@ -27,6 +28,7 @@ class _Shapes(NamedTuple):
     reply: type[BaseModel]
     failure: type[BaseModel]
     stream_type: str | None
+    body_type: str
 
 
 _SHAPES: dict[object, _Shapes] = {}
@@ -47,6 +49,7 @@ def documented(
     *,
     reply: type[BaseModel],
     body: type[BaseModel] | None = None,
+    body_type: str = _JSON,
     failure: type[BaseModel] = ErrorReply,
     streams: bool = False,
     stream_type: str = Translation.STREAM_TYPE,
@@ -54,7 +57,9 @@ def documented(
     """Says what a handler reads and writes. Without this, its route is listed with no schemas."""
 
     def note(handler: HandlerT) -> HandlerT:
-        _SHAPES[handler] = _Shapes(body, reply, failure, stream_type if streams else None)
+        _SHAPES[handler] = _Shapes(
+            body, reply, failure, stream_type if streams else None, body_type
+        )
         return handler
 
     return note
@@ -100,12 +105,13 @@ def _operation(path: str, handler: Callable[..., Any]) -> Schema:
         if shapes.stream_type:
             success["content"][shapes.stream_type] = {}
         if shapes.body:
-            operation["requestBody"] = {"required": True, "content": _json(shapes.body)}
+            content = {shapes.body_type: _json(shapes.body)[_JSON]}
+            operation["requestBody"] = {"required": True, "content": content}
     return operation
 
 
 def _json(model: type[BaseModel]) -> Schema:
-    return {"application/json": {"schema": {"$ref": _SCHEMAS_AT + model.__name__}}}
+    return {_JSON: {"schema": {"$ref": _SCHEMAS_AT + model.__name__}}}
 
 
 @functools.cache

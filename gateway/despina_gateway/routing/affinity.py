@@ -25,6 +25,8 @@ def by_preference(key: str, loads: Mapping[str, int]) -> list[str]:
 
 def _opening(request: GenerationRequest) -> object:
     """What later turns repeat. A system prompt alone would send everyone to one decoder."""
+    if request.audio:
+        return len(request.audio.data), request.audio.data[:_PROMPT_CHARS]
     if request.history:
         return request.history[:_PROMPT_IDS]
     if request.prompt is not None:

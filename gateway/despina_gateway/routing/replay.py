@@ -29,6 +29,7 @@ _FIELDS: dict[str, Callable[[Any], str]] = {
     "text": str,
     "reasoning": str,
     "tool_calls": _spell,
+    "segments": _spell,
     "logprobs": _spell_scores,
     "softmax_probs": _spell,
 }

@@ -10,7 +10,7 @@ from despina.protocol.calls import GenerationRequest
 from despina_gateway.generation import generate
 from despina_gateway.state import SETTINGS
 from despina_gateway.translation.bodies import GenerationBody
-from despina_gateway.translation.replies import Translation, json_reply
+from despina_gateway.translation.replies import Translation
 
 _HEADERS = {
     "Cache-Control": "no-cache",
@@ -36,7 +36,7 @@ async def relay(
         translation.fail(error)
     if not translation.stream:
         # With many logprobs this takes seconds, which every stream would feel.
-        return await asyncio.to_thread(lambda: json_reply(translation.whole()))
+        return await asyncio.to_thread(translation.response)
     await stream.response.write_eof(translation.take_frames())
     return stream.response
 

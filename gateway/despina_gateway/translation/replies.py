@@ -64,6 +64,9 @@ class Translation(ABC):
     @abstractmethod
     def whole(self) -> BaseModel: ...
 
+    def response(self) -> web.Response:
+        return json_reply(self.whole())
+
     def emit(self, data: BaseModel | dict[str, Any] | bytes) -> None:
         if self.stream:
             self._frames += b"data: ", _on_one_line(data), b"\n\n"

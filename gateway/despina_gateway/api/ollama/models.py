@@ -135,7 +135,7 @@ def _card(model: ServedModel, name: str) -> OllamaModel:
         embedding_length=abilities.dimensions,
     )
     can = {
-        "completion": model.task.generates,
+        "completion": model.task is Task.GENERATE,
         # Any chat model calls tools, if need be by a fallback prompt.
         "tools": abilities.has_chat_template,
         "embedding": model.task is Task.EMBED,

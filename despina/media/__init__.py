@@ -1,0 +1,1 @@
+"""From a picture's or a video's file to its embeddings in a prompt."""

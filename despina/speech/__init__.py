@@ -1,0 +1,1 @@
+"""Transcribes recordings with Whisper: a window at a time, each as a sequence of the engine."""
