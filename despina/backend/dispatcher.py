@@ -4,7 +4,7 @@ import json
 from functools import partial
 from typing import Any
 
-from despina.backend.companions import open_logits_model
+from despina.backend.bls import open_logits_model
 from despina.backend.direct_calls import DirectCalls
 from despina.backend.responder import Responder
 from despina.backend.streams import Streams, StreamSink

@@ -13,13 +13,14 @@ from despina.backend.stand_in import start_stand_in
 
 if TYPE_CHECKING:
     from despina.backend.deferred import DeferredAnswers
-    from despina.backend.hosting import GraphHost
-    from despina.backend.packed_host import PackedHost
+    from despina.backend.logits_hosts import GraphHost, PackedHost
 
 
 class TritonPythonModel:
     @staticmethod
     def auto_complete_config(config: Any) -> Any:
+        from despina.backend.logits_hosts import open_host
+
         inputs, outputs = open_host(Path(pb_utils.get_model_dir()), threads=None).tensors()
         for tensor in inputs:
             config.add_input(tensor)
@@ -46,14 +47,7 @@ class TritonPythonModel:
 
     @cached_property
     def _host(self) -> "GraphHost | PackedHost":
-        from despina.backend.triton_api import configured_threads
+        from despina.backend.logits_hosts import open_host
+        from despina.backend.triton_api import configured_threads, version_folder
 
-        folder = Path(self._args["model_repository"]) / self._args["model_version"]
-        return open_host(folder, configured_threads(self._args))
-
-
-def open_host(folder: Path, threads: int | None) -> "GraphHost | PackedHost":
-    from despina.backend.hosting import GraphHost, is_hosted
-    from despina.backend.packed_host import PackedHost
-
-    return (GraphHost if is_hosted(folder) else PackedHost)(folder, threads)
+        return open_host(version_folder(self._args), configured_threads(self._args))

@@ -1,4 +1,7 @@
-"""Lets a logits model answer with a packed graph, under the tensor names of an Optimum export."""
+"""What a logits model answers with: a packed graph, or an imported one.
+
+Each host opens its graph on first use, so it costs no memory while the decoder runs it itself.
+"""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -7,31 +10,39 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from tritonclient.utils import np_to_triton_dtype
 
 from despina.errors import invalid
 from despina.formats.manifest import CONTEXT_LENGTH_KEY, GRAPH_FILE
 from despina.protocol.step import Floats
 from despina.runners.direct import longest_sequence, run_sequence
 from despina.runners.interface import Runner
+from despina.runners.stock.local import LocalGraph, imported_graph
+from despina.runners.stock.signature import SIGNATURE_FILE, Array, GraphTensor, Signature
 from despina.settings import DecoderSettings
 
 MAX_TOKENS = 2**17
 MAX_LOGITS_BYTES = 256 * 2**20
 
-_Array = NDArray[Any]
+
+Declaration = dict[str, Any]
+
+
+def open_host(folder: Path, threads: int | None) -> "GraphHost | PackedHost":
+    return (GraphHost if (folder / SIGNATURE_FILE).exists() else PackedHost)(folder, threads)
 
 
 class PackedHost:
-    """Opens the graph on first use, so it costs no memory while the decoder runs it itself."""
+    """Under the tensor names of an Optimum export."""
 
     def __init__(self, graph_folder: Path, threads: int | None = None) -> None:
         self._graph = graph_folder / GRAPH_FILE
         self._threads = threads
 
-    def tensors(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    def tensors(self) -> tuple[list[Declaration], list[Declaration]]:
         """The inputs and the outputs, as `auto_complete_config` takes them."""
         matrix = {"data_type": "TYPE_INT64", "dims": [-1, -1]}
-        inputs: list[dict[str, Any]] = [
+        inputs: list[Declaration] = [
             {**matrix, "name": "input_ids"},
             {**matrix, "name": "attention_mask", "optional": True},
             {**matrix, "name": "position_ids", "optional": True},
@@ -39,7 +50,7 @@ class PackedHost:
         ]
         return inputs, [{"name": "logits", "data_type": "TYPE_FP32", "dims": [-1, -1, -1]}]
 
-    def run(self, feeds: Mapping[str, _Array], outputs: Sequence[str]) -> dict[str, Floats]:
+    def run(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> dict[str, Floats]:
         """Padding may be anywhere in a row. It is left out, and its logits are zeros."""
         token_ids, is_token = feeds["input_ids"], _read_mask(feeds)
         batch, length = token_ids.shape
@@ -51,7 +62,7 @@ class PackedHost:
                 row_logits[mask[-kept:]] = run_sequence(self._runner, row[mask].tolist(), wanted)
         return dict.fromkeys(outputs, logits)
 
-    def _check_limits(self, token_ids: _Array, is_token: _Array, kept: int) -> None:
+    def _check_limits(self, token_ids: Array, is_token: Array, kept: int) -> None:
         info = self._runner.info
         if info.text_start:
             raise invalid("A speech model has no logits without audio. Send that to its decoder.")
@@ -86,7 +97,7 @@ class PackedHost:
         return int(metadata[CONTEXT_LENGTH_KEY])
 
 
-def _read_mask(feeds: Mapping[str, _Array]) -> NDArray[np.bool_]:
+def _read_mask(feeds: Mapping[str, Array]) -> NDArray[np.bool_]:
     shape = feeds["input_ids"].shape
     if not 0 < feeds["input_ids"].size <= MAX_TOKENS:
         raise invalid(f"input_ids must hold from 1 to {MAX_TOKENS:,} ids, not {list(shape)}.")
@@ -105,9 +116,48 @@ def _read_mask(feeds: Mapping[str, _Array]) -> NDArray[np.bool_]:
     return is_token
 
 
-def _read_kept(feeds: Mapping[str, _Array], length: int) -> int:
+def _read_kept(feeds: Mapping[str, Array], length: int) -> int:
     """How many of the last positions get logits. As in Transformers, 0 means all of them."""
     kept = int(feeds["num_logits_to_keep"].item()) if "num_logits_to_keep" in feeds else 0
     if kept < 0:
         raise invalid("num_logits_to_keep must be 0, for all positions, or more.")
     return min(kept or length, length)
+
+
+class GraphHost:
+    """Under the imported graph's own tensor names."""
+
+    def __init__(self, graph_folder: Path, threads: int | None = None) -> None:
+        self._folder = graph_folder
+        self._threads = threads
+
+    def tensors(self) -> tuple[list[Declaration], list[Declaration]]:
+        """The inputs and the outputs, as `auto_complete_config` takes them."""
+        signature = Signature.read(self._folder)
+        inputs, outputs = signature.input_tensors(), signature.output_tensors()
+        return list(map(_declare, inputs)), list(map(_declare, outputs))
+
+    def run(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> dict[str, Array]:
+        shaped = {
+            name: values.reshape(()) if name in self._scalars else values
+            for name, values in feeds.items()
+        }
+        return dict(zip(outputs, self._graph.run(shaped, outputs), strict=True))
+
+    @cached_property
+    def _graph(self) -> LocalGraph:
+        return LocalGraph(imported_graph(self._folder), self._threads)
+
+    @cached_property
+    def _scalars(self) -> set[str]:
+        inputs = Signature.read(self._folder).inputs.values()
+        return {tensor.name for tensor in inputs if not tensor.shape}
+
+
+def _declare(tensor: GraphTensor) -> Declaration:
+    return {
+        "name": tensor.name,
+        "data_type": f"TYPE_{np_to_triton_dtype(np.dtype(tensor.dtype))}",
+        # Triton has no scalars.
+        "dims": [size or -1 for size in tensor.shape] or [1],
+    }

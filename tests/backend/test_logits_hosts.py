@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from despina.backend.packed_host import PackedHost
+from despina.backend.logits_hosts import PackedHost
 from despina.convert import SourceSettings, prepare
 from despina.errors import RequestError
 from tests.support.tiny import tiny_checkpoint
