@@ -14,7 +14,7 @@ from despina.clients.batch import command
 from despina.clients.batch.lines import Models
 from despina.clients.batch.server import Endpoint, models_at
 from despina.clients.batch.settings import BatchSettings
-from despina.convert.templates import CONFIG_FILE
+from despina.convert.contents import triton_models_at
 from despina.convert.versions import served_versions
 from despina.errors import UsageError
 from despina.protocol.model_names import canonical_name
@@ -74,7 +74,7 @@ def _source_of(spec: ModelSpec) -> str:
     options = spec.source.model_dump(exclude={"hf_token", "download_dir"}, exclude_defaults=True)
     if (path := local_path(spec.path)) is None:
         return digest([canonical_name(spec.path), options])
-    models = [config.parent for at in ("", "*/") for config in sorted(path.glob(at + CONFIG_FILE))]
+    models = triton_models_at(path)
     versions = [[model.name, each.name] for model in models for each in served_versions(model)]
     return digest([str(path.resolve()), versions, options])
 
