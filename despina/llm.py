@@ -14,8 +14,7 @@ from despina import convert
 from despina.cli.commands import PYTHON_API
 from despina.cli.layers import Given, interpret, validate
 from despina.convert import store
-from despina.convert.repository import PreparedModel
-from despina.convert.templates import stored_parameters
+from despina.convert.repository import PreparedModel, with_stored_settings
 from despina.embedding.offline import Classification, OfflineEmbedder
 from despina.errors import invalid
 from despina.formats.tasks import Task
@@ -46,7 +45,7 @@ class LLM:
         prepared = convert.prepare(fspath(model), source, must_fit=True)
         self._name, self._task = fspath(model), prepared.manifest.task
         asked.check_read_by(self._task, self._name)
-        decoder = _over_stored(prepared.folder, with_draft_model(asked, source))
+        decoder = with_stored_settings(prepared, with_draft_model(asked, source))
         with ExitStack() as cleanup:
             for folder in filter(None, [prepared.folder, decoder.spec_model]):
                 cleanup.enter_context(store.hold(Path(folder)))
@@ -129,11 +128,6 @@ class LLM:
         if self._task not in tasks:
             raise invalid(f"{self._name} is {self._task.noun}, and this needs {tasks[0].noun}.")
         return self._model
-
-
-def _over_stored(folder: Path, settings: DecoderSettings) -> DecoderSettings:
-    """A converted repository has settings of its own."""
-    return DecoderSettings.model_validate(stored_parameters(folder) | settings.as_parameters())
 
 
 def _several(given: Any, of: tuple[type, ...]) -> list[Any]:

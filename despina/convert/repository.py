@@ -196,6 +196,12 @@ def copy_model(prepared: Prepared, out: Path, model_id: str, settings: DecoderSe
     return open_version(out / triton_name(model_id) / add_version(out, write))
 
 
+def with_stored_settings(prepared: Prepared, given: DecoderSettings) -> DecoderSettings:
+    """A converted repository has settings of its own, which the given ones are laid over."""
+    stored = _known(stored_parameters(prepared.folder))
+    return DecoderSettings.model_validate(stored | given.as_parameters())
+
+
 def write_decoder(
     repository: Path, description: DecoderFiles, settings: DecoderSettings | None = None
 ) -> PreparedModel:
