@@ -9,8 +9,7 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
-from despina.clients.batch.files import count_lines, read_lines
-from despina.clients.batch.lines import Line, Models
+from despina.clients.batch.lines import Line, Models, count_lines, read_lines
 from despina.clients.batch.output import Output
 from despina.clients.batch.server import BatchServer, Endpoint
 from despina.clients.batch.settings import BatchSettings

@@ -1,18 +1,21 @@
-"""OpenAI's batch format: a line of the input, and the line that answers it."""
+"""OpenAI's batch format: the lines of the input, and the lines that answer them."""
 
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
+from itertools import count
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from despina.errors import ErrorCode, RequestError, explain, invalid, quoted
+from despina.errors import ErrorCode, RequestError, SetupError, explain, invalid, quoted
 from despina.protocol.json_input import parse_json
+from despina.protocol.limits import MAX_REQUEST_BYTES
 
 _EXAMPLE = '{"custom_id": "1", "method": "POST", "url": "/v1/chat/completions", "body": {...}}'
 _REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
@@ -166,3 +169,34 @@ class Models:
 def _encode(fields: dict[str, Any]) -> bytes:
     """In ASCII, since some readers also break lines at U+2028."""
     return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
+
+
+def read_lines(path: Path) -> Iterator[Line]:
+    """Blank lines are skipped. One that is too long is cut, and left long enough to be refused."""
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        for number in count(1):
+            if not (text := file.readline(MAX_REQUEST_BYTES + 2)):
+                return
+            rest, is_cut = text, len(text) == MAX_REQUEST_BYTES + 2
+            while is_cut and rest and not rest.endswith("\n"):
+                rest = file.readline(MAX_REQUEST_BYTES)
+            if text := text if is_cut else text.strip():
+                yield Line(number, text.encode(errors="surrogateescape"))
+
+
+def count_lines(path: Path) -> int | None:
+    """None for a pipe. A file without one good line is refused, before a model is loaded for it."""
+    if path.is_fifo():
+        return None
+    lines, problem = read_lines(path), None
+    for num_read, line in enumerate(lines, start=1):
+        try:
+            line.request()
+        except RequestError as error:
+            problem = problem or error.message
+        else:
+            return num_read + sum(1 for _ in lines)
+    raise SetupError(
+        f"{path} has no request in OpenAI's batch format, which is UTF-8 with one JSON object on "
+        f"each line. {problem or 'It is empty.'}"
+    )
