@@ -36,7 +36,7 @@ from despina_gateway.middleware.origins import allow_origins, refuse_other_sites
 from despina_gateway.observability.logs import log_load_summaries
 from despina_gateway.observability.metrics import Metrics
 from despina_gateway.registry import Registry
-from despina_gateway.sessions import Sessions
+from despina_gateway.sessions import KnownSessions
 from despina_gateway.settings import GatewaySettings, Plan
 from despina_gateway.state import METRICS, PRIMARY_SOCKET, REGISTRY, SESSIONS, SETTINGS, SPANS
 
@@ -46,7 +46,7 @@ def create_app(plan: Plan, registry: Registry) -> web.Application:
     app = web.Application(client_max_size=MAX_REQUEST_BYTES)
     app[SETTINGS] = settings
     app[REGISTRY] = registry
-    app[SESSIONS] = Sessions(settings.max_sessions)
+    app[SESSIONS] = KnownSessions(settings.max_sessions)
     app[METRICS] = Metrics()
     app.cleanup_ctx.append(responses.open_store)
     if plan.is_primary and not settings.disable_log_stats:

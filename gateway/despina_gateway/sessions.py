@@ -11,7 +11,7 @@ from despina.protocol.scopes import scoped
 SESSION_HEADER = "X-Session-Id"
 
 
-class Sessions:
+class KnownSessions:
     """Any id is good. A session that was dropped, or begun on another gateway, starts afresh."""
 
     def __init__(self, max_sessions: int) -> None:

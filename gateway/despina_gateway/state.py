@@ -5,12 +5,12 @@ from aiohttp import web
 from despina.telemetry.spans import Spans
 from despina_gateway.observability.metrics import Metrics
 from despina_gateway.registry import Registry
-from despina_gateway.sessions import Sessions
+from despina_gateway.sessions import KnownSessions
 from despina_gateway.settings import GatewaySettings
 
 SETTINGS = web.AppKey("settings", GatewaySettings)
 REGISTRY = web.AppKey("registry", Registry)
-SESSIONS = web.AppKey("sessions", Sessions)
+SESSIONS = web.AppKey("sessions", KnownSessions)
 METRICS = web.AppKey("metrics", Metrics)
 #: Only when traces are asked for.
 SPANS = web.AppKey("spans", Spans)
