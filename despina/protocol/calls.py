@@ -19,9 +19,9 @@ An embedder takes `Embed` in the place of `Generate`. It answers `Describe`, `Ge
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import BaseModel, Field, TypeAdapter, model_validator
 
-from despina.errors import explain, invalid
+from despina.errors import invalid, refusing_invalid
 from despina.protocol.limits import MAX_CONTEXT_FILES, MAX_EMBEDDED_INPUTS, MAX_MESSAGES
 from despina.protocol.messages import Image, Images, Input, Message, Name
 from despina.protocol.options import GenerationOptions, TokenIds
@@ -298,7 +298,5 @@ def encode_call(call: Call) -> bytes:
 
 
 def decode_call(payload: bytes) -> Call:
-    try:
+    with refusing_invalid():
         return _CALLS.validate_json(payload)
-    except ValidationError as error:
-        raise explain(error) from None

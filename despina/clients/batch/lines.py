@@ -11,9 +11,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
-from despina.errors import ErrorCode, RequestError, SetupError, explain, invalid, quoted
+from despina.errors import ErrorCode, RequestError, SetupError, invalid, quoted, refusing_invalid
 from despina.protocol.json_input import parse_json
 from despina.protocol.limits import MAX_REQUEST_BYTES
 
@@ -59,11 +59,8 @@ class Line:
         fields = parse_json(self.data, f"line {self.number}")
         if not isinstance(fields, dict):
             raise invalid(f"Line {self.number} must be one object, such as {_EXAMPLE}.")
-        try:
+        with refusing_invalid(f"Line {self.number}: "):
             request = BatchRequest.model_validate(fields)
-        except ValidationError as error:
-            cause = explain(error)
-            raise invalid(f"Line {self.number}: {cause.message}", cause.param) from None
         if request.body.get("stream"):
             raise invalid(f"Line {self.number}: a batch cannot stream. Leave it out.", "stream")
         return request
