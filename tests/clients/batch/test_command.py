@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from despina.cli.main import main
-from despina.clients.batch import command, files
+from despina.clients.batch import command
 from tests.support.ports import free_ports
 from tests.support.server import DESPINA, is_alive, run_despina, wait_for
 
@@ -362,7 +362,7 @@ def test_a_file_as_editors_save_it(batch, start, newline):
 
 
 def test_a_line_that_is_too_long_or_not_utf8_fails_alone(batch, monkeypatch):
-    for module in (files.__name__, "despina.protocol.json_input"):
+    for module in ("despina.clients.batch.lines", "despina.protocol.json_input"):
         monkeypatch.setattr(f"{module}.MAX_REQUEST_BYTES", 200)
     lines = [line(0, prompt="x" * 900), line(1, prompt="é"), line(2)]
     batch.input.write_bytes("\n".join(lines).encode("latin-1"))
