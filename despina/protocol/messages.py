@@ -129,6 +129,8 @@ class Image(Input):
     )
     image_embeds: str | None = Field(None, description="A .npy file, in base64.")
     image_grid: tuple[int, int, int] | None = Field(None, description="Frames, rows and columns.")
+    is_document: bool = Field(False, description="A PDF, which the decoder turns into its pages.")
+    filename: str = ""
     offset: int = Field(0, ge=0, description="How much of its message's text comes before it.")
 
     @model_validator(mode="after")
@@ -151,17 +153,34 @@ def _image_fields(part: Any) -> dict[str, Any] | None:
             return {**part, "url": part.get("image_url")}
         case {"type": "image_embeds"}:
             return dict(part)
+        case {"type": "file", "file": {"file_data": str(data)} as file} if is_pdf(data):
+            named = {name: file.get(name) for name in ("filename", "detail")}
+            return {**named, "url": data, "is_document": True}
     return None
+
+
+def bytes_of_file(data: str) -> bytes:
+    """From base64, or a data URL. Raises `ValueError`."""
+    return base64.urlsafe_b64decode(data.rpartition(",")[2] + "==")
+
+
+def is_pdf(data: str) -> bool:
+    try:
+        return bytes_of_file(data.rpartition(",")[2][:32]).lstrip().startswith(b"%PDF-")
+    except ValueError:
+        return False
 
 
 def text_of_file(data: str, kind: str) -> str:
     """A file in base64, or as a data URL. It must be text."""
     try:
-        text = base64.urlsafe_b64decode(data.rpartition(",")[2] + "==").decode("utf-8-sig")
+        text = bytes_of_file(data).decode("utf-8-sig")
     except ValueError:
         text = None
-    if text is None or text.startswith("%PDF-") or "\0" in text:
-        raise ValueError(f"only text and images are read, but a '{kind}' is not UTF-8 text")
+    if is_pdf(data):
+        raise ValueError("only text may stand here, but a part is a PDF")
+    if text is None or "\0" in text:
+        raise ValueError(f"a '{kind}' must be a PDF or UTF-8 text, so save it as one of those")
     return text
 
 

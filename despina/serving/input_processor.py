@@ -11,6 +11,7 @@ from despina.protocol.options import GenerationOptions
 from despina.serving import features
 from despina.serving.checks import beam_width, check_options, check_room, first_routed
 from despina.serving.defaults import with_defaults
+from despina.serving.documents import with_documents_read
 from despina.serving.model import Model
 from despina.serving.output_processor import OutputProcessor
 from despina.serving.request_state import RequestState
@@ -31,7 +32,8 @@ def process_input(
     options = with_defaults(state.asked.options, model.sampling_defaults, spare_seed)
     if not options.cache_prompt:
         options.cache_salt = secrets.token_hex(16)
-    asked = state.asked = state.asked.model_copy(update={"options": options})
+    asked = with_documents_read(state.asked, model.description.max_images)
+    asked = state.asked = asked.model_copy(update={"options": options})
 
     try:
         prompt, images = _prepare_prompt(asked, model, model.description.max_model_len)
@@ -71,6 +73,7 @@ def tokenize(request: GenerationRequest, model: Model) -> list[int]:
     check_options(request.options, model)
     if request.options.truncate_prompt_tokens is not None:
         raise invalid("Tokenizing never truncates. Leave this out.", "truncate_prompt_tokens")
+    request = with_documents_read(request, model.description.max_images)
     token_ids = _prepare_prompt(request, model, MAX_TOKEN_LIST)[0].token_ids
     if len(token_ids) > MAX_TOKEN_LIST:
         message = f"The text has more than {MAX_TOKEN_LIST:,} tokens. Send it in parts."

@@ -26,7 +26,7 @@ async def fetch_images(
     request: GenerationRequest, description: Description, settings: GatewaySettings
 ) -> None:
     """Rewrites the request's own images. Nothing is fetched for one that is sure to be refused."""
-    images = request.all_images
+    images = [each for each in request.all_images if not each.is_document]
     description.check_image_count(len(images))
     remote = [(image, image.url) for image in images if image.url and not _is_data(image.url)]
     if not remote:

@@ -11,6 +11,7 @@ from despina.protocol.messages import (
     Message,
     MixedContent,
     ToolCall,
+    is_pdf,
     text_of_file,
 )
 from despina_gateway.translation.blocks import readable
@@ -49,9 +50,13 @@ def _read(source: Any) -> list[Any]:
             return _texts(text)
         case {"type": "content", "content": str() | list() as content}:
             return list(_as_blocks(content))
+        case {"type": "base64", "data": str(data)} if is_pdf(data):
+            return [{"type": "document", "source": source}]
         case {"type": "base64", "data": str(data)}:
             return _texts(text_of_file(data, "document"))
-    raise ValueError("a 'document' must bring its text, since no URL or file id is fetched")
+    raise ValueError(
+        "a 'document' must bring its text or its PDF, since no URL or file id is fetched"
+    )
 
 
 def _texts(*texts: Any, skip_empty: bool = False) -> list[Any]:
@@ -85,6 +90,14 @@ class ImageInput(Input):
         return {"type": "image_url", "image_url": self.source.url}
 
 
+class PdfInput(Input):
+    type: Literal["document"]
+    source: InlineSource
+
+    def as_part(self) -> dict[str, Any]:
+        return {"type": "file", "file": {"file_data": self.source.data}}
+
+
 def _as_chat_parts(content: Any) -> Any:
     return list(map(_as_chat_part, _as_blocks(content))) if isinstance(content, list) else content
 
@@ -93,6 +106,8 @@ def _as_chat_part(block: Any) -> Any:
     match block:
         case {"type": "image"}:
             return ImageInput.model_validate(block).as_part()
+        case {"type": "document"}:
+            return PdfInput.model_validate(block).as_part()
     return block
 
 
@@ -125,7 +140,7 @@ class ToolResultInput(Input):
 
 
 BlockInput = Annotated[
-    TextInput | ImageInput | ThinkingInput | ToolUseInput | ToolResultInput,
+    TextInput | ImageInput | PdfInput | ThinkingInput | ToolUseInput | ToolResultInput,
     Field(discriminator="type"),
 ]
 Blocks = Annotated[
@@ -151,7 +166,7 @@ class Turn(Input):
             content=[
                 block.text if isinstance(block, TextInput) else block.as_part()
                 for block in blocks
-                if isinstance(block, TextInput | ImageInput)
+                if isinstance(block, TextInput | ImageInput | PdfInput)
             ],
             reasoning_content="\n".join(thoughts) or None,
             tool_calls=[block.as_call() for block in blocks if isinstance(block, ToolUseInput)],

@@ -130,7 +130,7 @@ def test_the_output_format_is_enforced(create):
     ("fields", "cause"),
     [
         ({"messages": user([{"type": "document", "source": {}}])}, "must bring its text"),
-        ({"messages": user([PDF])}, "only text and images"),
+        ({"messages": user([PDF])}, "A PDF is damaged"),
         ({"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "hosted"),
         ({"container": "box"}, "runs no code"),
         ({"max_tokens": -3}, "max_tokens"),

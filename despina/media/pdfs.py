@@ -1,0 +1,78 @@
+"""Reads PDFs' text and draws their pages. Call it only in a process of `despina.isolation`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from io import BytesIO
+from typing import NamedTuple
+
+import pypdfium2 as pdfium
+from pypdfium2.raw import FPDF_ERR_PASSWORD
+
+from despina.errors import invalid
+
+#: Of all a request's PDFs together.
+MAX_PAGES = 2_000
+MAX_CHARS = 2**23
+#: Of a page's longer edge. Ordinary print can be read at this size.
+PAGE_PIXELS = 1280
+
+#: PDFium ends a line with CR LF, and marks a hyphen at which a word was broken.
+_NOT_TEXT = dict.fromkeys(map(ord, "\r\x02\ufffe"))
+
+
+class Page(NamedTuple):
+    text: str
+    #: It has no text and is not blank, so it can only be looked at.
+    is_scan: bool
+    jpeg: bytes | None = None
+
+
+def read_pdfs(files: Sequence[bytes], max_drawn: int | None) -> Iterator[list[Page]]:
+    """Each file's pages. If not all of them can be drawn, only the scans are."""
+    try:
+        with ExitStack() as stack:
+            documents = [stack.enter_context(closing(pdfium.PdfDocument(each))) for each in files]
+            if (num_pages := sum(map(len, documents))) > MAX_PAGES:
+                raise invalid(f"The PDFs have more than {MAX_PAGES:,} pages. Send fewer.")
+            pages = _read_texts(documents)
+            num_scans = sum(page.is_scan for own in pages for page in own)
+            if max_drawn is not None and num_scans > max_drawn:
+                raise invalid(
+                    f"The PDFs have {num_scans} pages with no text, but the prompt has room for "
+                    f"only {max_drawn} more images. Send fewer, or raise --limit-mm-per-prompt."
+                )
+            for document, own in zip(documents, pages, strict=True):
+                yield [
+                    page._replace(jpeg=_draw(document[index]))
+                    if max_drawn and (page.is_scan or num_pages <= max_drawn)
+                    else page
+                    for index, page in enumerate(own)
+                ]
+    except pdfium.PdfiumError as error:
+        if error.err_code == FPDF_ERR_PASSWORD:
+            raise invalid("A PDF needs a password. Save a copy that does not.") from None
+        raise invalid("A PDF is damaged or cut short. Send the whole file.") from None
+
+
+def _read_texts(documents: list[pdfium.PdfDocument]) -> list[list[Page]]:
+    pages: list[list[Page]] = []
+    room = MAX_CHARS
+    for document in documents:
+        document.init_forms()  # Or what was typed into a form would not be drawn.
+        pages.append([])
+        for page in document:
+            text = page.get_textpage().get_text_bounded().translate(_NOT_TEXT).strip()
+            if (room := room - len(text)) < 0:
+                raise invalid(
+                    f"The PDFs have more than {MAX_CHARS:,} characters. Send fewer pages."
+                )
+            pages[-1].append(Page(text, is_scan=not text and any(True for _ in page.get_objects())))
+            page.close()
+    return pages
+
+
+def _draw(page: pdfium.PdfPage) -> bytes:
+    with closing(page):
+        picture = page.render(scale=PAGE_PIXELS / max(page.get_size())).to_pil()
+        picture.save(file := BytesIO(), "JPEG", quality=92)
+    return file.getvalue()

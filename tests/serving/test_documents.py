@@ -1,0 +1,86 @@
+import base64
+from io import BytesIO
+
+import pytest
+from PIL import Image
+
+from despina.errors import RequestError
+from despina.media import pdfs
+from despina.protocol.calls import GenerationRequest
+from despina.serving.documents import with_documents_read
+from tests.support.pdfs import file_part, scanned_pdf, text_pdf
+
+REPORT = text_pdf(["Café sales rose.", "Tea did not."], [], ["The end."])
+SQUARE = "0 0 1 rg 100 100 200 200 re f"
+PHOTO = {"type": "image_url", "image_url": {"url": "data:,photo"}}
+LOCK = f"/Encrypt << /Filter /Standard /V 1 /R 2 /P -4 /O ({'o' * 32}) /U ({'u' * 32}) >>"
+
+
+def read(*parts, max_images=None):
+    request = GenerationRequest(messages=[{"role": "user", "content": list(parts)}])
+    return with_documents_read(request, max_images).messages[0]
+
+
+def shown(message):
+    text = message.content
+    for image in reversed(message.images):
+        text = f"{text[: image.offset]}<>{text[image.offset :]}"
+    return text
+
+
+def picture(image):
+    return Image.open(BytesIO(base64.b64decode(image.url.partition(",")[2])))
+
+
+def test_a_text_model_gets_each_page_s_text_in_the_file_s_place():
+    message = read("Read:", file_part(REPORT, filename="q3.pdf"), "Why?")
+    assert shown(message) == (
+        "Read:\nq3.pdf\n[Page 1]\nCafé sales rose.\nTea did not.\n"
+        "[Page 2]\n[Page 3]\nThe end.\nWhy?"
+    )
+
+
+def test_a_model_that_sees_gets_the_pages_too_in_order_with_its_other_images():
+    first, second = file_part(text_pdf(["A"]), detail="low"), file_part(scanned_pdf("red", "blue"))
+    message = read(first, PHOTO, second, "Well?", max_images=4)
+    assert shown(message) == "[Page 1]\n<>A\n<>[Page 1]\n<>[Page 2]\n<>Well?"
+    page, photo, red, blue = message.images
+    assert (page.detail, photo.url, picture(page).size) == ("low", "data:,photo", (990, 1280))
+    assert picture(page).convert("L").getextrema()[0] < 50
+    assert picture(red).getpixel((9, 9)) == pytest.approx((255, 0, 0), abs=3)
+    assert picture(blue).getpixel((9, 9)) == pytest.approx((0, 0, 255), abs=3)
+
+
+def test_with_too_little_room_only_the_pages_with_no_text_are_shown():
+    mixed = file_part(text_pdf(["A"], SQUARE, ["C"]))
+    assert shown(read(mixed, max_images=2)) == "[Page 1]\nA\n[Page 2]\n<>[Page 3]\nC\n"
+    assert "[Page 2 is a picture, and is not shown]" in read(mixed).content
+    with pytest.raises(RequestError, match="room for only 0 more images"):
+        read(PHOTO, mixed, max_images=1)
+
+
+def test_a_page_of_any_size_is_drawn_at_the_usual_one():
+    huge = file_part(text_pdf(SQUARE, media_box="0 0 9000000 3"))
+    assert picture(read(huge, max_images=1).images[0]).size in ((1280, 1), (1281, 1))
+
+
+@pytest.mark.parametrize(
+    ("part", "problem"),
+    [
+        (file_part(scanned_pdf("red"), filename="a.pdf"), "'a.pdf' is a scan with no text"),
+        (file_part(REPORT[:200]), "damaged or cut short"),
+        (file_part(text_pdf(["A"], trailer=LOCK)), "needs a password"),
+        (file_part(text_pdf(*[[]] * 2001)), "more than 2,000 pages"),
+        ({"type": "file", "file": {"file_data": "JVBERi0x" + "A" * 41}}, "not valid base64"),
+    ],
+)
+def test_what_cannot_be_read_is_refused(part, problem):
+    with pytest.raises(RequestError, match=problem):
+        read(part)
+
+
+def test_the_text_is_limited(monkeypatch):
+    monkeypatch.setattr(pdfs, "MAX_CHARS", 50)
+    assert list(pdfs.read_pdfs([REPORT], None))
+    with pytest.raises(RequestError, match="more than 50 characters"):
+        list(pdfs.read_pdfs([REPORT, REPORT], None))
