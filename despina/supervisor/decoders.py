@@ -196,7 +196,7 @@ class _Probe:
             for model in self._manager.catalogue
             for rank in model.ranks
         }
-        if not self._manager.changing:  # A load may hold the thread that would answer.
+        if not self._manager.loader.changing:  # A load may hold the thread that would answer.
             self._ready = set(self._triton.loaded_models(timeout=max(patience.values())))
         ranks = {rank for model in self._manager.loaded for rank in model.ranks}
         self.statuses = {

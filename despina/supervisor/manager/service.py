@@ -55,7 +55,7 @@ class ManagerService:
 
     def _answer_triton(self, message: bytes) -> bytes:
         """Our own loads come by here too, and pass."""
-        name, changing = message.decode(errors="replace"), self._manager.changing
+        name, changing = message.decode(errors="replace"), self._manager.loader.changing
         if changing and changing.linked and name in changing.linked.triton_names:
             return b""
         try:
