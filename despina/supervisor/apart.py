@@ -1,11 +1,12 @@
 """Work in a process of its own, which takes its libraries and its memory with it when it ends."""
 
+import logging
 import multiprocessing
 import os
 import signal
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -30,9 +31,14 @@ def run_apart(
     """Every failure is a `SetupError`. What `work` tells its argument reaches `on_news`."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
-    worker = context.Process(target=_report, args=(sender, work))
+    # As a daemon it is ended when we exit, and not waited for.
+    worker = context.Process(target=_report, args=(sender, work), daemon=True)
     memory = MemoryWatch()
-    worker.start()
+    with ExitStack() as silence:  # A fork amid a log line would find stderr locked for ever.
+        for handler in logging.root.handlers:
+            handler.acquire()
+            silence.callback(handler.release)
+        worker.start()
     sender.close()
     watchdog = Watchdog('kill -s KILL "$1"', str(worker.pid))
     try:
