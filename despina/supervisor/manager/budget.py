@@ -100,14 +100,15 @@ class MemoryBudget:
         return Grant(changes, footprint, context)
 
     def fits(self, models: Collection[Footprint], room: int | None = None) -> bool:
-        """Whether they can be loaded together, in `room` if that is less than the limit."""
+        """Whether they can be loaded together. `room` is what is free now, for all but their KV."""
         if len(models) == 1:  # Its pool takes memory only as it fills.
             return self.shortage(*models) is None
         least_kv = sum(each.least_kv_bytes for each in models)
         return (
             len(models) <= (self.max_loaded or len(models))
             and least_kv <= (self.kv_bytes or least_kv)
-            and _fixed_bytes(models) + least_kv <= min(self.memory_bytes, room or self.memory_bytes)
+            and _fixed_bytes(models) + least_kv <= self.memory_bytes
+            and _fixed_bytes(models) <= (room or self.memory_bytes)
         )
 
     def shortage(self, model: Footprint) -> str | None:
@@ -123,6 +124,8 @@ class MemoryBudget:
         """Equal, as far as each one's least and most allow."""
         weights = sum(each.weights_bytes for each in models)
         total = self.kv_bytes or default_kv_bytes(weights, self.memory_bytes)
+        if len(models) > 1:
+            total = min(total, self.memory_bytes - _fixed_bytes(models))
 
         def shares_at(level: int) -> list[int]:
             return [min(max(level, each.least_kv_bytes), each.most_kv_bytes) for each in models]

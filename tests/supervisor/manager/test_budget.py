@@ -63,6 +63,17 @@ def test_other_programs_memory_counts_only_against_a_second_model():
     assert not LAPTOP.fits([Footprint(8 * GB), EMBEDDER], room=4 * GB)
 
 
+def test_kv_that_is_only_promised_pushes_out_no_model_on_a_busy_machine():
+    chat = granted(LAPTOP, chat_model(2 * GB, context=128_000)).footprint
+    assert chat.least_kv_bytes > 3 * GB and LAPTOP.fits([chat, EMBEDDER], room=3 * GB)
+
+
+def test_a_given_kv_budget_yields_to_the_weights_of_further_models():
+    budget = replace(LAPTOP, kv_bytes=8 * GB)
+    models = [granted(budget, chat_model(size * GB, context=8000)).footprint for size in (4, 8)]
+    assert budget.fits(models) and 3 * GB < sum(budget.kv_shares(models)) < 4 * GB
+
+
 def test_a_model_that_cannot_fit_is_told_by_how_much():
     assert "needs 20.3 GB of memory" in LAPTOP.shortage(Footprint(20 * GB))
     assert LAPTOP.shortage(Footprint(15 * GB)) is None
