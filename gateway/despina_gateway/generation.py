@@ -34,6 +34,10 @@ class AcceptedGeneration:
     _visit: Visit
     _transcript: Transcript
 
+    @property
+    def version(self) -> str:
+        return self._routed.version
+
     def __aiter__(self) -> Self:
         return self
 

@@ -69,6 +69,12 @@ class RoutedGeneration:
         except TimeoutError:
             raise timed_out(self._request.options.timeout_ms) from None
 
+    @property
+    def version(self) -> str:
+        """Tells its decoder from those before and after a rollout, which may keep the number."""
+        assert self._seat
+        return self._seat.stream.version if self._router.has_replicas else self._seat.instance_id
+
     def cancel(self) -> None:
         """Stops the generation, unless it has ended."""
         if self._seat:

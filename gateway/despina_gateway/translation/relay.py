@@ -7,15 +7,19 @@ from aiohttp import web
 
 from despina.errors import RequestError
 from despina.protocol.calls import GenerationRequest
-from despina_gateway.generation import generate
+from despina_gateway.generation import AcceptedGeneration, generate
+from despina_gateway.routing.router import RETRY_SECONDS
 from despina_gateway.state import SETTINGS
 from despina_gateway.translation.bodies import GenerationBody
 from despina_gateway.translation.replies import Translation
+from despina_gateway.triton import wire
 
 _HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",  # Else nginx holds the events back.
 }
+#: Ranks and replicas change their version one by one, so the tries take about 40 seconds.
+_TRIES_FOR_ONE_VERSION = 20
 
 
 async def relay(
@@ -27,7 +31,12 @@ async def relay(
     """Runs `calls` side by side. No header is sent until the decoder has accepted them all."""
     stream = _Stream(request, translation)
     try:
-        await _Relay(request, body.model, calls, translation, stream).run()
+        for num_tries in range(_TRIES_FOR_ONE_VERSION):
+            if await _Relay(request, body.model, calls, translation, stream).run():
+                break
+            await asyncio.sleep(num_tries * RETRY_SECONDS)
+        else:
+            raise wire.unavailable("The prompts keep reaching different versions of the model")
         await translation.finish()
     except RequestError as error:
         body.respell(error)
@@ -83,38 +92,45 @@ class _Relay:
         self._calls = calls
         self._translation = translation
         self._stream = stream
-        self._num_accepted = 0
-        self._begun = asyncio.Event()
+        self._accepted: dict[int, AcceptedGeneration] = {}
+        self._all_accepted = asyncio.Event()
+        self._has_begun = False
 
-    async def run(self) -> None:
-        """The first failure cancels the other calls, and is raised."""
+    async def run(self) -> bool:
+        """False, with nothing said, if a rollout has divided the calls. A failure cancels all."""
         try:
             async with asyncio.TaskGroup() as tasks:
                 followers = [tasks.create_task(self._follow(i)) for i in range(len(self._calls))]
-                if self._translation.stream:
-                    await self._begun.wait()
+                await self._all_accepted.wait()
+                if self._has_begun and self._translation.stream:
                     keeper = tasks.create_task(self._stream.keep_alive())
                     await asyncio.wait(followers)
                     keeper.cancel()
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
+        return self._has_begun
 
     async def _follow(self, index: int) -> None:
         translation = self._translation
         async with generate(self._request, self._model, self._calls[index]) as generation:
-            translation.accept(index, generation)
-            await self._begin_with_the_others()
+            self._accepted[index] = generation
+            if len(self._accepted) == len(self._calls):
+                if len({each.version for each in self._accepted.values()}) == 1:
+                    await self._begin()
+                self._all_accepted.set()
+            await self._all_accepted.wait()
+            if not self._has_begun:
+                return
             async for event in generation:
                 translation.feed(index, event)
                 await self._stream.flush()
                 if translation.has_enough:
                     break
 
-    async def _begin_with_the_others(self) -> None:
-        self._num_accepted += 1
-        if self._num_accepted == len(self._calls):
-            if self._translation.stream:
-                await self._stream.open()
-                await self._stream.flush()
-            self._begun.set()
-        await self._begun.wait()
+    async def _begin(self) -> None:
+        for index, generation in self._accepted.items():
+            self._translation.accept(index, generation)
+        if self._translation.stream:
+            await self._stream.open()
+            await self._stream.flush()
+        self._has_begun = True

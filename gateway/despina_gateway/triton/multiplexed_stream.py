@@ -101,6 +101,8 @@ class MultiplexedStream:
         heartbeat_timeout: float,
         proxy_metadata: Metadata = None,
     ) -> None:
+        #: Of the Triton model that answers, once it is open.
+        self.version = ""
         self._closed_by: RequestError | None = None
         self._opened: Opened | None = None
         self._is_answered = asyncio.Event()
@@ -205,6 +207,7 @@ class MultiplexedStream:
 
     def _receive_events(self, response: wire.StreamResponse) -> None:
         self._num_silent_ticks = 0
+        self.version = self.version or response.infer_response.model_version
         try:
             self._deliver(wire.unpack(response))
         except RequestError as error:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import openai
 import pytest
 
+from despina_gateway.routing.failover import RoutedGeneration
 from tests.support.server import wait_for
 from tests.support.wire import answer, chunks, frames, refusal, sent, user
 
@@ -101,6 +102,17 @@ def test_a_bad_streamed_request_gets_a_real_status_and_its_siblings_stop(pieces_
     request = ENDLESS | {"prompt": [[5], [10**6]], "stream": True}
     assert "1000000" in refusal(pieces_server, COMPLETIONS, **request)["message"]
     wait_for_depth(pieces_server, 0)
+
+
+async def test_prompts_that_a_rollout_divides_all_start_again(gateway, monkeypatch):
+    versions = ["old", "new", "new", "new"]
+    async with gateway() as client:
+        alone = await client.text(prompt="Hi")
+        monkeypatch.setattr(RoutedGeneration, "version", property(lambda _: versions.pop(0)))
+        reply = await client.complete(prompt=["Hi", "Hi"])
+
+    assert [choice["text"] for choice in reply["choices"]] == [alone, alone]
+    assert not versions
 
 
 def test_a_failure_in_a_stream_is_an_error_frame_and_no_finish(pieces_server):
