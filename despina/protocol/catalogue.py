@@ -118,11 +118,14 @@ class Ensure(BaseModel):
     """Loads a model if it can have the room now. Answered with its `ModelCard`.
 
     A caller who still wants a model that is not ready asks again, and so keeps its place in line.
+    An operator's call waits.
     """
 
     op: Literal["ensure"] = "ensure"
     model: Name
-    keep_alive: float | None = Field(None, description="Idle seconds to stay; negative: for good.")
+    keep_alive: float | None = Field(
+        None, lt=10**10, description="Idle seconds to stay; negative: for good."
+    )
     was_missing: bool = Field(False, description="Triton has just refused a call to it.")
     is_operator: bool = Field(False, description="Take in new versions, and keep it loaded.")
     max_loaded: int | None = Field(None, ge=1, description="The gateway's --max-loaded-models.")

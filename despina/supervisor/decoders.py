@@ -90,7 +90,7 @@ class Decoders:
         )
         triton.load(MANAGER)
         manager.attach(triton, first)
-        problems = {model.id: model.problem for model in first if model.problem}
+        problems = {m.id: m.problem for m in first if m.problem and m in catalogue.named}
         for model in catalogue.named:
             if model.is_pinned and model.linked and model not in first:
                 log.warning("%s does not fit in memory beside the others.", quoted(model.id))
@@ -160,7 +160,7 @@ class _Probe:
         self._answered_at = awake()
         self._triton = triton
         self._manager = manager
-        self._ready: set[str] = set()
+        self._ready: set[str] | None = None
         self._stopped = threading.Event()
         for work in (self._watch, self._tend):
             threading.Thread(target=work, daemon=True).start()
@@ -187,7 +187,7 @@ class _Probe:
         """On a thread of its own, since an unload takes time."""
         self._manager.catalogue.scan()
         while not self.fault and not self._stopped.wait(_SECONDS_BETWEEN_PROBES):
-            if self._ready:
+            if self._ready is not None:
                 self._manager.tend(self._ready, self.statuses)
 
     def _find_stuck(self) -> str | None:
@@ -196,12 +196,12 @@ class _Probe:
             for model in self._manager.catalogue
             for rank in model.ranks
         }
-        if not self._manager.loader.changing:  # A load may hold the thread that would answer.
+        if not self._manager.loader.loading:  # A load may hold the thread that would answer.
             self._ready = set(self._triton.loaded_models(timeout=max(patience.values())))
         ranks = {rank for model in self._manager.loaded for rank in model.ranks}
         self.statuses = {
             name: self._triton.status(name, timeout=patience[name])
-            for name in patience.keys() & ranks & self._ready
+            for name in patience.keys() & ranks & (self._ready or set())
         }
         for name, status in self.statuses.items():
             if not status.healthy:

@@ -111,8 +111,7 @@ class ServedModel:
     async def load(self) -> None:
         """An operator's load, which takes in new versions, and waits out no earlier failure."""
         call = Ensure(model=self.id, is_operator=True, max_loaded=self._settings.max_loaded_models)
-        while not self._note(await self._manager.ask(call, ModelCard)):
-            await asyncio.sleep(_ROOM_POLL_SECONDS)
+        self._note(await self._manager.ask(call, ModelCard))
 
     async def unload(self, is_operator: bool, when_idle: bool = False) -> None:
         self._keep_alive = None

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -21,6 +21,10 @@ from despina.supervisor.deployment import Deployment, ModelSpec
 from despina.supervisor.manager.budget import Footprint, MemoryBudget
 from despina.supervisor.manager.preparation import LinkedModel, examine, link
 from despina.supervisor.manager.profile import Profile
+
+# Each try of a broken model starts processes, and may evict a good model.
+_FIRST_RETRY_SECONDS = 5
+_LONGEST_RETRY_SECONDS = 300
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +44,8 @@ class Residence:
     keep_alive: float | None = None
     is_making_room: bool = False
     is_busy: bool = False
-    cached_bytes: int = 0
+    #: A later pull waits for its place.
+    is_replaced: bool = False
     #: When a gateway was last told that it is ready.
     granted_at: float = field(default_factory=time.monotonic)
     worked_at: float = 0.0
@@ -52,7 +57,8 @@ class Residence:
     @property
     def seconds_left(self) -> float | None:
         idle_seconds = 0 if self.is_busy else time.monotonic() - self.used_at
-        return None if self.keep_alive is None else self.keep_alive - idle_seconds
+        keep_alive = 0 if self.is_replaced else self.keep_alive
+        return None if keep_alive is None else keep_alive - idle_seconds
 
 
 @dataclass(eq=False)
@@ -103,6 +109,18 @@ class ManagedModel:
         least = min(footprint.least_kv_bytes, most)
         return footprint._replace(least_kv_bytes=least, most_kv_bytes=most)
 
+    @property
+    def may_be_tried(self) -> bool:
+        return time.monotonic() >= self.retry_at
+
+    def note_failure(self, error: SetupError) -> None:
+        rest = min(_FIRST_RETRY_SECONDS * 2**self.num_failures, _LONGEST_RETRY_SECONDS)
+        self.problem, self.retry_at = str(error), time.monotonic() + rest
+        self.num_failures += 1
+
+    def forgive(self) -> None:
+        self.num_failures, self.retry_at = 0, 0.0
+
     def card(self, aliases: list[str]) -> ModelCard:
         card = ModelCard(
             id=self.id,
@@ -134,6 +152,7 @@ class Catalogue:
         self._lock = threading.RLock()
         self._holds: dict[ManagedModel, ExitStack] = {}
         self._passed_over: set[str] = set()
+        self._loading: ManagedModel | None = None
         self.named = [ManagedModel(spec, is_pinned=spec.eager) for spec in deployment.models]
         self._stored: list[ManagedModel] = []
         self._named_budget = self._divided() if len(self.named) > 1 else self.budget
@@ -181,37 +200,55 @@ class Catalogue:
         model.problem = None if model.is_pinned else budget.shortage(model.linked.footprint)
 
     def scan(self) -> None:
-        """Catches up with pulls and removals. A loaded model stays as it is."""
+        """Catches up with pulls and removals. A loaded model keeps its files, until it is idle."""
         if not self._deployment.serves_stored:
             return
         with self._lock:
             present = {each.name: each for each in store.stored_models()}
             for model in [model for model in self._stored if model.id not in present]:
-                if not model.residence:
+                if not (model.residence or model is self._loading):
                     self._drop(model)
             known = {model.id: model for model in self._stored}
             for name, stored in present.items():
                 spec = self.named[0].spec.for_stored(name, stored.path)
                 model = known.get(name) or ManagedModel(spec)
-                if (model.stored and model.stored.digest == stored.digest) or model.residence:
+                if model is self._loading or (
+                    model.stored and model.stored.digest == stored.digest
+                ):
                     continue
-                if name in known or not self._is_taken(model):
+                if residence := model.residence:
+                    residence.is_replaced = True
+                elif name in known or not self._is_taken(model):
                     model.spec, model.stored, model.linked = spec, stored, None
+                    model.forgive()
                     with suppress(SetupError):
                         self.link(model)
                     self._stored = sorted({*self._stored, model}, key=lambda each: each.id)
 
-    def renew(self, model: ManagedModel) -> None:
-        """Before a stored model's load, which must not meet an old pull or an old conversion."""
-        self.scan()
-        if (stored := self.find(model.id).stored) and stored.origin.is_outdated:
-            run_apart(lambda _: store.open_stored(stored), _title(model))
-            self.scan()
+    @contextmanager
+    def renewed(self, model: ManagedModel) -> Iterator[None]:
+        """Around a load, which must meet no old pull or conversion, and no scan's changes."""
+        if model.stored:
+            self._renew(model)
+            with self._lock:
+                self._loading = self.find(model.id)
+        try:
+            yield
+        finally:
+            self._loading = None
 
-    def is_replaced(self, model: ManagedModel) -> bool:
-        """Whether a later pull has given a stored model's name to other files."""
-        latest = {each.name: each.digest for each in store.stored_models()}
-        return bool(model.stored and model.stored.digest != latest.get(model.id))
+    def _renew(self, model: ManagedModel) -> None:
+        self.scan()
+        stored = self.find(model.id).stored
+        if stored and model.may_be_tried and (stored.origin.is_outdated or not model.linked):
+            try:
+                run_apart(lambda _: store.open_stored(stored), _title(model))
+                self.scan()
+                if not model.linked:
+                    self.link(model)
+            except SetupError as error:
+                model.note_failure(error)
+                raise
 
     def _require_unchanged(self, model: ManagedModel, linked: LinkedModel) -> None:
         if self._examine(model).digest != linked.profile.digest:

@@ -3,21 +3,20 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from itertools import product
 
 from despina.errors import ErrorCode, RequestError, SetupError, quoted
+from despina.protocol.catalogue import MANAGER
 from despina.protocol.replies import Description, Status
 from despina.supervisor.greeting import summary
 from despina.supervisor.manager.catalogue import Catalogue, ManagedModel, Residence, hold_files
+from despina.supervisor.manager.preparation import LinkedModel
 from despina.supervisor.triton import Triton, TritonError
 
 _STATUS_SECONDS = 1.0
 _SAVE_SECONDS = 120.0
-# Each try of a broken model starts processes in Triton, and may evict a good model.
-_FIRST_RETRY_SECONDS = 5
-_LONGEST_RETRY_SECONDS = 300
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +26,8 @@ class Loader:
 
     def __init__(self, catalogue: Catalogue, unload_after: float) -> None:
         self.running: Triton | None = None
-        #: The model that Triton is being told to load or unload.
-        self.changing: ManagedModel | None = None
+        #: The names that Triton is being told to load.
+        self.loading: list[str] = []
         self._catalogue = catalogue
         self._unload_after = unload_after
 
@@ -47,7 +46,7 @@ class Loader:
         assert model.linked
         triton = self._triton
         try:
-            with self._change(model), hold_files(model.linked) as holds:
+            with self._loading(model.linked), hold_files(model.linked) as holds:
                 if is_preloaded:
                     for name in model.linked.triton_names:
                         triton.load(name)
@@ -62,11 +61,9 @@ class Loader:
                     model.linked, description, holds.pop_all(), kv_bytes, keep_alive
                 )
         except SetupError as error:
-            rest = min(_FIRST_RETRY_SECONDS * 2**model.num_failures, _LONGEST_RETRY_SECONDS)
-            model.problem, model.retry_at = str(error), time.monotonic() + rest
-            model.num_failures += 1
+            model.note_failure(error)
             with suppress(SetupError, RequestError):
-                self._take_out(model)
+                self._take_out(model.linked)
             raise
         model.problem, model.num_failures = None, 0
 
@@ -75,7 +72,7 @@ class Loader:
         assert model.linked and model.residence
         residence, triton = model.residence, self._triton
         old, new = residence.linked, model.linked
-        with self._change(model), hold_files(new) as holds:
+        with self._loading(new), hold_files(new) as holds:
             triton.load_anew(new.companions)
             triton.load_anew(new.ranks)
             residence.description, *_ = map(triton.load_decoder, new.ranks)
@@ -87,20 +84,20 @@ class Loader:
         log.info("The model %s serves version %s.", quoted(model.id), ", ".join(new.versions))
 
     def unload(self, model: ManagedModel) -> None:
-        if model.offloads_kv:
-            for rank in model.ranks:  # Triton would wait only a few seconds for this.
-                with suppress(TritonError):
-                    self._triton.save_cache(rank, timeout=_SAVE_SECONDS)
         residence, model.residence = model.residence, None
-        with residence.holds if residence else ExitStack():
-            self._take_out(model)
+        if not residence:  # Triton has ended.
+            return
+        with residence.holds:
+            if model.offloads_kv:
+                for rank in model.ranks:  # Triton would wait only a few seconds for this.
+                    with suppress(TritonError):
+                        self._triton.save_cache(rank, timeout=_SAVE_SECONDS)
+            self._take_out(residence.linked)
         log.info("The model %s is unloaded.", quoted(model.id))
 
-    def _take_out(self, model: ManagedModel) -> None:
-        assert model.linked
-        with self._change(model):
-            self._triton.unload(model.ranks)
-            self._unload_companions(model.linked.companions)
+    def _take_out(self, linked: LinkedModel) -> None:
+        self._triton.unload(linked.ranks)
+        self._unload_companions(linked.companions)
 
     def _unload_companions(self, names: list[str]) -> None:
         """Those that no loaded model needs."""
@@ -118,6 +115,8 @@ class Loader:
             ready = set(self._triton.loaded_models())
         except TritonError as error:
             raise RequestError(ErrorCode.UNAVAILABLE, f"Triton gave {error}.") from error
+        if MANAGER not in ready:  # No gateway could ask for anything.
+            self._triton.load(MANAGER)
         for model in self._catalogue:
             if not ready.issuperset(model.ranks):
                 self.forget(model)
@@ -129,9 +128,8 @@ class Loader:
         """Brings its use up to this moment. One that does not answer counts as busy."""
         if residence := model.residence:
             try:
-                note_use(
-                    model, [self._triton.status(rank, _STATUS_SECONDS) for rank in model.ranks]
-                )
+                statuses = [self._triton.status(rank, _STATUS_SECONDS) for rank in model.ranks]
+                note_use(model, statuses)
             except TritonError:
                 residence.is_busy = True
         return residence
@@ -155,12 +153,12 @@ class Loader:
             log.info("%s", summary(model.spec, now, len(model.ranks)))
 
     @contextmanager
-    def _change(self, model: ManagedModel) -> Iterator[None]:
-        self.changing = model
+    def _loading(self, linked: LinkedModel) -> Iterator[None]:
+        self.loading = linked.triton_names
         try:
             yield
         finally:
-            self.changing = None
+            self.loading = []
 
 
 def note_use(model: ManagedModel, statuses: list[Status]) -> None:
@@ -169,7 +167,5 @@ def note_use(model: ManagedModel, statuses: list[Status]) -> None:
     idle_seconds = min(each.idle_seconds for each in statuses)
     residence.is_busy = any(each.num_running + each.num_waiting for each in statuses)
     residence.worked_at = max(residence.worked_at, time.monotonic() - idle_seconds)
-    blocks = ((s.num_used_blocks + s.num_cached_blocks) * s.block_bytes for s in statuses)
-    residence.cached_bytes = sum(blocks)
     if residence.is_busy or any(each.totals.prompt_tokens for each in statuses):
         model.last_request_at = datetime.now(UTC) - timedelta(seconds=idle_seconds)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from despina.clock import awake
 from despina.errors import ErrorCode, RequestError, SetupError, quoted
 from despina.machine import PROGRAMS_BYTES, available_memory
-from despina.protocol.catalogue import TRUSTED_SECONDS, EngineReport, Ensure, in_flight
+from despina.protocol.catalogue import MANAGER, TRUSTED_SECONDS, EngineReport, Ensure, in_flight
 from despina.protocol.replies import Status
 from despina.protocol.tensors import encoder_name
 from despina.supervisor.manager.budget import PROCESS_BYTES, Footprint, MemoryBudget
@@ -26,6 +26,7 @@ _ROOM_SECONDS = 120.0
 _REPORT_SECONDS = 3.0
 #: How long a call waits for another's change, before its caller may think again.
 _TURN_SECONDS = 1.0
+_POLL_SECONDS = 0.05
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class ModelManager:
         self.loader = Loader(catalogue, unload_after)
         self.is_starting = True
         self._turn = threading.RLock()
-        #: The models that wait for room, in order of arrival.
+        #: The models that wait for their turn or for room.
         self._line: dict[ManagedModel, _Wait] = {}
 
     @property
@@ -78,7 +79,7 @@ class ModelManager:
         with self._turn:
             self.loader.running = triton
             for model in self.catalogue:
-                model.num_failures, model.retry_at = 0, 0.0
+                model.forgive()
             for model in models:
                 with suppress(SetupError):
                     self.loader.load(model, is_preloaded=True)
@@ -93,26 +94,18 @@ class ModelManager:
             self.loader.forget(model)
 
     def ensure(self, call: Ensure) -> ManagedModel:
-        """Loads the model, unless it has to wait for its turn or for room."""
+        """Loads the model. Only an operator's call waits for its turn and for room."""
         model = self.catalogue.find(call.model)
-        if call.was_missing or call.is_operator or not model.residence:
+        try:
             if call.is_operator:
-                self._turn.acquire()
-            elif not self._turn.acquire(timeout=_TURN_SECONDS):
-                self._keep_place(model)
-                return model
-            try:
-                self._bring_in(model, call)
-            except SetupError as error:
-                raise _broken(model, str(error)) from error
-            finally:
-                self._turn.release()
+                self._pin(model, call)
+            elif call.was_missing or not model.residence:
+                self._try_to_load(model, call)
+        except SetupError as error:
+            raise _broken(model, str(error)) from error
         if (residence := model.residence) and not residence.is_making_room:
             residence.granted_at = time.monotonic()
-            model.is_pinned |= call.is_operator
-            if model.is_pinned:
-                residence.keep_alive = None
-            elif call.keep_alive is not None:
+            if call.keep_alive is not None and not model.is_pinned:
                 residence.keep_alive = None if call.keep_alive < 0 else call.keep_alive
         return model
 
@@ -136,9 +129,10 @@ class ModelManager:
         try:
             for model in self.loaded:
                 note_use(model, [statuses[rank] for rank in model.ranks if rank in statuses])
-            if any(ready.issuperset(m.ranks) != bool(m.residence) for m in self.catalogue):
+            differ = (ready.issuperset(m.ranks) != bool(m.residence) for m in self.catalogue)
+            if MANAGER not in ready or any(differ):
                 self.loader.follow_triton()
-            if not self._waiting():
+            if not self._arrivals():
                 self._make_way([])
             for model in filter(_has_expired, self.loaded):
                 if self.loader.look_at(model) and _has_expired(model) and _is_idle(model):
@@ -149,19 +143,35 @@ class ModelManager:
         finally:
             self._turn.release()
 
-    def _bring_in(self, model: ManagedModel, call: Ensure) -> None:
-        self.loader.follow_triton()
-        if call.is_operator:
-            model.num_failures, model.retry_at = 0, 0.0
-            self.catalogue.link(model)
-        if model.residence:
-            if call.is_operator:
+    def _pin(self, model: ManagedModel, call: Ensure) -> None:
+        """Takes in the model's files as they are now, and keeps it loaded."""
+        with self._turn:
+            self.loader.follow_triton()
+            model.forgive()
+            if not model.stored:  # Any load renews a stored one.
+                self.catalogue.link(model)
+            if model.residence:
                 self._roll_out(model)
+        while not (residence := model.residence):
+            time.sleep(_POLL_SECONDS)
+            self._try_to_load(model, call)
+        model.is_pinned, residence.keep_alive = True, None
+
+    def _try_to_load(self, model: ManagedModel, call: Ensure) -> None:
+        if not self._turn.acquire(timeout=_TURN_SECONDS):
+            self._keep_place(model)
             return
-        if model.stored:
-            self.catalogue.renew(model)
+        try:
+            self.loader.follow_triton()
+            if not model.residence:
+                with self.catalogue.renewed(model):
+                    self._bring_in(model, call)
+        finally:
+            self._turn.release()
+
+    def _bring_in(self, model: ManagedModel, call: Ensure) -> None:
         shortage = model.linked and self.catalogue.budget.shortage(model.footprint)
-        if not model.linked or shortage or time.monotonic() < model.retry_at:
+        if not model.linked or shortage or not model.may_be_tried:
             raise SetupError(shortage or model.problem)
         budget = self.catalogue.budget
         limits = filter(None, (budget.max_loaded, call.max_loaded))
@@ -179,18 +189,19 @@ class ModelManager:
 
     def _make_room(self, newcomer: ManagedModel, budget: MemoryBudget) -> bool:
         """Evicts idle models. Where that is not enough, busy ones get no more requests."""
-        self._keep_place(newcomer)
+        since = self._keep_place(newcomer)
         loaded = [model for model in self.loaded if self.loader.look_at(model)]
+        self._keep_place(newcomer, since)  # A silent model takes long to look at.
         loaded.sort(key=lambda model: (not _is_idle(model), _used_at(model)))
         victims = _victims(newcomer, loaded, budget)
         # Other programs may leave less than the limit. That is worth an idle model, but no wait.
-        held = sum(PROCESS_BYTES + m.residence.cached_bytes for m in loaded if m.residence)
-        more = _victims(newcomer, loaded, budget, available_memory() + PROGRAMS_BYTES + held)
-        if victims and self._waiting()[0] is not newcomer:
+        held = PROGRAMS_BYTES + PROCESS_BYTES * sum(m.footprint.num_processes for m in loaded)
+        more = _victims(newcomer, loaded, budget, available_memory() + held)
+        if victims and any(arrival < since for arrival in self._arrivals()):
             return False
         if not all(map(_is_idle, victims)):
             self._make_way(victims)
-            if awake() - self._line[newcomer].since < _ROOM_SECONDS:
+            if awake() - since < _ROOM_SECONDS:
                 return False
             del self._line[newcomer]
             raise RequestError(
@@ -198,11 +209,11 @@ class ModelManager:
                 "The loaded models' requests have not finished, so there is no room for "
                 f"{quoted(newcomer.id)}. Try again shortly.",
             )
-        for victim in more if all(map(_is_idle, more)) else victims:
+        if victims := more if all(map(_is_idle, more)) else victims:
+            self._make_way(victims)  # Or one could get busy while another is unloaded.
+        for victim in victims:
             self.loader.unload(victim)
         del self._line[newcomer]
-        if victims:
-            self._make_way([])
         return True
 
     def _make_way(self, victims: list[ManagedModel]) -> None:
@@ -210,14 +221,18 @@ class ModelManager:
             if residence := model.residence:
                 residence.is_making_room = model in victims
 
-    def _keep_place(self, model: ManagedModel) -> None:
-        now = awake()
-        since = self._line[model].since if model in self._waiting() else now
+    def _keep_place(self, model: ManagedModel, since: float | None = None) -> float:
+        """Returns when it joined the line."""
+        now, wait = awake(), self._line.get(model)
+        if since is None:
+            since = wait.since if wait and wait.until > now else now
         self._line[model] = _Wait(since, now + _PLACE_SECONDS)
+        return since
 
-    def _waiting(self) -> list[ManagedModel]:
-        line = {m: wait for m, wait in self._line.copy().items() if wait.until > awake()}
-        return sorted((m for m in line if not m.residence), key=lambda model: line[model].since)
+    def _arrivals(self) -> list[float]:
+        """Of the models that are still in line."""
+        line = self._line.copy().items()
+        return [wait.since for model, wait in line if wait.until > awake() and not model.residence]
 
     def _roll_out(self, model: ManagedModel) -> None:
         assert model.linked and model.residence

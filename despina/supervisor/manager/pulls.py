@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from despina.clock import awake
 from despina.convert import store
-from despina.errors import ErrorCode, RequestError, SetupError, invalid, quoted
+from despina.errors import ErrorCode, RequestError, describe_failure, invalid, quoted
 from despina.protocol.catalogue import PullProgress
 from despina.sources.locate import local_path
 from despina.sources.progress import Progress
@@ -23,7 +23,7 @@ _PATIENCE_SECONDS = 10.0
 class _Download:
     def __init__(self, name: str, settings: SourceSettings, on_stored: Callable[[], None]) -> None:
         self.progress = PullProgress(status="pulling manifest")
-        self.failure: SetupError | None = None
+        self.failure: str | None = None
         self.ended = threading.Event()
         self.asked_at = awake()
         threading.Thread(target=self._run, args=(name, settings, on_stored), daemon=True).start()
@@ -37,8 +37,8 @@ class _Download:
                 lambda: awake() - self.asked_at < _PATIENCE_SECONDS,
             )
             on_stored()
-        except SetupError as error:
-            self.failure = error
+        except Exception as error:
+            self.failure = describe_failure(error)
         finally:
             self.ended.set()
 
@@ -65,7 +65,7 @@ class Pulls:
         with self._lock:
             self._downloads.pop(name, None)
         if download.failure:
-            raise invalid(str(download.failure), "model")
+            raise invalid(download.failure, "model")
         return PullProgress(status="success", is_done=True)
 
     def _download(self, name: str) -> _Download:

@@ -1,7 +1,6 @@
 """Answers a gateway's calls and Triton's own load call, each on a private socket."""
 
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -23,7 +22,6 @@ from despina.supervisor.manager.pulls import Pulls
 CALL_SOCKET, LOAD_SOCKET = "manager.sock", "loads.sock"
 
 _MAX_CALL_BYTES = 2**16
-_POLL_SECONDS = 0.05
 
 
 class ManagerService:
@@ -32,7 +30,7 @@ class ManagerService:
         self._catalogue = manager.catalogue
         self._has_admin = deployment.loading.enable_admin_endpoints
         access = deployment.models[0].source.access
-        self._pulls = Pulls(access, self._take_in_pulls) if deployment.serves_stored else None
+        self._pulls = Pulls(access, self._catalogue.scan) if deployment.serves_stored else None
 
     @contextmanager
     def listening(self, folder: Path) -> Iterator[None]:
@@ -55,27 +53,23 @@ class ManagerService:
 
     def _answer_triton(self, message: bytes) -> bytes:
         """Our own loads come by here too, and pass."""
-        name, changing = message.decode(errors="replace"), self._manager.loader.changing
-        if changing and changing.linked and name in changing.linked.triton_names:
+        name = message.decode(errors="replace")
+        if name in self._manager.loader.loading:
             return b""
         try:
             self._catalogue.scan()
             for model in self._catalogue:
                 if name in (model.linked.triton_names if model.linked else model.ranks):
-                    self._load(calls.Ensure(model=model.id, is_operator=True))
+                    self._manager.ensure(calls.Ensure(model=model.id, is_operator=True))
         except RequestError as error:
             return error.message.encode()
         return b""
-
-    def _load(self, call: calls.Ensure) -> None:
-        while not self._manager.ensure(call).residence:
-            time.sleep(_POLL_SECONDS)
 
     def _perform(self, call: calls.ManagerCall) -> calls.ManagerAnswer:
         match call:
             case calls.ListModels():
                 if call.rescan:
-                    self._take_in_pulls()
+                    self._catalogue.scan()
             case calls.GetReports():
                 return calls.EngineReports(reports=self._manager.reports())
             case calls.Ensure():
@@ -103,13 +97,6 @@ class ManagerService:
             raise RequestError(ErrorCode.CONFLICT, message, "model")
         self._manager.unload(model)
         run_apart(lambda _: store.remove(name), f"The removal of {name}")
-        self._catalogue.scan()
-
-    def _take_in_pulls(self) -> None:
-        """A loaded model that has been pulled again makes way for its new files, once idle."""
-        for model in self._manager.loaded:
-            if (residence := model.residence) and self._catalogue.is_replaced(model):
-                residence.keep_alive = 0
         self._catalogue.scan()
 
     def _store(self, deed: str) -> Pulls:
@@ -149,7 +136,7 @@ def _serving(path: Path, answer: Callable[[bytes], bytes]) -> Iterator[None]:
     def accept() -> None:
         with suppress(OSError, ValueError):  # It has been closed.
             while True:
-                server.process_request(*server.get_request())
+                server.handle_request()  # It outlives a lack of descriptors or threads.
 
     with Server(str(path), Handler) as server:
         threading.Thread(target=accept, daemon=True).start()

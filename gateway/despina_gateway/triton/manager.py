@@ -93,6 +93,8 @@ class _OwnTriton:
         elif call.is_operator or not card.description:
             await self._load(card, call)
         await self._survey()
+        if isinstance(call, calls.Ensure) and not card.description:
+            raise wire.unavailable(f"Triton has loaded {quoted(card.id)}, but it does not answer")
         return card
 
     async def _reports(self) -> calls.EngineReports:

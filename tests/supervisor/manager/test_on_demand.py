@@ -9,6 +9,7 @@ import pytest
 import tritonclient.grpc
 
 from despina.cli.commands import DEFAULT_MODEL
+from despina.protocol.catalogue import MANAGER
 from tests.support.direct import Direct
 from tests.support.encoders import tiny_encoder
 from tests.support.gateway import eventually, gateway_client
@@ -171,6 +172,8 @@ async def test_what_is_pulled_meanwhile_is_served_also_to_tritons_own_callers(
         answer = await gateway.text(model="late")
         assert direct.endswith(answer)
         triton.unload_model("late")
+        triton.unload_model(MANAGER)
+        await asyncio.to_thread(wait_for, lambda: triton.is_model_ready(MANAGER))
 
     assert await gateway.text(model="late") == answer
 

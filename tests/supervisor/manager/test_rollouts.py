@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
@@ -44,7 +45,8 @@ def repository(tmp_path_factory):
 def server(repository):
     """It has the memory for three decoders."""
     memory = ("--max-model-memory", PROGRAMS_BYTES + 3 * PROCESS_BYTES - 10**7)
-    with Server(repository, "--threads", 1, "--enable-admin-endpoints", *memory) as server:
+    rights = ("--enable-admin-endpoints", "--triton-unrestricted")
+    with Server(repository, "--threads", 1, *rights, *memory) as server:
         yield server
 
 
@@ -55,10 +57,11 @@ def triton(server):
 
 
 def complete(server, model="team/chat"):
-    body = {"prompt": PROMPT, "max_tokens": NUM_TOKENS, "temperature": 0}
+    body = {"prompt": [PROMPT] * 2, "max_tokens": NUM_TOKENS, "temperature": 0}
     status, reply = server.post("/v1/completions", model=model, **body)
     assert status == 200, reply
-    return reply["choices"][0]["text"]
+    [text] = {choice["text"] for choice in reply["choices"]}
+    return text
 
 
 @contextmanager
@@ -95,6 +98,7 @@ def test_a_load_with_nothing_new_starts_no_process(server, triton):
     pids = server.stub("team_chat").pid, server.stub("team_chat_logits").pid
 
     triton.load_model("team_chat")
+    urllib.request.urlopen(f"{server.triton_http_url}/v2/repository/models/team_chat/load", b"{}")
     assert server.post(ADMIN_LOAD)[0] == 200
 
     assert (server.stub("team_chat").pid, server.stub("team_chat_logits").pid) == pids
