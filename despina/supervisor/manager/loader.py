@@ -55,6 +55,7 @@ class Loader:
                 description, *_ = map(triton.load_decoder, model.ranks)
                 num_decoders = model.linked.footprint.num_processes
                 kv_bytes = getattr(description, "kv_cache_bytes", 0) * num_decoders
+                model.is_pinned |= model.spec.eager
                 stays = model.is_pinned or self._unload_after < 0
                 keep_alive = None if stays else self._unload_after
                 model.residence = Residence(

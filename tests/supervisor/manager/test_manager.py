@@ -163,3 +163,9 @@ def test_the_way_to_the_manager_comes_back_if_a_caller_unloads_it(models, triton
     triton.unload([MANAGER])
     models.tend(triton.ready, {})
     assert triton.ready == {MANAGER}
+
+
+def test_an_eager_model_that_a_request_brings_back_stays(models):
+    default = models.catalogue.named[0]
+    models.unload(default)
+    assert models.ensure(Ensure(model=default.id)).residence.seconds_left is None
