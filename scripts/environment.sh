@@ -118,12 +118,7 @@ fingerprint() {
         despina/kernels/compiler.py despina/kernels/src/*.[ch] despina/supervisor/*.c) | cksum
 }
 
-prepare_environment() {
-    extra="${1:-}"
-    wanted=$(fingerprint)
-    if [ "$(cat "$venv/installed$extra" 2>/dev/null)" = "$wanted" ] && [ -x "$venv/bin/python" ]; then
-        return
-    fi
+install_despina() {
     [ "$(uname -s)" = Linux ] || fail "Triton runs only on Linux. Elsewhere, use docker compose up."
     if ! is_supported "$venv/bin/python" || ! [ -x "$venv/bin/pip" ]; then
         make_environment
@@ -133,4 +128,17 @@ prepare_environment() {
         --constraint constraints.txt --editable ".${extra:+[$extra]}") ||
         fail "The installation failed; pip's reason is above."
     echo "$wanted" | tee "$venv/installed" >"$venv/installed$extra"
+}
+
+# Sets $has_installed, since an installation also compiles the C.
+prepare_environment() {
+    extra="${1:-}"
+    wanted=$(fingerprint)
+    has_installed=false
+    if [ "$(cat "$venv/installed$extra" 2>/dev/null)" != "$wanted" ] || ! [ -x "$venv/bin/python" ]; then
+        install_despina
+        has_installed=true
+    fi
+    # pip does this for all but a checkout. With PYTHONDONTWRITEBYTECODE, every start would.
+    "$venv/bin/python" -I -m compileall -qq "$root/despina" "$root/gateway" || true
 }
