@@ -8,6 +8,7 @@ from huggingface_hub import constants
 
 from tests.support.encoders import MINILM
 from tests.support.hub import Hub
+from tests.support.scheduling import schedule
 from tests.support.scripted import scripted_checkpoint
 from tests.support.scripts import SCRIPTS
 from tests.support.server import Server
@@ -24,6 +25,12 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):  # One of xdist's workers.
+        schedule(items)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -45,7 +52,7 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_server(tiny_model):
     flags = ("--enable-admin-endpoints", "--enable-debug-endpoints")
-    with Server(tiny_model, "--threads", 1, *flags) as server:
+    with Server(tiny_model, "--threads", 1, *flags, all_ports=True) as server:
         yield server
 
 
@@ -53,18 +60,22 @@ def tiny_server(tiny_model):
 def scripted_server(tmp_path_factory):
     """Serves a model named `scripted`, which says what `SCRIPTS` tells it to."""
     model = scripted_checkpoint(tmp_path_factory.mktemp("models") / "scripted", SCRIPTS)
-    with Server(model, "--threads", 1) as server:
+    with Server(model, "--threads", 1, all_ports=True) as server:
         yield server
 
 
 @pytest.fixture(scope="session")
 def drafting_server(tmp_path_factory, tiny_model):
-    """Serves `tiny` and `scripted`. On other servers, whether a draft is made depends on timing."""
+    """Serves `tiny` and `scripted`. On other servers, whether a draft is made depends on timing.
+
+    It alone has no limit on logprobs.
+    """
     folder = tmp_path_factory.mktemp("models")
     paths = {"tiny": tiny_model, "scripted": scripted_checkpoint(folder / "scripted", SCRIPTS)}
     models = [{"id": name, "path": str(path)} for name, path in paths.items()]
     (listing := folder / "models.json").write_text(json.dumps({"models": models}))
-    with Server("--models-config", listing, "--threads", 1, "--spec-tokens", 8) as server:
+    flags = ("--threads", 1, "--spec-tokens", 8, "--max-logprobs", -1)
+    with Server("--models-config", listing, *flags) as server:
         yield server
 
 
@@ -77,7 +88,8 @@ def smollm_server():
 
 @pytest.fixture(scope="session")
 def minilm_server():
-    with Server(MINILM, "--max-queue-depth", 3, "--enable-debug-endpoints") as server:
+    flags = ("--max-queue-depth", 3, "--enable-debug-endpoints")
+    with Server(MINILM, *flags, all_ports=True) as server:
         yield server
 
 
@@ -92,7 +104,7 @@ def vision_server(vision_model):
     """Unquantised, like `smollm_server`. Its short steps cut most tiles in two."""
     flags = ("--quantization", "none", "--kv-cache-dtype", "float32", "--enable-admin-endpoints")
     limits = ("--max-num-batched-tokens", 50, "--limit-mm-per-prompt", '{"image": 4}')
-    with Server(vision_model, "--threads", 1, *flags, *limits) as server:
+    with Server(vision_model, "--threads", 1, *flags, *limits, all_ports=True) as server:
         yield server
 
 

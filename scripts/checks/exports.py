@@ -63,7 +63,7 @@ def greedy_replies(export, runner, cases):
     flags = ("--headless", "--runner", runner, "--generation-config", "vllm", "--threads", 1)
     # Without a cache, one step with all of these prompts is slow on a busy machine.
     flags += ("--stall-timeout", PATIENCE)
-    with Server(export, *flags) as server, ThreadPoolExecutor(len(cases)) as pool:
+    with Server(export, *flags, all_ports=True) as server, ThreadPoolExecutor(len(cases)) as pool:
         return list(pool.map(reply, cases))
 
 

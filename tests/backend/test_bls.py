@@ -42,7 +42,7 @@ def triton(tmp_path_factory, tiny_model):
     rewritten = link_model(prepare(str(genai), SourceSettings()), models, "genai", BY_BLS)
     assert rewritten.manifest.runner == "paged"
     link_model(prepare(str(tiny_model), SourceSettings()), models, "checkpoint", BY_BLS)
-    with Triton(models, triton_on_free_ports()) as triton:
+    with Triton(models, triton_on_free_ports(all_ports=True)) as triton:
         yield triton
 
 

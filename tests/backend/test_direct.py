@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.direct import Direct, Refused
-from tests.support.server import Server, wait_for
+from tests.support.server import wait_for
 
 GREEDY = {"temperature": 0, "max_tokens": 12}
 
@@ -227,9 +227,8 @@ def test_every_field_of_vllms_classes_is_taken_at_its_default(scripted):
             scripted.generate("/hello", **{name: value})
 
 
-def test_logprobs_of_minus_one_are_the_whole_vocabulary(tiny_model, scripted):
-    with Server(tiny_model, "--threads", 1, "--max-logprobs", -1) as server:
-        reply = Direct(server, "tiny").generate("a", logprobs=-1, max_tokens=1)
+def test_logprobs_of_minus_one_are_the_whole_vocabulary(drafting_server, scripted):
+    reply = Direct(drafting_server, "tiny").generate("a", logprobs=-1, max_tokens=1)
     [position] = json.loads(reply["logprobs"][0])
     assert sum(math.exp(each["logprob"]) for each in position.values()) == pytest.approx(
         1, abs=1e-4

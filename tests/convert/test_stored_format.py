@@ -37,7 +37,7 @@ def repository(tmp_path_factory):
 @pytest.fixture(scope="module")
 def triton(repository):
     """It loads each model with the config and the script that were stored."""
-    triton = Triton(repository, triton_on_free_ports())
+    triton = Triton(repository, triton_on_free_ports(all_ports=True))
     yield triton
     triton.kill()
 

@@ -1,9 +1,12 @@
+import json
 from functools import partial
 
 import anthropic
 import openai
 import pytest
 
+from tests.support.encoder_cases import write_case
+from tests.support.encoders import EMBEDDER, RERANKER
 from tests.support.gateway import Client, gateway_client
 from tests.support.server import Server
 from tests.support.tiny import tiny_checkpoint
@@ -76,4 +79,16 @@ def pieces_server(tmp_path_factory):
         "--root-path": "/llm",
     }
     with Server(model, *(word for flag in flags.items() for word in flag)) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def retrieval_server(tmp_path_factory, tiny_model):
+    """A real embedding model and a real reranker, a tiny classifier named `moods`, and `tiny`."""
+    folder = tmp_path_factory.mktemp("retrieval")
+    moods = write_case(folder / "moods", "distilbert-classifier")
+    models = [{"path": EMBEDDER}, {"path": RERANKER, "quantization": "none"}]
+    models += [{"path": str(moods), "quantization": "none"}, {"path": str(tiny_model)}]
+    (listing := folder / "models.json").write_text(json.dumps({"models": models}))
+    with Server("--models-config", listing, "--threads", 1, all_ports=True) as server:
         yield server

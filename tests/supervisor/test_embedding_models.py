@@ -69,7 +69,7 @@ async def test_converted_it_is_served_headless_and_found_by_a_separate_gateway(t
     folder, out = tiny_encoder(tmp_path / "words"), tmp_path / "out"
     pooler = '{"pooling_type": "LAST", "normalize": false}'
     assert run_despina("convert", folder, "--out", out, "--pooler-config", pooler).returncode == 0
-    with Server(out, "--headless") as server:
+    with Server(out, "--headless", all_ports=True) as server:
         direct = subprocess.run(shlex.split(printed_command(server)), capture_output=True)
         assert json.loads(direct.stdout)["embedding"] == pytest.approx(token_vectors("")[-1])
         async with gateway_client(server.grpc_address, heartbeat_timeout=2) as gateway:

@@ -77,7 +77,9 @@ def test_a_load_may_only_name_a_model_of_the_repository(client, name, extras):
 
 
 def test_one_flag_opens_the_rest_and_another_places_the_http_port(tmp_path):
-    settings = triton_on_free_ports(triton_unrestricted=True, triton_http_host="127.0.0.2")
+    settings = triton_on_free_ports(
+        all_ports=True, triton_unrestricted=True, triton_http_host="127.0.0.2"
+    )
     with (
         Triton(tmp_path, settings),
         tritonclient.grpc.InferenceServerClient(settings.grpc_address) as client,

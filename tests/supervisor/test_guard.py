@@ -43,7 +43,7 @@ def bearer(key):
 
 @pytest.fixture(scope="module")
 def server(tiny_model):
-    with Server(tiny_model, "--threads", 1, "--api-key", ONE, TWO) as server:
+    with Server(tiny_model, "--threads", 1, "--api-key", ONE, TWO, all_ports=True) as server:
         yield server
 
 

@@ -70,7 +70,7 @@ class Footprint:
 def server(tiny_model):
     flags = ("--threads", 1, "--max-restarts", 9, "--heartbeat-timeout", 3, "--stall-timeout", 4)
     flags += ("--enable-admin-endpoints",)
-    with Server(tiny_model, *flags, wrapper=["prlimit", "--nofile=256:"]) as server:
+    with Server(tiny_model, *flags, wrapper=["prlimit", "--nofile=256:"], all_ports=True) as server:
         yield server
 
 
@@ -150,7 +150,9 @@ def test_a_stuck_engine_is_noticed_and_a_crash_loop_is_given_up(tiny_model, tmp_
 
 
 def test_a_killed_launcher_leaves_nothing_behind(tiny_model, tmp_path):
-    with Server(tiny_model, "--threads", 1, env={"TMPDIR": str(tmp_path)}) as server:
+    with Server(
+        tiny_model, "--threads", 1, env={"TMPDIR": str(tmp_path)}, all_ports=True
+    ) as server:
         footprint = Footprint(server, tmp_path)
         with open_stream(server):
             server.process.kill()
@@ -160,7 +162,7 @@ def test_a_killed_launcher_leaves_nothing_behind(tiny_model, tmp_path):
 @pytest.mark.parametrize(("how", "gateways"), [(signal.SIGTERM, 1), (signal.SIGINT, 2)])
 def test_a_signal_lets_streams_finish_and_exits_cleanly(tiny_model, tmp_path, how, gateways):
     flags = ("--threads", 1, "--api-server-count", gateways, "--shutdown-timeout", 120)
-    with Server(tiny_model, *flags, env={"TMPDIR": str(tmp_path)}) as server:
+    with Server(tiny_model, *flags, env={"TMPDIR": str(tmp_path)}, all_ports=True) as server:
         footprint = Footprint(server, tmp_path)
         stream = open_stream(server, n=2, max_tokens=1000, stream_options={"include_usage": True})
         server.process.send_signal(how)

@@ -59,7 +59,7 @@ def test_nothing_in_the_working_folder_is_executed(tiny_model, tmp_path):
     # A grammar of this size is first tried in a process of its own.
     choices = {"choice": [f"word number {number}" for number in range(300)]}
 
-    with Server(".", "--threads", 1, "--api-server-count", 2, cwd=folder) as server:
+    with Server(".", "--threads", 1, "--api-server-count", 2, cwd=folder, all_ports=True) as server:
         assert server.post("/v1/completions", prompt="Hi", structured_outputs=choices)[0] == 200
     assert not (tmp_path / "ran").exists()
 
@@ -82,7 +82,7 @@ def test_a_converted_repository_is_served_headless_to_a_separate_gateway(tiny_mo
     )
     assert converted.stdout == f"Wrote {tmp_path}/out/a_b\n"
 
-    with Server(tmp_path / "out", "--headless", "--threads", 1) as server:
+    with Server(tmp_path / "out", "--headless", "--threads", 1, all_ports=True) as server:
         assert not server.gateways
         assert run_printed_command(server)["text_output"].startswith("The capital of France is")
         flags = ["--port", str(server.port), "--triton-url", server.grpc_address]

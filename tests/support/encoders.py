@@ -8,6 +8,7 @@ import onnx
 from onnx import numpy_helper
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
+RERANKER, EMBEDDER = "cross-encoder/ms-marco-MiniLM-L6-v2", "sentence-transformers/all-MiniLM-L6-v2"
 REFERENCE = json.loads((Path(__file__).parents[1] / "data/reference/embeddings.json").read_text())
 LONG_TEXT = " ".join(f"Chapter {number} tells of the river." for number in range(2000))
 

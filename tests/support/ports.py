@@ -28,8 +28,9 @@ def _is_free(port):
     return True
 
 
-def triton_on_free_ports(**settings):
+def triton_on_free_ports(all_ports=False, **settings):
+    """With `all_ports`, the HTTP and metrics ports are opened too, which costs a process."""
     http, grpc, metrics = free_ports(3)
-    return TritonSettings(
-        triton_http_port=http, triton_grpc_port=grpc, triton_metrics_port=metrics, **settings
-    )
+    if all_ports:
+        settings |= {"triton_http_port": http, "triton_metrics_port": metrics}
+    return TritonSettings(triton_grpc_port=grpc, **settings)

@@ -55,20 +55,21 @@ def run_despina(*arguments, env=None, **options):
 class Server:
     """`arguments` follow `despina serve`, and may override the ports.
 
-    Triton's HTTP and metrics ports are opened too, unless `only_default_ports` is set.
+    With `all_ports`, Triton's HTTP and metrics ports are opened too, which costs a process.
     """
 
-    def __init__(self, *arguments, env=None, cwd=None, wrapper=(), only_default_ports=False):
-        self.port, self.triton_http_port, grpc_port, metrics_port = free_ports(4)
+    def __init__(self, *arguments, env=None, cwd=None, wrapper=(), all_ports=False):
+        self.port, grpc_port = free_ports(2)
         self.url = f"http://127.0.0.1:{self.port}"
         self.grpc_address = f"127.0.0.1:{grpc_port}"
-        self.triton_http_url = f"http://127.0.0.1:{self.triton_http_port}"
-        self.triton_metrics_url = f"http://127.0.0.1:{metrics_port}"
         ports = {
             "DESPINA_PORT": "" if "--headless" in arguments else str(self.port),
             "DESPINA_TRITON_GRPC_PORT": str(grpc_port),
         }
-        if not only_default_ports:
+        if all_ports:
+            self.triton_http_port, metrics_port = free_ports(2)
+            self.triton_http_url = f"http://127.0.0.1:{self.triton_http_port}"
+            self.triton_metrics_url = f"http://127.0.0.1:{metrics_port}"
             ports["DESPINA_TRITON_HTTP_PORT"] = str(self.triton_http_port)
             ports["DESPINA_TRITON_METRICS_PORT"] = str(metrics_port)
         self._command = [*wrapper, DESPINA, "serve", *map(str, arguments)]

@@ -22,7 +22,7 @@ SHORT = wav(CASES["plain"].samples)
 def server(tmp_path_factory):
     model = tiny_whisper_checkpoint(tmp_path_factory.mktemp("models") / "hearing")
     exact = ("--quantization", "none", "--kv-cache-dtype", "float32")
-    with Server(model, "--threads", 1, *exact) as server:
+    with Server(model, "--threads", 1, *exact, all_ports=True) as server:
         yield server
 
 

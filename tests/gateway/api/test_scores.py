@@ -1,6 +1,3 @@
-"""One server has a real reranker and a real embedding model, and a tiny classifier."""
-
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -11,24 +8,16 @@ from huggingface_hub import InferenceClient
 
 from despina import LLM, RequestError
 from tests.support.encoder_cases import TEXTS, recording, write_case
-from tests.support.encoders import LONG_TEXT, REFERENCE, cosine
-from tests.support.server import Server
+from tests.support.encoders import EMBEDDER, LONG_TEXT, REFERENCE, RERANKER, cosine
 
-RERANKER, EMBEDDER = "cross-encoder/ms-marco-MiniLM-L6-v2", "sentence-transformers/all-MiniLM-L6-v2"
 RANKING = REFERENCE["ranking"]
 QUERY, DOCUMENTS = RANKING["query"], RANKING["documents"]
 EXAMPLE = Path(__file__).parents[3] / "examples/ask_documents.py"
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, tiny_model):
-    folder = tmp_path_factory.mktemp("retrieval")
-    moods = write_case(folder / "moods", "distilbert-classifier")
-    models = [{"path": EMBEDDER}, {"path": RERANKER, "quantization": "none"}]
-    models += [{"path": str(moods), "quantization": "none"}, {"path": str(tiny_model)}]
-    (folder / "models.json").write_text(json.dumps({"models": models}))
-    with Server("--models-config", folder / "models.json", "--threads", 1) as server:
-        yield server
+def server(retrieval_server):
+    return retrieval_server
 
 
 def scores(server, path="/score", **body):
