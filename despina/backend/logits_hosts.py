@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 from tritonclient.utils import np_to_triton_dtype
 
 from despina.errors import invalid
+from despina.formats.imported import is_imported
 from despina.formats.manifest import CONTEXT_LENGTH_KEY, GRAPH_FILE
 from despina.protocol.step import Floats
 from despina.runners.direct import longest_sequence, run_sequence
 from despina.runners.interface import Runner
 from despina.runners.stock.local import LocalGraph, imported_graph
-from despina.runners.stock.signature import SIGNATURE_FILE, Array, GraphTensor, Signature
+from despina.runners.stock.signature import Array, GraphTensor, Signature
 from despina.settings import DecoderSettings
 
 MAX_TOKENS = 2**17
@@ -29,7 +30,7 @@ Declaration = dict[str, Any]
 
 
 def open_host(folder: Path, threads: int | None) -> "GraphHost | PackedHost":
-    return (GraphHost if (folder / SIGNATURE_FILE).exists() else PackedHost)(folder, threads)
+    return (GraphHost if is_imported(folder) else PackedHost)(folder, threads)
 
 
 class PackedHost:
@@ -38,17 +39,6 @@ class PackedHost:
     def __init__(self, graph_folder: Path, threads: int | None = None) -> None:
         self._graph = graph_folder / GRAPH_FILE
         self._threads = threads
-
-    def tensors(self) -> tuple[list[Declaration], list[Declaration]]:
-        """The inputs and the outputs, as `auto_complete_config` takes them."""
-        matrix = {"data_type": "TYPE_INT64", "dims": [-1, -1]}
-        inputs: list[Declaration] = [
-            {**matrix, "name": "input_ids"},
-            {**matrix, "name": "attention_mask", "optional": True},
-            {**matrix, "name": "position_ids", "optional": True},
-            {**matrix, "name": "num_logits_to_keep", "optional": True, "dims": [1]},
-        ]
-        return inputs, [{"name": "logits", "data_type": "TYPE_FP32", "dims": [-1, -1, -1]}]
 
     def run(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> dict[str, Floats]:
         """Padding may be anywhere in a row. It is left out, and its logits are zeros."""

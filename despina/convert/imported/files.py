@@ -12,9 +12,10 @@ from onnx import ModelProto, TensorProto, ValueInfoProto
 
 from despina.convert.imported.hints import GENAI_CONFIG, section
 from despina.errors import SetupError, quoted
+from despina.formats.imported import ORIGINAL_GRAPH_FILE, SIGNATURE_FILE
 from despina.formats.manifest import GRAPH_FILE
 from despina.models.readers.holes import Span, refuse_holes
-from despina.runners.stock.signature import ORIGINAL_GRAPH_FILE, SIGNATURE_FILE, GraphTensor
+from despina.runners.stock.signature import GraphTensor
 from despina.runners.stored import all_graphs
 from despina.sources.files import CODE_SUFFIXES, damaged
 from despina.sources.source import Source

@@ -20,9 +20,10 @@ from despina.convert.imported.rebuild import Rebuilder
 from despina.convert.imported.recognise import recognise
 from despina.convert.imported.rewrite import NotRewritable, has_group_query_attention, rewrite
 from despina.errors import SetupError
+from despina.formats.imported import ORIGINAL_GRAPH_FILE
 from despina.formats.manifest import GRAPH_FILE
 from despina.models.quantization.rtn import Bits
-from despina.runners.stock.signature import ORIGINAL_GRAPH_FILE, Array, Signature
+from despina.runners.stock.signature import Array, Signature
 from despina.sources.settings import SourceSettings
 from despina.sources.source import Source
 

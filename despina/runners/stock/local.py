@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from despina.formats.imported import ORIGINAL_GRAPH_FILE
 from despina.formats.manifest import GRAPH_FILE
-from despina.runners.stock.signature import ORIGINAL_GRAPH_FILE, Array
+from despina.runners.stock.signature import Array
 
 
 class LocalGraph:

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from despina.errors import SetupError
+from despina.formats.imported import is_imported
 from despina.formats.manifest import Manifest
 from despina.kv_cache.spec import Group
 from despina.machine import memory_limit
@@ -12,7 +13,7 @@ from despina.runners.memory import plan_layout
 from despina.runners.stock.local import LocalGraph, imported_graph
 from despina.runners.stock.past import PastPool, past_group
 from despina.runners.stock.runner import StockRunner
-from despina.runners.stock.signature import SIGNATURE_FILE, RunnableGraph, Signature
+from despina.runners.stock.signature import RunnableGraph, Signature
 from despina.runners.stored import read_graph, weights_bytes
 from despina.settings import DecoderSettings
 
@@ -31,7 +32,7 @@ def open_stock(folder: Path, manifest: Manifest, settings: DecoderSettings) -> S
             f"{manifest.model_id} cannot use --runner stock, because it was attached to the "
             f"Triton model {manifest.logits_model}, which runs its own graph. Use --runner auto."
         )
-    if manifest.runner == "paged" and not (graph_folder / SIGNATURE_FILE).exists():
+    if manifest.runner == "paged" and not is_imported(graph_folder):
         raise SetupError(
             f"{manifest.model_id} cannot use --runner stock, which is for ONNX exports, because "
             "it was converted from a checkpoint. Use --runner auto, paged or bls."
@@ -68,7 +69,7 @@ def _remote_signature(folder: Path, manifest: Manifest) -> Signature:
     if manifest.is_attached:
         return Signature.read(folder)
     graph = manifest.graph_path(folder)
-    if (graph.parent / SIGNATURE_FILE).exists():
+    if is_imported(graph.parent):
         return Signature.read(graph.parent)
     logits = read_graph(graph).graph.output[0]
     return Signature.without_cache(logits.type.tensor_type.shape.dim[-1].dim_value)

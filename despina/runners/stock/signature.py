@@ -11,10 +11,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
 from despina.errors import SetupError
-
-SIGNATURE_FILE = "signature.json"
-#: Beside a graph that was rewritten for the paged runner, the graph as it came.
-ORIGINAL_GRAPH_FILE = "original.onnx"
+from despina.formats.imported import SIGNATURE_FILE
 
 Array = NDArray[Any]
 Role = Literal[
