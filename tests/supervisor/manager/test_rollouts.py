@@ -46,7 +46,7 @@ def server(repository):
     """It has the memory for three decoders."""
     memory = ("--max-model-memory", PROGRAMS_BYTES + 3 * PROCESS_BYTES - 10**7)
     rights = ("--enable-admin-endpoints", "--triton-unrestricted")
-    with Server(repository, "--threads", 1, *rights, *memory) as server:
+    with Server(repository, "--threads", 1, *rights, *memory, all_ports=True) as server:
         yield server
 
 
