@@ -142,6 +142,7 @@ def open_model(
         speech = SpeechModel(
             folder, settings, text.tokenizer, range(info.text_start, max_model_len)
         )
+        description.weights_bytes += speech.weights_bytes
     warm_up.join()
     release_free_memory()  # Reading a tokenizer and a graph leaves tens of megabytes.
     return Model(

@@ -1,5 +1,6 @@
 """A recording's spectrogram, which waits in a temporary file so that its length costs no memory."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from despina.isolation import Limits, OverLimit, isolated
 from despina.protocol.step import Floats
 
 _LIMITS = Limits(cpu_seconds=180, memory_bytes=2**30)
+#: Each is a process, with a copy of its file.
+_READERS = threading.Semaphore(4)
 #: Levels are log10 of a power. What is this far below the loudest is raised to that level.
 _DYNAMIC_RANGE = 8
 #: Those of tones at -74 and -39 dB of full scale.
@@ -71,9 +74,10 @@ def open_recording(data: bytes, num_bins: int) -> Iterator[Recording]:
     with TemporaryFile() as file:
         loudest, num_samples = -np.inf, 0
         try:
-            for levels, count in isolated(_LIMITS, _read_spectrogram, data, num_bins):
-                file.write(levels.tobytes())
-                loudest, num_samples = levels.max(initial=loudest), num_samples + count
+            with _READERS:
+                for levels, count in isolated(_LIMITS, _read_spectrogram, data, num_bins):
+                    file.write(levels.tobytes())
+                    loudest, num_samples = levels.max(initial=loudest), num_samples + count
         except OverLimit:
             raise invalid(
                 "The audio is damaged, or takes too much time or memory to decode. Convert it "

@@ -66,6 +66,7 @@ class SpeechModel:
             threads=settings.threads, packed_cache_size=settings.packed_cache_size
         )
         self._encoder = PackedSession(read_graph(graph), graph, own)
+        self.weights_bytes = self._encoder.weights_bytes
         # One window keeps all the cores busy, and each more would only take memory.
         self._turn = threading.Lock()
 
