@@ -103,7 +103,11 @@ class ServedModel:
             while not (description := self._trusted_description()):
                 if self._asking is None or self._asking.done():
                     self._asking = self._client.spawn(self._ask_manager())
-                await asyncio.shield(self._asking)
+                asking = self._asking
+                if (await asyncio.wait([asking], timeout=TRUSTED_SECONDS))[0]:
+                    asking.result()
+                else:  # A manager that is slow to answer must not hold up a model that is loaded.
+                    self._trusted_until = math.inf
             return description
         finally:
             self.num_waiting -= 1
@@ -152,6 +156,8 @@ class ServedModel:
             max_loaded=self._settings.max_loaded_models,
         )
         self.router.was_missing = False
+        if call.was_missing:
+            self.card = self.card.model_copy(update={"description": None})
         if not self.description:
             self._before_load()
         try:

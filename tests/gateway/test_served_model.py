@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from despina.protocol.catalogue import TRUSTED_SECONDS
 from tests.support.gateway import ENDLESS, Client, eventually
 from tests.support.server import Server
 from tests.support.tiny import tiny_checkpoint
@@ -154,6 +155,16 @@ async def test_a_model_gets_its_turn_though_the_others_are_never_idle(fleet):
     assert await newcomer and await latecomer
     assert await loaded(fleet) == {LONG, "tuned"}
     endless.close()
+
+
+async def test_a_loaded_model_serves_on_while_its_manager_is_frozen(fleet, fleet_server):
+    answer, supervisor = await fleet.text(model="tuned"), fleet_server.processes[0]
+    supervisor.suspend()
+    try:
+        await asyncio.sleep(TRUSTED_SECONDS)
+        assert await fleet.text(model="tuned") == answer
+    finally:
+        supervisor.resume()
 
 
 async def test_a_broken_model_says_why_and_stops_no_other(fleet, fleet_server):

@@ -15,8 +15,8 @@ def test_a_list_reads_the_same_however_it_is_written(given):
         ({"ssl_keyfile": "key.pem"}, "--ssl-certfile"),
         ({"ssl_certfile": "cert.pem", "ssl_ca_certs": "ca.pem"}, "--ssl-cert-reqs"),
         ({"allowed_origins": "*", "allow_credentials": True}, "--allowed-origins"),
-        ({"api_server_count": 2, "max_loaded_models": 1}, "--api-server-count"),
-        ({"api_server_count": 2, "enable_admin_endpoints": True}, "--api-server-count"),
+        ({"behind_proxy": True, "max_loaded_models": 1}, "--behind-proxy"),
+        ({"behind_proxy": True, "enable_admin_endpoints": True}, "--behind-proxy"),
         ({"api_key": [""]}, "api_key"),
     ],
 )
