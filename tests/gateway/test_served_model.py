@@ -138,6 +138,7 @@ async def test_a_model_waits_for_room_only_within_its_requests_time(fleet):
 async def test_a_model_gets_its_turn_though_the_others_are_never_idle(fleet):
     endless = await fleet.stream(**ENDLESS)
     streams = [await fleet.stream(model="tuned", n=64, **ENDLESS)]
+    await asyncio.sleep(TRUSTED_SECONDS)  # The manager hears of a model's requests this often.
     (await fleet.stream(**ENDLESS)).close()  # So `tuned` was asked for longer ago.
 
     async def arrive(model, num_in_flight):

@@ -128,7 +128,8 @@ def test_a_model_that_cannot_be_cached_is_served_from_memory(model, reason, monk
     if "full" in reason:
         monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(2**30))
     if "exists" in reason:
-        packed_store.root().write_text("in the way")
+        (root := packed_store.root()).rmdir()
+        root.write_text("in the way")
 
     assert np.array_equal(logits(model, **settings), logits(model, packed_cache_size=0))
     assert reason in caplog.text

@@ -138,8 +138,7 @@ def test_a_busy_port_is_named_with_its_flag(flag):
 
 
 def test_a_model_that_the_memory_cannot_hold_is_refused_at_once(tmp_path):
-    (tmp_path / "model.safetensors").touch()
-    os.truncate(tmp_path / "model.safetensors", 10**13)
+    os.truncate(tiny_checkpoint(tmp_path) / "model.safetensors", 10**13)
     status, message = failure_of(tmp_path)
     assert status == 1 and "needs about 2.5 TB of memory" in message
 

@@ -293,7 +293,10 @@ def _has_expired(model: ManagedModel) -> bool:
 
 
 def _used_at(model: ManagedModel) -> float:
-    return model.residence.used_at if model.residence else 0.0
+    """All busy models are in use now, so they go by their latest request."""
+    if not (residence := model.residence):
+        return 0.0
+    return residence.granted_at if residence.is_busy else residence.used_at
 
 
 def _broken(model: ManagedModel, problem: str) -> RequestError:

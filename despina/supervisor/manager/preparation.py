@@ -14,8 +14,8 @@ from despina.convert.repository import (
     open_prepared,
     open_version,
     served_companions,
+    with_stored_settings,
 )
-from despina.convert.templates import stored_parameters
 from despina.convert.versions import served_versions
 from despina.errors import SetupError
 from despina.formats.tasks import Task
@@ -56,7 +56,7 @@ class LinkedModel:
 def examine(spec: ModelSpec, scaling: Scaling) -> Profile:
     """For a model whose settings depend on the others', once they have all been converted."""
     prepared, settings = _prepare(spec, scaling)
-    return profile_of(prepared, _over_stored(prepared, settings))
+    return profile_of(prepared, with_stored_settings(prepared, settings))
 
 
 def link(spec: ModelSpec, repository: Path, scaling: Scaling, budget: MemoryBudget) -> LinkedModel:
@@ -105,7 +105,7 @@ def with_draft_model(decoder: DecoderSettings, source: SourceSettings) -> Decode
 def _measure(
     version: Prepared, given: DecoderSettings, scaling: Scaling, budget: MemoryBudget
 ) -> tuple[Profile, Grant]:
-    settings = _over_stored(version, given)
+    settings = with_stored_settings(version, given)
     if budget.kv_bytes and not given.kv_cache_memory_bytes:
         settings = settings.without(["kv_cache_memory_bytes"])
     profile = profile_of(version, settings)
@@ -128,12 +128,5 @@ def _prepare(spec: ModelSpec, scaling: Scaling) -> tuple[Prepared, DecoderSettin
     if isinstance(prepared, PreparedModel):
         if spec.is_stored and (settings.max_model_len or 0) > prepared.manifest.context_length:
             settings = settings.without(["max_model_len"])
-        _over_stored(prepared, settings).check_against(prepared.manifest)
+        with_stored_settings(prepared, settings).check_against(prepared.manifest)
     return prepared, with_draft_model(settings, spec.source)
-
-
-def _over_stored(prepared: Prepared, settings: DecoderSettings) -> DecoderSettings:
-    """A converted repository has settings of its own."""
-    stored = stored_parameters(prepared.folder)
-    known = {name: stored[name] for name in stored.keys() & DecoderSettings.model_fields}
-    return DecoderSettings.model_validate(known | settings.as_parameters())

@@ -146,5 +146,6 @@ def test_the_operators_routes_know_the_model(minilm_server, create):
     config = minilm_server.get("/v1/debug/config")[1]["models"][MINILM]
     assert (config["description"]["dimensions"], config["settings"]["max_queue_depth"]) == (384, 3)
     metrics = minilm_server.get("/metrics")[1].splitlines()
-    [line] = [line for line in metrics if line.startswith("vllm:prompt_tokens_total")]
+    counts = (line for line in metrics if line.startswith("vllm:prompt_tokens_total"))
+    [line] = [line for line in counts if f'"{MINILM}"' in line]
     assert float(line.split()[-1]) >= 3
