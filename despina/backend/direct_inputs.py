@@ -28,7 +28,7 @@ from despina.protocol.messages import Image
 from despina.protocol.scopes import within
 from despina.protocol.speech import Audio, Hearing
 from despina.protocol.tensors import Tensors
-from despina.vision.payloads import TensorImage
+from despina.media.payloads import TensorImage
 
 _PROMPT_INPUTS = ("text_input", "input_ids", "messages")
 _STREAM_FLAGS = TypeAdapter(dict[str, bool | None])

@@ -9,7 +9,7 @@ from despina.backend.triton_api import read_settings, version_folder
 from despina.protocol import tensors
 
 if TYPE_CHECKING:
-    from despina.vision.host import VisionHost
+    from despina.media.host import VisionHost
 
 
 class TritonPythonModel:
@@ -33,6 +33,6 @@ class TritonPythonModel:
 
     @cached_property
     def _host(self) -> "VisionHost":
-        from despina.vision.host import VisionHost
+        from despina.media.host import VisionHost
 
         return VisionHost(self._folder, self._settings)

@@ -17,7 +17,7 @@ from despina.models.architecture import skipped_towers
 from despina.models.build import write_graph
 from despina.models.decoder import Decoder
 from despina.models.readers.checkpoint import Checkpoint
-from despina.models.vision import VisionArchitecture, write_vision_graph
+from despina.models.towers import VisionArchitecture, write_vision_graph
 from despina.protocol.tensors import logits_name
 from despina.sources.progress import Progress, report
 from despina.sources.settings import Quantization, SourceSettings

@@ -23,7 +23,7 @@ from despina.models.decoder import Decoder
 from despina.models.encoder import Encoder
 from despina.models.encoders import ENCODERS
 from despina.models.readers.checkpoint import Checkpoint, open_checkpoint
-from despina.models.vision import VisionArchitecture, read_vision_architecture
+from despina.models.towers import VisionArchitecture, read_vision_architecture
 from despina.sources.gguf import GgufSource
 from despina.sources.settings import SourceSettings
 from despina.sources.source import Source

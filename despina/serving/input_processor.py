@@ -18,7 +18,7 @@ from despina.serving.request_state import RequestState
 from despina.text import PreparedPrompt
 
 if TYPE_CHECKING:
-    from despina.vision.processor import PlacedImages
+    from despina.media.intake import PlacedImages
 
 #: OpenAI's completions and vLLM both stop a raw prompt here unless they are told otherwise.
 _DEFAULT_COMPLETION_TOKENS = 16

@@ -26,7 +26,7 @@ from despina.speech.transcriber import SpeechModel
 from despina.text import TextModel
 
 if TYPE_CHECKING:
-    from despina.vision.processor import ImageProcessor
+    from despina.media.intake import ImageProcessor
 
 logger = logging.getLogger(__name__)
 
@@ -98,8 +98,8 @@ def open_model(
 
     images = None
     if manifest.vision and info.takes_embeds:
-        from despina.vision.processor import ImageProcessor  # It brings in Pillow.
-        from despina.vision.tower import VisionTower
+        from despina.media.intake import ImageProcessor  # It brings in Pillow.
+        from despina.media.tower import VisionTower
 
         tower = VisionTower(companion_folder(folder, vision_name(manifest.model_id)), settings)
         images = ImageProcessor(manifest.vision, text.tokenizer, settings, tower)

@@ -35,7 +35,7 @@ from despina.serving.transcription import Transcription
 from despina.telemetry.recorder import Recorder
 
 if TYPE_CHECKING:
-    from despina.vision.processor import PlacedImages
+    from despina.media.intake import PlacedImages
 
 # More than the cores need, so that one slow request does not keep the others waiting.
 _NUM_WORKERS = 4

@@ -4,7 +4,7 @@ import pytest
 from pydantic import ValidationError
 
 from despina.protocol.messages import Image, Message
-from despina.vision.payloads import read_data_url
+from despina.media.payloads import read_data_url
 
 TEXT = {"type": "text", "text": "Four."}
 PICTURE = bytes(range(255, 200, -1))

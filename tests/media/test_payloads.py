@@ -6,7 +6,7 @@ import pytest
 
 from despina.errors import RequestError
 from despina.protocol.messages import Image
-from despina.vision.payloads import read_data_url, read_embeds
+from despina.media.payloads import read_data_url, read_embeds
 from tests.support.pictures import as_embeds
 
 DATA = bytes(range(256))

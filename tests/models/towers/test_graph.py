@@ -7,7 +7,7 @@ import pytest
 from despina.convert import SourceSettings, prepare, write_repository
 from despina.errors import SetupError
 from despina.settings import DecoderSettings
-from despina.vision.tower import VisionTower
+from despina.media.tower import VisionTower
 from tests.support.pictures import noise
 
 TILE = np.asarray(noise(32, 32))

@@ -13,7 +13,7 @@ from despina.formats.vision import EMBEDS, FORMAT_FILE, PIXELS
 from despina.models.quantization.matrices import FloatMatrix, Matrix, QuantizedMatrix, store_matrix
 from despina.models.readers.safetensors import read_tensors
 from despina.models.readers.weights import TOWERS, Weights
-from despina.models.vision.architecture import (
+from despina.models.towers.idefics3 import (
     CONNECTOR,
     ENCODER,
     VisionArchitecture,

@@ -17,10 +17,10 @@ from despina.protocol.step import PromptEmbeds
 from despina.settings import DecoderSettings
 from despina.text.images import picture_text
 from despina.text.tokenizer import Tokenizer
-from despina.vision.cache import Encoding, EncodingCache
-from despina.vision.payloads import read_data_url, read_embeds
-from despina.vision.tiling import Tiling
-from despina.vision.tower import VisionTower
+from despina.media.cache import Encoding, EncodingCache
+from despina.media.payloads import read_data_url, read_embeds
+from despina.media.families.idefics3 import Tiling
+from despina.media.tower import VisionTower
 
 _WAIT_SECONDS = 0.05
 

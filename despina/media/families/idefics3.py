@@ -16,7 +16,7 @@ from despina.formats.vision import Grid, VisionFormat
 from despina.isolation import Limits, OverLimit, isolated
 from despina.protocol.limits import MAX_IMAGE_EDGE
 from despina.protocol.messages import SizeOptions
-from despina.vision.pictures import is_animation, read_frames
+from despina.media.pictures import is_animation, read_frames
 
 #: [size, size, 3]
 Tile = NDArray[np.uint8]

@@ -6,7 +6,7 @@ from PIL import Image
 
 from despina.formats.vision import VisionFormat
 from despina.protocol.messages import SizeOptions
-from despina.vision.tiling import Tiling
+from despina.media.families.idefics3 import Tiling
 from tests.support.pictures import as_animation, as_file, noise
 from tests.support.vision import PHOTO_SIZES, TINY_CASES, fingerprint, recorded
 

@@ -15,9 +15,9 @@ from despina.protocol.limits import MAX_IMAGES, MAX_TENSOR_BYTES
 from despina.protocol.messages import SizeOptions
 from despina.protocol.tensors import Tensors
 from despina.settings import DecoderSettings
-from despina.vision.payloads import read_base64, read_data_url
-from despina.vision.tiling import Tile, Tiling
-from despina.vision.tower import VisionTower
+from despina.media.payloads import read_base64, read_data_url
+from despina.media.families.idefics3 import Tile, Tiling
+from despina.media.tower import VisionTower
 
 #: This model is not told of --packed-cache-size, so it writes nothing to that cache.
 _PRIVATE_WEIGHTS = {"packed_cache_size": 0}
