@@ -69,7 +69,7 @@ def _image_count(limit: Any) -> Any:
         case {"image": count, **others} if not any(others.values()):
             return count
         case dict():
-            raise ValueError('only images are read: write {"image": N}')
+            raise ValueError("one limit counts images and videos together: write N")
         case count:
             return count
 
@@ -220,7 +220,7 @@ class DecoderSettings(BaseModel):
         {}, description="PEFT LoRA adapters, each as NAME=FOLDER."
     )
     limit_mm_per_prompt: Annotated[int, BeforeValidator(_image_count)] = Field(
-        32, ge=0, le=MAX_IMAGES, description='Images in one prompt, as N or {"image": N}.'
+        32, ge=0, le=MAX_IMAGES, description='Images and videos in a prompt, as N or {"image": N}.'
     )
     mm_processor_kwargs: Annotated[SizeOptions, JsonText] | None = Field(
         None, description="Size options for images, as JSON; a request's own win."

@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from despina.errors import ErrorCode, RequestError, explain, invalid
 from despina.formats.vision import Grid
+from despina.media.payloads import TensorImage
 from despina.protocol.calls import TRACE_HEADERS, Embed, GenerationRequest, Origin
 from despina.protocol.dialects import names_of_option
 from despina.protocol.direct_options import read_options
@@ -28,7 +29,6 @@ from despina.protocol.messages import Image
 from despina.protocol.scopes import within
 from despina.protocol.speech import Audio, Hearing
 from despina.protocol.tensors import Tensors
-from despina.media.payloads import TensorImage
 
 _PROMPT_INPUTS = ("text_input", "input_ids", "messages")
 _STREAM_FLAGS = TypeAdapter(dict[str, bool | None])
@@ -229,6 +229,8 @@ def _embeddings(tiles: NDArray[Any], grid_rows: NDArray[Any]) -> Iterator[Image]
     _check_size("image_embeds", len(grid_rows), tiles.nbytes, MAX_TENSOR_BYTES)
     grids = [Grid(*row) for row in grid_rows.tolist()]
     counts = [grid.num_tiles for grid in grids]
+    if sum(counts) != len(tiles):  # Each token is a tile of its own, in all but Idefics3.
+        counts = [grid.num_tokens for grid in grids]
     if sum(counts) != len(tiles) or not all(grid.is_possible for grid in grids):
         raise invalid("image_grids does not fit image_embeds. Send both as the vision model gave.")
     for grid, own_tiles in zip(grids, np.split(tiles, np.cumsum(counts)[:-1]), strict=True):

@@ -1,6 +1,8 @@
 """Writes an identified model into a repository."""
 
 import logging
+import shutil
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,12 +14,13 @@ from despina.convert.identify import identify
 from despina.convert.imported.importer import import_graph
 from despina.convert.repository import write_decoder, write_embedder, write_logits, write_vision
 from despina.convert.speech import convert_whisper
+from despina.errors import SetupError
 from despina.formats.tasks import Task
 from despina.models.architecture import skipped_towers
 from despina.models.build import write_graph
 from despina.models.decoder import Decoder
 from despina.models.readers.checkpoint import Checkpoint
-from despina.models.towers import VisionArchitecture, write_vision_graph
+from despina.models.towers import Vision
 from despina.protocol.tensors import logits_name
 from despina.sources.progress import Progress, report
 from despina.sources.settings import Quantization, SourceSettings
@@ -49,7 +52,7 @@ def build(
 def _convert_decoder(
     checkpoint: Checkpoint,
     decoder: Decoder,
-    vision: VisionArchitecture | None,
+    vision: Vision | None,
     settings: SourceSettings,
     model_id: str,
     repository: Path,
@@ -64,18 +67,31 @@ def _convert_decoder(
         (quantization == "int8" and checkpoint.quantization) or quantization,
         decoder.context_length,
         long_context_length=decoder.long_context_length,
-        vision=vision.form if vision else None,
-        skipped_towers=[] if vision else skipped_towers(source.read_json("config.json")),
     )
-    stored = write_decoder(repository, describe(source, settings, facts, model_id))
+    files = describe(source, settings, facts, model_id)
     _log.info(
         "Converting %s (quantization: %s). This is done once.", source.name, facts.quantization
     )
-    for tower in facts.skipped_towers:
-        _log.info("Its %s weights are skipped, since only its text model is served.", tower)
-    folder = write_logits(repository, stored.manifest.logits_model)
     tensors = checkpoint.read_tensors()
     report(Progress("converting"))
+    if vision:
+        folder = write_vision(repository, model_id)
+        try:
+            vision.check_tokenizer(files.files["tokenizer.json"])
+            # Never 4 bits: arithmetic bounds a tower's speed, so they would only cost accuracy.
+            vision.write(tensors, source.origin, quantization != "none", folder)
+        except SetupError as error:  # Models that were tuned for text often keep half a tower.
+            _log.warning("It will read only text. %s", error)
+            shutil.rmtree(folder.parent)
+        else:
+            files.manifest.vision = vision.form
+            decoder = replace(decoder, inset_width=vision.form.hidden_size)
+    config, has_vision = source.read_json("config.json"), bool(files.manifest.vision)
+    files.manifest.skipped_towers = skipped_towers(config, has_vision)
+    for tower in files.manifest.skipped_towers:
+        _log.info("Its %s weights are skipped.", tower)
+    stored = write_decoder(repository, files)
+    folder = write_logits(repository, stored.manifest.logits_model)
     write_graph(
         decoder,
         tensors,
@@ -85,5 +101,3 @@ def _convert_decoder(
         tokenizer=stored.folder / "tokenizer.json",
         work=repository / WORK_FOLDER,
     )
-    if vision:
-        write_vision_graph(source, vision, quantization, write_vision(repository, model_id))

@@ -6,7 +6,6 @@ No weights are downloaded for this, but for those inside an ONNX graph, which ha
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,7 +22,7 @@ from despina.models.decoder import Decoder
 from despina.models.encoder import Encoder
 from despina.models.encoders import ENCODERS
 from despina.models.readers.checkpoint import Checkpoint, open_checkpoint
-from despina.models.towers import VisionArchitecture, read_vision_architecture
+from despina.models.towers import Vision, read_vision
 from despina.sources.gguf import GgufSource
 from despina.sources.settings import SourceSettings
 from despina.sources.source import Source
@@ -42,7 +41,7 @@ class Identity(NamedTuple):
     labels: Labels | None
     #: The ONNX file to serve, or a checkpoint with its layers, which know their context length.
     weights: str | tuple[Checkpoint, Decoder] | tuple[Checkpoint, Encoder]
-    vision: VisionArchitecture | None = None
+    vision: Vision | None = None
 
 
 @contextmanager
@@ -59,8 +58,7 @@ def identify(source: Source, settings: SourceSettings) -> Iterator[Identity]:
             yield Identity(files, config, Task.TRANSCRIBE, None, (checkpoint, decoder))
         elif not _only_reads(files, settings, config):
             decoder = read_architecture(stored, origin, settings.hf_overrides)
-            if vision := read_vision_architecture(files, decoder.hidden_size):
-                decoder = replace(decoder, takes_prompt_embeds=True)
+            vision = read_vision(files, settings.hf_overrides)
             yield Identity(files, config, Task.GENERATE, None, (checkpoint, decoder), vision)
         elif encoder := _read_encoder(files, settings, stored):
             task, labels = read_labels(config, settings, read_recipe(files), origin)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -97,6 +97,9 @@ class Request(CachedRequest):
     wants_progress: bool = False
     priority: int = 0
     allows_remote_prefill: bool = True
+    #: Has another thread give rows to the `prompt_embeds` that reach past a position.
+    embed_from: Callable[[int], Future[None]] | None = None
+    embedding: Future[None] | None = None
 
     stats: RequestStats = field(default_factory=RequestStats)
     sequences: list[Sequence] = field(default_factory=list)
@@ -108,6 +111,10 @@ class Request(CachedRequest):
             return 0
         last = len(self.prompt_ids) - 1
         return last if self.first_routed is None else min(self.first_routed, last)
+
+    @property
+    def is_being_embedded(self) -> bool:
+        return self.embedding is not None and not self.embedding.done()
 
     def finish_after(self, token_id: int, num_output_tokens: int) -> Finish | None:
         if token_id in self.stop_token_ids:
@@ -143,6 +150,7 @@ class Sequence(CachedSequence):
     def is_ready(self) -> bool:
         """False also for a beam that has its logits and waits for the other beams."""
         is_away = self.is_loading or self.is_held or self.is_awaiting
+        is_away = is_away or self.request.is_being_embedded
         return self.next_output < len(self.token_ids) and not is_away
 
     @property

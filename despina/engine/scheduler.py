@@ -16,7 +16,7 @@ from typing import NamedTuple
 from despina.engine.request import Request, SchedulingKey, Sequence
 from despina.kv_cache.manager import KvCacheManager
 from despina.protocol.replies import Totals
-from despina.protocol.step import Cuts, Span
+from despina.protocol.step import Cuts, Span, joint_across
 
 # The default budget. A lone prompt takes big steps. While replies stream, a step may grow only
 # in proportion to what it costs anyway, the weights and the streams, so that they keep their pace.
@@ -76,6 +76,7 @@ class Scheduler:
         )
         request.sequences.append(sequence)
         insort(self.waiting, sequence, key=_in_order)
+        self._request_embeds(sequence)
 
     def fork(self, parent: Sequence) -> Sequence:
         child = Sequence(
@@ -116,13 +117,19 @@ class Scheduler:
             num_spare = budget - len(unserved)
             has_seat = num_spare > 0 and len(scheduled) + len(unserved) < num_seats
             if newcomer and has_seat and not (unserved and _is_ahead(unserved[0], newcomer)):
+                if self._request_embeds(newcomer):
+                    newcomer = self._next_waiting()
+                    continue
                 is_admitted = self._make_room(newcomer, self._admit)
                 seated = (newcomer, *unserved)
                 unserved = deque(each for each in seated if each.is_admitted and each.is_ready)
                 newcomer = self._next_waiting() if is_admitted else None  # Nobody may pass it.
             elif unserved:
-                scheduled.append(self._schedule_span(unserved.popleft(), 1 + num_spare))
-                budget -= len(scheduled[-1].span.token_ids)
+                sequence = unserved.popleft()
+                # Tokens that see each other may overdraw the budget, but only once in a step.
+                if num_spare >= 0 or not _stands_at_joint_tokens(sequence):
+                    scheduled.append(self._schedule_span(sequence, 1 + num_spare))
+                    budget -= len(scheduled[-1].span.token_ids)
             else:
                 return scheduled
 
@@ -138,6 +145,16 @@ class Scheduler:
 
     def _next_waiting(self) -> Sequence | None:
         return next((each for each in self.waiting if each.is_ready), None)
+
+    def _request_embeds(self, sequence: Sequence) -> bool:
+        """True if it must wait for rows. It does so without blocks, and others may pass it."""
+        request = sequence.request
+        missing = [each for each in request.prompt_embeds if each.rows is None]
+        if not missing or (cached := self._kv_cache.cached_tokens(sequence)) >= missing[-1].end:
+            return False
+        assert request.embed_from
+        request.embedding = request.embed_from(cached)
+        return True
 
     def _admit(self, sequence: Sequence) -> bool:
         if not self._kv_cache.admit(sequence):
@@ -184,6 +201,8 @@ class Scheduler:
             # Whole blocks, even if that overdraws the budget.
             size = self._kv_cache.layout.block_size
             max_tokens = min(max(1, max_tokens // size) * size, cuts.prompt_end - start)
+        if joint := joint_across(sequence.request.prompt_embeds, start + max_tokens):
+            max_tokens = (joint.start if joint.start > start else joint.end) - start
         token_ids = sequence.token_ids[start : start + max_tokens]
         num_lost = max(0, sequence.num_lost_tokens - start)
         sequence.request.stats.recomputed_tokens += min(num_lost, len(token_ids))
@@ -198,6 +217,10 @@ class Scheduler:
 
     def _queue_of(self, sequence: Sequence) -> list[Sequence]:
         return self.running if sequence.is_admitted else self.waiting
+
+
+def _stands_at_joint_tokens(sequence: Sequence) -> bool:
+    return bool(joint_across(sequence.request.prompt_embeds, sequence.num_computed_tokens + 1))
 
 
 def _is_ahead(sequence: Sequence, other: Sequence) -> bool:

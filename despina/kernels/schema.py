@@ -9,7 +9,9 @@ One run computes the new tokens of many sequences, laid end to end:
     output_rows      int64 [rows]                 the tokens whose outputs are wanted; may be empty
     kv_pool          uint8 [pool_blocks, bytes]   every layer's keys and values, updated in place
     inset_tokens     int64 [insets, 1]            optional: tokens whose embeddings are replaced...
-    inset_rows       float [insets, hidden]       ...by these, such as an image's
+    inset_rows       float [insets, width]        ...by these, such as an image's
+    rope_positions   int64 [tokens, 3]            optional: the time, row and column that rope uses
+    last_visible     int64 [tokens]               optional: the last position that a token sees
     state_sources    int32 [sequences]            in hybrids: the slot with the state so far
     state_targets    int32 [tokens]               in hybrids: the slot for the state after a token
 
@@ -62,6 +64,8 @@ OUTPUT_ROWS = "output_rows"
 KV_POOL = "kv_pool"
 EMBEDS_TOKENS = "inset_tokens"
 EMBEDS_ROWS = "inset_rows"
+ROPE_POSITIONS = "rope_positions"
+LAST_VISIBLE = "last_visible"
 STATE_SOURCES = "state_sources"
 STATE_TARGETS = "state_targets"
 LOGITS = "logits"
@@ -90,10 +94,12 @@ def graph_inputs() -> list[ValueInfoProto]:
     ]
 
 
-def prompt_embeds_inputs(hidden_size: int) -> list[ValueInfoProto]:
+def media_inputs(inset_width: int) -> list[ValueInfoProto]:
     return [
         helper.make_tensor_value_info(EMBEDS_TOKENS, TensorProto.INT64, ["insets", 1]),
-        helper.make_tensor_value_info(EMBEDS_ROWS, TensorProto.FLOAT, ["insets", hidden_size]),
+        helper.make_tensor_value_info(EMBEDS_ROWS, TensorProto.FLOAT, ["insets", inset_width]),
+        helper.make_tensor_value_info(ROPE_POSITIONS, TensorProto.INT64, ["tokens", 3]),
+        helper.make_tensor_value_info(LAST_VISIBLE, TensorProto.INT64, ["tokens"]),
     ]
 
 
@@ -113,14 +119,17 @@ def graph_outputs(num_logits: int, hidden_size: int | None) -> list[ValueInfoPro
     ]
 
 
-def rotary_angles(inverse_frequencies: str, cos: str, sin: str, factor: float = 1.0) -> NodeProto:
+def rotary_angles(
+    inverse_frequencies: str, cos: str, sin: str, factor: float = 1.0, positions: str = POSITIONS
+) -> NodeProto:
     """`factor * cos(position * frequency)` and its sine, each float [tokens, frequencies].
 
     One node serves every layer. A graph that has tables can `Gather` them by position instead.
+    `positions` has one for each token, or one for each token and frequency.
     """
     return helper.make_node(
         ROTARY_ANGLES,
-        [POSITIONS, inverse_frequencies],
+        [positions, inverse_frequencies],
         [cos, sin],
         name=cos,
         domain=DOMAIN,
@@ -158,6 +167,7 @@ def paged_attention(
     qk_norm_epsilon: float = 1e-6,
     sinks: str = "",
     kv_source: str | None = None,
+    last_visible: str = "",
 ) -> NodeProto:
     """Causal attention that first writes the new keys and values into the pool.
 
@@ -171,9 +181,10 @@ def paged_attention(
     `window` counts the tokens that a token sees, itself included.
     Scores are `scale * q . k` (by default 1 / sqrt(head_size)), then `softcap * tanh(s / softcap)`.
     `sinks` names a score for each head, which joins its softmax and has no value.
+    `last_visible` lets tokens see ahead, within the run. It never falls from a token to the next.
     """
     query, key, value = (qkv, "", "") if isinstance(qkv, str) else qkv
-    optional = [key, value, *(rotary or ("", "")), *head_norms, sinks]
+    optional = [key, value, *(rotary or ("", "")), *head_norms, sinks, last_visible]
     return helper.make_node(
         PAGED_ATTENTION,
         [KV_POOL, POSITIONS, SEQUENCE_STARTS, BLOCK_TABLES, query, *optional],

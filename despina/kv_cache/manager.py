@@ -70,6 +70,10 @@ class KvCacheManager:
         self._start_load(sequence)
         return True
 
+    def cached_tokens(self, sequence: CachedSequence) -> int:
+        """How many a sequence would be spared, if it were admitted now."""
+        return self._cached_prefix(sequence, self._max_hit(sequence))[0] * self.layout.block_size
+
     def could_admit(self, sequence: CachedSequence, without: Iterable[CachedSequence]) -> bool:
         """Whether there might be room for it if these others were released."""
         _, hits = self._cached_prefix(sequence, self._max_hit(sequence))
@@ -90,7 +94,10 @@ class KvCacheManager:
         tables = [table.prepare(sequence, end) for table in self._tables.get(sequence, ())]
         self._reserve_rest(sequence)
         embeds = embeds_within(request.prompt_embeds, start, end)
-        return Span(token_ids, start, tables, num_outputs, request.adapter, embeds, request.cuts)
+        span = Span(token_ids, start, tables, num_outputs, request.adapter, embeds, request.cuts)
+        if request.rope_positions is None:
+            return span
+        return replace(span, rope_positions=request.rope_positions)
 
     def commit(self, sequence: CachedSequence) -> None:
         """After a step, once `num_computed_tokens` counts the tokens that stand."""

@@ -4,12 +4,17 @@ import hashlib
 from array import array
 from dataclasses import KW_ONLY, dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 from despina.protocol.step import Cuts, PromptEmbeds, embeds_within
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class CachedRequest:
     prompt_embeds: list[PromptEmbeds] = field(default_factory=list)
+    #: As in a `Span`.
+    rope_positions: NDArray[np.int64] | None = None
     adapter: str | None = None
     cache_salt: str | None = None
     #: A session's latest blocks give way last.

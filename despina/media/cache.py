@@ -1,55 +1,58 @@
-"""Keeps pictures' embeddings by content, so that none is computed twice."""
+"""Keeps media's layouts and embeddings by content, so that none is computed twice."""
 
-import hashlib
 import threading
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
-from despina.formats.vision import Grid
-from despina.protocol.step import Floats, PromptEmbeds
+from despina.media.layout import Layout
+from despina.protocol.step import Floats
+
+_MAX_LAYOUTS = 1024
 
 
 @dataclass(eq=False)
 class Encoding:
-    """A picture's tiles so far. If the request at work on it leaves, the next one goes on."""
+    """A medium's embeddings so far. If the request at work on it leaves, the next one goes on."""
 
-    grid: Grid
-    #: Each starts at 0, until a prompt gives it a place.
-    tiles: list[PromptEmbeds] = field(default_factory=list)
-    #: Held by whoever is adding tiles.
+    #: By the number of the tower's run.
+    rows: dict[int, Floats] = field(default_factory=dict)
+    #: Held by whoever is adding rows.
     lock: threading.Lock = field(default_factory=threading.Lock)
 
-    @property
-    def is_complete(self) -> bool:
-        return len(self.tiles) == self.grid.num_tiles
 
-    def add(self, rows: Floats) -> None:
-        # Named by its values, so the prefix cache also knows it in another file or as embeds.
-        self.tiles.append(PromptEmbeds(0, rows, hashlib.sha256(rows.data).digest()))
-
-
-class EncodingCache:
-    """Bounded in bytes; the least recently used go first. Safe to share between threads."""
+class MediaCache:
+    """Bounded; the least recently used go first. Safe to share between threads."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._lock = threading.Lock()
+        self._layouts: OrderedDict[bytes, Layout] = OrderedDict()
         # Those in use are shared too, whether or not there is room to keep them afterwards.
         self._living: WeakValueDictionary[bytes, Encoding] = WeakValueDictionary()
         self._kept_bytes: OrderedDict[Encoding, int] = OrderedDict()
         self._num_bytes = 0
 
-    def find(self, key: bytes) -> Encoding | None:
+    def find_layout(self, key: bytes) -> Layout | None:
         with self._lock:
-            return self._living.get(key)
+            return self._layouts.get(key)
 
-    def share(self, key: bytes, grid: Grid) -> Encoding:
+    def keep_layout(self, key: bytes, layout: Layout) -> None:
         with self._lock:
-            return self._living.setdefault(key, Encoding(grid))
+            self._layouts[key] = layout
+            self._layouts.move_to_end(key)
+            if len(self._layouts) > _MAX_LAYOUTS:
+                self._layouts.popitem(last=False)
+
+    def share(self, key: bytes) -> Encoding:
+        with self._lock:
+            encoding = self._living.setdefault(key, Encoding())
+            if encoding in self._kept_bytes:
+                self._kept_bytes.move_to_end(encoding)
+            return encoding
 
     def keep(self, encoding: Encoding) -> None:
-        num_bytes = sum(tile.rows.nbytes for tile in encoding.tiles)
+        num_bytes = sum(rows.nbytes for rows in encoding.rows.copy().values())
         with self._lock:
             self._num_bytes -= self._kept_bytes.pop(encoding, 0)
             if 0 < num_bytes <= self._max_bytes:

@@ -1,79 +1,24 @@
-"""Takes in a request's images, in two stages so that a refusal never waits for an encoding.
-
-`place` is quick: it checks each image and gives it its tokens. `embed` is slow: it has the vision
-tower encode them, a tile at a time, so that requests take turns and a cancelled one stops.
-"""
+"""Takes in a request's media: checks each, and gives it its tokens. Nothing is encoded yet."""
 
 import hashlib
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import accumulate
 
-from despina.errors import RequestError, cancelled, context_length_error, invalid
+import numpy as np
+
+from despina.errors import RequestError, context_length_error, invalid
 from despina.formats.vision import Grid, VisionFormat
+from despina.media.cache import Encoding, MediaCache
+from despina.media.families import processor_for
+from despina.media.payloads import read_data_url, read_embeds
+from despina.media.prompt import MediaPrompt, Medium
+from despina.media.tower import TowerRunner
 from despina.protocol.calls import GenerationRequest
 from despina.protocol.messages import Image, SizeOptions
-from despina.protocol.step import PromptEmbeds
 from despina.settings import DecoderSettings
-from despina.text.images import picture_text
 from despina.text.tokenizer import Tokenizer
-from despina.media.cache import Encoding, EncodingCache
-from despina.media.payloads import read_data_url, read_embeds
-from despina.media.families.idefics3 import Tiling
-from despina.media.tower import VisionTower
-
-_WAIT_SECONDS = 0.05
 
 
-@dataclass(frozen=True)
-class _Picture:
-    encoding: Encoding
-    #: None if there was nothing left to encode.
-    tiling: Tiling | None = None
-    is_callers_own: bool = False
-
-
-@dataclass(frozen=True)
-class PlacedImages:
-    #: The prompt, with room for every tile.
-    token_ids: list[int]
-    _tile_starts: list[int]
-    _pictures: list[_Picture]
-    _tower: VisionTower
-    _cache: EncodingCache
-
-    @property
-    def are_encoded(self) -> bool:
-        return all(picture.encoding.is_complete for picture in self._pictures)
-
-    def embed(self, is_wanted: Callable[[], bool]) -> list[PromptEmbeds]:
-        for picture in self._pictures:
-            try:
-                self._encode(picture, is_wanted)
-            finally:
-                if not picture.is_callers_own:
-                    self._cache.keep(picture.encoding)
-        tiles = [tile for picture in self._pictures for tile in picture.encoding.tiles]
-        return [replace(tile, start=at) for tile, at in zip(tiles, self._tile_starts, strict=True)]
-
-    def _encode(self, picture: _Picture, is_wanted: Callable[[], bool]) -> None:
-        encoding = picture.encoding
-        if picture.tiling is None or encoding.is_complete:
-            return
-        while not encoding.lock.acquire(timeout=_WAIT_SECONDS):
-            _stop_unless(is_wanted)
-        try:
-            if encoding.is_complete:
-                return
-            _stop_unless(is_wanted)
-            for tile in islice(picture.tiling.tiles(), len(encoding.tiles), None):
-                _stop_unless(is_wanted)
-                encoding.add(self._tower.encode(tile))
-        finally:
-            encoding.lock.release()
-
-
-class ImageProcessor:
+class MediaIntake:
     """Safe to share between threads."""
 
     def __init__(
@@ -81,53 +26,54 @@ class ImageProcessor:
         form: VisionFormat,
         tokenizer: Tokenizer,
         settings: DecoderSettings,
-        tower: VisionTower,
+        tower: TowerRunner,
     ) -> None:
         self._form = form
+        self._processor = processor_for(form)
         self._tokenizer = tokenizer
-        self._token = tokenizer.special_tokens[form.image_token_id]
         self._defaults = settings.mm_processor_kwargs or SizeOptions()
         self.tower = tower
-        self._cache = EncodingCache(int(settings.mm_processor_cache_gb * 2**30))
+        self._cache = MediaCache(int(settings.mm_processor_cache_gb * 2**30))
 
     def place(
         self, request: GenerationRequest, token_ids: list[int], max_tokens: int
-    ) -> PlacedImages:
-        """`token_ids` has one image token for each image."""
-        images, image_id = request.all_images, self._form.image_token_id
+    ) -> MediaPrompt:
+        """`token_ids` has one marker for each medium."""
+        images, marker = request.all_images, self._form.marker_id
         field = "prompt" if request.messages is None else "messages"
-        if (num_places := token_ids.count(image_id)) != len(images):
+        if (num_places := token_ids.count(marker)) != len(images):
             raise invalid(
                 f"The prompt has a place for {num_places} images, but {len(images)} came with it. "
-                f"A raw prompt, or a chat template, must write {self._token} once for each.",
+                f"A raw prompt, or a chat template, must write "
+                f"{self._tokenizer.special_tokens[marker]} once for each.",
                 field,
             )
-        pictures, num_tokens = [], len(token_ids)
+        media, num_tokens = [], len(token_ids) - len(images)
         for number, image in enumerate(images, 1):
             try:
-                pictures.append(self._read(image, request))
+                media.append(self._read(image, request))
             except RequestError as error:
                 which = f" (It is image {number} of {len(images)}.)" if len(images) > 1 else ""
                 raise invalid(error.message + which, field) from error
-            num_tokens += pictures[-1].encoding.grid.num_tiles * self._form.tokens_per_tile
+            num_tokens += media[-1].layout.num_slots
             if num_tokens > max_tokens:
                 raise context_length_error(num_tokens, max_tokens, is_exact=False)
-        token_ids = self._widen(token_ids, pictures)
-        places = [position for position, each in enumerate(token_ids) if each == image_id]
-        starts = places[:: self._form.tokens_per_tile]
-        return PlacedImages(token_ids, starts, pictures, self.tower, self._cache)
+        in_turn = iter(media)
+        pieces: list[int | Medium] = [next(in_turn) if t == marker else t for t in token_ids]
+        return MediaPrompt(pieces, self._tokenizer, self._cache)
 
-    def _read(self, image: Image, request: GenerationRequest) -> _Picture:
+    def _read(self, image: Image, request: GenerationRequest) -> Medium:
         if image.url is None:
-            return _Picture(self._read_embeds(image), is_callers_own=True)
+            return self._read_embeds(image)
         data, options = read_data_url(image.url), self._size_options(image, request)
-        # With the salt in the key, a quick answer cannot betray another caller's picture.
-        terms = ascii((options, request.options.cache_salt)).encode()
-        key = hashlib.sha256(data).digest() + terms
-        if (known := self._cache.find(key)) and known.is_complete:
-            return _Picture(known)
-        tiling = Tiling(data, options, self._form)
-        return _Picture(self._cache.share(key, tiling.grid), tiling)
+        # With the salt in the keys, a quick answer cannot betray another caller's picture.
+        salt = request.options.cache_salt
+        key = hashlib.sha256(data).digest() + ascii((options, image.is_video, salt)).encode()
+        layout = self._cache.find_layout(key)
+        layout = layout or self._processor.lay_out(data, options, image.is_video)
+        self._cache.keep_layout(key, layout)
+        encoding = self._cache.share(layout.digest + ascii(salt).encode())
+        return Medium(layout, encoding, data, self.tower)
 
     def _size_options(self, image: Image, request: GenerationRequest) -> SizeOptions:
         options = self._defaults
@@ -137,31 +83,18 @@ class ImageProcessor:
             options = closer.over(options) if closer else options
         return options
 
-    def _read_embeds(self, image: Image) -> Encoding:
-        tile_shape = (self._form.tokens_per_tile, self._form.hidden_size)
-        tiles = read_embeds(image, tile_shape)
-        encoding = Encoding(Grid(*image.image_grid or (1, 0, 0)))
-        if not encoding.grid.is_possible or encoding.grid.num_tiles != len(tiles):
+    def _read_embeds(self, image: Image) -> Medium:
+        processor, width = self._processor, self._form.hidden_size
+        entries = read_embeds(image, (processor.tokens_per_entry, width))
+        grid, most = Grid(*image.image_grid or (1, 0, 0)), self._form.max_joint_tokens
+        is_too_large = most and grid.rows * grid.columns > most
+        if is_too_large or not grid.is_possible or processor.num_entries(grid) != len(entries):
             raise invalid(
-                f"image_embeds has {len(tiles)} tiles, which is not what its image_grid of "
-                f"{list(encoding.grid)} calls for. Send the grid that the vision model gave."
+                f"image_embeds has {len(entries)} tiles, which is not what its image_grid of "
+                f"{list(grid)} calls for. Send the grid that the vision model gave."
             )
-        for rows in tiles:
-            encoding.add(rows)
-        return encoding
-
-    def _widen(self, token_ids: list[int], pictures: list[_Picture]) -> list[int]:
-        tile = self._token * self._form.tokens_per_tile
-        texts = (picture_text(picture.encoding.grid, tile) for picture in pictures)
-        widened = []
-        for token_id in token_ids:
-            if token_id == self._form.image_token_id:
-                widened += self._tokenizer.encode(next(texts), add_special_tokens=False)
-            else:
-                widened.append(token_id)
-        return widened
-
-
-def _stop_unless(is_wanted: Callable[[], bool]) -> None:
-    if not is_wanted():
-        raise cancelled()
+        layout = processor.lay_out_embeds(grid, hashlib.sha256(entries.data).digest())
+        starts = accumulate((slots.length for slots in layout.slots), initial=0)
+        cuts = [at for at, slots in zip(starts, layout.slots, strict=False) if not slots.continues]
+        runs = np.split(entries.reshape(-1, width), cuts[1:])
+        return Medium(layout, Encoding(dict(enumerate(runs))))

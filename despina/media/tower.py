@@ -1,40 +1,54 @@
-"""Runs a vision encoder's graph, a tile at a time."""
+"""Runs a tower's graph, which is opened when it is first needed."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
+from onnxruntime import RunOptions
 
 from despina.formats.manifest import GRAPH_FILE
-from despina.formats.vision import EMBEDS, PIXELS
+from despina.formats.vision import EMBEDS
+from despina.isolation import stop_unless_wanted
 from despina.protocol.step import Floats
+from despina.protocol.tensors import Tensors
 from despina.runners.paged.session import PackedSession
 from despina.runners.stored import read_graph
 from despina.settings import DecoderSettings
 
 #: Where they compete for a core, a decoder's threads get three times the share of these.
 _NICENESS = 5
+#: A large picture takes minutes, and is cut off if its caller leaves. A small one is finished.
+_POLL_SECONDS = 2
 
 
-class VisionTower:
-    """Callers take turns. `folder` is the vision model's version folder."""
+class TowerRunner:
+    """Callers take turns. `folder` is the version folder that has the graph."""
 
     def __init__(self, folder: Path, settings: DecoderSettings) -> None:
-        self.num_tiles = 0
-        graph = folder / GRAPH_FILE
-        own = DecoderSettings(
+        self.num_runs = 0
+        self._graph = folder / GRAPH_FILE
+        self._settings = DecoderSettings(
             threads=settings.threads, packed_cache_size=settings.packed_cache_size
         )
         # On Linux a niceness is one thread's, and passes to the threads that its session starts.
         self._thread = ThreadPoolExecutor(1, "tower", os.nice, (_NICENESS,))
-        self._session = self._thread.submit(PackedSession, read_graph(graph), graph, own).result()
 
-    def encode(self, tile: NDArray[np.uint8]) -> Floats:
-        """From [size, size, 3] to [tokens, width]."""
-        return self._thread.submit(self._encode, tile).result()
+    def encode(self, feeds: Tensors) -> Floats:
+        """Gives [tokens, width]. Nothing shares the run, so no other medium can change its bits."""
+        options = RunOptions()
+        future = self._thread.submit(self._encode, feeds, options)
+        try:
+            while not wait([future], _POLL_SECONDS).done:
+                stop_unless_wanted()
+        finally:
+            options.terminate = True
+        return future.result()
 
-    def _encode(self, tile: NDArray[np.uint8]) -> Floats:
-        self.num_tiles += 1
-        return self._session.run({PIXELS: tile}, [EMBEDS])[0]
+    def _encode(self, feeds: Tensors, options: RunOptions) -> Floats:
+        self.num_runs += 1
+        return self._session.run(feeds, [EMBEDS], options)[0]
+
+    @cached_property
+    def _session(self) -> PackedSession:
+        return PackedSession(read_graph(self._graph), self._graph, self._settings)

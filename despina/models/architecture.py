@@ -80,11 +80,17 @@ def read_encoder(config: Config, origin: str, overrides: Config | None = None) -
         return _read_overridden(config, overrides, lambda family: family.encoder())
 
 
-def skipped_towers(config: Config) -> list[str]:
-    """The parts of a multimodal model, besides its text model, such as `vision`."""
+def read_text_family(config: Config, overrides: Config | None = None) -> Family:
+    """The keys that `read_architecture` has accepted."""
+    return _read(apply_overrides(_text_config(config), of_text_model(overrides or {})))
+
+
+def skipped_towers(config: Config, has_vision: bool = False) -> list[str]:
+    """The parts of a multimodal model that are not served, such as `audio`."""
     if config.get("model_type") not in WRAPPERS:
         return []
-    return [tower for tower in ("vision", "audio") if config.get(f"{tower}_config") is not None]
+    towers = ["audio"] if has_vision else ["vision", "audio"]
+    return [tower for tower in towers if config.get(f"{tower}_config") is not None]
 
 
 def _text_config(config: Config) -> Config:

@@ -39,7 +39,8 @@ def write_graph(
             graph = Graph(weights, writer, quantization != "none")
             if quantization == "int4":
                 sizes = decoder.vocab_size, decoder.hidden_size, decoder.context_length
-                graph.calibration = Calibration(writer, read_text(tokenizer, *sizes))
+                text = read_text(tokenizer, *sizes)._replace(inset_width=decoder.inset_width)
+                graph.calibration = Calibration(writer, text)
             decoder.write(graph, Progress(graph, len(decoder.layers)))
         for name in (GRAPH_FILE, data_file):
             Path(scratch, name).rename(folder / name)

@@ -25,11 +25,14 @@ class Decoder:
     final_norm: Module
     ties_embeddings: bool
     after_embedding: Module = Sequential()  # noqa: RUF009 - It is frozen.
+    #: Comes after media have taken their tokens' places.
+    before_layers: Module = Sequential()  # noqa: RUF009
     after_head: Module = Sequential()  # noqa: RUF009
     #: The most that `--max-model-len` may ask for, where that is more than `context_length`.
     long_context_length: int | None = None
-    #: Whether rows from another source, such as an image's, may stand in for tokens' embeddings.
-    takes_prompt_embeds: bool = False
+    #: Of the rows from a tower, or 0 without one. Their first `hidden_size` values stand in for a
+    #: token's embedding, the next are added to the first layer's output, and so on.
+    inset_width: int = 0
 
     naming: Naming = Naming()  # noqa: RUF009
     #: These follow the naming's prefix.
@@ -41,15 +44,30 @@ class Decoder:
         embedding, head = self._vocabulary_tables(graph)
         x = Values(embedding.look_up(schema.INPUT_IDS, "embeddings"), self.hidden_size)
         x = self.after_embedding.emit(graph, x, scope)
-        if self.takes_prompt_embeds:
-            x = graph.op("ScatterND", x, schema.EMBEDS_TOKENS, schema.EMBEDS_ROWS)
+        graph.has_media = bool(self.inset_width)
+        x, *after_layers = self._with_insets(graph, x) if graph.has_media else [x]
+        x = self.before_layers.emit(graph, x, scope)
         num_done, x = progress.resume(x)
         for index, layer in enumerate(self.layers[num_done:], num_done):
             x = layer.emit(graph, x, f"{scope}{self.layers_name}.{index}.")
+            if index < len(after_layers):
+                x = graph.op("Add", x, after_layers[index])
             progress.end_layer(index, x)
         x = self.final_norm.emit(graph, x, scope)
         logits = Values(graph.writer.add(head.multiply(x.name, HEAD)), self.vocab_size)
         self._save(graph, x, self.after_head.emit(graph, logits, scope))
+
+    def _with_insets(self, graph: Graph, x: Values) -> list[Values]:
+        """The embeddings, and then what each early layer adds, which is zero for text."""
+        rows, count = Values(schema.EMBEDS_ROWS, self.inset_width), self.inset_width // x.width
+        parts, bases = [rows], [x]
+        if count > 1:
+            parts = graph.split(rows, [x.width] * count)
+            bases += [graph.op("ConstantOfShape", graph.op("Shape", x))] * (count - 1)
+        return [
+            graph.op("ScatterND", base, schema.EMBEDS_TOKENS, part)
+            for base, part in zip(bases, parts, strict=True)
+        ]
 
     def _vocabulary_tables(self, graph: Graph) -> tuple[Matrix, Matrix]:
         """The embedding and the head: one stored matrix if they are tied."""
@@ -73,7 +91,7 @@ class Decoder:
         _rename(writer.nodes, {hidden.name: schema.HIDDEN_STATES, logits.name: schema.LOGITS})
         writer.nodes = compute_only_wanted_rows(fuse_residual_norms(writer.nodes))
         read = {name for node in writer.nodes for name in node.input}
-        optional = [*schema.prompt_embeds_inputs(self.hidden_size), *schema.state_inputs()]
+        optional = [*schema.media_inputs(self.inset_width), *schema.state_inputs()]
         optional += cross_schema.graph_inputs(self.hidden_size)
         writer.save(
             "decoder",

@@ -53,7 +53,7 @@ class Encoder:
             decoder.context_length,
             decoder.naming,
             decoder.embedding_name,
-            Sequential(decoder.after_embedding, layers, decoder.final_norm),
+            Sequential(decoder.after_embedding, decoder.before_layers, layers, decoder.final_norm),
             classifier_pooling="LAST",
             classifier_name="score",
             decoder=decoder,

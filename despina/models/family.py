@@ -38,8 +38,8 @@ class Family(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     model_type: ClassVar[str]
-    #: The `model_type` of a multimodal checkpoint whose `text_config` is of this family by default.
-    wrapper: ClassVar[str | None] = None
+    #: The `model_type`s of multimodal checkpoints whose `text_config` is of this family.
+    wrappers: ClassVar[tuple[str, ...]] = ()
     naming: ClassVar[Naming] = Naming()
     gguf: ClassVar[GgufForm] = GgufForm(())
     #: Keys of checkpoints that come with remote code, and that are known to change no result.

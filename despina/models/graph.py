@@ -44,6 +44,8 @@ class Graph:
         #: More scales: closer to the original, and slower.
         self._fine = fine
         self.calibration: Calibration | None = None
+        #: Whether the inputs of `schema.media_inputs` may be read.
+        self.has_media = False
         #: The tensors of `once`, by their keys' `repr`.
         self.shared: dict[str, str] = {}
         self.num_names = 0

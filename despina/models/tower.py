@@ -1,166 +1,175 @@
-"""The graph that turns one tile into tokens: a SigLIP encoder, and Idefics3's connector.
+"""A model that turns a medium into rows for a decoder, and what its families have in common."""
 
-A run is always one tile, so a picture's embedding never depends on what else is being encoded.
-"""
-
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto, ValueInfoProto, helper
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
-from despina.formats.vision import EMBEDS, FORMAT_FILE, PIXELS
-from despina.models.quantization.matrices import FloatMatrix, Matrix, QuantizedMatrix, store_matrix
-from despina.models.readers.safetensors import read_tensors
-from despina.models.readers.weights import TOWERS, Weights
-from despina.models.towers.idefics3 import (
-    CONNECTOR,
-    ENCODER,
-    VisionArchitecture,
-)
-from despina.models.writer import MICROSOFT, GraphWriter
-from despina.protocol.step import Floats
-from despina.sources.settings import Quantization
-from despina.sources.source import Source
+from despina.formats.vision import EMBEDS, PIXELS, VisionFormat
+from despina.models.config import InvalidConfig, Positive
+from despina.models.family import Family
+from despina.models.graph import Graph, Module, Values
+from despina.models.layers.patches import Patches, Rgb
+from despina.models.quantization.blocks import as_floats
+from despina.models.readers.tensors import Computed, Tensor
+from despina.models.readers.weights import TOWERS, Naming, Weights
+from despina.models.rewrites import fuse_residual_norms
+from despina.models.writer import GraphWriter
 
-
-def write_vision_graph(
-    source: Source, architecture: VisionArchitecture, quantization: Quantization, folder: Path
-) -> None:
-    """Writes model.onnx, its external data and the format file into `folder`."""
-    form = architecture.form
-    tensors = {
-        "model." + name.removeprefix("model."): tensor
-        for name, tensor in read_tensors(source).items()
-        if TOWERS.match(name)
-    }
-    with Weights(tensors, source.origin) as weights, GraphWriter(folder) as writer:
-        # Always 8 bits: arithmetic bounds its speed, so 4 would only cost accuracy.
-        _Builder(architecture, weights, writer, quantize=quantization != "none").build()
-        weights.check_all_used()
-        declare = helper.make_tensor_value_info
-        writer.save(
-            "vision",
-            [declare(PIXELS, TensorProto.UINT8, [form.tile_size, form.tile_size, 3])],
-            [declare(EMBEDS, TensorProto.FLOAT, [form.tokens_per_tile, form.hidden_size])],
-        )
-    (folder / FORMAT_FILE).write_text(form.model_dump_json(indent=2) + "\n", "utf-8")
+_PIXELS = helper.make_tensor_value_info(PIXELS, TensorProto.UINT8, ["height", "width", "channels"])
+_BOUND = re.compile(r"\.(in|out)put_(min|max)$")
 
 
-class _Builder:
-    def __init__(
-        self, model: VisionArchitecture, weights: Weights, writer: GraphWriter, quantize: bool
+@dataclass(frozen=True)
+class Tower:
+    body: Module
+    #: Its patterns are looked for in names that have lost any `model.` in front.
+    naming: Naming
+    input: ValueInfoProto = field(default_factory=lambda: _PIXELS)
+
+    def _own_tensors(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        names = {name: self.naming.current(name.removeprefix("model.")) for name in stored}
+        return {
+            new: _finite(stored[old])
+            if _BOUND.search(new)
+            else self.naming.turned(new, stored[old])
+            for old, new in names.items()
+            if TOWERS.match(old) and not self.naming.ignores(new)
+        }
+
+    def write(
+        self, stored: Mapping[str, Tensor], origin: str, quantize: bool, folder: Path
     ) -> None:
-        self._model = model
-        self._config = model.encoder
-        self._width = model.encoder.hidden_size
-        self._weights = weights
-        self._writer = writer
-        self._quantize = quantize
+        """Writes model.onnx and its external data into `folder`. `origin` names the model."""
+        with Weights(self._own_tensors(stored), origin) as weights, GraphWriter(folder) as writer:
+            graph = _TowerGraph(weights, writer, quantize)
+            graph.has_media = True
+            rows = self.body.emit(graph, Values(self.input.name, 1), "")
+            weights.check_all_used()
+            writer.op("Identity", [rows.name], EMBEDS)
+            writer.nodes = fuse_residual_norms(writer.nodes)
+            output = helper.make_tensor_value_info(
+                EMBEDS, TensorProto.FLOAT, ["tokens", rows.width]
+            )
+            writer.save("tower", [self.input], [output])
 
-    def build(self) -> None:
-        hidden = self._embed(self._normalized_pixels())
-        for index in range(self._config.num_hidden_layers):
-            prefix = f"{ENCODER}encoder.layers.{index}."
-            for name, block in (("layer_norm1", self._attention), ("layer_norm2", self._mlp)):
-                update = block(self._norm(hidden, prefix + name), prefix)
-                hidden = self._writer.op("Add", [hidden, update], f"{update}.sum")
-        self._connect(self._norm(hidden, f"{ENCODER}post_layernorm"))
 
-    def _normalized_pixels(self) -> str:
-        writer, options = self._writer, self._model.preprocessor
-        # Pixels past the last whole patch are not seen.
-        edge = self._config.patches_per_side * self._config.patch_size
-        bounds = {"starts": [0, 0], "ends": [edge, edge]}
-        names = [writer.constant(f"crop.{name}", np.array(each)) for name, each in bounds.items()]
-        values = writer.op("Slice", [PIXELS, *names], "crop")
-        values = writer.op("Cast", [values], "floats", to=TensorProto.FLOAT)
-        steps = {"Mul": options.rescale_factor, "Sub": options.image_mean, "Div": options.image_std}
-        for op_type, operand in steps.items():
-            constant = writer.constant(f"pixels.{op_type}.by", np.array(operand, np.float32))
-            values = writer.op(op_type, [values, constant], f"pixels.{op_type}")
-        return values
+@dataclass(frozen=True)
+class Unquantized:
+    """For a last matmul that is a hundredth of the work, and whose error nothing evens out."""
 
-    def _embed(self, pixels: str) -> str:
-        """A convolution whose stride is its size is a matmul of each patch."""
-        side, size, width = self._config.patches_per_side, self._config.patch_size, self._width
-        module = f"{ENCODER}embeddings.patch_embedding"
-        kernel = self._weights.whole(f"{module}.weight", (width, 3, size, size))
-        matrix = self._float_matrix(kernel.transpose(0, 2, 3, 1).reshape(width, -1))
-        patches = self._multiply(self._squares(pixels, side, size), matrix, [module], width)
-        table = f"{ENCODER}embeddings.position_embedding.weight"
-        positions = self._weights.chunks(table, (side**2, width))
-        self._writer.view(table, self._writer.store(positions), (side**2, width))
-        return self._writer.op("Add", [patches, table], "embeddings")
+    module: Module
 
-    def _attention(self, normed: str, prefix: str) -> str:
-        writer, width = self._writer, self._width
-        modules = [f"{prefix}self_attn.{letter}_proj" for letter in "qkv"]
-        qkv = self._reshape(self._linear(normed, modules, width, width), [1, -1, 3 * width])
-        parts = [f"{prefix}{name}" for name in ("queries", "keys", "values")]
-        writer.op("Split", [qkv], *parts, axis=-1, num_outputs=3)
-        attended = writer.op(
-            "MultiHeadAttention",
-            parts,
-            f"{prefix}attended",
-            domain=MICROSOFT,
-            num_heads=self._config.num_attention_heads,
-        )
-        rows = self._reshape(attended, [-1, width])
-        return self._linear(rows, [f"{prefix}self_attn.out_proj"], width, width)
+    def emit(self, graph: Graph, x: Values, scope: str) -> Values:
+        quantize, graph.quantize = graph.quantize, False
+        x = self.module.emit(graph, x, scope)
+        graph.quantize = quantize
+        return x
 
-    def _mlp(self, normed: str, prefix: str) -> str:
-        width, size = self._width, self._config.intermediate_size
-        inner = self._linear(normed, [f"{prefix}mlp.fc1"], width, size)
-        approximate = "none" if self._config.hidden_act == "gelu" else "tanh"
-        inner = self._writer.op("Gelu", [inner], f"{inner}.activated", approximate=approximate)
-        return self._linear(inner, [f"{prefix}mlp.fc2"], size, width)
 
-    def _connect(self, hidden: str) -> None:
-        scale = self._model.scale_factor
-        shape = (self._model.form.hidden_size, self._width * scale**2)
-        weight = self._weights.whole(f"{CONNECTOR}modality_projection.proj.weight", shape)
-        squares = self._squares(hidden, self._config.patches_per_side // scale, scale)
-        self._writer.add(self._float_matrix(weight).multiply(squares, EMBEDS))
+class _TowerGraph(Graph):
+    def linear(self, x: Values, modules: Mapping[str, int], bias: bool = False) -> Values:
+        """A module that was trained with bounds on its input and output is held to them."""
+        if not any(f"{module}.input_min" in self.weights for module in modules):
+            return super().linear(x, modules, bias)
+        parts = []
+        for module, width in modules.items():
+            output = super().linear(self._clip(x, f"{module}.input"), {module: width}, bias)
+            parts.append(self._clip(output, f"{module}.output"))
+        return self.op("Concat", *parts, axis=1)._replace(width=sum(modules.values()))
 
-    def _squares(self, cells: str, per_side: int, size: int) -> str:
-        """Cuts a grid of cells into squares of `size` by `size`, each laid out as one row."""
-        strips = self._reshape(cells, [per_side, size, per_side, -1])
-        squares = self._writer.op("Transpose", [strips], f"{cells}.squares", perm=[0, 2, 1, 3])
-        return self._reshape(squares, [per_side**2, -1])
+    def _clip(self, x: Values, name: str) -> Values:
+        bounds = (self.weights.whole(f"{name}_{end}", (1,))[0] for end in ("min", "max"))
+        return self.op("Clip", x, *(self.constant(np.array(bound)) for bound in bounds))
 
-    def _linear(self, values: str, modules: Sequence[str], inputs: int, outputs: int) -> str:
-        """One matmul for `modules` side by side, each with this many outputs."""
 
-        def read_rows(at_once: int) -> Iterator[Floats]:
-            for module in modules:
-                yield from self._weights.chunks(f"{module}.weight", (outputs, inputs), at_once)
+def _finite(bound: Tensor) -> Tensor:
+    """A bound is one number, and infinite where there is none."""
+    most = np.finfo(np.float32).max
+    return Computed(
+        bound.path, (1,), None, lambda _: [as_floats(x).clip(-most, most) for x in bound.chunks(1)]
+    )
 
-        shape = (len(modules) * outputs, inputs)
-        matrix = store_matrix(self._writer, read_rows, shape, self._quantize)
-        return self._multiply(values, matrix, modules, outputs)
 
-    def _multiply(self, values: str, matrix: Matrix, modules: Sequence[str], outputs: int) -> str:
-        node = matrix.multiply(values, modules[0])
-        biases = [self._weights.whole(f"{name}.bias", (outputs,)) for name in modules]
-        # MatMulNBits has two optional inputs before its bias.
-        node.input.extend(["", ""] if isinstance(matrix, QuantizedMatrix) else [])
-        node.input.append(self._writer.constant(f"{modules[0]}.bias", np.concatenate(biases)))
-        return self._writer.add(node)
+class Keys(BaseModel):
+    """A part of a config file. Its fields have Transformers' names and defaults."""
 
-    def _float_matrix(self, weight: Floats) -> Matrix:
-        """For the first and the last matmul, which are a hundredth of the work."""
-        shape = (weight.shape[0], weight.shape[1])
-        return FloatMatrix(self._writer, shape, self._writer.store([weight]))
+    model_config = ConfigDict(frozen=True, defer_build=True)
 
-    def _norm(self, values: str, module: str) -> str:
-        parameters = [
-            self._writer.constant(name, self._weights.whole(name, (self._width,)))
-            for name in (f"{module}.weight", f"{module}.bias")
-        ]
-        epsilon = self._config.layer_norm_eps
-        return self._writer.op("LayerNormalization", [values, *parameters], module, epsilon=epsilon)
 
-    def _reshape(self, values: str, shape: list[int]) -> str:
-        constant = self._writer.constant(f"{values}.shape", np.array(shape))
-        return self._writer.op("Reshape", [values, constant], f"{values}.reshaped")
+class Preprocessor(Keys):
+    resample: int = 3
+    do_resize: Literal[True] = True
+    do_rescale: Literal[True] = True
+    do_normalize: bool = True
+    rescale_factor: Positive = 1 / 255
+    image_mean: Rgb = (0.5, 0.5, 0.5)
+    image_std: tuple[Positive, Positive, Positive] = (0.5, 0.5, 0.5)
+
+    def patches(self, size: int) -> Patches:
+        patches = Patches(size, self.rescale_factor, self.image_mean, self.image_std)
+        return patches if self.do_normalize else replace(patches, mean=(0, 0, 0), std=(1, 1, 1))
+
+
+class ClipPreprocessor(Preprocessor):
+    image_mean: Rgb = (0.48145466, 0.4578275, 0.40821073)
+    image_std: tuple[Positive, Positive, Positive] = (0.26862954, 0.26130258, 0.27577711)
+
+
+class LongestEdge(Keys):
+    longest_edge: PositiveInt
+
+
+class _AxialRope(Keys):
+    rope_type: Literal["axial", "default"] = "axial"
+    rope_theta: Positive | None = None
+
+
+class Transformer(Keys):
+    """A `vision_config`."""
+
+    hidden_size: PositiveInt = 768
+    intermediate_size: PositiveInt = 3072
+    num_hidden_layers: int = Field(12, gt=0, le=1024)
+    num_attention_heads: PositiveInt = 12
+    num_channels: Literal[3] = 3
+    patch_size: PositiveInt = 16
+    rope_theta: Positive = 10_000
+    rope_parameters: _AxialRope | None = None
+
+    @property
+    def head_size(self) -> int:
+        if self.hidden_size % self.num_attention_heads:
+            raise InvalidConfig("num_attention_heads must divide hidden_size")
+        return self.hidden_size // self.num_attention_heads
+
+    @property
+    def theta(self) -> float:
+        return (self.rope_parameters and self.rope_parameters.rope_theta) or self.rope_theta
+
+
+class Surroundings(NamedTuple):
+    """What a tower's family needs besides the keys of config.json."""
+
+    text: Family
+    #: The keys of the processors for each.
+    image: dict[str, Any]
+    video: dict[str, Any]
+
+
+class TowerFamily(Keys):
+    """A subclass has the keys of a multimodal config.json, outside its `text_config`."""
+
+    model_types: ClassVar[tuple[str, ...]]
+
+    def tower(self, given: Surroundings) -> Tower:
+        raise NotImplementedError
+
+    def form(self, given: Surroundings) -> VisionFormat:
+        """All that its processor in `despina.media.families` has to know."""
+        raise NotImplementedError

@@ -67,7 +67,7 @@ Frames = Annotated[int, Field(ge=1, le=MAX_SAMPLED_FRAMES)]
 
 
 class SizeOptions(Input):
-    """How large a picture is shown to the model, and how many frames of an animation."""
+    """How large a picture is shown to the model, and how many frames of what moves."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -100,11 +100,14 @@ class SizeOptions(Input):
             raise ValueError("give either size, or width and height")
         return self
 
+    @property
+    def has_edges(self) -> bool:
+        return bool(self.size or self.width or self.height)
+
     def over(self, defaults: "SizeOptions") -> "SizeOptions":
         """These options, with `defaults` for the rest. The edges are replaced together."""
-        edges = {"size", "width", "height"}
         given = self.model_dump(exclude_none=True)
-        cleared = {} if edges.isdisjoint(given) else dict.fromkeys(edges)
+        cleared = dict.fromkeys(("size", "width", "height")) if self.has_edges else {}
         return defaults.model_copy(update=cleared | given)
 
 
@@ -120,9 +123,10 @@ def _as_url(text: str) -> str:
 
 
 class Image(Input):
-    """A picture, or the embedding that the vision model gave for one."""
+    """A picture or a video, or the embedding that the vision model gave for one."""
 
     url: Annotated[str, AfterValidator(_as_url)] | None = None
+    is_video: bool = False
     detail: Literal["auto", "low", "high", "original"] = "auto"
     preprocess_config: SizeOptions | None = Field(
         None, validation_alias=AliasChoices("preprocess_config", "mm_preprocess_config")
@@ -151,6 +155,10 @@ def _image_fields(part: Any) -> dict[str, Any] | None:
             return {**part, **fields}
         case {"type": "image_url" | "input_image"}:
             return {**part, "url": part.get("image_url")}
+        case {"type": "video_url", "video_url": dict(fields)}:
+            return {**part, **fields, "is_video": True}
+        case {"type": "video_url"}:
+            return {**part, "url": part.get("video_url"), "is_video": True}
         case {"type": "image_embeds"}:
             return dict(part)
         case {"type": "file", "file": {"file_data": str(data)} as file} if is_pdf(data):
@@ -196,9 +204,9 @@ def _join_text_parts(content: Any) -> Any:
                 texts.append(text)
             case {"type": "file", "file": {"file_data": str(data)} as file}:
                 texts += filter(None, [str(file.get("filename") or ""), text_of_file(data, "file")])
-            case {"type": "image_url" | "image_embeds"}:
-                raise ValueError("only text may stand here, but a part is an image")
-            case {"type": "input_audio" | "video_url" | "file" as kind}:
+            case {"type": "image_url" | "image_embeds" | "video_url"}:
+                raise ValueError("only text may stand here, but a part is an image or a video")
+            case {"type": "input_audio" | "file" as kind}:
                 raise ValueError(f"only text and images are read, but a part is a '{kind}'")
             case _:
                 raise ValueError(

@@ -1,7 +1,7 @@
 """What the engine asks of a runner in one step. The engine holds integers; runners own tensors."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,19 +16,33 @@ NO_BLOCK = -1
 
 @dataclass(frozen=True, slots=True)
 class PromptEmbeds:
-    """Embeddings, such as an image's, that take the place of the tokens from `start` on."""
+    """Embeddings, such as an image's, that take the place of `length` tokens from `start` on."""
 
     start: int
-    rows: Floats
-    #: Equal for equal rows. It keeps apart the cached blocks of prompts with the same tokens.
+    length: int
+    #: Of what the rows are made from. It keeps apart cached blocks that have the same tokens.
     digest: bytes
+    #: None until a step needs them. Those that the prefix cache covers are never made.
+    rows: Floats | None = None
+    #: Its tokens also see those after them, up to this position. No span may end among them.
+    joint_end: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
 
     def within(self, start: int, end: int) -> "PromptEmbeds | None":
         """The part that lies in these positions."""
-        first, last = max(start, self.start), min(end, self.start + len(self.rows))
+        first, last = max(start, self.start), min(end, self.end)
         if first >= last:
             return None
-        return PromptEmbeds(first, self.rows[first - self.start : last - self.start], self.digest)
+        rows = None if self.rows is None else self.rows[first - self.start : last - self.start]
+        return replace(self, start=first, length=last - first, rows=rows)
+
+
+def joint_across(prompt_embeds: Sequence[PromptEmbeds], position: int) -> PromptEmbeds | None:
+    """The one whose tokens would not all see each other if a span ended at `position`."""
+    return next((each for each in prompt_embeds if each.start < position < each.joint_end), None)
 
 
 def embeds_within(
@@ -62,6 +76,9 @@ class Span:
     #: Each lies wholly inside the span. Their `start` is a position, like the span's own.
     prompt_embeds: Sequence[PromptEmbeds] = ()
     cuts: Cuts | None = None
+    #: [positions, axes] from position 0, where rope does not turn a token by its own position.
+    #: Later tokens count on from the last row.
+    rope_positions: NDArray[np.int64] | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from despina.protocol.step import Span, StepPlan, StepResult, embeds_within
+from despina.protocol.step import Span, StepPlan, StepResult, embeds_within, joint_across
 from despina.runners.interface import Runner
 
 
@@ -43,7 +43,8 @@ class IsolatedRunner:
         (first_output, prompt_end), end = span.cuts, span.start + len(span.token_ids)
         first_wanted = end - span.num_outputs
         in_prompt = range(span.start, min(end, prompt_end), self._runner.kv.layout.block_size)
-        for start, stop in pairwise([*in_prompt, *range(max(span.start, prompt_end), end), end]):
+        edges = [*in_prompt, *range(max(span.start, prompt_end), end), end]
+        for start, stop in pairwise(at for at in edges if not joint_across(span.prompt_embeds, at)):
             # Some graphs need a run for each row, so a prompt asks for the same rows every time.
             first_asked = first_output if start < prompt_end else first_wanted
             piece = replace(

@@ -180,7 +180,7 @@ def _check_against_model(options: GenerationOptions, model: Model) -> None:
             "routed_experts_prompt_start needs a server with --enable-return-routed-experts.",
             "routed_experts_prompt_start",
         )
-    if options.mm_processor_kwargs and model.images is None:
+    if options.mm_processor_kwargs and model.media is None:
         raise invalid(
             f"mm_processor_kwargs cannot be used with {description.model_id}, which reads "
             "only text.",

@@ -35,7 +35,11 @@ _RECURRENT_SETTINGS = {"mamba_cache_mode", "mamba_block_size"}
 
 
 def build_engine(
-    runner: Runner, settings: DecoderSettings, vocab_size: int, is_isolated: bool = False
+    runner: Runner,
+    settings: DecoderSettings,
+    vocab_size: int,
+    is_isolated: bool = False,
+    max_joint_tokens: int = 0,
 ) -> Engine:
     """It takes the runner's KV pool, which nothing else may use from here on."""
     layout = runner.kv.layout
@@ -66,7 +70,7 @@ def build_engine(
     policy = CachePolicy(
         is_enabled=settings.caches_prefixes,
         max_sessions=settings.max_sessions,
-        step_tokens=max(limits.max_span_tokens, layout.block_size if is_isolated else 1),
+        step_tokens=max(limits.max_span_tokens, layout.block_size * is_isolated, max_joint_tokens),
         snapshot_interval=layout.blocks_for(settings.mamba_block_size) * layout.block_size,
         keeps_every_snapshot=settings.mamba_cache_mode == "all",
     )

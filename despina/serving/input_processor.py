@@ -18,7 +18,7 @@ from despina.serving.request_state import RequestState
 from despina.text import PreparedPrompt
 
 if TYPE_CHECKING:
-    from despina.media.intake import PlacedImages
+    from despina.media.prompt import MediaPrompt
 
 #: OpenAI's completions and vLLM both stop a raw prompt here unless they are told otherwise.
 _DEFAULT_COMPLETION_TOKENS = 16
@@ -26,8 +26,8 @@ _DEFAULT_COMPLETION_TOKENS = 16
 
 def process_input(
     state: RequestState, model: Model, spare_seed: int
-) -> tuple[OutputProcessor, "PlacedImages | None"]:
-    """Makes every check. The images, if there are any, are still to be encoded."""
+) -> tuple[OutputProcessor, "MediaPrompt | None"]:
+    """Makes every check. The media, if there are any, are not encoded yet."""
     check_options(state.asked.options, model)
     options = with_defaults(state.asked.options, model.sampling_defaults, spare_seed)
     if not options.cache_prompt:
@@ -36,7 +36,7 @@ def process_input(
     asked = state.asked = asked.model_copy(update={"options": options})
 
     try:
-        prompt, images = _prepare_prompt(asked, model, model.description.max_model_len)
+        prompt, media = _prepare_prompt(asked, model, model.description.max_model_len)
         prompt_ids = _fit_prompt(prompt.token_ids, asked, model)
     except RequestError as error:
         if error.code is ErrorCode.CONTEXT_LENGTH_EXCEEDED:
@@ -57,6 +57,8 @@ def process_input(
         wants_hidden_states=options.return_hidden_states,
         first_routed=first_routed(options, model),
         wants_progress=options.return_progress,
+        prompt_embeds=media.embeds if media else [],
+        rope_positions=media.rope_positions if media else None,
         adapter=options.lora_name,
         cache_salt=options.cache_salt,
         session_id=asked.session_id,
@@ -65,7 +67,7 @@ def process_input(
         stats=RequestStats(timeline=[] if options.gen_timeline else None),
     )
     output = OutputProcessor(state.id, state.asked, state.received_at, request, prompt, model)
-    return output, images
+    return output, media
 
 
 def tokenize(request: GenerationRequest, model: Model) -> list[int]:
@@ -83,15 +85,15 @@ def tokenize(request: GenerationRequest, model: Model) -> list[int]:
 
 def _prepare_prompt(
     request: GenerationRequest, model: Model, max_prompt_tokens: int
-) -> tuple[PreparedPrompt, "PlacedImages | None"]:
+) -> tuple[PreparedPrompt, "MediaPrompt | None"]:
     model.description.check_image_count(num_images := len(request.all_images))
     prompt = model.text.prepare(request, max_prompt_tokens, _system_prompt(request, model))
     prompt.token_ids = request.history + prompt.token_ids
-    if not (num_images and model.images):
+    if not (num_images and model.media):
         return prompt, None
-    images = model.images.place(request, prompt.token_ids, max_prompt_tokens)
-    prompt.token_ids = images.token_ids
-    return prompt, images
+    media = model.media.place(request, prompt.token_ids, max_prompt_tokens)
+    prompt.token_ids = media.token_ids
+    return prompt, media
 
 
 def _system_prompt(request: GenerationRequest, model: Model) -> str | None:

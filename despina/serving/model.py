@@ -26,7 +26,7 @@ from despina.speech.transcriber import SpeechModel
 from despina.text import TextModel
 
 if TYPE_CHECKING:
-    from despina.media.intake import ImageProcessor
+    from despina.media.intake import MediaIntake
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class Model:
     #: None on a runner whose blocks cannot be sent to another decoder.
     portable_kv: PortableKv | None
     #: None for a model that reads only text.
-    images: "ImageProcessor | None"
+    media: "MediaIntake | None"
     #: What to tell the sender of a prompt that is too long.
     overflow_cure: str
     #: Set for a model that transcribes, which then does nothing else.
@@ -66,7 +66,7 @@ def open_model(
     settings.check_against(manifest)
     if manifest.skipped_towers:
         logger.warning(
-            "%s reads only text: its text model is served, and its %s weights are skipped.",
+            "%s is served without its %s weights.",
             manifest.model_id,
             " and ".join(manifest.skipped_towers),
         )
@@ -86,7 +86,8 @@ def open_model(
     if settings.enable_sleep_mode and info.is_remote:
         raise SetupError("--enable-sleep-mode cannot free the weights of the bls runner's model.")
     is_isolated = settings.batch_invariant and needs_isolation(runner, manifest, vocab_size)
-    engine = build_engine(runner, settings, vocab_size, is_isolated)
+    max_joint_tokens = manifest.vision.max_joint_tokens if manifest.vision else 0
+    engine = build_engine(runner, settings, vocab_size, is_isolated, max_joint_tokens)
     engine.kv_cache.loads.connectors = open_connectors(
         settings, manifest.model_id, engine, portable_kv
     )
@@ -96,13 +97,13 @@ def open_model(
     for task_id, prefixes in task_prefixes.items():
         pin_task(engine, task_id, prefixes, manifest.context_length)
 
-    images = None
+    media = None
     if manifest.vision and info.takes_embeds:
-        from despina.media.intake import ImageProcessor  # It brings in Pillow.
-        from despina.media.tower import VisionTower
+        from despina.media.intake import MediaIntake  # It brings in Pillow.
+        from despina.media.tower import TowerRunner
 
-        tower = VisionTower(companion_folder(folder, vision_name(manifest.model_id)), settings)
-        images = ImageProcessor(manifest.vision, text.tokenizer, settings, tower)
+        tower = TowerRunner(companion_folder(folder, vision_name(manifest.model_id)), settings)
+        media = MediaIntake(manifest.vision, text.tokenizer, settings, tower)
 
     max_model_len = _max_model_len(settings, manifest, engine.kv_cache.max_tokens())
     description = Description(
@@ -124,7 +125,7 @@ def open_model(
         max_num_seqs=settings.max_num_seqs,
         max_queue_depth=settings.max_queue_depth,
         max_logprobs=vocab_size if settings.max_logprobs == -1 else settings.max_logprobs,
-        max_images=settings.limit_mm_per_prompt if images else None,
+        max_images=settings.limit_mm_per_prompt if media else None,
         model_type=manifest.model_type,
         has_chat_template=text.has_chat_template,
         can_think=text.can_think,
@@ -157,17 +158,15 @@ def open_model(
         task_prefixes,
         draft_model,
         portable_kv,
-        images,
+        media,
         _overflow_cure(settings, manifest, max_model_len),
         speech,
     )
 
 
 def open_text(folder: Path, manifest: Manifest, settings: DecoderSettings) -> TextModel:
-    image_token_id = manifest.vision.image_token_id if manifest.vision else None
-    return TextModel.load(
-        folder, settings, manifest.eos_token_ids, image_token_id, manifest.model_type
-    )
+    marker_id = manifest.vision.marker_id if manifest.vision else None
+    return TextModel.load(folder, settings, manifest.eos_token_ids, marker_id, manifest.model_type)
 
 
 def _overflow_cure(settings: DecoderSettings, manifest: Manifest, max_model_len: int) -> str:

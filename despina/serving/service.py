@@ -4,7 +4,7 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
@@ -28,14 +28,13 @@ from despina.serving.kv_transfer.leases import Answer, Leases
 from despina.serving.lanes import Lanes
 from despina.serving.loop import EngineLoop
 from despina.serving.model import Model
-from despina.serving.output_processor import OutputProcessor
 from despina.serving.request_state import RequestState, Sink, request_key
 from despina.serving.sleep import SleepMode
 from despina.serving.transcription import Transcription
 from despina.telemetry.recorder import Recorder
 
 if TYPE_CHECKING:
-    from despina.media.intake import PlacedImages
+    from despina.media.prompt import MediaPrompt
 
 # More than the cores need, so that one slow request does not keep the others waiting.
 _NUM_WORKERS = 4
@@ -147,23 +146,23 @@ class DecoderService:
         if not self._loop.has(state):
             return
         with self._failing(state):
-            output, images = process_input(state, self._model, spare_seed)
-            if images is None or images.are_encoded:
-                self._hand_over(state, output, images)
-            else:
-                self._encoders.submit(self._hand_over, state, output, images)
-
-    def _hand_over(
-        self, state: RequestState, output: OutputProcessor, images: "PlacedImages | None"
-    ) -> None:
-        with self._failing(state):
-            if images:
-                output.request.prompt_embeds = images.embed(is_wanted=lambda: self._loop.has(state))
+            output, media = process_input(state, self._model, spare_seed)
+            if media:
+                output.request.embed_from = partial(self._embed_soon, state, media)
             self._loop.post(lambda: self._loop.start(state, output))
 
     def _transcribe(self, state: RequestState, spare_seed: int) -> None:
         with self._failing(state):
             Transcription(state, self._model, self._loop).serve(spare_seed)
+
+    def _embed_soon(self, state: RequestState, media: "MediaPrompt", position: int) -> Future[None]:
+        def embed() -> None:
+            with self._failing(state):
+                media.embed_from(position)
+
+        future = self._encoders.submit(embed)
+        future.add_done_callback(lambda _: self._model.engine.on_ready())
+        return future
 
     @contextmanager
     def _failing(self, state: RequestState) -> Iterator[None]:

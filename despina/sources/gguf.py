@@ -24,30 +24,37 @@ _PREFERRED = (
     *("Q4_K_M", "Q8_0", "MXFP4", "Q4", "Q5", "Q6", "Q8", "IQ4", "Q3"),
     *("BF16", "F16", "F32", "IQ3", "Q2", "IQ2", "TQ2", "TQ1", "IQ1"),
 )
+_NOT_THE_NAME = re.compile(r"mmproj|ud|i1|b?fp?(16|32)|mxfp4\w*|[it]?q\d\w*")
 _MAX_LISTED = 40
 
 
 class GgufSource(Source):
-    """Its `files` are the model's parts, in order."""
+    """Its `files` are the model's `parts`, in order, and then any `projector`, for images."""
 
-    def __init__(self, home: Source, first_part: str, name: str, origin: str) -> None:
+    def __init__(
+        self, home: Source, first_part: str, name: str, origin: str, projector: str | None
+    ) -> None:
         self._home = home
         #: Laid over the header's keys.
         self.key_overrides: dict[str, object] = {}
-        self.name, self.origin, self.files = name, origin, _parts(first_part)
+        self.name, self.origin, self.parts = name, origin, _parts(first_part)
+        self.projector = projector
+        self.files = (*self.parts, projector) if projector else self.parts
         if missing := [part for part in self.files if part not in home.files]:
             raise SetupError(
-                f"{origin} is split into {len(self.files)} files, and {quoted(missing[0])} is "
+                f"{origin} is split into {len(self.parts)} files, and {quoted(missing[0])} is "
                 "missing. Download or copy all of them into one folder."
             )
 
     @classmethod
-    def of_file(cls, path: Path) -> "GgufSource":
-        """The rest of its folder plays no part, so it may lie among any number of others."""
+    def of_file(cls, path: Path, projector: str | None = None) -> "GgufSource":
+        """Only its own projector is taken from its folder, so it may lie among any others."""
+        neighbours = [each.name for each in path.parent.glob("*.gguf") if each.is_file()]
+        projector = projector or _projector(neighbours, path.name)
         names = [name for name in _parts(path.name) if path.with_name(name).is_file()]
         first_part = _parts(path.name)[0]
-        home = FolderSource(path.parent, names)
-        return cls(home, first_part, model_name(path), str(path.with_name(first_part)))
+        home = FolderSource(path.parent, [*names, projector] if projector else names)
+        return cls(home, first_part, model_name(path), str(path.with_name(first_part)), projector)
 
     @classmethod
     def chosen_from(cls, home: Source, tag: str | None) -> "GgufSource":
@@ -68,7 +75,8 @@ class GgufSource(Source):
                 f"{home.origin + ('/' if is_folder else ':') + choices[0]!r}."
             )
         suffix = f":{tag}" if tag else ""
-        return cls(home, chosen[0], home.name + suffix, home.origin + suffix)
+        projector = _projector(home.files, chosen[0], not isinstance(home, FolderSource))
+        return cls(home, chosen[0], home.name + suffix, home.origin + suffix, projector)
 
     @property
     def version(self) -> str:
@@ -107,6 +115,23 @@ def tagged(names: Collection[str], tag: str) -> list[str]:
     word = re.compile(rf"(^|[-._/]){re.escape(stem)}([-./]|$)", re.IGNORECASE)
     exact = [name for name in names if _SUFFIX.search(name) and _SUFFIX.sub("", name) == stem]
     return exact or [name for name in _model_files(names) if word.search(_SUFFIX.sub("", name))]
+
+
+def _projector(names: Collection[str], model: str, is_one_model: bool = False) -> str | None:
+    """The `mmproj` file that is named after the model, or any where there is no other model."""
+    own = _base_name(model)
+    is_one_model = is_one_model or {*map(_base_name, _models(names))} == {own}
+    found = [name for name in names if _SUFFIX.search(name) and "mmproj" in name.lower()]
+    found = [name for name in found if _base_name(name) == own] or [
+        name for name in found if is_one_model
+    ]
+    # We round a tower ourselves, to a form that is faster than Q8_0.
+    return min(found, key=lambda name: ("f16" not in name.lower(), name), default=None)
+
+
+def _base_name(name: str) -> str:
+    words = re.split(r"[-.]", _SUFFIX.sub("", PurePosixPath(name).name).lower())
+    return "-".join(word for word in words if not _NOT_THE_NAME.fullmatch(word))
 
 
 def _usual(models: list[str]) -> list[str]:

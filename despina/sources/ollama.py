@@ -75,7 +75,8 @@ def open_pulled(name: str, manifest: Path) -> GgufSource:
         )
     if blobs.keys() & {"system", "messages"}:
         _log.warning("%s is served without its Modelfile's messages. Send them in requests.", name)
-    source = GgufSource.of_file(blobs["model"])
+    projector = blobs["projector"].name if "projector" in blobs else None
+    source = GgufSource.of_file(blobs["model"], projector)
     source.name, source.origin = name, str(manifest)
     if "params" in blobs:
         stated = read_json_object(blobs["params"])

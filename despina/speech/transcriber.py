@@ -85,7 +85,7 @@ class SpeechModel:
         with self._turn:
             stop_unless_wanted()
             [rows] = self._encoder.run({FEATURES: features})
-        return PromptEmbeds(0, rows, hashlib.sha256(features.data).digest())
+        return PromptEmbeds(0, len(rows), hashlib.sha256(features.data).digest(), rows)
 
     def prompt_ids(self, prompt: str) -> list[int]:
         """What goes before each window: the prompt, as if it had just been said."""

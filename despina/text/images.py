@@ -1,28 +1,31 @@
-"""How images stand in a prompt: as one token in the template's text, and then as their tiles'.
+"""How media stand in a chat template's text: each as one token, the model's marker.
 
-While a conversation is rearranged, an image is a mark in its message's text. No caller can guess
-the mark, so only a real image gets a place, and a typed `<image>` is escaped like any other text.
+While a conversation is rearranged, a medium is a mark in its message's text. No caller can guess
+the mark, so only a real one gets a place, and a typed `<image>` is escaped like any other text.
 """
 
+import re
 import secrets
 from collections.abc import Mapping
-from itertools import pairwise
 from typing import Any
 
 from despina.errors import RequestError, SetupError
-from despina.formats.vision import Grid
 from despina.protocol.messages import Message
 from despina.text.escaping import Escape
 from despina.text.template import Template
 from despina.text.tokenizer import Tokenizer
 
-_MARK = secrets.token_hex(16)
-_FENCE = "<fake_token_around_image>"
+_IMAGE, _VIDEO, _WORDS = (secrets.token_hex(16) for _ in range(3))
+_MARKS = re.compile(f"({_IMAGE}|{_VIDEO})")
 
 
 def marked_text(message: Message, escape: Escape) -> str:
-    cuts = [0, *sorted(image.offset for image in message.images), None]
-    return _MARK.join(escape(message.content[start:end]) for start, end in pairwise(cuts))
+    text, start = "", 0
+    for image in sorted(message.images, key=lambda image: image.offset):
+        text += escape(message.content[start : image.offset])
+        text += _VIDEO if image.is_video else _IMAGE
+        start = image.offset
+    return text + escape(message.content[start:])
 
 
 def for_images(
@@ -40,40 +43,32 @@ def for_images(
 
 
 class _VisionTemplate(Template):
-    """Gives a template lists of parts, as Transformers does, unless it takes only strings."""
+    """Gives a template lists of parts where there are media, or where it takes nothing else."""
 
-    def __init__(self, source: str, image_token: str, named_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, marker: str, named_tokens: Mapping[str, str]) -> None:
         super().__init__(source)
-        self._image_token = image_token
-        probe = {"messages": [{"role": "user", "content": _as_parts(_MARK)}], **named_tokens}
-        try:
-            self._takes_parts = image_token in super().render(probe)
-        except RequestError:
-            self._takes_parts = False
+        self._marker = marker
+        self._takes_parts = marker in self._try([{"type": "image"}], named_tokens)
+        self._takes_text = _WORDS in self._try(_WORDS, named_tokens)
 
     def render(self, variables: Mapping[str, Any]) -> str:
         turns = [turn | {"content": self._shown(turn["content"])} for turn in variables["messages"]]
         return super().render({**variables, "messages": turns})
 
+    def _try(self, content: object, named_tokens: Mapping[str, str]) -> str:
+        try:
+            turn = {"role": "user", "content": content}
+            return super().render({"messages": [turn], **named_tokens})
+        except RequestError:
+            return ""
+
     def _shown(self, text: str) -> str | list[dict[str, str]]:
-        return _as_parts(text) if self._takes_parts else text.replace(_MARK, self._image_token)
+        if self._takes_parts and (_MARKS.search(text) or not self._takes_text):
+            return [self._part(piece) for piece in _MARKS.split(text) if piece or not text]
+        return _MARKS.sub(lambda _: self._marker, text)
 
-
-def picture_text(grid: Grid, tile: str) -> str:
-    """What an Idefics3 model was trained to see in an image's place, given one tile's text."""
-    lines = [
-        "".join(f"{_FENCE}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(grid.columns))
-        for row in range(grid.rows)
-    ]
-    details = "\n".join(lines) + "\n\n" if lines else ""
-    return f"{details}{_FENCE}<global-img>{tile}{_FENCE}" * grid.frames
-
-
-def _as_parts(text: str) -> list[dict[str, str]]:
-    parts = []
-    for index, piece in enumerate(text.split(_MARK)):
-        if index:
-            parts.append({"type": "image"})
-        if piece or not text:
-            parts.append({"type": "text", "text": piece})
-    return parts
+    def _part(self, piece: str) -> dict[str, str]:
+        """A video is a bare marker, since its processor writes all that stands around a frame."""
+        if piece == _IMAGE:
+            return {"type": "image"}
+        return {"type": "text", "text": self._marker if piece == _VIDEO else piece}

@@ -46,7 +46,7 @@ async def fetch_images(
 async def _fetch_all(urls: list[tuple[Image, URL]], allowed: list[str]) -> None:
     room = MAX_FETCHED_BYTES
     # A session of its own, so that no cookie or connection passes between callers.
-    headers = {"Accept": "image/*", "Accept-Encoding": "identity"}
+    headers = {"Accept": "image/*, video/*", "Accept-Encoding": "identity"}
     async with aiohttp.ClientSession(headers=headers, auto_decompress=False) as session:
         for image, url in urls:
             try:

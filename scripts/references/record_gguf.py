@@ -14,7 +14,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from tests.support import encoder_cases
+from safetensors.numpy import load_file, save_file
+
+from tests.support import encoder_cases, towers
 from tests.support.families import CASES, recording, write_case
 
 # The converter needs its own copy of the `gguf` package. Its `tests` would have hidden ours.
@@ -25,8 +27,9 @@ import transformers
 from backports import zstd
 from conversion import get_model_class
 from conversion.base import ModelType, TextModel, get_model_architecture
+from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
-from tests.support.gguf_files import GGUF_CASES, PATCHES, POOLING_CASES, patch_base
+from tests.support.gguf_files import GGUF_CASES, MMPROJ_CASES, PATCHES, POOLING_CASES, patch_base
 
 
 def published_config(name: str) -> dict[str, Any]:
@@ -91,6 +94,33 @@ def convert_pooling(name: str, folder: Path) -> bytes:
     return file.read_bytes()
 
 
+def convert_tower(name: str, folder: Path) -> bytes:
+    checkpoint, file = towers.write_seeing(folder / name, name), folder / "mmproj.gguf"
+    case, weights = towers.TOWERS[name], checkpoint / "model.safetensors"
+    config = transformers.AutoConfig.from_pretrained(checkpoint).to_dict()
+    if name == "gemma4_unified":  # The converter takes it for granted that the model hears.
+        config["audio_config"] = {"audio_embed_dim": 8}
+    loader = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[
+        transformers.CONFIG_MAPPING[config["model_type"]]
+    ]
+    # It knows SigLIP by the names of published checkpoints, which have no head.
+    inner = "vision_tower.vision_model." if name in ("gemma3", "lfm2_vl") else "vision_tower."
+    tensors = {k.replace("vision_tower.", inner): v for k, v in load_file(weights).items()}
+    save_file({k: v for k, v in tensors.items() if ".head." not in k}, weights)
+    pixels = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "image_seq_length": 36}
+    if name.startswith("gemma4"):
+        pixels = {"image_mean": [0.0] * 3, "image_std": [1.0] * 3}
+    elif name == "mistral3":
+        pixels = {"image_mean": OPENAI_CLIP_MEAN, "image_std": OPENAI_CLIP_STD}
+    (checkpoint / "preprocessor_config.json").write_text(json.dumps(pixels | case.image_processor))
+    model = get_model_class(loader.__name__, mmproj=True)
+    converter = model(checkpoint, gguf.LlamaFileType.ALL_F32, file, eager=True, hparams=config)
+    # It numbers a projector's matrices as if they were layers, and we have too few of those.
+    converter.tensor_map = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 8)
+    converter.write()
+    return file.read_bytes()
+
+
 def main() -> None:
     TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
     transformers.AutoTokenizer.from_pretrained = (
@@ -99,10 +129,14 @@ def main() -> None:
     parameter = zstd.CompressionParameter
     effort = {parameter.compression_level: 19, parameter.enable_long_distance_matching: 1}
     PATCHES.mkdir(exist_ok=True)
-    for name in sys.argv[2:] or [*GGUF_CASES, *POOLING_CASES]:
+    for name in sys.argv[2:] or [*GGUF_CASES, *POOLING_CASES, *MMPROJ_CASES]:
         with TemporaryDirectory() as folder:
-            case = POOLING_CASES.get(name)
-            data = convert_pooling(case, Path(folder)) if case else convert(name, Path(folder))
+            if name in POOLING_CASES:
+                data = convert_pooling(POOLING_CASES[name], Path(folder))
+            elif name in MMPROJ_CASES:
+                data = convert_tower(MMPROJ_CASES[name], Path(folder))
+            else:
+                data = convert(name, Path(folder))
         patch = zstd.compress(data, options=effort, zstd_dict=patch_base(name))
         (PATCHES / f"{name}.zst").write_bytes(patch)
 

@@ -147,7 +147,7 @@ def test_what_a_repeated_prompt_finds_in_the_cache(fields, cached):
 def test_prompt_embeds_replace_their_tokens_and_keep_their_blocks_apart():
     def with_picture(value):
         rows = np.full((6, 1), value, np.float32)
-        return greedy("a", [1] * 14, prompt_embeds=[PromptEmbeds(5, rows, bytes([value]))])
+        return greedy("a", [1] * 14, prompt_embeds=[PromptEmbeds(5, 6, bytes([value]), rows)])
 
     engine, _ = toy_engine(budget=3)
     for value, cached in [(7, 0), (8, 4), (7, 12)]:

@@ -4,13 +4,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from despina.formats.vision import VisionFormat
+from despina.formats.vision import Idefics3Format
+from despina.media.families.idefics3 import Idefics3Processor
 from despina.protocol.messages import SizeOptions
-from despina.media.families.idefics3 import Tiling
 from tests.support.pictures import as_animation, as_file, noise
 from tests.support.vision import PHOTO_SIZES, TINY_CASES, fingerprint, recorded
 
-SMOLVLM = VisionFormat(
+SMOLVLM = Idefics3Format(
     tile_size=512,
     longest_edge=2048,
     splits=True,
@@ -20,6 +20,16 @@ SMOLVLM = VisionFormat(
     image_token_id=49190,
 )
 TINY = SMOLVLM.model_copy(update={"tile_size": 32, "longest_edge": 96})
+
+
+class Tiling:
+    def __init__(self, data, options, form):
+        self._data, self._layout = data, Idefics3Processor(form).lay_out(data, options)
+        self.grid = self._layout.grid
+
+    def tiles(self):
+        runs = range(self._layout.num_runs)
+        return (feeds["pixels"] for feeds in self._layout.read_feeds(self._data, runs))
 
 
 def tiling(picture, form=SMOLVLM, **options):

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from despina.errors import RequestError
-from despina.protocol.messages import Image
 from despina.media.payloads import read_data_url, read_embeds
+from despina.protocol.messages import Image
 from tests.support.pictures import as_embeds
 
 DATA = bytes(range(256))

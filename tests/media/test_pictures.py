@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from despina.errors import ErrorCode, RequestError
-from despina.protocol.messages import SizeOptions
 from despina.media.pictures import read_frames
+from despina.protocol.messages import SizeOptions
 from tests.support.pictures import BLUE, RED, WHITE, as_animation, as_file, noise, shapes
 
 ORIENTATION = 0x0112

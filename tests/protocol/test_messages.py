@@ -3,8 +3,8 @@ import base64
 import pytest
 from pydantic import ValidationError
 
-from despina.protocol.messages import Image, Message
 from despina.media.payloads import read_data_url
+from despina.protocol.messages import Image, Message
 
 TEXT = {"type": "text", "text": "Four."}
 PICTURE = bytes(range(255, 200, -1))

@@ -54,7 +54,7 @@ def start(vision_model):
     def start(**settings):
         prepared = prepare(str(vision_model), SourceSettings())
         model = open_model(prepared.folder, DecoderSettings(threads=1, **settings))
-        encoder = HeldEncoder(model.images.tower)
+        encoder = HeldEncoder(model.media.tower)
         opened.append((DecoderService(model), encoder))
         return opened[-1]
 
@@ -110,7 +110,7 @@ def test_a_deadline_counts_the_time_spent_encoding(start):
 
 def test_the_cache_drops_the_least_recently_used(start):
     picture_gb = NUM_TILES * 16 * 128 * 4 / 2**30
-    decoder, encoder = start(mm_processor_cache_gb=2.5 * picture_gb)
+    decoder, encoder = start(mm_processor_cache_gb=2.5 * picture_gb, enable_prefix_caching=False)
     encoder.let_through()
     totals = []
     for seed in (0, 1, 0, 2, 0, 1):

@@ -141,6 +141,11 @@ _MROPE = {
 }
 _QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}
 _QWEN_TOWER |= {"patch_size": 4, "out_hidden_size": 128, "num_position_embeddings": 4}
+_QWEN_VL_TOWER = _QWEN_TOWER | {"deepstack_visual_indexes": [0]}
+_QWEN_VL = {
+    "head_dim": 32,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [8, 5, 3]},
+}
 _LFM_TOWER = {"vision_config": _TOWER | {"num_key_value_heads": 1}, "projector_hidden_size": 16}
 _LFM3 = {"num_hidden_layers": 5, "head_dim": 32, "pad_token_id": 0}
 
@@ -287,6 +292,15 @@ CASES = {
         {},
         _DELTA | _SHARED_EXPERT,
         {"model_type": "qwen3_5_moe", "vision_config": _QWEN_TOWER},
+    ),
+    "qwen3_vl": Case(
+        "qwen3_vl_text", {}, _QWEN_VL, {"model_type": "qwen3_vl", "vision_config": _QWEN_VL_TOWER}
+    ),
+    "qwen3_vl_moe": Case(
+        "qwen3_vl_moe_text",
+        {},
+        _QWEN_VL | _EXPERTS | {"moe_intermediate_size": 48},
+        {"model_type": "qwen3_vl_moe", "vision_config": _QWEN_VL_TOWER},
     ),
     "qwen3_next": Case("qwen3_next", {"norm_topk_prob": False}, _DELTA | _SHARED_EXPERT),
     "lfm2": Case(

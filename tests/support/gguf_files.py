@@ -12,7 +12,7 @@ import gguf
 import numpy as np
 from backports import zstd
 
-from tests.support import encoder_cases
+from tests.support import encoder_cases, towers
 from tests.support.families import CASES, recording
 from tests.support.tiny import random_weights
 
@@ -30,7 +30,7 @@ _PLAIN = """
 llama2-linear llama3 smollm2 smollm3 mistral3 mistral3-untied qwen2.5-yarn qwen3 phi3 phi3-long
 granite olmo3 gemma3_text-plain gemma4_text gemma4_text-e gemma4_text-moe gpt2 granitemoe olmoe
 granitemoeshared qwen2_moe-plain qwen3_moe-plain glm4_moe qwen3_5 lfm2-plain lfm3 lfm3_vl nemotron_h
-nemotron_h-moe olmo2
+nemotron_h-moe olmo2 qwen3_vl qwen3_vl_moe
 """
 #: By the name in `families.CASES`.
 GGUF_CASES = {
@@ -47,10 +47,15 @@ GGUF_CASES = {
 _POOLING = "bert nomic_bert embeddinggemma qwen3 bert-reranker qwen3-reranker xlm-roberta-reranker"
 #: Each with its name in `encoder_cases.CASES`.
 POOLING_CASES = {f"pooling-{name}": name for name in _POOLING.split()}
+_MMPROJ = "smolvlm qwen3_5 qwen3_vl gemma3 gemma4-e gemma4 gemma4_unified mistral3 lfm2_vl"
+#: Each with its name in `towers.TOWERS`.
+MMPROJ_CASES = {f"mmproj-{name}": name for name in _MMPROJ.split()}
 
 
 def patch_base(name):
     """The checkpoint's weights, and also the transposes of those that the converter turns."""
+    if name in MMPROJ_CASES:
+        return _prefix(towers.seeded_weights(MMPROJ_CASES[name]).values())
     if name in POOLING_CASES:
         shapes = encoder_cases.recording(POOLING_CASES[name])["shapes"]
         dense = [{"linear.weight": shape} for shape in ((96, 64), (64, 96))]
@@ -58,7 +63,7 @@ def patch_base(name):
         return _prefix(each for group in groups for each in group.values())
     family, shapes = CASES[name].model_type, recording(name)["forms"]["published"]["shapes"]
     weights = [random_weights(key, shape, family, 0).astype("f4") for key, shape in shapes.items()]
-    if family in ("gpt2", "gpt_oss"):
+    if family in ("gpt2", "gpt_oss", "qwen3_vl_moe_text"):
         weights += [each.swapaxes(-1, -2) for each in weights if each.ndim > 1]
     return _prefix(weights)
 

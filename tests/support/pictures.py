@@ -64,3 +64,24 @@ def as_part(part):
     if isinstance(part, str):
         return {"type": "text", "text": part}
     return part if isinstance(part, dict) else image_part(part)
+
+
+def as_video(frames, rate=10, format="mp4", codec="libx264rgb", rotation=0, **options):
+    """Without loss, unless another codec is named."""
+    import av  # The scripts that record references do without it.
+
+    lossless = {"crf": "0"} if codec == "libx264rgb" else {}
+    with av.open(file := BytesIO(), "w", format, options=options) as container:
+        stream = container.add_stream(codec, rate, {"g": "8", **lossless})
+        stream.width, stream.height = frames[0].size
+        stream.pix_fmt = "rgb24" if codec == "libx264rgb" else "yuv420p"
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for frame in [*map(av.VideoFrame.from_image, frames), None]:
+            container.mux(stream.encode(frame))
+    return file.getvalue()
+
+
+def video_part(data, **fields):
+    url = f"data:video/mp4;base64,{as_base64(data)}"
+    return {"type": "video_url", "video_url": {"url": url, **fields}}

@@ -65,6 +65,7 @@ typedef struct {
     int64_t dims, group_size, page_bytes, block_bytes, rotary_size;
     char *pool; /* this layer's part of block 0 */
     const int64_t *positions;
+    const int64_t *last_visible; /* by token: its own position, unless it sees ahead */
     Rows queries, keys, values; /* no keys or values where another layer has written them */
     const float *cos, *sin, *query_norm, *key_norm, *value_norm, *sinks;
     float *output;

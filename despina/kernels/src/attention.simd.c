@@ -12,8 +12,8 @@
 typedef struct {
     Floats weight_sums; /* the softmax denominator, still spread over lanes */
     float max_score, query_scale;
-    int64_t position;
-    char padding[CACHE_LINE - 16];
+    int64_t first, last; /* the positions that it sees */
+    char padding[CACHE_LINE - 24];
 } RowState;
 
 /* For the few rows that are being folded. */
@@ -68,7 +68,9 @@ static float quantize_query(Lane *lanes, const float *query, int64_t dims) {
 static void start_row(const Workspace *w, int64_t row, int64_t token, int64_t head) {
     const AttentionJob *job = w->job;
     memset(w->totals + row * job->dims, 0, job->dims * sizeof(float));
-    w->rows[row] = (RowState){.max_score = NO_SCORE, .position = job->positions[token]};
+    w->rows[row] = (RowState){.max_score = NO_SCORE,
+                              .first = first_visible(job, job->positions[token]),
+                              .last = job->last_visible[token]};
     if (job->sinks) { /* as if the row had already seen one token, whose value is zero */
         w->rows[row].max_score = job->sinks[head] * LOG2_E;
         w->rows[row].weight_sums[0] = 1;
@@ -132,13 +134,13 @@ INLINE void softmax(const Workspace *w, const RowState *rows, int64_t num_rows, 
     Staging *staging = w->staging;
     View view = {chunk, 0, 0, count, plain, integer};
     ROLLED for (int64_t r = 0; r < num_rows; r++) {
-        view.first = first_visible(w->job, rows[r].position) - chunk->start;
-        view.end = rows[r].position + 1 - chunk->start;
+        view.first = rows[r].first - chunk->start;
+        view.end = rows[r].last + 1 - chunk->start;
         found[r].max_score = scale_scores(w, &rows[r], staging->scores[r], view);
     }
     ROLLED for (int64_t r = 0; r < num_rows; r++) {
         float *weights = integer ? staging->scores[r] : (float *)staging->weights[r];
-        view.end = rows[r].position + 1 - chunk->start;
+        view.end = rows[r].last + 1 - chunk->start;
         weigh(&found[r], staging->scores[r], weights, view);
     }
     ROLLED for (int64_t r = 0; integer && r < num_rows; r++)
@@ -173,7 +175,7 @@ INLINE void fold(const Workspace *w, const Chunk *chunk, char *partials, int64_t
     Staging *staging = w->staging;
     RowState *rows = w->rows + first_row;
     int64_t dims = w->job->dims, per_lane = integer + 1, start = chunk->start;
-    int64_t last = rows[num_rows - 1].position, count = MIN(CHUNK, last + 1 - start);
+    int64_t count = MIN(CHUNK, rows[num_rows - 1].last + 1 - start);
     if (count <= 0) return;
     Lane *queries = w->queries + first_row * dims, *scores = (Lane *)staging->scores;
     Lane *weights = (Lane *)staging->weights;
@@ -185,7 +187,7 @@ INLINE void fold(const Workspace *w, const Chunk *chunk, char *partials, int64_t
         score_chunk(chunk, queries, scores, num_rows, integer);
 
     ChunkSoftmax found[PRODUCT_ROWS];
-    if (first_visible(w->job, last) <= start && rows[0].position + 1 >= start + CHUNK &&
+    if (rows[num_rows - 1].first <= start && rows[0].last + 1 >= start + CHUNK &&
         !w->job->config.softcap)
         softmax(w, rows, num_rows, chunk, found, CHUNK, true, integer);
     else
@@ -248,9 +250,8 @@ static void merge_row(const void *shared, int64_t index, int64_t worker) {
     const AttentionJob *job = shared;
     const SplitRow *row = &job->split_rows[index];
     Workspace w = open_workspace(job, worker);
-    int64_t position = job->positions[row->token];
-    int64_t num_chunks = position / CHUNK + 1 - first_visible(job, position) / CHUNK;
     start_row(&w, 0, row->token, row->head);
+    int64_t num_chunks = w.rows->last / CHUNK + 1 - w.rows->first / CHUNK;
     for (int64_t i = 0; i < num_chunks; i++) {
         const Partial *partial = (const Partial *)(row->partials + i * row->stride);
         merge(&w, 0, &partial->softmax, (const Lane *)partial->mixed, job->config.integer_math);

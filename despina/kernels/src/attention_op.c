@@ -4,7 +4,7 @@
 #include "attention.h"
 
 enum { POOL, POSITIONS, STARTS, TABLES, QUERY, KEY, VALUE, COS, SIN,
-       QUERY_NORM, KEY_NORM, VALUE_NORM, SINKS };
+       QUERY_NORM, KEY_NORM, VALUE_NORM, SINKS, LAST_VISIBLE };
 enum { MAX_HEADS = 1024, MAX_POSITION = 1 << 30 };
 
 static OrtStatus *bind_pool(AttentionJob *job, const Tensor *pool) {
@@ -56,6 +56,8 @@ static OrtStatus *bind_options(AttentionJob *job, const Tensor *inputs) {
                 "a norm's weight must be [%ld]", head_size);
     REQUIRE(!inputs[SINKS].rank || inputs[SINKS].size == job->config.num_heads,
             "sinks must be [%ld]", job->config.num_heads);
+    TRY(require_size(inputs, LAST_VISIBLE, inputs[POSITIONS].size));
+    job->last_visible = inputs[LAST_VISIBLE].rank ? inputs[LAST_VISIBLE].data : job->positions;
     job->cos = inputs[COS].data;
     job->sin = inputs[SIN].data;
     job->query_norm = inputs[QUERY_NORM].data;
@@ -74,6 +76,12 @@ static OrtStatus *check_sequence(const AttentionJob *job, const Tensor *inputs, 
     for (int64_t token = first; token < end; token++)
         REQUIRE(job->positions[token] == start + token - first,
                 "the positions of sequence %ld are not consecutive", sequence);
+    for (int64_t token = end - 1, most = job->positions[token]; token >= first; token--) {
+        REQUIRE(job->last_visible[token] >= job->positions[token] &&
+                    job->last_visible[token] <= most,
+                "a token of sequence %ld sees further than the next, or not itself", sequence);
+        most = job->last_visible[token];
+    }
     int64_t num_blocks = CEIL_DIV(start + end - first, job->config.block_size);
     REQUIRE(num_blocks <= table_width, "sequence %ld needs %ld blocks, but its table has %ld",
             sequence, num_blocks, table_width);
@@ -132,7 +140,7 @@ const Operator paged_attention = {
     .name = "PagedAttention",
     .input_types = {TYPE_UINT8, TYPE_INT64, TYPE_INT32, TYPE_INT32, TYPE_FLOAT, TYPE_FLOAT,
                     TYPE_FLOAT, TYPE_FLOAT, TYPE_FLOAT, TYPE_FLOAT, TYPE_FLOAT, TYPE_FLOAT,
-                    TYPE_FLOAT},
+                    TYPE_FLOAT, TYPE_INT64},
     .num_required_inputs = QUERY + 1,
     .output_types = {TYPE_FLOAT},
     .config_size = sizeof(AttentionConfig),
@@ -165,13 +173,16 @@ static OrtStatus *compute_angles(const void *attributes, const Tensor *inputs,
     float factor = ((const RotaryConfig *)attributes)->factor, *cosines, *sines;
     const int64_t *positions = inputs[0].data;
     const float *frequencies = inputs[1].data;
-    int64_t num_tokens = inputs[0].size, width = inputs[1].size;
+    int64_t width = inputs[1].size;
+    bool has_axes = inputs[0].rank == 2; /* each frequency then has a position of its own */
+    REQUIRE(!has_axes || last_axis(&inputs[0]) == width, "positions must be [tokens, %ld]", width);
+    int64_t num_tokens = has_axes ? inputs[0].shape[0] : inputs[0].size;
     Tensor rows = {.rank = 2, .shape = {num_tokens}};
     TRY(make_output(context, 0, &rows, width, &cosines));
     TRY(make_output(context, 1, &rows, width, &sines));
     for (int64_t token = 0; token < num_tokens; token++)
         for (int64_t i = 0; i < width; i++) {
-            float angle = (float)positions[token] * frequencies[i];
+            float angle = (float)positions[has_axes ? token * width + i : token] * frequencies[i];
             *cosines++ = factor * cosf(angle);
             *sines++ = factor * sinf(angle);
         }

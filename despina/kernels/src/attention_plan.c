@@ -41,9 +41,10 @@ static void cut_sequence(Plan *plan, const int32_t *table, int64_t first, int64_
     for (; end > first; end -= plan->tile_tokens) {
         int64_t count = MIN(plan->tile_tokens, end - first), position = job->positions[end - count];
         int64_t start = first_visible(job, position) / CHUNK * CHUNK;
+        int64_t seen_end = job->last_visible[end - 1] + 1;
         for (int64_t head = 0; head < job->config.num_kv_heads; head++)
             plan->whole[plan->num_whole++] =
-                (Tile){table, end - count, count, head, start, position + count, NULL};
+                (Tile){table, end - count, count, head, start, seen_end, NULL};
     }
 }
 

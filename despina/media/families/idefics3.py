@@ -1,121 +1,126 @@
-"""Cuts a frame into an Idefics3 model's tiles: a grid of details, and then the whole in one.
-
-Without size options, the pixels are exactly those of Transformers' image processor.
-"""
+"""Idefics3 and SmolVLM: a grid of square tiles for the details, and then the whole in one."""
 
 import math
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from datetime import timedelta
 
 import numpy as np
-from numpy.typing import NDArray
-from PIL import Image
 
-from despina.errors import invalid
-from despina.formats.vision import Grid, VisionFormat
-from despina.isolation import Limits, OverLimit, isolated
+from despina.formats.vision import Grid, Idefics3Format
+from despina.media.layout import Part, Slots
+from despina.media.processor import Processor, Reel, Shown, check_square
+from despina.media.sizes import Size, View, asked_size, boxes
+from despina.media.videos import Clip
 from despina.protocol.limits import MAX_IMAGE_EDGE
 from despina.protocol.messages import SizeOptions
-from despina.media.pictures import is_animation, read_frames
 
-#: [size, size, 3]
-Tile = NDArray[np.uint8]
-
-_T = TypeVar("_T")
-_LIMITS = Limits(cpu_seconds=60, memory_bytes=4 * 2**30)
-
-
-class _Size(NamedTuple):
-    width: int
-    height: int
-
-    def with_longest_edge(self, edge: int) -> "_Size":
-        ratio = self.width / self.height
-        if self.width >= self.height:
-            return _Size(edge, _even(edge / ratio))
-        return _Size(_even(edge * ratio), edge)
-
-    def in_whole_tiles(self, tile_size: int) -> "_Size":
-        """The longer edge is rounded up first, and the other follows it before it is rounded."""
-
-        def round_up(length: float) -> int:
-            return max(1, math.ceil(int(length) / tile_size)) * tile_size
-
-        ratio, longer = self.width / self.height, round_up(max(self))
-        if self.width >= self.height:
-            return _Size(longer, round_up(longer / ratio))
-        return _Size(round_up(longer * ratio), longer)
-
-    @property
-    def pixels(self) -> int:
-        return self.width * self.height
+_FENCE = "<fake_token_around_image>"
+_BELOW_TWENTY = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
+    "fifteen sixteen seventeen eighteen nineteen"
+)
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 
 
-class Tiling:
-    """One picture's tiles. Making it decodes the picture, so a damaged one is refused here."""
+class Idefics3Processor(Processor[Idefics3Format]):
+    def __init__(self, form: Idefics3Format) -> None:
+        super().__init__(form)
+        self.tokens_per_entry = form.tokens_per_tile
+        self._tile = Size(form.tile_size, form.tile_size)
 
-    def __init__(self, data: bytes, options: SizeOptions, form: VisionFormat) -> None:
-        self._data, self._options, self._form = data, options, form
-        [(is_animated, sizes)] = _in_isolation(self._measure)
-        # A grid for every frame would soon fill the context.
-        usual_edge = form.tile_size if is_animated else form.longest_edge
-        self._scaled = _scaled_size(sizes[0], options, usual_edge)
-        self._canvas = _canvas_size(self._scaled, options, form)
-        columns, rows = (edge // form.tile_size for edge in self._canvas)
-        self.grid = Grid(len(sizes), rows, columns) if rows * columns > 1 else Grid(len(sizes))
+    def show(self, size: Size, options: SizeOptions) -> Shown:
+        scaled = self._scaled(size, options)
+        canvas = self._canvas(scaled, options)
+        views: list[View] = [(scaled, canvas, self._tile)]
+        grid = Grid(1)
+        if canvas != self._tile:
+            views[:0] = [(scaled, canvas, box) for box in boxes(canvas, self._tile)]
+            grid = Grid(1, canvas.height // self._tile.height, canvas.width // self._tile.width)
+        return Shown(views, self.parts_of(grid.rows, grid.columns), grid)
 
-    def tiles(self) -> Iterator[Tile]:
-        """Decodes it again: a waiting request then holds its file, and not its far larger tiles."""
-        return _in_isolation(self._cut)
+    def parts_of(self, rows: int, columns: int) -> list[Part]:
+        tile = Slots(self.form.image_token_id, self.form.tokens_per_tile)
+        parts: list[Part] = []
+        for row in range(1, rows + 1):
+            for column in range(1, columns + 1):
+                parts += [f"{_FENCE}<row_{row}_col_{column}>", tile]
+            parts.append("\n\n" if row == rows else "\n")
+        return [*parts, f"{_FENCE}<global-img>", tile, _FENCE]
 
-    def _measure(self) -> Iterator[tuple[bool, list[_Size]]]:
-        frames = read_frames(self._data, self._options)
-        yield is_animation(self._data), [_Size(*frame.size) for frame in frames]
+    def grid_of_tile(self, size: Size) -> Grid:
+        check_square(size, self.form.tile_size)
+        return Grid(1)
 
-    def _cut(self) -> Iterator[Tile]:
-        size, resample = self._form.tile_size, Image.Resampling(self._form.resample)
-        for frame in read_frames(self._data, self._options):
-            canvas = frame.resize(self._scaled, resample).resize(self._canvas, resample)
-            for top in range(0, self.grid.rows * size, size):
-                for left in range(0, self.grid.columns * size, size):
-                    yield np.asarray(canvas.crop((left, top, left + size, top + size)))
-            yield np.asarray(canvas.resize((size, size), resample))
+    def num_entries(self, grid: Grid) -> int:
+        return grid.num_tiles
+
+    def for_frames(self, options: SizeOptions) -> SizeOptions:
+        return options.over(SizeOptions(size={"longest_edge": self.form.tile_size}))
+
+    def show_video(self, clip: Clip, options: SizeOptions) -> Reel:
+        if not (own := self.form.video_sampling):
+            return super().show_video(clip, options)
+        first, last = 0, len(clip.times) - 1
+        if clip.duration - 2 > (options.max_frames or own.max_frames) * (options.fps or own.fps):
+            # A long video loses a second at each end.
+            rate = len(clip.times) / clip.duration
+            first, last = int(rate), min(last, int(len(clip.times) - rate))
+        steps = np.linspace(first, last, clip.count_frames(own, options), dtype=int)
+        frames = np.unique(steps).tolist()
+        views, picture, _ = self.show(clip.size, super().for_frames(options))
+        parts: list[Part] = [
+            f"You are provided the following series of {_in_words(len(frames))} frames from a "
+            f"{timedelta(seconds=int(clip.duration))} [H:MM:SS] video.\n"
+        ]
+        for frame in frames:
+            parts += [f"\nFrame from {clip.clock(frame)}:", *picture]
+        return Reel(frames, views, [*parts, "\n\n"])
+
+    def _scaled(self, size: Size, options: SizeOptions) -> Size:
+        if options.width or options.height:
+            size = asked_size(size, options)
+        else:
+            edge = options.size["longest_edge"] if options.size else self.form.longest_edge
+            size = _with_longest_edge(size, edge)
+        pixels = min(max(size.pixels, options.min_pixels or 0), options.max_pixels or math.inf)
+        edge = min(math.ceil(max(size) * math.sqrt(pixels / size.pixels)), MAX_IMAGE_EDGE)
+        return size if edge == max(size) else _with_longest_edge(size, edge)
+
+    def _canvas(self, scaled: Size, options: SizeOptions) -> Size:
+        form, asked = self.form, options.do_image_splitting
+        splits = form.splits if asked is None else asked
+        canvas = _in_whole_tiles(scaled, form.tile_size) if splits else self._tile
+        # Rounding up to whole tiles must not take it past max_pixels.
+        while max(canvas) > form.tile_size and canvas.pixels > (options.max_pixels or math.inf):
+            smaller = _with_longest_edge(scaled, max(canvas) - form.tile_size)
+            canvas = _in_whole_tiles(smaller, form.tile_size)
+        return canvas if max(canvas) > form.tile_size else self._tile
 
 
-def _in_isolation(task: Callable[[], Iterator[_T]]) -> Iterator[_T]:
-    try:
-        yield from isolated(_LIMITS, task)
-    except OverLimit:
-        raise invalid(
-            f"An image is damaged, or takes more than {_LIMITS.cpu_seconds} seconds or "
-            f"{_LIMITS.memory_bytes // 2**30} GiB to decode. Save it again, or scale it down."
-        ) from None
+def _with_longest_edge(size: Size, edge: int) -> Size:
+    def even(length: float) -> int:
+        return max(1, int(length) + int(length) % 2)
+
+    ratio = size.width / size.height
+    return Size(edge, even(edge / ratio)) if ratio >= 1 else Size(even(edge * ratio), edge)
 
 
-def _scaled_size(size: _Size, options: SizeOptions, usual_edge: int) -> _Size:
-    if options.width or options.height:
-        size = _Size(
-            options.width or math.ceil(size.width * (options.height or 0) / size.height),
-            options.height or math.ceil(size.height * (options.width or 0) / size.width),
-        )
-    else:
-        size = size.with_longest_edge(options.size["longest_edge"] if options.size else usual_edge)
-    pixels = min(max(size.pixels, options.min_pixels or 0), options.max_pixels or math.inf)
-    edge = min(math.ceil(max(size) * math.sqrt(pixels / size.pixels)), MAX_IMAGE_EDGE)
-    return size if edge == max(size) else size.with_longest_edge(edge)
+def _in_whole_tiles(size: Size, tile_size: int) -> Size:
+    """The longer edge is rounded up first, and the other follows it before it is rounded."""
+
+    def round_up(length: float) -> int:
+        return max(1, math.ceil(int(length) / tile_size)) * tile_size
+
+    ratio, longer = size.width / size.height, round_up(max(size))
+    if ratio >= 1:
+        return Size(longer, round_up(longer / ratio))
+    return Size(round_up(longer * ratio), longer)
 
 
-def _canvas_size(scaled: _Size, options: SizeOptions, form: VisionFormat) -> _Size:
-    splits = form.splits if options.do_image_splitting is None else options.do_image_splitting
-    canvas = scaled.in_whole_tiles(form.tile_size) if splits else None
-    # Rounding up to whole tiles must not take it past max_pixels.
-    while canvas and max(canvas) > form.tile_size:
-        if canvas.pixels <= (options.max_pixels or math.inf):
-            return canvas
-        canvas = scaled.with_longest_edge(max(canvas) - form.tile_size)
-        canvas = canvas.in_whole_tiles(form.tile_size)
-    return _Size(form.tile_size, form.tile_size)
-
-
-def _even(length: float) -> int:
-    return max(1, int(length) + int(length) % 2)
+def _in_words(number: int) -> str:
+    if number < 20:
+        return _BELOW_TWENTY.split()[number]
+    if number < 100:
+        tens, rest = divmod(number, 10)
+        return _TENS.split()[tens - 2] + (f"-{_in_words(rest)}" if rest else "")
+    hundreds, rest = divmod(number, 100)
+    return f"{_in_words(hundreds)} hundred" + (f" and {_in_words(rest)}" if rest else "")

@@ -17,4 +17,4 @@ def _families() -> Iterator[type[Family]]:
 #: By `model_type`.
 FAMILIES = {family.model_type: family for family in _families()}
 #: By the `model_type` of a multimodal checkpoint, the family of a `text_config` that names none.
-WRAPPERS = {name: each for each in FAMILIES.values() if (name := vars(each).get("wrapper"))}
+WRAPPERS = {name: each for each in FAMILIES.values() for name in vars(each).get("wrappers", ())}

@@ -74,7 +74,7 @@ class Gemma(Family):
 
 class Gemma3(Gemma):
     model_type = "gemma3_text"
-    wrapper = "gemma3"
+    wrappers = ("gemma3",)
     gguf = GgufForm(
         ("gemma3",),
         defaults={"rope.freq_base": 1e6, "tokenizer.ggml.add_space_prefix": False},
@@ -100,6 +100,7 @@ class Gemma3(Gemma):
             super().attention(index),
             scale=self.query_pre_attn_scalar**-0.5,
             head_norms=(self.norm("q_norm"), self.norm("k_norm")),
+            sees_ahead=True,
         )
 
     def norm(self, name: str | None) -> RmsNorm:

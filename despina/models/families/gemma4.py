@@ -58,7 +58,7 @@ class _Heads(BaseModel, extra="forbid", frozen=True):
 
 class Gemma4(Gemma):
     model_type = "gemma4_text"
-    wrapper = "gemma4"
+    wrappers = ("gemma4",)
     gguf = Gemma3.gguf.like(
         "gemma4",
         mend=_mend_tokenizer,
@@ -95,8 +95,9 @@ class Gemma4(Gemma):
     sliding_window: PositiveInt = 512
     rope_scaling: None = None
     final_logit_softcapping: Positive | None = None
-    #: With `vision`, only an image's tokens see ahead.
+    #: With `vision`, an image's tokens see each other in the layers that have a window.
     use_bidirectional_attention: Literal["vision"] | None = None
+    pad_token_id: NonNegativeInt | None = 0
     attention_k_eq_v: bool = False
     #: Transformers 5 saves the next two as `per_layer_config`.
     global_head_dim: PositiveInt = 512
@@ -118,9 +119,13 @@ class Gemma4(Gemma):
                 raise InvalidConfig("vocab_size_per_layer_input must cover vocab_size")
             norm = self.norm("per_layer_projection_norm")
             inputs = PerLayerEmbeddings(
-                self.vocab_size_per_layer_input, self.num_hidden_layers, size, norm
+                self.vocab_size_per_layer_input,
+                self.num_hidden_layers,
+                size,
+                norm,
+                self.pad_token_id or 0,
             )
-            decoder = replace(decoder, after_embedding=Sequential(decoder.after_embedding, inputs))
+            decoder = replace(decoder, before_layers=inputs)
         if self.final_logit_softcapping:
             decoder = replace(decoder, after_head=SoftCap(self.final_logit_softcapping))
         # Published checkpoints keep the projections that layers with shared KV do not use.
@@ -140,7 +145,8 @@ class Gemma4(Gemma):
     def attention(self, index: int) -> Attention:
         attention, layer_types = super().attention(index), self.get_layer_types()
         num_kv_heads = self._heads(index).num_key_value_heads or attention.num_kv_heads
-        attention = replace(attention, num_kv_heads=num_kv_heads, scale=1)
+        sees_ahead = bool(self.use_bidirectional_attention and attention.window)
+        attention = replace(attention, num_kv_heads=num_kv_heads, scale=1, sees_ahead=sees_ahead)
         norms = (self.norm("q_norm"), self.norm("k_norm"), self.norm(None))
         if index < self._num_kv_layers:
             has_no_values = self.attention_k_eq_v and layer_types[index] == FULL
@@ -212,9 +218,14 @@ class Gemma4(Gemma):
 
 class Gemma4Unified(Gemma4):
     model_type = "gemma4_unified_text"
-    wrapper = "gemma4_unified"
+    wrappers = ("gemma4_unified",)
 
     max_position_embeddings: int = Field(262144, ge=2)
     sliding_window: PositiveInt = 1024
+    use_bidirectional_attention: Literal["vision"] | None = "vision"
     hidden_size_per_layer_input: Literal[0] | None = None
     enable_moe_block: Literal[False] = False
+
+    def attention(self, index: int) -> Attention:
+        """Transformers lets an image's tokens see each other in every layer of this form."""
+        return replace(super().attention(index), sees_ahead=bool(self.use_bidirectional_attention))

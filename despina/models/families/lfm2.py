@@ -60,7 +60,7 @@ class Lfm(Family):
 
 class Lfm2(Lfm):
     model_type = "lfm2"
-    wrapper = "lfm2_vl"
+    wrappers = ("lfm2_vl",)
     gguf = GgufForm(
         ("lfm2",),
         defaults={"tokenizer.ggml.pre": "lfm2"},

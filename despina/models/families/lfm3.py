@@ -22,7 +22,7 @@ _ROPES = {
 
 class Lfm3(Lfm):
     model_type = "lfm3"
-    wrapper = "lfm3_vl"
+    wrappers = ("lfm3_vl",)
     gguf = Lfm2.gguf.like(
         "lfm3",
         names={

@@ -12,7 +12,7 @@ def _name_llama_3s_pre_tokenizer(keys: Json) -> None:
 
 class Llama(Family):
     model_type = "llama"
-    wrapper = "idefics3"
+    wrappers = ("idefics3", "smolvlm")
     gguf = GgufForm(("llama",), mend=_name_llama_3s_pre_tokenizer, undo=(rope_pairs,))
 
     attention_bias: bool = False

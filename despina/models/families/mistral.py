@@ -30,7 +30,7 @@ def _temperature(header: Header) -> Json:
 
 class Mistral(Family):
     model_type = "mistral"
-    wrapper = "mistral3"
+    wrappers = ("mistral3",)
     gguf = GgufForm(("mistral3",), defaults={"tokenizer.ggml.pre": "tekken"}, undo=(rope_pairs,))
 
     intermediate_size: PositiveInt = 14336

@@ -8,11 +8,13 @@ from pydantic import Field, PositiveInt
 
 from despina.kernels.schema import ScanShape
 from despina.models.families.qwen3_moe import QwenExperts
+from despina.models.families.qwen3_vl import AXES_KEYS, with_axes
 from despina.models.family import FULL, LINEAR, Family, HybridType
 from despina.models.graph import Module
 from despina.models.layers.attention import Attention
 from despina.models.layers.norm import RmsNorm
 from despina.models.layers.recurrent import Convolution, GatedDeltaNet
+from despina.models.layers.rope import Rope
 from despina.models.readers.gguf.form import GgufForm, Layer, norm_offsets, swapped_axes
 from despina.models.readers.tensors import picked_rows, with_columns_for
 
@@ -57,7 +59,7 @@ def _width(layer: Layer, kind: str) -> int:
 
 class Qwen35(Family):
     model_type = "qwen3_5_text"
-    wrapper = "qwen3_5"
+    wrappers = ("qwen3_5",)
     gguf = GgufForm(
         ("qwen35",),
         keys={
@@ -119,14 +121,16 @@ class Qwen35(Family):
     def default_layer_type(self, index: int) -> str:
         return LINEAR if (index + 1) % self.full_attention_interval else FULL
 
+    def rope(self, index: int) -> Rope:
+        return with_axes(super().rope(index), super().rope_keys(index), (11, 11, 10))
+
     def rope_keys(self, index: int) -> dict[str, Any]:
-        """The three axes of an image's positions are all the same for text."""
-        return super().rope_keys(index) | {"mrope_section": None, "mrope_interleaved": None}
+        return super().rope_keys(index) | AXES_KEYS
 
 
 class Qwen35Moe(Qwen35, QwenExperts):
     model_type = "qwen3_5_moe_text"
-    wrapper = "qwen3_5_moe"
+    wrappers = ("qwen3_5_moe",)
     gguf = Qwen35.gguf.like("qwen35moe")
 
     num_key_value_heads: PositiveInt | None = 2

@@ -61,6 +61,8 @@ class Attention:
     has_sinks: bool = False
     #: The scope of an earlier layer whose keys and values this one reads. It then has only queries.
     kv_source: str | None = None
+    #: Whether an image's tokens see each other.
+    sees_ahead: bool = False
 
     def __post_init__(self) -> None:
         if self.num_heads % self.num_kv_heads:
@@ -86,6 +88,7 @@ class Attention:
             qk_norm_epsilon=self.head_norms[0].epsilon if norms else 0,
             sinks=graph.parameter(f"{scope}sinks", self.num_heads) if self.has_sinks else "",
             kv_source=self.kv_source and f"{self.kv_source}{self.name}.attended",
+            last_visible=schema.LAST_VISIBLE if self.sees_ahead and graph.has_media else "",
         )
         attended = Values(graph.writer.add(node), self.num_heads * self.head_size)
         if gate:

@@ -43,6 +43,8 @@ class PerLayerEmbeddings:
     num_layers: int
     size: int
     norm: RmsNorm
+    #: The token that is looked up in a medium's place.
+    pad_token_id: int = 0
 
     def emit(self, graph: Graph, x: Values, scope: str) -> Values:
         width = self.num_layers * self.size
@@ -66,6 +68,10 @@ class PerLayerEmbeddings:
 
         table = graph.table(read_rows, (self.vocab_size * self.num_layers, self.size))
         ids = graph.reshape(Values(schema.INPUT_IDS, 1), 1)
+        if graph.has_media:
+            shape = graph.op("Shape", Values(schema.EMBEDS_TOKENS, 1))
+            pads = graph.op("Expand", Values(graph.constant(np.array(self.pad_token_id)), 1), shape)
+            ids = graph.op("ScatterND", ids, schema.EMBEDS_TOKENS, pads)
         ids = graph.op("Mul", ids, graph.constant(np.array(self.num_layers)))
         ids = graph.op("Add", ids, graph.constant(np.arange(self.num_layers)))
         ids = graph.op("Reshape", ids, graph.constant(np.array([-1])))

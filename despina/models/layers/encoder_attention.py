@@ -1,4 +1,4 @@
-"""Self-attention in both directions, over a whole text."""
+"""Self-attention in both directions, over a whole text or picture."""
 
 import math
 from dataclasses import dataclass
@@ -50,10 +50,12 @@ class EncoderAttention:
     distance_bias: DistanceBias | None = None
     #: Where there are fewer than `num_heads`.
     num_kv_heads: int | None = None
-    #: For queries and keys. Each is of one head.
-    head_norms: tuple[RmsNorm, RmsNorm] | None = None
+    #: For queries, keys and values, in that order, as far as there are any. Each is of one head.
+    head_norms: tuple[RmsNorm, ...] = ()
     #: Multiplies the scores. None is 1 / sqrt(head_size).
     scale: float | None = None
+    #: Whether rope turns each half of a head as if it were a head of its own.
+    turns_halves_apart: bool = False
 
     def emit(self, graph: Graph, x: Values, scope: str) -> Values:
         node = encoder_schema.attention(
@@ -77,12 +79,16 @@ class EncoderAttention:
         stored_widths = widths if len(self.inputs) > 1 else [sum(widths)]
         modules = dict(zip((scope + name for name in self.inputs), stored_widths, strict=True))
         qkv = graph.linear(x, modules, self.bias)
-        if num_kv_heads == self.num_heads and not (self.head_norms or self.scale):
+        is_plain = not (self.head_norms or self.scale or self.turns_halves_apart)
+        if num_kv_heads == self.num_heads and is_plain:
             return qkv
 
         parts = [graph.reshape(part, part.width // size, size) for part in graph.split(qkv, widths)]
-        for at, norm in enumerate(self.head_norms or ()):
+        for at, norm in enumerate(self.head_norms):
             parts[at] = norm.emit(graph, parts[at], scope)
+        if self.turns_halves_apart:
+            order = graph.constant(np.arange(size).reshape(2, 2, -1).swapaxes(0, 1).ravel())
+            parts[:2] = [graph.op("Gather", part, order, axis=2) for part in parts[:2]]
         queries = graph.scale(parts[0], self.scale * size**0.5 if self.scale else 1)
         shared = graph.constant(np.arange(self.num_heads) * num_kv_heads // self.num_heads)
         keys, values = (graph.op("Gather", part, shared, axis=1) for part in parts[1:])

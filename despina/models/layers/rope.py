@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from despina.kernels import schema
 from despina.models.config import InvalidConfig, Positive
-from despina.models.graph import Graph
+from despina.models.graph import Graph, Values
 
 _Frequencies = NDArray[np.float64]
 
@@ -24,6 +24,8 @@ class Rope:
     context_length: int
     #: LongRoPE's others, for a server that is started with a longer context than that.
     long_frequencies: tuple[float, ...] = ()
+    #: For each frequency, which of an image token's rope positions it turns by.
+    axes: tuple[int, ...] = ()
 
     def angles(self, graph: Graph) -> tuple[str, str]:
         """Each token's cosines and sines. Layers that rotate alike share one node."""
@@ -33,7 +35,13 @@ class Rope:
     def _emit(self, graph: Graph) -> str:
         name = graph.new_name("rotary")
         frequencies = graph.constant(np.array(self.inverse_frequencies, np.float32))
-        node = schema.rotary_angles(frequencies, f"{name}.cos", f"{name}.sin", self.amplitude)
+        positions = Values(schema.POSITIONS, 1)
+        if self.axes and graph.has_media:
+            axes = graph.constant(np.array(self.axes))
+            positions = graph.op("Gather", Values(schema.ROPE_POSITIONS, 1), axes, axis=1)
+        node = schema.rotary_angles(
+            frequencies, f"{name}.cos", f"{name}.sin", self.amplitude, positions.name
+        )
         if self.long_frequencies:
             schema.tag_long_frequencies(node, self.context_length, self.long_frequencies)
         graph.writer.add(node)

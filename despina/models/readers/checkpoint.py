@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from despina.models.readers import safetensors
 from despina.models.readers.gguf.file import GgufFile
+from despina.models.readers.gguf.projector import add_projector
 from despina.models.readers.gguf.unpacking import unpack
 from despina.models.readers.quantized import read_scheme
 from despina.models.readers.tensors import Tensor
@@ -29,18 +30,21 @@ class Checkpoint(NamedTuple):
 @contextmanager
 def open_checkpoint(source: Source, with_tokenizer: bool) -> Iterator[Checkpoint]:
     if isinstance(source, GgufSource):
-        file = GgufFile.read([*map(source.peek, source.files)])
+        file = GgufFile.read([*map(source.peek, source.parts)])
         file.keys.update(source.key_overrides)
         with TemporaryDirectory() as folder:
             unpacked = unpack(file, Path(folder), with_tokenizer)
+            projector = source.peek(source.projector) if source.projector else None
+            tower = add_projector(projector, file, Path(folder))
 
             def read_tensors() -> Mapping[str, Tensor]:
-                source.fetch(source.files)
-                return unpacked.read_tensors()
+                source.fetch(source.files if tower else source.parts)
+                return unpacked.read_tensors() | tower
 
             small_files = FolderSource(Path(folder))
             small_files.name, small_files.origin = source.name, source.origin
-            yield Checkpoint(small_files, unpacked.quantization, read_tensors, unpacked.tensors)
+            listed = unpacked.tensors | tower
+            yield Checkpoint(small_files, unpacked.quantization, read_tensors, listed)
     elif scheme := read_scheme(source):
         yield Checkpoint(
             source, scheme.name, lambda: scheme.unpack(safetensors.read_tensors(source))

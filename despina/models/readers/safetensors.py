@@ -44,7 +44,7 @@ class StoredTensor:
     form = None
 
     def chunks(self, rows: int) -> Iterator[Floats]:
-        for start in range(0, self.shape[0], rows):
+        for start in range(0, self.shape[0] if self.shape else 1, rows):
             yield self.read(FLOAT_TYPES, slice(start, start + rows)).astype(np.float32)
 
     def read(self, dtypes: tuple[str, ...], rows: slice = slice(None)) -> NDArray[Any]:

@@ -39,22 +39,31 @@ class Naming:
     renamed: tuple[tuple[str, str], ...] = ()
     #: Matrices that are stored as [inputs, outputs].
     transposed: tuple[str, ...] = ()
+    #: Those that may be stored either way round, each with its number of inputs.
+    either_way: tuple[tuple[str, int], ...] = ()
 
     def text_model(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The text model's tensors, named as if it had been saved alone and with its head."""
         tensors = {}
         for stored_name, tensor in stored.items():
-            name = unwrapped_name(stored_name)
-            for pattern, replacement in self.renamed:
-                name = re.sub(pattern, replacement, name)
+            name = self.current(unwrapped_name(stored_name))
             if not name.startswith((self.prefix, HEAD)):
                 name = self.prefix + name
-            if not (TOWERS.match(stored_name) or _matches((*_UNUSED, *self.ignored), name)):
+            if not (TOWERS.match(stored_name) or self.ignores(name)):
                 tensors[name] = self.turned(name, tensor)
         return tensors
 
+    def current(self, name: str) -> str:
+        for pattern, replacement in self.renamed:
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    def ignores(self, name: str) -> bool:
+        return _matches((*_UNUSED, *self.ignored), name)
+
     def turned(self, name: str, tensor: Tensor) -> Tensor:
-        return transposed(tensor) if _matches(self.transposed, name) else tensor
+        misfits = (pattern for pattern, inputs in self.either_way if tensor.shape[-1:] != (inputs,))
+        return transposed(tensor) if _matches((*self.transposed, *misfits), name) else tensor
 
 
 def _matches(patterns: tuple[str, ...], name: str) -> bool:

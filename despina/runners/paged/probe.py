@@ -22,6 +22,7 @@ class ProbeText(NamedTuple):
 
     sequences: Sequence[Sequence[int]]
     hidden_size: int
+    inset_width: int = 0
 
 
 def probe(
@@ -43,7 +44,7 @@ def probe(
         for name, each in feeds.items()
     )
     of_step = schema.graph_inputs() + schema.state_inputs()
-    of_step += schema.prompt_embeds_inputs(text.hidden_size)
+    of_step += schema.media_inputs(text.inset_width)
     graph.input.extend(each for each in of_step if each.name in read)
     graph.output.extend(map(helper.make_empty_tensor_value_info, [*wanted, *kv_sources]))
     drop_unused_constants(graph)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 from numpy.typing import NDArray
+from onnxruntime import RunOptions
 
 from despina.kernels import encoder_schema, library, schema
 from despina.kv_cache.spec import Recurrent
@@ -66,16 +67,25 @@ class PackedSession:
         self.inputs: dict[str, Any] = {each.name: each.shape for each in self._session.get_inputs()}
         self.outputs: list[str] = [each.name for each in self._session.get_outputs()]
 
-    def run(self, feeds: Tensors, outputs: Sequence[str] | None = None) -> list[NDArray[Any]]:
+    def run(
+        self,
+        feeds: Tensors,
+        outputs: Sequence[str] | None = None,
+        options: RunOptions | None = None,
+    ) -> list[NDArray[Any]]:
         """Feeds that the graph has no use for are left out."""
         read = {name: feeds[name] for name in feeds if name in self.inputs} | self._constants
         with self._workers.running():
-            return list(self._session.run(outputs, read))
+            return list(self._session.run(outputs, read, options))
 
     def feeds(self, spans: Sequence[Span], pools: Pools) -> Feeds:
         feeds = _token_feeds(spans)
-        if shape := self.inputs.get(schema.EMBEDS_ROWS):
-            feeds |= _embeds_feeds(spans, width=shape[-1])
+        if schema.EMBEDS_TOKENS in self.inputs:  # A probe's part of a graph may lack the rows.
+            feeds |= _embeds_feeds(spans, width=self.inputs.get(schema.EMBEDS_ROWS, [0])[-1])
+        if schema.ROPE_POSITIONS in self.inputs:
+            feeds[schema.ROPE_POSITIONS] = np.concatenate([*map(_rope_positions, spans)])
+        if schema.LAST_VISIBLE in self.inputs:
+            feeds[schema.LAST_VISIBLE] = np.concatenate([*map(_last_visible, spans)])
         for group, (spec, _) in enumerate(self.groups):
             feeds[group_input(schema.KV_POOL, group)] = pools[group]
             tables = [span.block_tables[group] for span in spans]
@@ -133,13 +143,29 @@ def _embeds_feeds(spans: Sequence[Span], width: int) -> Feeds:
     for span in spans:
         for embeds in span.prompt_embeds:
             first = num_earlier + embeds.start - span.start
-            tokens.extend(range(first, first + len(embeds.rows)))
+            tokens.extend(range(first, first + embeds.length))
+            assert embeds.rows is not None
             rows.append(embeds.rows)
         num_earlier += len(span.token_ids)
     return {
         schema.EMBEDS_TOKENS: np.array(tokens, np.int64).reshape(-1, 1),
         schema.EMBEDS_ROWS: np.concatenate(rows),
     }
+
+
+def _rope_positions(span: Span) -> NDArray[np.int64]:
+    known = np.zeros((1, 3), np.int64) if span.rope_positions is None else span.rope_positions
+    positions = np.arange(span.start, span.start + len(span.token_ids))
+    rows = positions.clip(max=len(known) - 1)
+    return np.asarray(known[rows] + (positions - rows)[:, None])
+
+
+def _last_visible(span: Span) -> NDArray[np.int64]:
+    last = np.arange(span.start, span.start + len(span.token_ids))
+    for embeds in span.prompt_embeds:
+        if embeds.joint_end:
+            last[embeds.start - span.start : embeds.end - span.start] = embeds.joint_end - 1
+    return last
 
 
 def _padded(tables: list[Sequence[int]]) -> NDArray[np.int32]:

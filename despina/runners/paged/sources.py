@@ -45,7 +45,7 @@ class Sources:
         """A sequence that was given no source, as in the self-test, has one of zeros."""
         rows = np.zeros((len(positions), self._shape.width), np.float32)
         for embeds in embeds_within(span.prompt_embeds, positions.start, positions.stop):
-            rows[embeds.start - positions.start :][: len(embeds.rows)] = embeds.rows
+            rows[embeds.start - positions.start :][: embeds.length] = embeds.rows
         return rows
 
     def _text(self, span: Span) -> Span:

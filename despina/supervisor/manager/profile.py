@@ -115,6 +115,8 @@ def _read(prepared: Prepared, settings: DecoderSettings) -> Profile:
     if manifest.vision and settings.runner in ("auto", "paged"):
         abilities.max_images = settings.limit_mm_per_prompt
     profile.step_tokens = StepLimits(1, settings.max_num_batched_tokens, 0).max_span_tokens
+    if manifest.vision:
+        profile.step_tokens = max(profile.step_tokens, manifest.vision.max_joint_tokens)
     profile.kv_groups = [
         KvGroup(
             block_bytes=size,

@@ -44,6 +44,60 @@ _SIZES = {
     "expert_feed_forward_length": "ffn_down_exps.weight",
     "moe_latent_size": "ffn_latent_up.weight",
 }
+_HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+_QWEN_PROJECTOR: dict[str, object] = {"projector_type": "qwen3vl_merger", **_HALVES}
+#: By architecture, the keys of an `mmproj` file that it leaves unsaid.
+_PROJECTORS: dict[str, dict[str, object]] = {
+    "gemma3": {"projector_type": "gemma3", **_HALVES},
+    "gemma4": {"projector_type": "gemma4v", "image_mean": None, "image_std": None},
+    "mistral3": {"projector_type": "pixtral", "image_mean": None, "image_std": None},
+    **dict.fromkeys(("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"), _QWEN_PROJECTOR),
+}
+_PROJECTOR_KEYS = {"shortest_edge": "image_min_pixels", "longest_edge": "image_max_pixels"}
+_PROJECTOR_NAMES = {
+    r"^v\.patch_(embed|embedding|conv)\.": "v.patch_embd.",
+    r"^v\.(pos_embed|position_embedding)\.": "v.position_embd.",
+    r"^v\.(post_layernorm|merger\.norm)\.": "v.post_ln.",
+    r"^v\.encoder_norm\.": "v.pre_ln.",
+    r"^v\.merger\.linear_fc1\.": "mm.0.",
+    r"^v\.merger\.linear_fc2\.": "mm.2.",
+    r"^v\.deepstack_merger\.": "visual.deepstack_merger_list.",
+    r"\.(layer_norm1|norm1|attn_norm)\.": ".ln1.",
+    r"\.(layer_norm2|norm2|ffn_norm)\.": ".ln2.",
+    r"\.attn_output\.": ".attn_out.",
+    r"\.mlp\.(linear_)?fc1\.": ".ffn_up.",
+    r"\.mlp\.(linear_)?fc2\.": ".ffn_down.",
+    r"^mm\.(mm|linear)_": "mm.",
+    r"^mm\.norm\.": "mm.input_norm.",
+    r"\.(merging_layer|linear)\.": ".",
+}
+
+
+def embedded_projector(file: GgufFile) -> GgufFile | None:
+    """The tower in a model's own file, spelled as an `mmproj` file."""
+    architecture = str(file.keys.get("general.architecture"))
+    if architecture not in _PROJECTORS or f"{architecture}.vision.block_count" not in file.keys:
+        return None
+    keys = _PROJECTORS[architecture] | {
+        "general.architecture": architecture,
+        "projection_dim": file.keys[f"{architecture}.embedding_length"],
+        "spatial_merge_size": file.keys.get(f"{architecture}.spatial_merge_size"),
+    }
+    for key, value in file.keys.items():
+        if value and (own := key.removeprefix(f"{architecture}.vision.")) != key:
+            keys[_PROJECTOR_KEYS.get(own, own)] = value
+    tensors = {
+        _respelled(name, _PROJECTOR_NAMES): tensor
+        for name, tensor in file.tensors.items()
+        if name.startswith(("v.", "mm."))
+    }
+    return replace(file, keys=keys, tensors=tensors)
+
+
+def _respelled(name: str, patterns: dict[str, str]) -> str:
+    for pattern, replacement in patterns.items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def in_usual_spelling(file: GgufFile) -> GgufFile:
@@ -62,8 +116,7 @@ def in_usual_spelling(file: GgufFile) -> GgufFile:
     tensors = {}
     for name, tensor in file.tensors.items():
         if not name.startswith(_NOT_THE_TEXT_MODEL):
-            for pattern, replacement in _NAMES.items():
-                name = re.sub(pattern, replacement, name)
+            name = _respelled(name, _NAMES)
             tensors[name] = tensor
             for key in (key for key, suffix in _SIZES.items() if name.endswith(suffix)):
                 keys.setdefault(key, tensor.shape[-1])
