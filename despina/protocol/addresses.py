@@ -1,4 +1,4 @@
-"""Network addresses, written as HOST:PORT."""
+"""Network addresses, written as HOST:PORT, and the gRPC channels to them."""
 
 import re
 from typing import Annotated
@@ -15,6 +15,12 @@ CHANNEL_OPTIONS = (
 )
 
 _LOOPBACK_FOR = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
+#: gRPC gives these the same status as some of Triton's own refusals.
+_CONNECTION_FAILURE = re.compile(
+    r"\b(ipv4|ipv6|unix):|failed to connect|errors? resolving|DNS resolution|Socket closed|recvmsg"
+    r"|sendmsg|Connection reset|Broken pipe|End of TCP|GOAWAY|RST_STREAM|Stream removed|http2"
+    r"|Cancelling all calls"
+)
 
 
 def _checked_address(text: str) -> str:
@@ -37,3 +43,8 @@ def local_host(host: str) -> str:
 
 def local_address(host: str, port: int) -> str:
     return f"{bracketed(local_host(host))}:{port}"
+
+
+def is_connection_failure(details: str | None) -> bool:
+    """Whether a gRPC error has gRPC's own words, which name private addresses and no cure."""
+    return bool(_CONNECTION_FAILURE.search(details or ""))

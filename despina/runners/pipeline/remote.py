@@ -17,7 +17,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from despina.clock import awake
 from despina.errors import ErrorCode, RequestError, SetupError
 from despina.protocol import tensors
-from despina.protocol.addresses import CHANNEL_OPTIONS, bracketed
+from despina.protocol.addresses import CHANNEL_OPTIONS, bracketed, is_connection_failure
 from despina.protocol.step import Floats
 from despina.runners.paged.fingerprint import first_difference
 from despina.runners.pipeline.messages import (
@@ -41,6 +41,7 @@ logger = logging.getLogger(__name__)
 
 Rows = dict[str, Floats]
 
+_DISCONNECTED = "its connection has ended"
 _POLL_SECONDS = 0.25
 _SECONDS_TO_CONNECT = 30
 
@@ -111,7 +112,8 @@ class RemoteStage:
         try:
             yield
         except Exception as error:
-            self._lose(error.details() if isinstance(error, grpc.Call) else repr(error))
+            reason = error.details() if isinstance(error, grpc.Call) else repr(error)
+            self._lose(_DISCONNECTED if is_connection_failure(reason) else reason)
             self.check()
 
     @contextmanager
@@ -149,7 +151,7 @@ class RemoteStage:
                     self._heard_at = awake()
                 elif awake() - self._heard_at > self._patience:
                     self._lose(f"it has been silent for {self._patience:g} seconds")
-        self._lose("its connection has ended")
+        self._lose(_DISCONNECTED)
 
     def _lose(self, reason: str) -> None:
         with suppress(InvalidStateError):  # The first reason stands.

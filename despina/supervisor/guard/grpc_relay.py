@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from despina.protocol.addresses import bracketed
+from despina.protocol.addresses import bracketed, is_connection_failure
 from despina.protocol.keys import SCOPE_PARAMETER, Keyring
 from despina.supervisor.guard import REFUSAL
 
@@ -18,6 +18,7 @@ _PUBLIC_METHODS = (
     "/inference.GRPCInferenceService/ServerReady",
 )
 _NOT_PASSED_ON = ("authorization", "authorization-bin", "x-api-key", "user-agent", SCOPE_PARAMETER)
+_AWAY = "Triton is not running at the moment. Try again shortly."
 #: As Triton's own.
 _SIZE_LIMITS = [(f"grpc.max_{way}_message_length", 2**31 - 1) for way in ("send", "receive")]
 
@@ -60,6 +61,7 @@ class _Relay(grpc.GenericRpcHandler):  # type: ignore[misc]
             async for response in call:
                 await context.write(response)
         except grpc.aio.AioRpcError as error:
-            await context.abort(error.code(), error.details())
+            is_away = is_connection_failure(error.details())
+            await context.abort(error.code(), _AWAY if is_away else error.details())
         finally:
             call.cancel()  # The caller's cancel, or its deadline, reaches the model.

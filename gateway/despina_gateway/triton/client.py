@@ -10,6 +10,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from despina.errors import ErrorCode, RequestError
 from despina.protocol import tensors
+from despina.protocol.addresses import is_connection_failure
 from despina.protocol.calls import Query
 from despina.protocol.events import Failed, Reply, decode_events
 from despina.protocol.keys import as_metadata
@@ -164,6 +165,8 @@ class TritonClient:
         try:
             return await method(request, timeout=timeout, metadata=self._key)
         except grpc.aio.AioRpcError as error:
+            if is_connection_failure(error.details()):
+                raise wire.unreachable() from error
             raise RequestError(ErrorCode.UNAVAILABLE, _explain(error)) from error
 
 
