@@ -1,4 +1,4 @@
-"""GET /, a page to chat in, and the route that answers it."""
+"""GET /, a page to chat in, and the routes that answer it."""
 
 import base64
 import functools
@@ -8,10 +8,14 @@ from importlib.resources import files
 
 from aiohttp import web
 
+from despina_gateway.api.page.models import list_models
 from despina_gateway.api.page.reply import reply
 
 #: They are joined into one module, so each comes after those that it imports.
-_SCRIPTS = ("dom.js", "storage.js", "server.js", "models.js", "composer.js", "turn.js", "main.js")
+_SCRIPTS = (
+    *("dom.js", "trees.js", "storage.js", "drafts.js", "chats.js", "server.js", "models.js"),
+    *("asking.js", "composer.js", "sidebar.js", "turn.js", "main.js"),
+)
 _IMPORT = re.compile(r"^import .*;$", re.MULTILINE)
 
 
@@ -51,4 +55,8 @@ def _hash(source: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
 
-routes = [web.get("/", get_page), web.post("/page/reply", reply)]
+routes = [
+    web.get("/", get_page),
+    web.get("/page/models", list_models),
+    web.post("/page/reply", reply),
+]

@@ -4,15 +4,14 @@ import io
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from markdown_it import MarkdownIt
 from markdown_it.token import Token
+
+from despina_gateway.api.page.colouring import coloured
+from despina_gateway.api.page.dialect import LINK_SCHEMES, parse
 
 #: `[tag, attributes, *children]`. A child is another element, or text.
 Element = list[Any]
 
-# A model's HTML stays text. So does "[1]: address", which Markdown would hide.
-_PARSER = MarkdownIt("js-default", {"html": False}).disable("reference")
-_LINK_SCHEMES = ("http://", "https://", "mailto:")
 #: Emphasis can be nested without end, but JSON cannot.
 _MAX_DEPTH = 32
 #: More text can change the last block, and can join it to the one before.
@@ -30,7 +29,7 @@ class GrowingMarkdown:
     def add(self, text: str) -> int:
         """Returns how many of the blocks at the start have not changed."""
         self._open_text += text
-        tokens = _PARSER.parse(self._open_text)
+        tokens = parse(self._open_text)
         num_same, old = self._num_settled, self.blocks
         self.blocks = old[:num_same] + _elements(tokens)
         while num_same < min(len(old), len(self.blocks)) and old[num_same] == self.blocks[num_same]:
@@ -69,11 +68,11 @@ def _flattened(tokens: Iterable[Token]) -> Iterator[Token]:
 
 
 def _opened(token: Token) -> Element:
+    if token.tag == "li" and token.info:  # Its number as written: a list may count down.
+        return ["li", {"value": int(token.info)}]
     match token.attrs:
         case {"href": str(address)}:
             return _link(address)
-        case {"start": start}:
-            return [token.tag, {"start": start}]
         case {"style": str(style)}:
             return [token.tag, {"align": style.removeprefix("text-align:")}]
     return [token.tag, {}]
@@ -82,8 +81,7 @@ def _opened(token: Token) -> Element:
 def _leaf(token: Token) -> Element | str:
     match token.type:
         case "fence" | "code_block":
-            language = token.info.strip().partition(" ")[0]
-            return ["pre", {"language": language}, token.content.removesuffix("\n")]
+            return _code(token)
         case "code_inline":
             return ["code", {}, token.content]
         case "softbreak" | "hardbreak" | "hr":
@@ -93,5 +91,14 @@ def _leaf(token: Token) -> Element | str:
     return token.content
 
 
+def _code(token: Token) -> Element:
+    language, code = token.info.strip().partition(" ")[0], token.content.removesuffix("\n")
+    first_line, end_line = token.map or (0, 0)
+    has_both_fences = end_line - first_line == code.count("\n") + 3
+    pieces = coloured(code, language, is_growing=not has_both_fences)
+    spans = (["span", {"class": colour}, text] if colour else text for text, colour in pieces)
+    return ["pre", {"language": language}, *spans]
+
+
 def _link(address: str) -> Element:
-    return ["a", {"href": address}] if address.lower().startswith(_LINK_SCHEMES) else ["span", {}]
+    return ["a", {"href": address}] if address.lower().startswith(LINK_SCHEMES) else ["span", {}]

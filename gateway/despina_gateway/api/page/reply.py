@@ -21,6 +21,8 @@ from despina_gateway.translation.truncation import truncated
 
 #: Parsing takes at most this share of a core from the model. Meanwhile tokens are held back.
 _PARSING_SHARE = 0.02
+#: The share is saved up for this long, so that loading a lexer does not halt the reply.
+_SAVED_SECONDS = 15.0
 
 
 class _PageRequest(BlocksBody):
@@ -75,7 +77,8 @@ class _PageTranslation(JsonLinesTranslation):
         said, self._held = fold(self._held), []
         started_at = time.thread_time()
         first_block = self._markdown.add(said.text)
-        self._hold_until = time.monotonic() + (time.thread_time() - started_at) / _PARSING_SHARE
+        self._hold_until = max(self._hold_until, time.monotonic() - _SAVED_SECONDS)
+        self._hold_until += (time.thread_time() - started_at) / _PARSING_SHARE
         added = {"text": said.text, "thinking": said.reasoning, "tokens": len(said.token_ids)}
         blocks = {"firstBlock": first_block, "blocks": self._markdown.blocks[first_block:]}
         self.emit({"added": added | blocks})

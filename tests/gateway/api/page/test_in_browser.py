@@ -1,17 +1,21 @@
-"""The page in headless Chromium, in front of real servers."""
+"""The page in headless Chromium, in front of real servers. PAGE_BROWSER names another browser."""
 
+import json
+import os
 import re
-import shutil
 import urllib.request
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
+import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.gateway import ENDLESS, gateway_command
+from tests.support.gateway import gateway_command
+from tests.support.page import ChatPage, launch
 from tests.support.pictures import as_base64, as_file, noise, shapes
 from tests.support.ports import free_ports
-from tests.support.scripted import scripted_checkpoint
+from tests.support.scripted import THINKING_CHATML, scripted_checkpoint
 from tests.support.scripts import SCRIPTS
 from tests.support.server import Server, wait_for
 
@@ -19,90 +23,63 @@ CODE = 'if a < b:\n    print("é")'
 FORMATTED = f"# Steps\n\n3. **One**\n4. `two`\n\n```python\n{CODE}\n```\n\na|b\n-|-:\n1|2"
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 LINKS = "![cat](http://cat.invalid/a.png) [dog](http://dog.invalid/)"
+LITERAL = r"2*3*4 = 24, __init__, C:\me\.cache and \(x^2\)"
 PAGE_SCRIPTS = {cue: SCRIPTS[cue] for cue in ("/hello", "/ponder", "/count")} | {
     "/format": FORMATTED,
     "/markup": [MARKUP, " ", LINKS],
     "/forever": ["tick", " tock\n\n", ...],
+    "/program": ["```python\n", "def f():", " pass\n", "```"],
+    "/literal": LITERAL,
+    "/year": "1945.",
+    "/wars": "1945. Peace\n1914. War",
 }
-GIVE_FILE = """async ([how, name, data]) => {
-    const given = new DataTransfer();
-    given.items.add(new File([Uint8Array.from(atob(data), (c) => c.charCodeAt(0))], name));
-    const options = { bubbles: true, cancelable: true, dataTransfer: given, clipboardData: given };
-    const Kind = how == "drop" ? DragEvent : ClipboardEvent;
-    document.activeElement.dispatchEvent(new Kind(how, options));
+#: As Mistral's and Gemma's templates have it.
+ALTERNATING = """{%- for message in messages if message.role != 'system' %}
+{%- if (message.role == 'user') != loop.index is odd %}{{ raise_exception('Roles must alternate') }}
+{%- endif %}{%- endfor %}"""
+#: All that the page of that commit left in a browser, after some use.
+STORED = Path(__file__).parents[3] / "data/page_0a7f6d1.json"
+STORE_AS_RELEASED = """async ({ chats, values }) => {
+    Object.assign(localStorage, values);
+    const opening = indexedDB.open("despina");
+    opening.onupgradeneeded = () => {
+        const store = opening.result.createObjectStore("chats", { keyPath: "id" });
+        for (const chat of chats) store.put(chat);
+    };
+    await new Promise((resolve) => (opening.onsuccess = resolve));
 }"""
-
-expect.set_options(timeout=30_000)
-
-
-class ChatPage:
-    def __init__(self, page):
-        self.page = page
-        self.box = page.get_by_label("Message")
-        self.model = page.get_by_label("Model")
-        self.questions = page.locator(".question p")
-        self.answers = page.locator(".answer")
-        self.facts = page.locator(".facts").last
-        self.problem = page.locator(".problem").last
-        self.footer = page.locator("footer")
-        self.chats = page.get_by_label("Chats", exact=True).get_by_role("link")
-        self.requests, self.errors = [], []
-        page.on("request", lambda request: self.requests.append(request))
-        page.on("pageerror", lambda error: self.errors.append(error))
-
-    def open(self, url):
-        with self.page.expect_response("**/api/tags"):
-            self.page.goto(url)
-        return self
-
-    def button(self, name):
-        return self.page.get_by_role("button", name=name, exact=True).last
-
-    def say(self, text):
-        self.box.fill(text)
-        self.box.press("Enter")
-
-    def say_endlessly(self):
-        """The script alone would end after a few seconds."""
-        self.page.route(
-            "**/page/reply",
-            lambda route: route.continue_(post_data=route.request.post_data_json | ENDLESS),
-            times=1,
-        )
-        self.say("/forever")
-
-    def ask(self, text):
-        self.say(text)
-        expect(self.questions.last).to_have_text(text)
-        expect(self.button("Regenerate")).to_be_visible()
-
-    @property
-    def sent(self):
-        return [request.post_data_json for request in self.requests if request.method == "POST"]
+#: Until `finishReading()`, as if the photograph were huge.
+READ_SLOWLY = """() => {
+    const [read, gate] = [createImageBitmap, Promise.withResolvers()];
+    window.finishReading = gate.resolve;
+    window.createImageBitmap = (file) => gate.promise.then(() => read(file));
+}"""
 
 
 @pytest.fixture(scope="module")
 def browser():
     """Playwright keeps an event loop running, so this must end before any async test."""
-    path = shutil.which("chromium")
-    assert path, "These tests need chromium on PATH. ./test provides it."
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
+        yield launch(playwright, os.environ.get("PAGE_BROWSER", "chromium"))
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     scripted_checkpoint(folder / "first", PAGE_SCRIPTS, context_length=65536)
-    scripted_checkpoint(folder / "second", {"/hello": "Hei."})
-    with Server("--models-dir", folder, "--threads", 1, "--max-output-tokens", 65536) as server:
+    strict = ALTERNATING + THINKING_CHATML
+    scripted_checkpoint(folder / "second", {"/hello": "Hei."}, chat_template=strict)
+    flags = ("--threads", 1, "--max-output-tokens", 65536, "--enable-admin-endpoints")
+    with Server("--models-dir", folder, *flags) as server:
         wait_for(lambda: server.post("/api/generate", model="second")[0] == 200)
         yield server
 
 
 @pytest.fixture
 def chat(browser):
-    with browser.new_context(permissions=["clipboard-read"]) as context:
+    # Firefox has no command to emulate these.
+    own = dict.fromkeys(("color_scheme", "contrast", "forced_colors", "reduced_motion"), "null")
+    with browser.new_context(**own) as context:
         chat = ChatPage(context.new_page())
         yield chat
     assert chat.errors == []
@@ -150,14 +127,14 @@ def test_a_reload_keeps_the_conversation_the_draft_and_the_settings(chat, server
 def test_markdown_is_formatted_and_copied_and_thinking_is_folded(chat, server):
     chat.open(server.url).ask("/format")
     expect(chat.answers.get_by_role("heading")).to_have_text("Steps")
-    expect(chat.answers.locator("ol[start='3'] li > :is(strong, code)")).to_have_text(
-        ["One", "two"]
-    )
+    expect(chat.answers.locator("li[value] > :is(strong, code)")).to_have_text(["One", "two"])
     expect(chat.answers.locator("td[align=right]")).to_have_text("2")
     expect(chat.answers.locator("pre code")).to_have_css("font-family", re.compile("monospace"))
+    shown = [chat.box, *(chat.answers.get_by_text(each, exact=True) for each in ("if", '"é"'))]
+    assert len({each.evaluate("(each) => getComputedStyle(each).color") for each in shown}) == 3
     for name, expected in {"Copy code": CODE, "Copy reply": FORMATTED}.items():
         chat.button(name).click()
-        assert chat.page.evaluate("navigator.clipboard.readText()") == expected
+        assert chat.paste() == expected
 
     chat.ask("/ponder")
     expect(chat.answers.last).to_have_text("It is four.")
@@ -172,7 +149,7 @@ def test_markup_stays_text_and_nothing_is_fetched(chat, server):
     expect(chat.answers.get_by_role("link")).to_have_text(["cat", "dog"])
     expect(chat.page.locator("img, b")).to_have_count(0)
     paths = {request.url.removeprefix(server.url) for request in chat.requests}
-    assert paths == {"/", "/api/tags", "/page/reply"}
+    assert paths == {"/", "/page/models", "/page/reply"}
 
 
 def test_pictures_are_attached_pasted_and_dropped(chat, vision_server):
@@ -184,9 +161,9 @@ def test_pictures_are_attached_pasted_and_dropped(chat, vision_server):
     chooser.value.set_files({"name": "a.jpg", "mimeType": "image/jpeg", "buffer": photo})
     expect(previews).to_have_js_property("naturalWidth", 1536)
     for count, how in enumerate(["paste", "drop"], start=2):
-        page.evaluate(GIVE_FILE, [how, "b.png", as_base64(shapes(60, 40))])
+        chat.give_file(how, "b.png", as_base64(shapes(60, 40)))
         expect(previews).to_have_count(count)
-    page.evaluate(GIVE_FILE, ["drop", "notes.pdf", as_base64(b"%PDF-")])
+    chat.give_file("drop", "notes.pdf", as_base64(b"%PDF-"))
     expect(chat.footer).to_contain_text("notes.pdf is not a picture")
     chat.button("Remove picture").click()
     page.reload()
@@ -202,7 +179,7 @@ def test_pictures_are_attached_pasted_and_dropped(chat, vision_server):
 
 def test_a_model_that_reads_only_text_says_so_of_a_picture(chat, server):
     expect(chat.open(server.url).model).to_have_value("first")
-    chat.page.evaluate(GIVE_FILE, ["paste", "b.png", as_base64(shapes(60, 40))])
+    chat.give_file("paste", "b.png", as_base64(shapes(60, 40)))
     expect(chat.footer).to_contain_text("first reads only text")
 
 
@@ -255,13 +232,14 @@ def test_a_growing_reply_can_be_scrolled_back_stopped_and_reloaded(chat, server)
     expect(first).not_to_be_in_viewport()
     chat.page.locator("main").evaluate("(main) => main.scrollTo(0, 0)")
     expect(first).to_be_in_viewport()
-    chat.box.press("Escape")
+    chat.button("Stop").press("Escape")
     expect(chat.facts).to_contain_text("stopped")
+    expect(chat.box).to_be_focused()
     expect(first).to_be_in_viewport()
     chat.button("Regenerate").click()
     expect(chat.facts).not_to_contain_text("stopped")
     expect(later).to_be_attached()
-    chat.page.reload()
+    chat.reload()
     chat.button("Previous reply").click()
     expect(later).to_have_text("tick tock")
 
@@ -298,6 +276,7 @@ def test_a_double_click_sends_once_and_stops_nothing(chat, server):
     chat.say("/hello")
     chat.button("New chat").click()
     expect(chat.button("Send")).to_be_visible()
+    expect(chat.footer).to_contain_text("reply was stopped")
     expect(chat.box).to_have_value("")
     expect(chat.questions).to_have_count(0)
     chat.page.go_back()
@@ -331,17 +310,192 @@ def test_a_reply_is_regenerated_and_a_question_edited(chat, server):
     assert len(chat.sent[-1]["messages"]) == 1
     chat.button("Previous reply").click()
     expect(chat.answers).to_have_text(["Hello there."])
+
+    chat.box.fill("A draft")
     chat.button("Edit").click()
     expect(chat.box).to_have_value("/hello")
-    expect(chat.questions).to_have_count(0)
+    chat.box.fill("Now /hello")
+    chat.button("New chat").click()
+    chat.chats.click()
+    chat.reload()
+    expect(chat.answers).to_have_text(["Hello there."])
+    expect(chat.box).to_have_value("Now /hello")
+    chat.box.press("Enter")
+    expect(chat.answers).to_have_text(["Hei."])
+    expect(chat.questions).to_have_text(["Now /hello"])
+    assert chat.context == ["Now /hello"]
+    expect(chat.box).to_have_value("A draft")
+
+    chat.button("Previous reply").click()
+    expect(chat.questions).to_have_text(["/hello"])
+    chat.button("Edit").click()
+    chat.button("Cancel").click()
+    expect(chat.box).to_have_value("A draft")
 
 
 def test_a_chat_goes_on_past_the_context_and_says_what_it_left_out(chat, server):
     chat.open(server.url).model.select_option("second")
+    chat.ask("~" * 2100 + "/hello")
+    chat.ask("+" * 2100 + "/hello")
+    expect(chat.facts).to_contain_text("the oldest messages no longer fit")
+
+
+def test_a_refused_question_is_not_sent_again(chat, server):
+    chat.open(server.url).model.select_option("second")
+    chat.ask("/hello")
     chat.say("~" * 5000)
     expect(chat.problem).to_contain_text("too long for the model")
+    expect(chat.facts).to_contain_text("not sent with later ones")
+    chat.ask("And /hello")
+    assert chat.context == ["/hello", "Hei.", "And /hello"]
+    expect(chat.facts).not_to_contain_text("no longer fit")
+
+
+def test_a_question_without_an_answer_is_no_trouble_where_roles_must_alternate(chat, server):
+    chat.open(server.url).model.select_option("second")
+    chat.ask("This gets no word.")
     chat.ask("/hello")
-    expect(chat.facts).to_contain_text("the oldest messages no longer fit")
+    assert chat.context == ["This gets no word.", "/hello"]
+    expect(chat.answers.last).to_have_text("Hei.")
+
+
+def test_a_good_answer_outlasts_a_regeneration_that_fails(chat, server):
+    chat.open(server.url).model.select_option("second")
+    chat.ask("/hello")
+    chat.page.route("**/page/reply", lambda route: route.abort(), times=1)
+    chat.button("Regenerate").click()
+    expect(chat.footer).to_contain_text("cannot be reached. The earlier reply stays.")
+    expect(chat.answers).to_have_text(["Hei."])
+    chat.ask("And /hello")
+    assert chat.context == ["/hello", "Hei.", "And /hello"]
+
+
+def test_two_tabs_write_to_one_chat_and_both_are_kept(chat, server):
+    chat.open(server.url).say_and_pause("/program", "def f():")
+    other = chat.another_tab()
+    other.model.select_option("second")
+    other.ask("/hello")
+    expect(chat.answers.nth(1)).to_have_text("Hei.")
+    chat.go_on()
+    other.reload()
+    for tab in (chat, other):
+        expect(tab.questions).to_have_text(["/program", "/hello"])
+        expect(tab.answers).to_contain_text(["def f(): pass", "Hei."])
+        expect(tab.model).to_have_value("second")
+
+
+def test_each_tab_has_its_own_draft_and_leaves_it_when_it_closes(chat, server):
+    chat.open(server.url).box.fill("Mine")
+    chat.page.reload()
+    expect(chat.box).to_have_value("Mine")
+    other = chat.another_tab()
+    expect(other.box).to_have_value("")
+    other.box.fill("Yours")
+    chat.page.reload()
+    expect(chat.box).to_have_value("Mine")
+    other.page.close(run_before_unload=True)
+    wait_for(lambda: chat.page.evaluate("localStorage['despina.draft.new']"))
+    expect(chat.another_tab().box).to_have_value("Yours")
+
+
+def test_code_is_copied_while_it_grows(chat, server):
+    chat.open(server.url).say_and_pause("/program", "def f():")
+    chat.button("Copy code").hover()
+    chat.page.mouse.down()
+    chat.go_on()
+    chat.page.mouse.up()
+    assert chat.paste() == "def f(): pass"
+
+
+def test_a_picture_that_is_still_being_read_goes_with_its_question(chat, vision_server):
+    chat.open(vision_server.url).page.evaluate(READ_SLOWLY)
+    chat.give_file("drop", "b.png", as_base64(shapes(60, 40)))
+    chat.say("What is this?")
+    expect(chat.footer.get_by_text("Reading the picture")).to_be_visible()
+    chat.page.evaluate("finishReading()")
+    expect(chat.facts).to_contain_text("first token")
+    kinds = [part["type"] for part in chat.sent[0]["messages"][0]["content"]]
+    assert kinds == ["image_url", "text"]
+
+
+def test_an_older_chat_is_opened_by_keyboard_and_keeps_its_system_prompt_to_itself(chat, server):
+    chat.open(server.url).set_system_prompt("Be brief.")
+    chat.ask("/hello")
+    chat.button("New chat").click()
+    expect(chat.page.get_by_text("System prompt: Be brief.")).to_be_visible()
+    chat.set_system_prompt("")
+    chat.chats.press("Enter")
+    expect(chat.answers).to_have_text(["Hello there."])
+    expect(chat.box).to_be_focused()
+    chat.model.select_option("second")
+    chat.button("New chat").click()
+    chat.ask("/hello")
+    assert (chat.sent[-1]["model"], chat.context) == ("second", ["/hello"])
+
+
+def test_a_model_that_has_to_be_loaded_says_so(chat, server):
+    held = []
+    chat.open(server.url).page.route("**/page/reply", lambda route: held.append(route))
+    chat.model.select_option("second")
+    assert server.post("/api/generate", model="second", keep_alive=0)[0] == 200
+    wait_for(lambda: "second" not in server.get("/v1/status")[1]["loaded_models"])
+    chat.say("/hello")
+    expect(chat.page.locator(".waiting")).to_have_text("Loading second…")
+    wait_for(lambda: chat.page.title() and held)[0].continue_()
+    expect(chat.button("Regenerate")).to_be_visible()
+    with chat.page.expect_response("**/page/models"):
+        chat.say("/hello")
+    expect(chat.page.locator(".waiting").last).to_have_text("Waiting for the model…")
+
+
+def test_what_the_first_release_with_chats_stored_opens_whole(chat, server):
+    stored = json.loads(STORED.read_text(encoding="utf-8"))
+    chat.page.goto(f"{server.url}/v1/absent")
+    chat.page.evaluate(STORE_AS_RELEASED, stored)
+    expect(chat.open(server.url).box).to_have_value("A new draft")
+    expect(chat.chats).to_have_text(["An empty chat", "/year", "/format"])
+    chat.chats.first.click()
+    expect(chat.box).to_have_value("/count")
+
+    chat.chats.nth(1).click()
+    expect(chat.answers.locator("ol")).to_have_attribute("start", "1945")
+    expect(chat.page.locator(".question img")).to_have_js_property("naturalWidth", 60)
+    expect(chat.footer.get_by_role("img", name="Attached picture")).to_be_visible()
+
+    chat.chats.last.click()
+    expect(chat.answers.locator("pre")).to_have_text(CODE)
+    expect(chat.page.get_by_text("Let me see.")).to_be_attached()
+    expect(chat.box).to_have_value("An old draft")
+    chat.button("Previous reply").click()
+    chat.ask("/hello")
+    exchanges = ["/format", FORMATTED, "/ponder", "It is four.", "/hello", "Hello there."]
+    assert chat.context == ["Be brief.", *exchanges, "/hello"]
+    assert (chat.sent[-1]["model"], chat.sent[-1]["temperature"]) == ("second", 0.3)
+    chat.page.reload()
+    expect(chat.questions).to_have_text(["/format", "/ponder", "/hello", "/hello"])
+    chat.button("Next reply").click()
+    expect(chat.answers.nth(2)).to_have_text("Hei.")
+
+
+def test_what_the_model_wrote_is_shown_whole_on_a_phone(chat, server):
+    chat.page.set_viewport_size({"width": 320, "height": 600})
+    chat.open(server.url)
+    for cue in ("/literal", "/year", "/wars"):
+        chat.ask(cue)
+    expect(chat.answers).to_have_text([LITERAL, "1945.", "PeaceWar"])
+    item = chat.answers.get_by_role("listitem").last
+    expect(item).to_have_attribute("value", "1914")
+    number_width = item.evaluate("(item) => parseFloat(getComputedStyle(item).fontSize) * 2.5")
+    assert item.bounding_box()["x"] - chat.answers.last.bounding_box()["x"] > number_width
+
+
+def test_a_phone_names_models_without_their_publisher(chat, server):
+    ids = ["HuggingFaceTB/SmolLM2-135M-Instruct", "one/same", "other/same"]
+    chat.page.route("**/page/models", lambda route: route.fulfill(json=[{"id": i} for i in ids]))
+    chat.page.set_viewport_size({"width": 320, "height": 600})
+    expect(chat.open(server.url).model).to_have_value(ids[0])
+    expect(chat.model.get_by_role("option")).to_have_text(["SmolLM2-135M-Instruct", *ids[1:]])
+    assert chat.model.bounding_box()["width"] > 140
 
 
 def test_a_phone_has_a_header_of_one_line_and_nothing_too_wide(chat, server):
@@ -354,3 +508,22 @@ def test_a_phone_has_a_header_of_one_line_and_nothing_too_wide(chat, server):
     expect(chat.chats).to_be_hidden()
     chat.button("Earlier chats").click()
     expect(chat.chats).to_be_visible()
+
+
+def test_asking_while_triton_restarts_gets_plain_words(chat, server):
+    chat.open(server.url).ask("/hello")
+    supervisor, triton = psutil.Process(server.process.pid), server.triton
+    supervisor.suspend()
+    try:
+        triton.kill()
+        wait_for(lambda: not server.is_healthy())
+        chat.say("/count")
+        expect(chat.problem).to_have_text(
+            "The model is not running at the moment. "
+            "The gateway has no connection to Triton. Try again shortly."
+        )
+    finally:
+        supervisor.resume()
+    wait_for(server.is_healthy)
+    chat.button("Retry").click()
+    expect(chat.answers).to_have_text(["Hello there.", "5 6 7 8 9"])

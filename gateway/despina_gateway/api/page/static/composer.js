@@ -1,51 +1,57 @@
-// The message box and its pictures. Each chat has a draft of its own.
+// The message box and its pictures.
 
 import { element, focusDraft, hasTouchScreen, notify, thumbnail, ui } from "./dom.js";
-import { chosenModel } from "./models.js";
-import { recall, remember } from "./storage.js";
+import { keepDraft, NO_DRAFT, takeDraft } from "./drafts.js";
+import { findModel } from "./models.js";
 
 // Every request carries all of a chat's pictures, so a camera's photograph is scaled down.
 const MAX_PICTURE_BYTES = 2 ** 19;
 const MAX_PICTURE_EDGE = 1536;
 
 let draftName;
-let draftPictures = [];
+let draft = NO_DRAFT;
+/** Settles once every picture that was given has been read: to false, if one could not be. */
+let attaching = null;
 
-export const currentDraft = () => ({ text: ui.draft.value, pictures: draftPictures });
+export const currentDraft = () => draft;
+export const picturesAreIn = () => attaching ?? true;
 
 export function openDraft(name) {
   draftName = name;
-  setDraft({ text: recall(`draft.${name}`, ""), pictures: recall(`pictures.${name}`, []) });
+  changeDraft(takeDraft(name));
 }
 
-export function setDraft({ text, pictures }) {
-  ui.draft.value = text;
-  remember(`draft.${draftName}`, text);
-  setPictures(pictures);
+export function changeDraft(parts) {
+  draft = { ...draft, ...parts };
+  keepDraft(draftName, parts);
+  if (ui.draft.value !== draft.text) ui.draft.value = draft.text;
+  if (parts.pictures) ui.attached.replaceChildren(...draft.pictures.map(preview));
+  ui.editing.hidden = !draft.edit;
 }
 
-export function forgetDraft(name) {
-  for (const kind of ["draft", "pictures"]) remember(`${kind}.${name}`, "");
+/** What was in the box is put aside until the edit is sent or given up. */
+export function startEdit(turnId, { text, pictures }) {
+  changeDraft({ text, pictures, edit: { turnId, aside: draft.edit?.aside ?? draft } });
+  focusDraft();
+}
+
+export function endDraft() {
+  changeDraft(draft.edit?.aside ?? NO_DRAFT);
+  focusDraft();
 }
 
 /** Says so, if the chosen model is known to read only text. */
 export function refusesPictures() {
-  const model = chosenModel();
+  const model = findModel();
   if (model?.readsPictures !== false) return false;
   notify(`${model.id} reads only text. To ask about a picture, choose or serve a vision model.`);
   return true;
 }
 
-function setPictures(pictures) {
-  draftPictures = pictures;
-  remember(`pictures.${draftName}`, pictures);
-  ui.attached.replaceChildren(...pictures.map(preview));
-}
-
 function preview(url, index) {
   const remove = element("button", { type: "button", ariaLabel: "Remove picture" }, "×");
   remove.onclick = () => {
-    setPictures(draftPictures.toSpliced(index, 1));
+    changeDraft({ pictures: draft.pictures.toSpliced(index, 1) });
     notify();
     focusDraft();
   };
@@ -55,15 +61,29 @@ function preview(url, index) {
 async function attachFiles(files) {
   notify();
   if (refusesPictures()) return;
+  focusDraft();
+  const own = (attaching = addPictures(draftName, files, picturesAreIn()));
+  ui.attaching.hidden = false;
+  await own;
+  if (attaching !== own) return;
+  attaching = null;
+  ui.attaching.hidden = true;
+}
+
+/** They go to the draft that they were given to, even if another is open by then. */
+async function addPictures(name, files, earlierAreIn) {
+  let areIn = await earlierAreIn;
   for (const file of files) {
     try {
       const url = await asDataUrl(file);
-      setPictures([...draftPictures, url]);
+      if (name === draftName) changeDraft({ pictures: [...draft.pictures, url] });
+      else keepDraft(name, { pictures: [...takeDraft(name).pictures, url] });
     } catch {
       notify(`${file.name} is not a picture that this browser can read. Try a PNG or a JPEG.`);
+      areIn = false;
     }
   }
-  focusDraft();
+  return areIn;
 }
 
 async function asDataUrl(file) {
@@ -78,7 +98,8 @@ async function asDataUrl(file) {
   return exact.length <= MAX_PICTURE_BYTES ? exact : canvas.toDataURL("image/jpeg", 0.9);
 }
 
-ui.draft.oninput = () => remember(`draft.${draftName}`, ui.draft.value);
+ui.draft.oninput = () => draftName && changeDraft({ text: ui.draft.value });
+ui.cancelEdit.onclick = endDraft;
 
 ui.draft.onkeydown = (event) => {
   // Safari ends an input method's word with an Enter that only its old key code tells apart.

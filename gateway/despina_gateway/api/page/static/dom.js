@@ -14,6 +14,8 @@ export function setText(target, text) {
   if (target.textContent !== text) target.textContent = text;
 }
 
+export const isSameList = (one, other) => one.length === other.length && one.every((each, index) => each === other[index]);
+
 /** Says something above the message box. With no words, it clears what was said. */
 export function notify(...words) {
   ui.notice.replaceChildren(...words);
@@ -30,32 +32,12 @@ export function thumbnail(url) {
   return element("img", { src: url, alt: "Attached picture" });
 }
 
-/** The element for one of the trees that markdown.py makes. */
-export function fromTree(tree) {
-  if (typeof tree === "string") return tree;
-  const [tag, { href, start, align, language }, ...children] = tree;
-  if (tag === "pre") return codeBlock(language, children[0]);
-  const properties = {
-    ...(href && { href, title: href, target: "_blank", rel: "noreferrer" }),
-    ...(start !== undefined && { start }),
-    ...(align && { align }),
-  };
-  return element(tag, properties, ...children.map(fromTree));
-}
-
-function codeBlock(language, code) {
-  const button = element("button", { className: "quiet small", ariaLabel: "Copy code" }, "Copy");
-  button.onclick = () => copy(code, button);
-  const caption = element("figcaption", {}, language, button);
-  return element("figure", { className: "code" }, caption, element("pre", {}, element("code", {}, code)));
-}
-
 export function copy(text, button) {
   // navigator.clipboard is missing over plain HTTP, which is how a home server is reached.
   const holder = document.body.appendChild(element("textarea", { className: "unseen", value: text, readOnly: true }));
   holder.select();
   button.textContent = document.execCommand("copy") ? "Copied" : "Not copied";
   holder.remove();
-  button.focus();
+  button.focus({ preventScroll: true });
   setTimeout(() => (button.textContent = "Copy"), 1500);
 }

@@ -1,6 +1,6 @@
 // The model menu and the key's form, which follow the server as it goes and comes back.
 
-import { focusDraft, setText, ui } from "./dom.js";
+import { focusDraft, isSameList, setText, ui } from "./dom.js";
 import { fetchModels, useKey } from "./server.js";
 
 const RETRY_MS = 2000;
@@ -10,20 +10,27 @@ let wantedModel = "";
 let numRefreshes = 0;
 let retryTimer;
 
-/** The one that will answer. Undefined while the server has named none. */
-export const chosenModel = () => models.find(({ id }) => id === ui.model.value);
+/** Undefined unless the server has named it. */
+export const findModel = (id = ui.model.value) => models.find((model) => model.id === id);
+
+/** Without its publisher, which is all that a phone would have room for, unless two differ only in that. */
+function menuEntry(id, ids) {
+  const shortened = (each) => each.split("/").at(-1);
+  const isClear = ids.every((other) => other === id || shortened(other) !== shortened(id));
+  return Object.assign(new Option(isClear ? shortened(id) || "No model" : id, id), { title: id });
+}
 
 /** Selects this model whenever the server has it. */
 export function wantModel(id) {
   wantedModel = id;
   if (!models.length) {
-    ui.model.replaceChildren(new Option(id || "No model", id));
+    ui.model.replaceChildren(menuEntry(id, []));
     return;
   }
   const ids = models.map((model) => model.id);
   // Replacing the options would close the menu, if it is open.
-  if (String(ids) !== String([...ui.model.options].map((option) => option.value))) {
-    ui.model.replaceChildren(...ids.map((each) => new Option(each, each)));
+  if (!isSameList(ids, [...ui.model.options].map((option) => option.value))) {
+    ui.model.replaceChildren(...ids.map((each) => menuEntry(each, ids)));
   }
   ui.model.value = ids.includes(id) ? id : ids[0];
   const isGone = id && ui.model.value !== id;

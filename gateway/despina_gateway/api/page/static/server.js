@@ -48,22 +48,11 @@ function explained(error) {
   return new ServerError(plainWords[error.code] ?? error.message ?? error);
 }
 
-/** The models that write text. `readsPictures` is undefined until a model has been loaded. */
+/** Each is `{ id, isLoaded, readsPictures }`. The last is null while it is unknown. */
 export async function fetchModels() {
-  const { models } = await (await call("api/tags")).json().catch(() => {
+  return (await call("page/models")).json().catch(() => {
     throw new ServerError(UNREACHABLE);
   });
-  return models
-    .filter(({ capabilities }) => capabilities.includes("completion"))
-    .map(({ name, capabilities, details }) => ({
-      id: name.replace(/:latest$/, ""),
-      readsPictures: details.context_length && capabilities.includes("vision"),
-    }));
-}
-
-export function newReply(model) {
-  // `state` becomes done, stopped or failed. A reload leaves it as running.
-  return { state: "running", model, text: "", thinking: "", blocks: [], tokens: 0 };
 }
 
 /** Fills in `reply` as the model writes it, and calls `onChange` each time. */

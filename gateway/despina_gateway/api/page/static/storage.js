@@ -1,15 +1,16 @@
 // What outlasts a reload. Chats are in IndexedDB, which has room for their pictures.
 //
 // chat:  { id, updatedAt, settings: { model, system, temperature }, turns }
-// turn:  { text, pictures, replies, shown }, where `shown` is an index into `replies`
-// reply: { state, model, text, thinking, blocks, tokens, ... }; see `newReply` in server.js
+// turn:  { id, text, pictures, replies, shown }, where `shown` is an index into `replies`
+// reply: { id, state, model, text, thinking, blocks, tokens, ... }; see `newReply` in asking.js.
+//        One that answers an edit of the turn's question has `question: { text, pictures }`.
 
 import { notify } from "./dom.js";
 
-/** A small value. These are written at once, so that a draft survives even a crash. */
+/** A small value. These are written at once, and an empty one is removed. */
 export function remember(name, value, place = "localStorage") {
   try {
-    if (value.length === 0) window[place].removeItem(`despina.${name}`);
+    if (!value || value.length === 0) window[place].removeItem(`despina.${name}`);
     else window[place].setItem(`despina.${name}`, JSON.stringify(value));
   } catch {
     warnOfStorage();
@@ -42,7 +43,6 @@ async function transact(mode, act) {
   try {
     const transaction = (await database).transaction("chats", mode);
     const request = act(transaction.objectStore("chats"));
-    transaction.commit();
     return await new Promise((resolve, reject) => {
       transaction.oncomplete = () => resolve(request.result);
       transaction.onabort = () => reject(transaction.error);
@@ -52,11 +52,29 @@ async function transact(mode, act) {
   }
 }
 
-export const loadChats = async () => (await transact("readonly", (store) => store.getAll())) ?? [];
-export const loadChat = (id) => transact("readonly", (store) => store.get(id));
+/** The first release to store chats gave their turns and replies no ids. */
+function withIds(chat) {
+  for (const [index, turn] of chat.turns.entries()) {
+    turn.id ??= `${index}`;
+    turn.replies.forEach((reply, place) => (reply.id ??= `${place}`));
+  }
+  return chat;
+}
 
-export async function storeChat(chat) {
-  await transact("readwrite", (store) => store.put(chat));
+export const loadChats = async () => (await transact("readonly", (store) => store.getAll()))?.map(withIds) ?? [];
+export const loadChat = (id) => transact("readonly", (store) => store.get(id)).then((chat) => chat && withIds(chat));
+
+/** Makes the change to the stored chat, and so keeps what other tabs have done to it. */
+export async function storeChange(chat, change) {
+  await transact("readwrite", (store) => {
+    const reading = store.get(chat.id);
+    reading.onsuccess = () => {
+      const stored = reading.result;
+      if (stored) change(withIds(stored));
+      store.put(stored ?? chat);
+    };
+    return reading;
+  });
   otherTabs.postMessage(chat.id);
 }
 

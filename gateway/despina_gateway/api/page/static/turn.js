@@ -1,34 +1,37 @@
 // One question and its reply, on the screen.
 
-import { copy, fromTree, setText, thumbnail, ui } from "./dom.js";
-
-export const shownReply = (turn) => turn.replies[turn.shown];
+import { isInContext, questionOf, shownReply } from "./chats.js";
+import { copy, isSameList, setText, thumbnail, ui } from "./dom.js";
+import { showTrees } from "./trees.js";
 
 export class TurnView {
-  /** `actions` has `edit`, `again` and `choose`, which takes the index of another reply. */
-  constructor(turn, actions) {
-    this.turn = turn;
+  /** `actions` has `edit`, `again` and `choose`. Each takes the turn, and `choose` another of its replies. */
+  constructor(actions) {
     this.element = ui.turnTemplate.content.firstElementChild.cloneNode(true);
     const named = [...this.element.querySelectorAll("[data-part]")];
     const parts = (this.parts = Object.fromEntries(named.map((part) => [part.dataset.part, part])));
+    this.pictures = [];
     this.blocks = [];
 
-    parts.question.textContent = turn.text;
-    parts.pictures.append(...turn.pictures.map(thumbnail));
-    parts.edit.onclick = actions.edit;
-    parts.again.onclick = actions.again;
-    parts.previous.onclick = () => actions.choose(turn.shown - 1);
-    parts.next.onclick = () => actions.choose(turn.shown + 1);
-    parts.copy.onclick = () => copy(shownReply(turn).text, parts.copy);
+    const step = (by) => actions.choose(this.turn, this.turn.replies[this.turn.shown + by]);
+    parts.edit.onclick = () => actions.edit(this.turn);
+    parts.again.onclick = () => actions.again(this.turn);
+    parts.previous.onclick = () => step(-1);
+    parts.next.onclick = () => step(1);
+    parts.copy.onclick = () => copy(shownReply(this.turn).text, parts.copy);
   }
 
-  update({ isLast, isRunning }) {
-    const { parts, turn } = this;
-    const reply = shownReply(turn);
-    const canChange = isLast && !isRunning;
+  /** `run` is the chat's reply that is on its way, if there is one. */
+  update(turn, isLast, run) {
+    const { parts } = this;
+    const isRunning = run?.turnId === turn.id;
+    const reply = isRunning ? run.reply : shownReply(turn);
+    this.turn = turn;
     parts.reply.ariaBusy = isRunning;
+    this.showQuestion(questionOf(turn, reply));
     this.showAnswer(reply.blocks);
-    this.showProgress(reply, isRunning);
+    parts.waiting.hidden = !isRunning || reply.tokens > 0;
+    if (!parts.waiting.hidden) this.showProgress(run);
 
     parts.thinking.hidden = !reply.thinking.trim();
     setText(parts.thinkingTitle, isRunning && !reply.text ? "Thinking…" : "Thoughts");
@@ -36,32 +39,33 @@ export class TurnView {
     setText(parts.problem, reply.problem ?? "");
     setText(parts.facts, factsOf(reply, isRunning).join(" · "));
 
-    parts.edit.hidden = parts.again.hidden = !canChange;
+    parts.edit.hidden = parts.again.hidden = !isLast || Boolean(run);
     setText(parts.again, reply.state === "failed" || !reply.tokens ? "Retry" : "Regenerate");
     parts.copy.hidden = isRunning || !reply.text;
-    parts.versions.hidden = !canChange || turn.replies.length < 2;
+    parts.versions.hidden = isRunning || turn.replies.length < 2;
     setText(parts.version, `${turn.shown + 1} of ${turn.replies.length}`);
     parts.previous.ariaDisabled = turn.shown === 0;
     parts.next.ariaDisabled = turn.shown === turn.replies.length - 1;
   }
 
-  /** Unchanged blocks keep their elements, so that they can be selected while the reply grows. */
+  showQuestion({ text, pictures }) {
+    setText(this.parts.question, text);
+    if (!isSameList(pictures, this.pictures)) this.parts.pictures.replaceChildren(...pictures.map(thumbnail));
+    this.pictures = pictures;
+  }
+
   showAnswer(blocks) {
-    const { answer } = this.parts;
-    let numKept = 0;
-    while (numKept < blocks.length && blocks[numKept] === this.blocks[numKept]) numKept++;
-    while (answer.children.length > numKept) answer.lastChild.remove();
-    answer.append(...blocks.slice(numKept).map((block) => Object.assign(fromTree(block), { dir: "auto" })));
+    showTrees(this.parts.answer, blocks, this.blocks);
+    for (const block of this.parts.answer.children) block.dir ||= "auto";
     this.blocks = blocks;
   }
 
-  showProgress({ read, tokens }, isRunning) {
-    const { waiting, progress, status } = this.parts;
-    waiting.hidden = !isRunning || tokens > 0;
+  showProgress({ reply: { read, model }, isLoading }) {
+    const { progress, status } = this.parts;
     if (read?.done) progress.value = read.done / read.total;
     else progress.removeAttribute("value");
-    const counts = read && `${read.done.toLocaleString()} of ${read.total.toLocaleString()} tokens`;
-    setText(status, counts ? `Reading the prompt: ${counts}` : "Waiting for the model…");
+    if (read) setText(status, `Reading the prompt: ${read.done.toLocaleString()} of ${read.total.toLocaleString()} tokens`);
+    else setText(status, isLoading ? `Loading ${model}…` : "Waiting for the model…");
   }
 }
 
@@ -77,5 +81,6 @@ function factsOf(reply, isRunning) {
     reply.isCut && "cut at the length limit",
     state === "stopped" && "stopped",
     state === "running" && !isRunning && "unfinished",
+    !isInContext(reply) && !isRunning && "this question is not sent with later ones",
   ].filter(Boolean);
 }
