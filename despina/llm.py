@@ -16,15 +16,17 @@ from despina.cli.layers import Given, interpret, validate
 from despina.convert import store
 from despina.convert.repository import PreparedModel, with_stored_settings
 from despina.embedding.offline import Classification, OfflineEmbedder
-from despina.errors import invalid
+from despina.errors import invalid, refusing_invalid
 from despina.formats.tasks import Task
 from despina.protocol.direct_options import read_options
-from despina.serving.offline import CompletionOutput, OfflineDecoder, RequestOutput
+from despina.protocol.speech import Audio, Hearing
+from despina.serving.offline import CompletionOutput, OfflineDecoder, RequestOutput, Transcript
 from despina.settings import DecoderSettings
 from despina.sources.settings import SourceSettings
 from despina.supervisor.manager.preparation import with_draft_model
 
 Prompt = str | Sequence[int]
+File = str | PathLike[str] | bytes
 Conversation = Sequence[Mapping[str, Any]]
 
 
@@ -78,6 +80,21 @@ class LLM:
             case _:
                 raise invalid("stream takes one text, list of token ids or conversation.")
         yield from self._decoder.stream(fields, read_options(options))
+
+    def transcribe(
+        self, files: File | Iterable[File], prompt: str = "", **options: Any
+    ) -> list[Transcript]:
+        """Writes down one recording or many, each a file's path or its bytes."""
+        decoder = self._model_for(Task.TRANSCRIBE)
+        assert isinstance(decoder, OfflineDecoder)
+        own = {name: options.pop(name) for name in Hearing.model_fields if name in options}
+        with refusing_invalid():
+            hearing = dict(Hearing(**own))
+        recordings = (
+            Audio(data=each if isinstance(each, bytes) else Path(each).read_bytes(), **hearing)
+            for each in ([files] if isinstance(files, str | bytes | PathLike) else files)
+        )
+        return decoder.transcribe(recordings, prompt, read_options(options))
 
     def embed(self, texts: Prompt | Iterable[Prompt], **options: Any) -> NDArray[np.float32]:
         """One row for each text, or list of token ids."""

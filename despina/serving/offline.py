@@ -1,10 +1,11 @@
 """A decoder outside Triton, which streams one reply or waits for many."""
 
 import queue
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -24,10 +25,15 @@ from despina.protocol.events import (
     ranked_logprobs,
 )
 from despina.protocol.options import GenerationOptions
+from despina.protocol.speech import Audio, Segment
 from despina.runners.stock.signature import Array
 from despina.serving.model import open_model
 from despina.serving.service import DecoderService
 from despina.settings import DecoderSettings
+
+_T = TypeVar("_T")
+#: Makes a request's result of its events.
+_Conclude = Callable[[list[GenerationEvent], Done], _T]
 
 #: What these ask for has no place in a `RequestOutput`,
 _SERVER_OPTIONS = {"return_progress", "routed_experts_prompt_start"}
@@ -69,6 +75,15 @@ class RequestOutput:
     timeline: dict[str, Any] | None
 
 
+@dataclass(frozen=True, slots=True)
+class Transcript:
+    text: str
+    #: Its code. None if it was not given and nobody spoke.
+    language: str | None
+    seconds: float
+    segments: list[Segment]
+
+
 class OfflineDecoder:
     def __init__(self, folder: Path, settings: DecoderSettings) -> None:
         self._decoder = DecoderService(open_model(folder, settings), folder.name)
@@ -82,15 +97,14 @@ class OfflineDecoder:
         _refuse(options, _SERVER_OPTIONS, "needs a server")
         options = options.model_copy(update={"return_token_ids": True, "return_incremental": True})
         requests = [_request(index, fields, options) for index, fields in enumerate(prompts)]
-        replies = _Replies(options)
-        try:
-            for index, request in enumerate(requests):
-                replies.wait_for(index + 1 - self._max_in_flight)
-                self._decoder.generate(replies, str(index), request)
-            replies.wait_for(len(requests))
-        finally:
-            self._decoder.cancel_all(replies)
-        return [replies.outputs[str(index)] for index in range(len(requests))]
+        return self._run(requests, partial(_request_output, options=options))
+
+    def transcribe(
+        self, recordings: Iterable[Audio], prompt: str, options: GenerationOptions
+    ) -> list[Transcript]:
+        """A recording is taken only once there is room for it."""
+        fields = ({"prompt": prompt, "audio": audio} for audio in recordings)
+        return self._run((_request(*each, options) for each in enumerate(fields)), _transcript)
 
     def stream(
         self, prompt: dict[str, Any], options: GenerationOptions
@@ -115,6 +129,18 @@ class OfflineDecoder:
     def close(self) -> None:
         self._decoder.close()
 
+    def _run(self, requests: Iterable[GenerationRequest], conclude: _Conclude[_T]) -> list[_T]:
+        replies, count = _Replies(conclude), 0
+        try:
+            for request in requests:
+                replies.wait_for(count + 1 - self._max_in_flight)
+                self._decoder.generate(replies, str(count), request)
+                count += 1
+            replies.wait_for(count)
+        finally:
+            self._decoder.cancel_all(replies)
+        return [replies.outputs[str(index)] for index in range(count)]
+
 
 class _Stream:
     """The sink of one streamed request, which `max_tokens` bounds."""
@@ -127,12 +153,12 @@ class _Stream:
             self.events.put(event)
 
 
-class _Replies:
+class _Replies(Generic[_T]):
     """The sink of one call's requests."""
 
-    def __init__(self, options: GenerationOptions) -> None:
-        self._options = options
-        self.outputs: dict[str, RequestOutput] = {}
+    def __init__(self, conclude: _Conclude[_T]) -> None:
+        self._conclude = conclude
+        self.outputs: dict[str, _T] = {}
         self._events: dict[str, list[GenerationEvent]] = {}
         self._endings: queue.SimpleQueue[Done | Failed] = queue.SimpleQueue()
 
@@ -152,7 +178,7 @@ class _Replies:
                     ending.code, f"Prompt {ending.id}: {ending.message}", ending.param
                 )
             events = self._events.pop(ending.id)
-            self.outputs[ending.id] = _request_output(events, ending, self._options)
+            self.outputs[ending.id] = self._conclude(events, ending)
 
 
 def _refuse(options: GenerationOptions, names: set[str], reason: str) -> None:
@@ -184,6 +210,12 @@ def _request_output(
         timings=done.statistics.model_dump() if options.return_timings else None,
         timeline=done.timeline,
     )
+
+
+def _transcript(events: list[GenerationEvent], done: Done) -> Transcript:
+    assert done.heard
+    whole = fold([each for each in events if isinstance(each, Delta)])
+    return Transcript(whole.text, done.heard.language, done.heard.seconds, whole.segments or [])
 
 
 def _completion_output(deltas: list[Delta]) -> CompletionOutput:

@@ -4,6 +4,7 @@ import queue
 import numpy as np
 import pytest
 
+from despina import LLM
 from despina.errors import ErrorCode, RequestError, SetupError
 from despina.protocol.calls import GenerationRequest
 from despina.protocol.events import Accepted, Done, Failed
@@ -94,6 +95,19 @@ def test_the_answer_is_the_same_in_a_crowd_in_chunks_preempted_and_from_the_cach
         crowd = [listen_to(decoder, case) for case in CASES.values()]
         assert [each.segments() for each in crowd] == alone
         assert all(each.done.statistics.preemptions for each in crowd)
+
+
+def test_python_callers_get_the_same(usual, checkpoint, tmp_path):
+    sounds = [chirps(2), chirps(3, seed=1)]
+    (path := tmp_path / "first.wav").write_bytes(wav(sounds[0]))
+    with LLM(checkpoint, threads=1) as llm:
+        heard = llm.transcribe([path, wav(sounds[1])], "the word", language="fr")
+        assert llm.transcribe(str(path), "the word", language="fr") == heard[:1]
+        with pytest.raises(RequestError, match="task"):
+            llm.transcribe(path, task="sing")
+    for transcript, sound in zip(heard, sounds, strict=True):
+        [segment] = Listener(usual, sound, "the word", language="fr").segments()
+        assert (transcript.segments, transcript.text) == ([segment], segment.text.lstrip())
 
 
 def test_another_sound_is_not_answered_from_the_cache(usual):

@@ -5,9 +5,8 @@ from typing import Any, get_origin
 
 from aiohttp import BodyPartReader, web
 from aiohttp.http_exceptions import HttpProcessingError
-from pydantic import ValidationError
 
-from despina.errors import ErrorCode, RequestError, explain, invalid, quoted
+from despina.errors import ErrorCode, RequestError, invalid, quoted, refusing_invalid
 from despina_gateway.state import SETTINGS
 from despina_gateway.translation.bodies import ModelT
 
@@ -42,10 +41,8 @@ async def read_form(request: web.Request, kind: type[ModelT], max_file_bytes: in
             fields.setdefault(name.removesuffix("[]"), []).append(value)
         elif value != "":
             fields[name] = value
-    try:
+    with refusing_invalid():
         return kind.model_validate(fields)
-    except ValidationError as error:
-        raise explain(error) from None
 
 
 async def _receive(
