@@ -16,6 +16,8 @@ from despina_gateway.api import (
     messages,
     ollama,
     responses,
+    scores,
+    tei,
     tokens,
 )
 from despina_gateway.api.chat_completions import ChatRequest
@@ -26,7 +28,11 @@ from despina_gateway.api.responses.request import ResponseRequest
 from despina_gateway.api.tokens import TokenizeRequest
 from tests.support.wire import CHAT_TOOLS, user
 
-APIS = (chat_completions, completions, infill, responses, messages, embeddings, tokens, ollama)
+APIS = (chat_completions, completions, infill, responses, messages, tokens, ollama)
+APIS += (embeddings, scores, tei)
+POSTS = [route.path for api in APIS for route in api.routes if route.method == "POST"]
+#: The routes that a model that writes text would only refuse.
+ENCODING = [route.path for api in (embeddings, scores, tei, ollama.embed) for route in api.routes]
 
 CHECKS = [not_a_server_error, content_type_conformance, response_schema_conformance]
 SCORES = {"prompt_logprobs": 1, "return_token_ids": True, "return_timings": True}
@@ -37,6 +43,12 @@ def schema(scripted_server):
     document = schemathesis.openapi.from_url(f"{scripted_server.url}/openapi.json")
     document.validate()
     return document
+
+
+def fuzzing(num_examples):
+    return settings(
+        max_examples=num_examples, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+    )
 
 
 def test_the_document_lists_mounted_routes_and_usable_options(pieces_server):
@@ -62,16 +74,29 @@ def test_a_full_reply_is_as_documented(schema, path, body):
     assert case.call_and_validate(checks=CHECKS).status_code == 200
 
 
-@pytest.mark.parametrize(
-    "path", [route.path for api in APIS for route in api.routes if route.method == "POST"]
-)
-@settings(max_examples=15, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+@pytest.mark.parametrize("path", [path for path in POSTS if path not in ENCODING])
+@fuzzing(15)
 @given(data=st.data())
 def test_whatever_the_document_allows_is_answered_as_documented(schema, path, data):
     case = data.draw(schema[path]["POST"].as_strategy())
     # A made-up model would stop every request at the door, and a deadline may rightly pass.
     case.body |= {"model": None, "timeout_ms": None, "max_tokens": 2}
     case.call_and_validate(checks=CHECKS)
+
+
+@pytest.mark.parametrize("path", ENCODING)
+def test_so_it_is_by_models_that_embed_score_and_classify(retrieval_server, path):
+    operation = schemathesis.openapi.from_url(f"{retrieval_server.url}/openapi.json")[path]["POST"]
+    statuses = []
+
+    @fuzzing(25)
+    @given(case=operation.as_strategy())
+    def call(case):
+        case.body["model"] = "moods" if path == "/classify" else None
+        statuses.append(case.call_and_validate(checks=CHECKS).status_code)
+
+    call()
+    assert 200 in statuses
 
 
 def test_the_manual_names_every_route_and_field():
