@@ -2,6 +2,9 @@ import json
 import os
 import threading
 
+# Before gRPC is imported. Its fork handlers restart its threads, which aborts a test that forks.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+
 import hypothesis
 import pytest
 from huggingface_hub import constants
