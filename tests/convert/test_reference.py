@@ -7,16 +7,20 @@ import numpy as np
 import pytest
 
 from despina.convert import SourceSettings, prepare
+from tests.conftest import SMOLLM
 from tests.support.forward import Forward
 
 REFERENCES = Path(__file__).parents[1] / "data/reference"
 TOLERANCE = 0.02
 
 
-@pytest.mark.parametrize("name", ["smollm2-135m-instruct", "distilgpt2"])
-def test_tokens_and_logprobs_match(name):
+@pytest.mark.parametrize(
+    ("model_id", "name"),
+    [(SMOLLM, "smollm2-135m-instruct"), ("distilbert/distilgpt2", "distilgpt2")],
+)
+def test_tokens_and_logprobs_match(model_id, name):
     reference = json.loads((REFERENCES / f"{name}.json").read_text())
-    model = Forward(prepare(reference["model"], SourceSettings(quantization="none")))
+    model = Forward(prepare(model_id, SourceSettings(quantization="none")))
 
     for case in reference["chats"] + reference["completions"]:
         prompt, output = case["prompt_ids"], case["output_ids"]
