@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from despina.convert.identify import Identity
 from despina.errors import SetupError, in_units
+from despina.kernels.panels import WeightFormat
 from despina.machine import PROGRAMS_BYTES, memory_limit
 from despina.models.config import Config
 from despina.models.readers.quantized import read_scheme
@@ -29,25 +30,22 @@ _BITS_ON_DISK = {"none": 32, "int8": 8.5, "int4": 4.5}
 _SHARE_OF_TABLES = 0.065
 #: Weights that come in codes of up to so many bits are kept as they are.
 _MOST_KEPT_BITS = {"none": 0, "int8": 8, "int4": 5}
-#: Of a scale or a zero point.
-_SCALE_BITS_IN_MEMORY, _SCALE_BITS_ON_DISK = 16, 32
 
 
 class _Group(NamedTuple):
     """Weights that are held alike."""
 
     num_weights: float
-    #: Of each one's code, or 32 for floats.
-    bits: int = 32
-    scales_per_weight: float = 0
+    #: None for floats.
+    form: WeightFormat | None = None
     #: The tables of the vocabulary are never rounded to four bits.
     is_table: bool = False
 
-    def num_bytes(self, quantization: str, our_bits: dict[str, float], scale_bits: int) -> float:
+    def num_bytes(self, quantization: str, our_bits: dict[str, float]) -> float:
         quantization = "int8" if self.is_table and quantization == "int4" else quantization
-        is_kept = self.bits <= _MOST_KEPT_BITS[quantization]
-        kept_bits = self.bits + scale_bits * self.scales_per_weight
-        return self.num_weights * (kept_bits if is_kept else our_bits[quantization]) / 8
+        if self.form and self.form.bits <= _MOST_KEPT_BITS[quantization]:
+            return self.num_weights * self.form.bits_per_weight / 8
+        return self.num_weights * our_bits[quantization] / 8
 
 
 @dataclass(frozen=True)
@@ -56,13 +54,13 @@ class _Weights:
     groups: list[_Group]
 
     def in_memory(self, quantization: str) -> int:
-        return self._size(quantization, _BITS_IN_MEMORY, _SCALE_BITS_IN_MEMORY)
+        return self._size(quantization, _BITS_IN_MEMORY)
 
     def on_disk(self, quantization: str) -> int:
-        return self._size(quantization, _BITS_ON_DISK, _SCALE_BITS_ON_DISK)
+        return self._size(quantization, _BITS_ON_DISK)
 
-    def _size(self, quantization: str, our_bits: dict[str, float], scale_bits: int) -> int:
-        return int(sum(each.num_bytes(quantization, our_bits, scale_bits) for each in self.groups))
+    def _size(self, quantization: str, our_bits: dict[str, float]) -> int:
+        return int(sum(each.num_bytes(quantization, our_bits) for each in self.groups))
 
 
 def check_room(
@@ -157,15 +155,14 @@ def _by_size(source: Source, names: list[str], bits: float) -> _Weights:
 
 def _typical_groups(count: float, bits: int) -> list[_Group]:
     layers, tables = count * (1 - _SHARE_OF_TABLES), count * _SHARE_OF_TABLES
-    return [_Group(layers, bits, 1 / 32), _Group(tables, bits, 1 / 32, is_table=True)]
+    form = WeightFormat(bits, block_size=32)
+    return [_Group(layers, form), _Group(tables, form, is_table=True)]
 
 
 def _by_form(name: str, tensor: Tensor) -> _Group:
     count, is_table = math.prod(tensor.shape), "embed_tokens" in name or name.startswith(HEAD)
     # A family whose checkpoints are transposed turns its matrices back.
-    if form := tensor.form or transposed(tensor).form:
-        return _Group(count, form.bits, (1 + form.has_zero_points) / form.block_size, is_table)
-    return _Group(count, is_table=is_table)
+    return _Group(count, tensor.form or transposed(tensor).form, is_table)
 
 
 def _float_bits(config: Config) -> int:

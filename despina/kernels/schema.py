@@ -37,6 +37,8 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, NodeProto, OperatorSetIdProto, TensorProto, ValueInfoProto, helper
 
+from despina.kernels.panels import WeightFormat
+
 DOMAIN = "ai.despina"
 PAGED_ATTENTION = "PagedAttention"
 ROTARY_ANGLES = "RotaryAngles"
@@ -47,8 +49,12 @@ GATED_DELTA_SCAN = "GatedDeltaScan"
 MAMBA2_SCAN = "Mamba2Scan"
 ROUTER = "Router"
 EXPERTS = "Experts"
+PANEL_MATMUL = "PanelMatMul"
+PANEL_GATHER = "PanelGather"
+#: Stored by earlier releases: `MatMulNBits` with codes of 4, 5, 6 or 8 bits, as `pack_codes` gives
+#: them, and perhaps a float zero point for each block.
 BLOCK_MATMUL = "BlockMatMul"
-QUANTIZED_MATMULS = ("MatMulNBits", BLOCK_MATMUL)
+QUANTIZED_MATMULS = ("MatMulNBits", PANEL_MATMUL, BLOCK_MATMUL)
 
 #: In the order of the C enum.
 ACTIVATIONS = (
@@ -402,7 +408,8 @@ class Activation:
 class ExpertMatrices:
     """The names of every expert's [columns, depth] matrix, end to end, and of their biases.
 
-    With `scales`, the values are codes, as `block_matmul` takes them. Otherwise they are floats.
+    With `scales`, the values are codes, as `BLOCK_MATMUL` takes them. With a `form`, they are each
+    expert's panels, which are gated if the activation is. Otherwise they are floats.
     """
 
     values: str
@@ -413,6 +420,7 @@ class ExpertMatrices:
     #: Whether the rows are stored as `rotate` gives them.
     rotated: bool = False
     zero_points: str = ""
+    form: WeightFormat | None = None
 
 
 def experts(
@@ -434,6 +442,9 @@ def experts(
         for name, matrices in (("up", up), ("down", down))
         for field in ("bits", "block_size", "rotated")
     }
+    formats["up_format"], formats["down_format"] = (
+        each.form and each.form.to_json() for each in (up, down)
+    )
     weights = [up.values, down.values, up.scales, down.scales, up.zero_points, down.zero_points]
     return helper.make_node(
         EXPERTS,
@@ -451,59 +462,42 @@ def experts(
     )
 
 
-def block_matmul(
-    inputs: Sequence[str], output: str, *, shape: tuple[int, int], bits: int, block_size: int
+def panel_matmul(
+    rows: str, panels: str, output: str, shape: tuple[int, int], form: WeightFormat, is_gated: bool
 ) -> NodeProto:
-    """ONNX Runtime's `MatMulNBits`, widened to the forms in which people have quantised weights.
-
-    The inputs are rows, codes, scales and perhaps zero points, and a weight is
-    `(code - zero_point) * scale`. Codes are as `pack_codes` gives them. The other two are floats,
-    one for each block of a matrix's row. Without zero points, the middle code stands for zero.
-    """
-    sizes: dict[str, Any] = {"N": shape[0], "K": shape[1], "bits": bits, "block_size": block_size}
-    return helper.make_node(BLOCK_MATMUL, inputs, [output], output, domain=DOMAIN, **sizes)
+    """`rows @ matrix.T`, of weights that the kernel reads as they are stored."""
+    keys: dict[str, Any] = _of_panels(shape, form) | {"is_gated": int(is_gated)}
+    return helper.make_node(PANEL_MATMUL, [rows, panels], [output], output, domain=DOMAIN, **keys)
 
 
-def run_length(bits: int) -> int:
-    """A block is a whole number of runs of this many codes."""
-    return 16 if bits == 6 else 32
+def panel_gather(
+    ids: str, panels: str, output: str, shape: tuple[int, int], form: WeightFormat
+) -> NodeProto:
+    """`matrix[ids]`, as floats. The panels are not gated."""
+    keys = _of_panels(shape, form)
+    return helper.make_node(PANEL_GATHER, [ids, panels], [output], output, domain=DOMAIN, **keys)
 
 
-def pack_codes(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
-    """Packs the last axis. At 4 and 8 bits this is the layout of `MatMulNBits`.
-
-    A run starts with its codes' low four bits, two to a byte, with the first in the low half. At 5
-    and 6 bits, four more bytes follow. Byte i has the other bits of the codes whose low bits are in
-    the run's bytes i, i + 4 and so on, in that order, from its lowest bit up.
-    """
-    if bits == 8:
-        return codes
-    runs = codes.reshape(-1, run_length(bits))
-    packed = runs[:, 0::2] & 15 | runs[:, 1::2] << 4
-    if bits > 4:
-        high_bits = (runs >> 4).reshape(len(runs), -1, 4, 2)
-        more = np.zeros((len(runs), 4), np.uint8)
-        for place in range(runs.shape[1] // 4):
-            more |= np.left_shift(high_bits[:, place // 2, :, place % 2], place * (bits - 4))
-        packed = np.hstack([packed, more])
-    return packed.reshape(*codes.shape[:-1], -1).astype(np.uint8, copy=False)
+def _of_panels(shape: tuple[int, int], form: WeightFormat) -> dict[str, Any]:
+    return {"N": shape[0], "K": shape[1], "format": form.to_json()}
 
 
-def hadamard(source: str, output: str) -> NodeProto:
-    """Computes `rotate(source)`. The last axis must be a multiple of `HADAMARD_SIZE`."""
-    return helper.make_node(HADAMARD, [source], [output], name=output, domain=DOMAIN)
+def hadamard(source: str, output: str, size: str = "") -> NodeProto:
+    """Computes `rotate(source)`, where `size` may name an int64 [1]: a larger power of two."""
+    inputs = [source, size] if size else [source]
+    return helper.make_node(HADAMARD, inputs, [output], name=output, domain=DOMAIN)
 
 
-def rotate(rows: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Multiplies each run of 64 values by Sylvester's Hadamard matrix, scaled to be orthonormal.
+def rotate(rows: NDArray[np.float32], size: int = HADAMARD_SIZE) -> NDArray[np.float32]:
+    """Multiplies each run of values by Sylvester's Hadamard matrix, scaled to be orthonormal.
 
     This is its own inverse, and `rotate(x) @ rotate(w).T` equals `x @ w.T`. It spreads outliers
     over their run, so that both sides of a product quantise well with far fewer scales.
     """
     matrix = np.ones((1, 1), np.float32)
-    while len(matrix) < HADAMARD_SIZE:
+    while len(matrix) < size:
         matrix = np.block([[matrix, matrix], [matrix, -matrix]])
-    runs: NDArray[np.float32] = rows.reshape(-1, HADAMARD_SIZE) @ (matrix / HADAMARD_SIZE**0.5)
+    runs: NDArray[np.float32] = rows.reshape(-1, size) @ (matrix / size**0.5)
     return runs.reshape(rows.shape)
 
 

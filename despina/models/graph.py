@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from onnx import NodeProto, helper
 
 from despina.kernels import schema
+from despina.kernels.panels import PANEL
 from despina.models.quantization.blocks import BlockFormat, Rows, as_floats, in_chunks
 from despina.models.quantization.calibration import Calibration
 from despina.models.quantization.gptq import Samples
@@ -92,13 +93,18 @@ class Graph:
             self.writer.op("Split", [x.name, self.constant(np.array(widths))], *names, axis=-1)
         return parts
 
-    def linear(self, x: Values, modules: Mapping[str, int], bias: bool = False) -> Values:
-        """The outputs of linear modules side by side, each given with its number of them."""
+    def linear(
+        self, x: Values, modules: Mapping[str, int], bias: bool = False, is_gated: bool = False
+    ) -> Values:
+        """The outputs of linear modules side by side, each given with its number of them.
+
+        `is_gated` says that their first half will gate the second, which changes only the speed.
+        """
 
         def read_rows(module: str, at_once: int) -> Iterator[Rows]:
             return self.weights.rows(f"{module}.weight", (modules[module], x.width), at_once)
 
-        output = self._project(x, modules, read_rows, takes_adapters=True)
+        output = self._project(x, modules, read_rows, takes_adapters=True, is_gated=is_gated)
         # Transformers starts a bias that the checkpoint lacks at zero.
         if not (bias and any(f"{module}.bias" in self.weights for module in modules)):
             return output
@@ -128,13 +134,15 @@ class Graph:
         modules: Mapping[str, int],
         read_rows: Callable[[str, int], Iterable[Rows]],
         takes_adapters: bool,
+        is_gated: bool = False,
     ) -> Values:
         """One matmul for each run of modules whose weights come in one format."""
         parts = []
         for form, names in groupby(modules, self._form):
             run = {name: modules[name] for name in names}
             parts.append(part := Values(next(iter(run)), sum(run.values())))
-            node = self._multiply(x, partial(_end_to_end, read_rows, run), part, form)
+            is_paired = is_gated and run == modules and part.width % PANEL == 0
+            node = self._multiply(x, partial(_end_to_end, read_rows, run), part, form, is_paired)
             if takes_adapters:
                 schema.tag_projection(node, run)
             self.writer.add(node)
@@ -146,7 +154,12 @@ class Graph:
         return self.weights.form([f"{module}.weight"], in_any_order=True) if self.quantize else None
 
     def _multiply(
-        self, x: Values, read_rows: RowReader, output: Values, form: BlockFormat | None
+        self,
+        x: Values,
+        read_rows: RowReader,
+        output: Values,
+        form: BlockFormat | None,
+        is_gated: bool,
     ) -> NodeProto:
         writer, name, shape = self.writer, output.name, (output.width, x.width)
         if not self.quantize:
@@ -154,7 +167,9 @@ class Graph:
             weight = writer.view(f"{name}.weight", writer.store([matrix.T]), shape[::-1])
             return helper.make_node("MatMul", [x.name, weight], [name], name)
         samples = _samples(self.calibration, x, output) if self.calibration else None
-        stored = store_matrix(writer, read_rows, shape, True, samples, form, self._fine)
+        stored = store_matrix(
+            writer, read_rows, shape, True, samples, form, self._fine, is_gated=is_gated
+        )
         return stored.multiply(x.name, name)
 
 

@@ -73,10 +73,12 @@ class Unquantized:
 
 
 class _TowerGraph(Graph):
-    def linear(self, x: Values, modules: Mapping[str, int], bias: bool = False) -> Values:
+    def linear(
+        self, x: Values, modules: Mapping[str, int], bias: bool = False, is_gated: bool = False
+    ) -> Values:
         """A module that was trained with bounds on its input and output is held to them."""
         if not any(f"{module}.input_min" in self.weights for module in modules):
-            return super().linear(x, modules, bias)
+            return super().linear(x, modules, bias, is_gated)
         parts = []
         for module, width in modules.items():
             output = super().linear(self._clip(x, f"{module}.input"), {module: width}, bias)

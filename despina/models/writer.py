@@ -16,6 +16,8 @@ MICROSOFT = "com.microsoft"
 
 DATA_FILE = f"{GRAPH_FILE}.data"
 _ALIGNMENT = 64
+#: Large writes let Linux cache the file on huge pages, on which it is then run.
+_BUFFER_BYTES = 2**24
 _IR_VERSION = 10
 _OPSET = 21
 
@@ -39,7 +41,7 @@ class GraphWriter:
     def __enter__(self) -> Self:
         # Not emptied, since it may hold the layers of a conversion that was interrupted.
         descriptor = os.open(self.data_path, os.O_RDWR | os.O_CREAT, 0o666)
-        self._data = os.fdopen(descriptor, "r+b")
+        self._data = os.fdopen(descriptor, "r+b", _BUFFER_BYTES)
         return self
 
     def __exit__(self, *exception: object) -> None:

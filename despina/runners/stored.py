@@ -1,7 +1,9 @@
 """Reads a stored graph and its weights without holding them in memory."""
 
 import math
+import mmap
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -11,8 +13,9 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from despina.errors import SetupError, quoted
+from despina.kernels import schema
 
-_LOOKUPS = ("Gather", "GatherBlockQuantized")
+_LOOKUPS = ("Gather", "GatherBlockQuantized", schema.PANEL_GATHER, "PackedGather")
 
 
 def read_graph(graph: Path) -> onnx.ModelProto:
@@ -51,6 +54,16 @@ def read_tensor(graph: Path, tensor: onnx.TensorProto) -> NDArray[Any]:
         return np.memmap(file, dtype, "r", int(place.get("offset", 0)), int(np.prod(tensor.dims)))
     except (OSError, ValueError) as error:
         raise _damaged(file) from error
+
+
+def map_file(path: Path, is_writable: bool = False) -> NDArray[np.uint8]:
+    """On huge pages, where the file system has them."""
+    mode, access = ("r+b", mmap.ACCESS_WRITE) if is_writable else ("rb", mmap.ACCESS_READ)
+    with path.open(mode) as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=access)
+    with suppress(OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapping, np.uint8)
 
 
 def weight_sizes(graph: onnx.GraphProto) -> dict[str, int]:

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import math
 import platform
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +14,7 @@ import numpy as np
 import onnx
 
 from despina.kernels import compiler, library, schema
+from despina.kernels.panels import WeightFormat
 from despina.machine import available_cpus
 from despina.runners.memory import reserve
 from despina.runners.stored import attributes, read_graph
@@ -74,23 +74,25 @@ def _matrices(graph: onnx.GraphProto) -> Iterator[_Matrix]:
     matmuls = [node for node in graph.node if node.op_type in schema.QUANTIZED_MATMULS]
     for node in matmuls:
         sizes = attributes(node)
-        bits = _bits_per_weight(sizes["bits"], sizes["block_size"], any(node.input[3:4]))
+        bits = _bits_per_weight(sizes, "", any(node.input[3:4]))
         yield _Matrix(sizes["N"] * sizes["K"], bits, is_head=node is matmuls[-1])
     routers = (attributes(node) for node in graph.node if node.op_type == schema.ROUTER)
     mixtures = (node for node in graph.node if node.op_type == schema.EXPERTS)
-    num_bytes = {tensor.name: math.prod(tensor.dims) for tensor in graph.initializer}
     for routing, node in zip(routers, mixtures, strict=True):
         sizes, share = attributes(node), routing["top_k"] / routing["num_experts"]
         for index, name in enumerate(("up", "down")):
-            codes, _, *zero_points = node.input[5 + index :: 2]
-            bits, block_size = sizes[f"{name}_bits"], sizes[f"{name}_block_size"]
-            num_weights = num_bytes[codes] * 8 // bits
-            yield _Matrix(num_weights, _bits_per_weight(bits, block_size, any(zero_points)), share)
+            bits = _bits_per_weight(sizes, f"{name}_", any(node.input[9 + index :: 2]))
+            is_gated = name == "up" and sizes["activation"].endswith(b"_gate")
+            num_weights = sizes["num_experts"] * sizes["width"] * sizes["inner_width"]
+            yield _Matrix(num_weights * (1 + is_gated), bits, share)
 
 
-def _bits_per_weight(bits: int, block_size: int, has_zero_points: bool) -> float:
-    is_rotated = (bits, block_size) == (8, schema.HADAMARD_SIZE)
-    return bits if is_rotated else bits + 16 * (1 + has_zero_points) / block_size
+def _bits_per_weight(keys: dict, prefix: str, has_zero_points: bool) -> float:
+    if described := keys.get(f"{prefix}format"):
+        return WeightFormat.from_json(described).bits_per_weight
+    form = WeightFormat(keys[f"{prefix}bits"], keys[f"{prefix}block_size"], has_zero_points)
+    is_rotated = (form.bits, form.block_size) == (8, schema.HADAMARD_SIZE)
+    return form.bits if is_rotated else form.bits_per_weight
 
 
 @functools.cache

@@ -122,15 +122,16 @@ def test_the_estimate_goes_by_a_gguf_files_types_and_not_its_name(
 @pytest.mark.parametrize(
     ("kind", "size", "needed", "cure"),
     [
-        (Type.IQ4_XS, 16, "30.7", "int4, in 16.2 GB"),
+        (Type.IQ4_XS, 16, "16.5", "up to"),
         (Type.Q8_0, 32, "32.2", "int4, in 16.2 GB"),
-        (Type.Q3_K, 13, "26.6", "int4, in 16.2 GB"),
-        (Type.Q6_K, 25, "26.6", "int4, in 16.2 GB"),
+        (Type.Q5_K, 21, "21.4", "up to"),
+        (Type.Q6_K, 25, "24.9", "int4, in 16.2 GB"),
     ],
 )
 def test_thirty_billion_weights_are_judged_as_they_will_be_held(
     machine, tmp_path, kind, size, needed, cure
 ):
+    machine.memory = 16.3 * GB
     source, path = gguf.GGUFReader(converted(tmp_path)), tmp_path / "large.gguf"
     writer = gguf.GGUFWriter(path, "llama")
     for key, field in source.fields.items():

@@ -9,6 +9,7 @@ from despina.kernels.library import INSTRUCTION_SETS
 from tests.kernels import test_attention as attention
 from tests.kernels import test_encoder_attention as encoder
 from tests.kernels import test_experts as experts
+from tests.kernels import test_panels as panels
 from tests.kernels import test_recurrent as recurrent
 from tests.kernels.emulator import EmulatedSession, Emulator, build_host
 from tests.runners import test_fusion as matmul
@@ -47,6 +48,13 @@ def test_matmuls(isa):
         matmul.test_a_row_has_the_same_bits_in_any_batch(isa, case)
     for bits in (4, 5, 6, 8):
         matmul.test_extreme_values_neither_saturate_nor_divide_by_zero(isa, bits, (-3, -3))
+
+
+@each_build
+def test_published_formats(isa):
+    for kind in panels.KEPT_TYPES:
+        panels.test_a_product_matches_its_twin_with_the_same_bits_in_any_batch(isa, kind)
+        panels.test_the_largest_levels_steps_and_values_do_not_saturate(isa, kind)
 
 
 @each_build

@@ -10,6 +10,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from despina.kernels import schema
 from despina.kernels.library import BYTE_DOT_SETS, INSTRUCTION_SETS
+from despina.kernels.panels import pack_codes
 from despina.kernels.schema import Activation, Routing
 from despina.runners.paged.fusion import fuse_matmuls
 from despina.runners.session import open_packed_session
@@ -119,7 +120,7 @@ class Matrices:
         zero_points = normal(rng, *shape) * case.zero_points + 2 ** (case.bits - 1)
         levels = codes - zero_points[..., None]
         self.weights = (levels * scales[..., None]).reshape(*shape[:2], -1)[..., :depth]
-        self.constants[name] = schema.pack_codes(codes, case.bits)
+        self.constants[name] = pack_codes(codes, case.bits)
         self.constants |= {f"{name}.scales": scales, f"{name}.zeros": zero_points}
         zeros = f"{name}.zeros" * case.zero_points
         self.stored = schema.ExpertMatrices(

@@ -14,7 +14,7 @@ def normal(seed, *shape):
 def restored(rows, bits, inputs=None):
     """The weights that `MatMulNBits` would read, by its specification."""
     form = Format.choose(bits, rows.shape[1])
-    codes, scales, _ = quantize(rows, form) if inputs is None else Gptq(inputs, form)(rows)
+    codes, scales = quantize(rows, form) if inputs is None else Gptq(inputs, form)(rows)
     assert np.array_equal(scales, scales.astype(np.float16))
     if form.bits == 4:
         codes = np.stack([codes & 15, codes >> 4], axis=-1)

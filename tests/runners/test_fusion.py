@@ -11,6 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from despina.errors import SetupError
 from despina.kernels import schema
 from despina.kernels.library import BYTE_DOT_SETS, INSTRUCTION_SETS
+from despina.kernels.panels import pack_codes
 from despina.runners.paged.fusion import fuse_matmuls
 from despina.runners.session import open_packed_session
 from tests.kernels.operators import BUILDS, as_int8, make_model, normal, run_node
@@ -71,10 +72,8 @@ class Projection:
             nodes.append(node("MatMulNBits", inputs, ["y"], domain=MICROSOFT, **shape))
         else:
             inputs += ["zeros"] * case.zero_points
-            sizes = {"bits": case.bits, "block_size": case.block_size}
-            nodes.append(
-                schema.block_matmul(inputs, "y", shape=(case.columns, case.depth), **sizes)
-            )
+            del shape["accuracy_level"]
+            nodes.append(node(schema.BLOCK_MATMUL, inputs, ["y"], domain=schema.DOMAIN, **shape))
         if case.plain_gelu:
             nodes += [node("Add", ["y", "bias"], ["biased"]), node("Gelu", ["biased"], ["z"])]
         if case.gate:
@@ -84,7 +83,7 @@ class Projection:
             ]
             nodes.append(node("Split", ["y"], ["gate", "up"], axis=-1, num_outputs=2))
             nodes += [*(silu if case.gate == "silu" else gelu), node("Mul", ["a", "up"], ["z"])]
-        codes = schema.pack_codes(self.codes.astype(np.uint8), case.bits)
+        codes = pack_codes(self.codes.astype(np.uint8), case.bits)
         constants = {"codes": codes, "scales": self.scales, "zeros": self.zero_points}
         constants |= {"gains": self.gains, "bias": self.bias}
         outputs = [nodes[-1].output[0], *(["sum"] if case.norm == "skip" else [])]
@@ -230,6 +229,12 @@ def test_input_of_the_wrong_shape_is_an_error():
     projection.x = projection.x[:, 1:]
     with pytest.raises(Exception, match="must be 192 wide"):
         run(np.s_[:])
+
+
+def test_a_rotation_of_longer_runs_matches_numpy():
+    feeds = {"x": normal(np.random.default_rng(2), 3, 1024), "size": np.array([512])}
+    (rotated,) = run_node(schema.hadamard("x", "y", "size"), feeds)
+    np.testing.assert_allclose(rotated, schema.rotate(feeds["x"], 512), atol=1e-5)
 
 
 def test_the_rotation_alone_matches_numpy_and_undoes_itself():

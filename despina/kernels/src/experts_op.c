@@ -69,7 +69,6 @@ const Operator router = {
 
 /* The experts */
 
-/* Packed experts have one input of weights, with both matrices in it. */
 enum { SHARES = INPUT + 1, IDS, UP_BIAS, DOWN_BIAS, UP, DOWN };
 
 typedef struct {
@@ -85,7 +84,7 @@ static OrtStatus *bind_projection(Projection *projection, const PackedMatrix *ma
     MatMulJob *matmul = &projection->matmul;
     *matmul = (MatMulJob){.matrix = *matrix, .bias = inputs[bias].data};
     TRY(require_size(inputs, bias, all_columns));
-    if (is_packed) return bind_weights(matmul, &inputs[UP], num_experts);
+    if (is_packed) return bind_weights(matmul, &inputs[weights], num_experts);
     REQUIRE(inputs[weights].rank, "input %d is missing", weights);
     matmul->num_panels = CEIL_DIV(matrix->columns, width);
     projection->floats = inputs[weights].data;
@@ -211,7 +210,7 @@ const Operator float_experts = {
 
 const Operator packed_experts = {
     .name = "PackedExperts",
-    .input_types = {EXPERTS_INPUT_TYPES, TYPE_UINT8},
+    .input_types = {EXPERTS_INPUT_TYPES, TYPE_UINT8, TYPE_UINT8},
     .num_required_inputs = IDS + 1,
     .output_types = {TYPE_FLOAT},
     .config_size = sizeof(ExpertsConfig),

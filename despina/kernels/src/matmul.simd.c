@@ -1,9 +1,7 @@
 /* Quantised matrix products. Each row is rounded alone, sums within a group are exact integers,
  * and groups are added in order, so a row's result is the same in any batch. */
 #include "activation.h"
-
-/* Rows that share each load of the weights: a few vectors of sums each fill the registers. */
-enum { TILE = LANES == 16 ? 12 : 4, VECTORS = SIGNED_BYTES ? 4 : 2 };
+#include "codes.h"
 
 /* Preparing a row */
 
@@ -45,7 +43,7 @@ static void prepare_row(const MatMulJob *job, int64_t row, float *restrict x) {
     if (job->matrix.rotate) rotate(x, depth);
 }
 
-/* A lane of nibbles has the even codes in its low ones, and the odd codes in its high ones. */
+/* Under 8 bits, a quad is the even ones of eight codes, or the odd ones. */
 INLINE void match_nibbles(int8_t *strip) {
     for (int i = 0; i < STRIP; i += 8) {
         uint64_t bytes, moved;
@@ -58,30 +56,44 @@ INLINE void match_nibbles(int8_t *strip) {
     }
 }
 
+/* How a row is rounded to suit a matrix. */
+typedef struct {
+    int zero_byte;
+    bool is_narrow, matches_nibbles, bounds_pairs;
+} Rounding;
+
+INLINE Rounding plan_rounding(const MatMulJob *job) {
+    bool bounds_pairs = SUMS_PAIRS && job->largest_level - job->lowest_level > 128;
+    return (Rounding){zero_byte(job), is_narrow(job), job->matrix.bits < 8, bounds_pairs};
+}
+
 /* What becomes 127. If two neighbours add up to at most 128 too, then their products with any two
  * weights fit an int16. That costs less than half a bit, where halving the range costs a whole. */
-INLINE float find_peak(const float *x, int64_t count, int64_t bits) {
+INLINE float find_peak(const float *x, int64_t count, Rounding rounding) {
     Floats peaks = splat(1e-30f);
     for (int64_t i = 0; i < count; i += LANES) {
         Floats values = AT(Floats, x + i);
         peaks = larger(peaks, absolute(values));
-        if (SUMS_PAIRS && bits == 8)
-            peaks = larger(peaks, absolute(values + swap_lanes(values, 1)));
+        if (rounding.bounds_pairs) {
+            Floats next = rounding.matches_nibbles ? swap_lanes(values, 2) : swap_lanes(values, 1);
+            peaks = larger(peaks, absolute(values + next));
+        }
     }
     return max_lanes(peaks);
 }
 
 /* `sums` are the rounded values, added up by their place in a vector. */
-INLINE int32_t cancel_middle_code(Floats sums, int64_t bits) {
-    if (SIGNED_BYTES && bits == 8) return 0;
-    int32_t whole = -(1 << (bits - 1)) * sum_lanes(sums);
-    if (!SUMS_PAIRS || bits != 4) return whole;
-    int32_t high = -8 * sum_lanes(choose((lane_numbers() & 4) != 0, sums, splat(0)));
+INLINE int32_t cancel_zero_byte(Floats sums, Rounding rounding) {
+    int32_t whole = -rounding.zero_byte * sum_lanes(sums);
+    if (!rounding.is_narrow) return whole;
+    Floats in_high_halves = choose((lane_numbers() & 4) != 0, sums, splat(0));
+    int32_t high = -rounding.zero_byte * sum_lanes(in_high_halves);
     return (uint16_t)(whole - high) | (uint32_t)high << 16;
 }
 
-INLINE GroupScale quantize_group(int8_t *strip, const float *x, int64_t count, int64_t bits) {
-    float peak = find_peak(x, count, bits), factor = 127 / peak;
+/* Returns the `sums` for `cancel_zero_byte`. */
+INLINE Floats round_values(int8_t *strip, const float *x, int64_t count, float factor,
+                           Rounding rounding) {
     Floats sums = {0};
     for (const float *end = x + count; x < end; x += STRIP, strip += TILE * STRIP) {
         UNROLLED for (int i = 0; i < STRIP; i += LANES) {
@@ -89,17 +101,37 @@ INLINE GroupScale quantize_group(int8_t *strip, const float *x, int64_t count, i
             AT(Bytes, strip + i) = low_bytes(rounded);
             sums += (Floats)rounded - ROUNDER;
         }
-        if (bits < 8) match_nibbles(strip);
+        if (rounding.matches_nibbles) match_nibbles(strip);
     }
-    return (GroupScale){peak * (1.0f / 127), sum_lanes(sums), cancel_middle_code(sums, bits)};
+    return sums;
+}
+
+INLINE GroupScale quantize_group(int8_t *strip, const float *x, int64_t count, Rounding rounding) {
+    float peak = find_peak(x, count, rounding);
+    Floats sums = round_values(strip, x, count, 127 / peak, rounding);
+    return (GroupScale){peak * (1.0f / 127), sum_lanes(sums), cancel_zero_byte(sums, rounding)};
+}
+
+/* The group's own bias is for weights that have their steps folded in. */
+INLINE GroupScale quantize_superblock(int8_t *strip, BlockSums *blocks, const float *x,
+                                      int64_t block_size, Rounding rounding) {
+    float peak = find_peak(x, SUPERBLOCK, rounding), factor = 127 / peak, total = 0;
+    for (int64_t block = 0, k = 0; k < SUPERBLOCK; block++, k += block_size) {
+        Floats sums = round_values(strip + k * TILE, x + k, block_size, factor, rounding);
+        blocks->biases[block] = cancel_zero_byte(sums, rounding);
+        blocks->sums[block / 4 * 4 + block % 2 * 2 + block / 2 % 2] = sum_lanes(sums);
+        total += sum_lanes(sums);
+    }
+    return (GroupScale){peak * (1.0f / 127), total, SIGNED_BYTES ? 0 : -128 * total};
 }
 
 INLINE int8_t *strips_of(const MatMulJob *job, int64_t row) {
     return job->quantized + (row - row % TILE) * job->padded_depth + row % TILE * STRIP;
 }
 
-INLINE GroupScale *scales_of(const MatMulJob *job, int64_t row) {
-    return job->scales + (row - row % TILE) * job->num_groups + row % TILE;
+/* The index of a row's first `GroupScale`. */
+INLINE int64_t groups_of(const MatMulJob *job, int64_t row) {
+    return (row - row % TILE) * job->num_groups + row % TILE;
 }
 
 static void quantize_row(const MatMulJob *job, int64_t input_row, int64_t row, int64_t worker) {
@@ -107,118 +139,41 @@ static void quantize_row(const MatMulJob *job, int64_t input_row, int64_t row, i
     float *x = job->staging + worker * depth;
     prepare_row(job, input_row, x);
     int8_t *strips = strips_of(job, row);
-    GroupScale *scale = scales_of(job, row);
-    for (int64_t k = 0; k < depth; k += group_size, scale += TILE)
-        *scale = quantize_group(strips + k * TILE, x + k, MIN(group_size, depth - k),
-                                job->matrix.bits);
+    Rounding rounding = plan_rounding(job);
+    for (int64_t k = 0, group = groups_of(job, row); k < depth; k += group_size, group += TILE) {
+        job->scales[group] =
+            job->matrix.has_steps
+                ? quantize_superblock(strips + k * TILE, &job->block_sums[group], x + k,
+                                      job->matrix.block_size, rounding)
+                : quantize_group(strips + k * TILE, x + k, MIN(group_size, depth - k), rounding);
+        job->scales[group].scale *= job->matrix.unit;
+    }
 }
 
 static void copy_row(const MatMulJob *job, int64_t source, int64_t target) {
     int8_t *strips = strips_of(job, target), *source_strips = strips_of(job, source);
-    GroupScale *scales = scales_of(job, target), *source_scales = scales_of(job, source);
     for (int64_t i = 0, end = job->padded_depth * TILE; i < end; i += STRIP * TILE)
         memcpy(strips + i, source_strips + i, STRIP);
-    for (int64_t i = 0; i < job->num_groups * TILE; i += TILE) scales[i] = source_scales[i];
-}
-
-/* One tile of rows times one panel of columns */
-
-typedef float Totals[TILE][PANEL];
-
-/* Asks for one line of later weights for each line that is used, moving on by `pace` bytes. */
-typedef struct {
-    const uint8_t *next;
-    int64_t pace;
-} Prefetcher;
-
-INLINE void prefetch(Prefetcher *prefetcher) {
-    __builtin_prefetch(prefetcher->next, 0, 2);
-    prefetcher->next += prefetcher->pace;
-}
-
-/* Four codes of each column, one to a byte, in the order of the rounded row. */
-INLINE Ints unpack_quad(Ints lane, Ints high_bits, int quad, int bits) {
-    if (bits == 8) return SIGNED_BYTES ? lane ^ (int32_t)0x80808080 : lane;
-    Ints nibbles = lane >> quad % 2 * 4 & 0x0f0f0f0f;
-    if (bits == 4) return nibbles;
-    int shift = quad * (bits - 4) - 4;
-    high_bits = shift < 0 ? (Ints)((Words)high_bits << -shift) : high_bits >> shift;
-    return nibbles | (high_bits & (bits == 5 ? 0x10101010 : 0x30303030));
-}
-
-INLINE void load_step(Ints *lanes, const uint8_t *codes, int step, Prefetcher *prefetcher) {
-    UNROLLED for (int v = 0; v < VECTORS; v++) {
-        if ((step * VECTORS + v) * sizeof(Ints) % CACHE_LINE == 0) prefetch(prefetcher);
-        lanes[v] = load_once(codes + step * STEP_BYTES + v * sizeof(Ints));
+    int64_t from = groups_of(job, source), to = groups_of(job, target);
+    for (int64_t i = 0; i < job->num_groups * TILE; i += TILE) {
+        job->scales[to + i] = job->scales[from + i];
+        if (job->matrix.has_steps) job->block_sums[to + i] = job->block_sums[from + i];
     }
 }
 
-/* Adds one quad of each column times each row's four values at x. */
-INLINE void add_quad(Ints sums[][VECTORS], const Ints *weights, const int8_t *x, int rows,
-                     int bits) {
-    UNROLLED for (int r = 0; r < rows; r++) {
-        Ints values = splat_int(AT(Lane, x + r * STRIP));
-        UNROLLED for (int v = 0; v < VECTORS; v++)
-            sums[r][v] = dot_bytes(sums[r][v], weights[v], values, bits == 4);
-    }
-}
-
-#ifdef BUILD_smmla
-/* Likewise for two quads, and two rows at a time. */
-INLINE void add_quads(Ints sums[][VECTORS], Ints weights[2][VECTORS], const int8_t *x, int rows) {
-    UNROLLED for (int r = 0; r < rows; r += 2)
-        UNROLLED for (int v = 0; v < VECTORS; v++)
-            dot_squares(&sums[r][v], &sums[r + 1][v], weights[0][v], weights[1][v], x + r * STRIP,
-                        x + (r + 1) * STRIP);
-}
-#endif
-
-/* Into the order in which `add_run` keeps sums, or back. */
-INLINE void reorder_sums(Ints sums[][VECTORS], int rows) {
-#ifdef BUILD_smmla
-    UNROLLED for (int r = 0; r + 1 < rows; r += 2)
-        UNROLLED for (int v = 0; v < VECTORS; v++) swap_squares(&sums[r][v], &sums[r + 1][v]);
-#endif
-}
-
-INLINE void add_run(Ints sums[][VECTORS], const uint8_t *codes, const int8_t *x, int64_t start,
-                    Prefetcher *prefetcher, int rows, int bits) {
-    codes += start * (PANEL * bits / 8);
-    x += start * TILE;
-    int num_quads = run_length(bits) / 4, quads_in_lane = bits == 8 ? 1 : 2;
-    Ints lanes[VECTORS] = {0}, high_bits[VECTORS] = {0}, weights[2][VECTORS];
-    if (bits == 5 || bits == 6) load_step(high_bits, codes, num_quads / 2, prefetcher);
-    UNROLLED for (int quad = 0; quad < num_quads; quad++) {
-        if (quad % quads_in_lane == 0) load_step(lanes, codes, quad / quads_in_lane, prefetcher);
-        UNROLLED for (int v = 0; v < VECTORS; v++)
-            weights[quad % 2][v] = unpack_quad(lanes[v], high_bits[v], quad, bits);
-        const int8_t *values = x + quad / 4 * TILE * STRIP + quad % 4 * 4;
-#ifdef BUILD_smmla
-        if (rows > 1) {
-            if (quad % 2) add_quads(sums, weights, values - 4, rows);
-            continue;
-        }
-#endif
-        add_quad(sums, weights[quad % 2], values, rows, bits);
-    }
-}
-
-INLINE Floats read_scales(const uint8_t *scales, int64_t scale_bytes, int column) {
-    return scale_bytes == 2 ? from_halves(AT(Shorts, scales + 2 * column))
-                            : AT(Floats, scales + 4 * column);
-}
+/* One tile of rows times one panel of columns, with scales in one level */
 
 /* What a tile and a panel bring to one group. `header` is null where one block spans all. */
 typedef struct {
-    const int8_t *x;
+    Operands operands;
     const GroupScale *row_scales;
-    const uint8_t *codes, *header;
+    const uint8_t *header;
     int64_t size, scale_bytes;
     bool has_zero_points;
 } Group;
 
-INLINE void add_to_totals(Totals totals, Ints sums[][VECTORS], const Group *group, int column,
-                          int rows, int bits, bool blocked, bool has_zero_points) {
+INLINE void add_to_totals(Totals *totals, Ints sums[][VECTORS], const Group *group, int column,
+                          int rows, bool is_narrow, bool blocked, bool has_zero_points) {
     UNROLLED for (int v = 0; v < VECTORS; v++, column += LANES) {
         Floats scales, zero_points;
         if (blocked) scales = read_scales(group->header, group->scale_bytes, column);
@@ -227,7 +182,7 @@ INLINE void add_to_totals(Totals totals, Ints sums[][VECTORS], const Group *grou
         UNROLLED for (int r = 0; r < rows; r++) {
             const GroupScale *row = &group->row_scales[r];
             float *total = &totals[r][column];
-            Ints exact = SUMS_PAIRS && bits == 4 ? join_halves(sums[r][v]) : sums[r][v];
+            Ints exact = is_narrow ? join_halves(sums[r][v]) : sums[r][v];
             Floats sum = CONVERT(exact, Floats);
             if (has_zero_points) sum = fused(-zero_points, splat(row->sum), sum);
             if (blocked) sum *= scales;
@@ -236,37 +191,40 @@ INLINE void add_to_totals(Totals totals, Ints sums[][VECTORS], const Group *grou
     }
 }
 
-INLINE void add_group(Totals totals, const Group *group, int column, Prefetcher *prefetcher,
-                      int rows, int bits, bool blocked) {
+INLINE void add_group(Totals *totals, const Group *group, int column, Prefetcher *prefetcher,
+                      int rows, Coding coding, bool blocked) {
     Ints sums[TILE][VECTORS];
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < VECTORS; v++)
             sums[r][v] = splat_int(group->row_scales[r].bias);
     reorder_sums(sums, rows);
-    const uint8_t *codes = group->codes + 4 * column;
-    int64_t start = 0, run = run_length(bits);
+    Operands operands = group->operands;
+    operands.codes += 4 * column;
+    int64_t start = 0;
+    int run = coding.bits == 6 || (coding.bits == 4 && coding.has_table) ? STRIP : RUN;
     /* A 4-bit group has one run or two. Given a loop over them, GCC spills most of the sums. */
-    if (bits == 4) {
-        add_run(sums, codes, group->x, 0, prefetcher, rows, bits);
-        if (group->size > run) add_run(sums, codes, group->x, run, prefetcher, rows, bits);
+    if (coding.bits == 4) {
+        add_run(sums, &operands, 0, 0, run, prefetcher, rows, coding);
+        if (group->size > run) add_run(sums, &operands, run, 0, run, prefetcher, rows, coding);
     } else {
-        do add_run(sums, codes, group->x, start, prefetcher, rows, bits);
+        do add_run(sums, &operands, start, 0, run, prefetcher, rows, coding);
         while ((start += run) < group->size);
     }
     reorder_sums(sums, rows);
-    if (blocked && group->has_zero_points)
-        add_to_totals(totals, sums, group, column, rows, bits, true, true);
+    if (blocked && !coding.has_table && group->has_zero_points)
+        add_to_totals(totals, sums, group, column, rows, coding.is_narrow, true, true);
     else
-        add_to_totals(totals, sums, group, column, rows, bits, blocked, false);
+        add_to_totals(totals, sums, group, column, rows, coding.is_narrow, blocked, false);
 }
 
-INLINE void sum_groups(Totals totals, const MatMulJob *job, int64_t tile, const uint8_t *panel,
-                       Prefetcher prefetcher, int rows, int bits, bool blocked) {
-    int64_t header_size = header_bytes(&job->matrix), group_size = job->matrix.group_size;
+INLINE void sum_groups(Totals *totals, const MatMulJob *job, int64_t tile, const uint8_t *panel,
+                       Prefetcher prefetcher, int rows, Coding coding, bool blocked) {
+    int64_t header_size = floats_bytes(&job->matrix), group_size = job->matrix.group_size;
     Group group = {
-        .x = job->quantized + tile * TILE * job->padded_depth,
+        .operands.x = job->quantized + tile * TILE * job->padded_depth,
+        .operands.codes = blocked ? panel : panel + header_size,
+        .operands.table = load_table(job),
         .row_scales = job->scales + tile * TILE * job->num_groups,
-        .codes = blocked ? panel : panel + header_size,
         .scale_bytes = job->matrix.scale_bytes,
         .has_zero_points = job->matrix.has_zero_points,
     };
@@ -275,15 +233,15 @@ INLINE void sum_groups(Totals totals, const MatMulJob *job, int64_t tile, const 
     for (int64_t left = job->padded_depth; left > 0; left -= group_size) {
         group.size = MIN(group_size, left);
         if (blocked) {
-            group.header = group.codes;
-            group.codes += header_size;
-            ROLLED for (int64_t i = 0; i < header_size; i += CACHE_LINE) prefetch(&prefetcher);
+            group.header = group.operands.codes;
+            group.operands.codes += header_size;
+            prefetch_bytes(&prefetcher, header_size);
         }
         ROLLED for (int column = 0; column < PANEL; column += VECTORS * LANES)
-            add_group(totals, &group, column, &prefetcher, rows, bits, blocked);
-        group.x += group_size * TILE;
+            add_group(totals, &group, column, &prefetcher, rows, coding, blocked);
+        group.operands.x += group_size * TILE;
+        group.operands.codes += group_size * (PANEL * coding.bits / 8);
         group.row_scales += TILE;
-        group.codes += group_size * (PANEL * bits / 8);
     }
     if (blocked) return;
     for (int c = 0; c < PANEL; c += LANES) {
@@ -293,11 +251,11 @@ INLINE void sum_groups(Totals totals, const MatMulJob *job, int64_t tile, const 
 }
 
 /* Each case has its own loops. Rows are rounded up to the next case, and the extra ones dropped. */
-INLINE void sum_rows(Totals totals, const MatMulJob *job, int64_t tile, const uint8_t *panel,
-                     Prefetcher prefetcher, int64_t rows, int bits, bool blocked) {
+INLINE void sum_rows(Totals *totals, const MatMulJob *job, int64_t tile, const uint8_t *panel,
+                     Prefetcher prefetcher, int64_t rows, Coding coding, bool blocked) {
 #define UP_TO(count)                    \
     if (count <= TILE && rows <= count) \
-    return sum_groups(totals, job, tile, panel, prefetcher, MIN(count, TILE), bits, blocked)
+    return sum_groups(totals, job, tile, panel, prefetcher, MIN(count, TILE), coding, blocked)
     UP_TO(1);
     UP_TO(2);
     UP_TO(4);
@@ -306,29 +264,31 @@ INLINE void sum_rows(Totals totals, const MatMulJob *job, int64_t tile, const ui
     UP_TO(12);
 }
 
-OUTLINE void multiply_tile(Totals totals, const MatMulJob *job, int64_t tile, const uint8_t *panel,
+#define SUM_ROWS(bits, has_table, is_narrow, blocked)    \
+    sum_rows(totals, job, tile, panel, prefetcher, rows, \
+             (Coding){bits, has_table, is_narrow, false}, blocked)
+
+OUTLINE void multiply_tile(Totals *totals, const MatMulJob *job, int64_t tile, const uint8_t *panel,
                            Prefetcher prefetcher, int64_t rows) {
-#define SUM_ROWS(bits, blocked) sum_rows(totals, job, tile, panel, prefetcher, rows, bits, blocked)
-    if (has_column_scales(job)) return SUM_ROWS(8, false);
+    if (has_column_scales(job)) return SUM_ROWS(8, false, false, false);
     switch (job->matrix.bits) {
-    case 4: return SUM_ROWS(4, true);
-    case 5: return SUM_ROWS(5, true);
-    case 6: return SUM_ROWS(6, true);
-    default: return SUM_ROWS(8, true);
+    case 4: return SUM_ROWS(4, false, SUMS_PAIRS, true);
+    case 5: return SUM_ROWS(5, false, false, true);
+    case 6: return SUM_ROWS(6, false, false, true);
+    default: return SUM_ROWS(8, false, false, true);
     }
 }
 
-enum { PREFETCH_BYTES = 4096 };
-
-/* A lone tile streams the weights from memory. Several share the fetching of the next panel, each
- * by its part of the piece's rows. */
-static Prefetcher plan_prefetch(const MatMulJob *job, const Piece *piece, const uint8_t *panel,
-                                int64_t rows_before, int64_t rows) {
-    if (rows == piece->rows && piece->next == panel + job->panel_bytes)
-        return (Prefetcher){panel + PREFETCH_BYTES, CACHE_LINE};
-    return (Prefetcher){piece->next + job->panel_bytes * rows_before / piece->rows,
-                        CEIL_DIV(CACHE_LINE * rows, piece->rows)};
+OUTLINE void multiply_tile_by_table(Totals *totals, const MatMulJob *job, int64_t tile,
+                                    const uint8_t *panel, Prefetcher prefetcher, int64_t rows) {
+    switch (job->matrix.bits) {
+    case 1: return SUM_ROWS(1, true, SUMS_PAIRS, true);
+    case 2: return SUM_ROWS(2, true, SUMS_PAIRS, true);
+    default: return is_narrow(job) ? SUM_ROWS(4, true, true, true) : SUM_ROWS(4, true, false, true);
+    }
 }
+
+/* Some of a piece's rows */
 
 /* Each row's part is on a line of its own, so storing to them cold would stall the core. */
 static void prefetch_output(const float *output, int64_t stride, int64_t rows, int64_t count) {
@@ -345,13 +305,18 @@ static void multiply_piece(const MatMulJob *job, const Piece *piece) {
     int64_t column = piece->expert * (PANEL / width) * columns + piece->panel * width;
     const float *bias = job->bias ? job->bias + column : NULL;
     const uint8_t *panel = find_panel(job, piece->expert, piece->panel);
-    for (int64_t done = 0; done < piece->rows; done += TILE) {
-        _Alignas(CACHE_LINE) Totals totals;
-        int64_t rows = MIN(TILE, piece->rows - done);
+    int64_t at_once = job->matrix.has_steps ? MANY_ROWS : TILE;
+    for (int64_t done = 0; done < piece->rows; done += at_once) {
+        _Alignas(CACHE_LINE) Totals totals[MANY_ROWS];
+        int64_t rows = MIN(at_once, piece->rows - done);
         float *output = piece->output + done * stride;
         prefetch_output(output, stride, rows, count);
-        multiply_tile(totals, job, (piece->first_row + done) / TILE, panel,
-                      plan_prefetch(job, piece, panel, done, rows), rows);
+        if (job->matrix.has_steps)
+            THIS_BUILD(sum_superblocks)(totals, job, piece, done, rows);
+        else
+            (job->has_table ? multiply_tile_by_table : multiply_tile)(
+                totals, job, (piece->first_row + done) / TILE, panel,
+                plan_prefetch(job, piece, done, rows), rows);
         ROLLED for (int64_t r = 0; r < rows; r++, output += stride)
             if (count == PANEL && !bias && !activation.kind)
                 memcpy(output, totals[r], sizeof totals[r]);

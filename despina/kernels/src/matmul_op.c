@@ -1,4 +1,5 @@
 /* The PackedMatMul and Hadamard operators: they check their inputs and plan the work. */
+#include <math.h>
 #include <string.h>
 
 #include "matmul.h"
@@ -19,22 +20,50 @@ typedef struct {
     int64_t rows, num_tiles, num_bands;
 } Plan;
 
+static void find_levels(MatMulJob *job) {
+    const PackedMatrix *matrix = &job->matrix;
+    const int8_t *table = (const int8_t *)matrix->table;
+    job->has_table = matrix->table[0] || matrix->table[1];
+    int lowest = job->has_table || matrix->has_minimums ? 0 : -(1 << (matrix->bits - 1));
+    int highest = job->has_table ? 0 : lowest + (1 << matrix->bits) - 1;
+    for (size_t i = 0; job->has_table && i < sizeof matrix->table; i++)
+        lowest = MIN(lowest, table[i]), highest = MAX(highest, table[i]);
+    job->lowest_level = lowest;
+    job->largest_level = MAX(-lowest, highest);
+}
+
+static bool has_kernel(const MatMulJob *job) {
+    const PackedMatrix *matrix = &job->matrix;
+    int64_t bits = matrix->bits, size = matrix->block_size;
+    if (matrix->scale_bytes % 2) return false;
+    if (matrix->has_steps) {
+        if (matrix->scale_bytes != 2 || matrix->has_zero_points) return false;
+        if (bits == 2 && !matrix->has_minimums) return false;
+#define ACCEPT(...) \
+    if (is_format(job, __VA_ARGS__)) return true;
+        FOR_TWO_LEVEL_FORMATS(ACCEPT)
+        return false;
+    }
+    bool is_whole = size % RUN == 0, is_narrow = size * job->largest_level <= MAX_NARROW_SUM;
+    if (matrix->has_minimums || (job->has_table && matrix->has_zero_points)) return false;
+    if (job->has_table && bits == 4) return size == STRIP || size == RUN;
+    if (job->has_table) return bits <= 2 && is_whole && is_narrow;
+    return bits == 6 ? size % STRIP == 0
+                     : is_whole && (bits == 5 || bits == 8 || (bits == 4 && is_narrow));
+}
+
 OrtStatus *bind_weights(MatMulJob *job, const Tensor *weights, int64_t num_experts) {
     const PackedMatrix *matrix = &job->matrix;
-    job->padded_depth = ROUND_UP(matrix->depth, matrix->block_size);
+    job->padded_depth = ROUND_UP(matrix->depth, span_length(matrix));
     job->num_groups = CEIL_DIV(job->padded_depth, matrix->group_size);
-    int64_t num_blocks = job->padded_depth / matrix->block_size;
-    int run = run_length(matrix->bits);
-    REQUIRE(matrix->bits != 7 && matrix->scale_bytes % 2 == 0 && matrix->block_size % run == 0 &&
-                matrix->group_size % run == 0 &&
-                (matrix->bits != 4 || matrix->block_size <= MAX_4_BIT_BLOCK) &&
-                (matrix->group_size == matrix->block_size || has_column_scales(job)),
+    find_levels(job);
+    REQUIRE(has_kernel(job) && (matrix->group_size == span_length(matrix) ||
+                                (has_column_scales(job) && matrix->group_size % RUN == 0)),
             "the bits, scales, blocks and groups do not fit together");
     REQUIRE(!matrix->rotate || matrix->depth % HADAMARD_SIZE == 0,
             "a rotated input must be a multiple of %d wide", HADAMARD_SIZE);
     job->num_panels = CEIL_DIV(matrix->columns, panel_width(&matrix->activation));
-    job->panel_bytes =
-        num_blocks * header_bytes(matrix) + PANEL * job->padded_depth * matrix->bits / 8;
+    job->panel_bytes = job->padded_depth / span_length(matrix) * span_bytes(matrix);
     REQUIRE(matrix->offset + num_experts * job->num_panels * job->panel_bytes <= weights->size,
             "the packed weights are too short");
     job->weights = (const uint8_t *)weights->data + matrix->offset;
@@ -45,6 +74,8 @@ void take_matmul_scratch(MatMulJob *job, Arena *arena, int64_t rows, int64_t thr
     job->staging = take(arena, threads * job->padded_depth * sizeof(float));
     job->quantized = take(arena, rows * job->padded_depth);
     job->scales = take(arena, rows * job->num_groups * sizeof(GroupScale));
+    if (job->matrix.has_steps)
+        job->block_sums = take(arena, rows * job->num_groups * sizeof(BlockSums));
 }
 
 static OrtStatus *bind_rows(MatMulJob *job, const Tensor *inputs, OrtKernelContext *context) {
@@ -131,21 +162,38 @@ const Operator packed_matmul = {
     .compute = compute_matmul,
 };
 
+/* Joins rotated runs of HADAMARD_SIZE into one that is rotated as a whole. */
+static void widen_rotation(float *run, int64_t size) {
+    for (int64_t distance = HADAMARD_SIZE; distance < size; distance *= 2)
+        for (float *x = run; x < run + size; x += 2 * distance)
+            for (int64_t i = 0; i < distance; i++) {
+                float other = x[distance + i];
+                x[distance + i] = x[i] - other;
+                x[i] += other;
+            }
+    float factor = sqrtf((float)HADAMARD_SIZE / size);
+    for (int64_t i = 0; i < size; i++) run[i] *= factor;
+}
+
 /* Additions alone make up the rotation, so every build gives the same bits. */
 static OrtStatus *compute_hadamard(const void *attributes, const Tensor *inputs,
                                    OrtKernelContext *context) {
     int64_t width = last_axis(inputs);
-    REQUIRE(width % HADAMARD_SIZE == 0, "the input must be a multiple of %d wide", HADAMARD_SIZE);
+    int64_t size = inputs[1].size ? *(const int64_t *)inputs[1].data : HADAMARD_SIZE;
+    REQUIRE(size >= HADAMARD_SIZE && !(size & (size - 1)), "no rotation has %ld values", size);
+    REQUIRE(width % size == 0, "the input must be a multiple of %ld wide", size);
     float *output;
     TRY(make_output(context, 0, inputs, width, &output));
     if (inputs->size) memcpy(output, inputs->data, inputs->size * sizeof(float));
     BUILDS[ISA_PORTABLE]->rotate(output, inputs->size);
+    for (int64_t start = 0; size > HADAMARD_SIZE && start < inputs->size; start += size)
+        widen_rotation(output + start, size);
     return NULL;
 }
 
 const Operator hadamard = {
     .name = "Hadamard",
-    .input_types = {TYPE_FLOAT},
+    .input_types = {TYPE_FLOAT, TYPE_INT64},
     .num_required_inputs = 1,
     .output_types = {TYPE_FLOAT},
     .attributes = (const Attribute[]){{0}},

@@ -8,10 +8,11 @@
 
 extern const Operator paged_attention, rotary_angles, packed_matmul, hadamard, low_rank_update,
     short_conv, gated_delta_scan, mamba2_scan, router, float_experts, packed_experts,
-    encoder_attention;
+    encoder_attention, packed_gather;
 static const Operator *const OPERATORS[] = {
     &paged_attention, &rotary_angles, &packed_matmul, &hadamard, &low_rank_update, &short_conv,
     &gated_delta_scan, &mamba2_scan, &router, &float_experts, &packed_experts, &encoder_attention,
+    &packed_gather,
 };
 enum { NUM_OPERATORS = sizeof OPERATORS / sizeof *OPERATORS };
 

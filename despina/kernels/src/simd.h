@@ -303,12 +303,54 @@ INLINE Ints join_halves(Ints x) {
 #endif
 }
 
+/* Each lane's lower int16, twice. */
+INLINE Ints in_both_halves(Ints x) {
+#ifdef X86
+    Ints first_bytes = (lane_numbers() & 3) * 0x04040404;
+    return (Ints)X86(shuffle_epi8)((Native)x, (Native)(first_bytes + 0x01000100));
+#else
+    return (x & 0xffff) | (Ints)((Words)x << 16);
+#endif
+}
+
+typedef uint8_t AllBytes VECTOR(uint8_t, 4 * LANES);
+
+INLINE Ints add_to_bytes(Ints x, uint8_t value) { return (Ints)((AllBytes)x + value); }
+
+/* Sixteen bytes, as `look_up_bytes` takes them. */
+INLINE Ints repeat_table(const void *table) {
+#if LANES == 16
+    return (Ints)_mm512_broadcast_i32x4(_mm_loadu_si128(table));
+#elif LANES == 8
+    return (Ints)_mm256_broadcastsi128_si256(_mm_loadu_si128(table));
+#else
+    return AT(Ints, table);
+#endif
+}
+
+/* Each byte of `indexes` is under 16. */
+#if defined(X86)
+INLINE Ints look_up_bytes(Ints table, Ints indexes) {
+    return (Ints)X86(shuffle_epi8)((Native)table, (Native)indexes);
+}
+#elif defined(__aarch64__)
+INLINE Ints look_up_bytes(Ints table, Ints indexes) {
+    return (Ints)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indexes);
+}
+#else
+OUTLINE __attribute__((const, unused)) Ints look_up_bytes(Ints table, Ints indexes) {
+    AllBytes found = (AllBytes)indexes;
+    for (int i = 0; i < 16; i++) found[i] = ((AllBytes)table)[found[i] & 15];
+    return (Ints)found;
+}
+#endif
+
 /* Like `dot_shorts`, for four unsigned bytes of a and four signed bytes of b.
  *
- * With SUMS_PAIRS, each pair of products passes through an int16, which it must fit. If a's bytes
- * are `nibbles`, the sum even stays a pair of int16 values, which wrap, until `join_halves`.
+ * With SUMS_PAIRS, each pair of products passes through an int16, which it must fit. If it
+ * `is_narrow`, the sum even stays a pair of int16 values, which wrap, until `join_halves`.
  * With SIGNED_BYTES, those of a are signed too. */
-INLINE Ints dot_bytes(Ints sum, Ints a, Ints b, bool nibbles) {
+INLINE Ints dot_bytes(Ints sum, Ints a, Ints b, bool is_narrow) {
 #if defined(VNNI)
     __asm__(VNNI "vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
@@ -318,8 +360,8 @@ INLINE Ints dot_bytes(Ints sum, Ints a, Ints b, bool nibbles) {
     return sum;
 #elif defined(X86)
     Native pairs = X86(maddubs_epi16)((Native)a, (Native)b);
-    return pinned(nibbles ? (Ints)X86(add_epi16)((Native)sum, pairs)
-                          : sum + join_halves((Ints)pairs));
+    return pinned(is_narrow ? (Ints)X86(add_epi16)((Native)sum, pairs)
+                            : sum + join_halves((Ints)pairs));
 #else
     typedef int16_t Signed VECTOR(int16_t, 2 * LANES);
     typedef uint16_t Unsigned VECTOR(uint16_t, 2 * LANES);

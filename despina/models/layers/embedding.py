@@ -58,20 +58,23 @@ class PerLayerEmbeddings:
         return x
 
     def _look_up(self, graph: Graph, scope: str) -> Values:
-        """A row for each token and layer, so that each layer's part is rounded by itself."""
+        """A row for each token and layer. If we round them, each is rounded by itself."""
         name = f"{scope}embed_tokens_per_layer"
+        shape = (self.vocab_size, self.num_layers * self.size)
 
         def read_rows(at_once: int) -> Iterator[Floats]:
-            shape = (self.vocab_size, self.num_layers * self.size)
             for chunk in graph.weights.chunks(f"{name}.weight", shape, at_once):
                 yield chunk.reshape(-1, self.size)
 
-        table = graph.table(read_rows, (self.vocab_size * self.num_layers, self.size))
         ids = graph.reshape(Values(schema.INPUT_IDS, 1), 1)
         if graph.has_media:
-            shape = graph.op("Shape", Values(schema.EMBEDS_TOKENS, 1))
-            pads = graph.op("Expand", Values(graph.constant(np.array(self.pad_token_id)), 1), shape)
+            sizes = graph.op("Shape", Values(schema.EMBEDS_TOKENS, 1))
+            pads = graph.op("Expand", Values(graph.constant(np.array(self.pad_token_id)), 1), sizes)
             ids = graph.op("ScatterND", ids, schema.EMBEDS_TOKENS, pads)
+        if graph.quantize and (form := graph.weights.form([f"{name}.weight"])):
+            kept = graph.table(partial(graph.weights.rows, f"{name}.weight", shape), shape, form)
+            return graph.reshape(Values(kept.look_up(ids.name, name), shape[1]), self.size)
+        table = graph.table(read_rows, (self.vocab_size * self.num_layers, self.size))
         ids = graph.op("Mul", ids, graph.constant(np.array(self.num_layers)))
         ids = graph.op("Add", ids, graph.constant(np.arange(self.num_layers)))
         ids = graph.op("Reshape", ids, graph.constant(np.array([-1])))

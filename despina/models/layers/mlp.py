@@ -28,7 +28,8 @@ class Mlp:
     def emit(self, graph: Graph, x: Values, scope: str) -> Values:
         scope += f"{self.name}."
         width = (2 if self.gated else 1) * self.size // len(self.inputs)
-        inner = graph.linear(x, {scope + name: width for name in self.inputs}, self.bias)
+        modules = {scope + name: width for name in self.inputs}
+        inner = graph.linear(x, modules, self.bias, is_gated=self.gated and not self.is_gate_last)
         if self.gated:
             gate, up = graph.split(inner, [self.size, self.size])[:: -1 if self.is_gate_last else 1]
             inner = graph.op("Mul", activate(graph, gate, self.activation), up)

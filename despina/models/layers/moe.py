@@ -144,8 +144,8 @@ class Moe:
             shares,
             ids,
             scope,
-            up=self._store(graph, up, up_samples),
-            down=self._store(graph, down, down_samples),
+            up=self._store(graph, up, up_samples, self.activation.has_gate),
+            down=self._store(graph, down, down_samples, is_gated=False),
             num_experts=self._count,
             width=x.width,
             inner_width=self.size,
@@ -186,7 +186,11 @@ class Moe:
             yield Samples(inner * importance, up.depth)
 
     def _store(
-        self, graph: Graph, projection: _Projection, samples: Iterable[Samples] | None
+        self,
+        graph: Graph,
+        projection: _Projection,
+        samples: Iterable[Samples] | None,
+        is_gated: bool,
     ) -> schema.ExpertMatrices:
         name, columns = f"{projection.scope}.{projection.fused}", projection.columns
 
@@ -197,7 +201,16 @@ class Moe:
         shape = (self._count * columns, projection.depth)
         names = self._names(graph.weights, projection)
         form = graph.weights.form(name for of_expert in names for name in of_expert)
-        matrix = store_matrix(graph.writer, read_rows, shape, graph.quantize, samples, form)
+        matrix = store_matrix(
+            graph.writer,
+            read_rows,
+            shape,
+            graph.quantize,
+            samples,
+            form,
+            num_experts=self._count,
+            is_gated=is_gated,
+        )
         if not self.is_gpt_oss:
             return matrix.of_experts(name)
         return matrix.of_experts(name, graph.constant(self._read_bias(graph.weights, projection)))

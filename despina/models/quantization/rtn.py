@@ -1,7 +1,7 @@
 """Quantised blocks, and rounding each weight to its nearest level.
 
-Each block of a row has one scale, and a weight is `(code - zero_point) * scale`. Our own zero point
-is always the middle code. Scales are exact in float16, so a kernel may store them so.
+Each block of a row has one scale, and a weight is `(code - middle_code) * scale`. Scales are exact
+in float16, so a kernel may store them so.
 """
 
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from despina.kernels import schema
+from despina.kernels.panels import pack_codes
 from despina.protocol.step import Floats
 
 Bits = Literal[4, 8]
@@ -22,9 +23,7 @@ _FLOAT16_MAX = 65504
 
 @dataclass(frozen=True)
 class Format:
-    #: 4 or 8, or for weights that come quantised also 5 or 6.
-    bits: int
-    #: A multiple of `schema.run_length(bits)`.
+    bits: Bits
     block_size: int
     #: Whether the rows are stored as `schema.rotate` gives them.
     rotated: bool
@@ -48,32 +47,16 @@ class Format:
 
 
 class Quantized(NamedTuple):
-    #: [rows, blocks, bytes], as `schema.pack_codes` gives them.
+    #: [rows, blocks, bytes], as `pack_codes` gives them.
     codes: NDArray[np.uint8]
     #: [rows, blocks]
     scales: Floats
-    #: [rows, blocks], or None for the middle code.
-    zero_points: Floats | None = None
 
     @classmethod
     def pack(cls, levels: Floats, scales: Floats, bits: int) -> Self:
         """`levels` are whole numbers around zero, in the order of the weights."""
         codes = (levels + 2 ** (bits - 1)).astype(np.uint8).reshape(*scales.shape, -1)
-        return cls(schema.pack_codes(codes, bits), scales)
-
-    @classmethod
-    def of_codes(
-        cls, codes: NDArray[np.uint8], scales: Floats, zero_points: Floats | None, bits: int
-    ) -> Self:
-        """Weights that come quantised. `codes` are [rows, blocks, block size], one to a byte.
-
-        Rounding the rest to float16 moves a weight by about a hundredth of a level at most. At 8
-        bits it would be more, so there the scales stay as they are.
-        """
-        if zero_points is not None:
-            zero_points = _to_float16(zero_points - 2 ** (bits - 1)) + 2 ** (bits - 1)
-        scales = scales if bits == 8 else _to_float16(scales)
-        return cls(schema.pack_codes(codes, bits), scales, zero_points)
+        return cls(pack_codes(codes, bits), scales)
 
 
 def quantize(rows: Floats, form: Format) -> Quantized:

@@ -10,6 +10,7 @@ import numpy as np
 from ml_dtypes import float4_e2m1fn
 from numpy.typing import NDArray
 
+from despina.kernels.panels import MAX_4_BIT_BLOCK
 from despina.models.quantization.blocks import (
     BlockFormat,
     Blocks,
@@ -22,20 +23,18 @@ from despina.models.readers.safetensors import FLOAT_TYPES, StoredTensor
 from despina.models.readers.tensors import Computed, Tensor, transposed
 from despina.protocol.step import Floats
 
-#: The levels of 4-bit floats, doubled, are whole numbers up to 12, so five bits hold them exactly.
-MXFP4 = BlockFormat(5, 32)
-#: Only codes of six bits may have blocks this small.
-NVFP4 = BlockFormat(6, 16)
-_FP4_CODES = (2 * np.arange(16, dtype=np.uint8).view(float4_e2m1fn).astype("f4") + 16).astype("B")
+#: Doubled, 4-bit floats are whole numbers.
+_FP4_LEVELS = tuple(int(2 * each) for each in np.arange(16, dtype=np.uint8).view(float4_e2m1fn))
+MXFP4, NVFP4 = (BlockFormat(4, size, table=_FP4_LEVELS) for size in (32, 16))
 
 FP8, INT32 = ("F8_E4M3", "F8_E5M2"), ("I32",)
 INTEGER_BITS = (2, 3, 4, 8)
-_MIN_BLOCK, _MAX_BLOCK = 32, 128
+_MIN_BLOCK, _MAX_8_BIT_BLOCK = 32, 128
 
 
 def mxfp4_blocks(levels: Codes, exponents: Codes) -> Blocks:
     """`levels` are 4-bit floats, one to a byte, and each 32 of them have a biased exponent."""
-    return Blocks.symmetric(MXFP4, _FP4_CODES[levels], np.exp2(exponents - np.float32(128)))
+    return Blocks(MXFP4, levels, np.exp2(exponents - np.float32(128)))
 
 
 def mxfp4_experts(pairs: StoredTensor, exponents: StoredTensor) -> Tensor:
@@ -60,9 +59,8 @@ def nvfp4_matrix(pairs: StoredTensor, scales: StoredTensor, factor: float) -> Te
 
     def chunks(rows: int) -> Iterator[Rows]:
         for some in _slices(outputs, rows):
-            codes = _FP4_CODES[bit_fields(pairs.read(("U8",), some), 4)]
             steps = scales.read(FP8, some).astype(np.float32) * np.float32(factor / 2)
-            yield Blocks.symmetric(NVFP4, codes + np.uint8(NVFP4.middle - MXFP4.middle), steps)
+            yield Blocks(NVFP4, bit_fields(pairs.read(("U8",), some), 4), steps)
 
     return Computed(pairs.path, (outputs, num_blocks * NVFP4.block_size), NVFP4, chunks)
 
@@ -91,12 +89,18 @@ def integer_matrix(
     of_column = groups.read(INT32) if groups else np.arange(inputs) // group_size
     require(of_column.shape == (inputs,) and 0 <= of_column.min() <= of_column.max() < num_groups)
     order = np.argsort(of_column, kind="stable")
-    block_size = math.gcd(_MAX_BLOCK, *np.bincount(of_column).tolist())
+    has_zero_points = zeros is not None and bool((zeros != 2 ** (bits - 1)).any())
+    largest = _MAX_8_BIT_BLOCK if bits == 8 else MAX_4_BIT_BLOCK
+    block_size = math.gcd(largest, *np.bincount(of_column).tolist())
+    if bits == 8 and num_groups == 1 and block_size >= _MIN_BLOCK and not has_zero_points:
+        block_size = inputs
     of_block = of_column[order][::block_size]
     own = BlockFormat(
         bits,
         block_size,
-        has_zero_points=zeros is not None and bool((zeros != 2 ** (bits - 1)).any()),
+        has_zero_points,
+        # Float16 would move an 8-bit weight by more than a hundredth of a level.
+        scale_bytes=4 if bits == 8 else 2,
         column_order=tuple(order.tolist()) if (np.diff(of_column) < 0).any() else None,
     )
     # Groups that are too small for the kernel are given as floats.
@@ -107,10 +111,10 @@ def integer_matrix(
         return np.broadcast_to(table, (outputs, len(of_block)))
 
     def chunks(rows: int) -> Iterator[Rows]:
-        zeros = zero_points()
-        zeros = np.full(num_groups, own.middle, np.uint8) if zeros is None else zeros
+        zeros = zero_points() if has_zero_points else None
+        offsets = None if zeros is None else by_block(zeros) - own.zero_code
         ordered = codes()[:, own.column_order] if own.column_order else codes()
-        whole = Blocks(own, ordered, by_block(scales()), by_block(zeros))
+        whole = Blocks(own, ordered, by_block(scales()), offsets)
         return (in_format(some, form) for some in in_chunks(whole, rows))
 
     return Computed(path, shape, form, chunks)

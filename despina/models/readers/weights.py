@@ -72,8 +72,8 @@ def _matches(patterns: tuple[str, ...], name: str) -> bool:
 
 def _is_finite(rows: Rows) -> bool:
     if isinstance(rows, Blocks):  # Their scales are kept as float16.
-        is_in_range = np.abs(rows.scales).max() <= np.finfo(np.float16).max
-        return bool(is_in_range and np.isfinite(rows.zero_points).all())
+        floats = (each for each in (rows.scales, rows.offsets) if each is not None)
+        return all(np.abs(each).max() <= np.finfo(np.float16).max for each in floats)
     return bool(np.isfinite(rows).all())
 
 

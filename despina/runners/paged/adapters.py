@@ -97,10 +97,13 @@ def _depth(projection: Node, wiring: Wiring) -> int:
 
 def _plain_input(projection: Node, wiring: Wiring) -> str:
     """As it was before it was rotated, or its columns were put in the weights' order."""
-    gather = wiring.maker(projection.input[0], "Gather")
-    if gather and attributes(gather).get("axis") == 1:
-        return str(gather.input[0])
-    return str((wiring.maker(projection.input[0], schema.HADAMARD) or projection).input[0])
+    name = str(projection.input[0])
+    if rotation := wiring.maker(name, schema.HADAMARD):
+        name = rotation.input[0]
+        if len(rotation.input) > 1 and (signed := wiring.maker(name, "Mul")):
+            name = signed.input[0]
+    gather = wiring.maker(name, "Gather")
+    return gather.input[0] if gather and attributes(gather).get("axis") == 1 else name
 
 
 def _join(adapter: Mapping[str, Factors], modules: Mapping[str, tuple[int, int]]) -> Factors:

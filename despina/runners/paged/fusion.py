@@ -1,10 +1,12 @@
 """Swaps a stored graph's matmuls and experts for the operators that run them, and packs weights.
 
-A `PackedMatMul` also takes over the nodes around its `MatMulNBits`:
+Weights that are stored in panels are read where they are. The others are packed into one array.
+A `PackedMatMul` also takes over the nodes around its matmul:
 
-    norm and residual sum -> Hadamard -> MatMulNBits -> bias -> GELU, or activation(gate) * up
+    norm and residual sum -> Hadamard -> matmul -> bias -> GELU, or activation(gate) * up
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,16 +18,18 @@ from numpy.typing import NDArray
 from onnx import helper
 
 from despina.kernels import library, schema
+from despina.kernels.panels import PANEL, WeightFormat
 from despina.runners.paged.packed_cache import load_packed
 from despina.runners.paged.packing import Layout, Matrix
 from despina.runners.paged.wiring import Node, Wiring, drop_unused_constants
 from despina.runners.stored import attributes
 
 _WEIGHTS = "packed_weights"
+_GATHER = "PackedGather"
 
 #: A rotated row has no outliers left, so this many of its values can share a scale. That pays only
 #: with a dot product of bytes. Other x86 builds need the precision for keeping pairs within int16.
-_ROTATED_GROUP_SIZE = 128
+_MAX_GROUP_SIZE = 128
 
 
 @dataclass
@@ -41,6 +45,8 @@ class _Product:
     activation: schema.Activation = field(default_factory=schema.Activation)
     #: Known once it is packed.
     layout: Layout | None = None
+    #: The tensor that has its panels.
+    weights: str = _WEIGHTS
 
     def attributes(self, isa: int) -> dict[str, Any]:
         described = {
@@ -52,17 +58,16 @@ class _Product:
         }
         if not (self.matrix and (layout := self.layout)):
             return described
-        is_smooth = self.rotate and layout.block_size > layout.unjoined_block_size
-        has_long_groups = is_smooth and library.INSTRUCTION_SETS[isa] in library.BYTE_DOT_SETS
-        return described | {
-            "offset": layout.offset,
-            "bits": self.matrix.bits,
-            "block_size": layout.block_size,
-            "scale_bytes": layout.scale_bytes,
-            "has_zero_points": layout.has_zero_points,
-            "group_size": _ROTATED_GROUP_SIZE if has_long_groups else layout.unjoined_block_size,
-            "rotate": int(self.rotate),
-        }
+        form, group_size = layout.applied_to(self.matrix.form), layout.unjoined_block_size
+        is_smooth = self.rotate and layout.block_size > group_size
+        if is_smooth and library.INSTRUCTION_SETS[isa] in library.BYTE_DOT_SETS:
+            group_size = _MAX_GROUP_SIZE
+        elif form.has_steps:
+            group_size = form.span
+        elif self.matrix.is_in_panels and form.bits == 8:
+            group_size = math.gcd(group_size, _MAX_GROUP_SIZE)
+        placing = {"offset": layout.offset, "group_size": group_size, "rotate": int(self.rotate)}
+        return described | form.kernel_attributes() | placing
 
 
 @dataclass
@@ -71,37 +76,55 @@ class _Swap:
 
     replaced: list[Node]
     op_type: str
-    inputs: Sequence[str]
+    #: A product stands for the tensor that has its panels.
+    inputs: Sequence[str | _Product]
     outputs: Sequence[str]
     attributes: dict[str, Any]
     products: dict[str, _Product] = field(default_factory=dict)
+    #: Nodes that go with it.
+    followers: Sequence[Node] = ()
 
     def node(self, isa: int, threads: int) -> Node:
         described: dict[str, Any] = self.attributes | {"isa": isa, "threads": threads}
         for name, product in self.products.items():
             described |= {f"{name}.{key}": value for key, value in product.attributes(isa).items()}
         name = f"{self.outputs[0]}.packed"
+        inputs = [each if isinstance(each, str) else each.weights for each in self.inputs]
         return helper.make_node(
-            self.op_type, self.inputs, self.outputs, name, domain=schema.DOMAIN, **described
+            self.op_type, inputs, self.outputs, name, domain=schema.DOMAIN, **described
         )
 
 
 def fuse_matmuls(
-    graph: onnx.GraphProto, path: Path, *, isa: int, threads: int, cache_bytes: int = 0
+    graph: onnx.GraphProto,
+    path: Path,
+    *,
+    isa: int,
+    threads: int,
+    cache_bytes: int = 0,
+    in_one_array: bool = False,
 ) -> dict[str, NDArray[np.uint8]]:
     """Rewrites `graph`, which was read from `path`. Returns what each run must now be fed too.
 
-    `cache_bytes` is the limit of the packed weights' cache on disk.
+    `cache_bytes` is the limit of the packed weights' cache on disk. `in_one_array` copies stored
+    panels there too, for a caller that will move them.
     """
     wiring = Wiring(graph)
     swaps = [swap for node in graph.node if (swap := _plan_swap(node, wiring, path))]
     if not swaps:
         return {}
-    products = [product for swap in swaps for product in swap.products.values()]
-    feeds = _pack([product for product in products if product.matrix], threads, cache_bytes)
+    unplaced = []
+    for swap in swaps:
+        is_copied = in_one_array and swap.op_type != _GATHER
+        for product in swap.products.values():
+            if (matrix := product.matrix) and matrix.is_in_panels and not is_copied:
+                product.layout, product.weights = Layout.of(matrix.form, 0), matrix.tensors[0].name
+            elif matrix:
+                unplaced.append(product)
+    feeds = _pack(unplaced, threads, cache_bytes)
     replaced = {node.output[0] for swap in swaps for node in swap.replaced}
     nodes = [node for node in graph.node if node.output[0] not in replaced]
-    nodes += [swap.node(isa, threads) for swap in swaps]
+    nodes += [node for swap in swaps for node in (swap.node(isa, threads), *swap.followers)]
     graph.ClearField("node")
     graph.node.extend(nodes)  # ONNX Runtime puts them in order.
     graph.input.extend(
@@ -114,7 +137,7 @@ def fuse_matmuls(
 def _pack(
     products: Sequence[_Product], threads: int, cache_bytes: int
 ) -> dict[str, NDArray[np.uint8]]:
-    """Lays every quantised matrix out in one array, and sets its product's layout."""
+    """Lays the matrices out in one array, and sets each product's layout."""
     matrices = [
         replace(each.matrix, is_gated=each.activation.has_gate) for each in products if each.matrix
     ]
@@ -131,8 +154,14 @@ def _plan_swap(node: Node, wiring: Wiring, path: Path) -> _Swap | None:
         return _Swap([node], node.op_type, node.input, node.output, attributes(node))
     if node.op_type == schema.EXPERTS:
         return _plan_experts(node, wiring, path)
-    matrix = Matrix.of_matmul(node, wiring, path)
-    return _plan_matmul(node, matrix, wiring) if matrix else None
+    if not (matrix := Matrix.of_node(node, wiring, path)):
+        return None
+    product = _Product(matrix.depth, matrix.columns, matrix)
+    if node.op_type == schema.PANEL_GATHER:
+        return _Swap(
+            [node], _GATHER, [product, node.input[0]], node.output, {}, {"matrix": product}
+        )
+    return _plan_matmul(node, product, matrix, wiring)
 
 
 def _plan_experts(node: Node, wiring: Wiring, path: Path) -> _Swap:
@@ -143,16 +172,20 @@ def _plan_experts(node: Node, wiring: Wiring, path: Path) -> _Swap:
         "up": _Product(width, inner_width, activation=activation),
         "down": _Product(inner_width, width),
     }
-    rows_and_biases, values, scales = node.input[:5], node.input[5:7], node.input[7:9]
-    op_type, weights = ("PackedExperts", [_WEIGHTS]) if any(scales) else ("FloatExperts", values)
     for index, (name, product) in enumerate(products.items()):
-        if any(scales):
-            tensors = [wiring.constants[each] for each in node.input[5 + index :: 2] if each]
-            shape = count, product.columns * (1 + product.activation.has_gate), product.depth
-            bits, block_size = stored[f"{name}_bits"], stored[f"{name}_block_size"]
-            product.matrix = Matrix(path, tensors, *shape, bits, block_size)
-            product.rotate = bool(stored[f"{name}_rotated"])
-    inputs = [*rows_and_biases, *weights]
+        names = list(filter(None, node.input[5 + index :: 2]))
+        if described := stored.get(f"{name}_format"):
+            form = WeightFormat.from_json(described)
+        elif len(names) > 1:
+            form = WeightFormat(stored[f"{name}_bits"], stored[f"{name}_block_size"])
+        else:
+            product.weights = names[0]
+            continue
+        shape = count, product.columns * (1 + product.activation.has_gate), product.depth
+        product.matrix = Matrix(path, [wiring.constants[each] for each in names], *shape, form)
+        product.rotate = bool(stored[f"{name}_rotated"])
+    op_type = "PackedExperts" if products["up"].matrix else "FloatExperts"
+    inputs: list[str | _Product] = [*node.input[:5], *products.values()]
     return _Swap([node], op_type, inputs, node.output, {"num_experts": count}, products)
 
 
@@ -171,20 +204,50 @@ class _Fused:
     epsilon: float = 0.0
 
 
-def _plan_matmul(matmul: Node, matrix: Matrix, wiring: Wiring) -> _Swap:
-    product = _Product(matrix.depth, matrix.columns, matrix)
+def _plan_matmul(matmul: Node, product: _Product, matrix: Matrix, wiring: Wiring) -> _Swap:
     plan = _Fused(product, matmul.input[0], matmul.output[0], [matmul], "".join(matmul.input[5:6]))
-    if rotation := wiring.private_maker(plan.source, schema.HADAMARD):
+    rotation = wiring.private_maker(plan.source, schema.HADAMARD)
+    if rotation and len(rotation.input) == 1:
         plan.source, product.rotate = rotation.input[0], True
         plan.absorbed.append(rotation)
     _absorb_norm(plan, wiring)
-    _absorb_bias(plan, wiring)
-    _absorb_gate(plan, wiring)
-    _absorb_gelu(plan, wiring)
-    inputs = [_WEIGHTS, plan.source, plan.skip, plan.norm, plan.bias]
+    _absorb_followers(plan, matrix, wiring)
+    followers = []
+    if matrix.is_gated and not product.activation.has_gate:
+        followers = _part_gates(plan.output, matrix.columns)
+        plan.output = followers[2].input[0]
+    inputs: list[str | _Product] = [product, plan.source, plan.skip, plan.norm, plan.bias]
     outputs = [plan.output, plan.sum] if plan.skip else [plan.output]
-    epsilon = {"epsilon": plan.epsilon}
-    return _Swap(plan.absorbed, "PackedMatMul", inputs, outputs, epsilon, {"matrix": product})
+    keys, products = {"epsilon": plan.epsilon}, {"matrix": product}
+    return _Swap(plan.absorbed, "PackedMatMul", inputs, outputs, keys, products, followers)
+
+
+def _absorb_followers(plan: _Fused, matrix: Matrix, wiring: Wiring) -> None:
+    """Stored panels are gated or not. Others will be packed as the nodes here want them."""
+    if matrix.is_gated:
+        biased = wiring.only_reader(plan.output, "Add")
+        if not _find_gate(biased.output[0] if biased else plan.output, wiring):
+            return
+    _absorb_bias(plan, wiring)
+    is_possible = matrix.is_gated or not matrix.is_in_panels
+    if is_possible and (gate := _find_gate(plan.output, wiring)):
+        kind, nodes = gate
+        plan.output, plan.product.activation = nodes[-1].output[0], schema.Activation(kind)
+        plan.product.columns //= 2
+        plan.absorbed += nodes
+    _absorb_gelu(plan, wiring)
+
+
+def _part_gates(output: str, width: int) -> list[Node]:
+    """Puts the columns of gated panels in order, for a reader such as an adapter."""
+    mixed, split, parted, pairs, row = (f"{output}.parting_{step}" for step in range(5))
+    return [
+        helper.make_node("Constant", [], [pairs], value_ints=[-1, width // PANEL, 2, PANEL // 2]),
+        helper.make_node("Constant", [], [row], value_ints=[-1, width]),
+        helper.make_node("Reshape", [mixed, pairs], [split]),
+        helper.make_node("Transpose", [split], [parted], perm=[0, 2, 1, 3]),
+        helper.make_node("Reshape", [parted, row], [output]),
+    ]
 
 
 def _absorb_norm(plan: _Fused, wiring: Wiring) -> None:
@@ -220,18 +283,17 @@ def _absorb_gelu(plan: _Fused, wiring: Wiring) -> None:
         plan.absorbed += activation
 
 
-def _absorb_gate(plan: _Fused, wiring: Wiring) -> None:
-    split = wiring.only_reader(plan.output, "Split")
+def _find_gate(source: str, wiring: Wiring) -> tuple[str, list[Node]] | None:
+    """Its kind, and its nodes in order."""
+    split = wiring.only_reader(source, "Split")
     if not split or attributes(split) != {"axis": -1, "num_outputs": 2}:
-        return
+        return None
     gate, up = split.output
     kind, activation = _find_activation(gate, wiring)
     product = wiring.only_reader(up, "Mul")
     if activation and product and wiring.readers(activation[-1].output[0]) == [product]:
-        plan.output = product.output[0]
-        plan.product.activation = schema.Activation(f"{kind}_gate")
-        plan.product.columns //= 2
-        plan.absorbed += [split, *activation, product]
+        return f"{kind}_gate", [split, *activation, product]
+    return None
 
 
 def _find_activation(source: str, wiring: Wiring) -> tuple[str, list[Node]]:

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import mmap
 import os
 import shutil
 from collections.abc import Sequence
@@ -14,18 +13,19 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
+from despina.kernels import panels
 from despina.runners import packed_store
 from despina.runners.memory import reserve
 from despina.runners.packed_store import INDEX_FILE, WEIGHTS_FILE, Index, NoRoom
 from despina.runners.paged import packing
 from despina.runners.paged.packing import Layout, Matrix, Packed, pack
-from despina.runners.stored import data_files
+from despina.runners.stored import data_files, map_file
 
 _log = logging.getLogger(__name__)
 
 _CHECKSUM_PARTS = 256
 #: What other code has packed is stale. It is read now, since an upgrade may replace the file.
-_PACKING_CODE = Path(packing.__file__).read_bytes()
+_PACKING_CODE = b"".join(Path(str(each.__file__)).read_bytes() for each in (packing, panels))
 
 
 def load_packed(matrices: Sequence[Matrix], threads: int, limit_bytes: int) -> Packed:
@@ -67,7 +67,7 @@ class _Entry:
         if index is None or index.sources != self._sources:
             return None
         try:
-            weights = _map(self._folder / WEIGHTS_FILE)
+            weights = map_file(self._folder / WEIGHTS_FILE)
         except (OSError, ValueError):
             return None
         if self._checksum(weights, index.layouts) != index.checksum:
@@ -85,7 +85,7 @@ class _Entry:
             with (partial / WEIGHTS_FILE).open("wb") as file:
                 # A write to a mapping that finds the disk full would kill the process.
                 os.posix_fallocate(file.fileno(), 0, num_bytes)
-            return _map(partial / WEIGHTS_FILE, is_writable=True)
+            return map_file(partial / WEIGHTS_FILE, is_writable=True)
 
         for leftover in (self._folder, partial):
             shutil.rmtree(leftover, ignore_errors=True)
@@ -97,7 +97,7 @@ class _Entry:
             partial.rename(self._folder)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-        return Packed(_map(self._folder / WEIGHTS_FILE), layouts)
+        return Packed(map_file(self._folder / WEIGHTS_FILE), layouts)
 
     def _checksum(self, weights: NDArray[np.uint8], layouts: Sequence[tuple[int, ...]]) -> str:
         """Sums stand for the weights, because they are as fast as the memory and a hash is not."""
@@ -106,12 +106,3 @@ class _Entry:
             sums = [int(each) for each in pool.map(np.sum, np.array_split(words, _CHECKSUM_PARTS))]
         described = ascii([len(weights), sums, [list(each) for each in layouts]])
         return hashlib.sha256(described.encode() + _PACKING_CODE).hexdigest()
-
-
-def _map(path: Path, is_writable: bool = False) -> NDArray[np.uint8]:
-    mode, access = ("r+b", mmap.ACCESS_WRITE) if is_writable else ("rb", mmap.ACCESS_READ)
-    with path.open(mode) as file:
-        mapping = mmap.mmap(file.fileno(), 0, access=access)
-    with suppress(OSError):
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(mapping, np.uint8)

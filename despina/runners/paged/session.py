@@ -16,6 +16,7 @@ from despina.protocol.step import NO_BLOCK, Span
 from despina.protocol.tensors import Tensors
 from despina.runners.memory import reserve
 from despina.runners.paged.fusion import fuse_matmuls
+from despina.runners.paged.mapping import map_panels
 from despina.runners.paged.pool import declare_group_inputs, group_input, kv_dtype_of, lay_out_pool
 from despina.runners.paged.thread_groups import ThreadGroups
 from despina.runners.session import open_packed_session
@@ -55,11 +56,15 @@ class PackedSession:
             if node.op_type == encoder_schema.ATTENTION:
                 node.attribute.extend(onnx.helper.make_attribute(*item) for item in target.items())
         cache_bytes = int(settings.packed_cache_size * 2**30)
-        packed = fuse_matmuls(graph, path, cache_bytes=cache_bytes, **target)
+        is_divided = settings.tensor_parallel_size > 1
+        packed = fuse_matmuls(
+            graph, path, cache_bytes=cache_bytes, in_one_array=is_divided, **target
+        )
         self._constants = {name: self._workers.place(graph, each) for name, each in packed.items()}
         self._constants |= constants or {}
         self.weights_bytes = sum(weight_sizes(graph).values())
         self.weights_bytes += sum(each.nbytes for each in self._constants.values())
+        self._constants |= map_panels(graph, path)
         self._session = open_packed_session(
             model, path, self._workers.threads, self._workers.pinned_cores()
         )

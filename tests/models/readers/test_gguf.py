@@ -1,7 +1,7 @@
 """GGUF files from llama.cpp's converter, against the logits of Transformers' checkpoint."""
 
-import logging
 import math
+from functools import partial
 
 import gguf
 import numpy as np
@@ -11,44 +11,24 @@ from gguf import GGMLQuantizationType as Type
 
 from despina.convert import SourceSettings, prepare
 from despina.models.families import FAMILIES
-from despina.models.readers.gguf import block_types
+from despina.models.quantization.blocks import Blocks, as_floats, common_format, in_chunks, join
+from despina.models.readers.codes import NVFP4
+from despina.models.readers.gguf import block_types, unpacking
 from despina.models.readers.gguf.config import ARCHITECTURES, find_family
 from despina.models.readers.gguf.file import GgufFile
 from despina.models.readers.gguf.ollama import in_usual_spelling
+from despina.models.readers.tensors import Computed
+from despina.runners import open_runner, packed_store
+from despina.settings import DecoderSettings
 from tests.models.test_families import TOLERANCE, error_against_recording
 from tests.support.families import TOKEN_IDS
 from tests.support.forward import Forward
+from tests.support.gguf_blocks import KEPT_TYPES, dequantize, random_blocks
 from tests.support.gguf_files import GGUF_CASES, POOLING_CASES, converted, rewrite
+from tests.support.topology import take_each_cpu_for_a_core
 
 #: What rounding the activations, and perhaps the weights, to 8 bits may do to these logits.
 EIGHT_BITS = 0.07
-#: Where the float16 scales are in a block, for the types that the package cannot make.
-HALVES = {
-    Type.Q2_K: (80, 82),
-    Type.Q3_K: (108,),
-    Type.Q4_K: (0, 2),
-    Type.Q5_K: (0, 2),
-    Type.Q6_K: (208,),
-    Type.IQ4_XS: (0,),
-}
-
-
-def random_blocks(kind, shape, seed=0):
-    """The bytes of a matrix of that type, whose weights are about as large as a real one's."""
-    rng = np.random.default_rng(seed)
-    if kind not in HALVES:
-        return gguf.quantize(rng.standard_normal(shape, np.float32) / shape[-1] ** 0.5, kind)
-    data = rng.integers(256, size=gguf.quant_shape_to_byte_shape(shape, kind), dtype=np.uint8)
-    blocks = data.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
-    spread = rng.uniform(0.5, 1.5, (len(blocks), 1))
-
-    def set_scales(size):
-        for at, factor in zip(HALVES[kind], (1, 1.5 if kind == Type.Q2_K else 8), strict=False):
-            blocks[:, at : at + 2] = (size * factor * spread).astype(np.float16).view(np.uint8)
-
-    set_scales(1)
-    set_scales(shape[-1] ** -0.5 / gguf.dequantize(data, kind).std())
-    return data
 
 
 def logits(path, quantization="auto"):
@@ -82,16 +62,23 @@ def test_every_architecture_and_every_family_has_a_case(tmp_path):
     }
 
 
-@pytest.mark.parametrize(
-    "kind", [kind for kind in Type if block_types.block_format(kind)], ids=repr
-)
+@pytest.mark.parametrize("kind", KEPT_TYPES, ids=repr)
 def test_blocks_hold_what_the_gguf_package_unpacks(kind):
     data = random_blocks(kind, (6, 512))
-    if kind == Type.Q4_K:
+    if kind in (Type.Q4_1, Type.Q4_K):
         data[0, :2] = 0  # A block with a minimum, but no scale.
-    blocks, expected = block_types.unpack(data, kind), gguf.dequantize(data, kind)
+    blocks, expected = block_types.unpack(data, kind), dequantize(data, kind)
     assert blocks.codes.max() < 2**blocks.form.bits
     assert np.abs(blocks.values() - expected).max() < 1e-6 * np.abs(expected).max()
+
+
+@pytest.mark.parametrize("other", [Type.Q4_1, Type.Q3_K], ids=repr)
+@pytest.mark.parametrize("kind", KEPT_TYPES, ids=repr)
+def test_rows_of_two_types_are_joined_with_their_values(kind, other):
+    parts = [block_types.unpack(random_blocks(each, (2, 256)), each) for each in (kind, other)]
+    expected = np.vstack([part.values() for part in parts])
+    found = as_floats(join(parts, common_format(part.form for part in parts)))
+    assert np.abs(found - expected).max() < 1e-4 * np.abs(expected).max()
 
 
 def wide_llama(tmp_path, type_of):
@@ -121,9 +108,10 @@ def stored_bytes(path):
 @pytest.mark.parametrize(
     ("kind", "bits"),
     [
-        *[(Type.Q4_0, 4), (Type.Q4_1, 4), (Type.Q5_0, 5), (Type.Q5_1, 5), (Type.Q8_0, 8)],
-        *[(Type.Q2_K, 8), (Type.Q3_K, 6), (Type.Q4_K, 4), (Type.Q5_K, 5), (Type.Q6_K, 6)],
-        *[(Type.MXFP4, 5), (Type.IQ4_XS, 8), (Type.F16, 8), (Type.BF16, 8)],
+        *[(Type.Q4_0, 4.5), (Type.Q4_1, 5), (Type.Q5_0, 5.5), (Type.Q5_1, 6), (Type.Q8_0, 8.5)],
+        *[(Type.Q2_K, 2.625), (Type.Q3_K, 3.5625), (Type.Q4_K, 4.625), (Type.Q5_K, 5.625)],
+        *[(Type.Q6_K, 6.5625), (Type.MXFP4, 4.5), (Type.IQ4_XS, 4.3125), (Type.IQ2_S, 3.5625)],
+        *[(Type.TQ1_0, 2.0625), (Type.Q1_0, 1.125), (Type.F16, 8), (Type.BF16, 8)],
     ],
     ids=lambda each: getattr(each, "name", each),
 )
@@ -131,7 +119,9 @@ def test_a_type_keeps_its_values_in_so_many_bits(kind, bits, tmp_path):
     path = wide_llama(tmp_path, lambda _: kind)
     assert distance(logits(path), logits(path, "none")) < EIGHT_BITS
     matrices = [each.shape for each in GgufFile.read([path]).tensors.values() if each.shape[1:]]
-    assert stored_bytes(path) == sum(map(math.prod, matrices)) * bits // 8
+    together = 1 if kind in (Type.F16, Type.BF16) else 32  # The last panel is whole.
+    num_weights = sum((rows + -rows % together) * depth for rows, depth in matrices)
+    assert stored_bytes(path) == num_weights * bits / 8
 
 
 def test_the_parts_of_one_projection_keep_their_own_types(tmp_path):
@@ -139,7 +129,7 @@ def test_the_parts_of_one_projection_keep_their_own_types(tmp_path):
     wider = ("attn_v", "token_embd")
     path = wide_llama(tmp_path, lambda name: Type.Q6_K if name.endswith(wider) else Type.Q4_K)
     assert distance(logits(path), logits(path, "none")) < EIGHT_BITS
-    assert stored_bytes(path) < path.stat().st_size
+    assert stored_bytes(path) < 1.03 * path.stat().st_size
     assert prepare(str(path), SourceSettings()).quantization == "Q4_K"
 
 
@@ -154,7 +144,36 @@ def test_rearranged_weights_are_not_rounded_again(name, tmp_path):
     path = rewrite(converted(tmp_path, name), tmp_path / "mixed.gguf", type_of=type_of)
     assert distance(logits(path), logits(path, "none")) < EIGHT_BITS
     num_weights = sum(math.prod(each.shape) for each in GgufFile.read([path]).tensors.values())
-    assert stored_bytes(path) < num_weights * 5 / 8
+    assert stored_bytes(path) < num_weights * 5.5 / 8  # With their scales.
+
+
+@pytest.mark.parametrize("kind", [Type.Q2_K, Type.Q4_0], ids=repr)
+def test_groups_of_threads_get_the_same_bits_from_their_own_copies(kind, tmp_path, monkeypatch):
+    take_each_cpu_for_a_core(monkeypatch)
+    prepared = prepare(str(wide_llama(tmp_path, lambda _: kind)), SourceSettings())
+    whole, divided = (
+        Forward(prepared, threads=2, tensor_parallel_size=size).run(TOKEN_IDS[:20]).logits
+        for size in (1, 2)
+    )
+    assert np.array_equal(whole, divided)
+
+
+def test_embeddings_for_each_layer_are_kept_too(tmp_path, monkeypatch):
+    """No GGML type has blocks that fit this table, so it is swapped once it has been read."""
+    read_tensors, name = unpacking.read_tensors, "embed_tokens_per_layer.weight"
+
+    def with_blocks(*arguments):
+        tensors = read_tensors(*arguments)
+        path, shape = tensors[name].path, tensors[name].shape
+        codes = np.random.default_rng(0).integers(16, size=shape, dtype=np.uint8)
+        blocks = Blocks(NVFP4, codes, np.full((shape[0], shape[1] // 16), 1 / 32, np.float32))
+        return tensors | {name: Computed(path, shape, NVFP4, partial(in_chunks, blocks))}
+
+    monkeypatch.setattr(unpacking, "read_tensors", with_blocks)
+    path = converted(tmp_path, "gemma4_text-e")
+    assert distance(logits(path), logits(path, "none")) < EIGHT_BITS
+    prepared = prepare(str(path), SourceSettings())
+    assert b"PanelGather" in prepared.manifest.graph_path(prepared.folder).read_bytes()
 
 
 def test_int4_rounds_only_what_is_wider(tmp_path):
@@ -167,10 +186,14 @@ def test_int4_rounds_only_what_is_wider(tmp_path):
     assert distance(logits(wide, "int4"), logits(wide)) > 2 * EIGHT_BITS
 
 
-def test_a_type_with_no_kernel_says_what_it_costs(tmp_path, caplog):
-    with caplog.at_level(logging.INFO):
-        prepare(str(wide_llama(tmp_path, lambda _: Type.IQ4_XS)), SourceSettings())
-    assert "no kernel for IQ4_XS, so at int8 those weights take 879.6 KB" in caplog.text
+def test_a_file_is_stored_once_and_run_from_there(tmp_path, monkeypatch):
+    monkeypatch.setenv("DESPINA_CACHE_DIR", str(tmp_path / "cache"))
+    path = wide_llama(tmp_path, lambda _: Type.Q2_K)
+    prepared = prepare(str(path), SourceSettings())
+    runner = open_runner(prepared.folder, prepared.manifest, DecoderSettings(threads=1))
+    data = prepared.manifest.graph_path(prepared.folder).with_name("model.onnx.data")
+    assert packed_store.entries() == []
+    assert max(data.stat().st_size, runner.info.weights_bytes) < 1.01 * path.stat().st_size
 
 
 def test_layers_that_only_draft_are_left_out(tmp_path):

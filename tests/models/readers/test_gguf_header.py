@@ -99,7 +99,7 @@ def test_a_header_that_claims_too_much(model, after, skipped, layout, value, wor
         ({"llama.attention.key_length": 2**30, "llama.rope.dimension_count": None}, "head_dim"),
         ({"llama.rope.scaling.type": "other"}, "rope_type"),
         ({"tokenizer.ggml.merges": ["no such"]}, "tokenizer that does not load"),
-        ({"prism.hadamard.version": 1}, "sets prism.hadamard.version"),
+        ({"prism.hadamard.version": 1}, "has no 'prism.hadamard.transform'"),
         ({"split.count": 3}, "part of a model in 3 files"),
     ],
 )

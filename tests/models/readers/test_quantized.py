@@ -79,7 +79,7 @@ def test_a_matrix_is_what_its_quantiser_reads_back(name, tmp_path):
     _, arrays, matrix = read_recording(name, tmp_path)
     assert np.abs(read_whole(matrix) @ arrays["probes"] - arrays["products"]).max() < 1e-5
     if not name.startswith("fp8"):
-        assert matrix.form.bits == (8 if "8" in name else 6 if "nvfp4" in name else 4)
+        assert matrix.form.bits == (8 if "8" in name else 4)
         assert bool(matrix.form.column_order) == name.endswith("act-order")
 
 

@@ -87,7 +87,7 @@ _SAMPLING_KEYS = {
 #: What llama.cpp uses where a file does not say.
 _LLAMA_CPP_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 #: These change what a model computes, and no config key stands for them.
-_UNIMPLEMENTED = {"prism.hadamard.version", "rope.scaling.alpha"}
+_UNIMPLEMENTED = {"rope.scaling.alpha"}
 
 
 def find_family(file: GgufFile) -> type[Family]:

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType, GGUFValueType
+from gguf import GGUFValueType
 
 from despina.errors import SetupError, quoted
 from despina.models.quantization.blocks import BlockFormat, Rows
@@ -34,7 +34,7 @@ _VERSIONS = (2, 3)
 class GgufTensor:
     part: Path | RemoteFile
     shape: tuple[int, ...]
-    type: GGMLQuantizationType
+    type: block_types.BlockType
     offset: int
 
     @property
@@ -47,10 +47,10 @@ class GgufTensor:
 
     @property
     def num_bytes(self) -> int:
-        return math.prod(gguf.quant_shape_to_byte_shape(self.shape, self.type))
+        return math.prod(block_types.byte_shape(self.shape, self.type))
 
     def chunks(self, rows: int) -> Iterator[Rows]:
-        length, *row_shape = gguf.quant_shape_to_byte_shape(self.shape, self.type)
+        length, *row_shape = block_types.byte_shape(self.shape, self.type)
         rows = rows if row_shape else length  # A vector's blocks cannot be cut.
         with self.part.open("rb") as file:
             file.seek(self.offset)
@@ -121,8 +121,8 @@ def _read_part(part: Path | RemoteFile) -> GgufFile:
     return GgufFile(path, keys, tensors)
 
 
-def _type(path: Path, name: str, type_id: int) -> GGMLQuantizationType:
-    known = next((each for each in GGMLQuantizationType if each == type_id), None)
+def _type(path: Path, name: str, type_id: int) -> block_types.BlockType:
+    known = block_types.find_type(type_id)
     if known is None or not block_types.can_unpack(known):
         raise SetupError(
             f"In {path}, the tensor {quoted(name)} has the type {getattr(known, 'name', type_id)}, "

@@ -1,8 +1,6 @@
 """Puts the parts together: a GGUF model as a checkpoint's small files, and its tensors."""
 
 import json
-import logging
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
-from despina.errors import SetupError, in_units
+from despina.errors import SetupError
 from despina.models.readers.gguf.config import find_family, read_config, read_sampling_defaults
 from despina.models.readers.gguf.file import GgufFile
 from despina.models.readers.gguf.form import Unreadable
@@ -20,8 +18,6 @@ from despina.models.readers.gguf.tokenizer import Vocabulary
 from despina.models.readers.gguf.weights import read_tensors
 from despina.models.readers.holes import Span, refuse_holes
 from despina.models.readers.tensors import Tensor
-
-_log = logging.getLogger(__name__)
 
 
 class Unpacked(NamedTuple):
@@ -57,7 +53,6 @@ def unpack(stored: GgufFile, folder: Path, with_tokenizer: bool) -> Unpacked:
             Tokenizer.from_file(folder / "tokenizer.json").compile()
         except Exception as error:  # The library raises nothing narrower.
             raise vocabulary.refusal(f"has a tokenizer that does not load ({error})") from error
-    _report_widened_types(file)
 
     def checked_tensors() -> dict[str, Tensor]:
         _refuse_holes(stored)
@@ -87,19 +82,3 @@ def _explained_errors(path: Path) -> Iterator[None]:
             raise Unreadable(f"has an impossible value in its header ({error})") from error
     except Unreadable as error:
         raise SetupError(f"{path} {error}") from error
-
-
-def _report_widened_types(file: GgufFile) -> None:
-    widened = [
-        each
-        for each in file.tensors.values()
-        if not each.form and each.num_bytes < math.prod(each.shape)
-    ]
-    if widened:
-        _log.info(
-            "There is no kernel for %s, so at int8 those weights take %s of memory, and not %s. "
-            "A Q4_K_M file would be smaller in memory, and faster.",
-            ", ".join(sorted({each.type.name for each in widened})),
-            in_units(sum(math.prod(each.shape) for each in widened)),
-            in_units(sum(each.num_bytes for each in widened)),
-        )

@@ -10,6 +10,7 @@ from despina.models.readers.gguf.config import ROPE_FACTORS
 from despina.models.readers.gguf.file import GgufFile
 from despina.models.readers.gguf.form import GgufForm, Json, Layer
 from despina.models.readers.gguf.pooling import DENSE
+from despina.models.readers.gguf.rotations import keeps_head_order, with_rotations
 from despina.models.readers.tensors import Tensor, reshaped
 from despina.protocol.step import Floats
 
@@ -58,7 +59,8 @@ _NAMES = {
 def read_tensors(file: GgufFile, family: type[Family], config: Json) -> dict[str, Tensor]:
     """Reads no values. `config` is the file's own, before any overrides."""
     layers: dict[int | None, Layer] = {}
-    for name, tensor in file.tensors.items():
+    stored = with_rotations(file)
+    for name, tensor in stored.items():
         if found := _IN_LAYER.fullmatch(name):
             layers.setdefault(int(found[1]), Layer())[found[2]] = tensor
         elif name not in ROPE_FACTORS:
@@ -73,6 +75,8 @@ def read_tensors(file: GgufFile, family: type[Family], config: Json) -> dict[str
         layer.join(["ffn_gate_exps", "ffn_up_exps"], "ffn_gate_up_exps")
         for step in (*form.undo, _changed_shapes):
             step(layer)
+        if keeps_head_order(file, name := f"blk.{index}.ssm_out.weight"):
+            layer["ssm_out.weight"] = stored[name]
         scope = "" if index is None else f"{form.modules.get('layers', 'layers')}.{index}."
         tensors |= {scope + _renamed(name, form): each for name, each in layer.items()}
     # The converter turns every matrix to [outputs, inputs].
