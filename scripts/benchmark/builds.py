@@ -26,6 +26,10 @@ class Build:
     def quantization(self) -> str:
         return _QUANTIZATIONS.get(self.gguf_type, "auto")
 
+    @property
+    def is_trained(self) -> bool:
+        return self.model != _RANDOM_HYBRID
+
     def source(self, gguf_dir: Path) -> str:
         """What Despina serves."""
         if self.gguf_type not in _QUANTIZATIONS:

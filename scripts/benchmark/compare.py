@@ -48,6 +48,8 @@ def compare(build: Build, workload: Workload, peers: Peers, rounds: int) -> dict
             name: [_enter(stack, setting, starter, rng) for setting, starter in settings.items()]
             for name, settings in _starters(build, workload, peers).items()
         }
+        for name, entries in field.items() if build.is_trained else ():
+            entries[0].contender.check_text(name)
         for _ in range(rounds):
             prompts = workload.prompts(rng)
             for name, entries in field.items():

@@ -32,6 +32,16 @@ class Contender:
     pids: list[int]
     #: Computes a prompt once, and gives every slot a copy of its KV.
     fill_slots: Callable[[str], None] | None = None
+    #: Of a server. OpenVINO's worker gives no text.
+    url: str | None = None
+
+    def check_text(self, name: str) -> None:
+        """A contender that writes nonsense is no fair peer, however fast it is."""
+        if self.url:
+            fields = {"prompt": "The capital of France is", "max_tokens": 16, "temperature": 0}
+            text = _post(f"{self.url}/v1/completions", **fields)["choices"][0]["text"]
+            if "Paris" not in text:
+                raise SystemExit(f"For the capital of France, {name} wrote {text!r}.")
 
     def prime(self, prompts: list[str]) -> list[str]:
         """Fills the cache, and returns the prompts that it now holds. No two share their KV."""
@@ -69,7 +79,7 @@ def over_http(url: str, **fields: object) -> Callable[[list[str], int], BenchRep
 def despina(model: str, quantization: str) -> Iterator[Contender]:
     """With its defaults, but no drafts, as the peers have none. It samples at temperature 1."""
     with Server(model, "--quantization", quantization) as server:
-        yield Contender(over_http(server.url, extra_body=NO_DRAFTS), server.pids)
+        yield Contender(over_http(server.url, extra_body=NO_DRAFTS), server.pids, url=server.url)
 
 
 @contextmanager
@@ -109,7 +119,7 @@ def llama_server(
         wait_for(lambda: process.poll() is not None or is_healthy(url))
         if (status := process.poll()) is not None:
             raise SystemExit(f"{program} {ending_of(status)} as it opened {gguf.name}.")
-        yield Contender(over_http(url, temperature=0), [process.pid], fill_slots)
+        yield Contender(over_http(url, temperature=0), [process.pid], fill_slots, url)
 
 
 @contextmanager
@@ -141,9 +151,11 @@ def _running(command: list[object], **options: object) -> Iterator[subprocess.Po
             process.kill()
 
 
-def _post(url: str, **body: object) -> None:
+def _post(url: str, **body: object) -> dict:
     headers = {"Content-Type": "application/json"}
-    urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers)).close()
+    request = urllib.request.Request(url, json.dumps(body).encode(), headers)
+    with urllib.request.urlopen(request) as response:
+        return json.load(response)
 
 
 def is_healthy(url: str) -> bool:
