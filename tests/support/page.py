@@ -45,12 +45,9 @@ _AWAIT_WRITES = """async () => {
 expect.set_options(timeout=30_000)
 
 
-def launch(playwright, program):
-    path = shutil.which(program)
-    assert path, f"These tests need {program} on PATH."
-    if program.startswith("firefox"):
-        # This channel speaks WebDriver BiDi, so it needs no Firefox of Playwright's own.
-        return playwright.firefox.launch(executable_path=path, channel="moz-firefox")
+def launch(playwright):
+    path = shutil.which("chromium")
+    assert path, "These tests need chromium on PATH. ./test provides it."
     return playwright.chromium.launch(executable_path=path, args=_QUIET_CHROMIUM)
 
 

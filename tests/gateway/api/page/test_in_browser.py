@@ -1,7 +1,6 @@
-"""The page in headless Chromium, in front of real servers. PAGE_BROWSER names another browser."""
+"""The page in headless Chromium, in front of real servers."""
 
 import json
-import os
 import re
 import urllib.request
 from contextlib import contextmanager, suppress
@@ -60,7 +59,7 @@ READ_SLOWLY = """() => {
 def browser():
     """Playwright keeps an event loop running, so this must end before any async test."""
     with sync_playwright() as playwright:
-        yield launch(playwright, os.environ.get("PAGE_BROWSER", "chromium"))
+        yield launch(playwright)
 
 
 @pytest.fixture(scope="module")
@@ -77,9 +76,7 @@ def server(tmp_path_factory):
 
 @pytest.fixture
 def chat(browser):
-    # Firefox has no command to emulate these.
-    own = dict.fromkeys(("color_scheme", "contrast", "forced_colors", "reduced_motion"), "null")
-    with browser.new_context(**own) as context:
+    with browser.new_context() as context:
         chat = ChatPage(context.new_page())
         yield chat
     assert chat.errors == []
