@@ -1,8 +1,8 @@
 """Answers the vision model's requests: pictures or ready tiles in, their embeddings out."""
 
 import math
-from collections.abc import Callable, Iterable
-from itertools import chain
+from collections.abc import Callable, Generator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -36,18 +36,17 @@ class VisionHost:
         self._entry_shape = (self._processor.tokens_per_entry, form.hidden_size)
 
     def run(self, is_cancelled: Callable[[], bool], inputs: Tensors) -> Tensors:
-        feeds: Iterable[Tensors]
+        feeds: Generator[Tensors, None, None]
         if inputs.keys() == {"tiles"}:
             grids = self._grids_of(inputs["tiles"])
             feeds = ({PIXELS: tile} for tile in inputs["tiles"])
         elif "image" in inputs and "tiles" not in inputs:
             files, layouts, grids = self._read(inputs["image"], _size_options(inputs))
-            runs = [range(layout.num_runs) for layout in layouts]
-            feeds = chain.from_iterable(map(Layout.read_feeds, layouts, files, runs))
+            feeds = _all_feeds(layouts, files)
         else:
             raise invalid("Give either image, perhaps with mm_processor_kwargs, or tiles alone.")
         embeds = []
-        with while_wanted(lambda: not is_cancelled()):
+        with while_wanted(lambda: not is_cancelled()), closing(feeds):
             for each in feeds:
                 stop_unless_wanted()
                 embeds.append(self._tower.encode(each).reshape(-1, *self._entry_shape))
@@ -89,6 +88,11 @@ class VisionHost:
                 f"The request comes to more than {most:,} tiles of image_embeds. Send fewer "
                 "images, or lower max_pixels."
             )
+
+
+def _all_feeds(layouts: list[Layout], files: list[bytes]) -> Generator[Tensors, None, None]:
+    for layout, data in zip(layouts, files, strict=True):
+        yield from layout.read_feeds(data, range(layout.num_runs))
 
 
 def _size_options(inputs: Tensors) -> SizeOptions:

@@ -1,6 +1,6 @@
 """What a family's processor makes of one medium. The rest of the server knows no more than this."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -53,14 +53,16 @@ class Layout:
     def num_slots(self) -> int:
         return sum(slots.length for slots in self.slots)
 
-    def read_feeds(self, data: bytes, runs: Collection[int]) -> Iterator[Tensors]:
+    def read_feeds(self, data: bytes, runs: Collection[int]) -> Generator[Tensors, None, None]:
         """Decodes the file again, so that a waiting request need hold no more than that."""
         assert self.feeds
         return decoded_apart(self.feeds, data, runs)
 
 
-def decoded_apart(task: Callable[..., Iterator[_T]], *arguments: object) -> Iterator[_T]:
-    """Runs what reads a caller's file in a process of its own."""
+def decoded_apart(
+    task: Callable[..., Iterator[_T]], *arguments: object
+) -> Generator[_T, None, None]:
+    """Runs what reads a caller's file in a process of its own. Close it to leave it early."""
     try:
         yield from isolated(_LIMITS, task, *arguments)
     except OverLimit:

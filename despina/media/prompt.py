@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import NamedTuple
@@ -85,10 +86,10 @@ class MediaPrompt:
             stop_unless_wanted()
         try:
             if missing := sorted(runs - encoding.rows.keys()):
-                feeds = medium.layout.read_feeds(medium.data, missing)
-                for run, each in zip(missing, feeds, strict=True):
-                    stop_unless_wanted()
-                    encoding.rows[run] = tower.encode(each)
+                with closing(medium.layout.read_feeds(medium.data, missing)) as feeds:
+                    for run, each in zip(missing, feeds, strict=True):
+                        stop_unless_wanted()
+                        encoding.rows[run] = tower.encode(each)
         finally:
             encoding.lock.release()
             self._cache.keep(encoding)
