@@ -37,7 +37,7 @@ def test_every_family_has_a_case():
         for config in saved
         for each in (config, config.get("text_config", config))
     }
-    assert {*FAMILIES, *WRAPPERS} - tried == {"idefics3"}  # tests/models/vision has that one.
+    assert {*FAMILIES, *WRAPPERS} - tried == {"idefics3", "smolvlm"}  # See tests/models/towers.
 
 
 @pytest.mark.parametrize("name", CASES)

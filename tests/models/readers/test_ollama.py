@@ -159,7 +159,7 @@ def test_llama_3_is_known_by_its_vocabulary(tmp_path):
 @pytest.mark.parametrize(
     ("name", "changes", "words"),
     [
-        ("qwen3", {"architecture": "qwen3vl"}, "unsupported architecture 'qwen3vl'"),
+        ("qwen3", {"architecture": "qwen25vl"}, "unsupported architecture 'qwen25vl'"),
         ("nemotron_h", {"keys": {"tokenizer.ggml.pre": "default"}}, "with --tokenizer"),
         ("gemma3_text-plain", {"keys": {"final_logit_softcapping": 30.0}}, "softcapping"),
         (
