@@ -1,5 +1,6 @@
 """Runs a tower's graph, which is opened when it is first needed."""
 
+import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cached_property
@@ -8,12 +9,12 @@ from pathlib import Path
 from onnxruntime import RunOptions
 
 from despina.formats.manifest import GRAPH_FILE
-from despina.formats.vision import EMBEDS
+from despina.formats.vision import EMBEDS, FORMAT_FILE
 from despina.isolation import stop_unless_wanted
 from despina.protocol.step import Floats
 from despina.protocol.tensors import Tensors
 from despina.runners.paged.session import PackedSession
-from despina.runners.stored import read_graph
+from despina.runners.stored import data_files, read_graph
 from despina.settings import DecoderSettings
 
 #: Where they compete for a core, a decoder's threads get three times the share of these.
@@ -44,6 +45,15 @@ class TowerRunner:
         finally:
             options.terminate = True
         return future.result()
+
+    def digest(self) -> bytes:
+        """Of every byte that decides a picture's embeddings."""
+        weights = data_files(self._graph, read_graph(self._graph).graph.initializer)
+        digest = hashlib.sha256()
+        for path in (self._graph.with_name(FORMAT_FILE), self._graph, *weights):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.digest()
 
     def _encode(self, feeds: Tensors, options: RunOptions) -> Floats:
         self.num_runs += 1

@@ -5,6 +5,7 @@ import math
 import sys
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from despina.engine.draft_model import CATCH_UP_TOKENS, DraftModel
 from despina.engine.draws import Draws
@@ -27,6 +28,9 @@ from despina.serving.kv_offload.connector import DiskConnector
 from despina.serving.kv_offload.store import DiskStore
 from despina.settings import DecoderSettings
 from despina.text import TextModel
+
+if TYPE_CHECKING:
+    from despina.media.tower import TowerRunner
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +87,11 @@ def build_engine(
 
 
 def open_connectors(
-    settings: DecoderSettings, model_id: str, engine: Engine, kv: PortableKv | None
+    settings: DecoderSettings,
+    model_id: str,
+    engine: Engine,
+    kv: PortableKv | None,
+    tower: "TowerRunner | None",
 ) -> list[Connector]:
     """The disk comes first, so that a peer is asked only for what is not there."""
     if kv is None:
@@ -95,7 +103,9 @@ def open_connectors(
     layout = engine.kv_cache.layout
     if settings.kv_offloading_size:
         store = _open_store(settings.kv_offloading_dir, settings.kv_offloading_size)
-        connectors.append(DiskConnector(kv.pools, layout, store, kv.full_digest(), engine.totals))
+        # A block's key names its picture, and not the tower that encoded it.
+        digest = kv.full_digest() + (tower.digest() if tower else b"")
+        connectors.append(DiskConnector(kv.pools, layout, store, digest, engine.totals))
     if settings.prefill_peers:
         # Importing gRPC costs time and memory that a decoder without peers need not spend.
         from despina.serving.kv_transfer.connector import PeerConnector

@@ -82,21 +82,6 @@ def open_model(
     if manifest.task is Task.TRANSCRIBE:  # Some of its tokenizers lack the timestamps.
         vocab_size = info.num_logits
 
-    portable_kv = runner.portable_kv()
-    if settings.enable_sleep_mode and info.is_remote:
-        raise SetupError("--enable-sleep-mode cannot free the weights of the bls runner's model.")
-    is_isolated = settings.batch_invariant and needs_isolation(runner, manifest, vocab_size)
-    max_joint_tokens = manifest.vision.max_joint_tokens if manifest.vision else 0
-    engine = build_engine(runner, settings, vocab_size, is_isolated, max_joint_tokens)
-    engine.kv_cache.loads.connectors = open_connectors(
-        settings, manifest.model_id, engine, portable_kv
-    )
-    task_prefixes = {task: text.task_prefixes(each) for task, each in settings.task_prompts.items()}
-    if task_prefixes and info.is_remote:
-        raise SetupError("--task-prompts are built at load, which the bls runner cannot do.")
-    for task_id, prefixes in task_prefixes.items():
-        pin_task(engine, task_id, prefixes, manifest.context_length)
-
     media = None
     if manifest.vision and info.takes_embeds:
         from despina.media.intake import MediaIntake  # It brings in Pillow.
@@ -104,6 +89,21 @@ def open_model(
 
         tower = TowerRunner(companion_folder(folder, vision_name(manifest.model_id)), settings)
         media = MediaIntake(manifest.vision, text.tokenizer, settings, tower)
+
+    portable_kv = runner.portable_kv()
+    if settings.enable_sleep_mode and info.is_remote:
+        raise SetupError("--enable-sleep-mode cannot free the weights of the bls runner's model.")
+    is_isolated = settings.batch_invariant and needs_isolation(runner, manifest, vocab_size)
+    max_joint_tokens = manifest.vision.max_joint_tokens if manifest.vision else 0
+    engine = build_engine(runner, settings, vocab_size, is_isolated, max_joint_tokens)
+    engine.kv_cache.loads.connectors = open_connectors(
+        settings, manifest.model_id, engine, portable_kv, media.tower if media else None
+    )
+    task_prefixes = {task: text.task_prefixes(each) for task, each in settings.task_prompts.items()}
+    if task_prefixes and info.is_remote:
+        raise SetupError("--task-prompts are built at load, which the bls runner cannot do.")
+    for task_id, prefixes in task_prefixes.items():
+        pin_task(engine, task_id, prefixes, manifest.context_length)
 
     max_model_len = _max_model_len(settings, manifest, engine.kv_cache.max_tokens())
     description = Description(

@@ -1,11 +1,13 @@
 """Every family that sees, from a caller's file to its logits, in the test's own process."""
 
 import itertools
+import shutil
 from contextlib import ExitStack
 from functools import cache
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from despina.convert import SourceSettings, prepare
 from despina.llm import LLM
@@ -159,3 +161,18 @@ def test_a_tower_is_not_opened_until_a_picture_comes(start):
     assert "_session" not in vars(tower)
     answer(llm, asking(noise(20, 20)))
     assert "_session" in vars(tower)
+
+
+def test_kv_on_disk_is_not_shared_with_a_model_that_has_another_tower(vision_model, tmp_path):
+    other = shutil.copytree(vision_model, tmp_path / "other" / vision_model.name)
+    weights = load_file(other / "model.safetensors")
+    turned = {name: -values for name, values in weights.items() if "connector" in name}
+    save_file(weights | turned, other / "model.safetensors")
+
+    def num_cached(model):
+        offloading = {"kv_offloading_size": 1, "kv_offloading_dir": str(tmp_path / "kv")}
+        with LLM(model, threads=1, **offloading) as llm:
+            return answer(llm, asking(noise(20, 10)))[0].timings["cached_tokens"]
+
+    assert num_cached(vision_model) == 0 < num_cached(vision_model)
+    assert num_cached(other) == 0
