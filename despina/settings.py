@@ -8,7 +8,15 @@ import json
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+)
 
 from despina.errors import SetupError
 from despina.formats.embedding import PoolerConfig
@@ -61,17 +69,27 @@ _KV_DTYPE_SPELLINGS = any_case(
 )
 
 
-def _image_count(limit: Any) -> Any:
-    """vLLM's limit is for each kind of media: `{"image": 4}`."""
+_MediaCount = Annotated[int, Field(ge=0, le=MAX_IMAGES)]
+
+
+class _ImagesOnly(BaseModel):
+    image: _MediaCount
+    video: Literal[0]
+
+
+def _media_limit(limit: Any) -> Any:
+    """vLLM's limit is for each kind of media: `{"image": 4, "video": 0}`."""
     match limit:
         case str(text) if text.lstrip().startswith("{"):
-            return _image_count(json.loads(text))
+            return _media_limit(json.loads(text))
         case {"image": count, **others} if not any(others.values()):
-            return count
+            return _ImagesOnly(image=count, video=0) if "video" in others else _media_limit(count)
         case dict():
             raise ValueError("one limit counts images and videos together: write N")
-        case count:
-            return count
+        case _ImagesOnly():
+            return limit
+        case count:  # Checked here, since an error from a union would name its member.
+            return TypeAdapter(_MediaCount).validate_python(count)
 
 
 def _cpu_text(cpus: Any) -> Any:
@@ -219,8 +237,10 @@ class DecoderSettings(BaseModel):
     lora_modules: Annotated[dict[str, str], JsonText, Adapters] = Field(
         {}, description="PEFT LoRA adapters, each as NAME=FOLDER."
     )
-    limit_mm_per_prompt: Annotated[int, BeforeValidator(_image_count)] = Field(
-        32, ge=0, le=MAX_IMAGES, description='Images and videos in a prompt, as N or {"image": N}.'
+    limit_mm_per_prompt: Annotated[int | _ImagesOnly, BeforeValidator(_media_limit)] = Field(
+        32,
+        description='Images and videos in a prompt, as N or {"image": N}. '
+        'Add "video": 0 to refuse videos.',
     )
     mm_processor_kwargs: Annotated[SizeOptions, JsonText] | None = Field(
         None, description="Size options for images, as JSON; a request's own win."
@@ -268,6 +288,16 @@ class DecoderSettings(BaseModel):
     @property
     def caches_prefixes(self) -> bool:
         return self.enable_prefix_caching and self.mamba_cache_mode != "none"
+
+    @property
+    def max_images(self) -> int:
+        """A video counts as one."""
+        limit = self.limit_mm_per_prompt
+        return limit if isinstance(limit, int) else limit.image
+
+    @property
+    def takes_videos(self) -> bool:
+        return isinstance(self.limit_mm_per_prompt, int)
 
     def unread_by(self, task: Task) -> list[str]:
         """The settings that ask for something, and mean nothing to a model with this task."""

@@ -32,6 +32,7 @@ class MediaIntake:
         self._processor = processor_for(form)
         self._tokenizer = tokenizer
         self._defaults = settings.mm_processor_kwargs or SizeOptions()
+        self._takes_videos = settings.takes_videos
         self.tower = tower
         self._cache = MediaCache(int(settings.mm_processor_cache_gb * 2**30))
 
@@ -65,6 +66,10 @@ class MediaIntake:
     def _read(self, image: Image, request: GenerationRequest) -> Medium:
         if image.url is None:
             return self._read_embeds(image)
+        if image.is_video and not self._takes_videos:
+            raise invalid(
+                "This server takes no videos. Send images, or change --limit-mm-per-prompt."
+            )
         data, options = read_data_url(image.url), self._size_options(image, request)
         # With the salt in the keys, a quick answer cannot betray another caller's picture.
         salt = request.options.cache_salt

@@ -125,7 +125,7 @@ def open_model(
         max_num_seqs=settings.max_num_seqs,
         max_queue_depth=settings.max_queue_depth,
         max_logprobs=vocab_size if settings.max_logprobs == -1 else settings.max_logprobs,
-        max_images=settings.limit_mm_per_prompt if media else None,
+        max_images=settings.max_images if media else None,
         model_type=manifest.model_type,
         has_chat_template=text.has_chat_template,
         can_think=text.can_think,

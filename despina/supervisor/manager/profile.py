@@ -113,7 +113,7 @@ def _read(prepared: Prepared, settings: DecoderSettings) -> Profile:
     abilities.has_chat_template = text.has_chat_template
     abilities.can_think, abilities.can_infill = text.can_think, text.can_infill
     if manifest.vision and settings.runner in ("auto", "paged"):
-        abilities.max_images = settings.limit_mm_per_prompt
+        abilities.max_images = settings.max_images
     profile.step_tokens = StepLimits(1, settings.max_num_batched_tokens, 0).max_span_tokens
     if manifest.vision:
         profile.step_tokens = max(profile.step_tokens, manifest.vision.max_joint_tokens)

@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from despina.convert import SourceSettings, prepare
+from despina.errors import RequestError
 from despina.llm import LLM
 from despina.media.host import VisionHost
 from despina.models.towers import TOWER_FAMILIES
@@ -176,3 +177,11 @@ def test_kv_on_disk_is_not_shared_with_a_model_that_has_another_tower(vision_mod
 
     assert num_cached(vision_model) == 0 < num_cached(vision_model)
     assert num_cached(other) == 0
+
+
+def test_a_limit_of_no_videos_refuses_them_and_takes_images(start):
+    llm = start("qwen3_vl", limit_mm_per_prompt='{"image": 1, "video": 0}')
+    assert answer(llm, asking(noise(8, 8)))
+    for refused in (chat(PROMPTS["video"]), asking(noise(8, 8), noise(8, 8))):
+        with pytest.raises(RequestError, match="--limit-mm-per-prompt"):
+            answer(llm, refused)
