@@ -1,5 +1,6 @@
 """What the engine asks of a runner in one step. The engine holds integers; runners own tensors."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -48,7 +49,10 @@ def joint_across(prompt_embeds: Sequence[PromptEmbeds], position: int) -> Prompt
 def embeds_within(
     prompt_embeds: Sequence[PromptEmbeds], start: int, end: int
 ) -> list[PromptEmbeds]:
-    return [part for embeds in prompt_embeds if (part := embeds.within(start, end))]
+    """They are in order. Videos bring thousands, and the engine asks this of every block."""
+    first = bisect_right(prompt_embeds, start, key=lambda each: each.end)
+    last = bisect_left(prompt_embeds, end, key=lambda each: each.start)
+    return [part for embeds in prompt_embeds[first:last] if (part := embeds.within(start, end))]
 
 
 class Cuts(NamedTuple):
