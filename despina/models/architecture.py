@@ -146,9 +146,10 @@ def _find_family(config: Config) -> type[Family]:
             f"needs its own remote code (model_type {quoted(model_type)}), and Despina never runs "
             f"code from a model. {_export_cure(config)}"
         )
+    known = sorted([*FAMILIES, *WRAPPERS, *ENCODERS, "whisper"])
     raise ConfigError(
         f"has the unsupported architecture {quoted(model_type)}. Checkpoints of these types "
-        f"convert: {', '.join(sorted([*FAMILIES, *WRAPPERS, *ENCODERS]))}. {_export_cure(config)}"
+        f"convert: {', '.join(known)}. {_export_cure(config)}"
     )
 
 

@@ -53,7 +53,7 @@ def test_the_task_and_the_context_need_only_the_config(hub, config, task):
             "model.safetensors",
             "not transcribe",
         ),
-        (T5, "model.safetensors", "unsupported architecture 't5'"),
+        (T5, "model.safetensors", "unsupported architecture 't5'.* whisper"),
         (T5, "onnx/decoder_model_merged.onnx", "an encoder and a decoder"),
         (BERT | {"architectures": ["BertForTokenClassification"]}, "model.safetensors", "head"),
         (BERT | {"quantization_config": {"quant_method": "hqq"}}, "model.safetensors", "hqq"),
