@@ -246,8 +246,9 @@ class _Part:
 
     @property
     def settings_names(self) -> set[str]:
-        is_graph_alone = self.kind in ("logits", "vision")
-        return {"threads"} if is_graph_alone else set(DecoderSettings.model_fields)
+        if self.kind == "vision":
+            return {"threads", "disable_access_log", "otlp_traces_endpoint"}
+        return {"threads"} if self.kind == "logits" else set(DecoderSettings.model_fields)
 
     def write(
         self,

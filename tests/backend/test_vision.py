@@ -8,6 +8,7 @@ from tritonclient.utils import InferenceServerException
 
 from tests.support.pictures import as_animation, as_base64, noise
 from tests.support.seeing import encode
+from tests.support.server import wait_for
 from tests.support.vision import SAMPLE, TINY_CASES, recorded
 
 PICTURE = as_base64(noise(20, 10))
@@ -36,6 +37,12 @@ def test_ready_tiles_give_what_their_pictures_do(vision_server):
     options = '{"width": 32}'
     from_pictures = encode(vision_server, "seeing", image=image, mm_processor_kwargs=options)
     np.testing.assert_equal(encode(vision_server, "seeing", tiles=TILES), from_pictures)
+
+
+def test_a_call_leaves_a_line(vision_server):
+    encode(vision_server, "seeing", tiles=TILES)
+    line = "via=triton model=seeing_vision version=1 outcome=stop prompt_tokens=32 "
+    wait_for(lambda: line in vision_server.log)
 
 
 def test_it_answers_over_tritons_http_too(vision_server):
