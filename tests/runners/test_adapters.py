@@ -6,6 +6,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Type
 from safetensors.numpy import load_file, save_file
 
 from despina.convert import SourceSettings, prepare
@@ -16,6 +17,8 @@ from despina.runners import open_runner
 from despina.runners.direct import DirectBatch
 from despina.settings import DecoderSettings
 from tests.kernels.operators import normal
+from tests.models.readers.test_gguf import EIGHT_BITS, distance, wide_llama
+from tests.models.readers.test_gguf_rotations import rotated_file
 from tests.support.families import write_case
 from tests.support.tiny import tiny_checkpoint
 
@@ -111,6 +114,24 @@ def test_an_adapter_on_a_mixture_or_hybrid_acts_as_if_merged(name, pattern, tmp_
     save_file(merged, checkpoint / "model.safetensors")
     expected = DirectBatch(load(checkpoint, {})).run([IDS], 3).logits
     assert np.abs(adapted - expected).max() < 1e-3 < 0.1 < np.abs(plain - expected).max()
+
+
+@pytest.mark.parametrize("is_rotated", [False, True])
+def test_an_adapter_on_a_files_own_codes_acts_as_on_its_floats(is_rotated, tmp_path):
+    """Gates are stored beside their partners, and an adapter takes its input unrotated."""
+    path = wide_llama(tmp_path, lambda _: Type.F32 if is_rotated else Type.Q2_K)
+    path = rotated_file(path, 128, Type.Q8_0) if is_rotated else path
+    modules = ("self_attn.q_proj", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+    shapes = {f"model.layers.0.{name}.weight": np.zeros((256, 256), "f4") for name in modules}
+    save_file(shapes, tmp_path / "model.safetensors")
+    adapt(tmp_path, tmp_path / "adapter", "_proj")
+    kept, floats = (load(path, {"own": str(tmp_path / "adapter")}, q) for q in ("auto", "none"))
+    plain, adapted = logits(kept, None, "own")
+    [expected] = logits(floats, "own")
+    assert distance(adapted, expected) < EIGHT_BITS < distance(plain, expected) / 2
+    kept.unload()
+    kept.load()
+    np.testing.assert_array_equal(logits(kept, "own")[0], adapted)
 
 
 @pytest.mark.parametrize("module", ["experts.0.up_proj", "mlp.gate", "in_proj_qkvz"])
