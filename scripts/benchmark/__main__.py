@@ -14,7 +14,7 @@ from pathlib import Path
 
 from despina.cli.commands import DEFAULT_MODEL
 from scripts.benchmark import scaling, service
-from scripts.benchmark.builds import BUILDS, SMOLLM2
+from scripts.benchmark.builds import BUILDS, GRANITE, SMOLLM2
 from scripts.benchmark.compare import Peers, compare
 from scripts.benchmark.kv_dtypes import kv_dtypes
 from scripts.benchmark.limits import Machine
@@ -28,6 +28,7 @@ SOLO_ROUNDS, QUICK_SOLO_ROUNDS = 7, 3
 #: The figures that start what they need. Each takes the number of rounds.
 OWN_SERVERS = {
     "warm_start": partial(service.warm_start, DEFAULT_MODEL),
+    "swap": partial(service.swap, (SMOLLM2.format("1.7B"), GRANITE)),
     "draft_model": partial(service.draft_model, SMOLLM2.format("1.7B"), SMOLLM2.format("135M")),
     "kv_dtypes": partial(kv_dtypes, DEFAULT_MODEL),
     "replicas": partial(scaling.replicas, DEFAULT_MODEL),

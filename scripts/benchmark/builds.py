@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-{}-Instruct"
 #: scripts/benchmark/random_hybrid.py makes this folder, beside the GGUF files.
 _RANDOM_HYBRID = "qwen3_5-0.8B-random"
@@ -59,7 +60,7 @@ BUILDS = {
         "HuggingFaceTB/SmolLM3-3B", "Q4_0", ("solo", "first token", "agent"), without=("OpenVINO",)
     ),
     "Granite 1B-A400M, 8 bits": Build(
-        "ibm-granite/granite-3.1-1b-a400m-instruct",
+        GRANITE,
         "Q8_0",
         (*_BASICS, "agent", "quality"),
         without=("OpenVINO",),

@@ -234,6 +234,24 @@ def warm_start(model: str, rounds: int) -> dict:
     return medians(once, rounds)
 
 
+def swap(models: tuple[str, str], rounds: int) -> dict:
+    """Until the first token of a model that must take the other's place."""
+    with Server(*models, "--max-loaded-models", 1) as server:
+
+        def seconds_for(model: str) -> float:
+            began_at = time.perf_counter()
+            status, reply = server.post("/v1/completions", model=model, prompt="Hi", max_tokens=1)
+            if status != 200:
+                raise SystemExit(f"{model} did not load: {reply}")
+            return time.perf_counter() - began_at
+
+        def once() -> dict:
+            return {f"to {model}, s": seconds_for(model) for model in reversed(models)}
+
+        once()  # A model's first load packs its weights.
+        return medians(once, rounds)
+
+
 def draft_model(model: str, drafter: str, rounds: int) -> dict:
     with Server(model, "--spec-model", drafter) as server:
         chats = [_asking(question, 48) for question in FREE_QUESTIONS]
