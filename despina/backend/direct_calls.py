@@ -6,8 +6,8 @@ from weakref import WeakSet
 import numpy as np
 
 from despina.backend.direct_inputs import (
+    DirectEnvelope,
     DirectRequest,
-    Envelope,
     asks_to_cancel,
     read_direct_request,
     read_envelope,
@@ -51,7 +51,7 @@ class DirectCalls:
         self._calls.add(call)
         self._watch.add(call)
 
-    def _cancel(self, envelope: Envelope) -> None:
+    def _cancel(self, envelope: DirectEnvelope) -> None:
         """Triton passes no cancel on to an ensemble's running step, or to a BLS call."""
         if not (request_id := envelope.origin.request_id):
             raise invalid("A cancel needs the id of the request that it ends.", "cancel")

@@ -35,7 +35,7 @@ _STREAM_FLAGS = TypeAdapter(dict[str, bool | None])
 
 
 @dataclass(frozen=True, slots=True)
-class Envelope:
+class DirectEnvelope:
     """What a Triton request holds apart from its tensors."""
 
     origin: Origin
@@ -53,7 +53,7 @@ class DirectRequest:
     wanted: frozenset[str]
 
 
-def read_envelope(request: Any) -> Envelope:
+def read_envelope(request: Any) -> DirectEnvelope:
     try:
         request_id, given = request.request_id(), request.parameters()
     except UnicodeDecodeError:
@@ -62,7 +62,7 @@ def read_envelope(request: Any) -> Envelope:
     parameters.pop("id", None)  # /generate repeats the request's id here.
     headers = {name: str(parameters.pop(name)) for name in TRACE_HEADERS if name in parameters}
     scope = str(parameters.pop(SCOPE_PARAMETER, ""))
-    return Envelope(
+    return DirectEnvelope(
         Origin(via="triton", request_id=request_id, trace_headers=headers),
         scope,
         {name: value for name, value in parameters.items() if not name.startswith("triton_")},
@@ -73,7 +73,7 @@ def asks_to_cancel(inputs: Tensors) -> bool:
     return _flag(inputs, "cancel", False)
 
 
-def read_direct_request(inputs: Tensors, envelope: Envelope) -> DirectRequest:
+def read_direct_request(inputs: Tensors, envelope: DirectEnvelope) -> DirectRequest:
     try:
         return _read(inputs, _read_parameters(inputs, envelope.parameters), envelope)
     except ValidationError as error:
@@ -106,7 +106,7 @@ def _wanted(inputs: Tensors) -> frozenset[str]:
     return frozenset(name.removeprefix("return_") for name in asked)
 
 
-def _read(inputs: Tensors, parameters: dict[str, Any], envelope: Envelope) -> DirectRequest:
+def _read(inputs: Tensors, parameters: dict[str, Any], envelope: DirectEnvelope) -> DirectRequest:
     if "embedding_request" in inputs:
         raise invalid("This model writes text, and gives no embeddings.", "embedding_request")
     flags = {name: parameters.pop(name, None) for name in ("stream", "is_streaming")}
