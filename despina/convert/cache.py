@@ -1,6 +1,6 @@
 """Converted models, each made once. An entry appears whole or not at all.
 
-models/<name>-<identity>/<version>/     an entry: a model repository, its inventory and its `Origin`
+models/<name>-<identity>/<version>/     an entry: a model repository, its inventory and its `Provenance`
 models/<name>-<identity>/partial/       one being made, or left by an interrupted conversion
 models/<name>-<identity>/lock
 """
@@ -42,7 +42,7 @@ class ModelInUse(SetupError):
     pass
 
 
-class Origin(BaseModel):
+class Provenance(BaseModel):
     """Gives an entry a name, and says how to make it again."""
 
     name: str
@@ -223,7 +223,7 @@ def _is_whole(entry: Path) -> bool:
 
 def _drop_old_versions(home: Path) -> None:
     versions = sorted(filter(Path.is_dir, home.iterdir()), key=lambda p: p.stat().st_mtime_ns)
-    origins = {version: Origin.read(version) for version in versions}
+    origins = {version: Provenance.read(version) for version in versions}
     pulls = {
         path: origin.written_at for path, origin in origins.items() if origin and origin.is_pulled
     }

@@ -6,7 +6,7 @@ The converters are imported only when there is converting to do, to keep a warm 
 from contextlib import suppress
 from pathlib import Path
 
-from despina.convert.cache import Origin, cached
+from despina.convert.cache import Provenance, cached
 from despina.convert.description import tokenizer_source
 from despina.convert.repository import Prepared, PreparedModel, open_prepared
 from despina.errors import SetupError
@@ -52,7 +52,7 @@ def convert(model: str, settings: SourceSettings, must_fit: bool = False) -> Pre
     repository = cached(model_id, [source.origin, tokenizer.origin, *options], version, build_entry)
     source.remember()
     tokenizer.remember()
-    if is_on_hub(model) and not Origin.read(repository):
+    if is_on_hub(model) and not Provenance.read(repository):
         with suppress(OSError):  # A read-only cache still serves.
-            Origin.of(model_id, model, settings, is_pulled=False).write(repository)
+            Provenance.of(model_id, model, settings, is_pulled=False).write(repository)
     return open_prepared(repository / triton_name(model_id))

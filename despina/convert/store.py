@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from despina.convert import cache
-from despina.convert.cache import Origin
+from despina.convert.cache import Provenance
 from despina.convert.prepare import prepare
 from despina.convert.repository import Prepared, open_prepared
 from despina.errors import SetupError, in_units, quoted
@@ -43,7 +43,7 @@ class StoredModel:
     modified_at: datetime
     #: 64 hex digits, which change with the model's files, its options and the converter.
     digest: str
-    origin: Origin
+    origin: Provenance
 
 
 class Conversion(NamedTuple):
@@ -59,7 +59,7 @@ def stored_models() -> list[StoredModel]:
     found = []
     for entry in cache.entries():
         with suppress(OSError):  # Another process is removing it.
-            if origin := Origin.read(entry):
+            if origin := Provenance.read(entry):
                 found.append(_stored(entry, origin))
     found.sort(key=lambda model: (model.name, model.origin.is_pulled, model.modified_at))
     return list({model.name: model for model in found}.values())
@@ -73,7 +73,7 @@ def pull(name: str, settings: SourceSettings, on_progress: OnProgress | None = N
         report(Progress("pulling manifest"))
         prepared = prepare(name, settings)
     if entry := cache.entry_of(prepared.repository):
-        origin = Origin.of(
+        origin = Provenance.of(
             prepared.model_id, str(local_path(name) or name), settings, is_pulled=True
         )
         origin.write(entry)
@@ -98,7 +98,7 @@ def open_stored(model: StoredModel) -> Prepared:
             "Pull it again."
         ) from error
     old = model.origin
-    Origin.of(old.name, old.model, old.settings, old.is_pulled).write(prepared.repository)
+    Provenance.of(old.name, old.model, old.settings, old.is_pulled).write(prepared.repository)
     return prepared
 
 
@@ -161,7 +161,7 @@ def disk_bytes(folders: Iterable[Path]) -> int:
     return sum(file.stat().st_size for file in files if not file.is_symlink())
 
 
-def _stored(entry: Path, origin: Origin) -> StoredModel:
+def _stored(entry: Path, origin: Provenance) -> StoredModel:
     return StoredModel(
         origin.name,
         entry / triton_name(origin.name),
