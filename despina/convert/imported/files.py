@@ -14,7 +14,7 @@ from despina.convert.imported.hints import GENAI_CONFIG, section
 from despina.errors import SetupError, quoted
 from despina.formats.imported import ORIGINAL_GRAPH_FILE, SIGNATURE_FILE
 from despina.formats.manifest import GRAPH_FILE
-from despina.models.readers.holes import Span, refuse_holes
+from despina.models.readers.holes import TensorExtent, refuse_holes
 from despina.runners.stock.signature import GraphTensor
 from despina.runners.stored import all_graphs
 from despina.sources.files import CODE_SUFFIXES, damaged
@@ -92,11 +92,11 @@ def external_tensors(model: ModelProto) -> Iterator[TensorProto]:
 
 def fetch_data(source: Source, graph_name: str, model: ModelProto) -> dict[str, Path]:
     """The graph's external data files, by the names that it knows them under, once found whole."""
-    spans: dict[str, list[Span]] = {}
+    spans: dict[str, list[TensorExtent]] = {}
     for tensor in external_tensors(model):
         place = onnx.external_data_helper.ExternalDataInfo(tensor)
         start = place.offset or 0
-        span = Span(start, start + (place.length or 0), tensor.name, tensor.dims)
+        span = TensorExtent(start, start + (place.length or 0), tensor.name, tensor.dims)
         spans.setdefault(place.location, []).append(span)
     names = {location: _data_name(source, graph_name, location) for location in spans}
     root = source.fetch(list(names.values()))
@@ -107,7 +107,7 @@ def fetch_data(source: Source, graph_name: str, model: ModelProto) -> dict[str, 
     # Zeros that reach past one of the graph's own tensors would have kept it from loading.
     for tensor in (each for graph in all_graphs(model.graph) for each in graph.initializer):
         if (data := tensor.raw_data).count(0) < len(data):
-            span = Span(0, len(data), tensor.name, tensor.dims)
+            span = TensorExtent(0, len(data), tensor.name, tensor.dims)
             refuse_holes(root / graph_name, [span], BytesIO(data))
     return {location: root / name for location, name in names.items()}
 

@@ -27,7 +27,7 @@ _SLACK = 32
 _DENSE = 0.4
 
 
-class Span(NamedTuple):
+class TensorExtent(NamedTuple):
     """Where a tensor is in its file."""
 
     start: int
@@ -47,7 +47,9 @@ class Span(NamedTuple):
         return next((size for size in sizes if size >= 2 * _SLACK), sizes[-1])
 
 
-def refuse_holes(path: Path, spans: Iterable[Span], contents: BinaryIO | None = None) -> None:
+def refuse_holes(
+    path: Path, spans: Iterable[TensorExtent], contents: BinaryIO | None = None
+) -> None:
     """Reads the whole file, or `contents` if the spans are in that part of it."""
     spans = sorted(span for span in spans if span.stop > span.start)
     stops = [span.stop for span in spans]
@@ -63,7 +65,9 @@ def refuse_holes(path: Path, spans: Iterable[Span], contents: BinaryIO | None = 
                 )
 
 
-def _is_hole(file: BinaryIO, start: int, stop: int, touched: list[Span], spans: list[Span]) -> bool:
+def _is_hole(
+    file: BinaryIO, start: int, stop: int, touched: list[TensorExtent], spans: list[TensorExtent]
+) -> bool:
     first, last = touched[0], touched[-1]
     starts_inside, stops_inside = start > first.start, stop < last.stop
     # Where the rows happen to lie on the hole's edges, its reach gives it away.
@@ -80,7 +84,7 @@ def _is_hole(file: BinaryIO, start: int, stop: int, touched: list[Span], spans: 
     )
 
 
-def _cuts(file: BinaryIO, tensor: Span, edge: int, outwards: int, anywhere: bool) -> bool:
+def _cuts(file: BinaryIO, tensor: TensorExtent, edge: int, outwards: int, anywhere: bool) -> bool:
     """Whether zeros take part of a row of ordinary weights, or `anywhere` begin among such rows."""
     if not tensor.is_matrix:
         return False

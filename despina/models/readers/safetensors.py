@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from safetensors import SafetensorError, safe_open
 
 from despina.errors import SetupError
-from despina.models.readers.holes import Span, refuse_holes
+from despina.models.readers.holes import TensorExtent, refuse_holes
 from despina.protocol.step import Floats
 from despina.sources.files import unreadable_weights
 from despina.sources.source import Source
@@ -94,7 +94,7 @@ def _list_tensors(path: Path) -> list[StoredTensor]:
     spans = []
     for name in names:
         first, end = header[name]["data_offsets"]
-        spans.append(Span(start + first, start + end, name, header[name]["shape"]))
+        spans.append(TensorExtent(start + first, start + end, name, header[name]["shape"]))
     refuse_holes(path, spans)
     return [
         StoredTensor(path, each.name, (*each.shape,), header[each.name]["dtype"], each.start)

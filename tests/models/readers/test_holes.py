@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 from despina.convert import SourceSettings, prepare
 from despina.errors import SetupError
-from despina.models.readers.holes import Span, refuse_holes
+from despina.models.readers.holes import TensorExtent, refuse_holes
 from tests.support.exports import export_folder
 from tests.support.gguf_files import converted, rewrite
 from tests.support.tiny import tiny_checkpoint
@@ -74,7 +74,10 @@ def is_refused(tensors, hole=(0, 0)):
     data = bytearray(b"".join(each.tobytes() for each in tensors))
     data[slice(*hole)] = bytes(hole[1] - hole[0])
     starts = accumulate((each.nbytes for each in tensors), initial=0)
-    spans = [Span(at, at + t.nbytes, "a", t.shape) for at, t in zip(starts, tensors, strict=False)]
+    spans = [
+        TensorExtent(at, at + t.nbytes, "a", t.shape)
+        for at, t in zip(starts, tensors, strict=False)
+    ]
     try:
         refuse_holes(Path("weights"), spans, BytesIO(data))
     except SetupError:

@@ -16,7 +16,7 @@ from despina.models.readers.gguf.ollama import in_usual_spelling
 from despina.models.readers.gguf.pooling import read_module_files, read_pair_template
 from despina.models.readers.gguf.tokenizer import Vocabulary
 from despina.models.readers.gguf.weights import read_tensors
-from despina.models.readers.holes import Span, refuse_holes
+from despina.models.readers.holes import TensorExtent, refuse_holes
 from despina.models.readers.tensors import Tensor
 
 
@@ -62,9 +62,9 @@ def unpack(stored: GgufFile, folder: Path, with_tokenizer: bool) -> Unpacked:
 
 
 def _refuse_holes(file: GgufFile) -> None:
-    by_part: dict[Path, list[Span]] = {}
+    by_part: dict[Path, list[TensorExtent]] = {}
     for name, each in file.tensors.items():
-        span = Span(each.offset, each.offset + each.num_bytes, name, each.shape)
+        span = TensorExtent(each.offset, each.offset + each.num_bytes, name, each.shape)
         by_part.setdefault(each.path, []).append(span)
     for path, spans in by_part.items():
         refuse_holes(path, spans)
