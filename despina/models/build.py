@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from despina.formats.manifest import GRAPH_FILE
 from despina.models.decoder import Decoder
 from despina.models.graph import Graph
-from despina.models.progress import Progress
+from despina.models.progress import ResumableProgress
 from despina.models.quantization.calibration import Calibration, read_text
 from despina.models.readers.tensors import Tensor
 from despina.models.readers.weights import Weights
@@ -41,6 +41,6 @@ def write_graph(
                 sizes = decoder.vocab_size, decoder.hidden_size, decoder.context_length
                 text = read_text(tokenizer, *sizes)._replace(inset_width=decoder.inset_width)
                 graph.calibration = Calibration(writer, text)
-            decoder.write(graph, Progress(graph, len(decoder.layers)))
+            decoder.write(graph, ResumableProgress(graph, len(decoder.layers)))
         for name in (GRAPH_FILE, data_file):
             Path(scratch, name).rename(folder / name)

@@ -10,7 +10,7 @@ from despina.formats.manifest import CONTEXT_LENGTH_KEY
 from despina.kernels import cross_schema, schema
 from despina.models.graph import Graph, Module, Values
 from despina.models.layers.containers import Sequential
-from despina.models.progress import Progress
+from despina.models.progress import ResumableProgress
 from despina.models.quantization.matrices import Matrix
 from despina.models.readers.weights import HEAD, Naming
 from despina.models.rewrites import compute_only_wanted_rows, fuse_residual_norms
@@ -39,7 +39,7 @@ class Decoder:
     embedding_name: str = "embed_tokens"
     layers_name: str = "layers"
 
-    def write(self, graph: Graph, progress: Progress) -> None:
+    def write(self, graph: Graph, progress: ResumableProgress) -> None:
         scope = self.naming.prefix
         embedding, head = self._vocabulary_tables(graph)
         x = Values(embedding.look_up(schema.INPUT_IDS, "embeddings"), self.hidden_size)

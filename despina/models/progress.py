@@ -30,7 +30,7 @@ class _Note(BaseModel):
     layer_outputs: list[str]
 
 
-class Progress:
+class ResumableProgress:
     def __init__(self, graph: Graph, num_layers: int) -> None:
         self._graph = graph
         self._num_layers = num_layers
