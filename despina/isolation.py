@@ -30,7 +30,7 @@ _POLL_SECONDS = 0.05
 _is_wanted: ContextVar[Callable[[], bool]] = ContextVar("is_wanted", default=lambda: True)
 
 
-class Limits(NamedTuple):
+class ProcessLimits(NamedTuple):
     cpu_seconds: int
     memory_bytes: int
     stack_bytes: int = 8 * 2**20
@@ -56,7 +56,7 @@ def stop_unless_wanted() -> None:
 
 
 def isolated(
-    limits: Limits, task: Callable[_P, Iterable[_T]], *args: _P.args, **kwargs: _P.kwargs
+    limits: ProcessLimits, task: Callable[_P, Iterable[_T]], *args: _P.args, **kwargs: _P.kwargs
 ) -> Iterator[_T]:
     """What the task yields, as it is asked for. A `RequestError` that it raises is raised here."""
     stop_unless_wanted()

@@ -6,9 +6,9 @@ import psutil
 import pytest
 
 from despina.errors import ErrorCode, RequestError, invalid
-from despina.isolation import Limits, OverLimit, isolated, while_wanted
+from despina.isolation import OverLimit, ProcessLimits, isolated, while_wanted
 
-LIMITS = Limits(cpu_seconds=30, memory_bytes=2**31)
+LIMITS = ProcessLimits(cpu_seconds=30, memory_bytes=2**31)
 
 
 def pid_and_then(ending):

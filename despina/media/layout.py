@@ -6,11 +6,11 @@ from typing import NamedTuple, TypeVar
 
 from despina.errors import invalid
 from despina.formats.vision import Grid
-from despina.isolation import Limits, OverLimit, isolated
+from despina.isolation import OverLimit, ProcessLimits, isolated
 from despina.protocol.tensors import Tensors
 
 _T = TypeVar("_T")
-_LIMITS = Limits(cpu_seconds=60, memory_bytes=4 * 2**30)
+_LIMITS = ProcessLimits(cpu_seconds=60, memory_bytes=4 * 2**30)
 
 
 class Slots(NamedTuple):

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from despina.errors import invalid, quoted
-from despina.isolation import Limits, OverLimit, isolated
+from despina.isolation import OverLimit, ProcessLimits, isolated
 from despina.protocol.calls import GenerationRequest
 from despina.protocol.messages import Image, Message, bytes_of_file
 
 if TYPE_CHECKING:
     from despina.media.pdfs import Page
 
-_LIMITS = Limits(cpu_seconds=60, memory_bytes=2 * 2**30)
+_LIMITS = ProcessLimits(cpu_seconds=60, memory_bytes=2 * 2**30)
 
 
 def with_documents_read(request: GenerationRequest, max_images: int | None) -> GenerationRequest:

@@ -12,10 +12,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from despina.errors import invalid
 from despina.formats.speech import FRAMES_PER_SECOND, SAMPLE_RATE, WINDOW_FRAMES
-from despina.isolation import Limits, OverLimit, isolated
+from despina.isolation import OverLimit, ProcessLimits, isolated
 from despina.protocol.step import Floats
 
-_LIMITS = Limits(cpu_seconds=180, memory_bytes=2**30)
+_LIMITS = ProcessLimits(cpu_seconds=180, memory_bytes=2**30)
 #: Each is a process, with a copy of its file.
 _READERS = threading.Semaphore(4)
 #: Levels are log10 of a power. What is this far below the loudest is raised to that level.

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 
 from llguidance import LLMatcher, LLTokenizer
 
-from despina.isolation import Limits, OverLimit, isolated
+from despina.isolation import OverLimit, ProcessLimits, isolated
 
 #: A smaller grammar has no room for a chain or a pattern that could do harm.
 SAFE_BYTES = 2048
 # The stack is well under a thread's, so that what passes here is safe there.
-_LIMITS = Limits(cpu_seconds=3, memory_bytes=2 * 2**30, stack_bytes=2**20)
+_LIMITS = ProcessLimits(cpu_seconds=3, memory_bytes=2 * 2**30, stack_bytes=2**20)
 
 
 def compiles_safely(grammar: bytes) -> bool:
