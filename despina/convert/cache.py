@@ -1,6 +1,6 @@
 """Converted models, each made once. An entry appears whole or not at all.
 
-models/<name>-<identity>/<version>/     an entry: a model repository, its inventory and its `Provenance`
+models/<name>-<identity>/<version>/     an entry: a repository, its inventory and its `Provenance`
 models/<name>-<identity>/partial/       one being made, or left by an interrupted conversion
 models/<name>-<identity>/lock
 """
