@@ -147,5 +147,5 @@ def test_the_operators_routes_know_the_model(minilm_server, create):
     assert (config["description"]["dimensions"], config["settings"]["max_queue_depth"]) == (384, 3)
     metrics = minilm_server.get("/metrics")[1].splitlines()
     counts = (line for line in metrics if line.startswith("vllm:prompt_tokens_total"))
-    [line] = [line for line in counts if f'"{MINILM}"' in line]
+    [line] = [line for line in counts if 'engine="0"' in line]
     assert float(line.split()[-1]) >= 3
