@@ -1,6 +1,7 @@
 """A recording's spectrogram, which waits in a temporary file so that its length costs no memory."""
 
 import threading
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ _SILENT_LEVEL, _QUIET_LEVEL = -5, -1.5
 _STEADY_RATIO = 3.2
 _SYLLABLE_FRAMES = 20
 _NUM_BANDS = 8
+#: A longer pause is passed over, all but its last moment.
+_PAUSE_FRAMES, _LEAD_IN_FRAMES = 3 * FRAMES_PER_SECOND, FRAMES_PER_SECOND // 2
 
 
 @dataclass(frozen=True)
@@ -45,15 +48,30 @@ class Recording:
 
     def features(self, first_frame: int) -> Floats | None:
         """The encoder's input for the window that begins there. None if that is silent."""
-        frame_bytes = self._num_bins * np.dtype(np.float32).itemsize
-        self._file.seek(first_frame * frame_bytes)
-        stored = np.frombuffer(self._file.read(WINDOW_FRAMES * frame_bytes), np.float32)
-        levels = stored.reshape(-1, self._num_bins).T
+        levels = self._levels(first_frame)
         if _is_silent(levels[:, : self.num_frames - first_frame]):
             return None
         features = np.zeros((self._num_bins, WINDOW_FRAMES), np.float32)
         features[:, : levels.shape[1]] = (levels.clip(self._loudest - _DYNAMIC_RANGE) + 4) / 4
         return features
+
+    def frames_to_skip(self, first_frame: int) -> int:
+        """Whisper dates a window's first words to its start, and loses a few at its very end."""
+        levels = self._levels(first_frame)[:, : self.num_frames - first_frame]
+        lengths = range(levels.shape[1])
+        if len(lengths) <= _PAUSE_FRAMES or not _is_silent(levels[:, :_PAUSE_FRAMES]):
+            return 0
+        onset = bisect_left(
+            lengths, True, _PAUSE_FRAMES, key=lambda length: not _is_silent(levels[:, :length])
+        )
+        # Where no sound has come yet, the next window must still begin with a long pause.
+        return onset - (_LEAD_IN_FRAMES if onset in lengths else _PAUSE_FRAMES)
+
+    def _levels(self, first_frame: int) -> Floats:
+        frame_bytes = self._num_bins * np.dtype(np.float32).itemsize
+        self._file.seek(first_frame * frame_bytes)
+        stored = np.frombuffer(self._file.read(WINDOW_FRAMES * frame_bytes), np.float32)
+        return stored.reshape(-1, self._num_bins).T
 
 
 def _is_silent(levels: Floats) -> bool:

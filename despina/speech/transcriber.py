@@ -149,6 +149,8 @@ class Transcriber:
 
     def _hear(self, seek: int) -> tuple[list[Segment], int]:
         """The segments of the window that begins at this frame, and the frames that they cover."""
+        if num_skipped := self.recording.frames_to_skip(seek):
+            return [], num_skipped
         num_frames = min(WINDOW_FRAMES, self.recording.num_frames - seek)
         if (features := self.recording.features(seek)) is None:
             return [], num_frames

@@ -122,9 +122,11 @@ def test_silence_gives_no_text_and_no_language(usual):
     assert (listener.done.heard.language, listener.done.heard.seconds) == (None, 40)
 
 
-def test_speech_after_silence_keeps_its_time(usual):
-    segments = Listener(usual, np.r_[np.zeros(61 * RATE, np.int16), chirps(5)]).segments()
-    assert segments[0].seek == 6000 and 60 <= segments[0].start < segments[-1].end <= 66
+@pytest.mark.parametrize("pause", [17, 29, 61])
+def test_speech_after_silence_keeps_its_time(usual, pause):
+    segments = Listener(usual, np.r_[np.zeros(pause * RATE, np.int16), chirps(5)]).segments()
+    assert segments[0].seek == pytest.approx(100 * pause - 50, abs=5)
+    assert pause - 1 < segments[0].start < segments[-1].end <= pause + 5
 
 
 def test_a_window_that_the_model_takes_for_no_speech_gives_no_text(usual, monkeypatch):

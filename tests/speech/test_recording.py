@@ -34,6 +34,14 @@ def test_a_quiet_room_is_silent_but_a_whisper_in_it_is_not():
         assert recording.features(0) is not None
 
 
+@pytest.mark.parametrize(("pause", "skipped"), [(0, 0), (2, 0), (10, 950)])
+def test_only_a_long_pause_in_a_quiet_room_is_skipped(pause, skipped):
+    room = np.random.default_rng(0).normal(0, 30, 12 * RATE).astype(np.int16)
+    room[pause * RATE :][: 2 * RATE] += chirps(3)[RATE:] // 10
+    with open_recording(wav(room), 80) as recording:
+        assert recording.frames_to_skip(0) == pytest.approx(skipped, abs=10)
+
+
 def test_a_long_recording_takes_no_more_memory_than_a_window_or_two():
     data = wav(np.tile(chirps(1), 300))
     with open_recording(wav(chirps(1)), 80):  # Its imports are not to count.
