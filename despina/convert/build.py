@@ -73,7 +73,6 @@ def _convert_decoder(
         "Converting %s (quantization: %s). This is done once.", source.name, facts.quantization
     )
     tensors = checkpoint.read_tensors()
-    report(Progress("converting"))
     if vision:
         folder = write_vision(repository, model_id)
         try:
@@ -91,6 +90,7 @@ def _convert_decoder(
     for tower in files.manifest.skipped_towers:
         _log.info("Its %s weights are skipped.", tower)
     stored = write_decoder(repository, files)
+    report(Progress("converting"))
     folder = write_logits(repository, stored.manifest.logits_model)
     write_graph(
         decoder,

@@ -163,23 +163,37 @@ class Triton:
 
     def load_anew(self, names: Sequence[str]) -> None:
         """Side by side. Triton loads what has changed beside what it has, and then drops that."""
-        with ThreadPoolExecutor() as loaders:
-            list(loaders.map(self._load_anew, names))
+        with ExitStack() as spares, ThreadPoolExecutor() as loaders:
+            loads = []
+            for name in names:
+                loads.append(loaders.submit(self._load_anew, name))
+                # A connection goes to the first HTTP thread that has none waiting, even if a load
+                # holds that thread. So a spare one is left to wait there.
+                time.sleep(_POLL_SECONDS)
+                with suppress(OSError):
+                    spare = spares.enter_context(socket.socket(socket.AF_UNIX))
+                    spare.connect(str(self.sockets.http))
+            for load in loads:
+                load.result()
 
     def unload(self, names: Sequence[str]) -> None:
-        """Returns once their memory is free, which Triton's own call does not wait for."""
+        """Returns once they have no requests left.
+
+        Triton ends their processes a second later, which is before a new one has read its weights.
+        """
         deadline = awake() + _SECONDS_TO_UNLOAD
         try:
             for name in names:
                 self._post(f"/v2/repository/models/{name}/unload", {}, _SECONDS_TO_ANSWER)
             while any(
-                row["name"] in names and row.get("state") in ("READY", "UNLOADING")
-                for row in self._post("/v2/repository/index", {}, _SECONDS_TO_ANSWER)
+                status.num_running + status.num_waiting
+                for name in names
+                for status in self._switchboard.statuses(name, _SECONDS_TO_UNLOAD)
             ):
                 if awake() > deadline:
                     raise TritonError("it still has callers")
                 time.sleep(_POLL_SECONDS)
-        except TritonError as error:
+        except (TritonError, TimeoutError) as error:
             raise SetupError(f"Triton could not unload {names[0]}: {error}.") from error
 
     def load_decoder(self, name: str) -> AnyDescription:

@@ -28,6 +28,10 @@ _SENTENCES = {
     "memory": ("Memory after a crowd", "{} MB, of which {} MB is not weights or KV cache"),
     "idle": ("CPU when idle", "{}% of a core"),
     "warm_start": ("A start with a converted model", "{} seconds"),
+    "swap": (
+        "A swap of models, to the first token",
+        "{} seconds to Granite 1B-A400M, and {} to SmolLM2-1.7B",
+    ),
     "draft_model": ("135M as the `--spec-model` of 1.7B", "Free text is {2} times as fast"),
 }
 _REPLICAS = ("Two replicas", "{1} output tokens a second, {2} times one replica's {0}")

@@ -51,7 +51,7 @@ class Loader:
                     for name in model.linked.triton_names:
                         triton.load(name)
                 else:
-                    triton.load_anew(model.linked.triton_names)
+                    triton.load_anew([*model.ranks, *model.linked.companions])  # The slowest first.
                 description, *_ = map(triton.load_decoder, model.ranks)
                 num_decoders = model.linked.footprint.num_processes
                 kv_bytes = getattr(description, "kv_cache_bytes", 0) * num_decoders
