@@ -17,6 +17,8 @@ _THINKING_VARIABLES = {"enable_thinking", "reasoning_effort"}
 
 #: A text up to this long is tokenized even if it cannot fit, so that its error has a true count.
 _ALWAYS_COUNTED_CHARS = 2**19
+#: Far more than a cut through a word ever adds.
+_MOST_TOKENS_FROM_A_CUT = 256
 
 
 class PromptEncoder:
@@ -40,6 +42,7 @@ class PromptEncoder:
         if self._keeps_tail:
             prompt = prompt[-self._max_chars :]
         self._check_length(len(prompt))
+        self._check_count(prompt)
         # A client that applied the chat template itself has already written the BOS.
         if (bos := self._tokenizer.named_tokens.get("bos_token")) and prompt.startswith(bos):
             adds_bos = False
@@ -67,6 +70,7 @@ class PromptEncoder:
         text = writer.write(chat)
         # The template's own words and the tools come on top of what truncation kept.
         self._check_length(len(text), slack=self._max_chars)
+        self._check_count(text)
         token_ids = encode_rendered(
             text, lambda escape: writer.write(chat, escape), writer.keywords, self._tokenizer
         )
@@ -76,6 +80,17 @@ class PromptEncoder:
         if num_chars > self._max_chars + slack:
             fewest = -(-num_chars // self._tokenizer.longest_token_chars)
             raise context_length_error(fewest, self._max_tokens, is_exact=False)
+
+    def _check_count(self, text: str) -> None:
+        """A long text is first counted in pieces, since millions of ids at once hold the GIL."""
+        if self._keeps_tail or len(text) <= _ALWAYS_COUNTED_CHARS:
+            return
+        fewest = 0
+        for start in range(0, len(text), _ALWAYS_COUNTED_CHARS):
+            piece = text[start : start + _ALWAYS_COUNTED_CHARS]
+            fewest += len(self._tokenizer.encode(piece, False)) - _MOST_TOKENS_FROM_A_CUT
+            if fewest > self._max_tokens:
+                raise context_length_error(fewest, self._max_tokens, is_exact=False)
 
     def _refuse_chat_options(self) -> None:
         options, fields = self._options, GenerationOptions.model_fields

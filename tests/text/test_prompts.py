@@ -1,6 +1,8 @@
 import pytest
 
 from despina.errors import ErrorCode, RequestError
+from despina.protocol.options import GenerationOptions
+from despina.text.prompts import PromptEncoder
 from tests.support.text import HELLO, prepare, prompt_text, text_model
 from tests.support.text_cases import LLAMA, WEATHER
 
@@ -47,6 +49,14 @@ def test_a_huge_prompt_is_refused_unless_it_may_be_truncated(as_prompt):
     assert refusal.value.code == ErrorCode.CONTEXT_LENGTH_EXCEEDED
     kept = prepare(model, as_prompt(text), truncate_prompt_tokens=-1).token_ids
     assert kept[-8192:] == prepare(model, as_prompt(text[-50_000:])).token_ids[-8192:]
+
+
+def test_a_text_far_over_a_long_context_is_refused_before_all_of_it_is_counted():
+    tokenizer, text = text_model().tokenizer, "x" * 2_000_000
+    encoder = PromptEncoder(tokenizer, GenerationOptions(), max_tokens=600_000)
+    with pytest.raises(RequestError, match=r"at least 104\d{4} tokens"):
+        encoder.encode_raw(text, None)
+    assert len(encoder.encode_raw(text[:599_000], None)) in (599_000, 599_001)
 
 
 def test_a_task_prompt_comes_first_and_begins_with_a_prefix_that_can_be_kept():
