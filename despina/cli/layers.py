@@ -19,6 +19,21 @@ Settings = TypeVar("Settings", bound=BaseModel)
 _PREFIX = "DESPINA_"
 #: Variables that are not options.
 _OTHER_VARIABLES = ("cache_dir", "isa", "werror", "python")
+#: Options that only tune a feature, and those that turn it on. A listed model may have its own.
+_TUNES = {
+    ("prefill_min_tokens", "prefill_timeout"): ("prefill_peers", "models_config"),
+    ("media_fetch_timeout",): ("allowed_media_domains",),
+    ("allowed_methods", "allowed_headers", "allow_credentials"): ("allowed_origins",),
+    ("max_log_len",): ("enable_log_requests", "enable_log_outputs", "enable_log_deltas"),
+}
+#: Options, and the one that turns them off.
+_OVERRULED = {
+    ("host", "port"): "uds",
+    ("log_stats_interval",): "disable_log_stats",
+    ("disable_access_log_for_endpoints",): "disable_access_log",
+}
+
+_OFF = ("false", "no", "off", "0", "[]")
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +59,19 @@ def gather(command: Command, flags: Values, environment: Mapping[str, str]) -> V
     for layer in (interpret(command, layer) for layer in layers):
         replaced = {name for names in ALTERNATIVES if layer.keys() & names for name in names}
         values = {name: values[name] for name in values if name not in replaced} | layer
+    _warn_of_idle_options(values)
     return values
+
+
+def _warn_of_idle_options(values: Values) -> None:
+    """They are not refused, since one config file may serve with the feature on and off."""
+    on = {name for name, given in values.items() if str(given.value).lower() not in _OFF}
+    for names, switches in _TUNES.items():
+        for name in on.intersection(names) if on.isdisjoint(switches) else ():
+            log.warning("%s has no effect without %s.", values[name].origin, flag_of(switches[0]))
+    for names, switch in _OVERRULED.items():
+        for name in on.intersection(names) if switch in on else ():
+            log.warning("%s has no effect with %s.", values[name].origin, values[switch].origin)
 
 
 def values_of(table: dict[str, Any], path: Path, place: str = "") -> Values:
@@ -80,7 +107,7 @@ def interpret(command: Command, layer: Values) -> Values:
     for written, given in layer.items():
         for name, value in _translate(command, written, given).items():
             refuse_unknown(command, name, given.origin)
-            if name in values:
+            if name in values and values[name].value != value:
                 raise UsageError(f"Give {values[name].origin} or {given.origin}, not both.")
             is_path = command.options[name].is_path
             values[name] = given._replace(

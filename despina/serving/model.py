@@ -89,6 +89,8 @@ def open_model(
 
         tower = TowerRunner(companion_folder(folder, vision_name(manifest.model_id)), settings)
         media = MediaIntake(manifest.vision, text.tokenizer, settings, tower)
+    elif settings.mm_processor_kwargs:
+        logger.warning("--mm-processor-kwargs has no effect, since this model reads only text.")
 
     portable_kv = runner.portable_kv()
     if settings.enable_sleep_mode and info.is_remote:

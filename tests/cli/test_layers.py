@@ -53,6 +53,25 @@ def test_a_misspelt_variable_is_pointed_out(plan, caplog):
     assert caplog.messages == ["DESPINA_APIKEY is ignored. Did you mean DESPINA_API_KEY?"]
 
 
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        ("--prefill-timeout 5", "--prefill-timeout has no effect without --prefill-peers."),
+        ("--prefill-timeout 5 --prefill-peers a:1", None),
+        ("--max-log-len 9 --enable-log-outputs", None),
+        (
+            "--max-log-len 9 --no-enable-log-outputs",
+            "--max-log-len has no effect without --enable-log-requests.",
+        ),
+        ("--uds s --port 9000", "--port has no effect with --uds."),
+        ("--no-disable-log-stats --log-stats-interval 5", None),
+    ],
+)
+def test_an_option_of_a_feature_that_is_off_is_pointed_out(plan, caplog, flags, warning):
+    plan(flags)
+    assert caplog.messages == ([warning] if warning else [])
+
+
 FILES = {
     "c.yaml": "# ours\nkv-cache-memory-bytes: 4GiB\napi_key: 0123\nrevision: 1234567\n"
     "no-enable-prefix-caching: yes\nseed:\ndefault-chat-template-kwargs: {enable_thinking: no}\n",
