@@ -15,7 +15,7 @@ from pydantic import AliasChoices
 from pydantic.fields import FieldInfo
 
 from despina.cli import commands, vllm_flags
-from despina.cli.options import Option, Section
+from despina.cli.options import Option, Section, flag_of
 from despina.protocol.events import Statistics
 from despina.protocol.options import GenerationOptions
 from scripts.benchmark import tables as benchmark
@@ -55,24 +55,31 @@ def _flags(names: Iterable[str]) -> str:
     return " ".join(code(f"--{name}") for name in names)
 
 
-def _verdict(rule: vllm_flags.Rule) -> str:
+def _verdict(rule: vllm_flags.Rule) -> str | None:
+    """None if every use that asks for something stops the start."""
     if rule.means:
         to_value = "" if rule.value is None else f" to {rule.value}"
         return f"Sets {_flags(rule.means.split())}{to_value}."
-    if rule.accepts == "true":
-        return f"Accepted. {rule.says}"
-    if rule.accepts and not rule.is_switch:
-        return f"Accepted as {' or '.join(map(code, rule.accepts.split()))}. {rule.says}"
-    return f"Stops. {rule.says}"
+    if rule.is_switch or not rule.accepts:
+        return "Accepted." if "true" in rule.accepts else None
+    return f"Accepted as {', '.join(map(code, rule.accepts.split()))}."
 
 
-def _vllm() -> str:
+def _vllm_groups() -> str:
     rows = []
     for group, (shared, rules) in vllm_flags.groups().items():
-        verdicts = [[_flags(shared), "Supported."]] if shared else []
-        verdicts += [[_flags(rule.flags.split()), _verdict(rule)] for rule in rules]
-        rows += [[group if index == 0 else "", *row] for index, row in enumerate(verdicts)]
-    return table(["group", "flags", "here"], rows)
+        refused = (flag for rule in rules if not _verdict(rule) for flag in rule.flags.split())
+        rows.append([group, _flags(shared), _flags(refused)])
+    return table(["group", "supported", "refused"], rows)
+
+
+def _vllm_accepted() -> str:
+    by_verdict: dict[str, list[str]] = {}
+    for name, rule in vllm_flags.rules().items():
+        if verdict := _verdict(rule):
+            by_verdict.setdefault(verdict, []).append(code(flag_of(name)))
+    rows = ([" ".join(by_verdict[verdict]), verdict] for verdict in sorted(by_verdict))
+    return table(["flags", "here"], rows)
 
 
 def _generation_options() -> str:
@@ -108,7 +115,8 @@ TABLES: dict[str, Callable[[], str]] = {
         for section in command.sections
     },
     commands.ENTRY.title: partial(_options, commands.ENTRY, lambda option: option.name),
-    "vLLM": _vllm,
+    "vLLM": _vllm_groups,
+    "vLLM accepted": _vllm_accepted,
     "generation options": _generation_options,
     "statistics": _statistics,
     **{name: lambda make=make: table(*make()) for name, make in benchmark.TABLES.items()},

@@ -40,7 +40,7 @@ class Rule:
 
     @property
     def is_switch(self) -> bool:
-        return self.switch or self.accepts in ("true", "false")
+        return self.switch or self.accepts in ("true", "false", "true false")
 
     @property
     def always_stops(self) -> bool:

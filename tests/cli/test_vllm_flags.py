@@ -33,10 +33,12 @@ def test_every_flag_is_ours_or_asks_for_what_we_do_or_stops_with_one_line(plan):
         negated = flag.replace("--", "--no-")
         uses = {"true": ([flag], negated), "false": ([negated], flag)}
         others = ([f"{flag} {value}" for value in rule.accepts.split()], f"{flag} 7")
+        uses["true false"] = ([flag, negated], None)
         accepted, refused = uses.get(rule.accepts, others)
         assert all(plan(use) == untouched for use in accepted)
-        with pytest.raises(UsageError, match=f"^{refused.split()[0]} [^\n]+\\.$"):
-            plan(refused)
+        if refused:
+            with pytest.raises(UsageError, match=f"^{refused.split()[0]} [^\n]+\\.$"):
+                plan(refused)
 
 
 def test_the_cures_name_options_that_exist():
@@ -48,6 +50,7 @@ def test_the_cures_name_options_that_exist():
 def test_a_usual_vllm_command_line_works(plan):
     deployment = plan(
         "a/b -tp 1 --dtype auto --enable-auto-tool-choice --tool-call-parser hermes -q int4 "
+        "--trust-remote-code --enable-lora --max-lora-rank 64 --disable-custom-all-reduce "
         "--uvicorn-log-level warning --disable-uvicorn-access-log --served-model-name x y"
     )
     model = deployment.models[0]
@@ -56,6 +59,12 @@ def test_a_usual_vllm_command_line_works(plan):
         "warning",
         True,
     )
+
+
+def test_all_ranks_are_local(plan):
+    assert plan("-dp 1 --data-parallel-size-local 1") == plan()
+    with pytest.raises(UsageError, match="--data-parallel-size-local, not both"):
+        plan("-dp 2 --data-parallel-size-local 1")
 
 
 def test_a_switch_may_stand_for_a_value(plan):
