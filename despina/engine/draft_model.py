@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from despina.engine.request import Guess, Guesses, Sequence
+from despina.engine.request import Guess, Offer, Sequence
 from despina.kv_cache.manager import KvCacheManager
 from despina.kv_cache.sequence import CachedRequest, CachedSequence
-from despina.protocol.step import StepPlan
+from despina.protocol.step import Floats, Span, StepPlan
 from despina.runners.interface import Runner
 
-#: A long prompt is not waited for. Each step reads this much of it, and drafts once it is read.
+#: Long prompts are not waited for. Each step reads this much of them, the shortest first.
 CATCH_UP_TOKENS = 256
 
 
@@ -27,22 +27,21 @@ class DraftModel:
         self._max_model_len = max_model_len
         self._shadows: dict[Sequence, CachedSequence] = {}
 
-    def guess(self, sequence: Sequence) -> Guesses:
+    def propose(self, sequences: list[Sequence], offer: Offer) -> None:
         for ended in [each for each in self._shadows if not each.is_admitted]:
             self._kv_cache.release(self._shadows.pop(ended))
-        shadow = self._shadow_of(sequence)
-        if (guess := self._next_token(shadow)) is None:
-            return
-        yield guess
+        guesses = self._next_tokens({each: self._shadow_of(each) for each in sequences})
         # Guesses go to a fork, since a recurrent state cannot take back a wrong one.
-        fork = CachedSequence(shadow.request, [*shadow.token_ids, guess.token_id])
-        self._kv_cache.share(shadow, fork)
+        forks: dict[Sequence, CachedSequence] = {}
         try:
-            while guess := self._next_token(fork):
-                yield guess
-                fork.token_ids.append(guess.token_id)
+            while sequences := offer(guesses):
+                for each in sequences:
+                    forks[each] = forks.get(each) or self._fork(self._shadows[each])
+                    forks[each].token_ids.append(guesses[each].token_id)
+                guesses = self._next_tokens({each: forks[each] for each in sequences})
         finally:
-            self._kv_cache.release(fork)
+            for fork in forks.values():
+                self._kv_cache.release(fork)
 
     def clear(self) -> None:
         self._shadows.clear()
@@ -55,25 +54,47 @@ class DraftModel:
         shadow.next_output = len(shadow.token_ids) - 1
         return shadow
 
-    def _next_token(self, sequence: CachedSequence) -> Guess | None:
-        """The likeliest one. None if there is no room, or if there is more to read first."""
-        kv_cache, length = self._kv_cache, len(sequence.token_ids)
-        if length >= self._max_model_len:
-            return None
-        is_admitted = sequence.is_admitted or kv_cache.admit(sequence)
-        if not (is_admitted and kv_cache.grow(sequence, length)):
-            kv_cache.release(sequence)
-            return None
-        start = sequence.num_computed_tokens
-        end = min(length, start + CATCH_UP_TOKENS)
-        span = kv_cache.prepare(sequence, sequence.token_ids[start:end], int(end == length))
+    def _fork(self, shadow: CachedSequence) -> CachedSequence:
+        fork = CachedSequence(shadow.request, shadow.token_ids.copy())
+        self._kv_cache.share(shadow, fork)
+        return fork
+
+    def _next_tokens(self, shadows: dict[Sequence, CachedSequence]) -> dict[Sequence, Guess]:
+        """In one pass. There is none for a shadow that has no room, or more to read first."""
+        spans, budget = dict[Sequence, Span](), CATCH_UP_TOKENS
         try:
-            logits = self.runner.run(StepPlan([span])).logits
-            sequence.num_computed_tokens = end
+            for sequence, shadow in sorted(shadows.items(), key=lambda item: _num_unread(item[1])):
+                if budget and self._make_room(shadow):
+                    token_ids = shadow.token_ids[shadow.num_computed_tokens :][:budget]
+                    is_last = len(token_ids) == _num_unread(shadow)
+                    spans[sequence] = self._kv_cache.prepare(shadow, token_ids, int(is_last))
+                    budget -= len(token_ids)
+            if not spans:
+                return {}
+            logits = self.runner.run(StepPlan(list(spans.values()))).logits
+            for sequence, span in spans.items():
+                shadows[sequence].num_computed_tokens += len(span.token_ids)
         finally:
-            kv_cache.commit(sequence)
-        if end < length:
-            return None
-        row = logits[0, : self._vocab_size]
-        best = int(row.argmax())
-        return Guess(best, 1 / float(np.exp(row - row[best]).sum()))
+            for sequence in spans:
+                self._kv_cache.commit(shadows[sequence])
+        answered = (sequence for sequence, span in spans.items() if span.num_outputs)
+        return dict(zip(answered, map(likeliest, logits[:, : self._vocab_size]), strict=True))
+
+    def _make_room(self, shadow: CachedSequence) -> bool:
+        kv_cache, length = self._kv_cache, len(shadow.token_ids)
+        is_admitted = length < self._max_model_len and (
+            shadow.is_admitted or kv_cache.admit(shadow)
+        )
+        if is_admitted and kv_cache.grow(shadow, length):
+            return True
+        kv_cache.release(shadow)
+        return False
+
+
+def likeliest(logits: Floats) -> Guess:
+    best = int(logits.argmax())
+    return Guess(best, 1 / float(np.exp(logits - logits[best]).sum()))
+
+
+def _num_unread(shadow: CachedSequence) -> int:
+    return len(shadow.token_ids) - shadow.num_computed_tokens

@@ -6,9 +6,9 @@ takes so far, exceeds the time to guess and verify it. Timing shapes only drafts
 
 import logging
 from collections import defaultdict, deque
-from contextlib import closing
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from functools import partial
 from statistics import median_low
 from time import monotonic
 from typing import NamedTuple
@@ -96,8 +96,8 @@ class _Record:
     #: How much more often it is right than it expects to be.
     underconfidence: float = 0.0
     num_judged: int = 0
-    #: The least of these is a guess's cost. Others include reading what came since the last draft.
-    guess_seconds: deque[float] = field(default_factory=lambda: deque([0.0], maxlen=4))
+    #: The least of these is a pass's cost. Others include reading what came since the last draft.
+    pass_seconds: deque[float] = field(default_factory=lambda: deque([0.0], maxlen=4))
 
     def chance_of(self, guess: Guess) -> float:
         if guess.confidence is None:
@@ -125,6 +125,65 @@ class _PendingDraft(NamedTuple):
     guesses: list[Guess]
 
 
+class _PacedBatch:
+    """One drafter's drafts for one step. They grow together, while another depth pays."""
+
+    def __init__(self, sequences: list[Sequence], record: _Record, costs: _StepCosts) -> None:
+        self.began_at = self._asked_at = monotonic()
+        self.guesses: defaultdict[Sequence, list[Guess]] = defaultdict(list)
+        self._record = record
+        self._costs = costs
+        #: That each draft is right up to its end.
+        self._chances = dict.fromkeys(sequences, 1.0)
+        self._num_rows = 0
+        self._expected_accepted = 0.0
+        self._is_probe = False
+        self._is_probe = self.began_at >= record.probe_at and not self.wanting_more(sequences)
+
+    def offer(self, guesses: dict[Sequence, Guess]) -> list[Sequence]:
+        if guesses:
+            self._record.pass_seconds.append(monotonic() - self._asked_at)
+        grown = []
+        for sequence, guess in guesses.items():
+            self.guesses[sequence].append(guess)
+            chance = self._chances[sequence] * self._record.chance_of(guess)
+            if self._is_probe or self._gain(chance) > 0:
+                sequence.draft_ids.append(guess.token_id)
+                self._chances[sequence] = chance
+                self._expected_accepted += chance
+                self._num_rows += 1
+                grown.append(sequence)
+        self._asked_at = monotonic()
+        return [] if self._is_probe else self.wanting_more(grown)
+
+    def wanting_more(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Those whose next guess is worth its row, if together they are worth a pass."""
+        if self._is_probe:
+            return sequences
+        gains = {
+            each: gain
+            for each in sequences
+            if len(each.draft_ids) < _room(each, self._longest(each))
+            and (gain := self._gain(self._chances[each] * self._record.acceptance)) > 0
+        }
+        return list(gains) if sum(gains.values()) > min(self._record.pass_seconds) else []
+
+    def expected_loss(self) -> float:
+        return self._spent() - self._expected_accepted * self._costs.token_seconds
+
+    def _longest(self, sequence: Sequence) -> int:
+        return min(sequence.request.max_draft_tokens, self._costs.longest_draft)
+
+    def _gain(self, chance: float) -> float:
+        """The seconds that one more row saves, if it has this chance of being accepted."""
+        count = len(self._chances)
+        seconds = count * self._costs.token_seconds + self._spent()
+        return chance * seconds / (count + self._expected_accepted) - self._costs.row_seconds
+
+    def _spent(self) -> float:
+        return monotonic() - self.began_at + self._num_rows * self._costs.row_seconds
+
+
 class DraftPacer:
     """Each step calls `propose` and then `learn`. With `fixed_length`, costs are ignored."""
 
@@ -148,11 +207,17 @@ class DraftPacer:
                 record.judge(guesses, drawn)
                 del self._pending_drafts[sequence]
         for sequence in generating:
+            sequence.draft_ids = []
+        for drafter, sequences in _batches(generating):
             try:
-                sequence.draft_ids = self._draft(sequence, len(generating))
+                if self._fixed_length:
+                    drafter.propose(sequences, partial(_take_up_to, self._fixed_length))
+                else:
+                    self._draft_what_pays(drafter, sequences, len(generating))
             except Exception:
-                logger.exception("A drafter failed, so its request goes on without drafts")
-                sequence.request.drafters = []
+                logger.exception("A drafter failed, so its requests go on without drafts")
+                for sequence in sequences:
+                    sequence.request.drafters = []
         self._drafting_seconds += monotonic() - began_at
 
     def learn(self, seconds: float, num_generating: int, has_prompts: bool) -> None:
@@ -178,60 +243,42 @@ class DraftPacer:
         elif self._reserve < 0:
             self._is_overdrawn = True
 
-    def _draft(self, sequence: Sequence, crowd: int) -> list[int]:
-        request = sequence.request
-        # The step yields one token more than its draft.
-        room = request.max_tokens - len(sequence.output_ids) - 1
-        room = max(0, min(room, self._fixed_length or request.max_draft_tokens))
-        for drafter in request.drafters:
-            if self._fixed_length:
-                with closing(drafter.guess(sequence)) as guesses:
-                    draft = [guess.token_id for guess in islice(guesses, room)]
-            else:
-                draft = self._paying_draft(sequence, drafter, room, crowd)
-            if draft:
-                return draft
-        return []
-
-    def _paying_draft(
-        self, sequence: Sequence, drafter: Drafter, room: int, crowd: int
-    ) -> list[int]:
+    def _draft_what_pays(self, drafter: Drafter, sequences: list[Sequence], crowd: int) -> None:
         costs = self._costs[crowd.bit_length()]
         if self._is_overdrawn or not costs.token_seconds:
-            return []
-        began_at = monotonic()
+            return
+        # A request's own drafter has only its share of the time for probes.
+        probe_share = _PROBE_SHARE * len(sequences) / crowd
         if (record := self._records.get(drafter)) is None:
-            rest = costs.row_seconds * crowd / _PROBE_SHARE
-            record = self._records[drafter] = _Record(probe_at=began_at + rest)
+            rest = costs.row_seconds * len(sequences) / probe_share
+            record = self._records[drafter] = _Record(probe_at=monotonic() + rest)
+        batch = _PacedBatch(sequences, record, costs)
+        if wanted := batch.wanting_more(sequences):
+            drafter.propose(wanted, batch.offer)
+        for sequence, guesses in batch.guesses.items():
+            self._pending_drafts[sequence] = _PendingDraft(record, len(sequence.token_ids), guesses)
+            record.probe_at = batch.began_at + batch.expected_loss() / probe_share
 
-        chances = [1.0]  # That the draft is right up to each of its tokens.
 
-        def spent() -> float:
-            return monotonic() - began_at + (len(chances) - 1) * costs.row_seconds
+def _take_up_to(length: int, guesses: dict[Sequence, Guess]) -> list[Sequence]:
+    for sequence, guess in guesses.items():
+        sequence.draft_ids.append(guess.token_id)
+    return [each for each in guesses if len(each.draft_ids) < _room(each, length)]
 
-        def pays(chance: float, guess_seconds: float) -> bool:
-            seconds_per_token = (costs.token_seconds + spent()) / sum(chances)
-            return chance * seconds_per_token > costs.row_seconds + guess_seconds
 
-        def should_guess() -> bool:
-            return pays(chances[-1] * record.acceptance, min(record.guess_seconds))
+def _room(sequence: Sequence, longest: int) -> int:
+    """The step yields one token more than its draft."""
+    return min(longest, sequence.request.max_tokens - len(sequence.output_ids) - 1)
 
-        is_probe = began_at >= record.probe_at and not should_guess()
-        room = min(room, 1 if is_probe else costs.longest_draft)
-        made: list[Guess] = []
-        with closing(drafter.guess(sequence)) as guesses:
-            while len(made) < room and (is_probe or should_guess()):
-                asked_at = monotonic()
-                if (guess := next(guesses, None)) is None:
-                    break
-                record.guess_seconds.append(monotonic() - asked_at)
-                made.append(guess)
-                chance = chances[-1] * record.chance_of(guess)
-                if not (is_probe or pays(chance, 0)):
-                    break
-                chances.append(chance)
-        if made:
-            self._pending_drafts[sequence] = _PendingDraft(record, len(sequence.token_ids), made)
-            expected_loss = spent() - sum(chances[1:]) * costs.token_seconds
-            record.probe_at = began_at + expected_loss * crowd / _PROBE_SHARE
-        return [guess.token_id for guess in made[: len(chances) - 1]]
+
+def _batches(sequences: list[Sequence]) -> Iterator[tuple[Drafter, list[Sequence]]]:
+    """Each drafter, with those for which none before it had a draft.
+
+    Places are counted from the end, where the drafter that all requests share is.
+    """
+    for place in range(max((len(each.request.drafters) for each in sequences), default=0), 0, -1):
+        batches: defaultdict[Drafter, list[Sequence]] = defaultdict(list)
+        for each in sequences:
+            if len(each.request.drafters) >= place and not each.draft_ids and _room(each, 1) > 0:
+                batches[each.request.drafters[-place]].append(each)
+        yield from batches.items()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -42,12 +42,13 @@ class Guess(NamedTuple):
     confidence: float | None = None
 
 
-Guesses = Generator[Guess, None, None]
+#: Takes the guesses of one depth, and gives those of their sequences that want another.
+Offer = Callable[[dict["Sequence", Guess]], list["Sequence"]]
 
 
 class Drafter(Protocol):
-    def guess(self, sequence: Sequence) -> Guesses:
-        """The next tokens, each made on demand. A wrong one costs time and changes nothing."""
+    def propose(self, sequences: list[Sequence], offer: Offer) -> None:
+        """Guesses their next tokens, a depth at a time. A wrong one costs only time."""
 
 
 @dataclass(slots=True)

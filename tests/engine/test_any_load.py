@@ -8,7 +8,7 @@ from functools import cache
 import pytest
 
 from despina.engine.beams import BeamSearch
-from despina.engine.drafters import OwnTokens
+from despina.engine.drafters import CopyingDrafter, OwnTokens
 from despina.engine.draws import Draws
 from despina.engine.events import Ended, PromptScored
 from despina.engine.request import Guess, Request
@@ -38,7 +38,7 @@ MODELS = {
 }
 
 
-class Gambler:
+class Gambler(CopyingDrafter):
     """Drafts the greedy continuation, with mistakes."""
 
     def __init__(self, rng):

@@ -82,6 +82,26 @@ def test_a_draft_model_that_agrees_saves_steps(groups):
     assert sum(length for [(_, length)] in runner.plans) < 2 * 60
 
 
+@pytest.mark.parametrize("groups", [DENSE, HYBRID], ids=["dense", "hybrid"])
+def test_a_draft_model_makes_one_pass_for_each_depth_whatever_the_crowd(groups):
+    drafter, runner = draft_model(num_blocks=2000, groups=groups)
+    engine, _ = toy_engine(num_blocks=500, logits_of=counting, draft_tokens=4)
+    for first in range(5):
+        # Another drafter comes before it in some requests, and has nothing to say.
+        drafters = [Reference([])] * (first % 2) + [drafter]
+        engine.submit(Request(str(first), [first], 21, Draws(), drafters=drafters))
+    events = drain(engine)
+    assert tokens_of(events, "3") == [(4 + at) % 5 for at in range(21)]
+    assert engine.totals.drafts_accepted == engine.totals.drafts_offered == 5 * 16
+    assert [len(plan) for plan in runner.plans] == [5] * 16
+
+
+def test_a_strict_lookup_leaves_short_matches_to_a_model():
+    run = list(range(12))
+    assert drafted(OwnTokens(is_strict=True), sequence_of([*run, 20, 21], run), 2) == [20, 21]
+    assert drafted(OwnTokens(is_strict=True), sequence_of([*run, 20, 21], run[1:]), 2) == []
+
+
 def test_two_long_prompts_do_not_thrash_a_draft_pool_that_holds_one():
     drafter, runner = draft_model(num_blocks=100, block_size=16)
     engine, _ = toy_engine(
@@ -94,12 +114,12 @@ def test_two_long_prompts_do_not_thrash_a_draft_pool_that_holds_one():
         engine.submit(request)
     drain(engine)
     assert all(request.stats.drafts_accepted > 30 for request in requests)
-    assert sum(length for [(_, length)] in runner.plans) < 2 * (1400 + 2 * 100)
+    assert sum(length for plan in runner.plans for _, length in plan) < 2 * (1400 + 2 * 100)
 
 
 def test_a_drafter_that_raises_costs_only_its_drafts(caplog):
     class Broken:
-        def guess(self, sequence):
+        def propose(self, sequences, offer):
             raise ValueError("no idea")
 
     assert generate(Broken(), counting)[0] == [1, 2, 3, 4, 0] * 12

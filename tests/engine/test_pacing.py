@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from despina.engine.drafters import CopyingDrafter
 from despina.engine.draws import Draws
 from despina.engine.request import Guess, Request
 from despina.protocol.step import StepResult
@@ -58,7 +59,7 @@ def chance(*key):
 
 
 @dataclass(eq=False)
-class Guesser:
+class Guesser(CopyingDrafter):
     machine: Machine
     #: By position.
     acceptance: object
