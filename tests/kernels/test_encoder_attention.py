@@ -8,8 +8,8 @@ from despina.kernels import encoder_schema
 from tests.kernels.operators import BUILDS, normal, run_node
 
 HEADS = 2
-#: The last is longer than a span.
-STARTS = np.cumsum([0, 1, 17, 0, 6, 64, 530]).astype(np.int32)
+#: The last has several spans and chunks.
+STARTS = np.cumsum([0, 1, 17, 0, 6, 64, 291]).astype(np.int32)
 
 
 def twin(qkv, cos=None, sin=None, bias=None, window=None):
@@ -28,7 +28,7 @@ def twin(qkv, cos=None, sin=None, bias=None, window=None):
     return np.einsum("hqk,khd->qhd", weights, values).reshape(len(qkv), -1)
 
 
-def attend(feeds, starts, isa=0, window=None, threads=2, head_size=None):
+def attend(feeds, starts, isa=0, window=None, threads=2, head_size=None, integer=False):
     node = encoder_schema.attention(
         "qkv",
         "attended",
@@ -38,17 +38,19 @@ def attend(feeds, starts, isa=0, window=None, threads=2, head_size=None):
         window=window,
         distance_bias="bias" if "bias" in feeds else "",
     )
-    node.attribute.extend(map(helper.make_attribute, ["isa", "threads"], [isa, threads]))
+    target = {"isa": isa, "threads": threads, "integer_math": int(integer)}
+    node.attribute.extend(helper.make_attribute(*item) for item in target.items())
     return run_node(node, feeds | {"sequence_starts": np.array(starts, np.int32)}, threads)[0]
 
 
 @pytest.mark.parametrize("isa", BUILDS)
+@pytest.mark.parametrize(("integer", "tolerance"), [(False, 1e-5), (True, 3e-3)])
 @pytest.mark.parametrize(
     ("head_size", "frequencies", "distances", "window"),
-    [(32, 0, 0, None), (26, 0, 9, None), (64, 32, 0, 20), (6, 2, 41, 1)],
+    [(32, 0, 0, None), (25, 0, 9, None), (64, 32, 0, 20), (6, 2, 41, 1)],
 )
 def test_each_sequence_gets_the_twins_result_in_any_company(
-    isa, head_size, frequencies, distances, window
+    isa, head_size, frequencies, distances, window, integer, tolerance
 ):
     rng = np.random.default_rng(0)
     rows = {"qkv": normal(rng, STARTS[-1], 3 * HEADS * head_size)}
@@ -56,11 +58,20 @@ def test_each_sequence_gets_the_twins_result_in_any_company(
         angles = 3 * normal(rng, STARTS[-1], frequencies)
         rows |= {"cos": np.cos(angles), "sin": np.sin(angles)}
     shared = {"bias": normal(rng, HEADS, distances)} if distances else {}
-    together = attend(rows | shared, STARTS, isa, window)
+    together = attend(rows | shared, STARTS, isa, window, integer=integer)
     for start, end in pairwise(np.unique(STARTS)):
         own = {name: values[start:end] for name, values in rows.items()} | shared
-        np.testing.assert_allclose(together[start:end], twin(**own, window=window), atol=1e-5)
-        assert (attend(own, [0, end - start], isa, window, threads=1) == together[start:end]).all()
+        np.testing.assert_allclose(together[start:end], twin(**own, window=window), atol=tolerance)
+        alone = attend(own, [0, end - start], isa, window, threads=1, integer=integer)
+        assert (alone == together[start:end]).all()
+
+
+@pytest.mark.parametrize("isa", BUILDS)
+@pytest.mark.parametrize("value", [0, -1e-12, 1e6])
+def test_integer_math_does_not_overflow_on_equal_extremes(isa, value):
+    qkv = np.full((200, 3 * HEADS * 128), value, np.float32)
+    attended = attend({"qkv": qkv}, [0, len(qkv)], isa, integer=True)
+    np.testing.assert_allclose(attended, value, rtol=1e-5)
 
 
 @pytest.mark.parametrize(

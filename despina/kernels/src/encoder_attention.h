@@ -1,46 +1,56 @@
 /* EncoderAttention: each token attends to its whole sequence, in both directions, and no cache is
  * kept. `encoder_schema.attention` describes the inputs.
  *
- * A task is one head of one span of a sequence. It first copies what that span can see:
+ * Queries run along the vector lanes, so a softmax never adds across them. A task is one head of a
+ * span of queries. Its worker first copies that head's sequence, unless its last task did:
  *
- *   keys    [head_size][key_stride]      transposed, and rotated
- *   values  [keys][padded_head_size]
- *   biases  [distances]                  by key less query; minus infinity outside the window
+ *   keys    [key][lanes of a head]                  rotated
+ *   values  [chunk][padded size][lanes of a chunk]
+ *   biases  [distance]                              by query less key; -inf outside the window
  *
- * Spans are cut by position in their sequence, so no result depends on the other sequences. */
+ * A lane is a float, or two int16 values with a scale for each chunk. Spans and chunks are cut by
+ * position in their sequence, so no result depends on the other sequences. */
 #pragma once
 
 #include "operator.h"
 
-enum { SPAN_TOKENS = 512, QUERY_TILE = 6, WIDEST_VECTOR = 16 };
+/* A chunk's scores for a span of queries stay in the L1 cache. */
+enum { SPAN_QUERIES = 64, CHUNK_KEYS = 96, WIDEST_VECTOR = 16 };
 
 typedef struct {
-    int64_t isa, threads, num_heads, head_size, window;
+    int64_t num_heads, head_size, window;
     float scale;
+    /* Added at load. */
+    int64_t isa, threads;
+    int64_t integer_math; /* multiply in int16, at twice the rate and about float16's precision */
 } EncoderAttentionConfig;
 
-/* Both ranges are of rows of the input. */
+/* `start` is the sequence's first row of the input, and `first_query` counts from there. */
 typedef struct {
-    int64_t first_query, num_queries, first_key, num_keys;
+    int64_t start, length, head, first_query;
 } QuerySpan;
 
+/* What one step of an integer is worth. */
 typedef struct {
+    float keys, values;
+} ChunkUnits;
+
+typedef struct {
+    _Alignas(CACHE_LINE) const QuerySpan *copied; /* whose keys and values are here */
     float *keys, *values, *biases;
-    float *queries, *scores, *results; /* each [QUERY_TILE][...] */
+    ChunkUnits *units;
+    float *staging;          /* [CHUNK_KEYS][padded size] */
+    float *queries, *totals; /* [padded size][queries] */
 } Workspace;
 
 typedef struct {
     EncoderAttentionConfig config;
     const float *qkv, *cos, *sin, *distance_bias;
     float *output;
-    int64_t num_frequencies, max_distance, padded_head_size;
+    int64_t num_frequencies, max_distance;
+    int64_t padded_size; /* of a head, in whole vectors */
     QuerySpan *spans;
     Workspace *workspaces; /* [worker] */
 } EncoderAttentionJob;
-
-/* Leaves a vector of zeros after the last key, for a product that starts between two vectors. */
-static inline int64_t key_stride(int64_t num_keys) {
-    return ROUND_UP(num_keys, WIDEST_VECTOR) + WIDEST_VECTOR;
-}
 
 extern Task EACH_BUILD(attend_both_ways);

@@ -1,133 +1,274 @@
+/* A tile of queries walks its keys chunk by chunk, and merges each chunk's softmax into its own. */
 #include "encoder_attention.h"
 
 #include "lane_product.h"
 
-_Static_assert((int)QUERY_TILE <= (int)PRODUCT_ROWS, "a tile must fit one product");
-
 enum { QUERIES, KEYS, VALUES };
+enum { TILE_QUERIES = PRODUCT_VECTORS * LANES };
+
+/* Lower than any score, and finite, so that the difference of two of them is zero. */
+#define NO_SCORE -1e30f
+
+/* The largest integers with which no sum leaves an int32. The first is a length, not a value. */
+enum { LONGEST_HEAD = 32000, WEIGHT_BITS = 12, LARGEST_VALUE = 5000 };
+_Static_assert((int64_t)CHUNK_KEYS * LARGEST_VALUE << WEIGHT_BITS < INT32_MAX, "a sum must fit");
 
 typedef struct {
     const EncoderAttentionJob *job;
-    QuerySpan span;
-    Workspace work;
-    int64_t head, stride;
-} HeadTask;
+    const QuerySpan *span;
+    const Workspace *work;
+    int64_t size, padded;
+    bool integer;
+} Head;
 
-INLINE const float *head_of(const HeadTask *task, int part, int64_t row) {
-    const EncoderAttentionConfig *config = &task->job->config;
-    return task->job->qkv + ((3 * row + part) * config->num_heads + task->head) * config->head_size;
+/* Counts are from the start of the sequence. The arrays hold a value for each query. */
+typedef struct {
+    int64_t first_query, num_queries;
+    _Alignas(CACHE_LINE) float query_units[TILE_QUERIES], peaks[TILE_QUERIES], sums[TILE_QUERIES];
+    /* What the totals so far and the latest chunk's are multiplied by. */
+    float keeps[TILE_QUERIES], gains[TILE_QUERIES];
+    float scores[CHUNK_KEYS][TILE_QUERIES];
+} Tile;
+
+/* Copying heads */
+
+INLINE int64_t lanes_of(const Head *head, int64_t count) { return count >> head->integer; }
+
+INLINE const float *find_row(const Head *head, int part, int64_t token) {
+    int64_t row = 3 * (head->span->start + token) + part;
+    return head->job->qkv + (row * head->job->config.num_heads + head->span->head) * head->size;
 }
 
-/* Writes `factor` times a token's rotated head to every `step`th float of `target`. */
-INLINE void copy_head(const HeadTask *task, int part, int64_t row, float factor,
-                      float *restrict target, int64_t step) {
-    const EncoderAttentionJob *job = task->job;
-    const float *x = head_of(task, part, row);
-    int64_t half = job->num_frequencies, size = job->config.head_size;
-    for (int64_t i = 0; i < half; i++) {
-        float cos = job->cos[row * half + i], sin = job->sin[row * half + i];
-        target[i * step] = factor * (x[i] * cos - x[i + half] * sin);
-        target[(i + half) * step] = factor * (x[i + half] * cos + x[i] * sin);
+/* Copies tokens to the staging rows, rotated, and fills those up to `num_rows` with zeros. */
+static void stage(const Head *head, int part, int64_t first, int64_t count, int64_t num_rows) {
+    enum { ROWS_AHEAD = 8 }; /* A head's rows are too far apart for the CPU to guess. */
+    const EncoderAttentionJob *job = head->job;
+    int64_t half = part == VALUES ? 0 : job->num_frequencies, size = head->size;
+    float *restrict row = head->work->staging;
+    for (int64_t token = first; token < first + count; token++, row += head->padded) {
+        const float *x = find_row(head, part, token);
+        for (int64_t i = 0; i < head->padded; i += LANES) {
+            __builtin_prefetch(find_row(head, part, token + ROWS_AHEAD) + i);
+            AT(Floats, row + i) = i < size ? load_some(x + i, size - i) : splat(0);
+        }
+        for (int64_t i = 0, angle = (head->span->start + token) * half; i < half; i++, angle++) {
+            row[i] = x[i] * job->cos[angle] - x[i + half] * job->sin[angle];
+            row[i + half] = x[i + half] * job->cos[angle] + x[i] * job->sin[angle];
+        }
     }
-    for (int64_t i = 2 * half; i < size; i++) target[i * step] = factor * x[i];
+    memset(row, 0, (num_rows - count) * head->padded * sizeof(float));
 }
 
-static void copy_keys_and_values(const HeadTask *task) {
-    int64_t size = task->job->config.head_size, padded = task->job->padded_head_size;
-    int64_t count = task->span.num_keys, stride = task->stride;
-    for (int64_t key = 0; key < count; key++) {
-        int64_t row = task->span.first_key + key;
-        copy_head(task, KEYS, row, 1, task->work.keys + key, stride);
-        const float *values = head_of(task, VALUES, row);
-        for (int64_t i = 0; i < padded; i += LANES)
-            AT(Floats, task->work.values + key * padded + i) =
-                load_some(values + i, MAX(0, size - i));
+/* Rows and columns are rounded up to whole vectors. */
+static void transpose(float *target, int64_t target_stride, const float *source, int64_t stride,
+                      int64_t rows, int64_t columns) {
+    for (int64_t row = 0; row < rows; row += LANES)
+        for (int64_t column = 0; column < columns; column += LANES) {
+            Floats x[LANES];
+            UNROLLED for (int i = 0; i < LANES; i++)
+                x[i] = AT(Floats, source + (row + i) * stride + column);
+            UNROLLED for (int distance = 1; distance < LANES; distance *= 2)
+                UNROLLED for (int i = 0; i < LANES; i++) {
+                    if (i & distance) continue;
+                    Ints stays = (lane_numbers() & distance) == 0;
+                    Floats upper = x[i], lower = x[i | distance];
+                    x[i] = choose(stays, upper, swap_lanes(lower, distance));
+                    x[i | distance] = choose(stays, swap_lanes(upper, distance), lower);
+                }
+            UNROLLED for (int i = 0; i < LANES; i++)
+                AT(Floats, target + (column + i) * target_stride + row) = x[i];
+        }
+}
+
+INLINE Ints pair_up(Floats even, Floats odd, float factor) {
+    return (Ints)((round_low(even, factor) & 0xffff) | round_low(odd, factor) << 16);
+}
+
+/* Rounds rows to one unit, which it returns. Each ends up half as long. */
+static float round_heads(const Head *head, float *target, const float *rows, int64_t count) {
+    float longest = 1e-30f;
+    for (int64_t r = 0; r < count; r++) {
+        float length = sum_of_squares(rows + r * head->padded, head->padded);
+        longest = MAX(longest, length);
     }
-    for (int64_t i = 0; i < size; i++)
-        memset(task->work.keys + i * stride + count, 0, (stride - count) * sizeof(float));
+    float unit = sqrtf(longest) / LONGEST_HEAD;
+    for (int64_t i = 0; i < count * head->padded; i += LANES)
+        AT(Shorts, target + i / 2) = CONVERT(round_low(AT(Floats, rows + i), 1 / unit), Shorts);
+    return unit;
 }
 
-/* The distance from the span's last query to its first key, which is the first of `biases`. */
-INLINE int64_t least_distance(const QuerySpan *span) {
-    return span->first_key - (span->first_query + span->num_queries - 1);
+/* Likewise, but each two staging rows become one. */
+static float round_values(const Head *head, int64_t count) {
+    float *rows = head->work->staging;
+    int64_t padded = head->padded;
+    float unit = (largest_magnitude(rows, count * padded) + 1e-30f) / LARGEST_VALUE;
+    for (int64_t r = 0; r < count; r += 2)
+        for (int64_t i = r * padded, end = i + padded; i < end; i += LANES)
+            AT(Ints, rows + i - r / 2 * padded) =
+                pair_up(AT(Floats, rows + i), AT(Floats, rows + i + padded), 1 / unit);
+    return unit;
 }
 
-static void tabulate_biases(const HeadTask *task) {
-    const EncoderAttentionJob *job = task->job;
-    int64_t most = job->max_distance, window = job->config.window;
-    for (int64_t i = 0; i < task->span.num_queries + task->stride; i++) {
-        int64_t distance = least_distance(&task->span) + i;
-        int64_t place = task->head * (2 * most + 1) + most + MAX(-most, MIN(most, distance));
+static void copy_chunk(const Head *head, int64_t first, int64_t count) {
+    const Workspace *work = head->work;
+    int64_t padded = head->padded, offset = lanes_of(head, first * padded);
+    int64_t num_rows = ROUND_UP(count, 2);
+    ChunkUnits *units = &work->units[first / CHUNK_KEYS];
+    stage(head, KEYS, first, count, count);
+    units->keys = head->integer ? round_heads(head, work->keys + offset, work->staging, count) : 1;
+    if (!head->integer) memcpy(work->keys + offset, work->staging, count * padded * sizeof(float));
+    stage(head, VALUES, first, count, num_rows);
+    units->values = head->integer ? round_values(head, num_rows) : 1;
+    transpose(work->values + offset, lanes_of(head, CHUNK_KEYS), work->staging, padded,
+              lanes_of(head, num_rows), head->size);
+}
+
+INLINE bool has_biases(const Head *head) {
+    return head->job->distance_bias || head->job->config.window;
+}
+
+static void tabulate_biases(const Head *head) {
+    const EncoderAttentionJob *job = head->job;
+    int64_t most = job->max_distance, window = job->config.window, length = head->span->length;
+    for (int64_t i = 0; i < 2 * length + SPAN_QUERIES; i++) {
+        int64_t distance = length - i;
+        int64_t place = head->span->head * (2 * most + 1) + most + MAX(-most, MIN(most, distance));
         float bias = job->distance_bias ? job->distance_bias[place] * LOG2_E : 0;
-        task->work.biases[i] = window && MAX(distance, -distance) > window ? -INFINITY : bias;
+        head->work->biases[i] = window && MAX(distance, -distance) > window ? -INFINITY : bias;
     }
 }
 
-/* Turns base-2 scores into weights, and returns their sum. */
-INLINE float exponentiate(float *scores, const float *biases, int64_t count) {
-    Floats peaks = splat(-INFINITY), sums = {0};
-    for (int64_t i = 0; i < count; i += LANES) {
-        Floats x = AT(Floats, scores + i) + AT(Floats, biases + i);
-        if (count - i < LANES) x = choose(lane_numbers() < (int)(count - i), x, splat(-INFINITY));
-        AT(Floats, scores + i) = x;
-        peaks = larger(peaks, x);
+/* Attending */
+
+static void start_tile(const Head *head, Tile *tile) {
+    const Workspace *work = head->work;
+    int64_t num_rows = ROUND_UP(tile->num_queries, LANES);
+    stage(head, QUERIES, tile->first_query, tile->num_queries, num_rows);
+    for (int64_t r = 0; r < num_rows; r++) {
+        float *row = work->staging + r * head->padded;
+        float unit = head->integer ? round_heads(head, row, row, 1) : 1;
+        tile->query_units[r] = unit * head->job->config.scale * LOG2_E;
+        tile->peaks[r] = NO_SCORE;
+        tile->sums[r] = 0;
     }
-    float peak = max_lanes(peaks);
-    for (int64_t i = 0; i < count; i += LANES) {
-        Floats weights = power_of_two(AT(Floats, scores + i) - peak);
-        AT(Floats, scores + i) = weights;
-        sums += weights;
-    }
-    return sum_lanes(sums);
+    transpose(work->queries, TILE_QUERIES, work->staging, head->padded, num_rows,
+              lanes_of(head, head->size + head->integer));
+    memset(work->totals, 0, head->size * TILE_QUERIES * sizeof(float));
 }
 
-/* A worker's next task is mostly the next head, whose rows are too far apart to be guessed. */
-INLINE void prefetch_next_head(const HeadTask *task, int64_t row) {
-    int64_t size = task->job->config.head_size;
-    for (int part = QUERIES; part <= VALUES; part++)
-        for (int64_t i = 0; i < size; i += CACHE_LINE / sizeof(float))
-            __builtin_prefetch(head_of(task, part, row) + size + i, 0, 2);
+/* Turns the sums of one vector of queries into weights, in place. `biases` are the first key's. */
+INLINE void weigh(Tile *tile, int64_t query, int64_t count, ChunkUnits units, const float *biases,
+                  bool integer) {
+    Floats scale = AT(Floats, tile->query_units + query) * units.keys;
+    Floats peaks[2] = {splat(NO_SCORE), splat(NO_SCORE)}, sums = {0};
+    for (int64_t key = 0; key < count; key += 2)
+        UNROLLED for (int i = 0; i < 2; i++) {
+            float *score = tile->scores[key + i] + query;
+            Floats x = read_sums(score, integer) * scale;
+            if (biases) x += AT(Floats, biases + query - key - i);
+            if (key + i == count) x = splat(-INFINITY);
+            peaks[i] = larger(peaks[i], AT(Floats, score) = x);
+        }
+    Floats peak = larger(peaks[0], peaks[1]);
+    Ints integer_sums = {0};
+    for (int64_t key = 0; key < count; key += 2) {
+        Floats even = power_of_two(AT(Floats, tile->scores[key] + query) - peak);
+        Floats odd = power_of_two(AT(Floats, tile->scores[key + 1] + query) - peak);
+        if (integer) {
+            Ints pairs = pair_up(even, odd, 1 << WEIGHT_BITS);
+            AT(Ints, tile->scores[key / 2] + query) = pairs;
+            integer_sums += join_halves(pairs);
+        } else {
+            AT(Floats, tile->scores[key] + query) = even;
+            AT(Floats, tile->scores[key + 1] + query) = odd;
+            sums += even + odd;
+        }
+    }
+    if (integer) sums = CONVERT(integer_sums, Floats);
+    Floats before = AT(Floats, tile->peaks + query), highest = larger(before, peak);
+    Floats keep = power_of_two(before - highest), gain = power_of_two(peak - highest);
+    AT(Floats, tile->peaks + query) = highest;
+    AT(Floats, tile->sums + query) = fused(sums, gain, AT(Floats, tile->sums + query) * keep);
+    AT(Floats, tile->keeps + query) = keep;
+    AT(Floats, tile->gains + query) = gain * units.values;
 }
 
-static void attend_tile(const HeadTask *task, int64_t first_row, int64_t rows) {
-    const EncoderAttentionJob *job = task->job;
-    const Workspace *work = &task->work;
-    int64_t size = job->config.head_size, padded = job->padded_head_size, stride = task->stride;
-    int64_t reach = job->config.window ? job->config.window : task->span.num_keys;
-    int64_t place = first_row - task->span.first_key, first = MAX(0, place - reach);
-    int64_t count = MIN(task->span.num_keys, place + rows + reach) - first;
-    for (int64_t r = 0; r < rows; r++)
-        copy_head(task, QUERIES, first_row + r, job->config.scale * LOG2_E,
-                  work->queries + r * padded, 1);
+/* Folds in some keys of one chunk. The first has an even number. */
+INLINE void fold(const Head *head, Tile *tile, int64_t first, int64_t count, bool integer) {
+    const Workspace *work = head->work;
+    int64_t size = head->size, width = tile->num_queries, chunk = first / CHUNK_KEYS;
+    int64_t key_lanes = head->padded >> integer, chunk_lanes = CHUNK_KEYS >> integer;
+    for (int64_t key = 0; key < count; key += PRODUCT_ROWS)
+        multiply(&(Product){(Lane *)work->keys + (first + key) * key_lanes, (Lane *)work->queries,
+                            (Lane *)tile->scores[key], key_lanes, TILE_QUERIES, TILE_QUERIES,
+                            MIN(PRODUCT_ROWS, count - key), width, (size + integer) >> integer},
+                 integer);
 
-    multiply(&(Product){(Lane *)work->queries, (Lane *)work->keys + first, (Lane *)work->scores,
-                        padded, stride, stride, rows, count, size},
-             false);
-    const float *biases = work->biases + first - place - least_distance(&task->span);
-    float sums[QUERY_TILE];
-    for (int64_t r = 0; r < rows; r++) {
-        prefetch_next_head(task, first_row + r);
-        sums[r] = exponentiate(work->scores + r * stride, biases - r, count);
+    const float *biases = work->biases + head->span->length + tile->first_query - first;
+    for (int64_t query = 0; query < width; query += LANES)
+        if (count == CHUNK_KEYS && !has_biases(head))
+            weigh(tile, query, CHUNK_KEYS, work->units[chunk], NULL, integer);
+        else
+            weigh(tile, query, count, work->units[chunk], has_biases(head) ? biases : NULL, integer);
+
+    const Lane *values = (Lane *)work->values + chunk * head->padded * chunk_lanes +
+                         (first % CHUNK_KEYS >> integer);
+    for (int64_t i = 0; i < size; i += PRODUCT_ROWS) {
+        _Alignas(CACHE_LINE) Lane mixed[PRODUCT_ROWS][TILE_QUERIES];
+        int64_t rows = MIN(PRODUCT_ROWS, size - i);
+        multiply(&(Product){values + i * chunk_lanes, (Lane *)tile->scores, *mixed, chunk_lanes,
+                            TILE_QUERIES, TILE_QUERIES, rows, width, (count + integer) >> integer},
+                 integer);
+        for (int64_t query = 0; query < width; query += LANES) {
+            Floats keep = AT(Floats, tile->keeps + query), gain = AT(Floats, tile->gains + query);
+            float *total = work->totals + i * TILE_QUERIES + query;
+            for (int64_t r = 0; r < rows; r++, total += TILE_QUERIES)
+                AT(Floats, total) =
+                    fused(read_sums(mixed[r] + query, integer), gain, AT(Floats, total) * keep);
+        }
     }
-    multiply(&(Product){(Lane *)work->scores, (Lane *)work->values + first * padded,
-                        (Lane *)work->results, stride, padded, padded, rows, size, count},
-             false);
+}
 
-    for (int64_t r = 0; r < rows; r++) {
-        float *output = job->output + ((first_row + r) * job->config.num_heads + task->head) * size;
+static void finish_tile(const Head *head, const Tile *tile) {
+    const EncoderAttentionJob *job = head->job;
+    int64_t size = head->size, num_heads = job->config.num_heads;
+    const float *row = head->work->staging;
+    transpose(head->work->staging, head->padded, head->work->totals, TILE_QUERIES, size,
+              tile->num_queries);
+    for (int64_t r = 0; r < tile->num_queries; r++, row += head->padded) {
+        int64_t token = head->span->start + tile->first_query + r;
+        float *output = job->output + (token * num_heads + head->span->head) * size;
         for (int64_t i = 0; i < size; i += LANES)
-            store_some(output + i, AT(Floats, work->results + r * padded + i) * (1 / sums[r]),
-                       size - i);
+            store_some(output + i, AT(Floats, row + i) * (1 / tile->sums[r]), size - i);
     }
+}
+
+static void attend_tile(const Head *head, int64_t first_query) {
+    int64_t length = head->span->length, window = head->job->config.window;
+    int64_t reach = window ? window : length, end = MIN(length, first_query + TILE_QUERIES + reach);
+    Tile tile;
+    tile.first_query = first_query;
+    tile.num_queries = MIN(TILE_QUERIES, length - first_query);
+    start_tile(head, &tile);
+    for (int64_t key = MAX(0, first_query - reach) / 2 * 2, count; key < end; key += count) {
+        count = MIN(end - key, CHUNK_KEYS - key % CHUNK_KEYS);
+        head->integer ? fold(head, &tile, key, count, true) : fold(head, &tile, key, count, false);
+    }
+    finish_tile(head, &tile);
 }
 
 void THIS_BUILD(attend_both_ways)(const void *shared, int64_t item, int64_t worker) {
     const EncoderAttentionJob *job = shared;
-    QuerySpan span = job->spans[item / job->config.num_heads];
-    HeadTask task = {job, span, job->workspaces[worker], item % job->config.num_heads,
-                     key_stride(span.num_keys)};
-    copy_keys_and_values(&task);
-    tabulate_biases(&task);
-    for (int64_t done = 0; done < span.num_queries; done += QUERY_TILE)
-        attend_tile(&task, span.first_query + done, MIN(QUERY_TILE, span.num_queries - done));
+    const QuerySpan *span = &job->spans[item];
+    Workspace *work = &job->workspaces[worker];
+    Head head = {job, span, work, job->config.head_size, job->padded_size, job->config.integer_math};
+    if (!work->copied || work->copied->start != span->start || work->copied->head != span->head) {
+        work->copied = span;
+        for (int64_t key = 0; key < span->length; key += CHUNK_KEYS)
+            copy_chunk(&head, key, MIN(CHUNK_KEYS, span->length - key));
+        if (has_biases(&head)) tabulate_biases(&head);
+    }
+    int64_t end = MIN(span->length, span->first_query + SPAN_QUERIES);
+    for (int64_t query = span->first_query; query < end; query += TILE_QUERIES)
+        attend_tile(&head, query);
 }

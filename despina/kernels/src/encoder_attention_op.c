@@ -17,36 +17,36 @@ static OrtStatus *bind_inputs(EncoderAttentionJob *job, const Tensor *inputs, in
     job->sin = inputs[SIN].data;
     job->distance_bias = inputs[DISTANCE_BIAS].data;
     job->max_distance = num_distances / 2;
-    job->padded_head_size = ROUND_UP(config->head_size, WIDEST_VECTOR);
+    job->padded_size = ROUND_UP(config->head_size, WIDEST_VECTOR);
     return NULL;
 }
 
 /* Returns the number of spans. With null for `spans`, it only counts them. */
-static int64_t cut_spans(const Tensor *starts, int64_t window, QuerySpan *spans) {
+static int64_t cut_spans(const Tensor *starts, int64_t num_heads, QuerySpan *spans) {
     const int32_t *bounds = starts->data;
     int64_t count = 0;
     for (int64_t s = 0; s + 1 < starts->size; s++)
-        for (int64_t row = bounds[s], end = bounds[s + 1]; row < end; row += SPAN_TOKENS, count++) {
-            int64_t rows = MIN(SPAN_TOKENS, end - row), reach = window ? window : end;
-            int64_t first_key = MAX(bounds[s], row - reach), end_key = MIN(end, row + rows + reach);
-            if (spans) spans[count] = (QuerySpan){row, rows, first_key, end_key - first_key};
-        }
+        for (int64_t head = 0, length = bounds[s + 1] - bounds[s]; head < num_heads; head++)
+            for (int64_t query = 0; query < length; query += SPAN_QUERIES, count++)
+                if (spans) spans[count] = (QuerySpan){bounds[s], length, head, query};
     return count;
 }
 
 static void take_scratch(EncoderAttentionJob *job, Arena *arena, int64_t num_spans,
                          int64_t longest) {
-    size_t stride = key_stride(longest) * sizeof(float), padded = job->padded_head_size;
+    size_t row_bytes = job->padded_size * sizeof(float), num_chunks = CEIL_DIV(longest, CHUNK_KEYS);
+    size_t copy_bytes = num_chunks * CHUNK_KEYS * row_bytes >> job->config.integer_math;
     job->spans = take(arena, num_spans * sizeof(QuerySpan));
     job->workspaces = take(arena, job->config.threads * sizeof(Workspace));
     for (int64_t worker = 0; worker < job->config.threads; worker++) {
-        Workspace work;
-        work.keys = take(arena, padded * stride);
-        work.values = take(arena, padded * stride);
-        work.biases = take(arena, SPAN_TOKENS * sizeof(float) + stride);
-        work.queries = take(arena, QUERY_TILE * padded * sizeof(float));
-        work.scores = take(arena, QUERY_TILE * stride);
-        work.results = take(arena, QUERY_TILE * padded * sizeof(float));
+        Workspace work = {.copied = NULL};
+        work.keys = take(arena, copy_bytes);
+        work.values = take(arena, copy_bytes);
+        work.biases = take(arena, (2 * longest + SPAN_QUERIES) * sizeof(float));
+        work.units = take(arena, num_chunks * sizeof(ChunkUnits));
+        work.staging = take(arena, CHUNK_KEYS * row_bytes);
+        work.queries = take(arena, SPAN_QUERIES * row_bytes);
+        work.totals = take(arena, SPAN_QUERIES * row_bytes);
         if (job->workspaces) job->workspaces[worker] = work;
     }
 }
@@ -68,14 +68,13 @@ static OrtStatus *compute_attention(const void *attributes, const Tensor *inputs
     TRY(bind_inputs(&job, inputs, bounds[starts->size - 1]));
     TRY(make_output(context, 0, &inputs[QKV], config->num_heads * config->head_size, &job.output));
 
-    int64_t num_spans = cut_spans(starts, config->window, NULL);
+    int64_t num_spans = cut_spans(starts, config->num_heads, NULL);
     Arena sizes = {0}, scratch = {0};
     take_scratch(&job, &sizes, num_spans, longest);
     TRY(borrow_scratch(sizes.used, &scratch.memory));
     take_scratch(&job, &scratch, num_spans, longest);
-    cut_spans(starts, config->window, job.spans);
-    return run_parallel(context, config->threads, builds[config->isa], &job,
-                        num_spans * config->num_heads);
+    cut_spans(starts, config->num_heads, job.spans);
+    return run_parallel(context, config->threads, builds[config->isa], &job, num_spans);
 }
 
 const Operator encoder_attention = {
@@ -91,6 +90,7 @@ const Operator encoder_attention = {
             INT_ATTRIBUTE(EncoderAttentionConfig, head_size, 1, 1 << 12),
             INT_ATTRIBUTE(EncoderAttentionConfig, window, 0, INT32_MAX),
             FLOAT_ATTRIBUTE(EncoderAttentionConfig, scale),
+            INT_ATTRIBUTE(EncoderAttentionConfig, integer_math, 0, 1),
             {0},
         },
     .compute = compute_attention,

@@ -52,9 +52,13 @@ class PackedSession:
             **target,
         )
         declare_group_inputs(graph, self.groups)
+        # Without VNNI, AVX-512 multiplies int16 no faster than floats.
+        is_quantized = any(node.op_type in schema.QUANTIZED_MATMULS for node in graph.node)
+        is_faster = library.INSTRUCTION_SETS[target["isa"]] != "avx512"
+        added = target | {"integer_math": int(is_quantized and is_faster)}
         for node in graph.node:
             if node.op_type == encoder_schema.ATTENTION:
-                node.attribute.extend(onnx.helper.make_attribute(*item) for item in target.items())
+                node.attribute.extend(onnx.helper.make_attribute(*item) for item in added.items())
         cache_bytes = int(settings.packed_cache_size * 2**30)
         is_divided = settings.tensor_parallel_size > 1
         packed = fuse_matmuls(
