@@ -6,7 +6,7 @@ import queue
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from despina.clock import awake
 from despina.engine.engine import Engine
@@ -26,7 +26,7 @@ _LONGEST_WAIT = 3600.0
 
 
 class EngineLoop:
-    """Other threads may only read, and call `enter`, `post` and `close`."""
+    """Other threads may only read, and call `enter`, `post`, `holding_steps` and `close`."""
 
     def __init__(self, engine: Engine, max_requests: int, recorder: Recorder) -> None:
         #: By key, each from its arrival to its last event.
@@ -45,6 +45,7 @@ class EngineLoop:
         self._lock = threading.Lock()
         self._alarms: dict[str, tuple[float, Command]] = {}
         self._is_open = True
+        self._num_holds = 0
         self._step_began_at: float | None = None
         engine.kv_cache.loads.on_arrival = engine.on_ready = self._wake
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -82,6 +83,19 @@ class EngineLoop:
     def post(self, command: Command) -> None:
         """Runs a command on the engine's thread, between two steps."""
         self._inbox.put(command)
+
+    @contextlib.contextmanager
+    def holding_steps(self) -> Iterator[None]:
+        """Leaves the cores to the calling thread. Commands and alarms are still served."""
+
+        def count(change: int) -> None:
+            self._num_holds += change
+
+        self.post(lambda: count(1))
+        try:
+            yield
+        finally:
+            self.post(lambda: count(-1))
 
     def close(self) -> None:
         self._is_open = False
@@ -130,7 +144,7 @@ class EngineLoop:
 
     @property
     def _has_work(self) -> bool:
-        return self._engine.has_requests and not self.is_paused
+        return self._engine.has_requests and not (self.is_paused or self._num_holds)
 
     def _wake(self) -> None:
         self.post(lambda: None)

@@ -10,7 +10,7 @@ from despina.errors import invalid
 from despina.isolation import stop_unless_wanted
 from despina.protocol.events import Accepted, Delta, Done, GenerationEvent, Statistics
 from despina.protocol.speech import Heard, Segment
-from despina.protocol.step import PromptEmbeds
+from despina.protocol.step import Floats, PromptEmbeds
 from despina.serving.input_processor import priority_of
 from despina.serving.loop import EngineLoop
 from despina.serving.model import Model
@@ -54,7 +54,7 @@ class Transcription:
             )
             statistics.wait_ms = self._elapsed_ms()
             transcriber = Transcriber(
-                speech, self._run, recording, hearing, prompt_ids, temperature, seed
+                speech, self._encode, self._run, recording, hearing, prompt_ids, temperature, seed
             )
             for segments in filter(None, transcriber.windows()):
                 statistics.first_token_ms = statistics.first_token_ms or self._elapsed_ms()
@@ -65,6 +65,11 @@ class Transcription:
             Delta(type="delta", id=state.id, finish_reason="stop"),
             Done(type="done", id=state.id, statistics=statistics, heard=heard),
         )
+
+    def _encode(self, features: Floats) -> PromptEmbeds:
+        """Windows that are ready are encoded first, so that they go on to share their steps."""
+        with self._loop.holding_steps():
+            return self._speech.encode(features)
 
     def _run(
         self, source: PromptEmbeds, prompt_ids: list[int], max_tokens: int, draws: Draws

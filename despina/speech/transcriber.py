@@ -4,7 +4,7 @@ import hashlib
 import math
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -130,6 +130,7 @@ class Transcriber:
     """Of one recording. A window is not shown the text before it, so no error can spread."""
 
     model: SpeechModel
+    encode: Callable[[Floats], PromptEmbeds]
     run: RunPass
     recording: Recording
     #: Its language is filled in at the first window with speech.
@@ -154,7 +155,7 @@ class Transcriber:
         num_frames = min(WINDOW_FRAMES, self.recording.num_frames - seek)
         if (features := self.recording.features(seek)) is None:
             return [], num_frames
-        source = self.model.encode(features)
+        source = self.encode(features)
         language, no_speech_prob = self._first_impression(source)
         best = self._attempt(source, language, self.temperature)
         if is_invented(no_speech_prob, best.avg_logprob):

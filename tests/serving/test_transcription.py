@@ -168,6 +168,26 @@ def test_a_cancel_stops_the_work(usual):
     assert not usual.model.engine.has_requests and usual.status().num_used_blocks == 0
 
 
+def test_steps_wait_for_a_window_in_the_encoder_but_cancels_do_not(usual, monkeypatch):
+    turns, encode = queue.SimpleQueue(), usual.model.speech.encode
+    monkeypatch.setattr(usual.model.speech, "encode", lambda features: turns.get()(features))
+    loop, engine = usual.service._loop, usual.model.engine
+    for _ in range(3):
+        Listener(usual, chirps(2))
+    wait_for(lambda: loop._num_holds == 3)
+    steps = engine.totals.steps
+    turns.put(encode)
+    [ready] = wait_for(lambda: [each.sink for each in loop.requests.values() if each.latest_pass])
+    usual.service.cancel(ready, "")
+    with pytest.raises(RequestError):
+        ready.segments()
+    assert engine.totals.steps == steps
+    turns.put(lambda _: 1 / 0)
+    turns.put(encode)
+    wait_for(lambda: not loop.requests)
+    assert engine.totals.steps > steps
+
+
 def test_what_it_cannot_honour_is_refused(usual, checkpoint):
     with pytest.raises(RequestError, match="give one of: de, en, fr"):
         Listener(usual, chirps(1), language="xx").segments()
