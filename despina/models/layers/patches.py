@@ -39,13 +39,15 @@ class Patches:
     def emit(self, graph: Graph, x: Values, scope: str) -> Values:
         if self.edge:
             x = _op(graph, "Slice", x, [0, 0], [self.edge, self.edge])
-        x = _op(graph, "Reshape", graph.op("Cast", x, to=TensorProto.FLOAT), [0, 0, -1, 3])
-        for op_type, operand in {"Mul": self.factor, "Sub": self.mean, "Div": self.std}.items():
-            x = graph.op(op_type, x, graph.constant(np.array(operand, np.float32)))
-        x = _op(graph, "Expand", x, [1, 1, self.frames, 1])
+        x = _op(graph, "Expand", _op(graph, "Reshape", x, [0, 0, -1, 3]), [1, 1, self.frames, 1])
         patches = _squares(graph, x._replace(width=3 * self.frames), self.size)
         _locate(graph, patches)
-        return graph.reshape(patches, patches.width)
+        x = graph.op("Cast", graph.reshape(patches, patches.width), to=TensorProto.FLOAT)
+        for op_type, operand in {"Mul": self.factor, "Sub": self.mean, "Div": self.std}.items():
+            # As wide as a patch, since the runtime is slow to repeat a few values.
+            row = np.resize(np.array(operand, np.float32), x.width)
+            x = graph.op(op_type, x, graph.constant(row))
+        return x
 
 
 @dataclass(frozen=True)
