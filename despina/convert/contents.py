@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from despina.convert.templates import CONFIG_FILE, kind_of
 from despina.errors import SetupError
-from despina.formats.manifest import GRAPH_FILE, MANIFEST_FILE, Header, Manifest
+from despina.formats.manifest import GRAPH_FILE, MANIFEST_FILE, Manifest, ManifestHeader
 
 _MANIFESTS = f"[0-9]*/{MANIFEST_FILE}"
 
@@ -44,7 +44,7 @@ def _logits_models(manifests: list[Path]) -> set[str]:
     names = set()
     for folder in (manifest.parent for manifest in manifests):
         with suppress(SetupError):  # The model's own preparation says so.
-            if Header.read(folder).task.generates:
+            if ManifestHeader.read(folder).task.generates:
                 names.add(Manifest.read(folder).logits_model)
     return names
 

@@ -28,8 +28,8 @@ from despina.formats.embedding import EncoderFormat
 from despina.formats.manifest import (
     FORMAT_VERSION,
     MANIFEST_FILE,
-    Header,
     Manifest,
+    ManifestHeader,
     companion_folder,
 )
 from despina.formats.version_settings import SETTINGS_FILE, Parameters, VersionSettings
@@ -95,7 +95,7 @@ class PreparedEmbedder:
     repository: Path
     #: The embedder's version folder.
     folder: Path
-    manifest: Header
+    manifest: ManifestHeader
     foreign_model = None
     aliases = ()
 
@@ -126,7 +126,7 @@ def open_prepared(model: Path) -> Prepared:
 
 def open_version(folder: Path) -> Prepared:
     """Refuses a version whose companions are missing."""
-    header = Header.read(folder)
+    header = ManifestHeader.read(folder)
     prepared: Prepared = (
         PreparedModel.open(folder)
         if header.task.generates
@@ -228,7 +228,7 @@ def write_embedder(repository: Path, model_id: str, write: Callable[[Path], Enco
     folder = write_model(repository / encoder_name(model_id), "encoder", {})
     form = write(folder)
     form.write(folder)
-    header = Header(
+    header = ManifestHeader(
         format_version=FORMAT_VERSION, kind="embedder", task=form.task, model_id=model_id
     )
     _new_model(repository, header, {})
@@ -242,7 +242,7 @@ class _Part:
     kind: Kind
     #: The version folder that has its files.
     source: Path
-    manifest: Header | None = None
+    manifest: ManifestHeader | None = None
 
     @property
     def settings_names(self) -> set[str]:
@@ -318,7 +318,7 @@ def _usable_name(model_id: str) -> str:
     return name
 
 
-def _new_model(repository: Path, manifest: Header, parameters: Parameters) -> Path:
+def _new_model(repository: Path, manifest: ManifestHeader, parameters: Parameters) -> Path:
     folder = write_model(repository / _usable_name(manifest.model_id), manifest.kind, parameters)
     manifest.write(folder)
     return folder

@@ -12,7 +12,7 @@ from typing import get_args
 
 from despina.convert.templates import CONFIG_FILE, kind_of, read_config, shared_parameters
 from despina.errors import SetupError
-from despina.formats.manifest import MANIFEST_FILE, Header, ModelKind
+from despina.formats.manifest import MANIFEST_FILE, ManifestHeader, ModelKind
 from despina.formats.version_settings import VersionSettings
 from despina.sources.files import explained_disk_errors, files_under
 
@@ -151,7 +151,7 @@ def _model_ids(model: Path) -> set[str]:
     ids = set()
     for manifest in model.glob(f"*/{MANIFEST_FILE}"):
         with suppress(SetupError):  # A damaged version is a reason to add another.
-            ids.add(Header.read(manifest.parent).model_id)
+            ids.add(ManifestHeader.read(manifest.parent).model_id)
     return ids
 
 

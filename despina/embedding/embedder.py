@@ -12,7 +12,7 @@ from despina.embedding.batcher import Batcher, Outcomes, RunResult
 from despina.embedding.encoder import TextEncoder
 from despina.embedding.runner import TokenizedInput
 from despina.errors import ErrorCode, RequestError, as_request_error, cancelled, invalid
-from despina.formats.manifest import Header, companion_folder
+from despina.formats.manifest import ManifestHeader, companion_folder
 from despina.protocol import calls
 from despina.protocol.events import Embedded, EmbeddingEvent, EmbeddingSink, Failed, joined
 from despina.protocol.limits import MAX_EMBEDDED_TOKENS
@@ -45,7 +45,7 @@ class Embedder:
     """A request is read and checked whole, and then its inputs join the batcher's queue."""
 
     def __init__(self, folder: Path, settings: DecoderSettings) -> None:
-        header = Header.read(folder)
+        header = ManifestHeader.read(folder)
         encoder = TextEncoder(companion_folder(folder, encoder_name(header.model_id)), settings)
         self.description = EmbedderDescription(
             kind="embedder",

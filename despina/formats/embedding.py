@@ -2,7 +2,7 @@
 
 Every later release must keep reading it.
 
-<name>/1/despina.json              a `Header` whose kind is embedder
+<name>/1/despina.json              a `ManifestHeader` whose kind is embedder
 <name>_encoder/1/model.onnx        a packed graph, or an imported one, with its external data
 <name>_encoder/1/head/model.onnx   if there is one, what each pooled vector goes through
 <name>_encoder/1/encoder.json      its `EncoderFormat`

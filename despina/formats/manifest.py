@@ -43,7 +43,7 @@ class _Versioned(BaseModel):
     format_version: int
 
 
-class Header(_Versioned):
+class ManifestHeader(_Versioned):
     """The start of every manifest, and all of an embedder's."""
 
     kind: ModelKind = "decoder"
@@ -74,7 +74,7 @@ class Header(_Versioned):
         (folder / MANIFEST_FILE).write_text(self.model_dump_json(indent=2) + "\n", "utf-8")
 
 
-class Manifest(Header):
+class Manifest(ManifestHeader):
     """A decoder's."""
 
     source_id: str = Field("", description="The hub id or folder name that it was made from.")

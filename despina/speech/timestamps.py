@@ -10,7 +10,7 @@ from despina.formats.speech import FRAMES_PER_ROW, SpeechFormat
 from despina.protocol.step import Floats
 
 
-class Piece(NamedTuple):
+class TimedTokens(NamedTuple):
     """A segment's tokens, and its frames within its window."""
 
     token_ids: list[int]
@@ -45,7 +45,7 @@ def timestamp_rules(form: SpeechFormat) -> LogitsProcessor:
     return process
 
 
-def cut(token_ids: list[int], form: SpeechFormat, num_frames: int) -> tuple[list[Piece], int]:
+def cut(token_ids: list[int], form: SpeechFormat, num_frames: int) -> tuple[list[TimedTokens], int]:
     """A window's segments, and how many of its frames they account for.
 
     A segment that the window's end has cut short is left for the next window, which begins there.
@@ -54,10 +54,10 @@ def cut(token_ids: list[int], form: SpeechFormat, num_frames: int) -> tuple[list
     is_time = [each >= zero for each in token_ids]
     starts = [at for at in range(1, len(token_ids)) if is_time[at - 1] and is_time[at]]
 
-    def piece(own_ids: list[int]) -> Piece:
+    def piece(own_ids: list[int]) -> TimedTokens:
         first, last = ((own_ids[at] - zero) * FRAMES_PER_ROW for at in (0, -1))
         start = min(max(first, 0), num_frames)
-        return Piece(own_ids, start, min(last, num_frames) if last > start else num_frames)
+        return TimedTokens(own_ids, start, min(last, num_frames) if last > start else num_frames)
 
     if not token_ids:
         return [], num_frames

@@ -14,7 +14,7 @@ from despina.protocol.events import Accepted, Delta, Done, PromptProgress, Promp
 from despina.protocol.replies import Description, Tokens
 from despina.protocol.scopes import within
 from despina_gateway.media import fetch_images
-from despina_gateway.observability.logs import Transcript
+from despina_gateway.observability.logs import TextLog
 from despina_gateway.observability.visit import Visit
 from despina_gateway.routing.failover import RoutedGeneration
 from despina_gateway.sessions import SESSION_HEADER
@@ -32,7 +32,7 @@ class AcceptedGeneration:
     accepted: Accepted
     _routed: RoutedGeneration
     _visit: Visit
-    _transcript: Transcript
+    _text_log: TextLog
 
     @property
     def version(self) -> str:
@@ -51,7 +51,7 @@ class AcceptedGeneration:
             self._visit.error = error
             raise
         if type(event) is Delta:
-            self._transcript.on_delta(event)
+            self._text_log.on_delta(event)
             if event.finish_reason:
                 record.finish_reasons.append(event.finish_reason)
         elif isinstance(event, Done):
@@ -71,7 +71,7 @@ async def generate(
     request = _as_callers_own(http_request, _with_adapter(request, adapter))
     visit = Visit(http_request, model.id, request.options)
     request = request.model_copy(update={"origin": visit.origin})
-    transcript = Transcript(app[SETTINGS], model.id, request)
+    text_log = TextLog(app[SETTINGS], model.id, request)
 
     async def load() -> None:
         with visit.loading():
@@ -80,7 +80,7 @@ async def generate(
     count_failover = app[METRICS].failovers.labels(model.id).inc
     routed = RoutedGeneration(request, model.router, load, app[SETTINGS], count_failover)
     with ExitStack() as held:
-        held.callback(lambda: transcript.on_end(visit.record.error))
+        held.callback(lambda: text_log.on_end(visit.record.error))
         held.enter_context(visit)
         async with routed.in_time():
             with visit.loading():
@@ -93,7 +93,7 @@ async def generate(
             visit.is_sent = routed.was_seated
         assert isinstance(accepted, Accepted)
         name = adapter or model.id
-        yield AcceptedGeneration(name, description, accepted, routed, visit, transcript)
+        yield AcceptedGeneration(name, description, accepted, routed, visit, text_log)
 
 
 async def ask(

@@ -120,7 +120,7 @@ class ClassifyRequest(_LabelRequest):
     input: Inputs
 
 
-class Classification(BaseModel):
+class ClassifiedInput(BaseModel):
     index: int
     label: str
     probs: list[float]
@@ -128,7 +128,7 @@ class Classification(BaseModel):
 
 
 class ClassifyReply(_ListReply):
-    data: list[Classification]
+    data: list[ClassifiedInput]
 
 
 class _Scored(NamedTuple):
@@ -190,7 +190,7 @@ async def classify(request: web.Request) -> web.StreamResponse:
 
     def render() -> web.StreamResponse:
         data = [
-            Classification(
+            ClassifiedInput(
                 index=index,
                 label=model.labels[probs.index(max(probs))],
                 probs=probs,

@@ -17,7 +17,7 @@ from despina_gateway.settings import GatewaySettings
 logger = logging.getLogger(__name__)
 
 
-class Transcript:
+class TextLog:
     """Logs as much of a generation's text as the flags ask, escaped to stay on one line."""
 
     def __init__(
