@@ -1,4 +1,5 @@
 import re
+import sys
 
 import pytest
 
@@ -35,3 +36,18 @@ def test_every_option_is_described_and_documented():
     for command in COMMANDS.values():
         for option in command.options.values():
             assert option.field.description and f"`{option.flag}" in text, option.name
+
+
+def test_the_recipe_for_your_own_triton_has_what_a_decoder_imports():
+    recipe = re.search(r"```dockerfile(.*?)```", (DOCS / "models.md").read_text("utf-8"), re.DOTALL)
+    packages = "backend serving engine text runners kv_cache kernels telemetry protocol formats"
+    imported = {
+        name
+        for package in packages.split()
+        for path in (DOCS.parent / "despina" / package).rglob("*.py")
+        for name in re.findall(r"^(?:from|import) (\w+)", path.read_text("utf-8"), re.MULTILINE)
+    }
+    # Triton brings the first, and the recipe's packages bring the others.
+    given = {"triton_python_backend_utils", "despina", "google", "grpc", "pydantic_core"}
+    installed = set(re.findall(r"\w+", recipe[1].replace("-", "_")))
+    assert imported - sys.stdlib_module_names - given - installed == set()
