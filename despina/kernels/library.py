@@ -2,26 +2,44 @@
 
 import ctypes
 import functools
+import logging
 import os
 
 from despina.errors import SetupError, quoted
 from despina.kernels.compiler import LIBRARY
 
+log = logging.getLogger(__name__)
+
 #: In the order of the C enum, which numbers an `isa`. Of two that a CPU runs, the later is faster.
-INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx_vnni", "vnni", "sdot", "smmla")
+INSTRUCTION_SETS = (
+    *("portable", "avx2", "avx512", "avx_vnni", "vnni", "amx_avx2", "amx"),
+    *("sdot", "smmla"),
+)
+#: Each of these hands large products to AMX, and gives the bits of the build that it is made from.
+WITHOUT_AMX = {"amx": "vnni", "amx_avx2": "avx2"}
 #: Those that add products of bytes to 32-bit sums in one instruction.
-BYTE_DOT_SETS = ("avx_vnni", "vnni", "sdot", "smmla")
+BYTE_DOT_SETS = ("avx_vnni", "vnni", "amx", "sdot", "smmla")
 
 
 @functools.cache
 def load() -> ctypes.CDLL:
     try:
-        return ctypes.CDLL(str(LIBRARY))
+        kernels = ctypes.CDLL(str(LIBRARY))
     except OSError as error:
         raise SetupError(
             f"Despina's operator library cannot be loaded: {error}. Install Despina again, or in "
             "a checkout run `python -m despina.kernels.compiler`."
         ) from error
+    if kernels.despina_cpu_has_amx():
+        enable_amx(kernels)
+    return kernels
+
+
+def enable_amx(kernels: ctypes.CDLL) -> None:
+    if refusal := kernels.despina_request_amx():
+        log.warning("AMX is not used, because Linux refuses it: %s.", os.strerror(refusal))
+    elif not kernels.despina_check_amx():
+        log.warning("AMX is not used, because it failed a check against the vnni kernels.")
 
 
 def name_instruction_sets(bits: int) -> tuple[str, ...]:

@@ -8,8 +8,12 @@ from onnx import TensorProto, helper
 from despina.kernels import library, schema
 from despina.runners.session import open_packed_session
 
-#: Every build that this CPU can run, as the value of the `isa` attribute.
-BUILDS = [library.INSTRUCTION_SETS.index(name) for name in library.supported_instruction_sets()]
+#: Every build that this CPU can run, as the value of the `isa` attribute. test_amx.py has one more.
+BUILDS = [
+    library.INSTRUCTION_SETS.index(name)
+    for name in library.supported_instruction_sets()
+    if name != "amx_avx2"
+]
 
 
 def make_model(nodes, feeds, outputs):

@@ -187,3 +187,9 @@ enum { MANY_ROWS = 192 };
 
 void THIS_BUILD(sum_superblocks)(Totals *totals, const MatMulJob *job, const Piece *piece,
                                  int64_t rows_before, int64_t rows);
+
+/* The same for any format, of rows that `regroup_row` has copied to `job->amx`. */
+void THIS_BUILD(sum_on_amx)(Totals *totals, const MatMulJob *job, const Piece *piece,
+                            int64_t rows_before, int64_t rows);
+void THIS_BUILD(regroup_row)(const MatMulJob *job, int64_t row, const int8_t *strips,
+                             const GroupScale *scales);

@@ -92,6 +92,17 @@ typedef struct {
     int16_t sums[MAX_BLOCKS]; /* in the order 0 2 1 3, 4 6 5 7 ... */
 } BlockSums;
 
+/* The rounded rows again, in AMX's order. */
+typedef struct {
+    bool is_used;
+    int64_t rows;
+    int8_t *quantized;  /* [group][row][group_size] */
+    GroupScale *scales; /* [group][row] */
+} AmxRows;
+
+/* Vectors take fewer rows in one pass over the weights, with nothing to set up. */
+enum { AMX_MIN_ROWS = 13, AMX_MAX_GROUP = SUPERBLOCK };
+
 /* `weights` and `bias` may hold several experts' matrices, end to end. */
 typedef struct {
     PackedMatrix matrix;
@@ -106,6 +117,7 @@ typedef struct {
     GroupScale *scales;    /* [tile][group][row] */
     BlockSums *block_sums; /* likewise, if there are steps */
     float *staging;        /* [worker][padded_depth] */
+    AmxRows amx;
 } MatMulJob;
 
 static inline int64_t span_length(const PackedMatrix *matrix) {
@@ -141,6 +153,12 @@ static inline bool has_column_scales(const MatMulJob *job) {
 
 /* Checks `job->matrix` against the weights, and works out the sizes that follow from it. */
 OrtStatus *bind_weights(MatMulJob *job, const Tensor *weights, int64_t num_experts);
+
+/* No piece will have more than `most_rows`. */
+static inline void choose_amx(MatMulJob *job, int64_t isa, int64_t most_rows) {
+    job->amx.is_used =
+        is_amx(isa) && most_rows >= AMX_MIN_ROWS && job->matrix.group_size <= AMX_MAX_GROUP;
+}
 
 /* `rows` is a whole number of tiles. */
 void take_matmul_scratch(MatMulJob *job, Arena *arena, int64_t rows, int64_t threads);

@@ -134,6 +134,8 @@ INLINE int64_t groups_of(const MatMulJob *job, int64_t row) {
     return (row - row % TILE) * job->num_groups + row % TILE;
 }
 
+INLINE bool uses_amx(const MatMulJob *job) { return HAS_AMX && job->amx.is_used; }
+
 static void quantize_row(const MatMulJob *job, int64_t input_row, int64_t row, int64_t worker) {
     int64_t depth = job->padded_depth, group_size = job->matrix.group_size;
     float *x = job->staging + worker * depth;
@@ -148,6 +150,7 @@ static void quantize_row(const MatMulJob *job, int64_t input_row, int64_t row, i
                 : quantize_group(strips + k * TILE, x + k, MIN(group_size, depth - k), rounding);
         job->scales[group].scale *= job->matrix.unit;
     }
+    if (uses_amx(job)) THIS_BUILD(regroup_row)(job, row, strips, job->scales + groups_of(job, row));
 }
 
 static void copy_row(const MatMulJob *job, int64_t source, int64_t target) {
@@ -159,6 +162,7 @@ static void copy_row(const MatMulJob *job, int64_t source, int64_t target) {
         job->scales[to + i] = job->scales[from + i];
         if (job->matrix.has_steps) job->block_sums[to + i] = job->block_sums[from + i];
     }
+    if (uses_amx(job)) THIS_BUILD(regroup_row)(job, target, strips, job->scales + to);
 }
 
 /* One tile of rows times one panel of columns, with scales in one level */
@@ -305,13 +309,15 @@ static void multiply_piece(const MatMulJob *job, const Piece *piece) {
     int64_t column = piece->expert * (PANEL / width) * columns + piece->panel * width;
     const float *bias = job->bias ? job->bias + column : NULL;
     const uint8_t *panel = find_panel(job, piece->expert, piece->panel);
-    int64_t at_once = job->matrix.has_steps ? MANY_ROWS : TILE;
-    for (int64_t done = 0; done < piece->rows; done += at_once) {
+    for (int64_t done = 0, rows; done < piece->rows; done += rows) {
         _Alignas(CACHE_LINE) Totals totals[MANY_ROWS];
-        int64_t rows = MIN(at_once, piece->rows - done);
+        bool is_on_amx = uses_amx(job) && piece->rows - done >= AMX_MIN_ROWS;
+        rows = MIN(is_on_amx || job->matrix.has_steps ? MANY_ROWS : TILE, piece->rows - done);
         float *output = piece->output + done * stride;
         prefetch_output(output, stride, rows, count);
-        if (job->matrix.has_steps)
+        if (is_on_amx)
+            THIS_BUILD(sum_on_amx)(totals, job, piece, done, rows);
+        else if (job->matrix.has_steps)
             THIS_BUILD(sum_superblocks)(totals, job, piece, done, rows);
         else
             (job->has_table ? multiply_tile_by_table : multiply_tile)(

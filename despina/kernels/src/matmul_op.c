@@ -76,6 +76,11 @@ void take_matmul_scratch(MatMulJob *job, Arena *arena, int64_t rows, int64_t thr
     job->scales = take(arena, rows * job->num_groups * sizeof(GroupScale));
     if (job->matrix.has_steps)
         job->block_sums = take(arena, rows * job->num_groups * sizeof(BlockSums));
+    if (!job->amx.is_used) return;
+    int64_t num_groups = rows * job->num_groups; /* and the last tile may read 15 rows too many */
+    job->amx.rows = rows;
+    job->amx.quantized = take(arena, (num_groups + 15) * job->matrix.group_size);
+    job->amx.scales = take(arena, num_groups * sizeof(GroupScale));
 }
 
 static OrtStatus *bind_rows(MatMulJob *job, const Tensor *inputs, OrtKernelContext *context) {
@@ -138,6 +143,7 @@ static OrtStatus *compute_matmul(const void *attributes, const Tensor *inputs,
     };
     TRY(bind_weights(&plan.job, &inputs[WEIGHTS], 1));
     TRY(bind_rows(&plan.job, inputs, context));
+    choose_amx(&plan.job, config->isa, plan.rows);
     TRY(plan_bands(&plan, config->threads));
     TRY(run_for_rows(context, config->threads, quantize_row, &plan, plan.rows));
     return run_for_panels(context, config->threads, multiply_panel, &plan, plan.num_bands,
