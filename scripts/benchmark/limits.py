@@ -1,7 +1,8 @@
-"""How fast a workload could run if reading and multiplying the weights were all that it took."""
+"""How fast a workload could run if it took only the reading and multiplying of weights and KV."""
 
 import ctypes
 import functools
+import math
 import platform
 import time
 from collections.abc import Callable, Iterator
@@ -24,21 +25,23 @@ from despina.runners.stored import attributes, read_graph
 class Machine:
     bytes_per_second: float
     products_per_second: float
+    #: Attention multiplies these.
+    int16_products_per_second: float
 
     @classmethod
     def measure(cls) -> "Machine":
         threads, build = available_cpus(), library.INSTRUCTION_SETS[library.chosen_isa()]
-        read, multiply = (_probes()[f"{name}_{build}"] for name in ("read_bytes", "multiply_bytes"))
-        read.restype = multiply.restype = ctypes.c_int64
+        names = ("read_bytes", "multiply_bytes", "multiply_shorts")
+        build = library.WITHOUT_AMX.get(build, build)
+        read, *multiply = (_probes()[f"{name}_{build}"] for name in names)
         buffer = reserve(2**30)  # Far larger than any cache.
         buffer.fill(1)
         parts = [
             (ctypes.c_void_p(part.ctypes.data), ctypes.c_int64(part.nbytes - 64))
             for part in np.array_split(buffer, threads)
         ]
-        return cls(
-            _best_rate(read, parts), _best_rate(multiply, [(ctypes.c_int64(2**22),)] * threads)
-        )
+        repeats = [(ctypes.c_int64(2**22),)] * threads
+        return cls(_best_rate(read, parts), *(_best_rate(each, repeats) for each in multiply))
 
 
 @dataclass(frozen=True)
@@ -51,23 +54,52 @@ class _Matrix:
     is_head: bool = False
 
 
+@dataclass(frozen=True)
+class _Attention:
+    #: For each token that a token sees.
+    products: int
+    #: For each token, in float16.
+    num_bytes: int
+    window: float
+
+
 class Limit:
-    """Attention and recurrent state cost nothing here, so a long context cannot come close."""
+    """Softmax, recurrent state and the scales of blocks cost nothing here. AMX is not counted."""
 
     def __init__(self, graph: Path, machine: Machine) -> None:
-        self._matrices = list(_matrices(read_graph(graph).graph))
+        stored = read_graph(graph).graph
+        self._matrices, self._attentions = list(_matrices(stored)), list(_attentions(stored))
         self._machine = machine
 
-    def seconds(self, num_tokens: int, num_outputs: int) -> float:
-        """For one step."""
-        num_bytes = products = 0.0
+    def seconds(self, num_tokens: int, streams: int, context: float = 0) -> float:
+        """For one step, of tokens that follow `context` others in each stream."""
+        num_bytes = products = int16_products = 0.0
         for matrix in self._matrices:
-            rows = num_outputs if matrix.is_head else num_tokens
+            rows = streams if matrix.is_head else num_tokens
             used = 1 - (1 - matrix.share) ** rows
             num_bytes += used * matrix.num_weights * matrix.bits_per_weight / 8
             products += rows * matrix.share * matrix.num_weights
+        seen = context + 1 + np.arange(num_tokens // streams)
+        for layer in self._attentions:
+            num_bytes += streams * min(context, layer.window) * layer.num_bytes
+            int16_products += streams * float(seen.clip(max=layer.window).sum()) * layer.products
         machine = self._machine
-        return max(num_bytes / machine.bytes_per_second, products / machine.products_per_second)
+        multiplying = products / machine.products_per_second
+        multiplying += int16_products / machine.int16_products_per_second
+        return max(num_bytes / machine.bytes_per_second, multiplying)
+
+
+def _attentions(graph: onnx.GraphProto) -> Iterator[_Attention]:
+    for sizes in (
+        attributes(node) for node in graph.node if node.op_type == schema.PAGED_ATTENTION
+    ):
+        key, latent = sizes["head_size"], sizes.get("latent_size", 0)
+        value = latent or key  # A latent is stored once, and multiplied twice.
+        yield _Attention(
+            sizes["num_heads"] * (key + latent + value),
+            sizes["num_kv_heads"] * (key + value) * 2,
+            sizes["window"] or math.inf,
+        )
 
 
 def _matrices(graph: onnx.GraphProto) -> Iterator[_Matrix]:
@@ -105,6 +137,7 @@ def _probes() -> ctypes.CDLL:
 
 def _best_rate(probe: Callable[..., int], arguments: list[tuple]) -> float:
     """One thread for each set of arguments. Noise only ever slows them, so the best run counts."""
+    probe.restype = ctypes.c_int64
     rates = []
     with ThreadPoolExecutor(len(arguments)) as pool:
         for _ in range(15):

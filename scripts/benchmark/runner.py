@@ -90,7 +90,7 @@ def main() -> None:
         print(f"prefill of {length} tokens: {_rate(length, seconds, limit.seconds(length, 1))}")
     for streams, context in (1, 96), (1, 2000), (16, 290), (16, 1000):
         seconds = streams / decode_rate(runner, streams, context)
-        rate = _rate(streams, seconds, limit.seconds(streams, streams))
+        rate = _rate(streams, seconds, limit.seconds(streams, streams, context))
         print(f"decode of {streams} at a context of {context}: {rate}")
 
 

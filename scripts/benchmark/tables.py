@@ -94,7 +94,8 @@ def _on_each_cpu(figure: str) -> list[tuple[str, dict]]:
 
 
 def limits() -> Table:
-    rows = [[cpu, *map(_number, rates.values())] for cpu, rates in _on_each_cpu("machine")]
+    names = ("bytes_per_second", "products_per_second")
+    rows = [[cpu, *(_number(rates[n]) for n in names)] for cpu, rates in _on_each_cpu("machine")]
     return ["CPU", "GB read a second", "billions of int8 products a second"], rows
 
 

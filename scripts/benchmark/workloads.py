@@ -42,12 +42,15 @@ class Workload:
 
     def best_score(self, limit: Limit) -> float:
         streams, asked = self.streams, sum(asked for _, asked in self.turns)
-        prefill = sum(limit.seconds(streams * added, streams) for added, _ in self.turns)
-        step = limit.seconds(streams, streams)
+        prefill = decode = context = 0
+        for added, own in self.turns:
+            prefill += limit.seconds(streams * added, streams, context)
+            context += added
+            decode += (own - 1) * limit.seconds(streams, streams, context + own / 2)
         return {
             "input": streams * self.input_tokens / prefill,
-            "decode": streams / step,
-            "output": streams * asked / (prefill + (asked - len(self.turns)) * step),
+            "decode": streams / limit.seconds(streams, streams, context),
+            "output": streams * asked / (prefill + decode),
         }[self.counts]
 
 
