@@ -1,5 +1,6 @@
 """Writes a conversation as the prompt that the model was trained on."""
 
+import re
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ _REPAIRS = (
 )
 #: What templates call the variable that turns thinking on and off, besides `enable_thinking`.
 _THINKING_SWITCHES = ("thinking", "think", "enable_reasoning", "reasoning")
+_RESULT_TAGS = re.compile("(</?tool_response>)")
 #: Some templates fail on a tool that lacks one of these.
 _TOOL_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
@@ -38,6 +40,14 @@ class Chat:
     messages: Sequence[Message]
     options: GenerationOptions
     system_prompt: str | None = None
+    escape_tags: Escape = str
+
+    def with_tags_escaped(self, role: str, text: str) -> str:
+        if role not in ("user", "tool"):
+            return text
+        # A client that declares no tools may write their results itself, as Qwen-Agent does.
+        parts = _RESULT_TAGS.split(text) if role == "user" and not self.options.tools else [text]
+        return "".join(part if at % 2 else self.escape_tags(part) for at, part in enumerate(parts))
 
 
 class ChatWriter:
@@ -49,6 +59,7 @@ class ChatWriter:
         self._default = templates["default"]
         self._for_tools = templates.get("tool_use", self._default)
         self.keywords = self._default.keywords | self._for_tools.keywords
+        self.source = self._default.source + self._for_tools.source
         self._reserved = _RESERVED | tokens.keys()
         if taken := _RESERVED & settings.default_chat_template_kwargs.keys():
             raise SetupError(f"--default-chat-template-kwargs cannot set {quoted(min(taken))}.")
@@ -141,7 +152,7 @@ class ChatWriter:
         traits = self.traits
         form = traits.tool_format
         turns = conversation.as_turns(
-            chat.messages, escape, form.has_short_ids, traits.reasoning_key
+            chat.messages, escape, chat.with_tags_escaped, form.has_short_ids, traits.reasoning_key
         )
         is_altered = False
         if "developer" not in self.keywords:

@@ -1,7 +1,7 @@
 """Turns a request's messages into the dictionaries that chat templates expect."""
 
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from itertools import groupby, takewhile
 from typing import Any
 
@@ -17,15 +17,24 @@ _INSTRUCTING_ROLES = ("system", "developer")
 
 
 def as_turns(
-    messages: Sequence[Message], escape: Escape, short_ids: bool, reasoning_key: str
+    messages: Sequence[Message],
+    escape: Escape,
+    escape_tags: Callable[[str, str], str],
+    short_ids: bool,
+    reasoning_key: str,
 ) -> list[Turn]:
     """Absent fields are left out, since templates test for them with `in` and `is defined`."""
     call_id = short_id if short_ids else escape
     called: dict[str | None, str] = {}
+
+    def escape_content(role: str, text: str) -> str:
+        return escape(escape_tags(role, text))
+
     turns = []
     for message in messages:
         called |= {call.id: call.function.name for call in message.tool_calls}
-        turn: Turn = {"role": message.role, "content": marked_text(message, escape)}
+        content = marked_text(message, partial(escape_content, message.role))
+        turn: Turn = {"role": message.role, "content": content}
         if message.role == "tool":
             turn["tool_call_id"] = call_id(message.tool_call_id or "")
             turn["name"] = escape(called.get(message.tool_call_id, ""))

@@ -3,9 +3,13 @@
 Looking for `<|im_end|>` in each message is not enough: a template may trim, cut and join strings,
 and so assemble one. Instead the template is run again on text from which no special token can be
 built. The special tokens in that rendering are the template's own, and the only ones allowed.
+
+Tags such as `<tool_call>` are text in what users and tools say. The application and the model may
+use them: system prompts teach them, and earlier replies hold them.
 """
 
 import json
+import re
 import secrets
 from collections.abc import Callable, Collection
 from typing import Any
@@ -19,20 +23,32 @@ _FIRST_HALVES = range(0x3400, 0x4000)
 _SECOND_HALVES = range(0x4000, 0x4DB0)
 
 
-def encode_rendered(
-    text: str, render: Callable[[Escape], str], keywords: Collection[str], tokenizer: Tokenizer
-) -> list[int]:
-    """Encodes `text`, which is what `render` gives when users' strings are left alone."""
+def split_rendered(
+    text: str,
+    render: Callable[[Escape, Escape], str],
+    keywords: Collection[str],
+    tokenizer: Tokenizer,
+) -> list[str] | None:
+    """`text` for `encode_parts`, or None if all that it spells is meant as a token.
+
+    `text` is what `render` gives when nothing is escaped. That takes an escape for all of the
+    caller's strings, and one for those in which tags are text too.
+    """
     found = tokenizer.split_at_special_tokens(text)[1::2]
-    escaper = _Escaper(text, set(found), keywords)
-    thorough = tokenizer.split_at_special_tokens(render(escaper.thoroughly))
-    if thorough[1::2] == found:
-        return tokenizer.encode(text, add_special_tokens=False)
+    escaper = _Escaper(text, set(found), tokenizer.tags.values(), keywords)
+    parts = tokenizer.split_at_special_tokens(render(escaper.thoroughly, escaper.tags))
+    if parts[1::2] == found and not escaper.has_met_tags:
+        return None
 
     # The lighter escape lets the template still see tags such as `</think>`.
-    light = tokenizer.split_at_special_tokens(render(escaper.lightly))
-    parts = light if light[1::2] == thorough[1::2] else thorough
-    return tokenizer.encode_parts([escaper.undo(part) for part in parts])
+    light = tokenizer.split_at_special_tokens(render(escaper.lightly, escaper.tags))
+    if light[1::2] == parts[1::2]:
+        parts = light
+    return [
+        escaper.undo(piece)
+        for index, part in enumerate(parts)
+        for piece in ([part] if index % 2 else escaper.tag_pattern.split(part))
+    ]
 
 
 def escape_within(value: Any, escape: Escape) -> Any:
@@ -50,7 +66,11 @@ def escape_within(value: Any, escape: Escape) -> Any:
 class _Escaper:
     """Swaps characters for stand-ins that do not occur in the prompt, and back."""
 
-    def __init__(self, prompt: str, specials: set[str], keywords: Collection[str]) -> None:
+    def __init__(
+        self, prompt: str, specials: set[str], tags: Collection[str], keywords: Collection[str]
+    ) -> None:
+        self.tag_pattern = any_of(tags)
+        self.has_met_tags = False
         self._prompt = prompt
         self._specials = specials
         self._keywords = keywords
@@ -59,9 +79,14 @@ class _Escaper:
         self._endings = tuple({word[cut:] for word in specials for cut in range(1, len(word))})
         self._stand_ins: dict[str, str] = {}
 
+    def tags(self, text: str) -> str:
+        text, count = self.tag_pattern.subn(self._broken, text)
+        self.has_met_tags |= count > 0
+        return text
+
     def lightly(self, text: str) -> str:
         """Breaks up the special tokens that are spelled out in full."""
-        return self._spelled_out.sub(lambda word: self._stand_in(word[0][0]) + word[0][1:], text)
+        return self._spelled_out.sub(self._broken, text)
 
     def thoroughly(self, text: str) -> str:
         """Leaves nothing that could begin a special token, or go on with one already begun."""
@@ -77,6 +102,9 @@ class _Escaper:
         for char, stand_in in self._stand_ins.items():
             text = text.replace(stand_in, char).replace(_in_ascii(stand_in), _in_ascii(char))
         return text
+
+    def _broken(self, word: re.Match[str]) -> str:
+        return self._stand_in(word[0][0]) + word[0][1:]
 
     def _stand_in(self, char: str) -> str:
         while char not in self._stand_ins:

@@ -124,6 +124,8 @@ class TextModel:
         self.spellings = lru_cache(_MAX_CACHED_SPELLINGS)(self._find_spellings)
         text = _marker_text(self.traits.tool_format if self.traits else None, think)
         markers = {token for token in tokenizer.special_tokens.values() if token in text}
+        if writer:
+            tokenizer.find_tags(f"{text} {writer.source}")
         self._grammars = GrammarCompiler(tokenizer, eos_token_ids, markers)
 
     @classmethod

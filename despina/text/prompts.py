@@ -8,7 +8,7 @@ from despina.protocol.calls import Infill
 from despina.protocol.messages import Message
 from despina.protocol.options import GenerationOptions
 from despina.text.chat import Chat, ChatWriter
-from despina.text.escaping import encode_rendered
+from despina.text.escaping import Escape, split_rendered
 from despina.text.infill import InfillWriter
 from despina.text.tokenizer import Tokenizer
 
@@ -42,7 +42,7 @@ class PromptEncoder:
         if self._keeps_tail:
             prompt = prompt[-self._max_chars :]
         self._check_length(len(prompt))
-        self._check_count(prompt)
+        prompt = prompt[self._num_surplus_chars(prompt) :]
         # A client that applied the chat template itself has already written the BOS.
         if (bos := self._tokenizer.named_tokens.get("bos_token")) and prompt.startswith(bos):
             adds_bos = False
@@ -70,27 +70,35 @@ class PromptEncoder:
         text = writer.write(chat)
         # The template's own words and the tools come on top of what truncation kept.
         self._check_length(len(text), slack=self._max_chars)
-        self._check_count(text)
-        token_ids = encode_rendered(
-            text, lambda escape: writer.write(chat, escape), writer.keywords, self._tokenizer
-        )
-        return text, token_ids
+        num_surplus = self._num_surplus_chars(text)
+
+        def render(escape: Escape, escape_tags: Escape) -> str:
+            return writer.write(replace(chat, escape_tags=escape_tags), escape)
+
+        parts = split_rendered(text, render, writer.keywords, self._tokenizer)
+        if parts is None:
+            return text, self._tokenizer.encode(text[num_surplus:], add_special_tokens=False)
+        return text, self._tokenizer.encode_parts(_without_first(parts, num_surplus))
 
     def _check_length(self, num_chars: int, slack: int = 0) -> None:
         if num_chars > self._max_chars + slack:
             fewest = -(-num_chars // self._tokenizer.longest_token_chars)
             raise context_length_error(fewest, self._max_tokens, is_exact=False)
 
-    def _check_count(self, text: str) -> None:
-        """A long text is first counted in pieces, since millions of ids at once hold the GIL."""
-        if self._keeps_tail or len(text) <= _ALWAYS_COUNTED_CHARS:
-            return
+    def _num_surplus_chars(self, text: str) -> int:
+        """Those at its start that truncation is sure to drop. Without truncation, it refuses.
+
+        A long text is counted in pieces, since millions of ids at once hold the GIL.
+        """
         fewest = 0
-        for start in range(0, len(text), _ALWAYS_COUNTED_CHARS):
-            piece = text[start : start + _ALWAYS_COUNTED_CHARS]
-            fewest += len(self._tokenizer.encode(piece, False)) - _MOST_TOKENS_FROM_A_CUT
+        for end in range(len(text), _ALWAYS_COUNTED_CHARS, -_ALWAYS_COUNTED_CHARS):
+            start = end - _ALWAYS_COUNTED_CHARS
+            fewest += len(self._tokenizer.encode(text[start:end], False)) - _MOST_TOKENS_FROM_A_CUT
             if fewest > self._max_tokens:
+                if self._keeps_tail:
+                    return start
                 raise context_length_error(fewest, self._max_tokens, is_exact=False)
+        return 0
 
     def _refuse_chat_options(self) -> None:
         options, fields = self._options, GenerationOptions.model_fields
@@ -114,3 +122,12 @@ def _keep_tail(messages: Sequence[Message], num_chars: int) -> list[Message]:
         kept.append(message.model_copy(update={"content": content}))
         num_chars -= len(content)
     return kept[::-1]
+
+
+def _without_first(parts: list[str], num_chars: int) -> list[str]:
+    """Of texts with a token between each two. No token is cut."""
+    for at in range(0, len(parts) - 1, 2):
+        if num_chars < (size := len(parts[at]) + len(parts[at + 1])):
+            return [parts[at][num_chars:], *parts[at + 1 :]]
+        num_chars -= size
+    return [parts[-1][num_chars:]]

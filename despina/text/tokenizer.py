@@ -21,6 +21,7 @@ from despina.text.tokenizer_config import (
 )
 
 _MAX_CACHED_TOKENS = 4096
+_TAG = re.compile(r"<.+>|\[.+\]")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies write a visible byte as itself, and the others as U+0100 onwards.
@@ -49,6 +50,8 @@ class Tokenizer:
             token_id: token.content for token_id, token in self._added.items() if token.special
         }
         self._special_pattern = any_of(self.special_tokens.values())
+        #: See `find_tags`.
+        self.tags: dict[int, str] = {}
         # Added tokens may leave a gap in the ids.
         self.vocab_size = max(self._compiled.get_vocab_size(), max(self._added, default=0) + 1)
         names = map(self._compiled.id_to_token, range(self.vocab_size))
@@ -68,6 +71,14 @@ class Tokenizer:
             return cls(tokenizers.Tokenizer.from_str(to_json(spec).decode()), config)
         except (KeyError, TypeError, ValueError) as error:
             raise SetupError(f"Cannot load {path}: {error}. Download it again.") from None
+
+    def find_tags(self, markup: str) -> None:
+        """Notes the tokens that give a prompt its structure, but are not flagged as special."""
+        self.tags = {
+            token_id: token.content
+            for token_id, token in self._added.items()
+            if not token.special and _TAG.fullmatch(token.content) and token.content in markup
+        }
 
     def encode(
         self, text: str, add_special_tokens: bool = True, as_text: bool = False
@@ -94,7 +105,7 @@ class Tokenizer:
         return anchored[len(anchor) :] if anchored[: len(anchor)] == anchor else token_ids
 
     def encode_parts(self, parts: Sequence[str]) -> list[int]:
-        """Encodes what `split_at_special_tokens` gave. Text stays text, whatever it spells.
+        """Encodes texts with a special token or a tag between each two. Text stays text.
 
         The parts are encoded in one piece, with an alias for each special token, because a
         tokenizer treats the start of its input and the spaces beside a special token differently.
@@ -103,11 +114,11 @@ class Tokenizer:
         text = "".join(aliases[part] if index % 2 else part for index, part in enumerate(parts))
         found = aliased.encode(_checked(text), add_special_tokens=False, encode_special_tokens=True)
         unknown_id = self._compiled.token_to_id(self.named_tokens.get("unk_token", ""))
-        token_ids = []
+        token_ids, markup = [], self.special_tokens | self.tags
         for token_id in found.ids:
-            if token_id in self.special_tokens and token_id != unknown_id:
+            if token_id in markup and token_id != unknown_id:
                 # A vocabulary may also hold a special token as an ordinary word.
-                token_ids += self._spell(self.special_tokens[token_id])
+                token_ids += self._spell(markup[token_id])
             else:
                 token_ids.append(originals.get(token_id, token_id))
         return token_ids
@@ -150,10 +161,11 @@ class Tokenizer:
 
     @cached_property
     def _aliased(self) -> tuple[tokenizers.CompiledTokenizer, dict[str, str], dict[int, int]]:
-        """A twin that knows an unguessable alias for each special token, and the maps for it."""
-        secret = secrets.token_hex(16)
-        aliases = {token_id: f"<{secret}{token_id}>" for token_id in self.special_tokens}
+        """A twin that knows an unguessable alias for each special token and tag, and its maps."""
+        secret, markup = secrets.token_hex(16), self.special_tokens | self.tags
+        aliases = {token_id: f"<{secret}{token_id}>" for token_id in markup}
         spec = copy.copy(self._spec)
+        spec.add_tokens([tokenizers.AddedToken(tag, special=True) for tag in self.tags.values()])
         spec.add_tokens(
             [_alias_token(alias, self._added[token_id]) for token_id, alias in aliases.items()]
         )
@@ -161,7 +173,7 @@ class Tokenizer:
         twin_ids = {token.content: token_id for token_id, token in twin.added_tokens.items()}
         return (
             twin,
-            {self.special_tokens[token_id]: alias for token_id, alias in aliases.items()},
+            {markup[token_id]: alias for token_id, alias in aliases.items()},
             {twin_ids[alias]: token_id for token_id, alias in aliases.items()},
         )
 

@@ -1,16 +1,20 @@
 """Users' text stays text."""
 
 import json
+from functools import partial
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from despina.text import Tokenizer
+from despina.settings import DecoderSettings
+from despina.text import TextModel, Tokenizer
 from tests.support.text import byte_ids, prepare, prompt_text, text_model
-from tests.support.text_cases import HERMES, LLAMA, MISTRAL, PLAIN
+from tests.support.text_cases import HERMES, LLAMA, MISTRAL, PLAIN, WEATHER, write_folder
 
 END = "<|im_end|>"
+#: The template writes all but the last.
+WORDS = ["<tool_call>", "<think>", "<|User|>", "<tool_response>", "<table>"]
 
 
 def specials(model, *arguments, **options):
@@ -107,3 +111,41 @@ def test_a_vocabulary_that_holds_one_as_a_word_spells_it_out(tmp_path):
 
 def test_a_raw_prompt_does_give_special_tokens():
     assert prepare(text_model(), END).token_ids == [2]
+
+
+def tagged(tmp_path, template):
+    """Its tags are added tokens that are not special, as Qwen's and DeepSeek's are."""
+    write_folder(tmp_path, "bytes", template)
+    spec = json.loads((tmp_path / "tokenizer.json").read_text())
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
+    ids = {word: len(spec["model"]["vocab"]) + at for at, word in enumerate(WORDS)}
+    spec["added_tokens"] += [{"id": id, "content": word, **flags} for word, id in ids.items()]
+    (tmp_path / "tokenizer.json").write_text(json.dumps(spec))
+    return TextModel.load(tmp_path, DecoderSettings(), [2]), ids
+
+
+@pytest.mark.parametrize("also", ["", END])
+@pytest.mark.parametrize(
+    ("role", "tools", "tokens"),
+    [
+        ("system", [], WORDS),
+        ("assistant", [], WORDS),
+        ("user", [], ["<tool_response>", "<table>"]),
+        ("user", [WEATHER], ["<table>"]),
+        ("tool", [WEATHER], ["<table>"]),
+    ],
+)
+def test_a_tag_is_text_in_what_users_and_tools_say(tmp_path, role, tools, tokens, also):
+    model, ids = tagged(tmp_path, HERMES + "<|User|><tool_response>")
+
+    def tokens_of(content):
+        message = {"role": role, "content": content, "tool_call_id": "1"}
+        return prepare(model, [message, *user("and")], tools=tools).token_ids
+
+    said = " ".join([*WORDS, also])
+    found, harmless = tokens_of(said), tokens_of("MARK")
+    assert [word for word, id in ids.items() if found.count(id) > harmless.count(id)] == tokens
+    assert all(found.count(id) >= harmless.count(id) for id in ids.values())
+    assert found.count(2) == harmless.count(2)
+    decode = partial(model.tokenizer.decode, skip_special_tokens=False)
+    assert decode(found) == decode(harmless).replace("MARK", said)

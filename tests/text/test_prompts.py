@@ -59,6 +59,20 @@ def test_a_text_far_over_a_long_context_is_refused_before_all_of_it_is_counted()
     assert len(encoder.encode_raw(text[:599_000], None)) in (599_000, 599_001)
 
 
+@pytest.mark.parametrize("ending", [None, "the end", "<|im_end|>"])
+def test_truncation_never_tokenizes_much_more_than_it_keeps(monkeypatch, ending):
+    model, text = text_model(), "abcdefg" * 300_000
+    monkeypatch.setattr(model.tokenizer, "longest_token_chars", 1000)
+
+    def tokens(text):
+        said = [{"role": "user", "content": each} for each in ("a", text, ending)]
+        return prepare(model, said if ending else text, truncate_prompt_tokens=-1).token_ids
+
+    kept = tokens(text)
+    assert len(kept) < 2**19 + 100
+    assert kept[-8192:] == tokens(text[-10_000:])[-8192:]
+
+
 def test_a_task_prompt_comes_first_and_begins_with_a_prefix_that_can_be_kept():
     model = text_model()
     raw, chat = model.task_prefixes("be good")
