@@ -94,7 +94,7 @@ class GatewaySettings(BaseModel):
     enable_debug_endpoints: bool = Field(False, description="Serve /v1/debug.")
     enable_sleep_mode: Annotated[bool, DecoderSettings.model_fields["enable_sleep_mode"]] = Field()
     sse_keepalive_interval: float = Field(
-        15, ge=0, description="Seconds of silence before a stream gets a comment; 0 is never."
+        15, ge=0, description="Seconds of silence before a stream gets a keep-alive; 0 is never."
     )
     max_stored_responses: int = Field(
         1024, ge=0, description="Responses kept for `previous_response_id`; the oldest go first."

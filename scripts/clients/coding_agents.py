@@ -1,16 +1,17 @@
 """Has real coding agents read a file, edit it and answer, and measures how much they find cached.
 
-    python -m scripts.clients.coding_agents [AGENT ...]
+    python -m scripts.clients.coding_agents [--prefill SECONDS] [AGENT ...]
 
 It starts its own server on loopback, with a model whose replies are scripted: what is checked is
 the protocol, not a model's skill. Each agent is installed once under Despina's cache folder, and
-runs in a new home folder with its telemetry and update checks off.
+runs in a new home folder with its telemetry and update checks off. With --prefill, its first
+prompt takes that long, and it must wait without sending the prompt again.
 """
 
 import argparse
-import asyncio
 import json
 import os
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -18,19 +19,18 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-import aiohttp
-from aiohttp import web
-from aiohttp.test_utils import TestServer
-
 from despina.machine import cache_dir
-from scripts.clients.run import CHECKS, NO_TELEMETRY, install_node, install_python
-from tests.support import gateway
+from despina.telemetry.record import LINE_PREFIX
+from scripts.clients.run import NO_TELEMETRY, install_node, install_python
+from scripts.clients.slow_prompts import slow_python
 from tests.support.scripted import scripted_checkpoint
 from tests.support.scripts import tool_call
 from tests.support.server import Server
 
 MODEL = "scripted"
 CONTEXT_LENGTH = 131072
+#: A slow step must stay under --stall-timeout.
+STEP_TOKENS = 128
 LEAST_CACHED = 0.95
 TIMEOUT_SECONDS = 300
 ANSWER = "The note is mended."
@@ -74,9 +74,19 @@ base_url = "{url}/v1"
     return Run(command, {"CODEX_HOME": str(home)})
 
 
-def claude_wire(installed: Path, home: Path, url: str, task: Task) -> Run:
-    command = [sys.executable, CHECKS / "check_claude_wire.py", task.request]
-    return Run(command, {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_MODEL": MODEL})
+def claude(installed: Path, home: Path, url: str, task: Task) -> Run:
+    variables = {
+        "ANTHROPIC_BASE_URL": url,
+        "ANTHROPIC_AUTH_TOKEN": "unused",
+        "ANTHROPIC_MODEL": MODEL,
+        "ANTHROPIC_DEFAULT_HAIKU_MODEL": MODEL,
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(CONTEXT_LENGTH),
+        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+        "DISABLE_AUTOUPDATER": "1",
+        "DISABLE_TELEMETRY": "1",
+    }
+    program = min(installed.glob("node_modules/@anthropic-ai/claude-code-linux-*/claude"))
+    return Run([program, "--permission-mode", "acceptEdits", "--print", task.request], variables)
 
 
 def opencode(installed: Path, home: Path, url: str, task: Task) -> Run:
@@ -118,15 +128,15 @@ class Agent(NamedTuple):
 
 AGENTS = {
     "codex": Agent(
-        lambda home: install_node("@openai/codex@0.177.3", home),
+        lambda home: install_node("@openai/codex@0.177.4", home),
         codex,
         Task("qcodex", "qapple", "qpear"),
         call("exec_command", cmd="cat note.txt"),
         call("exec_command", cmd="sed -i s/qapple/qpear/ note.txt"),
     ),
-    "claude-wire": Agent(
-        lambda home: None,
-        claude_wire,
+    "claude": Agent(
+        lambda home: install_node("@anthropic-ai/claude-code@2.1.358", home),
+        claude,
         Task("qclaude", "qnorth", "qsouth"),
         call("Read", file_path="note.txt"),
         call("Edit", file_path="note.txt", old_string="qnorth", new_string="qsouth"),
@@ -149,81 +159,66 @@ AGENTS = {
 
 
 class Turn(NamedTuple):
+    outcome: str
     num_tokens: int
     num_cached: int
+    seconds: float
+
+    @classmethod
+    def of(cls, line: str) -> "Turn":
+        fields = dict(word.split("=", 1) for word in line.split() if "=" in word)
+        counts = int(fields["prompt_tokens"]), int(fields["cached_tokens"])
+        return cls(fields["outcome"], *counts, int(fields["prefill_ms"]) / 1000)
 
 
-class Meter:
-    """Passes an agent's requests on one at a time, and reads the server's counters after each."""
-
-    def __init__(self, server: gateway.Client) -> None:
-        self.turns: list[Turn] = []
-        self.failures: list[str] = []
-        self._server = server
-        self._lock = asyncio.Lock()
-
-    async def relay(self, request: web.Request) -> web.Response:
-        headers = {k: v for k, v in request.headers.items() if k.lower() != "content-length"}
-        async with self._lock:
-            before = await self._counters()
-            reply = await self._server.send(
-                request.method, request.path_qs, headers=headers, data=await request.read()
-            )
-            turn = Turn(
-                *(now - then for now, then in zip(await self._counters(), before, strict=True))
-            )
-        self.turns += [turn] * bool(turn.num_tokens)
-        if not reply.ok:
-            self.failures.append(f"{request.method} {request.path}: {await reply.text()}")
-        return web.Response(
-            status=reply.status, text=await reply.text(), content_type=reply.content_type
-        )
-
-    async def _counters(self) -> list[int]:
-        names = ("vllm:prefix_cache_queries_total", "vllm:prefix_cache_hits_total")
-        return [int(await self._server.metric(name)) for name in names]
-
-
-async def output_of(run: Run, folder: Path, home: Path) -> str:
+def output_of(run: Run, folder: Path, home: Path, timeout: float) -> str:
     variables = {"PATH": os.environ["PATH"], "HOME": str(home), "OPENAI_API_KEY": "unused"}
-    process = await asyncio.create_subprocess_exec(
-        *run.command,
+    return subprocess.run(
+        ["timeout", str(timeout), *run.command],
         cwd=folder,
         env=variables | NO_TELEMETRY | run.variables,
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.STDOUT,
-    )
-    timer = asyncio.get_running_loop().call_later(TIMEOUT_SECONDS, process.terminate)
-    output, _ = await process.communicate(run.typed.encode())
-    timer.cancel()
-    return output.decode(errors="replace")
+        input=run.typed,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+    ).stdout
 
 
-async def passes(name: str, server_url: str, scratch: Path) -> bool:
+def passes(name: str, scratch: Path, prefill_seconds: float) -> bool:
     agent, installed = AGENTS[name], cache_dir() / "clients" / name
     agent.install(installed)
-    folder, home = scratch / name / "project", scratch / name / "home"
+    folder, home = scratch / "project", scratch / "home"
     folder.mkdir(parents=True)
     home.mkdir()
     (note := folder / "note.txt").write_text(f"{agent.task.before}\n")
 
-    async with gateway.Client(server_url, timeout=aiohttp.ClientTimeout()) as server:
-        meter, app = Meter(server), web.Application(client_max_size=2**25)
-        app.router.add_route("*", "/{path:.*}", meter.relay)
-        async with TestServer(app) as front:
-            run = agent.run(installed, home, f"http://127.0.0.1:{front.port}", agent.task)
-            output = await output_of(run, folder, home)
+    scripts = dict(zip(agent.task, (agent.reading, agent.editing, ANSWER), strict=True))
+    with Server(
+        scripted_checkpoint(scratch / MODEL, scripts, context_length=CONTEXT_LENGTH, theta=1e5),
+        *("--max-model-len", CONTEXT_LENGTH, "--kv-cache-memory-bytes", "256MiB"),
+        *("--max-num-batched-tokens", STEP_TOKENS),
+        env={"DESPINA_CACHE_DIR": str(scratch / "cache")},
+        wrapper=[slow_python(scratch / "python", prefill_seconds)] if prefill_seconds else [],
+    ) as server:
+        run = agent.run(installed, home, server.url, agent.task)
+        output = output_of(run, folder, home, TIMEOUT_SECONDS + 2 * prefill_seconds)
+        server.stop()
 
-    shares = [turn.num_cached / earlier.num_tokens for earlier, turn in pairwise(meter.turns)]
+    turns = [Turn.of(line) for line in server.log.splitlines() if LINE_PREFIX in line]
+    shares = [turn.num_cached / max(1, earlier.num_tokens) for earlier, turn in pairwise(turns)]
     least = min([*shares, 1]) if shares else 0
+    longest = max((turn.seconds for turn in turns), default=0)
     is_done = note.read_text() == f"{agent.task.after}\n" and ANSWER in output
-    passed = is_done and not meter.failures and least >= LEAST_CACHED
+    is_smooth = all(turn.outcome in ("stop", "tool_calls") for turn in turns)
+    passed = is_done and is_smooth and least >= LEAST_CACHED and longest >= prefill_seconds
     if not passed:
-        print(output, *meter.failures, sep="\n", file=sys.stderr)
-    sizes = ", ".join(f"{turn.num_tokens:,}" for turn in meter.turns)
-    verdict = "passed" if passed else "FAILED"
-    print(f"{name:12}{verdict}: prompts of {sizes} tokens, {least:.1%} or more cached", flush=True)
+        print(output, server.log, sep="\n", file=sys.stderr)
+    sizes = ", ".join(f"{turn.num_tokens:,}" for turn in turns)
+    print(
+        f"{name:12}{'passed' if passed else 'FAILED'}: prompts of {sizes} tokens, {least:.1%} or "
+        f"more cached, the longest in {longest:.0f} s",
+        flush=True,
+    )
     return passed
 
 
@@ -232,18 +227,14 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("agents", nargs="*", metavar="AGENT", help=", ".join(AGENTS))
-    names = parser.parse_args().agents or list(AGENTS)
+    parser.add_argument("--prefill", type=float, default=0, metavar="SECONDS")
+    arguments = parser.parse_args()
+    names = arguments.agents or list(AGENTS)
     if unknown := set(names).difference(AGENTS):
         parser.error(f"unknown agent {min(unknown)}; choose from {', '.join(AGENTS)}")
 
-    scripts: dict[str, str | list[str]] = {}
-    for agent in AGENTS.values():
-        scripts |= zip(agent.task, (agent.reading, agent.editing, ANSWER), strict=True)
     with tempfile.TemporaryDirectory() as scratch:
-        model = scripted_checkpoint(Path(scratch, MODEL), scripts, context_length=CONTEXT_LENGTH)
-        flags = ("--max-model-len", CONTEXT_LENGTH, "--kv-cache-memory-bytes", "256MiB")
-        with Server(model, *flags, env={"DESPINA_CACHE_DIR": f"{scratch}/cache"}) as server:
-            results = [asyncio.run(passes(name, server.url, Path(scratch))) for name in names]
+        results = [passes(name, Path(scratch, name), arguments.prefill) for name in names]
     return 0 if all(results) else 1
 
 

@@ -2,9 +2,10 @@
 
 import pytest
 
-from despina.errors import SetupError
+from despina.errors import RequestError, SetupError
+from despina.protocol.calls import GenerationRequest
 from tests.support.families import write_case
-from tests.support.in_process import InProcess, prompt_of, resident_bytes
+from tests.support.in_process import InProcess, Pending, prompt_of, resident_bytes
 
 MODELS = {
     "experts": "granitemoe",
@@ -85,6 +86,28 @@ def test_a_next_turn_goes_on_from_a_snapshot_that_the_status_shows(checkpoints, 
             answer, statistics = decoder.generate([*old, 7, 7, 7])
             assert statistics.cached_tokens == cached
             assert answer == decoder.generate([*old, 7, 7, 7], cache_salt="cold")[0]
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_retry_goes_on_from_where_its_client_gave_up(checkpoints, kind):
+    prompt = prompt_of(0, 400)
+    with InProcess(checkpoints[kind], max_num_batched_tokens=50) as decoder:
+        first = Pending()
+        engine, run = decoder.model.engine, decoder.model.runner.run
+
+        def give_up_at_300(plan):
+            if engine.totals.prompt_tokens == 250:
+                decoder.service.cancel_all(first)
+            return run(plan)
+
+        decoder.model.runner.run = give_up_at_300
+        decoder.service.generate(first, "", GenerationRequest(prompt=prompt))
+        with pytest.raises(RequestError, match="cancelled"):
+            first.result()
+        answer, statistics = decoder.generate(prompt)
+
+        assert 256 <= statistics.cached_tokens <= 300
+        assert answer == decoder.generate(prompt, cache_salt="cold")[0]
 
 
 def test_memory_passes_between_groups_and_stays_within_the_budget(checkpoints):

@@ -35,7 +35,6 @@ _HIDDEN = 6 * _WIDTH
 _CURRENT, _PREVIOUS, _CUE, _NEXT, _ONE, _IS_CUE = (
     slice(start, start + _WIDTH) for start in range(0, _HIDDEN, _WIDTH)
 )
-_ROPE_THETA = 10_000.0
 _MAX_LIKENESS = 0.375
 
 
@@ -48,9 +47,12 @@ class _Rule(NamedTuple):
 
 
 def scripted_checkpoint(
-    path, scripts, *, chat_template=THINKING_CHATML, context_length=CONTEXT_LENGTH
+    path, scripts, *, chat_template=THINKING_CHATML, context_length=CONTEXT_LENGTH, theta=10_000.0
 ) -> Path:
-    """Writes the checkpoint. A cue should be a word that prompts do not hold by chance."""
+    """Writes the checkpoint. A cue should be a word that prompts do not hold by chance.
+
+    It is heard for about `theta` / 2 tokens.
+    """
     scripts = {cue: _cut(s) if isinstance(s, str) else list(s) for cue, s in scripts.items()}
     pieces = [_as_bytes(piece) for s in scripts.values() for piece in s if piece is not ...]
     tokenizer = byte_level_tokenizer(pieces, phrases=[*TAGS, *scripts])
@@ -59,7 +61,9 @@ def scripted_checkpoint(
     for cue, script in scripts.items():
         rules |= _rules(cue, script, vocab)
     codes = _codes(len(vocab))
-    weights = _tables(codes, [vocab[cue] for cue in scripts]) | _attention() | _mlp(rules, codes)
+    weights = (
+        _tables(codes, [vocab[cue] for cue in scripts]) | _attention(theta) | _mlp(rules, codes)
+    )
     config = {
         "model_type": "llama",
         "vocab_size": len(vocab),
@@ -69,7 +73,7 @@ def scripted_checkpoint(
         "num_attention_heads": 2,
         "head_dim": _WIDTH,
         "max_position_embeddings": context_length,
-        "rope_theta": _ROPE_THETA,
+        "rope_theta": theta,
     }
     weights = {name: values.astype(np.float32) for name, values in weights.items()}
     return write_checkpoint(path, config, weights, tokenizer, chat_template)
@@ -136,13 +140,13 @@ def _tables(codes, cue_ids):
     }
 
 
-def _attention():
+def _attention(theta):
     half = _WIDTH // 2
     query, key, value = np.zeros((3, 2, _WIDTH, _HIDDEN))
     value[:, :, _CURRENT] = np.eye(_WIDTH)
 
     # Head 0: a query turned back by one step lines up with the previous token's key.
-    step = _ROPE_THETA ** (-np.arange(half) / half)
+    step = theta ** (-np.arange(half) / half)
     query[0, :, _ONE] = 200 * np.concatenate([np.cos(step), -np.sin(step)])[:, None] / _WIDTH
     key[0, :half, _ONE] = 1 / _WIDTH
 

@@ -295,6 +295,14 @@ class _ChatTranslation(ChoicesTranslation[ChatChoice]):
             **fields,
         )
 
+    def fill_silence(self) -> None:
+        """Agents wait for a chunk, and see no comment. A benchmark would take one for a token."""
+        if not self.options.tools or self.options.n > 1:
+            super().fill_silence()
+            return
+        choices = [self.next_choice(0, Delta(type="delta", id=""))]
+        self.emit(ChatCompletion(object="chat.completion.chunk", choices=choices, **self.header))
+
     def _tool_call(self, choice: int, call: ToolCallDelta) -> ChatToolCall:
         shown = ChatToolCall(index=call.index if self.stream else None, id=call.id)
         if call.name in self._custom_names:

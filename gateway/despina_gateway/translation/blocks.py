@@ -92,7 +92,7 @@ class BlocksTranslation(Translation):
 
     def __init__(self, stream: bool) -> None:
         super().__init__(stream)
-        self._block: ReplyBlock | None = None
+        self.open_block: ReplyBlock | None = None
         self._num_blocks = 0
         # Of tokens whose text is still held back.
         self._early_logprobs: list[ScoredToken] = []
@@ -139,19 +139,23 @@ class BlocksTranslation(Translation):
             self._add("tool_call", call.arguments, [])
 
     def _add(self, kind: BlockKind, piece: str, logprobs: list[ScoredToken]) -> None:
-        block = self._block if self._block and self._block.kind == kind else self._open(kind)
+        block = (
+            self.open_block
+            if self.open_block and self.open_block.kind == kind
+            else self._open(kind)
+        )
         block.pieces.append(piece)
         block.logprobs += logprobs
         self.grew(block, piece, logprobs)
 
     def _open(self, kind: BlockKind, call_id: str = "", name: str = "") -> ReplyBlock:
         self._close(cut_short=False)
-        self._block = ReplyBlock(kind, self._num_blocks, call_id, name)
+        self.open_block = ReplyBlock(kind, self._num_blocks, call_id, name)
         self._num_blocks += 1
-        self.opened(self._block)
-        return self._block
+        self.opened(self.open_block)
+        return self.open_block
 
     def _close(self, cut_short: bool) -> None:
-        if self._block:
-            self.closed(self._block, cut_short)
-            self._block = None
+        if self.open_block:
+            self.closed(self.open_block, cut_short)
+            self.open_block = None

@@ -161,7 +161,7 @@ class ChoicesTranslation(Translation, Generic[ChoiceT]):
         self.accepted: dict[int, Accepted] = {}
         self.prompt_scores: dict[int, list[ScoredToken]] = {}
         self._stream_options = body.stream_options
-        self._header: dict[str, Any] = {"id": new_id(self.ID_PREFIX), "created": now()}
+        self.header: dict[str, Any] = {"id": new_id(self.ID_PREFIX), "created": now()}
         self._unfolded: defaultdict[int, list[Delta]] = defaultdict(list)
         self._begun: set[int] = set()
         self._prompt_facts: dict[int, dict[str, Any]] = {}
@@ -177,7 +177,7 @@ class ChoicesTranslation(Translation, Generic[ChoiceT]):
     def envelope(self, choices: list[ChoiceT], **fields: Any) -> Envelope: ...
 
     def accept(self, prompt_index: int, generation: AcceptedGeneration) -> None:
-        self._header["model"] = generation.model_id
+        self.header["model"] = generation.model_id
         self.accepted[prompt_index] = generation.accepted
         self._vocab_size = generation.description.vocab_size
 
@@ -194,7 +194,7 @@ class ChoicesTranslation(Translation, Generic[ChoiceT]):
             index = prompt_index * self.options.n
             choice = self.choice(index, Delta(type="delta", id=event.id), is_first=False)
             counts = PromptCounts(**dict(event))
-            self.emit(self.envelope([choice], **self._header, prompt_progress=counts))
+            self.emit(self.envelope([choice], **self.header, prompt_progress=counts))
         elif isinstance(event, PromptScores):
             self.prompt_scores[prompt_index] = event.tokens
         else:
@@ -205,7 +205,7 @@ class ChoicesTranslation(Translation, Generic[ChoiceT]):
         if self._stream_options.include_usage:
             report["usage"] = self._usage()
         if self.stream and any(value is not None for value in report.values()):
-            self.emit(self.envelope([], **self._header, **report))
+            self.emit(self.envelope([], **self.header, **report))
         self.emit(b"[DONE]")
 
     def fail(self, error: RequestError) -> None:
@@ -217,7 +217,7 @@ class ChoicesTranslation(Translation, Generic[ChoiceT]):
             self.choice(index, fold(deltas), is_first=True)
             for index, deltas in sorted(self._unfolded.items())
         ]
-        return self.envelope(choices, **self._header, **self._report(), usage=self._usage())
+        return self.envelope(choices, **self.header, **self._report(), usage=self._usage())
 
     def hold_scores(self, num_tokens: int, num_top: int | None) -> None:
         if num_top is not None:
@@ -228,6 +228,11 @@ class ChoicesTranslation(Translation, Generic[ChoiceT]):
                 "alternatives, choices or prompts.",
                 "logprobs",
             )
+
+    def next_choice(self, index: int, delta: Delta) -> ChoiceT:
+        is_first = index not in self._begun
+        self._begun.add(index)
+        return self.choice(index, delta, is_first)
 
     def choice_fields(self, index: int, delta: Delta) -> dict[str, Any]:
         return {
@@ -255,9 +260,8 @@ class ChoicesTranslation(Translation, Generic[ChoiceT]):
         self._num_output_tokens += len(delta.token_ids)
         if not self._shows_something(delta):
             return
-        choice = self.choice(index, delta, is_first=index not in self._begun)
-        self._begun.add(index)
-        self.emit(self.envelope([choice], **self._header, usage=self._running_usage()))
+        choice = self.next_choice(index, delta)
+        self.emit(self.envelope([choice], **self.header, usage=self._running_usage()))
 
     def _shows_something(self, delta: Delta) -> bool:
         """A token adds no text while it is part of a character, or could become a stop."""

@@ -3,10 +3,15 @@
 import json
 from contextlib import contextmanager
 
+import anthropic
 import openai
 import pytest
+from openai.types.responses import ResponseInProgressEvent
 
+from despina_gateway.api.messages.reply import MessageTranslation
+from despina_gateway.api.responses.reply import ResponseTranslation
 from despina_gateway.routing.failover import RoutedGeneration
+from tests.support.gateway import gateway_client
 from tests.support.server import wait_for
 from tests.support.wire import answer, chunks, frames, refusal, sent, user
 
@@ -14,11 +19,16 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 #: On `pieces_server` this outlasts `SOON` many times over, unless it is cancelled.
 ENDLESS = {"prompt": "the", "max_tokens": 65000, "ignore_eos": True, "force_disable_sp_run": True}
 SOON = 10
+KEEP_ALIVES = {"/v1/messages": "ping", "/v1/responses": "response.in_progress"}
 
 
 def texts(server, prompt, **fields):
     stream = chunks(server, COMPLETIONS, prompt=prompt, **fields)
     return [chunk["choices"][0]["text"] for chunk in stream]
+
+
+def kinds(events):
+    return [event["type"] for event in events if event["type"] not in KEEP_ALIVES.values()]
 
 
 def wait_for_depth(server, depth):
@@ -134,9 +144,9 @@ def test_every_api_tells_of_a_failure_in_its_own_way(pieces_server):
         with pytest.raises(openai.APIError, match="timeout_ms"):
             list(stream)
 
-    assert [event["type"] for event in message] == ["message_start", "error"]
+    assert kinds(message) == ["message_start", "error"]
     assert message[-1]["error"]["type"] == "timeout_error"
-    assert [event["type"] for event in response[2:]] == ["error", "response.failed"]
+    assert kinds(response) == ["response.created", "error", "response.failed"]
     assert response[-1]["response"]["status"] == "failed"
 
 
@@ -148,6 +158,75 @@ def test_comments_keep_a_waiting_stream_alive_and_leaving_the_queue_ends_it(piec
             wait_for_depth(pieces_server, 2)
             response.close()
         wait_for_depth(pieces_server, 1)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/messages", {"messages": user("Hi"), "max_tokens": 1}),
+        ("/v1/responses", {"input": "Hi"}),
+    ],
+)
+def test_events_keep_claude_code_and_codex_waiting(pieces_server, path, body):
+    with occupied(pieces_server), sent(pieces_server, path, body | {"stream": True}) as connection:
+        response = connection.getresponse()
+        lines = [response.readline().decode() for _ in range(12)]
+        response.close()
+    assert lines[6::3] == [f"event: {KEEP_ALIVES[path]}\n"] * 2
+
+
+async def test_a_silence_amid_a_response_repeats_all_that_was_said(scripted_server, monkeypatch):
+    feed = ResponseTranslation.feed
+    monkeypatch.setattr(ResponseTranslation, "feed", lambda *a: (feed(*a), a[0].fill_silence()))
+    async with gateway_client(scripted_server.grpc_address) as client:
+        reply = await client.send("POST", "/v1/responses", json={"input": "/hello", "stream": True})
+        lines = (await reply.text()).splitlines()
+
+    said, num_checked = "", 0
+    for event in (json.loads(line[6:]) for line in lines if line.startswith("data: ")):
+        said += event.get("delta", "")
+        if said and event["type"] == "response.in_progress":
+            [item] = ResponseInProgressEvent.model_validate(event).response.output
+            assert item.content[0].text == said
+            num_checked += 1
+    assert said == "Hello there." and num_checked > 1
+
+
+async def test_the_sdk_reads_a_message_with_long_silences_as_any_other(
+    scripted_server, scripted_anthropic, monkeypatch
+):
+    feed = MessageTranslation.feed
+    monkeypatch.setattr(MessageTranslation, "feed", lambda *a: (a[0].fill_silence(), feed(*a)))
+    monkeypatch.setattr("despina_gateway.api.messages.reply.PINGS_SECONDS", 0)
+    body = {"model": "scripted", "messages": user("So " * 50 + "/ponder"), "max_tokens": 99}
+    *_, plain = (scripted_anthropic.messages.create(**body) for _ in range(2))
+    async with (
+        gateway_client(scripted_server.grpc_address) as client,
+        anthropic.AsyncAnthropic(base_url=str(client.url), api_key="unused") as sdk,
+        sdk.messages.stream(**body) as stream,
+    ):
+        events = [event.type async for event in stream]
+        message = await stream.get_final_message()
+
+    assert events[:2] == ["message_start", "message_delta"]
+    assert message.usage == plain.usage and plain.usage.cache_read_input_tokens
+    said = [(each.content[0].thinking, each.content[1].text) for each in (message, plain)]
+    assert said == [("Let me see.", "It is four.")] * 2 and message.stop_reason == "end_turn"
+
+
+def test_a_waiting_agent_gets_empty_chunks_and_the_role_once(pieces_server):
+    tools = [{"type": "function", "function": {"name": "look"}}]
+    client = openai.OpenAI(base_url=f"{pieces_server.url}/v1", api_key="unused", max_retries=0)
+    with client:
+        with occupied(pieces_server):
+            stream = client.chat.completions.create(
+                model="pieces", messages=user("Hi"), tools=tools, max_tokens=1, stream=True
+            )
+            first, second = (next(stream).choices[0].delta for _ in range(2))
+        rest = [chunk.choices[0] for chunk in stream]
+
+    assert (first.role, first.content, second.role, second.content) == ("assistant", "", None, None)
+    assert not any(each.delta.role for each in rest) and rest[-1].finish_reason == "length"
 
 
 def test_a_client_that_stops_sending_is_refused(pieces_server):

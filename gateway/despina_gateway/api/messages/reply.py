@@ -1,5 +1,6 @@
 """Builds a message, and the events that tell of it."""
 
+import time
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -17,6 +18,10 @@ StopReason = Literal[
     "end_turn", "max_tokens", "stop_sequence", "tool_use", "model_context_window_exceeded"
 ]
 
+#: Claude Code gives up on a stream of nothing but pings, so an empty event comes this often.
+PINGS_SECONDS = 240
+
+_ENDING = {"stop_reason", "stop_sequence"}
 _STOP_REASONS: dict[str | None, StopReason] = {"length": "max_tokens", "tool_calls": "tool_use"}
 _DELTA_SHAPES = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -73,7 +78,8 @@ class MessageTranslation(BlocksTranslation):
         super().__init__(body.stream)
         self._omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
         self._max_tokens = body.options.max_tokens
-        self._has_started = False
+        self._has_started = self._has_tokens = False
+        self._next_event_at = time.monotonic() + PINGS_SECONDS
 
     def accept(self, prompt_index: int, generation: AcceptedGeneration) -> None:
         usage = MessageUsage(input_tokens=generation.accepted.prompt_tokens)
@@ -82,7 +88,11 @@ class MessageTranslation(BlocksTranslation):
 
     def feed(self, prompt_index: int, event: Progress) -> None:
         if isinstance(event, Delta):
-            self._start(event.cached_tokens)
+            if not self._has_tokens:
+                self._has_tokens = True
+                self._message.usage.input_tokens -= event.cached_tokens
+                self._message.usage.cache_read_input_tokens = event.cached_tokens
+            self._start()
         super().feed(prompt_index, event)
 
     def opened(self, block: ReplyBlock) -> None:
@@ -90,10 +100,8 @@ class MessageTranslation(BlocksTranslation):
         self.emit_named("content_block_start", index=block.index, content_block=content)
 
     def grew(self, block: ReplyBlock, piece: str, logprobs: list[ScoredToken]) -> None:
-        if block.kind == "reasoning" and self._omits_thinking:
-            return
-        kind, key = _DELTA_SHAPES[block.kind]
-        self.emit_named("content_block_delta", index=block.index, delta={"type": kind, key: piece})
+        if not (block.kind == "reasoning" and self._omits_thinking):
+            self._emit_piece(block, piece)
 
     def closed(self, block: ReplyBlock, cut_short: bool) -> None:
         self._message.content.append(self._content(block))
@@ -108,24 +116,38 @@ class MessageTranslation(BlocksTranslation):
         else:
             message.stop_reason = _STOP_REASONS.get(last.finish_reason, "end_turn")
         message.usage.output_tokens = num_tokens
-        ending = message.model_dump(include={"stop_reason", "stop_sequence"})
+        ending = message.model_dump(include=_ENDING)
         self.emit_named("message_delta", delta=ending, usage=message.usage)
         self.emit_named("message_stop")
 
     def fail(self, error: RequestError) -> None:
-        self._start(num_cached=0)
+        self._start()
         self.emit_named("error", **anthropic_error(error))
+
+    def fill_silence(self) -> None:
+        if time.monotonic() < self._next_event_at:
+            self.emit_named("ping")
+            return
+        self._start()
+        self._next_event_at = time.monotonic() + PINGS_SECONDS
+        if block := self.open_block:
+            self._emit_piece(block, "")
+        else:
+            ending = self._message.model_dump(include=_ENDING)
+            self.emit_named("message_delta", delta=ending, usage={"output_tokens": 0})
 
     def whole(self) -> AssistantMessage:
         return self._message
 
-    def _start(self, num_cached: int) -> None:
-        """Waits for the first token, since its usage must agree with the last event's."""
+    def _start(self) -> None:
+        """As late as it can be, since only the first token tells how much was cached."""
         if not self._has_started:
             self._has_started = True
-            self._message.usage.input_tokens -= num_cached
-            self._message.usage.cache_read_input_tokens = num_cached
             self.emit_named("message_start", message=self._message)
+
+    def _emit_piece(self, block: ReplyBlock, piece: str) -> None:
+        kind, key = _DELTA_SHAPES[block.kind]
+        self.emit_named("content_block_delta", index=block.index, delta={"type": kind, key: piece})
 
     def _content(self, block: ReplyBlock) -> ContentBlock:
         if block.kind == "tool_call":

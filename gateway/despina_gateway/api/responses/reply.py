@@ -119,6 +119,16 @@ class ResponseTranslation(BlocksTranslation):
         self._tell("error", **fields, **openai_error(error))
         self._tell("response.failed", response=response)
 
+    def fill_silence(self) -> None:
+        """Codex waits five minutes for an event, and a comment is none."""
+        output = list(self._response.output)
+        if block := self.open_block:  # A client may take this for the response so far.
+            item = self._item(block, "in_progress")
+            said = {} if isinstance(item, CallOutput) else {"content": [_part(block)]}
+            output.append(item.model_copy(update=said))
+        response = self._response.model_copy(update={"output": output})
+        self._tell("response.in_progress", response=response)
+
     def whole(self) -> Response:
         return self._response
 
