@@ -4,7 +4,9 @@ Builds the image with buildah on a base made by debootstrap, and converts a mode
 Then it runs both services' commands and health checks in a network of their own, up to a
 completion: first for the model from the cache, and then for a list of models in that folder, with
 config files and a key.
-Run it as root. It needs buildah, debootstrap, iproute2 and docker-compose.
+Run it as root. It needs buildah, debootstrap, iproute2 and docker-compose. Behind a proxy with its
+own CA, add `--mount ca.crt:/ca.crt --env PIP_CERT=/ca.crt --env SSL_CERT_FILE=/ca.crt`, and
+`--mount` any settings that apt needs.
 """
 
 import argparse
