@@ -72,9 +72,10 @@ _KV_DTYPE_SPELLINGS = any_case(
 _MediaCount = Annotated[int, Field(ge=0, le=MAX_IMAGES)]
 
 
-class _ImagesOnly(BaseModel):
+class _MediaLimit(BaseModel):
     image: _MediaCount
-    video: Literal[0]
+    video: Literal[0] | None = None
+    audio: Literal[0] | None = None
 
 
 def _media_limit(limit: Any) -> Any:
@@ -83,10 +84,10 @@ def _media_limit(limit: Any) -> Any:
         case str(text) if text.lstrip().startswith("{"):
             return _media_limit(json.loads(text))
         case {"image": count, **others} if not any(others.values()):
-            return _ImagesOnly(image=count, video=0) if "video" in others else _media_limit(count)
+            return _MediaLimit.model_validate(limit) if others else _media_limit(count)
         case dict():
-            raise ValueError("one limit counts images and videos together: write N")
-        case _ImagesOnly():
+            raise ValueError("one limit counts all kinds of media together: write N")
+        case _MediaLimit():
             return limit
         case count:  # Checked here, since an error from a union would name its member.
             return TypeAdapter(_MediaCount).validate_python(count)
@@ -237,10 +238,10 @@ class DecoderSettings(BaseModel):
     lora_modules: Annotated[dict[str, str], JsonText, Adapters] = Field(
         {}, description="PEFT LoRA adapters, each as NAME=FOLDER."
     )
-    limit_mm_per_prompt: Annotated[int | _ImagesOnly, BeforeValidator(_media_limit)] = Field(
+    limit_mm_per_prompt: Annotated[int | _MediaLimit, BeforeValidator(_media_limit)] = Field(
         32,
-        description='Images and videos in a prompt, as N or {"image": N}. '
-        'Add "video": 0 to refuse videos.',
+        description='Media in a prompt, as N or {"image": N}. '
+        'Add "video": 0 or "audio": 0 to refuse those.',
     )
     mm_processor_kwargs: Annotated[SizeOptions, JsonText] | None = Field(
         None, description="Size options for images, as JSON; a request's own win."
@@ -291,13 +292,14 @@ class DecoderSettings(BaseModel):
 
     @property
     def max_images(self) -> int:
-        """A video counts as one."""
+        """A video or a recording counts as one."""
         limit = self.limit_mm_per_prompt
         return limit if isinstance(limit, int) else limit.image
 
     @property
-    def takes_videos(self) -> bool:
-        return isinstance(self.limit_mm_per_prompt, int)
+    def refused_media(self) -> set[str]:
+        limit = self.limit_mm_per_prompt
+        return set() if isinstance(limit, int) else {kind for kind, most in limit if most == 0}
 
     def unread_by(self, task: Task) -> list[str]:
         """The settings that ask for something, and mean nothing to a model with this task."""

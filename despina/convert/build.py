@@ -78,15 +78,15 @@ def _convert_decoder(
         try:
             vision.check_tokenizer(files.files["tokenizer.json"])
             # Never 4 bits: arithmetic bounds a tower's speed, so they would only cost accuracy.
-            vision.write(tensors, source.origin, quantization != "none", folder)
+            form = vision.write(tensors, source.origin, quantization != "none", folder)
         except SetupError as error:  # Models that were tuned for text often keep half a tower.
             _log.warning("It will read only text. %s", error)
             shutil.rmtree(folder.parent)
         else:
-            files.manifest.vision = vision.form
-            decoder = replace(decoder, inset_width=vision.form.hidden_size)
-    config, has_vision = source.read_json("config.json"), bool(files.manifest.vision)
-    files.manifest.skipped_towers = skipped_towers(config, has_vision)
+            files.manifest.vision = form
+            decoder = replace(decoder, inset_width=form.hidden_size)
+    config = source.read_json("config.json")
+    files.manifest.skipped_towers = skipped_towers(config, files.manifest.vision)
     for tower in files.manifest.skipped_towers:
         _log.info("Its %s weights are skipped.", tower)
     stored = write_decoder(repository, files)

@@ -2,6 +2,7 @@
 
 <name>_vision/1/model.onnx     pixels uint8 [height, width, 3] -> embeds float [tokens, width]
 <name>_vision/1/vision.json    its `VisionFormat`, which the decoder's manifest repeats
+<name>_vision/1/audio/model.onnx   if it hears: features float [frames, values] -> embeds
 
 One run of the graph encodes one tile: a picture or a part of one. Where a tile holds several frames
 of a video, their channels lie side by side. A format's fields are named as in Transformers'
@@ -15,6 +16,7 @@ from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt, Positive
 FORMAT_FILE = "vision.json"
 PIXELS = "pixels"
 EMBEDS = "embeds"
+AUDIO_FOLDER = "audio"
 
 _Edge = Annotated[int, Field(gt=0, le=4096)]
 _Count = Annotated[int, Field(gt=0, le=4096)]
@@ -42,12 +44,23 @@ class Grid(NamedTuple):
         return self.frames > 0 and (self.rows == self.columns == 0 or min(self) > 0)
 
 
+class AudioFormat(BaseModel):
+    #: None for a tower that takes the samples themselves, in place of a spectrogram.
+    num_mel_bins: int | None = Field(None, gt=0, le=256)
+    samples_per_token: PositiveInt = 640
+    audio_token_id: NonNegativeInt
+    start_token_id: NonNegativeInt
+    end_token_id: NonNegativeInt
+
+
 class PictureFormat(BaseModel):
     #: Of a row of `embeds`.
     hidden_size: int
     image_token_id: NonNegativeInt
     #: Pillow's number for the filter that scales a picture.
     resample: int = Field(ge=0, le=5)
+    #: Set for a model that also hears.
+    audio: AudioFormat | None = None
 
     @property
     def marker_id(self) -> int:

@@ -1,1 +1,1 @@
-"""From a picture's or a video's file to its embeddings in a prompt."""
+"""From the file of a picture, a video or a recording to its embeddings in a prompt."""

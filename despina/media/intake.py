@@ -2,38 +2,44 @@
 
 import hashlib
 from itertools import accumulate
+from pathlib import Path
 
 import numpy as np
 
 from despina.errors import RequestError, context_length_error, invalid
-from despina.formats.vision import Grid, VisionFormat
+from despina.formats.vision import AUDIO_FOLDER, Grid, VisionFormat
 from despina.media.cache import Encoding, MediaCache
 from despina.media.families import processor_for
+from despina.media.layout import Layout
 from despina.media.payloads import read_data_url, read_embeds
 from despina.media.prompt import MediaPrompt, Medium
+from despina.media.recordings import lay_out_recording
 from despina.media.tower import TowerRunner
 from despina.protocol.calls import GenerationRequest
-from despina.protocol.messages import Image, SizeOptions
+from despina.protocol.messages import NOUNS, Image, SizeOptions
 from despina.settings import DecoderSettings
 from despina.text.tokenizer import Tokenizer
 
 
 class MediaIntake:
-    """Safe to share between threads."""
+    """Safe to share between threads. `folder` is the vision model's version folder."""
 
     def __init__(
         self,
         form: VisionFormat,
         tokenizer: Tokenizer,
         settings: DecoderSettings,
-        tower: TowerRunner,
+        folder: Path,
     ) -> None:
         self._form = form
         self._processor = processor_for(form)
         self._tokenizer = tokenizer
         self._defaults = settings.mm_processor_kwargs or SizeOptions()
-        self._takes_videos = settings.takes_videos
-        self.tower = tower
+        self._refused = settings.refused_media
+        #: By the kind of medium. Videos go to that of images.
+        self.towers = {"image": TowerRunner(folder, settings)}
+        if form.audio:
+            self.towers["audio"] = TowerRunner(folder / AUDIO_FOLDER, settings)
         self._cache = MediaCache(int(settings.mm_processor_cache_gb * 2**30))
 
     def place(
@@ -54,7 +60,8 @@ class MediaIntake:
             try:
                 media.append(self._read(image, request))
             except RequestError as error:
-                which = f" (It is image {number} of {len(images)}.)" if len(images) > 1 else ""
+                noun = "image" if all(each.kind == "image" for each in images) else "attachment"
+                which = f" (It is {noun} {number} of {len(images)}.)" if len(images) > 1 else ""
                 raise invalid(error.message + which, field) from error
             num_tokens += media[-1].layout.num_slots
             if num_tokens > max_tokens:
@@ -66,19 +73,25 @@ class MediaIntake:
     def _read(self, image: Image, request: GenerationRequest) -> Medium:
         if image.url is None:
             return self._read_embeds(image)
-        if image.is_video and not self._takes_videos:
+        if image.kind in self._refused:
             raise invalid(
-                "This server takes no videos. Send images, or change --limit-mm-per-prompt."
+                f"The request has {NOUNS[image.kind]}, and this server takes none. Leave it out, "
+                "or change --limit-mm-per-prompt."
             )
         data, options = read_data_url(image.url), self._size_options(image, request)
         # With the salt in the keys, a quick answer cannot betray another caller's picture.
         salt = request.options.cache_salt
-        key = hashlib.sha256(data).digest() + ascii((options, image.is_video, salt)).encode()
-        layout = self._cache.find_layout(key)
-        layout = layout or self._processor.lay_out(data, options, image.is_video)
+        key = hashlib.sha256(data).digest() + ascii((options, image.kind, salt)).encode()
+        layout = self._cache.find_layout(key) or self._lay_out(image.kind, data, options)
         self._cache.keep_layout(key, layout)
         encoding = self._cache.share(layout.digest + ascii(salt).encode())
-        return Medium(layout, encoding, data, self.tower)
+        return Medium(layout, encoding, data, self.towers.get(image.kind, self.towers["image"]))
+
+    def _lay_out(self, kind: str, data: bytes, options: SizeOptions) -> Layout:
+        if kind != "audio":
+            return self._processor.lay_out(data, options, is_video=kind == "video")
+        assert self._form.audio
+        return lay_out_recording(self._form.audio, data)
 
     def _size_options(self, image: Image, request: GenerationRequest) -> SizeOptions:
         options = self._defaults

@@ -67,6 +67,6 @@ def decoded_apart(
         yield from isolated(_LIMITS, task, *arguments)
     except OverLimit:
         raise invalid(
-            f"An image or a video is damaged, or takes more than {_LIMITS.cpu_seconds} seconds or "
-            f"{_LIMITS.memory_bytes // 2**30} GiB to decode. Save it again, or scale it down."
+            f"A file is damaged, or takes more than {_LIMITS.cpu_seconds} seconds or "
+            f"{_LIMITS.memory_bytes // 2**30} GiB to decode. Save it again, or make it smaller."
         ) from None

@@ -29,7 +29,7 @@ def read_data_url(url: str) -> bytes:
     header, comma, payload = url.lstrip().partition(",")
     if not (comma and header[:5].lower() == "data:"):
         raise invalid(
-            "An image must be a data URL, as in data:image/png;base64,... Only the gateway "
+            "A file must be a data URL, as in data:image/png;base64,... Only the gateway "
             "fetches other URLs, from the hosts in --allowed-media-domains."
         )
     data = unquote_to_bytes(payload) if "%" in payload else payload.encode()
@@ -42,7 +42,7 @@ def read_base64(text: bytes) -> bytes:
     try:
         return binascii.a2b_base64(letters + b"=" * (-len(letters) % 4), strict_mode=True)
     except binascii.Error:
-        raise invalid("An image is not valid base64. Encode the whole file again.") from None
+        raise invalid("A file is not valid base64. Encode the whole file again.") from None
 
 
 def _read_npy(text: str) -> NDArray[Any]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from onnxruntime import RunOptions
 
 from despina.formats.manifest import GRAPH_FILE
-from despina.formats.vision import EMBEDS, FORMAT_FILE
+from despina.formats.vision import EMBEDS
 from despina.isolation import stop_unless_wanted
 from despina.protocol.step import Floats
 from despina.protocol.tensors import Tensors
@@ -47,10 +47,10 @@ class TowerRunner:
         return future.result()
 
     def digest(self) -> bytes:
-        """Of every byte that decides a picture's embeddings."""
+        """Of every byte that decides a medium's embeddings."""
         weights = data_files(self._graph, read_graph(self._graph).graph.initializer)
         digest = hashlib.sha256()
-        for path in (self._graph.with_name(FORMAT_FILE), self._graph, *weights):
+        for path in (*sorted(self._graph.parent.glob("*.json")), self._graph, *weights):
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.digest()

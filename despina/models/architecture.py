@@ -8,6 +8,7 @@ from typing import TypeVar
 from pydantic import AliasChoices, ValidationError
 
 from despina.errors import SetupError, quoted
+from despina.formats.vision import VisionFormat
 from despina.models.config import (
     Config,
     ConfigError,
@@ -85,11 +86,11 @@ def read_text_family(config: Config, overrides: Config | None = None) -> Family:
     return _read(apply_overrides(_text_config(config), of_text_model(overrides or {})))
 
 
-def skipped_towers(config: Config, has_vision: bool = False) -> list[str]:
+def skipped_towers(config: Config, served: VisionFormat | None = None) -> list[str]:
     """The parts of a multimodal model that are not served, such as `audio`."""
     if config.get("model_type") not in WRAPPERS:
         return []
-    towers = ["audio"] if has_vision else ["vision", "audio"]
+    towers = ["vision", "audio"] if not served else [] if served.audio else ["audio"]
     return [tower for tower in towers if config.get(f"{tower}_config") is not None]
 
 

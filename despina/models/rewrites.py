@@ -13,7 +13,7 @@ def fuse_residual_norms(nodes: list[NodeProto]) -> list[NodeProto]:
     computed = {name for node in nodes for name in node.output}
     fused: list[NodeProto] = []
     for node in nodes:
-        if node.op_type == _RMS_NORM and fused[-1].op_type == "Add":
+        if node.op_type == _RMS_NORM and fused and fused[-1].op_type == "Add":
             add, [total, weight] = fused[-1], node.input
             if add.output[0] == total and computed.issuperset(add.input):
                 inputs, outputs = [*add.input, weight], [node.output[0], "", "", total]

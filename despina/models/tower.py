@@ -49,7 +49,8 @@ class Tower:
         with Weights(self._own_tensors(stored), origin) as weights, GraphWriter(folder) as writer:
             graph = _TowerGraph(weights, writer, quantize)
             graph.has_media = True
-            rows = self.body.emit(graph, Values(self.input.name, 1), "")
+            width = self.input.type.tensor_type.shape.dim[-1].dim_value or 1
+            rows = self.body.emit(graph, Values(self.input.name, width), "")
             weights.check_all_used()
             writer.op("Identity", [rows.name], EMBEDS)
             writer.nodes = fuse_residual_norms(writer.nodes)

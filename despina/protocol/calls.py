@@ -27,7 +27,7 @@ from despina.protocol.messages import Image, Images, Input, Message, Name
 from despina.protocol.options import GenerationOptions, TokenIds
 from despina.protocol.speech import Audio
 
-PROTOCOL_VERSION = 6
+PROTOCOL_VERSION = 7
 
 #: A stream is never silent for longer than this while its decoder lives.
 HEARTBEAT_SECONDS = 1.0

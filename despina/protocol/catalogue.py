@@ -32,6 +32,7 @@ class Abilities(BaseModel):
     max_model_len: int | None = None
     dimensions: int | None = None
     max_images: int | None = None
+    can_hear: bool = False
     has_chat_template: bool = False
     can_think: bool = False
     can_infill: bool = False

@@ -123,17 +123,17 @@ def _as_url(text: str) -> str:
 
 
 class Image(Input):
-    """A picture or a video, or the embedding that the vision model gave for one."""
+    """A picture or another medium, or the embedding that the vision model gave for a picture."""
 
     url: Annotated[str, AfterValidator(_as_url)] | None = None
-    is_video: bool = False
+    #: A document is a PDF, which the decoder turns into its pages.
+    kind: Literal["image", "video", "audio", "document"] = "image"
     detail: Literal["auto", "low", "high", "original"] = "auto"
     preprocess_config: SizeOptions | None = Field(
         None, validation_alias=AliasChoices("preprocess_config", "mm_preprocess_config")
     )
     image_embeds: str | None = Field(None, description="A .npy file, in base64.")
     image_grid: tuple[int, int, int] | None = Field(None, description="Frames, rows and columns.")
-    is_document: bool = Field(False, description="A PDF, which the decoder turns into its pages.")
     filename: str = ""
     offset: int = Field(0, ge=0, description="How much of its message's text comes before it.")
 
@@ -146,24 +146,24 @@ class Image(Input):
         return self
 
 
+#: What an error calls each kind.
+NOUNS = {"image": "an image", "video": "a video", "audio": "a recording", "document": "a PDF"}
 Images = Annotated[list[Image], Field(max_length=MAX_IMAGES, fail_fast=True)]
 
 
 def _image_fields(part: Any) -> dict[str, Any] | None:
     match part:
-        case {"type": "image_url" | "input_image", "image_url": dict(fields)}:
-            return {**part, **fields}
-        case {"type": "image_url" | "input_image"}:
-            return {**part, "url": part.get("image_url")}
-        case {"type": "video_url", "video_url": dict(fields)}:
-            return {**part, **fields, "is_video": True}
-        case {"type": "video_url"}:
-            return {**part, "url": part.get("video_url"), "is_video": True}
+        case {"type": "image_url" | "input_image" | "video_url" | "audio_url" as name}:
+            kind = name.removeprefix("input_").removesuffix("_url")
+            given = part.get(f"{kind}_url")
+            return {**part, **(given if isinstance(given, dict) else {"url": given}), "kind": kind}
+        case {"type": "input_audio", "input_audio": {"data": str(data)}}:
+            return {"url": f"data:;base64,{data}", "kind": "audio"}
         case {"type": "image_embeds"}:
-            return dict(part)
+            return {**part, "kind": "image"}
         case {"type": "file", "file": {"file_data": str(data)} as file} if is_pdf(data):
             named = {name: file.get(name) for name in ("filename", "detail")}
-            return {**named, "url": data, "is_document": True}
+            return {**named, "url": data, "kind": "document"}
     return None
 
 
@@ -172,11 +172,16 @@ def bytes_of_file(data: str) -> bytes:
     return base64.urlsafe_b64decode(data.rpartition(",")[2] + "==")
 
 
-def is_pdf(data: str) -> bool:
+def file_start(data: str) -> bytes:
+    """Enough of a file in base64 to tell its format."""
     try:
-        return bytes_of_file(data.rpartition(",")[2][:32]).lstrip().startswith(b"%PDF-")
+        return bytes_of_file(data.rpartition(",")[2][:32])
     except ValueError:
-        return False
+        return b""
+
+
+def is_pdf(data: str) -> bool:
+    return file_start(data).lstrip().startswith(b"%PDF-")
 
 
 def text_of_file(data: str, kind: str) -> str:
@@ -204,10 +209,12 @@ def _join_text_parts(content: Any) -> Any:
                 texts.append(text)
             case {"type": "file", "file": {"file_data": str(data)} as file}:
                 texts += filter(None, [str(file.get("filename") or ""), text_of_file(data, "file")])
-            case {"type": "image_url" | "image_embeds" | "video_url"}:
-                raise ValueError("only text may stand here, but a part is an image or a video")
-            case {"type": "input_audio" | "file" as kind}:
-                raise ValueError(f"only text and images are read, but a part is a '{kind}'")
+            case _ if medium := _image_fields(part):
+                raise ValueError(f"only text may stand here, but a part is {NOUNS[medium['kind']]}")
+            case {"type": "input_audio"}:
+                raise ValueError("an 'input_audio' needs its file in base64, as 'data'")
+            case {"type": "file"}:
+                raise ValueError("files are not stored, so a 'file' needs its own 'file_data'")
             case _:
                 raise ValueError(
                     'each part must be {"type": "text", "text": "..."} or '

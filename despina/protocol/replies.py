@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 from despina.errors import invalid
 from despina.formats.embedding import Pooling
 from despina.formats.tasks import Task
+from despina.protocol.messages import NOUNS, Image
 
 
 class Described(BaseModel):
@@ -39,6 +40,7 @@ class Description(Described):
     max_queue_depth: int
     max_logprobs: int
     max_images: int | None = Field(None, description="In one prompt. None: it reads only text.")
+    can_hear: bool = Field(False, description="A chat may have recordings.")
     model_type: str = ""
     has_chat_template: bool
     can_think: bool = False
@@ -48,16 +50,22 @@ class Description(Described):
     has_hidden_states: bool
     batch_invariant: bool = Field(description="No load changes its answers.")
 
-    def check_image_count(self, count: int) -> None:
-        if count and self.max_images is None:
+    def check_media(self, media: list[Image]) -> None:
+        if not self.can_hear and any(each.kind == "audio" for each in media):
             raise invalid(
-                f"{self.model_id} reads only text, but the request has an image. Leave it out, or "
-                "serve a vision model's checkpoint on the paged runner."
+                f"{self.model_id} cannot hear, but the request has a recording. Send its "
+                "transcript, or serve a Gemma 4 that has an audio tower."
             )
-        if count > (self.max_images or 0):
+        if media and self.max_images is None:
             raise invalid(
-                f"The prompt has {count} images, but this server takes at most {self.max_images}. "
-                "Send fewer, or raise --limit-mm-per-prompt."
+                f"{self.model_id} reads only text, but the request has {NOUNS[media[0].kind]}. "
+                "Leave it out, or serve a vision model's checkpoint on the paged runner."
+            )
+        if len(media) > (self.max_images or 0):
+            noun = "images" if all(each.kind == "image" for each in media) else "media"
+            raise invalid(
+                f"The prompt has {len(media)} {noun}, but this server takes at most "
+                f"{self.max_images}. Send fewer, or raise --limit-mm-per-prompt."
             )
 
 

@@ -18,7 +18,7 @@ _LIMITS = ProcessLimits(cpu_seconds=60, memory_bytes=2 * 2**30)
 def with_documents_read(request: GenerationRequest, max_images: int | None) -> GenerationRequest:
     """`max_images` is None for a model that reads only text."""
     messages = request.messages or []
-    documents = [each for message in messages for each in _in_order(message) if each.is_document]
+    documents = [each for m in messages for each in _in_order(m) if each.kind == "document"]
     if not documents:
         return request
     num_images = len(request.all_images) - len(documents)
@@ -53,7 +53,7 @@ def _filled(message: Message, pages: "Iterator[list[Page]]") -> Message:
     for medium in _in_order(message):
         content += message.content[num_copied : medium.offset]
         num_copied = medium.offset
-        for part in _parts(medium, next(pages)) if medium.is_document else [medium]:
+        for part in _parts(medium, next(pages)) if medium.kind == "document" else [medium]:
             if isinstance(part, Image):
                 images.append(part.model_copy(update={"offset": len(content)}))
             else:

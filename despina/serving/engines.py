@@ -4,6 +4,7 @@ import logging
 import math
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -91,7 +92,7 @@ def open_connectors(
     model_id: str,
     engine: Engine,
     kv: PortableKv | None,
-    tower: "TowerRunner | None",
+    towers: "Iterable[TowerRunner]",
 ) -> list[Connector]:
     """The disk comes first, so that a peer is asked only for what is not there."""
     if kv is None:
@@ -104,7 +105,7 @@ def open_connectors(
     if settings.kv_offloading_size:
         store = _open_store(settings.kv_offloading_dir, settings.kv_offloading_size)
         # A block's key names its picture, and not the tower that encoded it.
-        digest = kv.full_digest() + (tower.digest() if tower else b"")
+        digest = kv.full_digest() + b"".join(tower.digest() for tower in towers)
         connectors.append(DiskConnector(kv.pools, layout, store, digest, engine.totals))
     if settings.prefill_peers:
         # Importing gRPC costs time and memory that a decoder without peers need not spend.

@@ -86,10 +86,10 @@ def tokenize(request: GenerationRequest, model: Model) -> list[int]:
 def _prepare_prompt(
     request: GenerationRequest, model: Model, max_prompt_tokens: int
 ) -> tuple[PreparedPrompt, "MediaPrompt | None"]:
-    model.description.check_image_count(num_images := len(request.all_images))
+    model.description.check_media(request.all_images)
     prompt = model.text.prepare(request, max_prompt_tokens, _system_prompt(request, model))
     prompt.token_ids = request.history + prompt.token_ids
-    if not (num_images and model.media):
+    if not (request.all_images and model.media):
         return prompt, None
     media = model.media.place(request, prompt.token_ids, max_prompt_tokens)
     prompt.token_ids = media.token_ids

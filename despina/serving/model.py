@@ -85,10 +85,9 @@ def open_model(
     media = None
     if manifest.vision and info.takes_embeds:
         from despina.media.intake import MediaIntake  # It brings in Pillow.
-        from despina.media.tower import TowerRunner
 
-        tower = TowerRunner(companion_folder(folder, vision_name(manifest.model_id)), settings)
-        media = MediaIntake(manifest.vision, text.tokenizer, settings, tower)
+        towers = companion_folder(folder, vision_name(manifest.model_id))
+        media = MediaIntake(manifest.vision, text.tokenizer, settings, towers)
     elif settings.mm_processor_kwargs:
         logger.warning("--mm-processor-kwargs has no effect, since this model reads only text.")
 
@@ -99,7 +98,7 @@ def open_model(
     max_joint_tokens = manifest.vision.max_joint_tokens if manifest.vision else 0
     engine = build_engine(runner, settings, vocab_size, is_isolated, max_joint_tokens)
     engine.kv_cache.loads.connectors = open_connectors(
-        settings, manifest.model_id, engine, portable_kv, media.tower if media else None
+        settings, manifest.model_id, engine, portable_kv, media.towers.values() if media else ()
     )
     task_prefixes = {task: text.task_prefixes(each) for task, each in settings.task_prompts.items()}
     if task_prefixes and info.is_remote:
@@ -128,6 +127,7 @@ def open_model(
         max_queue_depth=settings.max_queue_depth,
         max_logprobs=vocab_size if settings.max_logprobs == -1 else settings.max_logprobs,
         max_images=settings.max_images if media else None,
+        can_hear=bool(media and "audio" in media.towers),
         model_type=manifest.model_type,
         has_chat_template=text.has_chat_template,
         can_think=text.can_think,

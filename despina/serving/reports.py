@@ -21,7 +21,7 @@ def status(model: Model, num_requests: int, is_healthy: bool, is_sleeping: bool)
     unit, sizes = layout.block_bytes, [group.block_bytes for group in layout.groups]
     used_bytes = pool.held_bytes + pool.reserved_bytes - kv_cache.pins.num_bytes
     idle_bytes = [size * pool.num_idle(group) for group, size in enumerate(sizes)]
-    num_tiles = model.media.tower.num_runs if model.media else 0
+    num_tiles = sum(each.num_runs for each in model.media.towers.values()) if model.media else 0
     return Status(
         kind="status",
         healthy=is_healthy,

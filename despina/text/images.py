@@ -15,15 +15,15 @@ from despina.text.escaping import Escape
 from despina.text.template import Template
 from despina.text.tokenizer import Tokenizer
 
-_IMAGE, _VIDEO, _WORDS = (secrets.token_hex(16) for _ in range(3))
-_MARKS = re.compile(f"({_IMAGE}|{_VIDEO})")
+_IMAGE, _OTHER, _WORDS = (secrets.token_hex(16) for _ in range(3))
+_MARKS = re.compile(f"({_IMAGE}|{_OTHER})")
 
 
 def marked_text(message: Message, escape: Escape) -> str:
     text, start = "", 0
     for image in sorted(message.images, key=lambda image: image.offset):
         text += escape(message.content[start : image.offset])
-        text += _VIDEO if image.is_video else _IMAGE
+        text += _IMAGE if image.kind == "image" else _OTHER
         start = image.offset
     return text + escape(message.content[start:])
 
@@ -68,7 +68,7 @@ class _VisionTemplate(Template):
         return _MARKS.sub(lambda _: self._marker, text)
 
     def _part(self, piece: str) -> dict[str, str]:
-        """A video is a bare marker, since its processor writes all that stands around a frame."""
+        """A video or a recording is a bare marker, since its processor writes all around it."""
         if piece == _IMAGE:
             return {"type": "image"}
-        return {"type": "text", "text": self._marker if piece == _VIDEO else piece}
+        return {"type": "text", "text": self._marker if piece == _OTHER else piece}

@@ -26,8 +26,8 @@ async def fetch_images(
     request: GenerationRequest, description: Description, settings: GatewaySettings
 ) -> None:
     """Rewrites the request's own images. Nothing is fetched for one that is sure to be refused."""
-    images = [each for each in request.all_images if not each.is_document]
-    description.check_image_count(len(images))
+    images = [each for each in request.all_images if each.kind != "document"]
+    description.check_media(images)
     remote = [(image, image.url) for image in images if image.url and not _is_data(image.url)]
     if not remote:
         return
@@ -46,7 +46,7 @@ async def fetch_images(
 async def _fetch_all(urls: list[tuple[Image, URL]], allowed: list[str]) -> None:
     room = MAX_FETCHED_BYTES
     # A session of its own, so that no cookie or connection passes between callers.
-    headers = {"Accept": "image/*, video/*", "Accept-Encoding": "identity"}
+    headers = {"Accept": "image/*, video/*, audio/*", "Accept-Encoding": "identity"}
     async with aiohttp.ClientSession(headers=headers, auto_decompress=False) as session:
         for image, url in urls:
             try:

@@ -98,8 +98,6 @@ def convert_tower(name: str, folder: Path) -> bytes:
     checkpoint, file = towers.write_seeing(folder / name, name), folder / "mmproj.gguf"
     case, weights = towers.TOWERS[name], checkpoint / "model.safetensors"
     config = transformers.AutoConfig.from_pretrained(checkpoint).to_dict()
-    if name == "gemma4_unified":  # The converter takes it for granted that the model hears.
-        config["audio_config"] = {"audio_embed_dim": 8}
     loader = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[
         transformers.CONFIG_MAPPING[config["model_type"]]
     ]

@@ -1,4 +1,4 @@
-"""Records what Transformers makes of pictures and a video, for each tiny checkpoint that sees.
+"""Records what Transformers makes of pictures, a video and sounds, for each tiny checkpoint.
 
 Run it from the checkout's root, in an environment of its own that has torch, torchvision,
 transformers, num2words and pillow:
@@ -23,7 +23,7 @@ from torchvision.transforms.v2 import functional
 from transformers.video_utils import VideoMetadata
 
 from scripts.references.record_family_logits import rounded, saved_shapes
-from tests.support.towers import FRAME_RATE, RECORDINGS, TOWERS, Seeing, Video, write_seeing
+from tests.support.towers import FRAME_RATE, RECORDINGS, TOWERS, Seeing, Sound, Video, write_seeing
 
 NUM_TOKENS = 3
 NUM_ALTERNATIVES = 5
@@ -33,7 +33,7 @@ _NAMES = {
     "video_token": "<video>",
     "audio_token": "<sound>",
     "boa_token": "<hush>",
-    "eoa_token": "<hush>",
+    "eoa_token": "[IMG_END]",
     **dict.fromkeys(("boi_token", "vision_start_token"), "<start>"),
     **dict.fromkeys(("eoi_token", "vision_end_token"), "<end>"),
 }
@@ -61,7 +61,7 @@ def open_processor(case: Seeing, folder: Path) -> Any:
             return hf.Gemma3Processor(hf.Gemma3ImageProcessorPil(**images), tokenizer, None, 36)
         case "gemma4":
             return hf.Gemma4Processor(
-                hf.Gemma4AudioFeatureExtractor(),
+                hf.Gemma4AudioFeatureExtractor(feature_size=16),
                 hf.Gemma4ImageProcessorPil(**images),
                 tokenizer,
                 hf.Gemma4VideoProcessor(**videos),
@@ -87,6 +87,9 @@ def process(processor: Any, case: Seeing, parts: list[Any]) -> Any:
     for part in parts:
         if isinstance(part, str):
             content.append({"type": "text", "text": part})
+        elif isinstance(part, Sound):
+            content.append({"type": "audio"})
+            media.setdefault("audio", []).append(part.samples / np.float32(2**15))
         elif isinstance(part, Video):
             content.append({"type": "video"})
             seconds = part.num_frames / FRAME_RATE

@@ -54,7 +54,7 @@ def start(vision_model):
     def start(**settings):
         prepared = prepare(str(vision_model), SourceSettings())
         model = open_model(prepared.folder, DecoderSettings(threads=1, **settings))
-        encoder = HeldEncoder(model.media.tower)
+        encoder = HeldEncoder(model.media.towers["image"])
         opened.append((DecoderService(model), encoder))
         return opened[-1]
 

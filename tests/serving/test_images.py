@@ -208,7 +208,8 @@ GOOD = noise(60, 40, seed=99)
         ([GOOD], {"mm_processor_kwargs": {"min_frames": 3, "max_frames": 2}}, "greater"),
         ([GOOD], {"mm_processor_kwargs": {"crop": True}}, "crop"),
         ([GOOD, {"type": "image_url"}], {}, "needs either a URL"),
-        ([GOOD, {"type": "input_audio"}], {}, "only text and images"),
+        ([GOOD, {"type": "input_audio"}], {}, "needs its file"),
+        ([{"type": "audio_url", "audio_url": {"url": "data:,"}}], {}, "seeing cannot hear"),
         ([{"type": "image_embeds", "image_embeds": as_embeds(ONE_TILE[[0, 0]])}], {}, "image_grid"),
     ],
 )

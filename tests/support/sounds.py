@@ -1,5 +1,6 @@
 """Audio files, written in memory."""
 
+import base64
 import wave
 from io import BytesIO
 
@@ -12,6 +13,11 @@ def wav(samples, rate=16_000):
         writer.setparams((1, 2, rate, 0, "NONE", ""))
         writer.writeframes(samples.tobytes())
     return file.getvalue()
+
+
+def audio_part(data):
+    encoded = base64.b64encode(data).decode()
+    return {"type": "input_audio", "input_audio": {"data": encoded, "format": "wav"}}
 
 
 def encoded(samples, rate, container, codec, layout="mono", **options):

@@ -42,11 +42,23 @@ class Video(NamedTuple):
         return [noise(self.width, self.height, seed) for seed in range(self.num_frames)]
 
 
+class Sound(NamedTuple):
+    num_samples: int
+
+    @property
+    def samples(self):
+        """As int16, at 16 kHz: a noise that swells and fades, over a rising tone."""
+        at = np.arange(self.num_samples)
+        hiss = np.random.RandomState(len(at)).randn(len(at)) * np.sin(at / 900) ** 2
+        return (2000 * hiss + 4000 * np.sin(at**1.3 / 50)).astype(np.int16)
+
+
 #: Each is one user message's parts.
 PROMPTS = {
     "odd sizes": [noise(93, 41), "Which of it and", noise(30, 71, seed=1), " is the one?"],
     "small and large": ["Look:\n", noise(9, 13), noise(210, 150, seed=2), "\nand tell"],
     "video": ["See the ", Video(45, 30, 37), "and tell"],
+    "sounds": ["Hear ", Sound(21_281), noise(20, 30), Sound(800), "and tell"],
 }
 
 
@@ -62,7 +74,8 @@ class Seeing(NamedTuple):
 
     @property
     def prompts(self):
-        return {name: parts for name, parts in PROMPTS.items() if self.video or name != "video"}
+        takes = {"video": self.video, "sounds": "audio_config" in self.config}
+        return {name: parts for name, parts in PROMPTS.items() if takes.get(name, True)}
 
     @property
     def template(self):
@@ -70,7 +83,8 @@ class Seeing(NamedTuple):
             "{% for message in messages %}{{ '<|im_start|>' + message.role + '\\n' }}"
             "{% if message.content is string %}{{ message.content }}{% else %}"
             "{% for part in message.content %}{% if part.type == 'text' %}{{ part.text }}"
-            f"{{% elif part.type == 'image' %}}{self.image}{{% else %}}{self.video}{{% endif %}}"
+            f"{{% elif part.type == 'image' %}}{self.image}"
+            f"{{% elif part.type == 'audio' %}}<sound>{{% else %}}{self.video}{{% endif %}}"
             "{% endfor %}{% endif %}{{ '<|im_end|>' }}{% endfor %}"
             "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
         )
@@ -140,9 +154,12 @@ def _qwen(model_type, text, **encoder):
     )
 
 
-def _gemma4(model_type, text, encoder):
+def _gemma4(model_type, text, encoder, audio=None):
     ids = {"image_token_id": IMAGE, "video_token_id": _IDS["<|video|>"]}
     ids |= {"boi_token_id": START, "eoi_token_id": END}
+    if audio:
+        ids |= {"audio_token_id": _IDS["<sound>"], "boa_token_id": _IDS["<hush>"]}
+        ids |= {"eoa_token_index": _IDS["[IMG_END]"], "audio_config": audio}
     pixels = {"patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 70}
     return Seeing(
         {"model_type": model_type, "vision_config": encoder | {"pooling_kernel_size": 2}} | ids,
@@ -165,6 +182,8 @@ def _gemma3(**pixels):
 
 
 _GEMMA4 = _ENCODER | {"head_dim": 16, "num_key_value_heads": 2, "position_embedding_size": 64}
+_CONFORMER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+_CONFORMER |= {"subsampling_conv_channels": [16, 8], "output_proj_dims": 48}
 _PAN_AND_SCAN = {
     "do_pan_and_scan": True,
     "pan_and_scan_min_crop_size": 25,
@@ -196,16 +215,27 @@ TOWERS = {
     ),
     "gemma3": _gemma3(),
     "gemma3-crops": _gemma3(**_PAN_AND_SCAN),
-    "gemma4-e": _gemma4("gemma4", _text("gemma4"), _GEMMA4 | {"use_clipped_linears": True}),
+    "gemma4-e": _gemma4(
+        "gemma4", _text("gemma4"), _GEMMA4 | {"use_clipped_linears": True}, _CONFORMER
+    ),
     "gemma4": _gemma4(
         "gemma4",
         _text("gemma4_text-moe", use_bidirectional_attention="vision"),
         _GEMMA4 | {"standardize": True, "num_key_value_heads": 1},
     ),
+    "gemma4-ahead": _gemma4(
+        "gemma4",
+        _text("gemma4"),
+        _GEMMA4,
+        _CONFORMER
+        | {"attention_chunk_size": 2, "attention_context_left": 9, "attention_context_right": 3}
+        | {"conv_kernel_size": 3, "attention_logit_cap": 2.0, "use_clipped_linears": False},
+    ),
     "gemma4_unified": _gemma4(
         "gemma4_unified",
         _text("gemma4_unified", sliding_window=150),
         {"patch_size": 4, "mm_embed_dim": 48, "output_proj_dims": 48, "mm_posemb_size": 40},
+        {"audio_embed_dim": 640},
     ),
     "mistral3": Seeing(
         {"model_type": "mistral3", "vision_config": _ENCODER | {"hidden_act": "silu"}}

@@ -11,6 +11,7 @@ import despina
 from despina.convert.repository import Prepared, PreparedModel
 from despina.formats.manifest import GRAPH_FILE, companion_folder
 from despina.formats.speech import SPEECH_FOLDER
+from despina.formats.vision import AUDIO_FOLDER
 from despina.kv_cache.spec import FullAttention, Group, KvLayout, Recurrent, SlidingWindow
 from despina.machine import cache_dir
 from despina.protocol.catalogue import Abilities
@@ -94,7 +95,8 @@ def _read(prepared: Prepared, settings: DecoderSettings) -> Profile:
     from despina.runners.stored import weights_bytes
     from despina.serving.model import open_text
 
-    folders = [*_folders(prepared), prepared.folder / SPEECH_FOLDER]
+    folders = _folders(prepared)
+    folders += [each / inner for each in folders for inner in (SPEECH_FOLDER, AUDIO_FOLDER)]
     if settings.spec_model:
         folders += _folders(PreparedModel.open(Path(settings.spec_model)))
     graphs = filter(Path.is_file, (folder / GRAPH_FILE for folder in folders))
@@ -113,7 +115,7 @@ def _read(prepared: Prepared, settings: DecoderSettings) -> Profile:
     abilities.has_chat_template = text.has_chat_template
     abilities.can_think, abilities.can_infill = text.can_think, text.can_infill
     if manifest.vision and settings.runner in ("auto", "paged"):
-        abilities.max_images = settings.max_images
+        abilities.max_images, abilities.can_hear = settings.max_images, bool(manifest.vision.audio)
     profile.step_tokens = StepLimits(1, settings.max_num_batched_tokens, 0).max_span_tokens
     if manifest.vision:
         profile.step_tokens = max(profile.step_tokens, manifest.vision.max_joint_tokens)

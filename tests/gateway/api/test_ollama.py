@@ -130,11 +130,14 @@ def test_another_routes_input_is_not_taken_for_a_load(scripted_server, path, fie
 
 
 def test_a_chat_is_read_as_ollama_reads_it():
-    turn = {"role": "user", "content": "Hi", "images": ["data:image/png;base64,AAAA"]}
+    jpeg, mp3, wav = "/9j/4AAQ", "//uQZAAA", "UklGRiQAAABXQVZFZm10"
+    images = ["data:image/png;base64,AAAA", jpeg, mp3, wav]
+    turn = {"role": "user", "content": "Hi", "images": images}
     body = {"messages": [turn], "system": "Be brief.", "options": {"repeat_penalty": 1.2}}
     call = OllamaChatRequest.model_validate(body).call()
     assert (call.messages[0].content, call.options.repeat_last_n) == ("Be brief.", 64)
     assert call.all_images[0].url == "data:image/png;base64,AAAA"
+    assert [each.kind for each in call.all_images] == ["image", "image", "audio", "audio"]
 
 
 def test_a_long_context_loses_its_oldest_tokens_but_the_first(client, scripted_server):

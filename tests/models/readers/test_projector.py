@@ -1,5 +1,7 @@
 """`mmproj` files from llama.cpp's converter give the rows that their checkpoints do."""
 
+import re
+
 import gguf
 import numpy as np
 import pytest
@@ -12,10 +14,10 @@ from despina.settings import DecoderSettings
 from despina.sources.gguf import GgufSource
 from tests.support.gguf_files import MMPROJ_CASES, converted, rewrite
 from tests.support.pictures import asking, noise
-from tests.support.towers import write_seeing
+from tests.support.towers import TOWERS, write_seeing
 
 _QWEN = ("<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>")
-_GEMMA4 = ("<|image|>", "<|video|>", "<|image>", "<image|>")
+_GEMMA4 = ("<|image|>", "<|video|>", "<|image>", "<image|>", "<|audio|>", "<|audio>", "<audio|>")
 #: For each tower: a text model's file, the tokens that it needs, and a tile's width and height.
 MODELS = {
     "smolvlm": ("llama3", ("<image>",), (32, 32)),
@@ -49,8 +51,14 @@ def pair(folder, name, text=None, keys=None, tensors=None):
 def rows(model, name):
     prepared = prepare(str(model), SourceSettings(quantization="none"))
     folder = prepared.repository / prepared.vision_model / "1"
-    tile = np.asarray(noise(*MODELS[name][2]))
-    return TowerRunner(folder, DecoderSettings(threads=1)).encode({"pixels": tile})
+    feeds = {folder: {"pixels": np.asarray(noise(*MODELS[name][2]))}}
+    if "audio_config" in TOWERS[name].config:
+        audio = prepared.manifest.vision.audio
+        features = np.random.RandomState(0).randn(70, audio.num_mel_bins or audio.samples_per_token)
+        feeds[folder / "audio"] = {"features": features.astype(np.float32)}
+    return np.vstack(
+        [TowerRunner(at, DecoderSettings(threads=1)).encode(feeds[at]) for at in feeds]
+    )
 
 
 @pytest.mark.parametrize("name", MMPROJ_CASES.values())
@@ -93,6 +101,14 @@ BLOB_NAMES = {
     "qwen3_5": _QWEN_BLOB,
     "qwen3_vl": _QWEN_BLOB,
     "gemma4": {},
+    "gemma4-e": {
+        "a.pre_encode.out": "mm.a.fc",
+        "attn_k_rel": "linear_pos",
+        "attn_pre_norm": "ln1",
+        **{f"a.blk.{n}.ln2": f"a.blk.{n}.layer_pre_norm" for n in (0, 1)},
+        **{f"a.blk.{n}.attn_post_norm": f"a.blk.{n}.ln2" for n in (0, 1)},
+        "^a.input_projection": "a.pre_encode.out",
+    },
     "gemma3": {
         "_embd": "_embedding",
         "post_ln": "post_layernorm",
@@ -121,7 +137,9 @@ def test_ollama_keeps_the_same_tower_inside_the_models_file(tmp_path, name):
     model, projector = pair(tmp_path, name), tmp_path / "mmproj-F16.gguf"
     own = GgufFile.read([model]).keys["general.architecture"]
     stated = GgufFile.read([projector]).keys.items()
-    keys = {k.replace("clip", own): v for k, v in stated if k.startswith("clip.vision")}
+    keys = {
+        k.replace("clip", own): v for k, v in stated if k.startswith(("clip.vision", "clip.audio"))
+    }
     keys = {k: v for k, v in keys.items() if "projector_type" not in k and "is_deep" not in k}
     keys[f"{own}.spatial_merge_size"] = 2
     if name == "qwen3_vl":
@@ -129,7 +147,7 @@ def test_ollama_keeps_the_same_tower_inside_the_models_file(tmp_path, name):
     tensors = {}
     for key, values in as_ollama_lays_them_out(projector, name).items():
         for usual, other in BLOB_NAMES[name].items():
-            key = key.replace(usual, other)
+            key = re.sub(usual.replace(".", r"\."), other, key)
         tensors[key] = values
     (tmp_path / "blobs").mkdir()
     blob = rewrite(model, tmp_path / "blobs/sha256-0123", keys, tensors=tensors)

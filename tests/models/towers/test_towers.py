@@ -1,6 +1,7 @@
 """Every family that sees, from a caller's file to its logits, in the test's own process."""
 
 import itertools
+import json
 import shutil
 from contextlib import ExitStack
 from functools import cache
@@ -25,7 +26,17 @@ from tests.support.pictures import (
     noise,
     video_part,
 )
-from tests.support.towers import FRAME_RATE, IMAGE, PROMPTS, TOWERS, Video, recording, write_seeing
+from tests.support.sounds import audio_part, wav
+from tests.support.towers import (
+    FRAME_RATE,
+    IMAGE,
+    PROMPTS,
+    TOWERS,
+    Sound,
+    Video,
+    recording,
+    write_seeing,
+)
 
 EXACT = {"quantization": "none", "kv_cache_dtype": "float32"}
 #: Between them: rope positions on a hybrid, deepstack, tokens that see each other, rows in pieces.
@@ -46,9 +57,12 @@ def start(checkpoint):
 
 
 def chat(parts):
-    return asking(
-        *(video_part(as_video(p.frames, FRAME_RATE)) if isinstance(p, Video) else p for p in parts)
-    )
+    def sent(part):
+        if isinstance(part, Sound):
+            return audio_part(wav(part.samples))
+        return video_part(as_video(part.frames, FRAME_RATE)) if isinstance(part, Video) else part
+
+    return asking(*map(sent, parts))
 
 
 def answer(llm, *chats, **options):
@@ -79,7 +93,7 @@ def test_prompts_and_logprobs_are_those_of_transformers(start, name):
         np.testing.assert_allclose(scores(reply), right["top_logprobs"], atol=2e-4, err_msg=title)
 
 
-@pytest.mark.parametrize("name", UNUSUAL)
+@pytest.mark.parametrize("name", [*UNUSUAL, "gemma4-e"])
 def test_the_same_bits_however_the_work_is_divided(start, name):
     chats = [*map(chat, TOWERS[name].prompts.values()), asking("Only text " * 9)]
     options = {"max_tokens": 16, "logit_bias": {50: 100, 51: 100}}  # So that drafts are found.
@@ -99,10 +113,11 @@ def test_the_same_bits_however_the_work_is_divided(start, name):
     assert [*map(scores, again + together)] == [*map(scores, alone)] * 3
 
 
-@pytest.mark.parametrize("name", UNUSUAL)
+@pytest.mark.parametrize("name", [*UNUSUAL, "gemma4-e"])
 def test_a_next_turn_runs_neither_the_tower_nor_the_old_tokens(start, name):
     llm = start(name, mm_processor_cache_gb=0)
-    first = asking(noise(60, 40), "What is it, and what would you say that it is good for?")
+    medium = Sound(30_000) if name == "gemma4-e" else noise(60, 40)
+    first = chat([medium, "What is it, and what would you say that it is good for?"])
     [reply], runs = answer(llm, first), num_runs(llm)
     second = [*first, {"role": "assistant", "content": "Noise."}, *asking("Why?")]
     [warm] = answer(llm, second)
@@ -150,18 +165,38 @@ def test_a_ready_embedding_stands_in_for_its_picture(start, checkpoint, name):
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma4-e"])
 def test_four_bits_stay_near_the_recording(start, name):
-    [reply] = answer(start(name, quantization="int4"), chat(PROMPTS["odd sizes"]))
-    right = recording(name)["odd sizes"]["top_logprobs"][0]
-    np.testing.assert_allclose(scores(reply)[0], right, atol=0.6)
+    llm = start(name, quantization="int4")
+    for title in TOWERS[name].prompts.keys() & {"odd sizes", "sounds"}:
+        [reply], right = answer(llm, chat(PROMPTS[title])), recording(name)[title]
+        np.testing.assert_allclose(scores(reply)[0], right["top_logprobs"][0], atol=0.6)
 
 
-def test_a_tower_is_not_opened_until_a_picture_comes(start):
-    llm = start("qwen3_5")
-    tower = llm._decoder._decoder._model.media.tower
-    answer(llm, asking("Hello"))
-    assert "_session" not in vars(tower)
-    answer(llm, asking(noise(20, 20)))
-    assert "_session" in vars(tower)
+def test_a_tower_is_not_opened_until_its_medium_comes(start):
+    llm = start("gemma4-e")
+    towers = llm._decoder._decoder._model.media.towers
+    for part, opened in [("Hello", []), (noise(20, 20), ["image"]), (Sound(1), ["image", "audio"])]:
+        answer(llm, chat([part]))
+        assert [kind for kind, tower in towers.items() if "_session" in vars(tower)] == opened
+
+
+def test_a_long_recording_is_heard_whole_as_clips_of_30_seconds(start):
+    llm, samples = start("gemma4-e", max_model_len=900), Sound(500_000).samples
+    clips = [audio_part(wav(each)) for each in np.split(samples, [480_000])]
+    [whole] = answer(llm, asking(audio_part(wav(samples))), cache_salt="apart")
+    assert scores(whole) == scores(answer(llm, asking(*clips))[0])
+    for data, says in [(wav(np.tile(samples, 2)), "context length"), (b"RIFF" * 9, "damaged")]:
+        with pytest.raises(RequestError, match=says):
+            answer(llm, asking(audio_part(data)))
+
+
+@pytest.mark.parametrize("fault", ["per_dim_scale", "preemphasis"])
+def test_an_audio_tower_that_we_would_misread_leaves_the_model_its_sight(tmp_path, caplog, fault):
+    shapes = {k: v for k, v in recording("gemma4-e")["shapes"].items() if fault not in k}
+    folder = write_seeing(tmp_path / "deaf", "gemma4-e", shapes)
+    (folder / "processor_config.json").write_text(json.dumps({"feature_extractor": {fault: 0.97}}))
+    manifest = prepare(str(folder), SourceSettings()).manifest
+    assert (manifest.vision.audio, manifest.skipped_towers) == (None, ["audio"])
+    assert fault in caplog.text
 
 
 def test_kv_on_disk_is_not_shared_with_a_model_that_has_another_tower(vision_model, tmp_path):
@@ -179,9 +214,9 @@ def test_kv_on_disk_is_not_shared_with_a_model_that_has_another_tower(vision_mod
     assert num_cached(other) == 0
 
 
-def test_a_limit_of_no_videos_refuses_them_and_takes_images(start):
-    llm = start("qwen3_vl", limit_mm_per_prompt='{"image": 1, "video": 0}')
+def test_a_limit_of_no_videos_or_recordings_refuses_them_and_takes_images(start):
+    llm = start("gemma4-e", limit_mm_per_prompt='{"image": 1, "video": 0, "audio": 0}')
     assert answer(llm, asking(noise(8, 8)))
-    for refused in (chat(PROMPTS["video"]), asking(noise(8, 8), noise(8, 8))):
+    for refused in (PROMPTS["video"], [Sound(800)], [noise(8, 8), noise(8, 8)]):
         with pytest.raises(RequestError, match="--limit-mm-per-prompt"):
-            answer(llm, refused)
+            answer(llm, chat(refused))

@@ -63,18 +63,24 @@ _PROJECTOR_NAMES = {
     r"^v\.merger\.linear_fc2\.": "mm.2.",
     r"^v\.deepstack_merger\.": "visual.deepstack_merger_list.",
     r"\.(layer_norm1|norm1|attn_norm)\.": ".ln1.",
-    r"\.(layer_norm2|norm2|ffn_norm)\.": ".ln2.",
+    r"^(v\..*)\.(layer_norm2|norm2|ffn_norm)\.": r"\1.ln2.",
     r"\.attn_output\.": ".attn_out.",
     r"\.mlp\.(linear_)?fc1\.": ".ffn_up.",
     r"\.mlp\.(linear_)?fc2\.": ".ffn_down.",
     r"^mm\.(mm|linear)_": "mm.",
     r"^mm\.norm\.": "mm.input_norm.",
     r"\.(merging_layer|linear)\.": ".",
+    r"^a\.pre_encode\.out\.": "a.input_projection.",
+    r"^mm\.a\.fc\.": "a.pre_encode.out.",
+    r"^(a\.blk\.\d+)\.ln1\.": r"\1.attn_pre_norm.",
+    r"^(a\.blk\.\d+)\.ln2\.": r"\1.attn_post_norm.",
+    r"\.layer_pre_norm\.": ".ln2.",
+    r"\.linear_pos\.": ".attn_k_rel.",
 }
 
 
 def embedded_projector(file: GgufFile) -> GgufFile | None:
-    """The tower in a model's own file, spelled as an `mmproj` file."""
+    """The towers in a model's own file, spelled as an `mmproj` file."""
     architecture = str(file.keys.get("general.architecture"))
     if architecture not in _PROJECTORS or f"{architecture}.vision.block_count" not in file.keys:
         return None
@@ -84,12 +90,17 @@ def embedded_projector(file: GgufFile) -> GgufFile | None:
         "spatial_merge_size": file.keys.get(f"{architecture}.spatial_merge_size"),
     }
     for key, value in file.keys.items():
-        if value and (own := key.removeprefix(f"{architecture}.vision.")) != key:
+        if value and (own := key.removeprefix(f"{architecture}.")).startswith(
+            ("vision.", "audio.")
+        ):
+            own = own.removeprefix("vision.")
             keys[_PROJECTOR_KEYS.get(own, own)] = value
+    if "gemma4.audio.block_count" in file.keys:
+        keys["audio.projector_type"] = "gemma4a"
     tensors = {
         _respelled(name, _PROJECTOR_NAMES): tensor
         for name, tensor in file.tensors.items()
-        if name.startswith(("v.", "mm."))
+        if name.startswith(("v.", "a.", "mm."))
     }
     return replace(file, keys=keys, tensors=tensors)
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from despina.errors import SetupError, quoted
+from despina.models.readers.gguf.audio_projector import AUDIO_PREFIXES, read_audio_tower
 from despina.models.readers.gguf.file import GgufFile
 from despina.models.readers.gguf.form import Json, Layer, Unreadable, rope_pairs
 from despina.models.readers.gguf.ollama import embedded_projector
@@ -26,7 +27,6 @@ TOWER_CONFIG = "tower_config.json"
 
 _IN_LAYER = re.compile(r"v\.blk\.(\d{1,4})\.(.+)")
 _AXES = re.compile(r"\.(dimension|mrope)_sections?$")
-_SOUND = ("a.", "mm.a.")
 _FILTERS = {"lanczos": 1, "bilinear": 2, "bicubic": 3}
 
 
@@ -106,7 +106,7 @@ def _read(file: GgufFile, text: Json, text_keys: Json) -> tuple[Json, Json, dict
     for name, tensor in file.tensors.items():
         if found := _IN_LAYER.fullmatch(name):
             layers.setdefault(int(found[1]), Layer())[found[2]] = tensor
-        elif not name.startswith(_SOUND):
+        elif not name.startswith(AUDIO_PREFIXES):
             outside[name] = tensor
     form.finish(_Draft(keys, config, encoder, pixels, outside, [*layers.values()], text, text_keys))
     config["vision_config"] = {key: value for key, value in encoder.items() if value is not None}
@@ -116,7 +116,12 @@ def _read(file: GgufFile, text: Json, text_keys: Json) -> tuple[Json, Json, dict
     for index, layer in layers.items():
         scope = f"{form.layer}.{index}."
         tensors |= {scope + _renamed(name, form): tensor for name, tensor in layer.items()}
-    return config, pixels, tensors
+    try:
+        audio_keys, audio_tensors = read_audio_tower(keys, file.tensors, tokens)
+    except (LookupError, ValueError) as error:
+        _log.warning("It will not hear, since a part of its audio tower is missing: %r", error)
+        return config, pixels, tensors
+    return config | audio_keys, pixels, tensors | audio_tensors
 
 
 def _renamed(name: str, form: _Form) -> str:

@@ -142,6 +142,7 @@ def _card(model: ServedModel, name: str) -> OllamaModel:
         "thinking": abilities.can_think,
         "insert": abilities.can_infill,
         "vision": bool(abilities.max_images),
+        "audio": abilities.can_hear,
     }
     tagged = name if ":" in name else f"{name}:latest"
     return OllamaModel(

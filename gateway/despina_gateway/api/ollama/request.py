@@ -10,7 +10,15 @@ from despina.errors import invalid
 from despina.protocol.calls import GenerationRequest, Infill
 from despina.protocol.dialects import offer
 from despina.protocol.limits import MAX_IMAGES, MAX_MESSAGES, MAX_TOOLS
-from despina.protocol.messages import Content, Image, Message, SpellChecked, Tool, ToolCall
+from despina.protocol.messages import (
+    Content,
+    Image,
+    Message,
+    SpellChecked,
+    Tool,
+    ToolCall,
+    file_start,
+)
 from despina.protocol.options import UNLIMITED, TokenIds
 from despina_gateway.translation.blocks import BlocksBody, offer_penalty_window
 from despina_gateway.translation.bodies import expecting
@@ -28,6 +36,7 @@ _DURATION_PART = re.compile(rf"(\d+(?:\.\d*)?|\.\d+)({'|'.join(_UNIT_SECONDS)})"
 _DURATION = re.compile(rf"[-+]?({_DURATION_PART.pattern}){{1,8}}")
 #: A longer stay is for good.
 _MAX_KEEP_ALIVE = 100 * 365 * 86400
+_WAV_OR_MP3 = re.compile(rb"RIFF.{4}WAVE|ID3|\xff[\xe0-\xff]", re.DOTALL)
 _BARE_TEMPLATE = re.compile(r"\s*\{\{-?\s*\.Prompt\s*-?\}\}\s*")
 
 
@@ -189,4 +198,11 @@ def _as_instructions(system: str) -> list[Message]:
 
 
 def _as_images(encoded: list[str]) -> list[Image]:
-    return [Image(url=f"data:;base64,{data}") for data in encoded]
+    """Ollama's clients send recordings among them."""
+    return [
+        Image(
+            url=f"data:;base64,{data}",
+            kind="audio" if _WAV_OR_MP3.match(file_start(data)) else "image",
+        )
+        for data in encoded
+    ]
