@@ -6,7 +6,7 @@ from io import BytesIO
 from typing import NamedTuple
 
 import pypdfium2 as pdfium
-from pypdfium2.raw import FPDF_ERR_PASSWORD
+from pypdfium2.raw import FPDF_ERR_PASSWORD, FPDF_PAGEOBJ_TEXT, FPDFPage_GetAnnotCount
 
 from despina.errors import invalid
 
@@ -24,34 +24,41 @@ class Page(NamedTuple):
     text: str
     #: It has no text and is not blank, so it can only be looked at.
     is_scan: bool
+    #: It has a picture, a drawing or a form's field, which its text does not tell.
+    has_graphics: bool
     jpeg: bytes | None = None
 
 
 def read_pdfs(files: Sequence[bytes], max_drawn: int | None) -> Iterator[list[Page]]:
-    """Each file's pages. If not all of them can be drawn, only the scans are."""
+    """Each file's pages. If not all can be drawn, those with graphics are, or else the scans."""
     try:
         with ExitStack() as stack:
             documents = [stack.enter_context(closing(pdfium.PdfDocument(each))) for each in files]
-            if (num_pages := sum(map(len, documents))) > MAX_PAGES:
+            if sum(map(len, documents)) > MAX_PAGES:
                 raise invalid(f"The PDFs have more than {MAX_PAGES:,} pages. Send fewer.")
             pages = _read_texts(documents)
-            num_scans = sum(page.is_scan for own in pages for page in own)
-            if max_drawn is not None and num_scans > max_drawn:
-                raise invalid(
-                    f"The PDFs have {num_scans} pages with no text, but the prompt has room for "
-                    f"only {max_drawn} more images. Send fewer, or raise --limit-mm-per-prompt."
-                )
+            flat = [page for own in pages for page in own]
+            drawn = set() if max_drawn is None else _to_draw(flat, max_drawn)
             for document, own in zip(documents, pages, strict=True):
                 yield [
-                    page._replace(jpeg=_draw(document[index]))
-                    if max_drawn and (page.is_scan or num_pages <= max_drawn)
-                    else page
+                    page._replace(jpeg=_draw(document[index])) if page in drawn else page
                     for index, page in enumerate(own)
                 ]
     except pdfium.PdfiumError as error:
         if error.err_code == FPDF_ERR_PASSWORD:
             raise invalid("A PDF needs a password. Save a copy that does not.") from None
         raise invalid("A PDF is damaged or cut short. Send the whole file.") from None
+
+
+def _to_draw(pages: list[Page], most: int) -> set[Page]:
+    scans = [page for page in pages if page.is_scan]
+    for chosen in (pages, [page for page in pages if page.has_graphics], scans):
+        if len(chosen) <= most:
+            return set(chosen)
+    raise invalid(
+        f"The PDFs have {len(scans)} pages with no text, but the prompt has room for only {most} "
+        "more images. Send fewer, or raise --limit-mm-per-prompt."
+    )
 
 
 def _read_texts(documents: list[pdfium.PdfDocument]) -> list[list[Page]]:
@@ -66,7 +73,11 @@ def _read_texts(documents: list[pdfium.PdfDocument]) -> list[list[Page]]:
                 raise invalid(
                     f"The PDFs have more than {MAX_CHARS:,} characters. Send fewer pages."
                 )
-            pages[-1].append(Page(text, is_scan=not text and any(True for _ in page.get_objects())))
+            kinds = {each.type for each in page.get_objects()}
+            has_fields = bool(document.formenv and FPDFPage_GetAnnotCount(page))
+            is_scan = not text and bool(kinds)
+            has_graphics = is_scan or has_fields or bool(kinds - {FPDF_PAGEOBJ_TEXT})
+            pages[-1].append(Page(text, is_scan, has_graphics))
             page.close()
     return pages
 

@@ -2,6 +2,8 @@
 
 import base64
 from collections.abc import Iterator
+from enum import Enum, auto
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 from despina.errors import invalid, quoted
@@ -15,12 +17,28 @@ if TYPE_CHECKING:
 _LIMITS = ProcessLimits(cpu_seconds=60, memory_bytes=2 * 2**30)
 
 
-def with_documents_read(request: GenerationRequest, max_images: int | None) -> GenerationRequest:
-    """`max_images` is None for a model that reads only text."""
+#: In a longer document, a page that is only text is not worth its image's time, unless asked for.
+_MAX_PLAIN_PAGES = 8
+
+
+class _Shown(Enum):
+    """The pages that a model sees as images. Scans are always among them."""
+
+    ALL = auto()
+    GRAPHICS = auto()
+    SMALL_GRAPHICS = auto()
+    SCANS = auto()
+
+
+def readings(request: GenerationRequest, max_images: int | None) -> list[GenerationRequest]:
+    """The request with its PDFs read, in ever fewer tokens. Each has all their text.
+
+    `max_images` is None for a model that reads only text.
+    """
     messages = request.messages or []
     documents = [each for m in messages for each in _in_order(m) if each.kind == "document"]
     if not documents:
-        return request
+        return [request]
     num_images = len(request.all_images) - len(documents)
     room = max(0, max_images - num_images) if max_images else None
     try:
@@ -30,8 +48,13 @@ def with_documents_read(request: GenerationRequest, max_images: int | None) -> G
             f"A PDF is damaged, or takes more than {_LIMITS.cpu_seconds} seconds or "
             f"{_LIMITS.memory_bytes >> 30} GiB to read. Save it again, or send fewer pages."
         ) from None
-    pages = iter(read)
-    return request.model_copy(update={"messages": [_filled(each, pages) for each in messages]})
+
+    def chat(shown: _Shown | None) -> list[Message]:
+        pages = iter(read)
+        return [_filled(each, pages, shown) for each in messages]
+
+    chats = map(chat, _Shown) if max_images else [chat(None)]
+    return [request.model_copy(update={"messages": each}) for each, _ in groupby(chats)]
 
 
 def _read(files: list[str], max_drawn: int | None) -> "Iterator[list[Page]]":
@@ -47,13 +70,13 @@ def _in_order(message: Message) -> list[Image]:
     return sorted(message.images, key=lambda each: each.offset)
 
 
-def _filled(message: Message, pages: "Iterator[list[Page]]") -> Message:
+def _filled(message: Message, pages: "Iterator[list[Page]]", shown: _Shown | None) -> Message:
     """Takes the next pages for each of its documents."""
     content, images, num_copied = "", [], 0
     for medium in _in_order(message):
         content += message.content[num_copied : medium.offset]
         num_copied = medium.offset
-        for part in _parts(medium, next(pages)) if medium.kind == "document" else [medium]:
+        for part in _parts(medium, next(pages), shown) if medium.kind == "document" else [medium]:
             if isinstance(part, Image):
                 images.append(part.model_copy(update={"offset": len(content)}))
             else:
@@ -62,7 +85,7 @@ def _filled(message: Message, pages: "Iterator[list[Page]]") -> Message:
     return message.model_copy(update={"content": content, "images": images})
 
 
-def _parts(document: Image, pages: "list[Page]") -> Iterator[str | Image]:
+def _parts(document: Image, pages: "list[Page]", shown: _Shown | None) -> Iterator[str | Image]:
     if any(page.is_scan for page in pages) and not any(page.text or page.jpeg for page in pages):
         raise invalid(
             f"{quoted(document.filename) if document.filename else 'A PDF'} is a scan with no "
@@ -70,11 +93,20 @@ def _parts(document: Image, pages: "list[Page]") -> Iterator[str | Image]:
         )
     if document.filename:
         yield document.filename
+    is_auto = document.detail == "auto"
+    shows_plain = shown is _Shown.ALL and (len(pages) <= _MAX_PLAIN_PAGES or not is_auto)
     for number, page in enumerate(pages, start=1):
-        is_unread = page.is_scan and not page.jpeg
-        yield f"[Page {number}{' is a picture, and is not shown' if is_unread else ''}]"
-        if page.jpeg:
+        is_wanted = shown is not _Shown.SCANS if page.has_graphics else shows_plain
+        if page.jpeg and (page.is_scan or is_wanted):
+            yield f"[Page {number}]"
+            is_small = shown is _Shown.SMALL_GRAPHICS and is_auto and not page.is_scan
             url = f"data:image/jpeg;base64,{base64.b64encode(page.jpeg).decode()}"
-            yield Image(url=url, detail=document.detail)
+            yield Image(url=url, detail="low" if is_small else document.detail)
+        elif page.is_scan:
+            yield f"[Page {number} is a picture, and is not shown]"
+        elif page.has_graphics and shown is not None:
+            yield f"[Page {number}, whose graphics are not shown]"
+        else:
+            yield f"[Page {number}]"
         if page.text:
             yield page.text

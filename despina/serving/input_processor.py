@@ -11,7 +11,7 @@ from despina.protocol.options import GenerationOptions
 from despina.serving import features
 from despina.serving.checks import beam_width, check_options, check_room, first_routed
 from despina.serving.defaults import with_defaults
-from despina.serving.documents import with_documents_read
+from despina.serving.documents import readings
 from despina.serving.model import Model
 from despina.serving.output_processor import OutputProcessor
 from despina.serving.request_state import RequestState
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 #: OpenAI's completions and vLLM both stop a raw prompt here unless they are told otherwise.
 _DEFAULT_COMPLETION_TOKENS = 16
+#: Images of pages that also come as text may bring a prompt to this share of the context.
+_PAGES_SHARE = 0.75
 
 
 def process_input(
@@ -32,15 +34,18 @@ def process_input(
     options = with_defaults(state.asked.options, model.sampling_defaults, spare_seed)
     if not options.cache_prompt:
         options.cache_salt = secrets.token_hex(16)
-    asked = with_documents_read(state.asked, model.description.max_images)
-    asked = state.asked = asked.model_copy(update={"options": options})
+    asked = state.asked.model_copy(update={"options": options})
 
     try:
-        prompt, media = _prepare_prompt(asked, model, model.description.max_model_len)
+        asked, prompt, media = _prepare_fullest(asked, model, model.description.max_model_len)
+        state.asked = asked
         prompt_ids = _fit_prompt(prompt.token_ids, asked, model)
     except RequestError as error:
         if error.code is ErrorCode.CONTEXT_LENGTH_EXCEEDED:
-            raise RequestError(error.code, f"{error.message} {model.overflow_cure}") from None
+            cure = model.overflow_cure
+            if model.media and any(each.kind in ("image", "document") for each in asked.all_images):
+                cure += ' Images, and the pages of a scan, are shorter with "detail": "low".'
+            raise RequestError(error.code, f"{error.message} {cure}") from None
         raise
     max_tokens = _max_tokens(asked, model, len(prompt_ids))
     check_room(options, model, len(prompt_ids), max_tokens)
@@ -75,12 +80,29 @@ def tokenize(request: GenerationRequest, model: Model) -> list[int]:
     check_options(request.options, model)
     if request.options.truncate_prompt_tokens is not None:
         raise invalid("Tokenizing never truncates. Leave this out.", "truncate_prompt_tokens")
-    request = with_documents_read(request, model.description.max_images)
-    token_ids = _prepare_prompt(request, model, MAX_TOKEN_LIST)[0].token_ids
+    token_ids = _prepare_fullest(request, model, MAX_TOKEN_LIST)[1].token_ids
     if len(token_ids) > MAX_TOKEN_LIST:
         message = f"The text has more than {MAX_TOKEN_LIST:,} tokens. Send it in parts."
         raise RequestError(ErrorCode.REQUEST_TOO_LARGE, message)
     return token_ids
+
+
+def _prepare_fullest(
+    request: GenerationRequest, model: Model, max_prompt_tokens: int
+) -> tuple[GenerationRequest, PreparedPrompt, "MediaPrompt | None"]:
+    """With as many of its PDFs' pages in view as leave room for a reply."""
+    *fuller, sparest = readings(request, model.description.max_images)
+    room = int(model.description.max_model_len * _PAGES_SHARE)
+    for reading in fuller:
+        try:
+            prompt, media = _prepare_prompt(reading, model, room)
+        except RequestError as error:
+            if error.code is not ErrorCode.CONTEXT_LENGTH_EXCEEDED:
+                raise
+        else:
+            if len(prompt.token_ids) <= room:
+                return reading, prompt, media
+    return sparest, *_prepare_prompt(sparest, model, max_prompt_tokens)
 
 
 def _prepare_prompt(

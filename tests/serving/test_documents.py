@@ -7,18 +7,23 @@ from PIL import Image
 from despina.errors import RequestError
 from despina.media import pdfs
 from despina.protocol.calls import GenerationRequest
-from despina.serving.documents import with_documents_read
+from despina.serving.documents import readings
 from tests.support.pdfs import file_part, scanned_pdf, text_pdf
 
 REPORT = text_pdf(["Café sales rose.", "Tea did not."], [], ["The end."])
 SQUARE = "0 0 1 rg 100 100 200 200 re f"
+CHART = f"{SQUARE} BT /F 18 Tf 72 700 Td (Sales) Tj ET"
 PHOTO = {"type": "image_url", "image_url": {"url": "data:,photo"}}
 LOCK = f"/Encrypt << /Filter /Standard /V 1 /R 2 /P -4 /O ({'o' * 32}) /U ({'u' * 32}) >>"
 
 
-def read(*parts, max_images=None):
+def read_all_ways(*parts, max_images=None):
     request = GenerationRequest(messages=[{"role": "user", "content": list(parts)}])
-    return with_documents_read(request, max_images).messages[0]
+    return [each.messages[0] for each in readings(request, max_images)]
+
+
+def read(*parts, max_images=None):
+    return read_all_ways(*parts, max_images=max_images)[0]
 
 
 def shown(message):
@@ -57,6 +62,28 @@ def test_with_too_little_room_only_the_pages_with_no_text_are_shown():
     assert "[Page 2 is a picture, and is not shown]" in read(mixed).content
     with pytest.raises(RequestError, match="room for only 0 more images"):
         read(PHOTO, mixed, max_images=1)
+
+
+def test_each_shorter_reading_keeps_the_text_and_the_scans_and_says_what_it_leaves_out():
+    mixed = file_part(text_pdf(["A"], CHART, SQUARE))
+    ways = read_all_ways(mixed, max_images=3)
+    assert [[image.detail for image in each.images] for each in ways] == [
+        ["auto", "auto", "auto"],
+        ["auto", "auto"],
+        ["low", "auto"],
+        ["auto"],
+    ]
+    assert shown(ways[1]) == "[Page 1]\nA\n[Page 2]\n<>Sales\n[Page 3]\n<>"
+    assert (
+        shown(ways[3]) == "[Page 1]\nA\n[Page 2, whose graphics are not shown]\nSales\n[Page 3]\n<>"
+    )
+    assert (read(mixed, max_images=2), read(mixed, max_images=1)) == (ways[1], ways[3])
+
+
+def test_a_long_document_s_plain_pages_are_shown_only_if_that_is_asked_for():
+    long = text_pdf(*[["A"]] * 8, CHART)
+    assert len(read(file_part(long), max_images=9).images) == 1
+    assert len(read(file_part(long, detail="high"), max_images=9).images) == 9
 
 
 def test_a_page_of_any_size_is_drawn_at_the_usual_one():

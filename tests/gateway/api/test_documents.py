@@ -39,6 +39,18 @@ def test_a_pdf_is_its_text_in_every_api(tiny_server, path, field, wrap, part):
     assert (status, reply) == (200, tiny_server.post(path, **{field: wrap(TEXT)})[1])
 
 
+def test_pages_are_left_out_of_view_before_a_pdf_overflows_the_context(vision_server):
+    def count(num_chars):
+        messages = user([file_part(PDF), {"type": "text", "text": "~" * num_chars}])
+        status, reply = vision_server.post("/v1/chat/completions", messages=messages, max_tokens=1)
+        assert status == 200
+        counted = vision_server.post("/tokenize", messages=messages)[1]["count"]
+        assert counted == reply["usage"]["prompt_tokens"]
+        return counted - num_chars
+
+    assert count(1900) < 100 < count(1)
+
+
 def test_only_a_model_that_sees_reads_a_scan(tiny_server, vision_server):
     def ask(server, colour):
         messages = user([file_part(scanned_pdf(colour), detail="low")])
