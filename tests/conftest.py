@@ -15,7 +15,9 @@ from tests.support.scheduling import schedule
 from tests.support.scripted import scripted_checkpoint
 from tests.support.scripts import SCRIPTS
 from tests.support.server import Server
+from tests.support.speech import tiny_whisper_checkpoint
 from tests.support.tiny import tiny_checkpoint
+from tests.support.towers import write_seeing
 from tests.support.vision import tiny_vision_checkpoint
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -108,6 +110,15 @@ def vision_server(vision_model):
     flags = ("--quantization", "none", "--kv-cache-dtype", "float32", "--enable-admin-endpoints")
     limits = ("--max-num-batched-tokens", 50, "--limit-mm-per-prompt", '{"image": 4}')
     with Server(vision_model, "--threads", 1, *flags, *limits, all_ports=True) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def hearing_server(tmp_path_factory):
+    """Serves a tiny `whisper`, and a tiny `gemma` that sees and hears."""
+    folder = tmp_path_factory.mktemp("models")
+    models = tiny_whisper_checkpoint(folder / "whisper"), write_seeing(folder / "gemma", "gemma4-e")
+    with Server(*models, "--threads", 1) as server:
         yield server
 
 

@@ -7,15 +7,21 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TextIO
+from functools import cached_property
+from typing import Any, TextIO
 
 from pydantic import Field
 
+from despina.clients.attachments import Attachment, typed_path
 from despina.clients.chat_server import ChatServer, Chunk
 from despina.clients.settings import ClientSettings
 from despina.errors import SetupError
+from despina.formats.tasks import Task
 
-_HELP = "/clear starts again. Ctrl-C stops a reply. Ctrl-D or /exit leaves."
+_HELP = (
+    "/attach FILE adds a file to the next message. /clear starts again. Ctrl-C stops a reply. "
+    "Ctrl-D or /exit leaves."
+)
 
 # Every control character but tab and newline, and the marks that reorder a line.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -24,6 +30,9 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]
 class ChatSettings(ClientSettings):
     system_prompt: str | None = Field(None, description="A system message to start with.")
     quick: str | None = Field(None, description="Send this one message, print the reply and exit.")
+    attach: list[str] = Field(
+        [], description="Pictures, videos, recordings, PDFs or text files for the first message."
+    )
     temperature: float | None = Field(None, ge=0, le=100, description="Unset: the model's own.")
     max_tokens: int | None = Field(None, ge=1, description="Unset: the server's limit.")
 
@@ -31,13 +40,16 @@ class ChatSettings(ClientSettings):
 def run(settings: ChatSettings) -> None:
     try:
         conversation = _Conversation(settings)
-        if settings.quick is not None:
-            conversation.ask(settings.quick)
+        conversation.attach(*settings.attach)
+        if settings.quick is not None or (settings.attach and conversation.transcribes):
+            conversation.ask(settings.quick or "")
         elif sys.stdin.isatty():
             _converse(conversation)
         else:
             for line in filter(str.strip, sys.stdin):
                 conversation.ask(line.rstrip("\n"))
+            if conversation.attachments:
+                conversation.ask("")
     except SetupError as error:
         raise SetupError(_harmless(str(error))) from None
 
@@ -51,12 +63,24 @@ def _converse(conversation: "_Conversation") -> None:
             if line == "/clear":
                 conversation.clear()
                 _note("The conversation is cleared.")
+            elif line.partition(" ")[0] == "/attach":
+                _attach(conversation, typed_path(line.removeprefix("/attach").strip()))
             elif line:
                 conversation.ask(line)
         except KeyboardInterrupt:
             _note("Stopped.")
         except SetupError as error:
             _note(str(error))
+
+
+def _attach(conversation: "_Conversation", name: str) -> None:
+    if not name:
+        raise SetupError("Name the file, as in /attach photo.jpg.")
+    conversation.attach(name)
+    if conversation.transcribes:
+        conversation.ask("")
+    else:
+        _note(f"{name} goes with the next message.")
 
 
 def _read_line() -> str:
@@ -74,15 +98,32 @@ class _Conversation:
     def __init__(self, settings: ChatSettings) -> None:
         self._settings = settings
         self._server = ChatServer(settings)
-        self.model = settings.model or self._server.first_model()
+        self.model = settings.model or next(iter(self._server.tasks()), "")
+        if not self.model:
+            raise SetupError(f"{settings.url} lists no model yet. Try again shortly.")
         self.clear()
+
+    @cached_property
+    def transcribes(self) -> bool:
+        return self._server.tasks().get(self.model) == Task.TRANSCRIBE
 
     def clear(self) -> None:
         system_prompt = self._settings.system_prompt
-        self._messages = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        instructions = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        self._messages: list[dict[str, Any]] = [*instructions]
+        self.attachments: list[Attachment] = []
+
+    def attach(self, *names: str) -> None:
+        self.attachments += map(Attachment.read, names)
 
     def ask(self, question: str) -> None:
-        messages = [*self._messages, {"role": "user", "content": question}]
+        # They are used up even by a refusal, which they could bring on every later question too.
+        files, self.attachments = self.attachments, []
+        if files and self.transcribes:
+            self._transcribe(files, question)
+            return
+        content = [*(file.as_part() for file in files), {"type": "text", "text": question}]
+        messages = [*self._messages, {"role": "user", "content": content if files else question}]
         options = self._settings.model_dump(include={"temperature", "max_tokens"})
         reply = _Reply()
         try:
@@ -93,6 +134,16 @@ class _Conversation:
                 self._messages = [*messages, {"role": "assistant", "content": reply.text}]
                 print(flush=True)
         _note(reply.summary())
+
+    def _transcribe(self, files: list[Attachment], prompt: str) -> None:
+        fields = self._settings.model_dump(include={"temperature", "max_tokens"}, exclude_none=True)
+        fields |= {"model": self.model, "prompt": prompt}
+        for file in files:
+            reply = _Reply()
+            reply.show(self._server.transcribe(file.data, fields))
+            print(flush=True)
+            if not reply.text:
+                _note(f"No speech was heard in {file.path.name}.")
 
 
 @dataclass

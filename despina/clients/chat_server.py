@@ -1,6 +1,7 @@
 """The calls that `despina chat` makes. They block, so that Ctrl-C simply interrupts them."""
 
 import json
+import secrets
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,10 +11,12 @@ from urllib.error import HTTPError
 
 from despina.clients.settings import ClientSettings
 from despina.errors import SetupError
+from despina.protocol.limits import MAX_REQUEST_BYTES
 
 # A model that loads on first use may be silent for minutes.
 _TIMEOUT_SECONDS = 600
 _MAX_ERROR_BYTES = 4096
+_JSON = "application/json"
 
 
 class Chunk(NamedTuple):
@@ -31,16 +34,34 @@ class ChatServer:
         # A proxy that is meant for the internet would not reach a server on this machine.
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-    def first_model(self) -> str:
+    def tasks(self) -> dict[str, str | None]:
+        """Each model's, in the server's order. Other servers do not tell them."""
         with self._call("models") as response:
-            models = json.load(response)["data"]
-            if not models:
-                raise SetupError(f"{self._settings.url} lists no model yet. Try again shortly.")
-            return str(models[0]["id"])
+            return {str(each["id"]): each.get("task") for each in json.load(response)["data"]}
 
     def chat(self, body: dict[str, Any]) -> Iterator[Chunk]:
-        body = body | {"stream": True, "stream_options": {"include_usage": True}}
-        with self._call("chat/completions", json.dumps(body).encode()) as response:
+        data = json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}})
+        if len(data) > MAX_REQUEST_BYTES:
+            raise SetupError(
+                f"In base64, the chat's files come to more than {MAX_REQUEST_BYTES >> 20} MiB. "
+                "Send smaller ones, or /clear."
+            )
+        return self._stream("chat/completions", data.encode(), _JSON)
+
+    def transcribe(self, recording: bytes, fields: dict[str, Any]) -> Iterator[Chunk]:
+        boundary = secrets.token_hex(16)
+        texts = {name: str(value).encode() for name, value in fields.items()}
+        parts = [
+            f'--{boundary}\r\nContent-Disposition: form-data; name="{name}"\r\n\r\n'.encode() + data
+            for name, data in (texts | {"stream": b"true", "file": recording}).items()
+        ]
+        form = b"\r\n".join([*parts, f"--{boundary}--\r\n".encode()])
+        return self._stream(
+            "audio/transcriptions", form, f"multipart/form-data; boundary={boundary}"
+        )
+
+    def _stream(self, route: str, data: bytes, content_type: str) -> Iterator[Chunk]:
+        with self._call(route, data, content_type) as response:
             for line in response:
                 if line.strip() == b"data: [DONE]":
                     return
@@ -49,11 +70,13 @@ class ChatServer:
         raise SetupError("The connection was lost before the reply ended.")
 
     @contextmanager
-    def _call(self, route: str, data: bytes | None = None) -> Iterator[HTTPResponse]:
+    def _call(
+        self, route: str, data: bytes | None = None, content_type: str = _JSON
+    ) -> Iterator[HTTPResponse]:
         url, key = self._settings.url, self._settings.api_key
         try:
             request = urllib.request.Request(f"{self._settings.api_url}/{route}", data)
-            request.add_header("Content-Type", "application/json")
+            request.add_header("Content-Type", content_type)
             if key:
                 request.add_unredirected_header("Authorization", f"Bearer {key.get_secret_value()}")
             with self._opener.open(request, timeout=_TIMEOUT_SECONDS) as response:
@@ -72,6 +95,8 @@ class ChatServer:
 def _read_chunk(chunk: dict[str, Any]) -> Chunk:
     if "error" in chunk:
         raise SetupError(chunk["error"]["message"])
+    if "choices" not in chunk:  # A transcript's. The last has no delta, but the whole text again.
+        return Chunk("", chunk.get("delta", ""), None, None)
     choice = chunk["choices"][0] if chunk["choices"] else {"delta": {}}
     return Chunk(
         reasoning=choice["delta"].get("reasoning_content") or "",

@@ -5,8 +5,14 @@ import signal
 import subprocess
 from contextlib import contextmanager
 
+import openai
+
+from tests.support.pdfs import text_pdf
+from tests.support.pictures import as_file, as_video, noise
 from tests.support.ports import free_ports
 from tests.support.server import DESPINA, run_despina
+from tests.support.sounds import wav
+from tests.support.speech import chirps
 
 
 @contextmanager
@@ -70,6 +76,30 @@ def test_options_reach_the_server(scripted_server):
     result = run_despina("chat", "--url", f"{scripted_server.url}/v1/", *flags)
     assert (result.returncode, result.stdout) == (0, "tick tock\n")
     assert "cut at the length limit" in result.stderr
+
+
+def test_a_file_goes_with_the_next_message(scripted_server, tmp_path):
+    (cue := tmp_path / "a cue.pdf").write_bytes(text_pdf(["/hello"]))
+    (tmp_path / "b.wav").write_bytes(wav(chirps(1)))
+    with terminal(scripted_server) as (_, exchange):
+        exchange(f"/attach {tmp_path}/absent\n", "No such file")
+        exchange(f"/attach {tmp_path}/b.wav\nWhat?\n", "scripted cannot hear")
+        exchange(f"/attach '{cue}'\nWhat?\n", "Hello there.")
+
+
+def test_every_kind_of_file_is_read_and_a_speech_model_transcribes(hearing_server, tmp_path):
+    picture, sound = noise(16, 16), wav(chirps(3))
+    files = {"a.PNG": as_file(picture), "b.mp4": as_video([picture]), "c.wav": sound, "d": b"Hi"}
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    command = ("chat", "--url", hearing_server.url, "--attach")
+    paths = (tmp_path / name for name in files)
+    seen = run_despina(*command, *paths, "--model", "gemma", "--max-tokens", 1, input="")
+    assert (seen.returncode, "first token" in seen.stderr) == (0, True)
+    heard = run_despina(*command, tmp_path / "c.wav", "--model", "whisper")
+    with openai.OpenAI(base_url=f"{hearing_server.url}/v1", api_key="unused") as client:
+        right = client.audio.transcriptions.create(model="whisper", file=sound).text
+    assert heard.stdout.split() == right.split() != []
 
 
 def test_a_missing_server_is_one_clear_message():

@@ -10,9 +10,10 @@ _QUIET_CHROMIUM = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
     *("--disable-component-update", "--disable-sync"),
 ]
-_GIVE_FILE = """async ([how, name, data]) => {
+_GIVE_FILE = """async ([how, name, data, type]) => {
     const given = new DataTransfer();
-    given.items.add(new File([Uint8Array.from(atob(data), (c) => c.charCodeAt(0))], name));
+    const bytes = Uint8Array.from(atob(data), (c) => c.charCodeAt(0));
+    given.items.add(new File([bytes], name, { type }));
     const options = { bubbles: true, cancelable: true, dataTransfer: given, clipboardData: given };
     const Kind = how == "drop" ? DragEvent : ClipboardEvent;
     document.activeElement.dispatchEvent(new Kind(how, options));
@@ -89,13 +90,16 @@ class ChatPage:
         self.box.fill(text)
         self.box.press("Enter")
 
-    def say_endlessly(self):
-        """The script alone would end after a few seconds."""
+    def add_to_requests(self, fields, times=None):
         self.page.route(
             "**/page/reply",
-            lambda route: route.continue_(post_data=route.request.post_data_json | ENDLESS),
-            times=1,
+            lambda route: route.continue_(post_data=route.request.post_data_json | fields),
+            times=times,
         )
+
+    def say_endlessly(self):
+        """The script alone would end after a few seconds."""
+        self.add_to_requests(ENDLESS, times=1)
         self.say("/forever")
 
     def say_and_pause(self, text, words):
@@ -118,9 +122,9 @@ class ChatPage:
         self.page.get_by_label("System prompt").fill(text)
         self.page.keyboard.press("Escape")
 
-    def give_file(self, how, name, data):
+    def give_file(self, how, name, data, type=""):
         """`how` is paste or drop."""
-        self.page.evaluate(_GIVE_FILE, [how, name, data])
+        self.page.evaluate(_GIVE_FILE, [how, name, data, type])
 
     def paste(self):
         """What is on the clipboard."""

@@ -48,6 +48,10 @@ class TranscriptionForm(GenerationBody):
         if self.stream and self.has_times:
             raise invalid("A stream is only text. Set response_format to json.", "response_format")
 
+    def call(self, task: Task) -> GenerationRequest:
+        audio = Audio(data=self.file, task=task, language=self.language, timestamps=self.has_times)
+        return GenerationRequest(prompt=self.prompt, audio=audio, options=self.options)
+
 
 class Duration(BaseModel):
     type: Literal["duration"] = "duration"
@@ -132,9 +136,7 @@ def _cue(segment: Segment, decimal_mark: str, as_text: Callable[[str], str]) -> 
 
 async def _serve(request: web.Request, task: Task) -> web.StreamResponse:
     form = await read_form(request, TranscriptionForm, MAX_AUDIO_BYTES)
-    audio = Audio(data=form.file, task=task, language=form.language, timestamps=form.has_times)
-    call = GenerationRequest(prompt=form.prompt, audio=audio, options=form.options)
-    return await relay(request, form, [call], _Reply(form, task))
+    return await relay(request, form, [form.call(task)], _Reply(form, task))
 
 
 @documented(body=TranscriptionForm, body_type=FORM_TYPE, reply=Transcription, streams=True)

@@ -9,12 +9,12 @@ from importlib.resources import files
 from aiohttp import web
 
 from despina_gateway.api.page.models import list_models
-from despina_gateway.api.page.reply import reply
+from despina_gateway.api.page.reply import reply, transcript
 
 #: They are joined into one module, so each comes after those that it imports.
 _SCRIPTS = (
     *("dom.js", "trees.js", "storage.js", "drafts.js", "chats.js", "server.js", "models.js"),
-    *("asking.js", "composer.js", "sidebar.js", "turn.js", "main.js"),
+    *("attachments.js", "asking.js", "composer.js", "sidebar.js", "turn.js", "main.js"),
 )
 _IMPORT = re.compile(r"^import .*;$", re.MULTILINE)
 
@@ -59,4 +59,5 @@ routes = [
     web.get("/", get_page),
     web.get("/page/models", list_models),
     web.post("/page/reply", reply),
+    web.post("/page/transcript", transcript),
 ]

@@ -1,4 +1,4 @@
-"""POST /page/reply: a chat's reply as the page shows it. Only the page calls this."""
+"""POST /page/reply and /page/transcript: a reply as the page shows it."""
 
 import time
 from typing import Any, Literal
@@ -9,12 +9,15 @@ from pydantic import BaseModel
 from despina.errors import RequestError
 from despina.protocol.calls import GenerationRequest
 from despina.protocol.events import Delta, PromptProgress, fold
+from despina.protocol.limits import MAX_AUDIO_BYTES
+from despina_gateway.api.audio import TranscriptionForm
 from despina_gateway.api.chat_completions import Messages
 from despina_gateway.api.page.markdown import GrowingMarkdown
 from despina_gateway.errors import openai_error
 from despina_gateway.generation import AcceptedGeneration
 from despina_gateway.translation.blocks import BlocksBody
 from despina_gateway.translation.bodies import read_body
+from despina_gateway.translation.forms import read_form
 from despina_gateway.translation.relay import relay
 from despina_gateway.translation.replies import JsonLinesTranslation, Progress
 from despina_gateway.translation.truncation import truncated
@@ -91,3 +94,9 @@ async def reply(request: web.Request) -> web.StreamResponse:
     call = await truncated(request, body.model, whole)
     num_left_out = len(body.messages) - len(call.messages or [])
     return await relay(request, body, [call], _PageTranslation(num_left_out))
+
+
+async def transcript(request: web.Request) -> web.StreamResponse:
+    """Writes down a recording for the chat page. It is internal, and changes with the page."""
+    form = await read_form(request, TranscriptionForm, MAX_AUDIO_BYTES)
+    return await relay(request, form, [form.call("transcribe")], _PageTranslation(num_left_out=0))

@@ -12,11 +12,14 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support.gateway import gateway_command
 from tests.support.page import ChatPage, launch
-from tests.support.pictures import as_base64, as_file, noise, shapes
+from tests.support.pdfs import text_pdf
+from tests.support.pictures import as_base64, as_file, as_video, noise, shapes
 from tests.support.ports import free_ports
 from tests.support.scripted import THINKING_CHATML, scripted_checkpoint
 from tests.support.scripts import SCRIPTS
 from tests.support.server import Server, wait_for
+from tests.support.sounds import wav
+from tests.support.speech import chirps
 
 CODE = 'if a < b:\n    print("é")'
 FORMATTED = f"# Steps\n\n3. **One**\n4. `two`\n\n```python\n{CODE}\n```\n\na|b\n-|-:\n1|2"
@@ -153,15 +156,15 @@ def test_pictures_are_attached_pasted_and_dropped(chat, vision_server):
     page = chat.open(vision_server.url).page
     previews = chat.footer.get_by_role("img", name="Attached picture")
     with page.expect_file_chooser() as chooser:
-        chat.button("Attach a picture").click()
+        chat.button("Attach a file").click()
     photo = as_file(noise(3072, 200), "JPEG")
     chooser.value.set_files({"name": "a.jpg", "mimeType": "image/jpeg", "buffer": photo})
     expect(previews).to_have_js_property("naturalWidth", 1536)
     for count, how in enumerate(["paste", "drop"], start=2):
         chat.give_file(how, "b.png", as_base64(shapes(60, 40)))
         expect(previews).to_have_count(count)
-    chat.give_file("drop", "notes.pdf", as_base64(b"%PDF-"))
-    expect(chat.footer).to_contain_text("notes.pdf is not a picture")
+    chat.give_file("drop", "notes.zip", as_base64(b"PK\0"))
+    expect(chat.footer).to_contain_text("notes.zip is not a picture")
     chat.button("Remove picture").click()
     page.reload()
     expect(previews).to_have_count(2)
@@ -174,10 +177,54 @@ def test_pictures_are_attached_pasted_and_dropped(chat, vision_server):
     assert kinds == ["image_url", "image_url", "text"]
 
 
-def test_a_model_that_reads_only_text_says_so_of_a_picture(chat, server):
+def test_files_go_to_a_model_that_reads_them_and_outlast_a_reload(chat, hearing_server):
+    expect(chat.open(hearing_server.url).model).to_have_value("gemma")
+    chat.add_to_requests({"max_tokens": 1, "min_tokens": 1})
+    chat.give_file("drop", "a.mp4", as_base64(as_video([noise(16, 16)])), "video/mp4")
+    chat.give_file("drop", "b.wav", as_base64(wav(chirps(1))), "audio/wav")
+    chat.give_file("drop", "c.pdf", as_base64(text_pdf(["A"])))
+    chat.give_file("paste", "<b>.ts", as_base64("let é;".encode()), "video/mp2t")
+    chat.give_file("drop", "e.txt", as_base64(b"Unwanted"))
+    chat.button("Remove e.txt").click()
+    chat.ask("What are these?")
+    chat.reload()
+    labels = chat.page.locator(".question .file")
+    expect(labels).to_have_text(["videoa.mp4", "recordingb.wav", "documentc.pdf", "document<b>.ts"])
+    chat.button("Edit").click()
+    chat.button("Remove c.pdf").click()
+    chat.ask("And now?")
+    first, second = (each["messages"][0]["content"] for each in chat.sent)
+    assert [part["type"] for part in first] == ["video_url", "audio_url", "file", "file", "text"]
+    assert second[:3] == [*first[:2], first[3]]
+
+
+def test_a_speech_model_writes_down_a_recording(chat, hearing_server):
+    chat.open(hearing_server.url).model.select_option("whisper")
+    chat.give_file("drop", "a.txt", as_base64(b"Words"))
+    expect(chat.footer).to_contain_text("whisper only writes down recordings")
+    chat.say("Hello")
+    expect(chat.problem).to_contain_text("one recording at a time")
+    for samples, says in [(chirps(3), "first token"), (0 * chirps(3), "no speech was heard")]:
+        chat.give_file("drop", "talk.wav", as_base64(wav(samples)), "audio/wav")
+        chat.say("")
+        expect(chat.facts).to_contain_text(says)
+
+
+def test_a_model_that_reads_only_text_takes_documents_and_says_so_of_the_rest(chat, server):
     expect(chat.open(server.url).model).to_have_value("first")
     chat.give_file("paste", "b.png", as_base64(shapes(60, 40)))
     expect(chat.footer).to_contain_text("first reads only text")
+    chat.give_file("drop", "b.wav", as_base64(wav(chirps(1))), "audio/wav")
+    expect(chat.footer).to_contain_text("first cannot hear")
+    chat.ask("/year")
+    chat.button("New chat").click()
+    chat.give_file("drop", "cue.pdf", as_base64(text_pdf(["/hello"])))
+    expect(chat.button("Remove cue.pdf")).to_be_visible()
+    chat.chats.click()
+    chat.button("New chat").click()
+    chat.say("")
+    expect(chat.answers).to_have_text(["Hello there."])
+    expect(chat.chats.first).to_have_text("cue.pdf")
 
 
 def test_a_key_is_asked_for_without_taking_the_focus_or_changing_the_model(chat, server):
@@ -408,7 +455,7 @@ def test_a_picture_that_is_still_being_read_goes_with_its_question(chat, vision_
     chat.open(vision_server.url).page.evaluate(READ_SLOWLY)
     chat.give_file("drop", "b.png", as_base64(shapes(60, 40)))
     chat.say("What is this?")
-    expect(chat.footer.get_by_text("Reading the picture")).to_be_visible()
+    expect(chat.footer.get_by_text("Reading the file")).to_be_visible()
     chat.page.evaluate("finishReading()")
     expect(chat.facts).to_contain_text("first token")
     kinds = [part["type"] for part in chat.sent[0]["messages"][0]["content"]]

@@ -1,5 +1,6 @@
 // Asking the model: what it is sent, and what is kept of its reply.
 
+import { attachedParts, canRead, kindsIn } from "./attachments.js";
 import { changeChat, chooseReply, isInContext, newId, putReply, questionOf, shownReply } from "./chats.js";
 import { findModel, refreshModels } from "./models.js";
 import { fetchReply } from "./server.js";
@@ -15,7 +16,7 @@ export async function ask(chat, turn, edited, onProgress) {
   const reply = newReply(chat.settings.model, edited ?? earlier?.question);
   // A try that came to nothing is not worth keeping.
   if (earlier && !earlier.tokens && earlier.state !== "running") reply.id = earlier.id;
-  const request = requestFor(chat, turn, reply);
+  const request = findModel(reply.model)?.transcribes ? formFor(turn, reply) : requestFor(chat, turn, reply);
   const run = { turnId: turn.id, reply, stopper: new AbortController(), isLoading: false };
   const save = saverFor(chat, turn, reply, earlier);
 
@@ -28,7 +29,7 @@ export async function ask(chat, turn, edited, onProgress) {
   const { signal } = run.stopper;
   let savedAt = -Infinity;
   try {
-    await fetchReply(request, reply, signal, () => {
+    await fetchReply(await request, reply, signal, () => {
       onProgress();
       if (!reply.tokens || performance.now() < savedAt + SAVE_EVERY_MS) return;
       savedAt = performance.now();
@@ -64,17 +65,28 @@ function saverFor(chat, turn, growing, earlier) {
   };
 }
 
-/** Notes on the reply whether pictures had to be left out. */
-function requestFor({ settings: { model, system, temperature }, turns }, turn, reply) {
+/** A speech model hears only this turn's recording. Any words show it how names are spelled. */
+async function formFor(turn, reply) {
+  const { text, files } = questionOf(turn, reply);
+  const recordings = files.filter(({ kind }) => kind !== "document");
+  if (recordings.length !== 1) throw new Error(`${reply.model} writes down one recording at a time. Attach one.`);
+  reply.isTranscript = true;
+  const form = new FormData();
+  for (const field of Object.entries({ model: reply.model, prompt: text, file: recordings[0].blob })) form.append(...field);
+  return form;
+}
+
+/** Notes on the reply whether attachments had to be left out. */
+async function requestFor({ settings: { model, system, temperature }, turns }, turn, reply) {
   const before = turns.includes(turn) ? turns.slice(0, turns.indexOf(turn)) : turns;
   const exchanges = before.filter((each) => isInContext(shownReply(each))).map((each) => [questionOf(each), shownReply(each)]);
   exchanges.push([questionOf(turn, reply), reply]);
-  reply.isBlind = findModel(model)?.readsPictures === false && exchanges.some(([{ pictures }]) => pictures.length);
+  const reader = findModel(model);
+  reply.isBlind = exchanges.some(([question]) => kindsIn(question).some((kind) => !canRead(reader, kind)));
 
   const messages = system.trim() ? [{ role: "system", content: system }] : [];
   for (const [question, { text }] of exchanges) {
-    const images = reply.isBlind ? [] : question.pictures.map((url) => ({ type: "image_url", image_url: { url } }));
-    messages.push({ role: "user", content: [...images, { type: "text", text: question.text }] });
+    messages.push({ role: "user", content: [...(await attachedParts(question, reader)), { type: "text", text: question.text }] });
     if (text) messages.push({ role: "assistant", content: text });
   }
   return { model, temperature, messages };

@@ -16,7 +16,9 @@ export const questionOf = (turn, reply = shownReply(turn)) => reply.question ?? 
 export const isInContext = (reply) => Boolean(reply.read || reply.text);
 
 export function titleOf({ turns: [first] }) {
-  return first ? questionOf(first).text.trim().slice(0, 100) || "A picture" : "An empty chat";
+  if (!first) return "An empty chat";
+  const { text, files } = questionOf(first);
+  return text.trim().slice(0, 100) || files[0]?.name || "A picture";
 }
 
 /** `change` is made to this copy at once, and then to the stored one, which may be newer. */
@@ -27,8 +29,8 @@ export async function changeChat(chat, change = () => {}) {
 }
 
 /** Adds the reply, or brings it up to date. Its turn is added too, if it is new. */
-export function putReply(chat, { id, text, pictures }, reply) {
-  if (!findTurn(chat, id)) chat.turns.push({ id, text, pictures, replies: [], shown: 0 });
+export function putReply(chat, { id, text, pictures, files }, reply) {
+  if (!findTurn(chat, id)) chat.turns.push({ id, text, pictures, files, replies: [], shown: 0 });
   const { replies } = findTurn(chat, id);
   const index = replies.findIndex((each) => each.id === reply.id);
   replies[index < 0 ? replies.length : index] = reply;

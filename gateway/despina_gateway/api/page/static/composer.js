@@ -1,20 +1,17 @@
-// The message box and its pictures.
+// The message box and what is attached to it.
 
-import { element, focusDraft, hasTouchScreen, notify, thumbnail, ui } from "./dom.js";
+import { canRead, fileLabel, kindsIn, readAttachment, thumbnail } from "./attachments.js";
+import { element, focusDraft, hasTouchScreen, notify, ui } from "./dom.js";
 import { keepDraft, NO_DRAFT, takeDraft } from "./drafts.js";
 import { findModel } from "./models.js";
 
-// Every request carries all of a chat's pictures, so a camera's photograph is scaled down.
-const MAX_PICTURE_BYTES = 2 ** 19;
-const MAX_PICTURE_EDGE = 1536;
-
 let draftName;
 let draft = NO_DRAFT;
-/** Settles once every picture that was given has been read: to false, if one could not be. */
+/** Settles once every file that was given has been read: to false, if one could not be. */
 let attaching = null;
 
 export const currentDraft = () => draft;
-export const picturesAreIn = () => attaching ?? true;
+export const filesAreIn = () => attaching ?? true;
 
 export function openDraft(name) {
   draftName = name;
@@ -25,44 +22,48 @@ export function changeDraft(parts) {
   draft = { ...draft, ...parts };
   keepDraft(draftName, parts);
   if (ui.draft.value !== draft.text) ui.draft.value = draft.text;
-  if (parts.pictures) ui.attached.replaceChildren(...draft.pictures.map(preview));
+  if (parts.pictures || parts.files) ui.attached.replaceChildren(...previews("pictures", thumbnail), ...previews("files", fileLabel));
   ui.editing.hidden = !draft.edit;
 }
 
 /** What was in the box is put aside until the edit is sent or given up. */
-export function startEdit(turnId, { text, pictures }) {
-  changeDraft({ text, pictures, edit: { turnId, aside: draft.edit?.aside ?? draft } });
+export function startEdit(turnId, { text, pictures, files }) {
+  changeDraft({ text, pictures, files, edit: { turnId, aside: draft.edit?.aside ?? draft } });
   focusDraft();
 }
 
 export function endDraft() {
-  changeDraft(draft.edit?.aside ?? NO_DRAFT);
+  changeDraft({ ...NO_DRAFT, ...draft.edit?.aside });
   focusDraft();
 }
 
-/** Says so, if the chosen model is known to read only text. */
-export function refusesPictures() {
+/** Why the chosen model cannot take these attachments, if that is known. */
+export function refusalOf(attached) {
   const model = findModel();
-  if (model?.readsPictures !== false) return false;
-  notify(`${model.id} reads only text. To ask about a picture, choose or serve a vision model.`);
-  return true;
+  const kind = kindsIn(attached).find((each) => !canRead(model, each));
+  if (!kind) return null;
+  if (model.transcribes) return `${model.id} only writes down recordings.`;
+  if (kind === "recording") return `${model.id} cannot hear. Choose or serve a speech model, or Gemma 4.`;
+  return `${model.id} reads only text. To ask about a ${kind}, choose or serve a vision model.`;
 }
 
-function preview(url, index) {
-  const remove = element("button", { type: "button", ariaLabel: "Remove picture" }, "×");
-  remove.onclick = () => {
-    changeDraft({ pictures: draft.pictures.toSpliced(index, 1) });
-    notify();
-    focusDraft();
-  };
-  return element("span", {}, thumbnail(url), remove);
+/** `list` is the name of a part of the draft. */
+function previews(list, show) {
+  return draft[list].map((each, index) => {
+    const remove = element("button", { type: "button", ariaLabel: `Remove ${each.name ?? "picture"}` }, "×");
+    remove.onclick = () => {
+      changeDraft({ [list]: draft[list].toSpliced(index, 1) });
+      notify();
+      focusDraft();
+    };
+    return element("span", {}, show(each), remove);
+  });
 }
 
 async function attachFiles(files) {
   notify();
-  if (refusesPictures()) return;
   focusDraft();
-  const own = (attaching = addPictures(draftName, files, picturesAreIn()));
+  const own = (attaching = addFiles(draftName, files, filesAreIn()));
   ui.attaching.hidden = false;
   await own;
   if (attaching !== own) return;
@@ -71,31 +72,23 @@ async function attachFiles(files) {
 }
 
 /** They go to the draft that they were given to, even if another is open by then. */
-async function addPictures(name, files, earlierAreIn) {
+async function addFiles(name, given, earlierAreIn) {
   let areIn = await earlierAreIn;
-  for (const file of files) {
+  for (const file of given) {
     try {
-      const url = await asDataUrl(file);
-      if (name === draftName) changeDraft({ pictures: [...draft.pictures, url] });
-      else keepDraft(name, { pictures: [...takeDraft(name).pictures, url] });
-    } catch {
-      notify(`${file.name} is not a picture that this browser can read. Try a PNG or a JPEG.`);
+      const added = await readAttachment(file, findModel());
+      const refusal = refusalOf(added);
+      if (refusal) throw new Error(refusal);
+      const { pictures, files } = name === draftName ? draft : takeDraft(name);
+      const parts = { pictures: [...pictures, ...added.pictures], files: [...files, ...added.files] };
+      if (name === draftName) changeDraft(parts);
+      else keepDraft(name, parts);
+    } catch (error) {
+      notify(error.message);
       areIn = false;
     }
   }
   return areIn;
-}
-
-async function asDataUrl(file) {
-  const bitmap = await createImageBitmap(file);
-  const scale = Math.min(1, MAX_PICTURE_EDGE / Math.max(bitmap.width, bitmap.height));
-  const [width, height] = [bitmap.width, bitmap.height].map((edge) => Math.ceil(edge * scale));
-  const canvas = element("canvas", { width, height });
-  const context = Object.assign(canvas.getContext("2d"), { fillStyle: "white", imageSmoothingQuality: "high" });
-  context.fillRect(0, 0, width, height);
-  context.drawImage(bitmap, 0, 0, width, height);
-  const exact = canvas.toDataURL("image/png");
-  return exact.length <= MAX_PICTURE_BYTES ? exact : canvas.toDataURL("image/jpeg", 0.9);
 }
 
 ui.draft.oninput = () => draftName && changeDraft({ text: ui.draft.value });
@@ -110,7 +103,7 @@ ui.draft.onkeydown = (event) => {
   ui.composer.requestSubmit();
 };
 
-ui.attach.onclick = () => refusesPictures() || ui.files.click();
+ui.attach.onclick = () => ui.files.click();
 
 ui.files.onchange = () => {
   attachFiles([...ui.files.files]);

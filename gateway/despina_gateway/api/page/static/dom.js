@@ -28,10 +28,6 @@ export function focusDraft() {
   if (!hasTouchScreen()) ui.draft.focus();
 }
 
-export function thumbnail(url) {
-  return element("img", { src: url, alt: "Attached picture" });
-}
-
 export function copy(text, button) {
   // navigator.clipboard is missing over plain HTTP, which is how a home server is reached.
   const holder = document.body.appendChild(element("textarea", { className: "unseen", value: text, readOnly: true }));

@@ -1,8 +1,9 @@
 // Which chat is open, and what sending, stopping and deleting do to it.
 
 import { ask, running } from "./asking.js";
+import { kindsIn } from "./attachments.js";
 import { changeChat, chats, chooseReply, findTurn, newId, questionOf, reloadChat, shownReply, titleOf } from "./chats.js";
-import { changeDraft, currentDraft, endDraft, openDraft, picturesAreIn, refusesPictures, startEdit } from "./composer.js";
+import { changeDraft, currentDraft, endDraft, filesAreIn, openDraft, refusalOf, startEdit } from "./composer.js";
 import { element, focusDraft, notify, setText, ui } from "./dom.js";
 import { keepDraft, NO_DRAFT, takeDraft } from "./drafts.js";
 import { refreshModels, wantModel } from "./models.js";
@@ -84,10 +85,11 @@ function scrollAlong() {
 
 async function send() {
   const chat = openChat;
-  if (!(await picturesAreIn()) || chat !== openChat) return;
-  const { text, pictures, edit } = currentDraft();
-  if (running.has(chat) || !(text.trim() || pictures.length)) return;
-  if (pictures.length && refusesPictures()) return;
+  if (!(await filesAreIn()) || chat !== openChat) return;
+  const { edit, ...question } = currentDraft();
+  if (running.has(chat) || !(question.text.trim() || kindsIn(question).length)) return;
+  const refusal = refusalOf(question);
+  if (refusal) return notify(refusal);
   endDraft();
   if (!chat.id) {
     chats.set((chat.id = newId()), chat);
@@ -95,8 +97,8 @@ async function send() {
     openDraft(chat.id);
   }
   const editedTurn = findTurn(chat, edit?.turnId);
-  if (editedTurn) again(editedTurn, { text, pictures });
-  else again({ id: newId(), text, pictures, replies: [] });
+  if (editedTurn) again(editedTurn, question);
+  else again({ id: newId(), ...question, replies: [] });
 }
 
 async function again(turn, edited) {

@@ -33,6 +33,7 @@ export function wantModel(id) {
     ui.model.replaceChildren(...ids.map((each) => menuEntry(each, ids)));
   }
   ui.model.value = ids.includes(id) ? id : ids[0];
+  ui.draft.placeholder = findModel().transcribes ? "Attach a recording to write down" : "Write a message";
   const isGone = id && ui.model.value !== id;
   setText(ui.trouble, isGone ? `The server no longer has ${id}, so ${ui.model.value} will answer.` : "");
 }

@@ -24,7 +24,7 @@ export function useKey(key) {
 }
 
 async function call(path, options = {}) {
-  const headers = { "Content-Type": "application/json", "X-Despina-Page": "1" };
+  const headers = { ...options.headers, "X-Despina-Page": "1" };
   // A header holds bytes, and `fetch` throws on any other character.
   if (apiKey) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(apiKey))}`;
   const response = await fetch(root + path, { ...options, headers }).catch(() => {
@@ -48,17 +48,19 @@ function explained(error) {
   return new ServerError(plainWords[error.code] ?? error.message ?? error);
 }
 
-/** Each is `{ id, isLoaded, readsPictures }`. The last is null while it is unknown. */
+/** Each is `{ id, isLoaded, transcribes, reads }`. The last has kinds of attachment, or is null while it is unknown. */
 export async function fetchModels() {
   return (await call("page/models")).json().catch(() => {
     throw new ServerError(UNREACHABLE);
   });
 }
 
-/** Fills in `reply` as the model writes it, and calls `onChange` each time. */
+/** Fills in `reply` as the model writes it, and calls `onChange` each time. A form asks for a transcript. */
 export async function fetchReply(request, reply, signal, onChange) {
   const sentAt = performance.now();
-  const response = await call("page/reply", { method: "POST", body: JSON.stringify(request), signal });
+  const response = await (request instanceof FormData
+    ? call("page/transcript", { method: "POST", body: request, signal })
+    : call("page/reply", { method: "POST", body: JSON.stringify(request), headers: { "Content-Type": "application/json" }, signal }));
   let first = null;
   for await (const { error, added, ...facts } of linesOf(response)) {
     if (error) throw explained(error);

@@ -1,17 +1,19 @@
-// What outlasts a reload. Chats are in IndexedDB, which has room for their pictures.
+// What outlasts a reload. Chats are in IndexedDB, which has room for their attachments.
 //
 // chat:  { id, updatedAt, settings: { model, system, temperature }, turns }
-// turn:  { id, text, pictures, replies, shown }, where `shown` is an index into `replies`
+// turn:  { id, text, pictures, files, replies, shown }, where `shown` is an index into `replies`
 // reply: { id, state, model, text, thinking, blocks, tokens, ... }; see `newReply` in asking.js.
-//        One that answers an edit of the turn's question has `question: { text, pictures }`.
+//        One that answers an edit of the turn's question has `question: { text, pictures, files }`.
 
 import { notify } from "./dom.js";
 
-/** A small value. These are written at once, and an empty one is removed. */
+const withoutFiles = (key, value) => (key === "files" ? [] : value);
+
+/** A small value, without any files in it. These are written at once, and an empty one is removed. */
 export function remember(name, value, place = "localStorage") {
   try {
     if (!value || value.length === 0) window[place].removeItem(`despina.${name}`);
-    else window[place].setItem(`despina.${name}`, JSON.stringify(value));
+    else window[place].setItem(`despina.${name}`, JSON.stringify(value, withoutFiles));
   } catch {
     warnOfStorage();
   }
@@ -52,17 +54,18 @@ async function transact(mode, act) {
   }
 }
 
-/** The first release to store chats gave their turns and replies no ids. */
-function withIds(chat) {
+/** The first release to store chats gave their turns and replies no ids, and questions no files. */
+function completed(chat) {
   for (const [index, turn] of chat.turns.entries()) {
     turn.id ??= `${index}`;
     turn.replies.forEach((reply, place) => (reply.id ??= `${place}`));
+    for (const question of [turn, ...turn.replies.map((reply) => reply.question)]) if (question) question.files ??= [];
   }
   return chat;
 }
 
-export const loadChats = async () => (await transact("readonly", (store) => store.getAll()))?.map(withIds) ?? [];
-export const loadChat = (id) => transact("readonly", (store) => store.get(id)).then((chat) => chat && withIds(chat));
+export const loadChats = async () => (await transact("readonly", (store) => store.getAll()))?.map(completed) ?? [];
+export const loadChat = (id) => transact("readonly", (store) => store.get(id)).then((chat) => chat && completed(chat));
 
 /** Makes the change to the stored chat, and so keeps what other tabs have done to it. */
 export async function storeChange(chat, change) {
@@ -70,7 +73,7 @@ export async function storeChange(chat, change) {
     const reading = store.get(chat.id);
     reading.onsuccess = () => {
       const stored = reading.result;
-      if (stored) change(withIds(stored));
+      if (stored) change(completed(stored));
       store.put(stored ?? chat);
     };
     return reading;

@@ -1,7 +1,8 @@
 // One question and its reply, on the screen.
 
+import { fileLabel, thumbnail } from "./attachments.js";
 import { isInContext, questionOf, shownReply } from "./chats.js";
-import { copy, isSameList, setText, thumbnail, ui } from "./dom.js";
+import { copy, isSameList, setText, ui } from "./dom.js";
 import { showTrees } from "./trees.js";
 
 export class TurnView {
@@ -10,7 +11,7 @@ export class TurnView {
     this.element = ui.turnTemplate.content.firstElementChild.cloneNode(true);
     const named = [...this.element.querySelectorAll("[data-part]")];
     const parts = (this.parts = Object.fromEntries(named.map((part) => [part.dataset.part, part])));
-    this.pictures = [];
+    this.attached = [];
     this.blocks = [];
 
     const step = (by) => actions.choose(this.turn, this.turn.replies[this.turn.shown + by]);
@@ -48,10 +49,11 @@ export class TurnView {
     parts.next.ariaDisabled = turn.shown === turn.replies.length - 1;
   }
 
-  showQuestion({ text, pictures }) {
+  showQuestion({ text, pictures, files }) {
     setText(this.parts.question, text);
-    if (!isSameList(pictures, this.pictures)) this.parts.pictures.replaceChildren(...pictures.map(thumbnail));
-    this.pictures = pictures;
+    const attached = [...pictures, ...files];
+    if (!isSameList(attached, this.attached)) this.parts.attached.replaceChildren(...pictures.map(thumbnail), ...files.map(fileLabel));
+    this.attached = attached;
   }
 
   showAnswer(blocks) {
@@ -60,11 +62,12 @@ export class TurnView {
     this.blocks = blocks;
   }
 
-  showProgress({ reply: { read, model }, isLoading }) {
+  showProgress({ reply: { read, model, isTranscript }, isLoading }) {
     const { progress, status } = this.parts;
     if (read?.done) progress.value = read.done / read.total;
     else progress.removeAttribute("value");
-    if (read) setText(status, `Reading the prompt: ${read.done.toLocaleString()} of ${read.total.toLocaleString()} tokens`);
+    if (read && isTranscript) setText(status, "Listening…");
+    else if (read) setText(status, `Reading the prompt: ${read.done.toLocaleString()} of ${read.total.toLocaleString()} tokens`);
     else setText(status, isLoading ? `Loading ${model}…` : "Waiting for the model…");
   }
 }
@@ -77,7 +80,8 @@ function factsOf(reply, isRunning) {
     tokensPerSecond && `${tokensPerSecond.toFixed(1)} tokens/s`,
     tokens && `first token in ${(firstTokenMs / 1000).toFixed(2)} s`,
     reply.leftOut && "the oldest messages no longer fit, and were left out",
-    reply.isBlind && "earlier pictures were left out",
+    reply.isBlind && "attachments that this model cannot read were left out",
+    reply.isTranscript && state === "done" && !tokens && "no speech was heard",
     reply.isCut && "cut at the length limit",
     state === "stopped" && "stopped",
     state === "running" && !isRunning && "unfinished",
