@@ -12,6 +12,7 @@ LINK_SCHEMES = ("http://", "https://", "mailto:")
 _VERBATIM = re.compile(
     r"""
       \\\( [^`]{1,400}? \\\) | \\\[ [^`]{1,400}? \\\]     # formulas
+    | \$\$ [^$`]{1,400} \$\$
     | \$ (?!\s) [^$`\n]{1,400} (?<!\s) \$ (?!\d)          # but not two prices
     | __+                                                 # __init__
     | (?<=") \* (?=") | (?<=') \* (?=') | (?<=\() \* (?=\))
@@ -26,7 +27,9 @@ _MAX_PATH_CHARS = 260
 #: After these, as after a letter, a star is an operator or a wildcard.
 _OPERAND_ENDS = frozenset(")]}/\\.^%")
 _LONE_MARKER = re.compile(r"\d+[.)]|[-+*>]|#+")
-_FORMULA_ENDS = {r"\[": r"\]", "$$": "$$"}
+#: A line that opens a formula, and does not close it.
+_FORMULA_START = re.compile(r"\\\[(?!.*\\\])|\$\$(?!.*\$)|\\begin\{(?!.*\\end\{)")
+_FORMULA_ENDS = {r"\[": r"\]", "$$": "$$", r"\begin{": r"\end{"}
 
 
 def _verbatim(state: StateInline, silent: bool) -> bool:
@@ -72,14 +75,14 @@ def _lone_marker(state: StateBlock, start: int, end: int, silent: bool) -> bool:
 
 def _formula(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     """One on lines of its own is shown as code, since they may begin with a minus."""
-    if not (ending := _FORMULA_ENDS.get(getLine(state, start).strip())):
+    if not (opening := _FORMULA_START.match(getLine(state, start))):
         return False
     if silent:
         return True
     stop = start + 1
     while stop < end and not state.isEmpty(stop) and state.sCount[stop] >= state.blkIndent:
         stop += 1
-        if ending in getLine(state, stop - 1):
+        if _FORMULA_ENDS[opening[0]] in getLine(state, stop - 1):
             break
     token = state.push("code_block", "code", 0)
     token.info, token.map = "latex", [start, stop]

@@ -120,9 +120,22 @@ def test_a_list_keeps_its_numbers():
     assert blocks("1945. a\n3. b") == [["ol", {}, *items]]
 
 
-@pytest.mark.parametrize("formula", ["\\[\nx\n- y \\\\\n=\nz\n\\]", "$$\n+ a_1\n$$"])
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "\\[\nx\n- y \\\\\n=\nz\n\\]",
+        "$$\n+ a_1\n$$",
+        "\\[ x\n=\ny \\]",
+        "\\begin{align}\n- *a*\n\\end{align}",
+    ],
+)
 def test_a_formula_on_its_own_lines_is_shown_as_written(formula):
     assert list(map(text_of, blocks(f"So:\n{formula}\nDone."))) == ["So:", formula, "Done."]
+
+
+def test_a_formula_within_a_line_is_shown_as_written():
+    line = r"So \( *a* \_ b \) and $$ *a* \_ b $$ and $a *b* c$."
+    assert blocks(line) == [["p", {}, line]]
 
 
 def test_code_is_coloured_whole_once_it_has_ended():
