@@ -29,6 +29,7 @@ from despina.runners.paged.pool import (
 )
 from despina.runners.paged.routes import expose_routes
 from despina.runners.paged.session import PackedSession
+from despina.runners.paged.shared_kv import skip_shared_layers
 from despina.runners.paged.sources import Sources
 from despina.runners.paged.thread_groups import ThreadGroups
 from despina.runners.stored import data_files, read_graph
@@ -137,6 +138,7 @@ class PagedRunner:
         """Makes the changes to the graph that the settings ask for."""
         graph, isa, threads = model.graph, self._isa, self._workers.threads
         schema.choose_frequencies(graph, self._context_length)
+        skip_shared_layers(graph)
         is_quantized = any(node.op_type in schema.QUANTIZED_MATMULS for node in graph.node)
         weights = {}
         if adapters := self._settings.lora_modules:

@@ -18,6 +18,7 @@ from despina.runners.memory import reserve
 from despina.runners.paged.fusion import fuse_matmuls
 from despina.runners.paged.mapping import map_panels
 from despina.runners.paged.pool import declare_group_inputs, group_input, kv_dtype_of, lay_out_pool
+from despina.runners.paged.shared_kv import OUTPUT_STARTS
 from despina.runners.paged.thread_groups import ThreadGroups
 from despina.runners.session import open_packed_session
 from despina.runners.stored import weight_sizes
@@ -95,6 +96,9 @@ class PackedSession:
             feeds[schema.ROPE_POSITIONS] = np.concatenate([*map(_rope_positions, spans)])
         if schema.LAST_VISIBLE in self.inputs:
             feeds[schema.LAST_VISIBLE] = np.concatenate([*map(_last_visible, spans)])
+        if OUTPUT_STARTS in self.inputs:
+            counts = [0, *(span.num_outputs for span in spans)]
+            feeds[OUTPUT_STARTS] = np.cumsum(counts, dtype=np.int32)
         for group, (spec, _) in enumerate(self.groups):
             feeds[group_input(schema.KV_POOL, group)] = pools[group]
             tables = [span.block_tables[group] for span in spans]
