@@ -49,6 +49,7 @@ GATED_DELTA_SCAN = "GatedDeltaScan"
 MAMBA2_SCAN = "Mamba2Scan"
 ROUTER = "Router"
 EXPERTS = "Experts"
+HEAD_MATMUL = "HeadMatMul"
 PANEL_MATMUL = "PanelMatMul"
 PANEL_GATHER = "PanelGather"
 #: Stored by earlier releases: `MatMulNBits` with codes of 4, 5, 6 or 8 bits, as `pack_codes` gives
@@ -174,6 +175,8 @@ def paged_attention(
     sinks: str = "",
     kv_source: str | None = None,
     last_visible: str = "",
+    latent_queries: str = "",
+    latent_size: int | None = None,
 ) -> NodeProto:
     """Causal attention that first writes the new keys and values into the pool.
 
@@ -188,9 +191,12 @@ def paged_attention(
     Scores are `scale * q . k` (by default 1 / sqrt(head_size)), then `softcap * tanh(s / softcap)`.
     `sinks` names a score for each head, which joins its softmax and has no value.
     `last_visible` lets tokens see ahead, within the run. It never falls from a token to the next.
+    With a `latent_size`, that is the size of a head of values, of output and of `latent_queries`,
+    whose products with the values are added to `q . k`. So a latent is stored once, and is both.
     """
     query, key, value = (qkv, "", "") if isinstance(qkv, str) else qkv
     optional = [key, value, *(rotary or ("", "")), *head_norms, sinks, last_visible]
+    optional += [latent_queries] if latent_size else []
     return helper.make_node(
         PAGED_ATTENTION,
         [KV_POOL, POSITIONS, SEQUENCE_STARTS, BLOCK_TABLES, query, *optional],
@@ -206,6 +212,7 @@ def paged_attention(
         softcap=float(softcap or 0),
         qk_norm_epsilon=float(qk_norm_epsilon),
         kv_source=kv_source,
+        latent_size=latent_size,
     )
 
 
@@ -422,6 +429,11 @@ class ExpertMatrices:
     zero_points: str = ""
     form: WeightFormat | None = None
 
+    def attributes(self, name: str) -> dict[str, Any]:
+        sizes = {"bits": self.bits, "block_size": self.block_size, "rotated": int(self.rotated)}
+        described = sizes | {"format": self.form and self.form.to_json()}
+        return {f"{name}_{key}": value for key, value in described.items()}
+
 
 def experts(
     rows: str,
@@ -437,14 +449,6 @@ def experts(
     activation: Activation,
 ) -> NodeProto:
     """The sum, over a token's experts, of `share * down(activation(up(row)))`."""
-    formats: dict[str, Any] = {
-        f"{name}_{field}": int(getattr(matrices, field))
-        for name, matrices in (("up", up), ("down", down))
-        for field in ("bits", "block_size", "rotated")
-    }
-    formats["up_format"], formats["down_format"] = (
-        each.form and each.form.to_json() for each in (up, down)
-    )
     weights = [up.values, down.values, up.scales, down.scales, up.zero_points, down.zero_points]
     return helper.make_node(
         EXPERTS,
@@ -458,8 +462,18 @@ def experts(
         activation=activation.kind,
         alpha=float(activation.alpha),
         limit=float(activation.limit),
-        **formats,
+        **up.attributes("up") | down.attributes("down"),
     )
+
+
+def head_matmul(
+    rows: str, matrices: ExpertMatrices, output: str, shape: tuple[int, int, int]
+) -> NodeProto:
+    """`head @ matrix.T` for each head of a row. The matrices are [heads, columns, depth]."""
+    keys = matrices.attributes("matrix")
+    keys.update(zip(("num_heads", "N", "K"), shape, strict=True))
+    inputs = [rows, matrices.values, matrices.scales]
+    return helper.make_node(HEAD_MATMUL, inputs, [output], output, domain=DOMAIN, **keys)
 
 
 def panel_matmul(

@@ -36,6 +36,7 @@ class Layer:
     isa: int = BUILDS[-1]
     threads: int = 2
     length: int = 300
+    latent: int | None = None
 
 
 class Attention:
@@ -48,6 +49,9 @@ class Attention:
         self.norms = 1 + normal(rng, 3, layer.size) / 4
         self.sinks = 3 * normal(rng, layer.heads)
         angles = normal(rng, layer.length, layer.rotary)
+        if layer.latent:  # Far from the keys in size, as in real models.
+            self.latents = normal(rng, 3, layer.length, layer.kv_heads, layer.latent) / 64
+            self.latent_queries = normal(rng, 3, layer.length, layer.heads, layer.latent) * 16
         self.cos, self.sin = np.cos(angles), np.sin(angles)
         self.node = schema.paged_attention(
             "qkv" if layer.packed else ("q", "k", "v"),
@@ -61,6 +65,8 @@ class Attention:
             softcap=layer.softcap,
             head_norms=("q_norm", "k_norm", "v_norm") if layer.norm else ("", "", ""),
             sinks="sinks" if layer.sinks else "",
+            latent_queries="latent_q",
+            latent_size=layer.latent,
         )
         [(_, block_bytes)] = lay_out_pool(
             [self.node],
@@ -79,9 +85,15 @@ class Attention:
 
     def feeds(self, spans):
         """Each span is (sequence, start, end)."""
-        qkv = np.concatenate([self.qkv[sequence, start:end] for sequence, start, end in spans])
+
+        def join(rows):
+            return np.concatenate([rows[sequence, start:end] for sequence, start, end in spans])
+
+        qkv = join(self.qkv)
         positions = np.concatenate([np.arange(start, end) for _, start, end in spans])
         rows = dict(zip(("qkv", "q", "k", "v"), (qkv, *self.split(qkv)), strict=True))
+        if self.layer.latent:
+            rows |= {"v": join(self.latents), "latent_q": join(self.latent_queries)}
         feeds = {name: value.reshape(len(qkv), -1) for name, value in rows.items()} | {
             "cos": self.cos[positions],
             "sin": self.sin[positions],
@@ -103,11 +115,14 @@ class Attention:
         """The NumPy twin."""
         layer = self.layer
         q, k, v = self.split(self.qkv[sequence, :end])
+        v = self.latents[sequence, :end] if layer.latent else v
         q, k = self.norm_and_rotate(q, self.norms[0]), self.norm_and_rotate(k, self.norms[1])
         k, v = (
             np.repeat(as_stored(x, layer.dtype), layer.heads // layer.kv_heads, 1).swapaxes(0, 1)
             for x in (k, self.norm(v, self.norms[2]))
         )
+        if layer.latent:
+            q, k = np.dstack([q, self.latent_queries[sequence, :end]]), np.dstack([k, v])
         scores = q[start:].swapaxes(0, 1) @ k.swapaxes(1, 2) / np.sqrt(layer.size)
         if layer.softcap:
             scores = layer.softcap * np.tanh(scores / layer.softcap)
@@ -146,6 +161,7 @@ def assert_matches_twin(layer):
     attention = Attention(layer)
     # The values of an integer query share a fixed number of steps, so wide heads are coarser.
     tolerance = 1.5e-3 * max(1, layer.size / 128) if layer.integer else 2e-5
+    tolerance /= 32 if layer.latent else 1
     for spans in [(0, 0, 150), (1, 0, 1), (2, 0, 17)], [(2, 17, 18), (0, 150, 270), (1, 1, 6)]:
         expected = np.concatenate([attention.expected(*span) for span in spans])
         np.testing.assert_allclose(attention.run(*spans), expected, atol=tolerance)
@@ -166,6 +182,8 @@ LAYERS = [
     Layer(heads=1, kv_heads=1, size=512),
     Layer(heads=5, kv_heads=1, size=38, rotary=19, norm=True),
     Layer(heads=6, kv_heads=3, size=32, window=20, sinks=True),
+    Layer(heads=20, kv_heads=1, rotary=32, interleaved=True, packed=False, latent=512),
+    Layer(heads=4, kv_heads=2, size=12, rotary=6, packed=False, latent=40),
 ]
 
 
@@ -178,9 +196,9 @@ def test_every_shape_and_option_matches_the_twin(isa, layer):
 
 @pytest.mark.parametrize("isa", BUILDS)
 @pytest.mark.parametrize(("dtype", "integer"), MODES)
-@pytest.mark.parametrize("window", [None, 70])
-def test_bits_do_not_depend_on_chunks_batch_threads_or_block_size(isa, dtype, integer, window):
-    layer = Layer(rotary=32, window=window, dtype=dtype, integer=integer, isa=isa)
+@pytest.mark.parametrize("options", [{}, {"window": 70}, {"latent": 80, "packed": False}])
+def test_bits_do_not_depend_on_chunks_batch_threads_or_block_size(isa, dtype, integer, options):
+    layer = Layer(rotary=32, dtype=dtype, integer=integer, isa=isa, **options)
     whole = Attention(replace(layer, threads=1)).run((0, 0, 300))
     crowded = Attention(replace(layer, threads=3, block_size=32))
     cuts = [0, 1, 2, 37, 127, 128, 129, 255, 260, 299, 300]
@@ -215,6 +233,11 @@ def test_blocks_before_the_window_may_be_freed(isa, dtype, integer, window):
         freeing.pool[unseen[unseen >= 0]] = 0xFF
         unseen[:] = -1
         np.testing.assert_array_equal(freeing.run((0, start, end)), whole[start:end])
+
+
+def test_a_latent_is_cached_once_for_all_heads():
+    layer = Layer(heads=20, kv_heads=1, packed=False, latent=512, dtype="float16", length=16)
+    assert Attention(layer).pool.shape[1] == 16 * (2 * (64 + 512) + 8)
 
 
 def test_queries_alone_read_what_is_in_the_pool_and_write_nothing():

@@ -217,6 +217,25 @@ def test_the_experts_match_their_twin_with_the_same_bits_in_any_batch(isa, case)
         np.testing.assert_array_equal(run(np.s_[count : 2 * count]), whole[count : 2 * count])
 
 
+@pytest.mark.parametrize("isa", BUILDS)
+@pytest.mark.parametrize("case", [Case(32, 37, 21), Case(8, 70, 42), CASES[3], CASES[6]])
+def test_a_matrix_for_each_head_matches_its_twin_with_the_same_bits_in_any_batch(isa, case):
+    rng, shape = np.random.default_rng(2), (NUM_EXPERTS, case.inner_width, case.width)
+    matrices = Matrices(case, "heads", *shape[1:], rng)
+    rows = normal(rng, case.num_tokens, NUM_EXPERTS * case.width)
+    node = schema.head_matmul("rows", matrices.stored, "y", shape)
+    run = load(node, {"rows": rows}, matrices.constants, isa=isa)
+    heads = enumerate(np.hsplit(rows, NUM_EXPERTS))
+    expected = np.hstack([matrices.multiply(x, head, INSTRUCTION_SETS[isa]) for head, x in heads])
+    [whole] = run(rows=rows)
+    errors = np.abs(whole - expected).max(axis=1)
+    assert np.quantile(errors, 0.8) < 1e-4 and errors.max() < 0.02
+    for count in range(9):
+        np.testing.assert_array_equal(
+            run(rows=rows[count : 2 * count])[0], whole[count : 2 * count]
+        )
+
+
 @pytest.mark.parametrize("case", [CASES[0], CASES[3]])
 def test_an_expert_that_is_not_chosen_is_not_computed(case):
     mixture = Mixture(case)

@@ -14,8 +14,8 @@ from tests.support.forward import Forward
 from tests.support.tiny import tiny_checkpoint
 
 TOLERANCE = 2e-4
-#: Between them, every kind of expert and of recurrent layer.
-MIXED = ["gpt_oss", "granitemoehybrid", "lfm3", "nemotron_h-moe", "qwen3_next"]
+#: Between them, every kind of expert, of recurrent layer and of cache.
+MIXED = ["gpt_oss", "granitemoehybrid", "lfm3", "nemotron_h-moe", "qwen3_next", "mistral4"]
 
 
 def exact_model(folder, **source):
@@ -138,6 +138,27 @@ def test_nemotron_with_the_remote_code_and_draft_head_that_it_is_published_with(
     file = write_case(tmp_path, "nemotron_h-moe", config) / "model.safetensors"
     save_file(load_file(file) | {"mtp.layers.0.norm.weight": np.ones(128, np.float32)}, file)
     assert error_against_recording(tmp_path, "nemotron_h-moe") < TOLERANCE
+
+
+def test_deepseek_in_fp8_with_the_remote_code_and_draft_head_that_it_is_published_with(tmp_path):
+    config = CASES["deepseek_v3"].config() | {"auto_map": {"AutoConfig": "own.Config"}}
+    config |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+    config |= {"ep_size": 1, "seq_aux": True, "aux_loss_alpha": 0.001}
+    config |= {"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]}}
+    file = write_case(tmp_path / "narrow", "deepseek_v3", config) / "model.safetensors"
+    narrow, plain, rng = load_file(file), load_file(file), np.random.default_rng(0)
+    for name in [name for name in plain if "_proj" in name]:
+        rows, columns = plain[name].shape
+        scales = rng.uniform(1e-2, 1e-1, (-(-rows // 32), -(-columns // 32))).astype(np.float32)
+        factors = scales.repeat(32, 0).repeat(32, 1)[:rows, :columns]
+        narrow[name] = (plain[name] / factors).astype(ml_dtypes.float8_e4m3fn)
+        narrow[f"{name}_scale_inv"], plain[name] = scales, narrow[name].astype(np.float32) * factors
+    # Mistral 4's has these too.
+    narrow["model.layers.1.mlp.experts.down_proj_activation_scale"] = np.ones(6, np.float32)
+    save_file(narrow | {"model.layers.2.enorm.weight": np.ones(128, np.float32)}, file)
+    save_file(plain, write_case(tmp_path / "plain", "deepseek_v3") / file.name)
+    models = [exact_model(tmp_path / form) for form in ("narrow", "plain")]
+    assert np.array_equal(*(model.run(TOKEN_IDS).logits for model in models))
 
 
 def test_gemma4_saved_with_the_projections_that_shared_layers_do_not_use(tmp_path):

@@ -114,6 +114,15 @@ _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size":
 _SHARED_EXPERT = _EXPERTS | {"shared_expert_intermediate_size": 48}
 _GROUPED = {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 _GROUPS = {"n_group": 3, "routed_scaling_factor": 2.5, "norm_topk_prob": False}
+_LATENT = _GROUPED | {"num_key_value_heads": 4, "q_lora_rank": 96, "kv_lora_rank": 64}
+_LATENT |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 12, "v_head_dim": 40}
+_DEEPSEEK = _LATENT | {"first_k_dense_replace": 1, "max_position_embeddings": 512}
+_DEEPSEEK_ROPE = _yarn(mscale=0.707, mscale_all_dim=0.707)
+_MISTRAL4_WRAPPER = {
+    "model_type": "mistral3",
+    "vision_config": _TOWER,
+    "tie_word_embeddings": False,
+}
 _MAMBA = {
     "layer_types": ["mamba", "attention", "mamba"],
     "num_hidden_layers": 3,
@@ -264,6 +273,30 @@ CASES = {
     "glm4_moe": Case(
         "glm4_moe", _GROUPS | {"use_qk_norm": True}, _GROUPED | {"attention_bias": True}
     ),
+    "deepseek_v2": Case(
+        "deepseek_v2", {"q_lora_rank": None, "rope_scaling": _DEEPSEEK_ROPE}, _DEEPSEEK
+    ),
+    "deepseek_v3": Case(
+        "deepseek_v3",
+        {"rope_scaling": _DEEPSEEK_ROPE, "topk_group": 2},
+        _DEEPSEEK | {"n_group": 3, "topk_group": 1},
+    ),
+    "deepseek_v3-halves": Case(
+        "deepseek_v3",
+        {"rope_interleave": False, "attention_bias": True, "n_shared_experts": 2},
+        _DEEPSEEK | _GROUPS | {"topk_group": 1, "rope_scaling": _yarn(mscale_all_dim=0.5)},
+    ),
+    "glm4_moe_lite": Case("glm4_moe_lite", {"rope_theta": 1e6}, _DEEPSEEK),
+    "glm4_moe_lite-reversed": Case(
+        "glm4_moe_lite", {"mlp_layer_types": ["sparse", "dense"]}, _LATENT
+    ),
+    "mistral4": Case(
+        "mistral4",
+        {"rope_parameters": _MINISTRAL3_ROPE | {"mscale": 0.5, "llama_4_scaling_beta": 0.1}},
+        _LATENT,
+        _MISTRAL4_WRAPPER,
+    ),
+    "mistral4-defaults": Case("mistral4", {"n_group": 2}, _LATENT, _MISTRAL4_WRAPPER),
     "gemma4_text-moe": Case(
         "gemma4_text", {"enable_moe_block": True}, _GEMMA4_DENSE | _EXPERTS | {"top_k_experts": 2}
     ),

@@ -30,7 +30,7 @@ _PLAIN = """
 llama2-linear llama3 smollm2 smollm3 mistral3 mistral3-untied qwen2.5-yarn qwen3 phi3 phi3-long
 granite olmo3 gemma3_text-plain gemma4_text gemma4_text-e gemma4_text-moe gpt2 granitemoe olmoe
 granitemoeshared qwen2_moe-plain qwen3_moe-plain glm4_moe qwen3_5 lfm2-plain lfm3 lfm3_vl nemotron_h
-nemotron_h-moe olmo2 qwen3_vl qwen3_vl_moe
+nemotron_h-moe olmo2 qwen3_vl qwen3_vl_moe deepseek_v2 deepseek_v3 glm4_moe_lite mistral4
 """
 #: By the name in `families.CASES`.
 GGUF_CASES = {
@@ -65,6 +65,8 @@ def patch_base(name):
     weights = [random_weights(key, shape, family, 0).astype("f4") for key, shape in shapes.items()]
     if family in ("gpt2", "gpt_oss", "qwen3_vl_moe_text"):
         weights += [each.swapaxes(-1, -2) for each in weights if each.ndim > 1]
+    for each in [each for key, each in zip(shapes, weights, strict=False) if "kv_b_proj" in key]:
+        weights += [head[:32].T for head in np.split(each, 4)]  # The keys' part of each head.
     return _prefix(weights)
 
 

@@ -1,12 +1,13 @@
 /* PagedAttention: what the operator hands to its kernels, and the layout of the pool.
  *
  *   pool   [block][layer][kv head][page]       a page is 16 tokens of one head
- *   page   keys          [dims][16]            tokens run along the vector lanes
- *          values        [16][dims]
+ *   page   keys          [key_dims][16]        tokens run along the vector lanes
+ *          values        [16][value_dims]
  *          key scales    float [16]            a token's key is its stored row times its scale
  *          value scales  float [16]
  *
- * `dims` is the head size, padded with zeros to a multiple of 16. */
+ * Both are the head size, padded with zeros to a multiple of 16. But in latent attention the key is
+ * only the part that rope turns, and the value is the latent, which has a query of its own too. */
 #pragma once
 
 #include "operator.h"
@@ -21,7 +22,7 @@ enum { KV_FLOAT32, KV_FLOAT16, KV_INT8, KV_FP8_E4M3, KV_FP8_E5M2 };
 
 typedef struct {
     /* Stored with the graph; schema.py explains them. */
-    int64_t num_heads, num_kv_heads, head_size, rotary_interleaved, window;
+    int64_t num_heads, num_kv_heads, head_size, rotary_interleaved, window, latent_size;
     float scale, softcap, qk_norm_epsilon;
     /* Added at load. */
     int64_t isa, threads, kv_dtype, block_size, pool_offset;
@@ -38,7 +39,7 @@ typedef struct {
 /* All that a chunk gives a row, kept until another thread merges it. */
 typedef struct {
     ChunkSoftmax softmax;
-    _Alignas(CACHE_LINE) char mixed[]; /* [dims] lanes */
+    _Alignas(CACHE_LINE) char mixed[]; /* [value_dims] lanes */
 } Partial;
 
 /* Neighbouring new tokens of one sequence, as seen by the query heads of one KV head, and the part
@@ -55,18 +56,21 @@ typedef struct {
     const char *partials;
 } SplitRow;
 
+/* [token][head][head_size] */
 typedef struct {
     const float *data;
-    int64_t stride;
+    int64_t stride, head_size;
 } Rows;
 
 typedef struct {
     AttentionConfig config;
-    int64_t dims, group_size, page_bytes, block_bytes, rotary_size;
+    int64_t key_dims, value_dims, query_dims; /* the last includes a latent query's */
+    int64_t value_size, group_size, page_bytes, block_bytes, rotary_size;
     char *pool; /* this layer's part of block 0 */
     const int64_t *positions;
     const int64_t *last_visible; /* by token: its own position, unless it sees ahead */
     Rows queries, keys, values; /* no keys or values where another layer has written them */
+    Rows latent_queries;
     const float *cos, *sin, *query_norm, *key_norm, *value_norm, *sinks;
     float *output;
     const int32_t **block_table_of_token;
@@ -97,7 +101,7 @@ static inline int64_t first_visible(const AttentionJob *job, int64_t position) {
 }
 
 static inline int64_t partial_bytes(const AttentionJob *job) {
-    return sizeof(Partial) + job->dims * sizeof(float);
+    return sizeof(Partial) + job->value_dims * sizeof(float);
 }
 
 static inline char *find_page(const AttentionJob *job, const int32_t *block_table, int64_t kv_head,

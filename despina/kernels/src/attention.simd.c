@@ -11,14 +11,14 @@
 
 typedef struct {
     Floats weight_sums; /* the softmax denominator, still spread over lanes */
-    float max_score, query_scale;
     int64_t first, last; /* the positions that it sees */
-    char padding[CACHE_LINE - 24];
+    float max_score, query_scale, latent_query_scale;
+    char padding[CACHE_LINE - 28];
 } RowState;
 
 /* For the few rows that are being folded. */
 typedef struct {
-    float scores[PRODUCT_ROWS][CHUNK];
+    float scores[PRODUCT_ROWS][CHUNK], latent_scores[PRODUCT_ROWS][CHUNK];
     Lane weights[PRODUCT_ROWS][CHUNK];
     Lane mixed[PRODUCT_ROWS * MAX_HEAD_SIZE];
 } Staging;
@@ -27,26 +27,27 @@ typedef struct {
 typedef struct {
     const AttentionJob *job;
     Staging *staging;
-    Lane *keys;    /* [dims][KEY_STRIDE], or half as many rows of pairs */
-    Lane *values;  /* [CHUNK][dims], likewise */
-    Lane *queries; /* [rows][dims] */
-    float *totals; /* [rows][dims] */
+    Lane *keys;    /* [query_dims][KEY_STRIDE], or half as many rows of pairs */
+    Lane *values;  /* [CHUNK][value_dims], likewise */
+    Lane *queries; /* [rows][query_dims] */
+    float *totals; /* [rows][value_dims] */
     RowState *rows;
 } Workspace;
 
 static size_t workspace_bytes(const AttentionJob *job) {
-    return sizeof(Staging) + job->max_tile_rows * sizeof(RowState) +
-           (KEY_STRIDE + CHUNK + 2 * job->max_tile_rows) * job->dims * sizeof(Lane);
+    int64_t rows = job->max_tile_rows;
+    int64_t lanes = (KEY_STRIDE + rows) * job->query_dims + (CHUNK + rows) * job->value_dims;
+    return sizeof(Staging) + rows * sizeof(RowState) + lanes * sizeof(Lane);
 }
 
 static Workspace open_workspace(const AttentionJob *job, int64_t worker) {
     Workspace w = {.job = job};
     w.staging = (Staging *)(job->workspaces + worker * job->workspace_bytes);
     w.keys = (Lane *)(w.staging + 1);
-    w.values = w.keys + KEY_STRIDE * job->dims;
-    w.queries = w.values + CHUNK * job->dims;
-    w.totals = (float *)(w.queries + job->max_tile_rows * job->dims);
-    w.rows = (RowState *)(w.totals + job->max_tile_rows * job->dims);
+    w.values = w.keys + KEY_STRIDE * job->query_dims;
+    w.queries = w.values + CHUNK * job->value_dims;
+    w.totals = (float *)(w.queries + job->max_tile_rows * job->query_dims);
+    w.rows = (RowState *)(w.totals + job->max_tile_rows * job->value_dims);
     return w;
 }
 
@@ -55,8 +56,13 @@ INLINE void store_shorts(Lane *lanes, const float *values, int64_t count, float 
         AT(Shorts, lanes + i / 2) = CONVERT(round_low(AT(Floats, values + i), factor), Shorts);
 }
 
-/* Scales a query as far as its values fit int16 and its product with any key fits int32. */
-static float quantize_query(Lane *lanes, const float *query, int64_t dims) {
+/* Returns what a step of the lanes is worth. With integers, a query is scaled as far as its values
+ * fit int16 and its product with any key fits int32. */
+static float store_query(Lane *lanes, const float *query, int64_t dims, bool integer) {
+    if (!integer) {
+        memcpy(lanes, query, dims * sizeof(float));
+        return 1;
+    }
     Floats magnitudes = {0};
     for (int64_t d = 0; d < dims; d += LANES) magnitudes += absolute(AT(Floats, query + d));
     float scale = MAX(largest_magnitude(query, dims) / INT16_MAX,
@@ -67,7 +73,7 @@ static float quantize_query(Lane *lanes, const float *query, int64_t dims) {
 
 static void start_row(const Workspace *w, int64_t row, int64_t token, int64_t head) {
     const AttentionJob *job = w->job;
-    memset(w->totals + row * job->dims, 0, job->dims * sizeof(float));
+    memset(w->totals + row * job->value_dims, 0, job->value_dims * sizeof(float));
     w->rows[row] = (RowState){.max_score = NO_SCORE,
                               .first = first_visible(job, job->positions[token]),
                               .last = job->last_visible[token]};
@@ -80,18 +86,19 @@ static void start_row(const Workspace *w, int64_t row, int64_t token, int64_t he
 static void load_query(const Workspace *w, int64_t row, int64_t token, int64_t head) {
     const AttentionJob *job = w->job;
     float query[MAX_HEAD_SIZE], scale = job->config.scale * LOG2_E;
-    Lane *lanes = w->queries + row * job->dims;
-    copy_head(query, job, job->queries, token, head);
-    norm_and_rotate(query, job, job->query_norm, token);
-    if (job->config.integer_math)
-        scale *= quantize_query(lanes, query, job->dims);
-    else
-        memcpy(lanes, query, job->dims * sizeof(float));
-    w->rows[row].query_scale = scale;
+    Lane *lanes = w->queries + row * job->query_dims;
+    bool integer = job->config.integer_math;
+    read_head(query, job, job->queries, token, head, job->query_norm);
+    rotate_head(query, job, token);
+    w->rows[row].query_scale = scale * store_query(lanes, query, job->key_dims, integer);
+    if (!job->config.latent_size) return;
+    read_head(query, job, job->latent_queries, token, head, NULL);
+    w->rows[row].latent_query_scale =
+        scale * store_query(lanes + job->key_dims, query, job->value_dims, integer);
 }
 
 /* A row's view of a chunk. Slots outside [first, end) may hold anything, even NaN. A `plain` view
- * sees them all and has no soft cap, which is the case worth its own code. */
+ * sees them all and has no soft cap or latent, which is the case worth its own code. */
 typedef struct {
     const Chunk *chunk;
     int32_t first, end, count;
@@ -99,12 +106,16 @@ typedef struct {
 } View;
 
 /* Turns a row's sums into scores, in powers of two, and returns the largest. */
-INLINE float scale_scores(const Workspace *w, const RowState *row, float *scores, View view) {
+INLINE float scale_scores(const Workspace *w, const RowState *row, int64_t staged, View view) {
+    float *scores = w->staging->scores[staged], *latent_scores = w->staging->latent_scores[staged];
     float cap = view.plain ? 0 : w->job->config.softcap * LOG2_E, query_scale = row->query_scale;
     Floats best = splat(NO_SCORE);
     ROLLED for (int32_t i = 0; i < view.count; i += LANES) {
         Floats sums = read_sums(scores + i, view.integer);
         Floats score = sums * key_scales(view.chunk, i) * query_scale;
+        if (!view.plain && w->job->config.latent_size)
+            score += read_sums(latent_scores + i, view.integer) * value_scales(view.chunk, i) *
+                     row->latent_query_scale;
         if (cap) score = cap * (2 * sigmoid(score * (2 / cap)) - 1);
         Ints slots = lane_numbers() + i, seen = (slots >= view.first) & (slots < view.end);
         if (!view.plain) score = choose(seen, score, splat(-INFINITY));
@@ -136,7 +147,7 @@ INLINE void softmax(const Workspace *w, const RowState *rows, int64_t num_rows, 
     ROLLED for (int64_t r = 0; r < num_rows; r++) {
         view.first = rows[r].first - chunk->start;
         view.end = rows[r].last + 1 - chunk->start;
-        found[r].max_score = scale_scores(w, &rows[r], staging->scores[r], view);
+        found[r].max_score = scale_scores(w, &rows[r], r, view);
     }
     ROLLED for (int64_t r = 0; r < num_rows; r++) {
         float *weights = integer ? staging->scores[r] : (float *)staging->weights[r];
@@ -155,7 +166,7 @@ INLINE void merge(const Workspace *w, int64_t row, const ChunkSoftmax *found, co
     Floats gain = power_of_two(splat(found->max_score - max_score)), unit = gain * found->unit;
     state->max_score = max_score;
     state->weight_sums = fused(AT(Floats, found->weight_sums), gain, state->weight_sums * keep);
-    int64_t dims = w->job->dims;
+    int64_t dims = w->job->value_dims;
     float *totals = w->totals + row * dims;
     ROLLED for (int64_t d = 0; d < dims; d += LANES)
         AT(Floats, totals + d) =
@@ -166,7 +177,15 @@ static void keep_partial(const AttentionJob *job, char *partials, int64_t row,
                          const ChunkSoftmax *found, const Lane *mixed) {
     Partial *partial = (Partial *)(partials + row * partial_bytes(job));
     partial->softmax = *found;
-    memcpy(partial->mixed, mixed, job->dims * sizeof(Lane));
+    memcpy(partial->mixed, mixed, job->value_dims * sizeof(Lane));
+}
+
+/* Multiplies `dims` of some rows' queries, from `first_dim` on, with the unpacked keys. */
+INLINE void score_unpacked(const Workspace *w, const Lane *queries, int64_t first_dim, int64_t dims,
+                           void *scores, int64_t rows, int64_t count, bool integer) {
+    multiply(&(Product){queries + first_dim, w->keys + first_dim * KEY_STRIDE, scores,
+                        w->job->query_dims, KEY_STRIDE, CHUNK, rows, count, dims / (integer + 1)},
+             integer);
 }
 
 /* Folds a chunk into a few neighbouring rows, or into their `partials` if there are any. */
@@ -174,21 +193,22 @@ INLINE void fold(const Workspace *w, const Chunk *chunk, char *partials, int64_t
                  int64_t num_rows, bool is_unpacked, bool integer) {
     Staging *staging = w->staging;
     RowState *rows = w->rows + first_row;
-    int64_t dims = w->job->dims, per_lane = integer + 1, start = chunk->start;
+    int64_t dims = w->job->value_dims, per_lane = integer + 1, start = chunk->start;
     int64_t count = MIN(CHUNK, rows[num_rows - 1].last + 1 - start);
     if (count <= 0) return;
-    Lane *queries = w->queries + first_row * dims, *scores = (Lane *)staging->scores;
+    Lane *queries = w->queries + first_row * w->job->query_dims;
     Lane *weights = (Lane *)staging->weights;
+    int64_t key_dims = w->job->key_dims, is_latent = w->job->config.latent_size;
     if (is_unpacked)
-        multiply(&(Product){queries, w->keys, scores, dims, KEY_STRIDE, CHUNK, num_rows, count,
-                            dims / per_lane},
-                 integer);
+        score_unpacked(w, queries, 0, key_dims, staging->scores, num_rows, count, integer);
     else
-        score_chunk(chunk, queries, scores, num_rows, integer);
+        score_chunk(chunk, queries, (Lane *)staging->scores, num_rows, integer);
+    if (is_latent)
+        score_unpacked(w, queries, key_dims, dims, staging->latent_scores, num_rows, count, integer);
 
     ChunkSoftmax found[PRODUCT_ROWS];
     if (rows[num_rows - 1].first <= start && rows[0].last + 1 >= start + CHUNK &&
-        !w->job->config.softcap)
+        !w->job->config.softcap && !is_latent)
         softmax(w, rows, num_rows, chunk, found, CHUNK, true, integer);
     else
         softmax(w, rows, num_rows, chunk, found, count, false, integer);
@@ -208,12 +228,14 @@ INLINE void fold(const Workspace *w, const Chunk *chunk, char *partials, int64_t
 }
 
 INLINE void fold_chunks(const Workspace *w, const Tile *tile, int64_t rows, bool integer) {
-    bool is_unpacked = rows > PRODUCT_ROWS;
+    bool is_latent = w->job->config.latent_size, is_unpacked = rows > PRODUCT_ROWS || is_latent;
     char *partials = tile->partials;
     for (int64_t start = tile->start; start < tile->end; start += CHUNK) {
         Chunk chunk;
         find_chunk(&chunk, w->job, tile, start);
         if (is_unpacked) unpack_chunk(&chunk, w->keys, w->values, integer);
+        if (is_latent)
+            values_as_keys(&chunk, w->values, w->keys + chunk.key_dims * KEY_STRIDE, integer);
         for (int64_t row = 0; row < rows; row += PRODUCT_ROWS)
             fold(w, &chunk, partials, row, MIN(PRODUCT_ROWS, rows - row), is_unpacked, integer);
         if (partials) partials += rows * partial_bytes(w->job);
@@ -221,9 +243,9 @@ INLINE void fold_chunks(const Workspace *w, const Tile *tile, int64_t rows, bool
 }
 
 static void finish_row(const Workspace *w, int64_t row, int64_t token, int64_t head) {
-    int64_t size = w->job->config.head_size;
+    int64_t size = w->job->value_size;
     float *output = w->job->output + (token * w->job->config.num_heads + head) * size;
-    const float *totals = w->totals + row * w->job->dims;
+    const float *totals = w->totals + row * w->job->value_dims;
     float factor = 1 / sum_lanes(w->rows[row].weight_sums);
     for (int64_t d = 0; d < size; d++) output[d] = totals[d] * factor;
 }

@@ -4,13 +4,14 @@
 #include "attention.h"
 
 enum { POOL, POSITIONS, STARTS, TABLES, QUERY, KEY, VALUE, COS, SIN,
-       QUERY_NORM, KEY_NORM, VALUE_NORM, SINKS, LAST_VISIBLE };
+       QUERY_NORM, KEY_NORM, VALUE_NORM, SINKS, LAST_VISIBLE, LATENT_QUERY };
 enum { MAX_HEADS = 1024, MAX_POSITION = 1 << 30 };
 
 static OrtStatus *bind_pool(AttentionJob *job, const Tensor *pool) {
     const AttentionConfig *config = &job->config;
     REQUIRE(config->block_size % PAGE == 0, "block_size must be a multiple of %d", PAGE);
-    job->page_bytes = 2 * PAGE * (job->dims * element_bytes(config->kv_dtype) + sizeof(float));
+    int64_t dims = job->key_dims + job->value_dims;
+    job->page_bytes = PAGE * (dims * element_bytes(config->kv_dtype) + 2 * sizeof(float));
     job->block_bytes = last_axis(pool);
     int64_t layer_bytes = config->num_kv_heads * config->block_size / PAGE * job->page_bytes;
     REQUIRE(pool->rank == 2 && config->pool_offset + layer_bytes <= job->block_bytes,
@@ -21,27 +22,32 @@ static OrtStatus *bind_pool(AttentionJob *job, const Tensor *pool) {
     return NULL;
 }
 
-static OrtStatus *bind_rows(Rows *rows, const Tensor *input, int64_t num_tokens, int64_t width) {
+static OrtStatus *bind_rows(Rows *rows, const Tensor *input, int64_t num_tokens,
+                            int64_t num_heads, int64_t head_size) {
+    int64_t width = num_heads * head_size;
     REQUIRE(last_axis(input) == width && input->size == num_tokens * width,
             "queries, keys or values are not [%ld, %ld]", num_tokens, width);
-    *rows = (Rows){input->data, width};
+    *rows = (Rows){input->data, width, head_size};
     return NULL;
 }
 
 static OrtStatus *bind_qkv(AttentionJob *job, const Tensor *inputs) {
-    int64_t num_tokens = inputs[POSITIONS].size;
-    int64_t query_width = job->config.num_heads * job->config.head_size;
-    int64_t kv_width = job->config.num_kv_heads * job->config.head_size;
-    if (inputs[KEY].rank || inputs[VALUE].rank) {
-        TRY(bind_rows(&job->queries, &inputs[QUERY], num_tokens, query_width));
-        TRY(bind_rows(&job->keys, &inputs[KEY], num_tokens, kv_width));
-        return bind_rows(&job->values, &inputs[VALUE], num_tokens, kv_width);
+    int64_t tokens = inputs[POSITIONS].size, size = job->config.head_size;
+    int64_t heads = job->config.num_heads, kv_heads = job->config.num_kv_heads;
+    int64_t latent_size = job->config.latent_size;
+    if (latent_size)
+        TRY(bind_rows(&job->latent_queries, &inputs[LATENT_QUERY], tokens, heads, latent_size));
+    if (inputs[KEY].rank || inputs[VALUE].rank || latent_size) {
+        TRY(bind_rows(&job->queries, &inputs[QUERY], tokens, heads, size));
+        TRY(bind_rows(&job->keys, &inputs[KEY], tokens, kv_heads, size));
+        return bind_rows(&job->values, &inputs[VALUE], tokens, kv_heads, job->value_size);
     }
-    if (last_axis(&inputs[QUERY]) == query_width)
-        return bind_rows(&job->queries, &inputs[QUERY], num_tokens, query_width);
-    TRY(bind_rows(&job->queries, &inputs[QUERY], num_tokens, query_width + 2 * kv_width));
-    job->keys = (Rows){job->queries.data + query_width, job->queries.stride};
-    job->values = (Rows){job->keys.data + kv_width, job->queries.stride};
+    if (last_axis(&inputs[QUERY]) == heads * size)
+        return bind_rows(&job->queries, &inputs[QUERY], tokens, heads, size);
+    TRY(bind_rows(&job->queries, &inputs[QUERY], tokens, heads + 2 * kv_heads, size));
+    job->keys = job->values = job->queries;
+    job->keys.data += heads * size;
+    job->values.data += (heads + kv_heads) * size;
     return NULL;
 }
 
@@ -51,9 +57,11 @@ static OrtStatus *bind_options(AttentionJob *job, const Tensor *inputs) {
     REQUIRE(2 * job->rotary_size <= head_size && inputs[SIN].size == inputs[COS].size &&
                 inputs[COS].size == inputs[POSITIONS].size * job->rotary_size,
             "cos and sin must both be [tokens, at most %ld]", head_size / 2);
-    for (int norm = QUERY_NORM; norm <= VALUE_NORM; norm++)
-        REQUIRE(!inputs[norm].rank || inputs[norm].size == head_size,
-                "a norm's weight must be [%ld]", head_size);
+    for (int norm = QUERY_NORM; norm <= VALUE_NORM; norm++) {
+        int64_t size = norm == VALUE_NORM ? job->value_size : head_size;
+        REQUIRE(!inputs[norm].rank || inputs[norm].size == size, "a norm's weight must be [%ld]",
+                size);
+    }
     REQUIRE(!inputs[SINKS].rank || inputs[SINKS].size == job->config.num_heads,
             "sinks must be [%ld]", job->config.num_heads);
     TRY(require_size(inputs, LAST_VISIBLE, inputs[POSITIONS].size));
@@ -117,9 +125,13 @@ static OrtStatus *compute_attention(const void *attributes, const Tensor *inputs
             "a float32 pool cannot use integer math");
     const AttentionKernels *kernels = builds[config->isa];
     int64_t num_tokens = inputs[POSITIONS].size;
+    int64_t value_size = config->latent_size ? config->latent_size : config->head_size;
     AttentionJob job = {
         .config = *config,
-        .dims = ROUND_UP(config->head_size, PAGE),
+        .key_dims = ROUND_UP(config->head_size, PAGE),
+        .value_dims = ROUND_UP(value_size, PAGE),
+        .query_dims = ROUND_UP(config->head_size, PAGE) + ROUND_UP(config->latent_size, PAGE),
+        .value_size = value_size,
         .group_size = config->num_heads / config->num_kv_heads,
         .positions = inputs[POSITIONS].data,
     };
@@ -128,8 +140,7 @@ static OrtStatus *compute_attention(const void *attributes, const Tensor *inputs
     TRY(bind_options(&job, inputs));
     TRY(check_sequences(&job, inputs));
     TRY(plan_attention(&job, kernels, &inputs[STARTS], &inputs[TABLES]));
-    TRY(make_output(context, 0, &inputs[QUERY], config->num_heads * config->head_size,
-                    &job.output));
+    TRY(make_output(context, 0, &inputs[QUERY], config->num_heads * value_size, &job.output));
     int64_t threads = config->threads;
     if (job.keys.data) TRY(run_for_rows(context, threads, kernels->write_token, &job, num_tokens));
     TRY(run_parallel(context, threads, kernels->attend_tile, &job, job.num_tiles));
@@ -140,7 +151,7 @@ const Operator paged_attention = {
     .name = "PagedAttention",
     .input_types = {TYPE_UINT8, TYPE_INT64, TYPE_INT32, TYPE_INT32, TYPE_FLOAT, TYPE_FLOAT,
                     TYPE_FLOAT, TYPE_FLOAT, TYPE_FLOAT, TYPE_FLOAT, TYPE_FLOAT, TYPE_FLOAT,
-                    TYPE_FLOAT, TYPE_INT64},
+                    TYPE_FLOAT, TYPE_INT64, TYPE_FLOAT},
     .num_required_inputs = QUERY + 1,
     .output_types = {TYPE_FLOAT},
     .config_size = sizeof(AttentionConfig),
@@ -151,6 +162,7 @@ const Operator paged_attention = {
             INT_ATTRIBUTE(AttentionConfig, head_size, 1, MAX_HEAD_SIZE),
             INT_ATTRIBUTE(AttentionConfig, rotary_interleaved, 0, 1),
             INT_ATTRIBUTE(AttentionConfig, window, 0, INT32_MAX),
+            INT_ATTRIBUTE(AttentionConfig, latent_size, 0, MAX_HEAD_SIZE),
             FLOAT_ATTRIBUTE(AttentionConfig, scale),
             FLOAT_ATTRIBUTE(AttentionConfig, softcap),
             FLOAT_ATTRIBUTE(AttentionConfig, qk_norm_epsilon),

@@ -11,7 +11,7 @@ enum { CHUNK_PAGES = CHUNK / PAGE, PREFETCH_HALVES = 4 };
 enum { KEY_STRIDE = CHUNK + 16 };
 
 typedef struct {
-    int64_t start, count, num_pages, dims, dtype;
+    int64_t start, count, num_pages, key_dims, value_dims, dtype;
     /* In reading order: each page's keys, each page's values, and what the next chunk reads. */
     const char *halves[2 * CHUNK_PAGES + PREFETCH_HALVES];
     const float *scales[CHUNK_PAGES];
@@ -27,11 +27,12 @@ static const char *page_to_read(const AttentionJob *job, const Tile *tile, int64
 
 static void find_chunk(Chunk *chunk, const AttentionJob *job, const Tile *tile, int64_t start) {
     int64_t count = MIN(CHUNK, tile->end - start), pages = CEIL_DIV(count, PAGE);
-    *chunk = (Chunk){start, count, pages, job->dims, job->config.kv_dtype, {0}, {0}};
+    *chunk = (Chunk){start, count, pages, job->key_dims, job->value_dims, job->config.kv_dtype,
+                     {0}, {0}};
     for (int64_t i = 0; i < pages; i++) {
         const char *page = page_to_read(job, tile, start + i * PAGE);
         chunk->halves[i] = page;
-        chunk->halves[pages + i] = page + PAGE * job->dims * element_bytes(chunk->dtype);
+        chunk->halves[pages + i] = page + PAGE * job->key_dims * element_bytes(chunk->dtype);
         chunk->scales[i] = page_scales(job, page);
         __builtin_prefetch(chunk->scales[i]);
         __builtin_prefetch(chunk->scales[i] + PAGE);
@@ -58,12 +59,14 @@ typedef struct {
 } Half;
 
 INLINE Half key_half(const Chunk *chunk, int64_t page) {
-    return (Half){chunk->halves[page], chunk->halves[page + PREFETCH_HALVES], chunk->dims, PAGE};
+    const char *const *half = chunk->halves + page;
+    return (Half){*half, half[PREFETCH_HALVES], chunk->key_dims, PAGE};
 }
 
 INLINE Half value_half(const Chunk *chunk, int64_t page) {
     const char *const *half = chunk->halves + chunk->num_pages + page;
-    return (Half){*half, half[PREFETCH_HALVES], MIN(PAGE, chunk->count - page * PAGE), chunk->dims};
+    int64_t count = MIN(PAGE, chunk->count - page * PAGE);
+    return (Half){*half, half[PREFETCH_HALVES], count, chunk->value_dims};
 }
 
 /* With `rows` 0, unpacks the half into `out`. Otherwise adds a[rows] . half to out[rows]. */
@@ -99,12 +102,42 @@ INLINE void read_half_as(Half half, const Lane *a, int64_t a_stride, Lane *out, 
 }
 
 INLINE void unpack_as(const Chunk *chunk, Lane *keys, Lane *values, bool integer, int dtype) {
-    int64_t page_lanes = PAGE / (integer + 1) * chunk->dims;
+    int64_t dims = chunk->value_dims, page_lanes = PAGE / (integer + 1) * dims;
     ROLLED for (int64_t i = 0; i < chunk->num_pages; i++)
         read_half(key_half(chunk, i), NULL, 0, keys + i * PAGE, KEY_STRIDE, 0, integer, dtype);
     ROLLED for (int64_t i = 0; i < chunk->num_pages; i++)
-        read_half(value_half(chunk, i), NULL, 0, values + i * page_lanes, chunk->dims, 0, integer,
-                  dtype);
+        read_half(value_half(chunk, i), NULL, 0, values + i * page_lanes, dims, 0, integer, dtype);
+}
+
+/* Turns a square of lanes about its diagonal. With integers, the square is of their halves. */
+INLINE void transpose_square(const Lane *from, int64_t from_stride, Lane *to, bool integer) {
+    int per_lane = integer + 1, count = LANES / per_lane;
+    Floats rows[LANES];
+    UNROLLED for (int r = 0; r < count; r++) rows[r] = AT(Floats, from + r * from_stride);
+    UNROLLED for (int bit = 1; bit < count; bit *= 2)
+        UNROLLED for (int r = 0; r < count; r++) {
+            if (r & bit) continue;
+            Ints crosses = (lane_numbers() & bit * per_lane) != 0;
+            Floats upper = rows[r], lower = rows[r + bit];
+            rows[r] = choose(crosses, swap_lanes(lower, bit * per_lane), upper);
+            rows[r + bit] = choose(crosses, lower, swap_lanes(upper, bit * per_lane));
+        }
+    UNROLLED for (int r = 0; r < count; r++) {
+        Words own = (Words)rows[r], other = (Words)swap_lanes(rows[r], 1);
+        Floats odd = (Floats)((own & 0xffff0000) | other >> 16);
+        Floats even = (Floats)((own & 0xffff) | other << 16);
+        AT(Floats, to + r * KEY_STRIDE) =
+            integer ? choose((lane_numbers() & 1) != 0, odd, even) : rows[r];
+    }
+}
+
+/* Lays unpacked values out as keys are. */
+INLINE void values_as_keys(const Chunk *chunk, const Lane *values, Lane *keys, bool integer) {
+    int64_t dims = chunk->value_dims, per_lane = integer + 1;
+    ROLLED for (int64_t d = 0; d < dims; d += LANES)
+        ROLLED for (int64_t slot = 0; slot < chunk->count; slot += LANES)
+            transpose_square(values + slot / per_lane * dims + d, dims,
+                             keys + d / per_lane * KEY_STRIDE + slot, integer);
 }
 
 /* scores[rows][CHUNK] = queries[rows][dims] . keys */
@@ -112,17 +145,17 @@ INLINE void score_as(const Chunk *chunk, const Lane *queries, Lane *scores, int6
                      bool integer, int dtype) {
     memset(scores, 0, rows * CHUNK * sizeof(Lane));
     ROLLED for (int64_t i = 0; i < chunk->num_pages; i++)
-        read_half_as(key_half(chunk, i), queries, chunk->dims, scores + i * PAGE, CHUNK, rows,
+        read_half_as(key_half(chunk, i), queries, chunk->key_dims, scores + i * PAGE, CHUNK, rows,
                      integer, dtype);
 }
 
 /* mixed[rows][dims] = weights[rows][CHUNK] . values */
 INLINE void mix_as(const Chunk *chunk, const Lane *weights, Lane *mixed, int64_t rows, bool integer,
                    int dtype) {
-    memset(mixed, 0, rows * chunk->dims * sizeof(Lane));
+    memset(mixed, 0, rows * chunk->value_dims * sizeof(Lane));
     ROLLED for (int64_t i = 0; i < chunk->num_pages; i++)
         read_half_as(value_half(chunk, i), weights + i * PAGE / (integer + 1), CHUNK, mixed,
-                     chunk->dims, rows, integer, dtype);
+                     chunk->value_dims, rows, integer, dtype);
 }
 
 /* A float32 pool is never read as integers, so that case is not compiled. */

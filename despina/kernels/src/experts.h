@@ -45,6 +45,10 @@ typedef struct {
     const float *floats;
 } Projection;
 
+/* Points a projection, whose matrix is known, at every expert's weights in `inputs[weights]`. */
+OrtStatus *bind_projection(Projection *projection, const Tensor *inputs, int weights,
+                           int64_t num_experts, bool is_packed);
+
 typedef struct {
     Projection up, down;
     int64_t num_tokens, top_k, num_bands, max_band_rows;
@@ -58,6 +62,7 @@ typedef struct {
 typedef struct {
     Task *score_experts, *choose_experts;
     Task *spread_token, *multiply_up, *quantize_inner, *multiply_down, *sum_panel;
+    void (*multiply)(const Projection *projection, const Piece *piece, const int32_t *input_of_row);
 } ExpertsKernels;
 
 extern const ExpertsKernels EACH_BUILD(experts_kernels);

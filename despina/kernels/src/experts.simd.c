@@ -234,5 +234,5 @@ static void sum_panel(const void *shared, int64_t panel, int64_t worker) {
 
 const ExpertsKernels THIS_BUILD(experts_kernels) = {
     score_experts,  choose_experts, spread_token, multiply_up,
-    quantize_inner, multiply_down,  sum_panel,
+    quantize_inner, multiply_down,  sum_panel,    multiply,
 };

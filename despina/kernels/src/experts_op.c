@@ -76,19 +76,19 @@ typedef struct {
     PackedMatrix up, down;
 } ExpertsConfig;
 
-static OrtStatus *bind_projection(Projection *projection, const PackedMatrix *matrix,
-                                  const Tensor *inputs, int weights, int bias, int64_t num_experts,
-                                  bool is_packed) {
-    int64_t width = panel_width(&matrix->activation);
-    int64_t all_columns = num_experts * matrix->columns * (PANEL / width);
+static int64_t all_columns(const PackedMatrix *matrix, int64_t num_experts) {
+    return num_experts * matrix->columns * (PANEL / panel_width(&matrix->activation));
+}
+
+OrtStatus *bind_projection(Projection *projection, const Tensor *inputs, int weights,
+                           int64_t num_experts, bool is_packed) {
     MatMulJob *matmul = &projection->matmul;
-    *matmul = (MatMulJob){.matrix = *matrix, .bias = inputs[bias].data};
-    TRY(require_size(inputs, bias, all_columns));
+    const PackedMatrix *matrix = &matmul->matrix;
     if (is_packed) return bind_weights(matmul, &inputs[weights], num_experts);
     REQUIRE(inputs[weights].rank, "input %d is missing", weights);
-    matmul->num_panels = CEIL_DIV(matrix->columns, width);
+    matmul->num_panels = CEIL_DIV(matrix->columns, panel_width(&matrix->activation));
     projection->floats = inputs[weights].data;
-    return require_rows(inputs, weights, all_columns, matrix->depth);
+    return require_rows(inputs, weights, all_columns(matrix, num_experts), matrix->depth);
 }
 
 static size_t lay_out_scratch(ExpertsJob *job, const ExpertsConfig *config, int64_t rows,
@@ -165,8 +165,12 @@ static OrtStatus *compute_experts(const ExpertsConfig *config, const Tensor *inp
     TRY(require_rows(inputs, INPUT, job.num_tokens, config->up.depth));
     TRY(require_rows(inputs, SHARES, job.num_tokens, job.top_k));
     int64_t num_experts = config->num_experts, threads = config->threads;
-    TRY(bind_projection(&job.up, &config->up, inputs, UP, UP_BIAS, num_experts, is_packed));
-    TRY(bind_projection(&job.down, &config->down, inputs, DOWN, DOWN_BIAS, num_experts, is_packed));
+    TRY(require_size(inputs, UP_BIAS, all_columns(&config->up, num_experts)));
+    TRY(require_size(inputs, DOWN_BIAS, all_columns(&config->down, num_experts)));
+    job.up.matmul = (MatMulJob){.matrix = config->up, .bias = inputs[UP_BIAS].data};
+    job.down.matmul = (MatMulJob){.matrix = config->down, .bias = inputs[DOWN_BIAS].data};
+    TRY(bind_projection(&job.up, inputs, UP, num_experts, is_packed));
+    TRY(bind_projection(&job.down, inputs, DOWN, num_experts, is_packed));
     TRY(sort_rows(&job, config, inputs));
     job.up.matmul.input = inputs[INPUT].data;
     TRY(make_output(context, 0, &inputs[INPUT], config->down.columns, &job.output));

@@ -3,10 +3,15 @@
 
 #include "kv_codec.h"
 
-static void normalize(float *head, const float *weight, const AttentionJob *job) {
-    float mean = sum_of_squares(head, job->dims) / job->config.head_size;
-    float factor = 1 / sqrtf(mean + job->config.qk_norm_epsilon);
-    for (int64_t d = 0; d < job->config.head_size; d++) head[d] = head[d] * factor * weight[d];
+/* Copies a head, pads it, and normalises it if there is a `norm`. */
+static void read_head(float *head, const AttentionJob *job, Rows rows, int64_t token, int64_t index,
+                      const float *norm) {
+    int64_t size = rows.head_size, dims = ROUND_UP(size, PAGE);
+    memcpy(head, rows.data + token * rows.stride + index * size, size * sizeof(float));
+    for (int64_t d = size; d < dims; d++) head[d] = 0;
+    if (!norm) return;
+    float factor = 1 / sqrtf(sum_of_squares(head, dims) / size + job->config.qk_norm_epsilon);
+    for (int64_t d = 0; d < size; d++) head[d] = head[d] * factor * norm[d];
 }
 
 INLINE void turn_pairs(float *restrict xs, float *restrict ys, int step, const float *cos,
@@ -18,16 +23,7 @@ INLINE void turn_pairs(float *restrict xs, float *restrict ys, int step, const f
     }
 }
 
-static void copy_head(float *head, const AttentionJob *job, Rows rows, int64_t token,
-                      int64_t index) {
-    int64_t size = job->config.head_size;
-    memcpy(head, rows.data + token * rows.stride + index * size, size * sizeof(float));
-    for (int64_t d = size; d < job->dims; d++) head[d] = 0;
-}
-
-static void norm_and_rotate(float *head, const AttentionJob *job, const float *norm,
-                            int64_t token) {
-    if (norm) normalize(head, norm, job);
+static void rotate_head(float *head, const AttentionJob *job, int64_t token) {
     int64_t count = job->rotary_size;
     if (!count) return;
     const float *cos = job->cos + token * count, *sin = job->sin + token * count;
@@ -38,16 +34,16 @@ static void norm_and_rotate(float *head, const AttentionJob *job, const float *n
 }
 
 INLINE void write_head(const AttentionJob *job, int64_t token, int64_t kv_head, int dtype) {
-    int64_t position = job->positions[token], slot = position % PAGE, dims = job->dims;
+    int64_t position = job->positions[token], slot = position % PAGE;
     int64_t size = element_bytes(dtype);
     char *page = find_page(job, job->block_table_of_token[token], kv_head, position);
     float head[MAX_HEAD_SIZE], *scales = page_scales(job, page);
-    copy_head(head, job, job->keys, token, kv_head);
-    norm_and_rotate(head, job, job->key_norm, token);
-    scales[slot] = store_head(page + slot * size, PAGE, head, dims, dtype);
-    copy_head(head, job, job->values, token, kv_head);
-    if (job->value_norm) normalize(head, job->value_norm, job);
-    scales[PAGE + slot] = store_head(page + (PAGE + slot) * dims * size, 1, head, dims, dtype);
+    read_head(head, job, job->keys, token, kv_head, job->key_norm);
+    rotate_head(head, job, token);
+    scales[slot] = store_head(page + slot * size, PAGE, head, job->key_dims, dtype);
+    read_head(head, job, job->values, token, kv_head, job->value_norm);
+    char *value = page + (PAGE * job->key_dims + slot * job->value_dims) * size;
+    scales[PAGE + slot] = store_head(value, 1, head, job->value_dims, dtype);
 }
 
 static void write_token(const void *shared, int64_t token, int64_t worker) {

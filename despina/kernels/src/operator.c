@@ -8,11 +8,11 @@
 
 extern const Operator paged_attention, rotary_angles, packed_matmul, hadamard, low_rank_update,
     short_conv, gated_delta_scan, mamba2_scan, router, float_experts, packed_experts,
-    encoder_attention, packed_gather;
+    encoder_attention, packed_gather, float_head_matmul, packed_head_matmul;
 static const Operator *const OPERATORS[] = {
     &paged_attention, &rotary_angles, &packed_matmul, &hadamard, &low_rank_update, &short_conv,
     &gated_delta_scan, &mamba2_scan, &router, &float_experts, &packed_experts, &encoder_attention,
-    &packed_gather,
+    &packed_gather, &float_head_matmul, &packed_head_matmul,
 };
 enum { NUM_OPERATORS = sizeof OPERATORS / sizeof *OPERATORS };
 

@@ -42,10 +42,11 @@ class GroupedRouting(Family):
         return Router(routing, choice_bias=bias, gain=self.routed_scaling_factor)
 
 
-class Glm4Moe(GroupedRouting):
-    model_type = "glm4_moe"
+class SharedExperts(GroupedRouting):
+    """A few dense layers come first. In the rest, every token also passes the shared experts."""
+
     gguf = GgufForm(
-        ("glm4moe",),
+        (),
         keys={
             "first_k_dense_replace": "leading_dense_block_count",
             "n_shared_experts": "expert_shared_count",
@@ -53,12 +54,7 @@ class Glm4Moe(GroupedRouting):
         modules={"shared_expert": "shared_experts"},
     )
 
-    num_key_value_heads: PositiveInt | None = 8
     attention_bias: bool = False
-    use_qk_norm: bool = False
-    rms_norm_eps: Positive = 1e-5
-    max_position_embeddings: int = Field(131072, ge=2)
-    partial_rotary_factor: float = 0.5
     first_k_dense_replace: NonNegativeInt = 1
     num_experts_per_tok: PositiveInt = 8
     moe_intermediate_size: PositiveInt = 1408
@@ -69,15 +65,29 @@ class Glm4Moe(GroupedRouting):
         drafter = rf"^model\.layers\.{self.num_hidden_layers}\."
         return replace(super().decoder(), naming=replace(self.naming, ignored=(drafter,)))
 
-    def attention(self, index: int) -> Attention:
-        norms = (self.norm("q_norm"), self.norm("k_norm")) if self.use_qk_norm else ()
-        return replace(super().attention(index), head_norms=norms, output_bias=False)
+    def is_dense(self, index: int) -> bool:
+        return index < self.first_k_dense_replace
 
     def mlp(self, index: int) -> Module:
-        if index < self.first_k_dense_replace:
+        if self.is_dense(index):
             return super().mlp(index)
         size = self.moe_intermediate_size
         return Sum(
             Moe(self.router(), size, expert_activation(self.hidden_act)),
             Mlp(self.n_shared_experts * size, self.hidden_act, name="mlp.shared_experts"),
         )
+
+
+class Glm4Moe(SharedExperts):
+    model_type = "glm4_moe"
+    gguf = SharedExperts.gguf.like("glm4moe")
+
+    num_key_value_heads: PositiveInt | None = 8
+    use_qk_norm: bool = False
+    rms_norm_eps: Positive = 1e-5
+    max_position_embeddings: int = Field(131072, ge=2)
+    partial_rotary_factor: float = 0.5
+
+    def attention(self, index: int) -> Attention:
+        norms = (self.norm("q_norm"), self.norm("k_norm")) if self.use_qk_norm else ()
+        return replace(super().attention(index), head_norms=norms, output_bias=False)

@@ -50,9 +50,21 @@ class _TemperatureKeys(BaseModel):
     original_max_position_embeddings: PositiveInt
 
 
-class Ministral3(Family):
+class Sharpening(Family):
     """Its attention sharpens with the position, by a rule that is kept among the rope's keys."""
 
+    def temperature(self, index: int) -> Temperature:
+        defaults = {"original_max_position_embeddings": self.max_position_embeddings}
+        keys = _TemperatureKeys.model_validate(defaults | super().rope_keys(index))
+        rope = self.rope(index)
+        reach = max(self.max_position_embeddings, rope.context_length if rope else 0)
+        return Temperature(keys.llama_4_scaling_beta, keys.original_max_position_embeddings, reach)
+
+    def rope_keys(self, index: int) -> dict[str, Any]:
+        return super().rope_keys(index) | {"llama_4_scaling_beta": None}
+
+
+class Ministral3(Sharpening):
     model_type = "ministral3"
     gguf = Mistral.gguf.like("mistral3", when="attention.temperature_scale", derive=_temperature)
 
@@ -65,16 +77,4 @@ class Ministral3(Family):
     sliding_window: PositiveInt | None = None
 
     def attention(self, index: int) -> Attention:
-        attention = super().attention(index)
-        defaults = {"original_max_position_embeddings": self.max_position_embeddings}
-        keys = _TemperatureKeys.model_validate(defaults | super().rope_keys(index))
-        reach = max(
-            self.max_position_embeddings, attention.rope.context_length if attention.rope else 0
-        )
-        temperature = Temperature(
-            keys.llama_4_scaling_beta, keys.original_max_position_embeddings, reach
-        )
-        return replace(attention, temperature=temperature)
-
-    def rope_keys(self, index: int) -> dict[str, Any]:
-        return super().rope_keys(index) | {"llama_4_scaling_beta": None}
+        return replace(super().attention(index), temperature=self.temperature(index))

@@ -26,6 +26,8 @@ class Rope:
     long_frequencies: tuple[float, ...] = ()
     #: For each frequency, which of an image token's rope positions it turns by.
     axes: tuple[int, ...] = ()
+    #: YaRN's gain for all of a query and of a key, which only latent attention applies.
+    whole_head_gain: float = 1
 
     def angles(self, graph: Graph) -> tuple[str, str]:
         """Each token's cosines and sines. Layers that rotate alike share one node."""
@@ -137,6 +139,7 @@ class RopeParameters(BaseModel):
             tuple(self._slowed(frequencies, share)),
             self.attention_factor or amplitude * self.attn_factor,
             max(self.max_position_embeddings, int(original * self._stretch)),
+            whole_head_gain=1 + growth * self.mscale_all_dim,
         )
 
     def _longrope(self, frequencies: _Frequencies) -> Rope:

@@ -38,7 +38,7 @@ _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 _SAMPLED_INPUTS = 512
 #: For servers that round activations or the KV cache with fixed scales. Ours are found as it runs.
 _RUNTIME_SCALES = re.compile(
-    r"\.((input|input_global|output|activation|q|k|v|kv|prob)_scale|input_zero_point|"
+    r"\.((input|input_global|output|\w*activation|q|k|v|kv|prob)_scale|input_zero_point|"
     r"input_scale_ub|k_proj\.k_bias|v_proj\.v_bias)$"
 )
 

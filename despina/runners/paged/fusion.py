@@ -154,6 +154,8 @@ def _plan_swap(node: Node, wiring: Wiring, path: Path) -> _Swap | None:
         return _Swap([node], node.op_type, node.input, node.output, attributes(node))
     if node.op_type == schema.EXPERTS:
         return _plan_experts(node, wiring, path)
+    if node.op_type == schema.HEAD_MATMUL:
+        return _plan_heads(node, wiring, path)
     if not (matrix := Matrix.of_node(node, wiring, path)):
         return None
     product = _Product(matrix.depth, matrix.columns, matrix)
@@ -173,20 +175,42 @@ def _plan_experts(node: Node, wiring: Wiring, path: Path) -> _Swap:
         "down": _Product(inner_width, width),
     }
     for index, (name, product) in enumerate(products.items()):
-        names = list(filter(None, node.input[5 + index :: 2]))
-        if described := stored.get(f"{name}_format"):
-            form = WeightFormat.from_json(described)
-        elif len(names) > 1:
-            form = WeightFormat(stored[f"{name}_bits"], stored[f"{name}_block_size"])
-        else:
-            product.weights = names[0]
-            continue
-        shape = count, product.columns * (1 + product.activation.has_gate), product.depth
-        product.matrix = Matrix(path, [wiring.constants[each] for each in names], *shape, form)
-        product.rotate = bool(stored[f"{name}_rotated"])
+        tensors = [wiring.constants[each] for each in node.input[5 + index :: 2] if each]
+        _bind_stack(product, count, tensors, stored, name, path)
     op_type = "PackedExperts" if products["up"].matrix else "FloatExperts"
     inputs: list[str | _Product] = [*node.input[:5], *products.values()]
     return _Swap([node], op_type, inputs, node.output, {"num_experts": count}, products)
+
+
+def _plan_heads(node: Node, wiring: Wiring, path: Path) -> _Swap:
+    stored = attributes(node)
+    count, product = stored["num_heads"], _Product(stored["K"], stored["N"])
+    tensors = [wiring.constants[each] for each in node.input[1:] if each]
+    _bind_stack(product, count, tensors, stored, "matrix", path)
+    op_type = "PackedHeadMatMul" if product.matrix else "FloatHeadMatMul"
+    inputs: list[str | _Product] = [product, node.input[0]]
+    return _Swap([node], op_type, inputs, node.output, {"num_experts": count}, {"matrix": product})
+
+
+def _bind_stack(
+    product: _Product,
+    count: int,
+    tensors: Sequence[onnx.TensorProto],
+    stored: dict[str, Any],
+    name: str,
+    path: Path,
+) -> None:
+    """Gives a product its `count` matrices, which the `stored` attributes describe under `name`."""
+    if described := stored.get(f"{name}_format"):
+        form = WeightFormat.from_json(described)
+    elif len(tensors) > 1:
+        form = WeightFormat(stored[f"{name}_bits"], stored[f"{name}_block_size"])
+    else:
+        product.weights = tensors[0].name
+        return
+    shape = count, product.columns * (1 + product.activation.has_gate), product.depth
+    product.matrix = Matrix(path, tensors, *shape, form)
+    product.rotate = bool(stored[f"{name}_rotated"])
 
 
 @dataclass

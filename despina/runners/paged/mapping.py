@@ -15,6 +15,7 @@ from despina.runners.stored import data_file, map_file, read_tensor
 #: By operator: each input that has panels, and the attribute that says where in it they begin.
 _OFFSETS = {
     "PackedMatMul": {0: "matrix.offset"},
+    "PackedHeadMatMul": {0: "matrix.offset"},
     "PackedExperts": {5: "up.offset", 6: "down.offset"},
 }
 

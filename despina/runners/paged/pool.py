@@ -71,6 +71,7 @@ def lay_out_pool(
         "kv_dtype": list(KV_DTYPES).index(kv_dtype),
         "block_size": block_size,
         "integer_math": int(integer_math),
+        "latent_size": 0,
     }
     layers = [(node, spec) for node in nodes if (spec := _spec_of(node))]
     sizes: dict[Spec, int] = {}
@@ -84,7 +85,8 @@ def lay_out_pool(
             group = list(sizes).index(spec)
         places[node.name] = group, offset
         chosen = {"isa": isa, "threads": threads, "pool_offset": offset}
-        chosen |= {} if isinstance(spec, Recurrent) else attention
+        if not isinstance(spec, Recurrent):
+            chosen |= {key: attention[key] for key in attention if key not in attributes(node)}
         node.attribute.extend(onnx.helper.make_attribute(*item) for item in chosen.items())
         node.input[:] = [group_input(n, group) if n in _GROUP_INPUTS else n for n in node.input]
     return tuple(
@@ -121,8 +123,9 @@ def _layer_bytes(node: onnx.NodeProto, kv_dtype: str, block_size: int) -> int:
     if shapes := schema.state_shapes(node):
         return _round_up(_FLOAT_BYTES * sum(map(math.prod, shapes)), _STATE_ALIGNMENT)
     shape = attributes(node)
-    head_bytes = _round_up(shape["head_size"], _HEAD_ALIGNMENT) * KV_DTYPES[kv_dtype] + _FLOAT_BYTES
-    return int(2 * block_size * shape["num_kv_heads"] * head_bytes)
+    sizes = shape["head_size"], shape.get("latent_size") or shape["head_size"]
+    dims = sum(_round_up(size, _HEAD_ALIGNMENT) for size in sizes)
+    return int(block_size * shape["num_kv_heads"] * (dims * KV_DTYPES[kv_dtype] + 2 * _FLOAT_BYTES))
 
 
 def _padded(block_bytes: int) -> int:

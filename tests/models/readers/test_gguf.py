@@ -55,7 +55,9 @@ def test_every_architecture_and_every_family_has_a_case(tmp_path):
     model_types = {find_family(file).model_type for file in files}
     # These are read as a family that they are a case of.
     assert set(FAMILIES) - model_types == {
+        "deepseek_v2",
         "gemma4_unified_text",
+        "glm4_moe_lite",
         "granitemoe",
         "ministral",
         "olmo2",
@@ -133,7 +135,9 @@ def test_the_parts_of_one_projection_keep_their_own_types(tmp_path):
     assert prepare(str(path), SourceSettings()).quantization == "Q4_K"
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gpt_oss", "granitemoeshared", "qwen3_5", "qwen3_next"])
+@pytest.mark.parametrize(
+    "name", ["gpt2", "gpt_oss", "granitemoeshared", "qwen3_5", "qwen3_next", "deepseek_v3"]
+)
 def test_rearranged_weights_are_not_rounded_again(name, tmp_path):
     """Gates and ups differ in type here, so an expert's matrix must hold both."""
     types = {"gate": Type.Q4_1, "up": Type.MXFP4, "ssm_ba": Type.Q8_0}
@@ -201,6 +205,24 @@ def test_layers_that_only_draft_are_left_out(tmp_path):
     drafter = {"blk.2.nextn.enorm.weight": np.ones(128, np.float32)}
     path = rewrite(converted(tmp_path, "glm4_moe"), tmp_path / "a.gguf", keys, tensors=drafter)
     assert error_against_recording(path, "glm4_moe") < TOLERANCE
+
+
+@pytest.mark.parametrize("keeps_parts", [False, True])
+def test_latent_attention_as_the_first_converters_stored_it(keeps_parts, tmp_path):
+    source, tensors = converted(tmp_path, "deepseek_v2"), {}
+    stored = {each.name: each.data for each in gguf.GGUFReader(source).tensors}
+    for scope in ("blk.0.attn_", "blk.1.attn_"):
+        keys, values = (stored[f"{scope}{part}_b.weight"] for part in "kv")
+        tensors[f"{scope}kv_b.weight"] = np.hstack([keys.swapaxes(1, 2), values]).reshape(-1, 64)
+        for part, rows in (("k", keys.reshape(-1, 32)), ("v", values.reshape(-1, 64))):
+            tensors[f"{scope}{part}_b.weight"] = rows if keeps_parts else None
+    sizes = {"head_count_kv": 4, "key_length": 44, "value_length": 40}
+    sizes |= {"key_length_mla": None, "value_length_mla": None}
+    keys = {f"deepseek2.attention.{name}": size for name, size in sizes.items()}
+    path = rewrite(source, tmp_path / "whole.gguf", keys, tensors=tensors)
+    assert error_against_recording(path, "deepseek_v2") < TOLERANCE
+    path = rewrite(path, tmp_path / "narrow.gguf", type_of=lambda _: Type.Q4_0)
+    assert distance(logits(path), logits(path, "none")) < EIGHT_BITS
 
 
 def test_a_shared_experts_gate_as_llama_quantize_saves_it(tmp_path):

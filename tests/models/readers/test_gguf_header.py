@@ -185,6 +185,7 @@ def test_sentencepieces_merges_are_found_from_its_scores(model, tmp_path):
         ("smollm", ["We", "'", "LL", " see", " ", *"12345", " camelCase", "./", "\n"]),
         ("llama-bpe", ["We", "'LL", " see", " ", "123", "45", " camelCase", "./\n"]),
         ("qwen2", ["We", "'LL", " see", " ", *"12345", " camelCase", "./\n"]),
+        ("deepseek-v3", ["We", "'LL", " see", " ", "123", "45", " camelCase", "./\n"]),
         ("tekken", ["We", "'LL", " see", " ", *"12345", " camel", "Case", "./\n"]),
         ("gpt-4o", ["We'LL", " see", " ", "123", "45", " camel", "Case", "./\n"]),
     ],
@@ -202,7 +203,7 @@ def test_a_pre_tokenizer_is_known_by_its_name(model, pre, words):
     assert [tokenizer.decode([each]) for each in tokenizer.encode("".join(words))] == words
 
 
-@pytest.mark.parametrize("pre", ["deepseek-v3", "default", None])
+@pytest.mark.parametrize("pre", ["deepseek-llm", "default", None])
 def test_an_unknown_pre_tokenizer_is_refused_and_another_tokenizer_cures_it(model, pre, tmp_path):
     path, original = edited(model, {"tokenizer.ggml.pre": pre}), tiny_checkpoint(tmp_path / "a")
     assert "pre-tokenizer" in refusal(path)

@@ -18,6 +18,11 @@ _MARKS = r" ?[^\s\p{L}\p{N}]+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORDS = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
 _DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
+_HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u30ff]+"
+_DEEPSEEK_WORDS = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
+    + _SPACES
+)
 
 
 def _words(numbers: str, letters: str = r"\p{L}", marks: str = _MARKS) -> str:
@@ -41,6 +46,8 @@ class _PreTokenizer(NamedTuple):
     ignores_merges: bool = False
     #: Unless the file says otherwise.
     adds_bos: bool = False
+    #: What these match is cut out first, in this order.
+    first_patterns: tuple[str, ...] = ()
 
 
 _PRE_TOKENIZERS = {
@@ -56,6 +63,7 @@ _PRE_TOKENIZERS = {
             _words(_DIGITS), ignores_merges=True, adds_bos=True
         ),
         "qwen2 deepseek-r1-qwen": _PreTokenizer(_words(_DIGIT), composes_accents=True),
+        "deepseek-v3": _PreTokenizer(_DEEPSEEK_WORDS, first_patterns=(_DIGITS, _HAN_AND_KANA)),
         "qwen35": _PreTokenizer(
             _words(_DIGIT, r"[\p{L}\p{M}]", r" ?[^\s\p{L}\p{M}\p{N}]+"), composes_accents=True
         ),
@@ -169,9 +177,9 @@ class Vocabulary:
     def _byte_level(self, pre: _PreTokenizer) -> Json:
         byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
         steps: list[Json] = [byte_level | {"use_regex": pre.pattern is None}]
-        if pre.pattern:
-            split = {"pattern": {"Regex": pre.pattern}, "behavior": "Isolated", "invert": False}
-            steps.insert(0, {"type": "Split", **split})
+        for pattern in filter(None, (*pre.first_patterns, pre.pattern)):
+            split = {"pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+            steps.insert(-1, {"type": "Split", **split})
         if pre.splits_digits:
             steps.insert(0, {"type": "Digits", "individual_digits": True})
         model = {"merges": self._stored_merges(), "ignore_merges": pre.ignores_merges}
