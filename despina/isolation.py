@@ -23,7 +23,8 @@ from despina.errors import RequestError, cancelled
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
-_MAX_IDLE_WORKERS = 2
+#: As many as read recordings at once, since starting one costs more than most tasks do.
+_MAX_IDLE_WORKERS = 4
 _MAX_IDLE_SECONDS = 600
 _POLL_SECONDS = 0.05
 

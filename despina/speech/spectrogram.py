@@ -13,6 +13,7 @@ _HOP = SAMPLE_RATE // FRAMES_PER_SECOND
 _FFT_SIZE = 400
 _WINDOW_SAMPLES = WINDOW_FRAMES * _HOP
 _LEAST_POWER = 1e-10
+_FRAMES_IN_CACHE = 32
 
 #: Slaney's scale is linear up to 15 mels, which are 1,000 Hz, and logarithmic above.
 _KNEE_MELS, _KNEE_HZ, _LOG_STEP = 15, 1000, np.log(6.4) / 27
@@ -39,10 +40,12 @@ def read_spectrogram(data: bytes, num_bins: int) -> Iterator[tuple[Floats, int]]
 def _log_mel(samples: Floats, filters: Floats) -> Floats:
     if len(samples) < _FFT_SIZE:
         return np.empty((0, filters.shape[1]), np.float32)
-    frames = sliding_window_view(samples, _FFT_SIZE)[::_HOP] * np.hanning(_FFT_SIZE + 1)[:-1]
-    spectrum = np.fft.rfft(frames)
-    power = (spectrum.real**2 + spectrum.imag**2).astype(np.float32)
-    levels: Floats = np.log10(np.maximum(power @ filters, np.float32(_LEAST_POWER)))
+    frames, taper = sliding_window_view(samples, _FFT_SIZE)[::_HOP], np.hanning(_FFT_SIZE + 1)[:-1]
+    powers = []
+    for first in range(0, len(frames), _FRAMES_IN_CACHE):
+        spectrum = np.fft.rfft(frames[first : first + _FRAMES_IN_CACHE] * taper)
+        powers.append((spectrum.real**2 + spectrum.imag**2).astype(np.float32) @ filters)
+    levels: Floats = np.log10(np.maximum(np.concatenate(powers), np.float32(_LEAST_POWER)))
     return levels
 
 
