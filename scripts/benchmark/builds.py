@@ -6,7 +6,7 @@ from pathlib import Path
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-{}-Instruct"
 #: scripts/benchmark/random_hybrid.py makes this folder, beside the GGUF files.
-_RANDOM_HYBRID = "qwen3_5-0.8B-random"
+RANDOM_HYBRID = "qwen3_5-0.8B-random"
 #: The type of a peer's file, and ours that compares with it. We read any other type from the file.
 _QUANTIZATIONS = {"Q8_0": "int8", "Q4_0": "int4"}
 _BASICS = ("solo", "crowd", "first token")
@@ -29,13 +29,13 @@ class Build:
 
     @property
     def is_trained(self) -> bool:
-        return self.model != _RANDOM_HYBRID
+        return self.model != RANDOM_HYBRID
 
     def source(self, gguf_dir: Path) -> str:
         """What Despina serves."""
         if self.gguf_type not in _QUANTIZATIONS:
             return str(self.gguf(gguf_dir))
-        return str(gguf_dir / self.model) if self.model == _RANDOM_HYBRID else self.model
+        return str(gguf_dir / self.model) if self.model == RANDOM_HYBRID else self.model
 
     def gguf(self, gguf_dir: Path, gguf_type: str = "") -> Path:
         path = gguf_dir / f"{self.model.rpartition('/')[2]}-{gguf_type or self.gguf_type}.gguf"
@@ -66,6 +66,6 @@ BUILDS = {
         without=("OpenVINO",),
     ),
     "Qwen3.5-0.8B's shape, 8 bits": Build(
-        _RANDOM_HYBRID, "Q8_0", _BASICS, without=("ik_llama.cpp", "OpenVINO")
+        RANDOM_HYBRID, "Q8_0", _BASICS, without=("ik_llama.cpp", "OpenVINO")
     ),
 }

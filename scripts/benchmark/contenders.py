@@ -7,6 +7,7 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -39,7 +40,7 @@ class Contender:
         """A contender that writes nonsense is no fair peer, however fast it is."""
         if self.url:
             fields = {"prompt": "The capital of France is", "max_tokens": 16, "temperature": 0}
-            text = _post(f"{self.url}/v1/completions", **fields)["choices"][0]["text"]
+            text = post(f"{self.url}/v1/completions", **fields)["choices"][0]["text"]
             if "Paris" not in text:
                 raise SystemExit(f"For the capital of France, {name} wrote {text!r}.")
 
@@ -87,39 +88,42 @@ def llama_server(
     program: Path, gguf: Path, workload: Workload, flash_attention: str, *more_flags: str
 ) -> Iterator[Contender]:
     """llama.cpp's server, or ik_llama.cpp's. Greedy, which is their cheapest sampling."""
-    [port] = free_ports(1)
-    url = f"http://127.0.0.1:{port}"
     # Some tokenizers split a few of the prompts' words in two.
     slot_tokens = -(-workload.context_length * 9 // 8 // 256) * 256
     flags = {
         "--model": gguf.absolute(),
-        "--host": "127.0.0.1",
-        "--port": port,
         "--threads": available_cpus(),
         "--parallel": workload.streams,
         "--ctx-size": workload.streams * slot_tokens,
         "--flash-attn": flash_attention,
         "--cache-ram": 0,
     }
-    command = [program.absolute(), *(str(word) for pair in flags.items() for word in pair)]
+    words = [*chain(*flags.items()), *more_flags]
 
     def fill_slots(prompt: str) -> None:
-        _post(f"{url}/completion", prompt=prompt, n_predict=1, id_slot=0)
+        post(f"{url}/completion", prompt=prompt, n_predict=1, id_slot=0)
         for slot in range(workload.streams):
-            _post(f"{url}/slots/{slot}?action={'restore' if slot else 'save'}", filename="kv")
+            post(f"{url}/slots/{slot}?action={'restore' if slot else 'save'}", filename="kv")
 
-    silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with (
         TemporaryDirectory() as folder,
         # ik_llama.cpp leaves a log in its working folder.
-        _running(
-            [*command, *more_flags, "--slot-save-path", folder], cwd=folder, **silent
-        ) as process,
+        ggml_server(program, *words, "--slot-save-path", folder, cwd=folder) as (url, pid),
     ):
+        yield Contender(over_http(url, temperature=0), [pid], fill_slots, url)
+
+
+@contextmanager
+def ggml_server(program: Path, *flags: object, cwd: str | None = None) -> Iterator[tuple[str, int]]:
+    """The URL and the process id of llama.cpp's server, or one of its kin, once it is ready."""
+    [port] = free_ports(1)
+    url = f"http://127.0.0.1:{port}"
+    command = [*map(str, (program.absolute(), "--host", "127.0.0.1", "--port", port, *flags))]
+    with running(command, cwd=cwd, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         wait_for(lambda: process.poll() is not None or is_healthy(url))
         if (status := process.poll()) is not None:
-            raise SystemExit(f"{program} {ending_of(status)} as it opened {gguf.name}.")
-        yield Contender(over_http(url, temperature=0), [process.pid], fill_slots, url)
+            raise SystemExit(f"`{' '.join(command)}` {ending_of(status)}.")
+        yield url, process.pid
 
 
 @contextmanager
@@ -131,7 +135,7 @@ def openvino(
     caches_prefixes = workload.counts == "decode" or len(workload.turns) > 1
     arguments = (worker, gguf, available_cpus(), batched_tokens, caches_prefixes)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with _running([python, *map(str, arguments)], **pipes) as process:
+    with running([python, *map(str, arguments)], **pipes) as process:
 
         def run(prompts: list[str], num_tokens: int) -> BenchReport:
             print(json.dumps([prompts, num_tokens]), file=process.stdin, flush=True)
@@ -143,7 +147,7 @@ def openvino(
 
 
 @contextmanager
-def _running(command: list[object], **options: object) -> Iterator[subprocess.Popen]:
+def running(command: list[object], **options: object) -> Iterator[subprocess.Popen]:
     with subprocess.Popen(command, **options) as process:
         try:
             yield process
@@ -151,7 +155,7 @@ def _running(command: list[object], **options: object) -> Iterator[subprocess.Po
             process.kill()
 
 
-def _post(url: str, **body: object) -> dict:
+def post(url: str, **body: object) -> dict:
     headers = {"Content-Type": "application/json"}
     request = urllib.request.Request(url, json.dumps(body).encode(), headers)
     with urllib.request.urlopen(request) as response:

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3_5TextConfig
+from transformers import AutoModelForImageTextToText, AutoTokenizer, Qwen3_5Config
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPE = {
@@ -32,18 +32,50 @@ SHAPE = {
         "mrope_interleaved": True,
     },
 }
+TOWER_SHAPE = {
+    "depth": 12,
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_heads": 12,
+    "out_hidden_size": 1024,
+}
+PREPROCESSOR = {
+    "size": {"shortest_edge": 2**16, "longest_edge": 2**24},
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+}
+#: By the id that its config gives them.
+MEDIA_TOKENS = {
+    248053: "<|vision_start|>",
+    248054: "<|vision_end|>",
+    248056: "<|image_pad|>",
+    248057: "<|video_pad|>",
+}
+TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role + '\\n' }}"
+    "{% if message.content is string %}{{ message.content }}{% else %}"
+    "{% for part in message.content %}{% if part.type == 'text' %}{{ part.text }}"
+    "{% else %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}{% endfor %}{% endif %}"
+    "{{ '<|im_end|>\\n' }}{% endfor %}{{ '<|im_start|>assistant\\n' }}"
+)
 
 
 def main(folder: Path) -> None:
-    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
+    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER, chat_template=TEMPLATE)
+    # Without this, Transformers reopens it as Qwen's, and llama.cpp's converter does not know it.
+    tokenizer.init_kwargs["auto_map"] = {"AutoTokenizer": ["GPT2Tokenizer", None]}
     tokenizer.save_pretrained(folder)
     saved = json.loads((folder / "tokenizer.json").read_text())
-    vocabulary = saved["model"]["vocab"]
-    vocabulary |= {f"Ġword{i}": i for i in range(len(vocabulary), SHAPE["vocab_size"])}
+    vocabulary, added = saved["model"]["vocab"], saved["added_tokens"]
+    spare_ids = range(len(vocabulary), SHAPE["vocab_size"])
+    vocabulary |= {MEDIA_TOKENS.get(i, f"Ġword{i}"): i for i in spare_ids}
+    added += [added[0] | {"id": i, "content": text} for i, text in MEDIA_TOKENS.items()]
     (folder / "tokenizer.json").write_text(json.dumps(saved))
+    (folder / "preprocessor_config.json").write_text(json.dumps(PREPROCESSOR))
     torch.manual_seed(0)
-    config = Qwen3_5TextConfig(**SHAPE, eos_token_id=tokenizer.eos_token_id)
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    text = SHAPE | {"eos_token_id": tokenizer.eos_token_id}
+    config = Qwen3_5Config(text_config=text, vision_config=TOWER_SHAPE, tie_word_embeddings=True)
+    AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
 
 
 if __name__ == "__main__":
