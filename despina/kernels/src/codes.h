@@ -4,8 +4,13 @@
 #include "matmul.h"
 #include "simd.h"
 
-/* Rows that share each load of the weights: a few vectors of sums each fill the registers. */
-enum { TILE = LANES == 16 ? 12 : 4, VECTORS = SIGNED_BYTES ? 4 : 2 };
+/* Rows that share each load of the weights. Twice as many would fit AVX-512's registers, but the
+ * CPU would then no longer scale one group's sums while it multiplies the next. */
+enum { TILE = LANES == 16 ? 6 : 4, VECTORS = SIGNED_BYTES ? 4 : 2 };
+
+/* Rows are rounded up to the next count that has a loop of its own, and the extra ones dropped. */
+#define FOR_ROWS(rows, most, DO) \
+    ((rows) <= 2 || (most) == 2 ? DO(2) : (rows) <= 4 || (most) == 4 ? DO(4) : DO(most))
 
 /* What the inner loops are compiled for. Each is a constant there. */
 typedef struct {

@@ -254,18 +254,10 @@ INLINE void sum_groups(Totals *totals, const MatMulJob *job, int64_t tile, const
     }
 }
 
-/* Each case has its own loops. Rows are rounded up to the next case, and the extra ones dropped. */
 INLINE void sum_rows(Totals *totals, const MatMulJob *job, int64_t tile, const uint8_t *panel,
                      Prefetcher prefetcher, int64_t rows, Coding coding, bool blocked) {
-#define UP_TO(count)                    \
-    if (count <= TILE && rows <= count) \
-    return sum_groups(totals, job, tile, panel, prefetcher, MIN(count, TILE), coding, blocked)
-    UP_TO(1);
-    UP_TO(2);
-    UP_TO(4);
-    UP_TO(6);
-    UP_TO(8);
-    UP_TO(12);
+#define SUM_GROUPS(count) sum_groups(totals, job, tile, panel, prefetcher, count, coding, blocked)
+    rows == 1 ? SUM_GROUPS(1) : FOR_ROWS(rows, TILE, SUM_GROUPS);
 }
 
 #define SUM_ROWS(bits, has_table, is_narrow, blocked)    \

@@ -4,11 +4,7 @@
 #include "codes.h"
 
 /* With a small tile, one that is full gains nothing from staying in registers. */
-enum { FEW_ROWS = TILE > 4 ? 4 : 2 };
-
-/* A block's sums and a superblock's both fit the registers for so many rows. Where that would be
- * only two, it is better to keep the second in memory. */
-enum { BLOCK_ROWS = TILE > 4 ? TILE / 2 : TILE };
+enum { FEW_ROWS = TILE > 4 ? TILE : 2 };
 
 /* A superblock of a panel. */
 typedef struct {
@@ -26,12 +22,11 @@ typedef struct {
     const BlockSums *blocks;
 } Tile;
 
-/* Its rows from `row` on. */
+/* `row` is its first. */
 INLINE Tile find_tile(const MatMulJob *job, int64_t row, int64_t superblock) {
-    int64_t within = row % TILE, edge = row - within;
-    int64_t group = edge * job->num_groups + superblock * TILE + within;
-    const int8_t *x = job->quantized + edge * job->padded_depth + superblock * SUPERBLOCK * TILE;
-    return (Tile){x + within * STRIP, job->scales + group, job->block_sums + group};
+    int64_t group = row * job->num_groups + superblock * TILE;
+    const int8_t *x = job->quantized + row * job->padded_depth + superblock * SUPERBLOCK * TILE;
+    return (Tile){x, job->scales + group, job->block_sums + group};
 }
 
 /* A load that starts a few bytes off moves a byte to either end of its lane, for nothing.
@@ -73,7 +68,7 @@ INLINE void sum_blocks(Ints wholes[][VECTORS], const Superblock *superblock, con
                                                     : wholes[r][v] + sums[r][v] * step;
             }
             /* If the two sets of sums do not fit, GCC would spill the busier one. */
-            if (rows > TILE / 2) __asm__("" : : "r"(wholes) : "memory");
+            if (LANES < 16 && rows > 2) __asm__("" : : "r"(wholes) : "memory");
         }
 }
 
@@ -178,17 +173,11 @@ INLINE void add_tiles(Totals *totals, const Superblock *superblock, const MatMul
                       int64_t first_row, int64_t index, Prefetcher prefetcher, int64_t rows,
                       int block_size, bool is_narrow) {
     Coding bytes = {.bits = 8, .is_narrow = is_narrow, .is_unpacked = true};
-    int most = block_size ? BLOCK_ROWS : TILE;
-    for (int64_t done = 0; done < rows; done += most) {
+    for (int64_t done = 0; done < rows; done += TILE) {
         Tile tile = find_tile(job, first_row + done, index);
-#define ADD_TILE(count) \
+#define ADD_UNPACKED(count) \
     add_tile(totals + done, superblock, &tile, &prefetcher, count, block_size, bytes)
-        if (most > 4 && rows - done <= most / 3)
-            ADD_TILE(most / 3);
-        else if (most > 4 && rows - done <= most / 3 * 2)
-            ADD_TILE(most / 3 * 2);
-        else
-            ADD_TILE(most);
+        TILE > 4 ? FOR_ROWS(rows - done, TILE, ADD_UNPACKED) : ADD_UNPACKED(TILE);
     }
 }
 
@@ -227,26 +216,22 @@ INLINE void sum_panel(Totals *totals, const MatMulJob *job, const Piece *piece,
             unpack_codes(bytes, &superblock, job, block_size, coding);
             superblock.codes = bytes;
             /* The tiles share the fetching of a superblock that lies further on. */
-            int64_t num_passes = CEIL_DIV(rows, folds_steps(job) ? TILE : BLOCK_ROWS);
             Prefetcher later = {prefetcher.next + (index + 1) * size,
-                                CEIL_DIV(size, num_passes * UNPACKED_LINES)};
+                                CEIL_DIV(size, CEIL_DIV(rows, TILE) * UNPACKED_LINES)};
             add_unpacked(totals, &superblock, job, first_row, index, later, rows);
             continue;
         }
         prefetch_bytes(&prefetcher, header_size);
         Tile tile = find_tile(job, first_row, index);
-        if (rows == 1)
-            add_tile(totals, &superblock, &tile, &prefetcher, 1, block_size, coding);
-        else if (rows == 2 || FEW_ROWS == 2)
-            add_tile(totals, &superblock, &tile, &prefetcher, 2, block_size, coding);
-        else
-            add_tile(totals, &superblock, &tile, &prefetcher, FEW_ROWS, block_size, coding);
+#define ADD_PACKED(count) \
+    add_tile(totals, &superblock, &tile, &prefetcher, count, block_size, coding)
+        rows == 1 ? ADD_PACKED(1) : FOR_ROWS(rows, FEW_ROWS, ADD_PACKED);
     }
 }
 
 void THIS_BUILD(sum_superblocks)(Totals *totals, const MatMulJob *job, const Piece *piece,
                                  int64_t rows_before, int64_t rows) {
-    memset(totals, 0, (rows > FEW_ROWS ? ROUND_UP(rows, TILE) : FEW_ROWS) * sizeof(Totals));
+    memset(totals, 0, ROUND_UP(rows, TILE) * sizeof(Totals));
 #define SUM_PANEL(bits, block_size, has_table)                              \
     if (is_format(job, bits, block_size, has_table))                        \
         return sum_panel(totals, job, piece, rows_before, rows, block_size, \
