@@ -6,6 +6,7 @@ other requests. That is why batching, preemption and drafts cannot change an ans
 
 import hashlib
 import math
+from bisect import bisect_right
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -133,8 +134,9 @@ def _nucleus(candidates: Candidates, top_p: float) -> Candidates:
 
 def _locate(weights: Floats, uniform: float) -> tuple[int, float]:
     """The index whose share of [0, 1) holds `uniform`, and where in that share it lies."""
-    ends = np.cumsum(weights, dtype=np.float64)
-    target = min(uniform * ends[-1], np.nextafter(ends[-1], 0))
-    index = int(np.searchsorted(ends, target, side="right"))
+    # Between two steps the caches are cold, and each new NumPy routine costs more than this does.
+    ends = weights.cumsum(dtype=np.float64).data
+    target = min(uniform * ends[-1], math.nextafter(ends[-1], 0))
+    index = bisect_right(ends, target)
     start = ends[index - 1] if index else 0.0
-    return index, float((target - start) / (ends[index] - start))
+    return index, (target - start) / (ends[index] - start)
