@@ -205,7 +205,12 @@ class DecoderSettings(BaseModel):
     scheduling_policy: Literal["fcfs", "priority"] = Field(
         "fcfs", description="Serve in order of arrival, or by each request's `priority`."
     )
-    stream_interval: int = Field(1, ge=1, description="Tokens gathered into one streamed delta.")
+    stream_interval: int | None = Field(
+        None,
+        ge=1,
+        description="Tokens gathered into one streamed delta. Unset: one, but a fast reply's "
+        "deltas leave together, every 40 ms.",
+    )
     seed: int | None = Field(
         None, ge=0, description="Fixes the seeds given to requests that bring none."
     )

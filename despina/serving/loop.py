@@ -15,6 +15,7 @@ from despina.errors import ErrorCode, RequestError, as_request_error, timed_out
 from despina.protocol.events import Delta, Done, Failed, GenerationEvent
 from despina.serving.output_processor import OutputProcessor
 from despina.serving.request_state import Pass, RequestState, Sink
+from despina.settings import DecoderSettings
 from despina.telemetry.recorder import Recorder
 
 logger = logging.getLogger(__name__)
@@ -23,12 +24,14 @@ Command = Callable[[], object]
 
 # A deadline may be further off than a lock can be told to wait.
 _LONGEST_WAIT = 3600.0
+#: A send takes 1 to 2 ms of CPU in Triton, the gateway and the client, so quick steps share one.
+_SEND_SECONDS = 0.04
 
 
 class EngineLoop:
     """Other threads may only read, and call `enter`, `post`, `holding_steps` and `close`."""
 
-    def __init__(self, engine: Engine, max_requests: int, recorder: Recorder) -> None:
+    def __init__(self, engine: Engine, settings: DecoderSettings, recorder: Recorder) -> None:
         #: By key, each from its arrival to its last event.
         self.requests: dict[str, RequestState] = {}
         self.after_step: Command = lambda: None
@@ -38,10 +41,12 @@ class EngineLoop:
         #: When it was made, or last ended a step or a request.
         self.worked_at = time.monotonic()
         self._engine = engine
-        self._max_requests = max_requests
+        self._max_requests = settings.max_queue_depth
         self._recorder = recorder
         self._inbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._outbox: defaultdict[Sink, list[GenerationEvent]] = defaultdict(list)
+        self._send_seconds = 0 if settings.stream_interval else _SEND_SECONDS
+        self._send_by = 0.0
         self._lock = threading.Lock()
         self._alarms: dict[str, tuple[float, Command]] = {}
         self._is_open = True
@@ -117,7 +122,7 @@ class EngineLoop:
             self.fail(state, error)
         else:
             state.output = output
-            self._outbox[state.sink].append(output.accepted)
+            self._tell(state, [output.accepted])
 
     def start_pass(self, state: RequestState, next_pass: Pass) -> None:
         if not self.has(state):
@@ -154,11 +159,11 @@ class EngineLoop:
             while self._is_open:
                 self._read_inbox()
                 self._ring_alarms()
-                self._flush()
+                self._flush_if_due()
                 if self._has_work:
                     self._step_began_at = awake()
                     self._deliver(self._engine.step())
-                    self._flush()
+                    self._flush_if_due()
                     self.after_step()
                     self._step_began_at, self.worked_at = None, time.monotonic()
         except Exception:
@@ -218,7 +223,7 @@ class EngineLoop:
                     if output.add_token(token):
                         events += self._engine.stop_choice(output.request, token.choice)
                 case PromptAdvanced():
-                    self._outbox[state.sink].append(output.progress())
+                    self._tell(state, [output.progress()])
                 case PromptScored() as scores:
                     output.add_scores(scores)
                 case Ended(error=RequestError() as error):
@@ -232,6 +237,8 @@ class EngineLoop:
     def _tell(self, state: RequestState, events: list[GenerationEvent]) -> None:
         self._outbox[state.sink] += events
         for event in events:
+            if not _may_wait(event, state):
+                self._send_by = 0.0
             if type(event) is Delta:
                 self._recorder.note_delta(state.record, event)
 
@@ -248,13 +255,30 @@ class EngineLoop:
             self.worked_at = time.monotonic()
             del self.requests[state.key]
 
+    def _flush_if_due(self) -> None:
+        """Unless another step, as long as the last, would still end in time."""
+        steps = self._engine.recent_steps
+        if steps and self._has_work and not self._engine.is_blocked:
+            seconds = steps[-1].ended_at - steps[-1].started_at
+            if time.monotonic() + seconds < self._send_by:
+                return
+        self._flush()
+
     def _flush(self) -> None:
         while self._outbox:
+            self._send_by = time.monotonic() + self._send_seconds
             sink, events = self._outbox.popitem()
             try:
                 sink.send(events)
             except Exception:
                 logger.exception("A caller could not be answered")
+
+
+def _may_wait(event: GenerationEvent, state: RequestState) -> bool:
+    """Only a gateway takes several deltas in one response, so others would gain nothing."""
+    if type(event) is not Delta or state.record.origin.via != "gateway":
+        return False
+    return event.choice in state.record.last_delta_at and not event.finish_reason
 
 
 def _stopped_error() -> RequestError:

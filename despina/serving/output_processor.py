@@ -115,7 +115,7 @@ class OutputProcessor:
             events.append(self._prompt_scores)
             self._prompt_scores = None
         for index, choice in enumerate(self._choices):
-            if choice.has_delta(self._model.settings.stream_interval):
+            if choice.has_delta(self._model.settings.stream_interval or 1):
                 events.append(delta := choice.take_delta(self._id, index, self._tokenizer))
                 if choice.num_tokens == len(delta.token_ids):
                     delta.cached_tokens = self.request.stats.cached_tokens

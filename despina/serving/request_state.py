@@ -15,7 +15,7 @@ from despina.telemetry.record import Record
 
 class Sink(Protocol):
     def send(self, events: list[GenerationEvent]) -> None:
-        """Takes all that one step had for this caller. It may be called from any thread."""
+        """Takes all that a step or a few had for this caller. It may be called from any thread."""
 
 
 @dataclass(eq=False, slots=True)

@@ -46,7 +46,7 @@ class DecoderService:
     def __init__(self, model: Model, version: str = "1") -> None:
         self.recorder = Recorder(model.description.model_id, version, model.settings)
         self._model = model
-        self._loop = EngineLoop(model.engine, model.settings.max_queue_depth, self.recorder)
+        self._loop = EngineLoop(model.engine, model.settings, self.recorder)
         self._workers = Lanes(_NUM_WORKERS, "intake")
         # Plain text never waits for grammars or images. No thread starts unused.
         self._compilers = Lanes(_NUM_WORKERS, "grammars")

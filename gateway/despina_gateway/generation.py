@@ -38,6 +38,11 @@ class AcceptedGeneration:
     def version(self) -> str:
         return self._routed.version
 
+    @property
+    def has_delta(self) -> bool:
+        """Whether the next event is a delta that has already come."""
+        return self._routed.has_delta
+
     def __aiter__(self) -> Self:
         return self
 

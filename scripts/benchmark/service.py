@@ -216,7 +216,7 @@ def gaps_beside_a_long_prompt(
         streaming = pool.submit(send, [random_prompt(rng, 32) for _ in range(streams)], num_tokens)
         time.sleep(1.25 * alone.time_to_first_token.max / 1000)
         first_token = send([random_prompt(rng, 2000)], 1).time_to_first_token.max
-        usual, longest = alone.inter_token.p50, streaming.result().inter_token.max
+        usual, longest = 1000 * streams / decode_rate(alone), streaming.result().inter_token.max
     return {
         "usual gap, ms": usual,
         "longest gap, ms": longest,

@@ -49,7 +49,7 @@ class BenchReport(BaseModel):
     )
     tokens_per_event: float = Field(description="Well above 1 when drafts were accepted.")
     time_to_first_token: Spread | None
-    inter_token: Spread | None = Field(description="Gaps between events; `max` is the longest.")
+    inter_token: Spread | None = Field(description="Gaps between arrivals; `max` is the longest.")
 
     @classmethod
     def of(
@@ -57,6 +57,7 @@ class BenchReport(BaseModel):
     ) -> "BenchReport":
         seconds = max(t.ended_at for t in timings) - min(t.sent_at for t in timings)
         output_tokens = sum(t.num_output_tokens for t in timings)
+        gaps = (b - a for t in timings for a, b in pairwise(t.event_times))
         return cls(
             model=model,
             streams=streams,
@@ -70,7 +71,7 @@ class BenchReport(BaseModel):
             decode_tokens_per_second=_decode_rate(timings, streams),
             tokens_per_event=output_tokens / sum(len(t.event_times) for t in timings),
             time_to_first_token=Spread.of([t.event_times[0] - t.sent_at for t in timings]),
-            inter_token=Spread.of([b - a for t in timings for a, b in pairwise(t.event_times)]),
+            inter_token=Spread.of([gap for gap in gaps if gap]),
         )
 
     def __str__(self) -> str:

@@ -75,6 +75,10 @@ class RoutedGeneration:
         assert self._seat
         return self._seat.stream.version if self._router.has_replicas else self._seat.instance_id
 
+    @property
+    def has_delta(self) -> bool:
+        return self._seat is not None and self._seat.inbox.has_delta
+
     def cancel(self) -> None:
         """Stops the generation, unless it has ended."""
         if self._seat:

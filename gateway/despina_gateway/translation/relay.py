@@ -123,7 +123,8 @@ class _Relay:
                 return
             async for event in generation:
                 translation.feed(index, event)
-                await self._stream.flush()
+                if not generation.has_delta:
+                    await self._stream.flush()
                 if translation.has_enough:
                     break
 

@@ -69,6 +69,10 @@ class Inbox:
         self.num_unread_bytes += num_bytes
         self._has_events.set()
 
+    @property
+    def has_delta(self) -> bool:
+        return bool(self._events) and type(self._events[0][0]) is Delta
+
     def discard_unread(self) -> None:
         self._events.clear()
         self.num_unread_bytes = 0
