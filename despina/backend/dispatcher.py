@@ -1,11 +1,14 @@
 """Routes each Triton request: to a gateway's stream, to a query, or to a direct generation."""
 
+import hmac
 import json
+import os
 from functools import partial
 from typing import Any
 
 from despina.backend.bls import open_logits_model
 from despina.backend.direct_calls import DirectCalls
+from despina.backend.direct_inputs import read_envelope
 from despina.backend.responder import Responder
 from despina.backend.streams import Streams, StreamSink
 from despina.backend.triton_api import (
@@ -16,8 +19,9 @@ from despina.backend.triton_api import (
     version_folder,
 )
 from despina.backend.watch import Watch
-from despina.errors import SetupError, as_request_error, invalid
+from despina.errors import ErrorCode, RequestError, SetupError, as_request_error, invalid
 from despina.protocol import calls, tensors
+from despina.protocol.keys import SUPERVISOR_KEY
 from despina.protocol.replies import Description, Status
 from despina.serving.model import open_model
 from despina.serving.service import DecoderService
@@ -37,7 +41,10 @@ class Dispatcher:
         try:
             inputs = inputs_of(request)
             if tensors.CALL in inputs:
-                self._serve_call(calls.decode_call(inputs[tensors.CALL][0]), responder)
+                call = calls.decode_call(inputs[tensors.CALL][0])
+                if isinstance(call, calls.SetKvBudget | calls.SaveCache):
+                    _require_supervisor(request)
+                self._serve_call(call, responder)
             else:
                 self._direct_calls.receive(request, inputs, responder)
         except Exception as error:
@@ -67,6 +74,13 @@ class Dispatcher:
     def _generate(self, call: calls.Generate, stream: StreamSink) -> None:
         request = stream.last_request = call.whole_request(stream.last_request)
         self._decoder.generate(stream, call.id, request)
+
+
+def _require_supervisor(request: Any) -> None:
+    shown = str(read_envelope(request).parameters.get(SUPERVISOR_KEY))
+    key = os.environ.get(SUPERVISOR_KEY)
+    if not (key and hmac.compare_digest(ascii(shown), ascii(key))):
+        raise RequestError(ErrorCode.FORBIDDEN, "Only despina serve itself may make this call.")
 
 
 def open_dispatcher(args: dict[str, str]) -> Dispatcher:

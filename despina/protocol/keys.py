@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 SCOPE_PARAMETER = "despina-scope"
 #: Where a decoder finds the key that it shows to its prefill peers.
 KEY_VARIABLE = "DESPINA_API_KEY"
+#: In Triton's environment, a secret that the supervisor shows in a parameter of the same name.
+SUPERVISOR_KEY = "_DESPINA_SUPERVISOR_KEY"
 
 
 def _scope_of(key: str) -> str:

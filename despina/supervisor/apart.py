@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from despina.errors import SetupError, describe_failure
-from despina.supervisor.memory import MemoryWatch
+from despina.supervisor.memory import MemoryWatch, own_bytes
 from despina.supervisor.processes import Watchdog, ending_of
 
 Result = TypeVar("Result")
@@ -27,8 +27,12 @@ def run_apart(
     title: str,
     on_news: Tell = lambda _: None,
     is_wanted: Callable[[], bool] = lambda: True,
+    on_memory: Callable[[int], None] = lambda _: None,
 ) -> Result:
-    """Every failure is a `SetupError`. What `work` tells its argument reaches `on_news`."""
+    """Every failure is a `SetupError`. What `work` tells its argument reaches `on_news`.
+
+    `on_memory` is told the process's bytes several times a second, and may raise to end it.
+    """
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     # As a daemon it is ended when we exit, and not waited for.
@@ -43,6 +47,7 @@ def run_apart(
     watchdog = Watchdog('kill -s KILL "$1"', str(worker.pid))
     try:
         while is_wanted():
+            on_memory(own_bytes(worker.pid))
             match receiver.recv() if receiver.poll(_POLL_SECONDS) else None:
                 case "news", news:
                     on_news(news)

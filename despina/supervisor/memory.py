@@ -2,6 +2,7 @@
 
 import re
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from despina.errors import OUT_OF_MEMORY
@@ -43,6 +44,15 @@ class MemoryWatch:
         if process_memory_limit():
             return f"{sentence} There may not be enough memory: ulimit allows only {limit}."
         return sentence
+
+
+def own_bytes(pid: int | None) -> int:
+    """The memory of a process that no file backs. 0 once it has ended."""
+    with suppress(OSError):
+        status = Path(f"/proc/{pid}/status").read_bytes()
+        if found := re.search(rb"^RssAnon:\s+(\d+) kB", status, re.MULTILINE):
+            return int(found[1]) * 1024
+    return 0
 
 
 def _count_kills() -> int:

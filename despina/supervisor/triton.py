@@ -22,7 +22,7 @@ from despina.protocol.addresses import bracketed
 from despina.protocol.calls import Describe, Query, SaveCache, SetKvBudget, encode_call
 from despina.protocol.catalogue import AnyDescription
 from despina.protocol.events import Reply, decode_events
-from despina.protocol.keys import KEY_VARIABLE, SCOPE_PARAMETER
+from despina.protocol.keys import KEY_VARIABLE, SCOPE_PARAMETER, SUPERVISOR_KEY
 from despina.protocol.replies import Described, Report, Status, combined
 from despina.protocol.status_line import ADDRESS_VARIABLE, Switchboard
 from despina.supervisor.guard import Guard, Orders, Sockets
@@ -107,6 +107,7 @@ class Triton:
             self._switchboard = cleanup.enter_context(closing(Switchboard(folder)))
             environment[ADDRESS_VARIABLE] = self._switchboard.address
             environment[KEY_VARIABLE] = next(iter(settings.api_key), "")
+            environment[SUPERVISOR_KEY] = self._key
             environment[_LOAD_SOCKET_VARIABLE] = str(self._load_socket or "")
             (folder / "models").symlink_to(repository.absolute())
             self.sockets = Sockets(folder, self._grpc_socket or folder / "grpc")
@@ -312,7 +313,7 @@ class Triton:
         return {row["name"]: row for row in rows}
 
     def _ask(self, decoder: str, query: Query, expected: type[Answer], timeout: float) -> Answer:
-        call = {tensors.CALL: encode_call(query).decode()}
+        call = {tensors.CALL: encode_call(query).decode(), SUPERVISOR_KEY: self._key}
         outputs = self._post(f"/v2/models/{decoder}/generate", call, timeout)
         match decode_events(outputs.get(tensors.EVENTS) or b"[]"):
             case [Reply(result=answer)] if isinstance(answer, expected):

@@ -1,5 +1,6 @@
 """What Triton's ports offer, and to whom."""
 
+import json
 import logging
 
 import psutil
@@ -7,9 +8,13 @@ import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
+from despina.protocol import tensors
+from despina.protocol.calls import SaveCache, SetKvBudget
+from despina.protocol.catalogue import MANAGER, Ensure, Unload
 from despina.supervisor.installation import warn_if_exposed
 from despina.supervisor.settings import TritonSettings
 from despina.supervisor.triton import Triton
+from tests.support.direct import Direct, Refused
 from tests.support.ports import free_ports, triton_on_free_ports
 
 GRPC_CALLS = {
@@ -123,3 +128,17 @@ def test_a_web_page_may_not_call_tritons_http_port(tiny_server):
     call = ("POST", "/v2/models/tiny/generate", {"text_input": "Once", "max_tokens": 1})
     assert tiny_server.request(*call, tiny_server.triton_http_port, headers)[0] == 403
     assert tiny_server.request(*call, tiny_server.triton_http_port)[0] == 200
+
+
+def test_no_grpc_caller_is_the_operator_unless_the_admin_routes_are_on(scripted_server):
+    def answer(name, call):
+        [response] = Direct(scripted_server, name).call(**{tensors.CALL: call.model_dump_json()})
+        return json.loads(response[tensors.EVENTS][0])
+
+    for call in (Ensure, Unload):
+        refusal = answer(MANAGER, call(model="scripted", is_operator=True))
+        assert "--enable-admin-endpoints" in refusal["message"]
+    assert answer(MANAGER, Ensure(model="scripted"))["description"]
+    for call in (SetKvBudget(num_bytes=0), SaveCache()):
+        with pytest.raises(Refused, match="Only despina serve"):
+            answer("scripted", call)

@@ -63,6 +63,8 @@ class MemoryBudget:
     #: Named models get contexts that let all of them be loaded at once, with these weights.
     num_sharers: int = 1
     sharers_weights_bytes: int = 0
+    #: What the conversions that are under way have taken. It changes no model's context.
+    converting_bytes: int = 0
 
     @classmethod
     def of(cls, deployment: Deployment) -> Self:
@@ -101,13 +103,15 @@ class MemoryBudget:
 
     def fits(self, models: Collection[Footprint], room: int | None = None) -> bool:
         """Whether they can be loaded together. `room` is what is free now, for all but their KV."""
-        if len(models) == 1:  # Its pool takes memory only as it fills.
+        if (
+            len(models) == 1 and not self.converting_bytes
+        ):  # Its pool takes memory only as it fills.
             return self.shortage(*models) is None
         least_kv = sum(each.least_kv_bytes for each in models)
         return (
             len(models) <= (self.max_loaded or len(models))
             and least_kv <= (self.kv_bytes or least_kv)
-            and _fixed_bytes(models) + least_kv <= self.memory_bytes
+            and _fixed_bytes(models) + least_kv <= self.memory_bytes - self.converting_bytes
             and _fixed_bytes(models) <= (room or self.memory_bytes)
         )
 
@@ -124,8 +128,9 @@ class MemoryBudget:
         """Equal, as far as each one's least and most allow."""
         weights = sum(each.weights_bytes for each in models)
         total = self.kv_bytes or default_kv_bytes(weights, self.memory_bytes)
-        if len(models) > 1:
-            total = min(total, self.memory_bytes - _fixed_bytes(models))
+        if len(models) > 1 or self.converting_bytes:
+            left = self.memory_bytes - self.converting_bytes - _fixed_bytes(models)
+            total = min(total, max(0, left))
 
         def shares_at(level: int) -> list[int]:
             return [min(max(level, each.least_kv_bytes), each.most_kv_bytes) for each in models]
@@ -140,6 +145,6 @@ class MemoryBudget:
 
 
 def _fixed_bytes(models: Collection[Footprint]) -> int:
-    further_processes = sum(each.num_processes for each in models) - 1
+    further_processes = max(0, sum(each.num_processes for each in models) - 1)
     weights = sum(each.weights_bytes for each in models)
     return PROGRAMS_BYTES + further_processes * PROCESS_BYTES + weights

@@ -84,6 +84,12 @@ class Loader:
         self._unload_companions(old.companions)
         log.info("The model %s serves version %s.", quoted(model.id), ", ".join(new.versions))
 
+    def roll_back(self, model: ManagedModel, failed: LinkedModel) -> None:
+        """Some of a failed version's Triton models may have loaded, and replaced the old ones."""
+        if model.residence:
+            self.roll_out(model)
+        self._unload_companions(failed.companions)
+
     def unload(self, model: ManagedModel) -> None:
         residence, model.residence = model.residence, None
         if not residence:  # Triton has ended.

@@ -3,13 +3,13 @@
 import logging
 import threading
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from despina.clock import awake
-from despina.errors import ErrorCode, RequestError, SetupError, quoted
+from despina.errors import ErrorCode, RequestError, SetupError, in_units, quoted
 from despina.machine import PROGRAMS_BYTES, available_memory
 from despina.protocol.catalogue import MANAGER, TRUSTED_SECONDS, EngineReport, Ensure, in_flight
 from despina.protocol.replies import Status
@@ -17,6 +17,7 @@ from despina.protocol.tensors import encoder_name
 from despina.supervisor.manager.budget import PROCESS_BYTES, Footprint, MemoryBudget
 from despina.supervisor.manager.catalogue import Catalogue, ManagedModel
 from despina.supervisor.manager.loader import Loader, note_use
+from despina.supervisor.manager.rollback import saved_models
 from despina.supervisor.triton import Triton, TritonError
 
 #: A caller who has not asked again after this long has left the line.
@@ -27,6 +28,8 @@ _REPORT_SECONDS = 3.0
 #: How long a call waits for another's change, before its caller may think again.
 _TURN_SECONDS = 1.0
 _POLL_SECONDS = 0.05
+#: A conversion is given room ahead of its growth.
+_CONVERSION_HEADROOM = 1.25
 
 log = logging.getLogger(__name__)
 
@@ -143,19 +146,68 @@ class ModelManager:
         finally:
             self._turn.release()
 
+    @contextmanager
+    def converting(self) -> Iterator[Callable[[int], None]]:
+        """Yields what makes room for a conversion, given the bytes that it has come to."""
+        reserved = 0
+
+        def reserve(num_bytes: int) -> None:
+            nonlocal reserved
+            budget = self.catalogue.budget
+            total, reserved = budget.converting_bytes + num_bytes - reserved, num_bytes
+            self.catalogue.budget = replace(budget, converting_bytes=total)
+
+        def make_room(num_bytes: int) -> None:
+            if num_bytes > reserved:
+                with self._turn:
+                    reserve(int(num_bytes * _CONVERSION_HEADROOM))
+                    if not self._evict_idle([]):
+                        raise SetupError(
+                            f"The conversion needs {in_units(reserved)} of memory or more, which "
+                            "--max-model-memory does not leave beside the busy models. Try again "
+                            "when they are idle, or use despina pull."
+                        )
+                    self.loader.share_kv()
+
+        try:
+            yield make_room
+        finally:
+            with self._turn:
+                reserve(0)
+
     def _pin(self, model: ManagedModel, call: Ensure) -> None:
         """Takes in the model's files as they are now, and keeps it loaded."""
-        with self._turn:
-            self.loader.follow_triton()
-            model.forgive()
-            if not model.stored:  # Any load renews a stored one.
-                self.catalogue.link(model)
-            if model.residence:
-                self._roll_out(model)
-        while not (residence := model.residence):
-            time.sleep(_POLL_SECONDS)
-            self._try_to_load(model, call)
+        with ExitStack() as undoing:
+            with self._turn:
+                self.loader.follow_triton()
+                model.forgive()
+                if not model.stored:  # Any load renews a stored one.
+                    undoing.enter_context(self._going_back_on_failure(model))
+                    self.catalogue.link(model)
+                if model.residence:
+                    self._roll_out(model)
+            while not (residence := model.residence):
+                time.sleep(_POLL_SECONDS)
+                self._try_to_load(model, call)
         model.is_pinned, residence.keep_alive = True, None
+
+    @contextmanager
+    def _going_back_on_failure(self, model: ManagedModel) -> Iterator[None]:
+        """Or the next load, after an eviction or a restart of Triton, would meet the new files."""
+        if (old := model.linked) is None or model.problem:
+            yield
+            return
+        with saved_models(self.catalogue.repository, old.triton_names) as restore:
+            try:
+                yield
+            except SetupError:
+                with self._turn, suppress(SetupError):
+                    if (failed := model.linked) and failed is not old:
+                        restore()
+                        model.linked, model.problem = old, None
+                        model.forgive()
+                        self.loader.roll_back(model, failed)
+                raise
 
     def _try_to_load(self, model: ManagedModel, call: Ensure) -> None:
         if not self._turn.acquire(timeout=_TURN_SECONDS):
@@ -175,6 +227,9 @@ class ModelManager:
             raise SetupError(shortage or model.problem)
         budget = self.catalogue.budget
         limits = filter(None, (budget.max_loaded, call.max_loaded))
+        if not budget.fits([model.footprint]):
+            message = f"A pull has the memory that {quoted(model.id)} needs. Try again shortly."
+            raise RequestError(ErrorCode.UNAVAILABLE, message)
         if self._make_room(model, replace(budget, max_loaded=min(limits, default=None))):
             self.loader.share_kv(model)
             try:
@@ -240,26 +295,25 @@ class ModelManager:
         if (old.versions, old.profile.digest) != (new.versions, new.profile.digest):
             keeps_old = set(old.versions) < set(new.versions)
             both = [new.footprint] if keeps_old else [old.footprint, new.footprint]
-            self._make_room_for_rollout(model, both)
+            if not self._evict_idle(both, spared=model):
+                raise SetupError(
+                    "Its new version does not fit in memory beside the old one, which serves on. "
+                    "Unload the model, and load it again."
+                )
         self.loader.roll_out(model)
 
-    def _make_room_for_rollout(self, model: ManagedModel, versions: list[Footprint]) -> None:
-        """Evicts idle models. The KV is left out, since the old pool ends as the new one fills."""
+    def _evict_idle(self, wanted: list[Footprint], spared: ManagedModel | None = None) -> bool:
+        """False if that would not make the room. KV is left out, since pools fill only slowly."""
         budget = replace(self.catalogue.budget, max_loaded=None)
-        others = [
-            other for other in self.loaded if other is not model and self.loader.look_at(other)
-        ]
+        others = [each for each in self.loaded if each is not spared and self.loader.look_at(each)]
         idle = sorted(filter(_is_idle, others), key=_used_at)
         for num_victims in range(len(idle) + 1):
             kept = [other.footprint for other in others if other not in idle[:num_victims]]
-            if budget.fits([each.without_kv for each in (*versions, *kept)]):
+            if budget.fits([each.without_kv for each in (*wanted, *kept)]):
                 for victim in idle[:num_victims]:
                     self.loader.unload(victim)
-                return
-        raise SetupError(
-            "Its new version does not fit in memory beside the old one, which serves on. Unload "
-            "the model, and load it again."
-        )
+                return True
+        return False
 
 
 def _victims(

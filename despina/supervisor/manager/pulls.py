@@ -2,7 +2,6 @@
 
 import re
 import threading
-from collections.abc import Callable
 
 from despina.clock import awake
 from despina.convert import store
@@ -12,6 +11,7 @@ from despina.sources.locate import local_path
 from despina.sources.progress import Progress
 from despina.sources.settings import SourceSettings
 from despina.supervisor.apart import run_apart
+from despina.supervisor.manager.manager import ModelManager
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?", re.ASCII)
 _MAX_PULLS = 4
@@ -21,22 +21,24 @@ _PATIENCE_SECONDS = 10.0
 
 
 class _Download:
-    def __init__(self, name: str, settings: SourceSettings, on_stored: Callable[[], None]) -> None:
+    def __init__(self, name: str, settings: SourceSettings, manager: ModelManager) -> None:
         self.progress = PullProgress(status="pulling manifest")
         self.failure: str | None = None
         self.ended = threading.Event()
         self.asked_at = awake()
-        threading.Thread(target=self._run, args=(name, settings, on_stored), daemon=True).start()
+        threading.Thread(target=self._run, args=(name, settings, manager), daemon=True).start()
 
-    def _run(self, name: str, settings: SourceSettings, on_stored: Callable[[], None]) -> None:
+    def _run(self, name: str, settings: SourceSettings, manager: ModelManager) -> None:
         try:
-            run_apart(
-                lambda tell: store.pull(name, settings, tell),
-                f"The pull of {name}",
-                self._note,
-                lambda: awake() - self.asked_at < _PATIENCE_SECONDS,
-            )
-            on_stored()
+            with manager.converting() as make_room:
+                run_apart(
+                    lambda tell: store.pull(name, settings, tell),
+                    f"The pull of {name}",
+                    self._note,
+                    lambda: awake() - self.asked_at < _PATIENCE_SECONDS,
+                    make_room,
+                )
+            manager.catalogue.scan()
         except Exception as error:
             self.failure = describe_failure(error)
         finally:
@@ -47,9 +49,9 @@ class _Download:
 
 
 class Pulls:
-    def __init__(self, settings: SourceSettings, on_stored: Callable[[], None]) -> None:
+    def __init__(self, settings: SourceSettings, manager: ModelManager) -> None:
         self._settings = settings
-        self._on_stored = on_stored
+        self._manager = manager
         self._downloads: dict[str, _Download] = {}
         self._lock = threading.Lock()
 
@@ -79,5 +81,5 @@ class Pulls:
                 if len(self._downloads) >= _MAX_PULLS:
                     message = f"{_MAX_PULLS} pulls are under way. Try again when one has ended."
                     raise RequestError(ErrorCode.QUEUE_FULL, message)
-                self._downloads[name] = _Download(name, self._settings, self._on_stored)
+                self._downloads[name] = _Download(name, self._settings, self._manager)
             return self._downloads[name]

@@ -30,7 +30,7 @@ class ManagerService:
         self._catalogue = manager.catalogue
         self._has_admin = deployment.loading.enable_admin_endpoints
         access = deployment.models[0].source.access
-        self._pulls = Pulls(access, self._catalogue.scan) if deployment.serves_stored else None
+        self._pulls = Pulls(access, manager) if deployment.serves_stored else None
 
     @contextmanager
     def listening(self, folder: Path) -> Iterator[None]:
@@ -72,11 +72,13 @@ class ManagerService:
                     self._catalogue.scan()
             case calls.GetReports():
                 return calls.EngineReports(reports=self._manager.reports())
+            case calls.Ensure(is_operator=True) if not self._has_admin:
+                raise _forbidden("Loading a model to stay")
             case calls.Ensure():
                 return self._catalogue.card(self._manager.ensure(call))
             case calls.Unload():
                 model = self._catalogue.find(call.model)
-                if model.is_pinned and not call.is_operator:
+                if model.is_pinned and not (call.is_operator and self._has_admin):
                     raise _forbidden("Unloading a model that did not load on demand")
                 self._manager.unload(model, call.when_idle)
                 return self._catalogue.card(model)

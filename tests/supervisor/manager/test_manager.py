@@ -2,6 +2,7 @@
 
 import time
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -169,3 +170,22 @@ def test_an_eager_model_that_a_request_brings_back_stays(models):
     default = models.catalogue.named[0]
     models.unload(default)
     assert models.ensure(Ensure(model=default.id)).residence.seconds_left is None
+
+
+def test_a_conversion_takes_its_memory_from_idle_models_and_gives_it_back(models, triton):
+    models.catalogue.budget = replace(models.catalogue.budget, memory_bytes=2 * GB)
+    model = models.ensure(Ensure(model="a"))
+    with models.converting() as make_room:
+        make_room(GB // 2)
+        assert models.loaded == [model]
+        triton.num_running = 1
+        with pytest.raises(SetupError, match=r"needs 1\.2 GB .* busy models"):
+            make_room(GB)
+
+    triton.num_running = 0
+    with models.converting() as make_room:
+        make_room(GB)
+        assert models.loaded == []
+        with pytest.raises(RequestError, match="A pull has the memory"):
+            models.ensure(Ensure(model="a"))
+    assert models.ensure(Ensure(model="a")).residence

@@ -123,7 +123,7 @@ def test_versions_come_and_go_under_load(server, triton, repository, vision_mode
             shutil.rmtree(model)
         triton.load_model("team_chat")
         assert (complete(server), context_of(server)) == (first, 100)
-        assert not living(triton, "bystander")
+        wait_for(lambda: not living(triton, "bystander"))
         wait_for(lambda: living(triton) == ["1"] and not living(triton, "team_chat_vision"))
     assert answers == {first, second["text"]} and first != second["text"]
 
@@ -140,6 +140,10 @@ def test_a_version_that_cannot_load_is_reported_and_the_old_one_serves_on(
         assert server.is_healthy()
 
     assert answers == {before}
+    wait_for(lambda: living(triton, "team_chat_logits") == ["1"])
+    wait_for(lambda: server.request("DELETE", ADMIN_LOAD.removesuffix("/load"))[0] == 200)
+    assert server.post(ADMIN_LOAD)[0] == 503
+    assert complete(server) == before
 
 
 def test_versions_that_do_not_fit_are_refused(server, repository, tiny_model):
