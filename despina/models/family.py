@@ -2,9 +2,11 @@
 
 A family is a subclass. Its fields are the config keys that Transformers reads for its `model_type`,
 with Transformers' defaults, and it overrides the methods for the parts in which it differs.
+The `With...` classes are keys that several families read alike. They go last among the bases, since
+the first base gives every field that it has its default.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, field_validator
@@ -113,7 +115,7 @@ class Family(BaseModel):
         )
 
     def mlp(self, index: int) -> Module:
-        return Mlp(self.intermediate_size, self.hidden_act, bias=self._optional("mlp_bias", False))
+        return Mlp(self.intermediate_size, self.hidden_act)
 
     def norm(self, name: str | None) -> RmsNorm:
         return RmsNorm(name, self.rms_norm_eps)
@@ -122,39 +124,37 @@ class Family(BaseModel):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     def has_attention_bias(self) -> bool:
-        return bool(self._optional("attention_bias", False))
+        return False
 
     def window(self) -> int | None:
-        window: int | None = self._optional("sliding_window", None)
-        return window
+        return None
 
     def get_layer_types(self) -> list[str]:
-        indexes = range(self.num_hidden_layers)
-        types = self._optional("layer_types", None) or list(map(self.default_layer_type, indexes))
-        if len(types) != len(indexes):
-            raise InvalidConfig("layer_types must have an entry for each layer")
-        return types
+        return list(map(self.default_layer_type, range(self.num_hidden_layers)))
 
     def default_layer_type(self, index: int) -> str:
         return SLIDING if self.window() else FULL
 
     def rope(self, index: int) -> Rope | None:
         given = {key: value for key, value in self.rope_keys(index).items() if value is not None}
+        share = self.rotated_share()
         defaults = {
             "rope_type": given.pop("type", "default"),
-            "partial_rotary_factor": self._optional("partial_rotary_factor", 1),
+            "partial_rotary_factor": 1 if share is None else share,
             "original_max_position_embeddings": self.max_position_embeddings,
         }
         given["max_position_embeddings"] = self.max_position_embeddings
         parameters = RopeParameters.model_validate(defaults | given)
-        may_be_partial = (
-            hasattr(self, "partial_rotary_factor") or parameters.rope_type == "proportional"
-        )
+        may_be_partial = share is not None or parameters.rope_type == "proportional"
         if parameters.partial_rotary_factor != 1 and not may_be_partial:
             raise Unsupported("partial_rotary_factor", parameters.partial_rotary_factor)
         if (head_size := self.head_size(index)) > MAX_HEAD_SIZE:
             raise Unsupported("head_dim", head_size)  # Before that many frequencies are made.
         return parameters.rope(head_size)
+
+    def rotated_share(self) -> float | None:
+        """Of each head's dimensions. None for a family that always rotates them all."""
+        return None
 
     def rope_keys(self, index: int) -> dict[str, Any]:
         """A layer's `rope_parameters`, from either spelling."""
@@ -183,9 +183,29 @@ class Family(BaseModel):
             raise Unsupported("truncate", False)
         return {"rope_theta": thetas[layer_type]} | keys
 
-    def _optional(self, key: str, default: Any) -> Any:
-        """A key that only some families read. Such a family need only declare it."""
-        return getattr(self, key, default)
+
+class WithAttentionBias(Family):
+    attention_bias: bool = False
+
+    def has_attention_bias(self) -> bool:
+        return self.attention_bias
+
+
+class WithWindow(Family):
+    sliding_window: PositiveInt | None = None
+
+    def window(self) -> int | None:
+        return self.sliding_window
+
+
+class WithLayerTypes(Family):
+    #: A family narrows this to the types that it has.
+    layer_types: Sequence[str] | None = None
+
+    def get_layer_types(self) -> list[str]:
+        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
+            raise InvalidConfig("layer_types must have an entry for each layer")
+        return list(self.layer_types or super().get_layer_types())
 
 
 class EncoderFamily(Family):

@@ -7,7 +7,9 @@ from safetensors.numpy import load_file, save_file
 
 from despina.convert import SourceSettings, prepare
 from despina.errors import SetupError
+from despina.models.architecture import _find_family
 from despina.models.families import FAMILIES, WRAPPERS
+from despina.models.family import Family
 from tests.kernels.operators import normal
 from tests.support.families import CASES, COLUMNS, POSITIONS, TOKEN_IDS, recording, write_case
 from tests.support.forward import Forward
@@ -224,3 +226,15 @@ def test_tied_embeddings_are_stored_once_even_if_saved_twice(quantization, tmp_p
     assert stored_bytes() == tied
     save_file(weights | {"lm_head.weight": -table}, file)
     assert stored_bytes() == untied
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_family_that_declares_a_shared_key_reads_it(name):
+    """Otherwise the key would be neither applied nor refused."""
+    family = _find_family(CASES[name]._replace(wrapper=None).config())
+    for key, method in [
+        ("sliding_window", "window"),
+        ("layer_types", "get_layer_types"),
+        ("partial_rotary_factor", "rotated_share"),
+    ]:
+        assert key not in family.model_fields or getattr(family, method) != getattr(Family, method)

@@ -6,7 +6,7 @@ from pydantic import Field, PositiveInt
 
 from despina.models.config import Positive
 from despina.models.encoder import Encoder
-from despina.models.family import FULL, SLIDING, AttentionType, EncoderFamily
+from despina.models.family import FULL, SLIDING, AttentionType, EncoderFamily, WithLayerTypes
 from despina.models.graph import Module
 from despina.models.layers.containers import Linear, Residual, Sequential, numbered
 from despina.models.layers.encoder_attention import EncoderAttention
@@ -14,7 +14,7 @@ from despina.models.layers.mlp import Activate, Activation, Mlp
 from despina.models.layers.norm import LayerNorm
 
 
-class ModernBert(EncoderFamily):
+class ModernBert(EncoderFamily, WithLayerTypes):
     model_type = "modernbert"
 
     intermediate_size: PositiveInt = 1152

@@ -7,7 +7,15 @@ from pydantic import Field, PositiveInt
 
 from despina.models.config import Positive
 from despina.models.decoder import Decoder
-from despina.models.family import FULL, MAX_LAYERS, SLIDING, AttentionType, Family
+from despina.models.family import (
+    FULL,
+    MAX_LAYERS,
+    SLIDING,
+    AttentionType,
+    WithAttentionBias,
+    WithLayerTypes,
+    WithWindow,
+)
 from despina.models.graph import Module
 from despina.models.layers.attention import Attention
 from despina.models.layers.containers import Residual, Scale, Sequential
@@ -44,7 +52,7 @@ def _query_scalar(header: Header) -> Json:
     return {"query_pre_attn_scalar": width if is_27b else config["head_dim"]}
 
 
-class Gemma(Family):
+class Gemma(WithAttentionBias, WithWindow, WithLayerTypes):
     """What Gemma 3 and 4 share. Published configs leave out many keys that are at the default."""
 
     hidden_size: PositiveInt = 2304
@@ -53,7 +61,6 @@ class Gemma(Family):
     num_key_value_heads: PositiveInt | None = 4
     head_dim: PositiveInt | None = 256
     hidden_act: Activation = Field("gelu_pytorch_tanh", alias="hidden_activation")
-    attention_bias: bool = False
     tie_word_embeddings: bool = True
     max_position_embeddings: int = Field(131072, ge=2)
     layer_types: list[AttentionType] | None = None

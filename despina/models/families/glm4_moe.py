@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
 from despina.kernels.schema import Routing
 from despina.models.config import Positive
 from despina.models.decoder import Decoder
-from despina.models.family import Family
+from despina.models.family import Family, WithAttentionBias
 from despina.models.graph import Module
 from despina.models.layers.attention import Attention
 from despina.models.layers.containers import Sum
@@ -42,7 +42,7 @@ class GroupedRouting(Family):
         return Router(routing, choice_bias=bias, gain=self.routed_scaling_factor)
 
 
-class SharedExperts(GroupedRouting):
+class SharedExperts(GroupedRouting, WithAttentionBias):
     """A few dense layers come first. In the rest, every token also passes the shared experts."""
 
     gguf = GgufForm(
@@ -54,7 +54,6 @@ class SharedExperts(GroupedRouting):
         modules={"shared_expert": "shared_experts"},
     )
 
-    attention_bias: bool = False
     first_k_dense_replace: NonNegativeInt = 1
     num_experts_per_tok: PositiveInt = 8
     moe_intermediate_size: PositiveInt = 1408
@@ -87,6 +86,9 @@ class Glm4Moe(SharedExperts):
     rms_norm_eps: Positive = 1e-5
     max_position_embeddings: int = Field(131072, ge=2)
     partial_rotary_factor: float = 0.5
+
+    def rotated_share(self) -> float:
+        return self.partial_rotary_factor
 
     def attention(self, index: int) -> Attention:
         norms = (self.norm("q_norm"), self.norm("k_norm")) if self.use_qk_norm else ()

@@ -7,7 +7,14 @@ from pydantic import AliasChoices, Field, PositiveInt
 
 from despina.kernels.schema import Activation, Routing
 from despina.models.config import Positive
-from despina.models.family import FULL, SLIDING, AttentionType, Family
+from despina.models.family import (
+    FULL,
+    SLIDING,
+    AttentionType,
+    WithAttentionBias,
+    WithLayerTypes,
+    WithWindow,
+)
 from despina.models.graph import Module
 from despina.models.layers.attention import Attention
 from despina.models.layers.moe import Moe, Router
@@ -33,7 +40,7 @@ def _alternate_gates_and_ups(layer: Layer) -> None:
         layer["ffn_gate_up_exps.bias"] = transposed(picked_rows(biases, order))
 
 
-class GptOss(Family):
+class GptOss(WithAttentionBias, WithWindow, WithLayerTypes):
     model_type = "gpt_oss"
     gguf = GgufForm(
         ("gpt-oss",),

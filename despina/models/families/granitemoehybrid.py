@@ -7,7 +7,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from despina.kernels.schema import ScanShape
 from despina.models.config import Limits
 from despina.models.families.granitemoe import GraniteMoeShared
-from despina.models.family import FULL, LINEAR, HybridType
+from despina.models.family import FULL, LINEAR, HybridType, WithLayerTypes
 from despina.models.graph import Module
 from despina.models.layers.recurrent import Convolution, Mamba2
 from despina.models.layers.rope import Rope
@@ -20,7 +20,7 @@ def _keys_of_gguf(header: Header) -> Json:
     return {"position_embedding_type": "rope" if rotates else "nope", "mamba_expand": expand}
 
 
-class GraniteMoeHybrid(GraniteMoeShared):
+class GraniteMoeHybrid(GraniteMoeShared, WithLayerTypes):
     model_type = "granitemoehybrid"
     gguf = GraniteMoeShared.gguf.like(
         "granitehybrid",

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
 from despina.kernels.schema import Routing
 from despina.models.config import Positive
 from despina.models.decoder import Decoder
-from despina.models.family import FULL, Family
+from despina.models.family import FULL, WithLayerTypes
 from despina.models.graph import Module
 from despina.models.layers.attention import Attention
 from despina.models.layers.containers import Residual, Sequential
@@ -20,7 +20,7 @@ from despina.models.readers.gguf.form import GgufForm
 CONV = "conv"
 
 
-class Lfm(Family):
+class Lfm(WithLayerTypes):
     """What every generation shares."""
 
     num_key_value_heads: PositiveInt | None = 8

@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field, PositiveInt
 
 from despina.models.config import Positive
 from despina.models.families.lfm2 import CONV, Lfm, Lfm2
-from despina.models.family import FULL, SLIDING
+from despina.models.family import FULL, SLIDING, WithAttentionBias, WithWindow
 from despina.models.graph import Module
 from despina.models.layers.attention import Attention
 from despina.models.layers.containers import Residual, Sequential
@@ -20,7 +20,7 @@ _ROPES = {
 }
 
 
-class Lfm3(Lfm):
+class Lfm3(Lfm, WithAttentionBias, WithWindow):
     model_type = "lfm3"
     wrappers = ("lfm3_vl",)
     gguf = Lfm2.gguf.like(
@@ -39,7 +39,6 @@ class Lfm3(Lfm):
     intermediate_size: PositiveInt = 7680
     num_key_value_heads: PositiveInt | None = 4
     head_dim: PositiveInt | None = 128
-    attention_bias: bool = False
     rms_norm_eps: Positive = Field(1e-5, validation_alias=AliasChoices("rms_norm_eps", "norm_eps"))
     rope_scaling: None = None
     rope_parameters: dict[str, Any] | None = _ROPES

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, Field, PositiveInt
 
 from despina.models.config import Positive
-from despina.models.family import AttentionType, Family
+from despina.models.family import AttentionType, Family, WithLayerTypes, WithWindow
 from despina.models.layers.attention import Attention, Temperature
 from despina.models.readers.gguf.form import GgufForm, Header, Json, Unreadable, rope_pairs
 
@@ -28,7 +28,7 @@ def _temperature(header: Header) -> Json:
     return {"rope_parameters": header.config["rope_parameters"] | beta}
 
 
-class Mistral(Family):
+class Mistral(WithWindow, WithLayerTypes):
     model_type = "mistral"
     wrappers = ("mistral3",)
     gguf = GgufForm(("mistral3",), defaults={"tokenizer.ggml.pre": "tekken"}, undo=(rope_pairs,))
@@ -64,7 +64,7 @@ class Sharpening(Family):
         return super().rope_keys(index) | {"llama_4_scaling_beta": None}
 
 
-class Ministral3(Sharpening):
+class Ministral3(Sharpening, WithWindow):
     model_type = "ministral3"
     gguf = Mistral.gguf.like("mistral3", when="attention.temperature_scale", derive=_temperature)
 
@@ -74,7 +74,6 @@ class Ministral3(Sharpening):
     rms_norm_eps: Positive = 1e-5
     max_position_embeddings: int = Field(262144, ge=2)
     rope_parameters: dict[str, Any] | None = _MINISTRAL3_ROPE
-    sliding_window: PositiveInt | None = None
 
     def attention(self, index: int) -> Attention:
         return replace(super().attention(index), temperature=self.temperature(index))

@@ -4,14 +4,14 @@ from pydantic import AliasChoices, Field, PositiveInt
 
 from despina.kernels.schema import Routing
 from despina.models.config import Positive
-from despina.models.family import Family
+from despina.models.family import WithWindow
 from despina.models.graph import Module
 from despina.models.layers.moe import Moe, Router, expert_activation
 from despina.models.readers.gguf.form import GgufForm, rope_pairs
 from despina.models.readers.weights import Naming
 
 
-class Mixtral(Family):
+class Mixtral(WithWindow):
     model_type = "mixtral"
     gguf = GgufForm(("llama",), when="expert_count", undo=(rope_pairs,))
     naming = Naming(renamed=((r"\.block_sparse_moe\.", ".mlp."),))
@@ -21,7 +21,6 @@ class Mixtral(Family):
     rms_norm_eps: Positive = 1e-5
     max_position_embeddings: int = Field(131072, ge=2)
     rope_theta: Positive = 1_000_000
-    sliding_window: PositiveInt | None = None
     num_local_experts: PositiveInt = Field(
         8, validation_alias=AliasChoices("num_local_experts", "num_experts")
     )

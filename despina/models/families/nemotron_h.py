@@ -9,7 +9,7 @@ from despina.kernels.schema import ScanShape
 from despina.models.config import Limits, Positive
 from despina.models.decoder import Decoder
 from despina.models.families.glm4_moe import GroupedRouting
-from despina.models.family import FULL, LINEAR, HybridType
+from despina.models.family import FULL, LINEAR, HybridType, WithLayerTypes
 from despina.models.graph import Module
 from despina.models.layers.containers import Linear, Residual, Sequential, Sum
 from despina.models.layers.mlp import Activation, Mlp
@@ -26,7 +26,7 @@ def _spelled_out(types: object) -> object:
     return [_LETTERS.get(letter, letter) for letter in types] if isinstance(types, str) else types
 
 
-class NemotronH(GroupedRouting):
+class NemotronH(GroupedRouting, WithLayerTypes):
     model_type = "nemotron_h"
     gguf = GgufForm(
         ("nemotron_h", "nemotron_h_moe"),

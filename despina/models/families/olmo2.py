@@ -3,17 +3,16 @@
 from dataclasses import replace
 
 from despina.models.config import Positive
-from despina.models.family import Family
+from despina.models.family import WithAttentionBias
 from despina.models.graph import Module
 from despina.models.layers.attention import Attention
 from despina.models.layers.containers import Residual, Sequential
 
 
-class Olmo2(Family):
+class Olmo2(WithAttentionBias):
     model_type = "olmo2"
 
     rms_norm_eps: Positive = 1e-5
-    attention_bias: bool = False
 
     def layer(self, index: int) -> Module:
         return Sequential(

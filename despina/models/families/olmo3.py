@@ -6,7 +6,7 @@ from pydantic import PositiveInt
 
 from despina.models.config import Positive
 from despina.models.families.olmo2 import Olmo2
-from despina.models.family import FULL, SLIDING, AttentionType
+from despina.models.family import FULL, SLIDING, AttentionType, WithLayerTypes, WithWindow
 from despina.models.readers.gguf.form import GgufForm, Json
 
 _THETA = 500_000
@@ -18,7 +18,7 @@ def _mend_attention_factor(keys: Json) -> None:
         keys.setdefault("rope.scaling.yarn_attn_factor", factor)
 
 
-class Olmo3(Olmo2):
+class Olmo3(Olmo2, WithWindow, WithLayerTypes):
     model_type = "olmo3"
     gguf = GgufForm(
         ("olmo2",),

@@ -6,19 +6,18 @@ from pydantic import AliasChoices, Field, PositiveInt
 
 from despina.kernels.schema import Routing
 from despina.models.config import Positive
-from despina.models.family import Family
+from despina.models.family import WithAttentionBias
 from despina.models.graph import Module
 from despina.models.layers.attention import Attention
 from despina.models.layers.moe import Moe, Router, expert_activation
 from despina.models.readers.gguf.form import GgufForm
 
 
-class Olmoe(Family):
+class Olmoe(WithAttentionBias):
     model_type = "olmoe"
     gguf = GgufForm(("olmoe",))
 
     intermediate_size: PositiveInt = 2048
-    attention_bias: bool = False
     clip_qkv: None = None
     rms_norm_eps: Positive = 1e-5
     max_position_embeddings: int = Field(4096, ge=2)

@@ -6,13 +6,13 @@ from typing import Any, Literal
 from pydantic import Field, PositiveInt
 
 from despina.models.config import Positive
-from despina.models.family import Family
+from despina.models.family import WithWindow
 from despina.models.layers.attention import Attention
 from despina.models.layers.mlp import Mlp
 from despina.models.readers.gguf.form import GgufForm
 
 
-class Phi3(Family):
+class Phi3(WithWindow):
     model_type = "phi3"
     gguf = GgufForm(
         ("phi3",),
@@ -27,7 +27,6 @@ class Phi3(Family):
     max_position_embeddings: int = Field(4096, ge=2)
     original_max_position_embeddings: PositiveInt | None = 4096
     partial_rotary_factor: float = 1
-    sliding_window: PositiveInt | None = None
 
     # The published configs name remote code and have these keys, at values that change nothing.
     attention_bias: Literal[False] = False
@@ -35,6 +34,9 @@ class Phi3(Family):
     lm_head_bias: Literal[False] = False
     full_attn_mod: Literal[1] = 1
     interpolate_factor: Literal[1] = 1
+
+    def rotated_share(self) -> float:
+        return self.partial_rotary_factor
 
     def attention(self, index: int) -> Attention:
         return replace(super().attention(index), inputs=("qkv_proj",))

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from pydantic import Field, PositiveInt
 
-from despina.models.family import FULL, SLIDING, AttentionType, Family
+from despina.models.family import FULL, SLIDING, AttentionType, WithLayerTypes
 from despina.models.layers.attention import Attention
 from despina.models.readers.gguf.form import GgufForm
 
 
-class Qwen(Family):
+class Qwen(WithLayerTypes):
     """The keys that every generation shares."""
 
     intermediate_size: PositiveInt = 22016

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pydantic import PositiveInt
 
 from despina.models.families.qwen2 import Qwen
+from despina.models.family import WithAttentionBias
 from despina.models.layers.attention import Attention
 from despina.models.readers.gguf.form import GgufForm, Json, Layer
 from despina.models.readers.tensors import reshaped
@@ -22,12 +23,11 @@ def _take_no_from_yes(layer: Layer) -> None:
         layer["cls.output.weight"] = reshaped(rows, shape, lambda both: both[0] - both[1])
 
 
-class Qwen3(Qwen):
+class Qwen3(Qwen, WithAttentionBias):
     model_type = "qwen3"
     gguf = GgufForm(("qwen3",), mend=_keep_one_label, undo=(_take_no_from_yes,))
 
     head_dim: PositiveInt | None = 128
-    attention_bias: bool = False
 
     def attention(self, index: int) -> Attention:
         norms = (self.norm("q_norm"), self.norm("k_norm"))

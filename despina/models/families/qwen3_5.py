@@ -7,9 +7,9 @@ import numpy as np
 from pydantic import Field, PositiveInt
 
 from despina.kernels.schema import ScanShape
-from despina.models.families.qwen3_moe import QwenExperts
+from despina.models.families.qwen3_moe import QwenSharedExperts
 from despina.models.families.qwen3_vl import AXES_KEYS, with_axes
-from despina.models.family import FULL, LINEAR, Family, HybridType
+from despina.models.family import FULL, LINEAR, HybridType, WithAttentionBias, WithLayerTypes
 from despina.models.graph import Module
 from despina.models.layers.attention import Attention
 from despina.models.layers.norm import RmsNorm
@@ -57,7 +57,7 @@ def _width(layer: Layer, kind: str) -> int:
     return int(layer.config[f"linear_num_{kind}_heads"] * layer.config[f"linear_{kind}_head_dim"])
 
 
-class Qwen35(Family):
+class Qwen35(WithAttentionBias, WithLayerTypes):
     model_type = "qwen3_5_text"
     wrappers = ("qwen3_5",)
     gguf = GgufForm(
@@ -86,7 +86,6 @@ class Qwen35(Family):
     hidden_act: Literal["silu", "swish"] = "silu"
     num_key_value_heads: PositiveInt | None = 4
     head_dim: PositiveInt | None = 256
-    attention_bias: bool = False
     attn_output_gate: Literal[True] = True
     output_gate_type: Literal["silu", "swish"] | None = None
     max_position_embeddings: int = Field(32768, ge=2)
@@ -111,6 +110,9 @@ class Qwen35(Family):
         convolution = Convolution("conv1d", self.linear_conv_kernel_dim)
         return GatedDeltaNet(shape, convolution, self.rms_norm_eps, self.is_by_key_head)
 
+    def rotated_share(self) -> float:
+        return self.partial_rotary_factor
+
     def attention(self, index: int) -> Attention:
         norms = (self.norm("q_norm"), self.norm("k_norm"))
         return replace(super().attention(index), head_norms=norms, gated=True)
@@ -128,17 +130,16 @@ class Qwen35(Family):
         return super().rope_keys(index) | AXES_KEYS
 
 
-class Qwen35Moe(Qwen35, QwenExperts):
+class Qwen35Moe(Qwen35, QwenSharedExperts):
     model_type = "qwen3_5_moe_text"
     wrappers = ("qwen3_5_moe",)
     gguf = Qwen35.gguf.like("qwen35moe")
 
     num_key_value_heads: PositiveInt | None = 2
-    shared_expert_intermediate_size: PositiveInt = 512
     norm_topk_prob: Literal[True] = True
 
 
-class Qwen3Next(Qwen35, QwenExperts):
+class Qwen3Next(Qwen35, QwenSharedExperts):
     model_type = "qwen3_next"
     gguf = Qwen35.gguf.like(
         "qwen3next",
@@ -148,5 +149,4 @@ class Qwen3Next(Qwen35, QwenExperts):
     is_by_key_head = True
 
     num_key_value_heads: PositiveInt | None = 2
-    shared_expert_intermediate_size: PositiveInt = 512
     norm_topk_prob: bool = True

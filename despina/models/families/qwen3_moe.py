@@ -35,19 +35,25 @@ class QwenExperts(Family):
         is_dense = index in (self.mlp_only_layers or ()) or (index + 1) % self.decoder_sparse_step
         if is_dense or not self.num_experts:
             return super().mlp(index)
+        return self.mixture()
+
+    def mixture(self) -> Module:
         routing = Routing(
             self.num_experts, self.num_experts_per_tok, renormalize=self.norm_topk_prob
         )
-        experts = Moe(
-            Router(routing), self.moe_intermediate_size, expert_activation(self.hidden_act)
-        )
-        if not (size := self._optional("shared_expert_intermediate_size", 0)):
-            return experts
+        return Moe(Router(routing), self.moe_intermediate_size, expert_activation(self.hidden_act))
+
+
+class QwenSharedExperts(QwenExperts):
+    shared_expert_intermediate_size: PositiveInt = 512
+
+    def mixture(self) -> Module:
+        size = self.shared_expert_intermediate_size
         shared = Mlp(size, self.hidden_act, name="mlp.shared_expert")
-        return Sum(experts, GatedSharedExpert(shared, "mlp.shared_expert_gate"))
+        return Sum(super().mixture(), GatedSharedExpert(shared, "mlp.shared_expert_gate"))
 
 
-class Qwen2Moe(Qwen, QwenExperts):
+class Qwen2Moe(Qwen, QwenSharedExperts):
     model_type = "qwen2_moe"
     gguf = GgufForm(("qwen2moe",))
 

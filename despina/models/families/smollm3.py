@@ -4,11 +4,11 @@ from pydantic import Field, PositiveInt
 
 from despina.models.config import InvalidConfig, Positive
 from despina.models.families.llama import Llama
-from despina.models.family import FULL, SLIDING, AttentionType
+from despina.models.family import FULL, SLIDING, AttentionType, WithLayerTypes, WithWindow
 from despina.models.layers.rope import Rope
 
 
-class SmolLm3(Llama):
+class SmolLm3(Llama, WithWindow, WithLayerTypes):
     model_type = "smollm3"
     gguf = Llama.gguf.like("smollm3", keys={"no_rope_layers": "attention.rope_pattern"})
 
@@ -20,7 +20,6 @@ class SmolLm3(Llama):
     no_rope_layers: list[bool] | None = None
     no_rope_layer_interval: PositiveInt = 4
     use_sliding_window: bool = False
-    sliding_window: PositiveInt | None = None
     layer_types: list[AttentionType] | None = None
 
     def rope(self, index: int) -> Rope | None:
