@@ -134,6 +134,15 @@ def raise_open_file_limit() -> int:
     return soft
 
 
+def held_bytes(weights_bytes: int, evictable_bytes: int, memory: int | None = None) -> int:
+    """What a model's weights count as in memory.
+
+    Experts that do not fit are cached as room allows. They count as half of what the rest leaves.
+    """
+    room, fixed = (memory or memory_limit()) - PROGRAMS_BYTES, weights_bytes - evictable_bytes
+    return (fixed + room) // 2 if fixed <= room < weights_bytes else weights_bytes
+
+
 def default_kv_bytes(weights_bytes: int, memory: int | None = None) -> int:
     """The budget that all of a machine's decoders divide, unless the user gives one.
 

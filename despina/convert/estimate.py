@@ -4,15 +4,16 @@ import logging
 import math
 import shutil
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from despina.convert.identify import Identity
 from despina.errors import SetupError, in_units
 from despina.kernels.panels import WeightFormat
-from despina.machine import PROGRAMS_BYTES, memory_limit
+from despina.machine import PROGRAMS_BYTES, memory_limit, process_memory_limit
 from despina.models.config import Config
+from despina.models.layers.moe import find_mixtures
 from despina.models.readers.quantized import read_scheme
 from despina.models.readers.safetensors import shard_names
 from despina.models.readers.tensors import Tensor, transposed
@@ -40,6 +41,7 @@ class _Group(NamedTuple):
     form: WeightFormat | None = None
     #: The tables of the vocabulary are never rounded to four bits.
     is_table: bool = False
+    is_experts: bool = False
 
     def num_bytes(self, quantization: str, our_bits: dict[str, float]) -> float:
         quantization = "int8" if self.is_table and quantization == "int4" else quantization
@@ -52,6 +54,13 @@ class _Group(NamedTuple):
 class _Weights:
     files: list[Path | RemoteFile]
     groups: list[_Group]
+    num_layers: int = 1
+
+    def least_in_memory(self, quantization: str) -> int:
+        """With one layer's experts at a time."""
+        experts = _Weights([], [each for each in self.groups if each.is_experts])
+        evictable = experts.in_memory(quantization) * (self.num_layers - 1) // self.num_layers
+        return self.in_memory(quantization) - evictable
 
     def in_memory(self, quantization: str) -> int:
         return self._size(quantization, _BITS_IN_MEMORY)
@@ -66,12 +75,15 @@ class _Weights:
 def check_room(
     source: Source, identity: Identity, quantization: str, repository: Path, must_fit: bool
 ) -> None:
-    """Refuses what the disks cannot hold. Too little memory is refused only if it `must_fit`."""
+    """Refuses what the disks cannot hold, and if it `must_fit`, what the memory cannot run."""
     name, weights = source.name, _weights(source, identity)
     if quantization == "auto":
         quantization = "none" if isinstance(identity.weights, str) else "int8"
     if problem := _memory_problem(weights, quantization):
-        if must_fit:
+        least = weights.least_in_memory(quantization) + PROGRAMS_BYTES
+        if least <= memory_limit() and not process_memory_limit():  # That counts a whole mapping.
+            problem += " As it is, its experts will be read from disk, which is much slower."
+        elif must_fit:
             raise SetupError(
                 f"{name} {problem} despina pull converts it all the same, for another "
                 "machine or for reading the weights from disk at each step."
@@ -138,31 +150,39 @@ def _weights(source: Source, identity: Identity) -> _Weights:
     if isinstance(identity.weights, str):
         names = [name for name in source.files if name.startswith(identity.weights)]
         return _by_size(source, names, 32)
-    checkpoint, _ = identity.weights
+    checkpoint, model = identity.weights
+    mixtures = list(find_mixtures(model))
     if tensors := checkpoint.listed_tensors:
         groups = [_by_form(name, tensor) for name, tensor in tensors.items()]
-        return _Weights([*map(source.peek, source.files)], groups)
+        return _Weights([*map(source.peek, source.files)], groups, len(mixtures) or 1)
     scheme = read_scheme(source)
     bits = scheme.bits_in_file if scheme else _float_bits(identity.config)
-    return _by_size(source, shard_names(source), bits)
+    in_experts = sum(each.num_weights(model.hidden_size) for each in mixtures)
+    weights = _by_size(source, shard_names(source), bits, in_experts)
+    return replace(weights, num_layers=len(mixtures) or 1)
 
 
-def _by_size(source: Source, names: list[str], bits: float) -> _Weights:
+def _by_size(source: Source, names: list[str], bits: float, in_experts: int = 0) -> _Weights:
     """`bits` are of a weight in the files, with its share of their scales."""
     files = [*map(source.peek, names)]
-    return _Weights(files, _typical_groups(sum(map(size_of, files)) * 8 / bits, int(bits)))
+    count = sum(map(size_of, files)) * 8 / bits
+    return _Weights(files, _typical_groups(count, int(bits), min(in_experts, count)))
 
 
-def _typical_groups(count: float, bits: int) -> list[_Group]:
-    layers, tables = count * (1 - _SHARE_OF_TABLES), count * _SHARE_OF_TABLES
-    form = WeightFormat(bits, block_size=32)
-    return [_Group(layers, form), _Group(tables, form, is_table=True)]
+def _typical_groups(count: float, bits: int, in_experts: float = 0) -> list[_Group]:
+    form, others = WeightFormat(bits, block_size=32), count - in_experts
+    tables = min(count * _SHARE_OF_TABLES, others / 2)
+    return [
+        _Group(others - tables, form),
+        _Group(tables, form, is_table=True),
+        _Group(in_experts, form, is_experts=True),
+    ]
 
 
 def _by_form(name: str, tensor: Tensor) -> _Group:
     count, is_table = math.prod(tensor.shape), "embed_tokens" in name or name.startswith(HEAD)
     # A family whose checkpoints are transposed turns its matrices back.
-    return _Group(count, tensor.form or transposed(tensor).form, is_table)
+    return _Group(count, tensor.form or transposed(tensor).form, is_table, ".experts." in name)
 
 
 def _float_bits(config: Config) -> int:

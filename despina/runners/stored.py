@@ -56,13 +56,13 @@ def read_tensor(graph: Path, tensor: onnx.TensorProto) -> NDArray[Any]:
         raise _damaged(file) from error
 
 
-def map_file(path: Path, is_writable: bool = False) -> NDArray[np.uint8]:
-    """On huge pages, where the file system has them."""
+def map_file(path: Path, is_writable: bool = False, fits: bool = True) -> NDArray[np.uint8]:
+    """On huge pages, where the file system has them and the file `fits` in memory."""
     mode, access = ("r+b", mmap.ACCESS_WRITE) if is_writable else ("rb", mmap.ACCESS_READ)
     with path.open(mode) as file:
         mapping = mmap.mmap(file.fileno(), 0, access=access)
     with suppress(OSError):
-        mapping.madvise(mmap.MADV_HUGEPAGE)
+        mapping.madvise(mmap.MADV_HUGEPAGE if fits else mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(mapping, np.uint8)
 
 
@@ -76,6 +76,13 @@ def weight_sizes(graph: onnx.GraphProto) -> dict[str, int]:
         for tensor in graph.initializer
         if tensor.name in read
     }
+
+
+def evictable_bytes(graph: onnx.GraphProto) -> int:
+    """Of experts that are run where they are stored. A prompt needs one layer's all at once."""
+    sizes = weight_sizes(graph)
+    mapped = (n for n in graph.node if n.op_type == schema.EXPERTS and not any(n.input[7:]))
+    return sum(sorted(sizes[node.input[5]] + sizes[node.input[6]] for node in mapped)[:-1])
 
 
 def weights_bytes(graph: Path) -> int:

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import gguf
@@ -13,10 +14,12 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from despina.convert import SourceSettings, estimate, prepare
+from despina.convert.identify import identify
 from despina.errors import SetupError
 from despina.machine import PROGRAMS_BYTES
 from despina.runners import open_runner
 from despina.settings import DecoderSettings
+from despina.sources.locate import open_source
 from tests.models.readers.test_gguf import wide_llama
 from tests.support.gguf_files import converted
 from tests.support.hub import MODEL
@@ -64,6 +67,46 @@ def test_too_little_memory_is_refused_with_what_would_fit(
     model = hollow(tmp_path / "model", name, size * GB, **config)
     with pytest.raises(SetupError, match=f"about {needed} GB of memory.*is 24.0 GB.*{cure}"):
         prepare(model, SourceSettings(), must_fit=True)
+
+
+MIXTURE = {
+    "model_type": "qwen3_moe",
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "dtype": "bfloat16",
+    "num_hidden_layers": 48,
+    "hidden_size": 2048,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+}
+
+
+def check_room(model):
+    source = open_source(model, SourceSettings())
+    with identify(source, SourceSettings()) as identity:
+        estimate.check_room(source, identity, "auto", Path(model, "converted"), must_fit=True)
+
+
+def test_a_mixture_needs_memory_for_only_one_layers_experts(machine, tmp_path, caplog):
+    model = hollow(tmp_path, "model.safetensors", 61 * GB, **MIXTURE)
+    machine.memory = 2.6 * GB
+    check_room(model)
+    assert re.search(r"about 31.2 GB of memory.*experts will be read from disk", caplog.text)
+    machine.memory = 2.3 * GB
+    with pytest.raises(SetupError, match=r"the limit here is 2\.3 GB"):
+        check_room(model)
+
+
+def test_a_gguf_files_experts_are_known_by_their_names(machine, tmp_path, caplog):
+    path = converted(tmp_path, "qwen3_moe-plain")
+    sizes = {each.name: each.n_elements for each in gguf.GGUFReader(path).tensors}
+    held = sum(n for name, n in sizes.items() if "_exps" not in name or "blk.0." in name)
+    machine.memory = PROGRAMS_BYTES + 0.99 * held
+    with pytest.raises(SetupError, match="despina pull converts it all the same"):
+        prepare(str(path), SourceSettings(), must_fit=True)
+    machine.memory = PROGRAMS_BYTES + 1.02 * held
+    prepare(str(path), SourceSettings(), must_fit=True)
+    assert "experts will be read from disk" in caplog.text
 
 
 def test_a_small_container_takes_a_small_model_whatever_lies_beside_it(machine, tmp_path):

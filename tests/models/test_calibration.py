@@ -61,7 +61,7 @@ def test_calibration_holds_no_more_weights_for_a_deeper_model(tmp_path, monkeypa
 @pytest.fixture
 def layers_written(monkeypatch):
     """Their indices. Ctrl-C comes when the third is written for the first time."""
-    written, end_layer = [], progress.Progress.end_layer
+    written, end_layer = [], progress.ResumableProgress.end_layer
 
     def end_or_interrupt(self, index, x):
         written.append(index)
@@ -70,7 +70,7 @@ def layers_written(monkeypatch):
         end_layer(self, index, x)
 
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_NOTES", 0)
-    monkeypatch.setattr(progress.Progress, "end_layer", end_or_interrupt)
+    monkeypatch.setattr(progress.ResumableProgress, "end_layer", end_or_interrupt)
     return written
 
 

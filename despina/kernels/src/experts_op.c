@@ -1,5 +1,7 @@
 /* The Router, FloatExperts and PackedExperts operators: they check inputs and plan the work. */
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "experts.h"
 
@@ -72,7 +74,7 @@ const Operator router = {
 enum { SHARES = INPUT + 1, IDS, UP_BIAS, DOWN_BIAS, UP, DOWN };
 
 typedef struct {
-    int64_t isa, threads, num_experts;
+    int64_t isa, threads, num_experts, reads_ahead;
     PackedMatrix up, down;
 } ExpertsConfig;
 
@@ -141,6 +143,25 @@ static OrtStatus *sort_rows(ExpertsJob *job, const ExpertsConfig *config, const 
     return NULL;
 }
 
+/* Linux cuts a longer request to the disk's read-ahead, which by default is this. */
+enum { READ_AHEAD_BYTES = 128 << 10 };
+
+/* Has the disk start on one matrix of a band's expert, unless that is in memory. Page faults would
+ * wait for one piece after another, and bring parts of its neighbours along. */
+static void read_ahead(const void *shared, int64_t item, int64_t worker) {
+    const ExpertsJob *job = shared;
+    const Projection *projection = item % 2 ? &job->down : &job->up;
+    const MatMulJob *matmul = &projection->matmul;
+    uintptr_t first = (uintptr_t)matmul->weights, size = matmul->num_panels * matmul->panel_bytes;
+    if (projection->floats) {
+        first = (uintptr_t)projection->floats;
+        size = all_columns(&matmul->matrix, 1) * matmul->matrix.depth * sizeof(float);
+    }
+    uintptr_t start = first + job->bands[item / 2].expert * size, end = start + size;
+    for (start -= start % sysconf(_SC_PAGESIZE); start < end; start += READ_AHEAD_BYTES)
+        madvise((void *)start, MIN(READ_AHEAD_BYTES, end - start), MADV_WILLNEED);
+}
+
 /* A group of threads has either its own experts, or its own panels of each. */
 static OrtStatus *run_for_bands(OrtKernelContext *context, const ExpertsConfig *config, Task *task,
                                 const ExpertsJob *job, int64_t num_panels) {
@@ -176,6 +197,8 @@ static OrtStatus *compute_experts(const ExpertsConfig *config, const Tensor *inp
     TRY(make_output(context, 0, &inputs[INPUT], config->down.columns, &job.output));
 
     const ExpertsKernels *kernels = BUILDS[config->isa];
+    if (config->reads_ahead)
+        TRY(run_parallel(context, threads, read_ahead, &job, 2 * job.num_bands));
     if (is_packed) TRY(run_for_rows(context, threads, kernels->spread_token, &job, job.num_tokens));
     TRY(run_for_bands(context, config, kernels->multiply_up, &job, job.up.matmul.num_panels));
     if (is_packed)
@@ -199,8 +222,8 @@ static OrtStatus *compute_packed(const void *config, const Tensor *inputs,
 #define EXPERTS_INPUT_TYPES TYPE_FLOAT, TYPE_FLOAT, TYPE_INT32, TYPE_FLOAT, TYPE_FLOAT
 #define EXPERTS_ATTRIBUTES                                                                      \
     TARGET_ATTRIBUTES(ExpertsConfig), INT_ATTRIBUTE(ExpertsConfig, num_experts, 1, MAX_EXPERTS), \
-        SHAPE_ATTRIBUTES(ExpertsConfig, up), ACTIVATION_ATTRIBUTES(ExpertsConfig, up),          \
-        SHAPE_ATTRIBUTES(ExpertsConfig, down)
+        INT_ATTRIBUTE(ExpertsConfig, reads_ahead, 0, 1), SHAPE_ATTRIBUTES(ExpertsConfig, up),   \
+        ACTIVATION_ATTRIBUTES(ExpertsConfig, up), SHAPE_ATTRIBUTES(ExpertsConfig, down)
 
 const Operator float_experts = {
     .name = "FloatExperts",

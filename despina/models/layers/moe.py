@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -153,6 +153,9 @@ class Moe:
         )
         return x._replace(name=graph.writer.add(node))
 
+    def num_weights(self, width: int) -> int:
+        return self._count * self.size * width * (2 + self.activation.has_gate)
+
     @property
     def _count(self) -> int:
         return self.router.routing.num_experts
@@ -237,6 +240,15 @@ class Moe:
                 shape = (columns // len(names), depth)
                 parts = [next(weights.rows(name, shape, columns)) for name in names]
                 yield join(parts, weights.form(names))
+
+
+def find_mixtures(part: object) -> Iterator[Moe]:
+    """In a model, or any part of one."""
+    if isinstance(part, Moe):
+        yield part
+    elif is_dataclass(part) or isinstance(part, tuple):
+        for inner in part if isinstance(part, tuple) else vars(part).values():
+            yield from find_mixtures(inner)
 
 
 def _activate(rows: Floats, activation: schema.Activation) -> Floats:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 from onnx import NodeProto, helper
@@ -113,13 +114,15 @@ class QuantizedMatrix:
 
 @dataclass(frozen=True)
 class PanelMatrix:
-    """Weights that came quantised. The kernel reads them where they are stored."""
+    """Experts, and weights that came quantised. The kernel reads them where they are stored."""
 
     writer: GraphWriter
     shape: tuple[int, int]
     form: BlockFormat
     panels: Extent
     is_gated: bool
+    #: As in `Format`. Only experts are.
+    rotated: bool = False
 
     def multiply(self, inputs: str, output: str) -> NodeProto:
         """`inputs @ matrix.T`"""
@@ -140,7 +143,7 @@ class PanelMatrix:
         return rows
 
     def of_experts(self, name: str, bias: str = "") -> schema.ExpertMatrices:
-        return schema.ExpertMatrices(self._view(name), bias, form=self.form)
+        return schema.ExpertMatrices(self._view(name), bias, rotated=self.rotated, form=self.form)
 
     def _sign(self, rows: str, rotation: Rotation, name: str) -> str:
         signs = self.writer.constant(f"{name}.signs", rotation.factors())
@@ -179,9 +182,10 @@ def store_matrix(
         return FloatMatrix(writer, shape, writer.store(map(as_floats, read_rows(_FEW_ROWS))))
     if form and form.rotation and num_experts > 1:
         form = None  # Experts' inputs are inside one operator, where nothing rotates them so.
+    together = shape[0] // num_experts if is_gated or num_experts > 1 else PANEL
     if form and (samples is None or form.bits <= _MAX_NARROW_BITS):
-        together = shape[0] // num_experts if is_gated or num_experts > 1 else PANEL
-        panels = _in_panels(read_rows(_FEW_ROWS), form, together, is_gated)
+        kept = (cast(Blocks, rows).widened(form).packed() for rows in read_rows(_FEW_ROWS))
+        panels = _in_panels(kept, form, together, is_gated)
         return PanelMatrix(writer, shape, form, writer.store(panels), is_gated)
     own = Format.choose(8 if samples is None else 4, shape[1], fine)
     if samples is None:
@@ -190,13 +194,23 @@ def store_matrix(
         )
     else:
         parts = round_rows(map(as_floats, read_rows(_MANY_ROWS)), samples, own)
-    return store_quantized(writer, parts, shape, own)
+    if num_experts == 1:
+        return store_quantized(writer, parts, shape, own)
+    form = BlockFormat(own.bits, shape[1] if own.by_row else own.block_size)
+    panels = _in_panels((_packed(part, own) for part in parts), form, together, is_gated)
+    return PanelMatrix(writer, shape, form, writer.store(panels), is_gated, own.rotated)
+
+
+def _packed(part: Quantized, form: Format) -> PackedRows:
+    scales = part.scales[:, :1] if form.by_row else part.scales
+    lanes = np.ascontiguousarray(part.codes).view(np.uint32).reshape(*scales.shape, -1)
+    return PackedRows(scales[..., None].astype(np.float16), [lanes])
 
 
 def _in_panels(
-    chunks: Iterable[Rows], form: BlockFormat, together: int, is_gated: bool
+    chunks: Iterable[PackedRows], form: BlockFormat, together: int, is_gated: bool
 ) -> Iterator[Bytes]:
-    """Rows wait, already packed, until they are a multiple of `together` or the last."""
+    """Rows wait until they are a multiple of `together` or the last."""
     waiting: list[PackedRows] = []
 
     def lay_out() -> Bytes:
@@ -208,9 +222,8 @@ def _in_panels(
 
     num_rows = 0
     for chunk in chunks:
-        assert isinstance(chunk, Blocks)
-        waiting.append(chunk.widened(form).packed())
-        num_rows += len(chunk)
+        waiting.append(chunk)
+        num_rows += len(chunk.floats)
         if num_rows % together == 0:
             yield lay_out()
     if waiting:

@@ -59,6 +59,8 @@ class _Product:
         if not (self.matrix and (layout := self.layout)):
             return described
         form, group_size = layout.applied_to(self.matrix.form), layout.unjoined_block_size
+        if self.rotate:  # Panels do not record the blocks that a column's one scale stands for.
+            group_size = min(group_size, schema.HADAMARD_SIZE)
         is_smooth = self.rotate and layout.block_size > group_size
         if is_smooth and library.INSTRUCTION_SETS[isa] in library.BYTE_DOT_SETS:
             group_size = _MAX_GROUP_SIZE
@@ -179,7 +181,8 @@ def _plan_experts(node: Node, wiring: Wiring, path: Path) -> _Swap:
         _bind_stack(product, count, tensors, stored, name, path)
     op_type = "PackedExperts" if products["up"].matrix else "FloatExperts"
     inputs: list[str | _Product] = [*node.input[:5], *products.values()]
-    return _Swap([node], op_type, inputs, node.output, {"num_experts": count}, products)
+    keys = {"num_experts": count, "reads_ahead": stored.get("reads_ahead", 0)}
+    return _Swap([node], op_type, inputs, node.output, keys, products)
 
 
 def _plan_heads(node: Node, wiring: Wiring, path: Path) -> _Swap:

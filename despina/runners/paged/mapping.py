@@ -20,7 +20,7 @@ _OFFSETS = {
 }
 
 
-def map_panels(graph: onnx.GraphProto, path: Path) -> dict[str, NDArray[np.uint8]]:
+def map_panels(graph: onnx.GraphProto, path: Path, fits: bool) -> dict[str, NDArray[np.uint8]]:
     """Rewrites a fused `graph`. Returns the data files, which each run must now be fed."""
     constants, files = Wiring(graph).constants, dict[str, NDArray[np.uint8]]()
     for node in graph.node:
@@ -33,7 +33,7 @@ def map_panels(graph: onnx.GraphProto, path: Path) -> dict[str, NDArray[np.uint8
             [offset] = (each for each in node.attribute if each.name == name)
             offset.i += int(place.get("offset", 0))
             if feed not in files:
-                files[feed] = map_file(data_file(path, place["location"]))
+                files[feed] = map_file(data_file(path, place["location"]), fits=fits)
     declare = onnx.helper.make_tensor_value_info
     graph.input.extend(declare(feed, onnx.TensorProto.UINT8, [None]) for feed in files)
     if files:

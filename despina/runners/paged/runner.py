@@ -73,7 +73,7 @@ class PagedRunner:
         self._sources = Sources(source, settings.block_size) if source else None
         session = self._open(model)
         self._session: PackedSession | None = session
-        layout = plan_layout(session.groups, settings, context_length, session.weights_bytes)
+        layout = plan_layout(session.groups, settings, context_length, session.held_bytes)
         self.kv = KvPools(layout)
         self._file_stamps = self._stamp_files()
         self.inputs = set(session.inputs)

@@ -12,16 +12,18 @@ from onnxruntime import RunOptions
 
 from despina.kernels import encoder_schema, library, schema
 from despina.kv_cache.spec import Recurrent
+from despina.machine import held_bytes
 from despina.protocol.step import NO_BLOCK, Span
 from despina.protocol.tensors import Tensors
 from despina.runners.memory import reserve
 from despina.runners.paged.fusion import fuse_matmuls
 from despina.runners.paged.mapping import map_panels
 from despina.runners.paged.pool import declare_group_inputs, group_input, kv_dtype_of, lay_out_pool
+from despina.runners.paged.read_ahead import plan_read_ahead
 from despina.runners.paged.shared_kv import OUTPUT_STARTS
 from despina.runners.paged.thread_groups import ThreadGroups
 from despina.runners.session import open_packed_session
-from despina.runners.stored import weight_sizes
+from despina.runners.stored import evictable_bytes, weight_sizes
 from despina.settings import DecoderSettings
 
 Feeds = dict[str, NDArray[Any]]
@@ -62,6 +64,7 @@ class PackedSession:
                 node.attribute.extend(onnx.helper.make_attribute(*item) for item in added.items())
         cache_bytes = int(settings.packed_cache_size * 2**30)
         is_divided = settings.tensor_parallel_size > 1
+        reads_ahead, evictable = plan_read_ahead(graph, is_divided), evictable_bytes(graph)
         packed = fuse_matmuls(
             graph, path, cache_bytes=cache_bytes, in_one_array=is_divided, **target
         )
@@ -69,7 +72,8 @@ class PackedSession:
         self._constants |= constants or {}
         self.weights_bytes = sum(weight_sizes(graph).values())
         self.weights_bytes += sum(each.nbytes for each in self._constants.values())
-        self._constants |= map_panels(graph, path)
+        self.held_bytes = held_bytes(self.weights_bytes, evictable)
+        self._constants |= map_panels(graph, path, fits=not reads_ahead)
         self._session = open_packed_session(
             model, path, self._workers.threads, self._workers.pinned_cores()
         )

@@ -19,6 +19,7 @@ from despina.convert.repository import (
 from despina.convert.versions import served_versions
 from despina.errors import SetupError
 from despina.formats.tasks import Task
+from despina.machine import held_bytes
 from despina.protocol.tensors import logits_name, rank_name
 from despina.settings import DecoderSettings
 from despina.sources.settings import SourceSettings
@@ -56,7 +57,7 @@ class LinkedModel:
 def examine(spec: ModelSpec, scaling: Scaling) -> Profile:
     """For a model whose settings depend on the others', once they have all been converted."""
     prepared, settings = _prepare(spec, scaling)
-    return profile_of(prepared, with_stored_settings(prepared, settings))
+    return _profile_here(prepared, with_stored_settings(prepared, settings), scaling)
 
 
 def link(spec: ModelSpec, repository: Path, scaling: Scaling, budget: MemoryBudget) -> LinkedModel:
@@ -108,12 +109,19 @@ def _measure(
     settings = with_stored_settings(version, given)
     if budget.kv_bytes and not given.kv_cache_memory_bytes:
         settings = settings.without(["kv_cache_memory_bytes"])
-    profile = profile_of(version, settings)
-    profile.weights_bytes //= scaling.nnodes
+    profile = _profile_here(version, settings, scaling)
     grant = budget.grant(profile, settings, scaling.data_parallel_size)
     profile.abilities.max_model_len = grant.max_model_len
     profile.abilities.adapters = list(settings.lora_modules)
     return profile, grant
+
+
+def _profile_here(version: Prepared, settings: DecoderSettings, scaling: Scaling) -> Profile:
+    """With the weights that this machine holds."""
+    profile, count = profile_of(version, settings), scaling.nnodes
+    shares = profile.weights_bytes // count, profile.evictable_bytes // count
+    profile.weights_bytes = held_bytes(*shares)
+    return profile
 
 
 def _prepare(spec: ModelSpec, scaling: Scaling) -> tuple[Prepared, DecoderSettings]:

@@ -43,6 +43,8 @@ class Profile(BaseModel):
     #: Its context is as long as the settings allow, whatever the KV budget.
     abilities: Abilities
     weights_bytes: int
+    #: The part of them that can be read from disk as it is needed.
+    evictable_bytes: int = 0
     kv_groups: list[KvGroup] = []
     #: The most that a sequence computes in a step, which a sliding window must have room for.
     step_tokens: int = 1
@@ -59,7 +61,8 @@ def profile_of(prepared: Prepared, settings: DecoderSettings) -> Profile:
     files = [file for folder in _folders(prepared) for file in files_under(folder)]
     stats = {str(file): file.stat() for file in sorted(files) if file.suffix != ".pyc"}
     state = [(name, each.st_size, each.st_mtime_ns) for name, each in stats.items()]
-    key = digest([state, settings.model_dump_json(include=_SETTINGS), despina.__version__])
+    form = despina.__version__, list(Profile.model_fields)
+    key = digest([state, settings.model_dump_json(include=_SETTINGS), form])
     path = cache_dir() / "profiles" / f"{key}.json"
     # A template may be a file, which the key does not cover.
     if settings.chat_template is None:
@@ -92,16 +95,19 @@ def _read(prepared: Prepared, settings: DecoderSettings) -> Profile:
     from despina.embedding.encoder import configured_form
     from despina.engine.scheduler import StepLimits
     from despina.runners import kv_groups
-    from despina.runners.stored import weights_bytes
+    from despina.runners.stored import evictable_bytes, read_graph, weight_sizes
     from despina.serving.model import open_text
 
     folders = _folders(prepared)
     folders += [each / inner for each in folders for inner in (SPEECH_FOLDER, AUDIO_FOLDER)]
     if settings.spec_model:
         folders += _folders(PreparedModel.open(Path(settings.spec_model)))
-    graphs = filter(Path.is_file, (folder / GRAPH_FILE for folder in folders))
+    paths = filter(Path.is_file, (folder / GRAPH_FILE for folder in folders))
     abilities = Abilities(task=prepared.manifest.task, quantization=prepared.quantization)
-    profile = Profile(abilities=abilities, weights_bytes=sum(map(weights_bytes, graphs)))
+    profile = Profile(abilities=abilities, weights_bytes=0)
+    for model in map(read_graph, paths):
+        profile.weights_bytes += sum(weight_sizes(model.graph).values())
+        profile.evictable_bytes += evictable_bytes(model.graph)
     if not isinstance(prepared, PreparedModel):
         form = configured_form(prepared.encoder_folder, settings)
         abilities.model_type, abilities.max_model_len = form.model_type, form.context_length
