@@ -18,7 +18,7 @@ _SUFFIXES = {
 _PART_TYPES = {f".{each}": kind for kind, names in _SUFFIXES.items() for each in names.split()}
 
 
-class Attachment(NamedTuple):
+class AttachedFile(NamedTuple):
     path: Path
     data: bytes
 

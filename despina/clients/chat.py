@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 from pydantic import Field
 
-from despina.clients.attachments import Attachment, typed_path
+from despina.clients.attachments import AttachedFile, typed_path
 from despina.clients.chat_server import ChatServer, Chunk
 from despina.clients.settings import ClientSettings
 from despina.errors import SetupError
@@ -111,10 +111,10 @@ class _Conversation:
         system_prompt = self._settings.system_prompt
         instructions = [{"role": "system", "content": system_prompt}] if system_prompt else []
         self._messages: list[dict[str, Any]] = [*instructions]
-        self.attachments: list[Attachment] = []
+        self.attachments: list[AttachedFile] = []
 
     def attach(self, *names: str) -> None:
-        self.attachments += map(Attachment.read, names)
+        self.attachments += map(AttachedFile.read, names)
 
     def ask(self, question: str) -> None:
         # They are used up even by a refusal, which they could bring on every later question too.
@@ -135,7 +135,7 @@ class _Conversation:
                 print(flush=True)
         _note(reply.summary())
 
-    def _transcribe(self, files: list[Attachment], prompt: str) -> None:
+    def _transcribe(self, files: list[AttachedFile], prompt: str) -> None:
         fields = self._settings.model_dump(include={"temperature", "max_tokens"}, exclude_none=True)
         fields |= {"model": self.model, "prompt": prompt}
         for file in files:

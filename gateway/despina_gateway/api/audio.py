@@ -58,7 +58,7 @@ class Duration(BaseModel):
     seconds: int
 
 
-class Transcription(BaseModel):
+class TranscriptionReply(BaseModel):
     """`verbose_json` has all the fields."""
 
     task: Omitted[Task] = None
@@ -95,9 +95,11 @@ class _Reply(Translation):
     def fail(self, error: RequestError) -> None:
         self.emit(openai_error(error))
 
-    def whole(self) -> Transcription:
+    def whole(self) -> TranscriptionReply:
         seconds, code = self._heard.seconds, self._heard.language or ""
-        reply = Transcription(text="".join(self._texts), usage=Duration(seconds=math.ceil(seconds)))
+        reply = TranscriptionReply(
+            text="".join(self._texts), usage=Duration(seconds=math.ceil(seconds))
+        )
         if self._format == "verbose_json":
             reply.task, reply.language = self._task, LANGUAGES.get(code, code)
             reply.duration, reply.segments = seconds, self._segments
@@ -139,13 +141,13 @@ async def _serve(request: web.Request, task: Task) -> web.StreamResponse:
     return await relay(request, form, [form.call(task)], _Reply(form, task))
 
 
-@documented(body=TranscriptionForm, body_type=FORM_TYPE, reply=Transcription, streams=True)
+@documented(body=TranscriptionForm, body_type=FORM_TYPE, reply=TranscriptionReply, streams=True)
 async def create_transcription(request: web.Request) -> web.StreamResponse:
     """Writes down a recording, in its own language."""
     return await _serve(request, "transcribe")
 
 
-@documented(body=TranscriptionForm, body_type=FORM_TYPE, reply=Transcription, streams=True)
+@documented(body=TranscriptionForm, body_type=FORM_TYPE, reply=TranscriptionReply, streams=True)
 async def create_translation(request: web.Request) -> web.StreamResponse:
     """Writes down a recording, in English."""
     return await _serve(request, "translate")
