@@ -60,8 +60,9 @@ def open_processor(case: Seeing, folder: Path) -> Any:
         case "gemma3":
             return hf.Gemma3Processor(hf.Gemma3ImageProcessorPil(**images), tokenizer, None, 36)
         case "gemma4":
+            channels = case.config.get("audio_config", {}).get("subsampling_conv_channels", [128])
             return hf.Gemma4Processor(
-                hf.Gemma4AudioFeatureExtractor(feature_size=16),
+                hf.Gemma4AudioFeatureExtractor(feature_size=channels[0]),
                 hf.Gemma4ImageProcessorPil(**images),
                 tokenizer,
                 hf.Gemma4VideoProcessor(**videos),

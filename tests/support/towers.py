@@ -229,7 +229,8 @@ TOWERS = {
         _GEMMA4,
         _CONFORMER
         | {"attention_chunk_size": 2, "attention_context_left": 9, "attention_context_right": 3}
-        | {"conv_kernel_size": 3, "attention_logit_cap": 2.0, "use_clipped_linears": False},
+        | {"conv_kernel_size": 3, "attention_logit_cap": 2.0, "use_clipped_linears": False}
+        | {"subsampling_conv_channels": [128, 4]},
     ),
     "gemma4_unified": _gemma4(
         "gemma4_unified",
