@@ -1,12 +1,20 @@
 """Reads PDFs' text and draws their pages. Call it only in a process of `despina.isolation`."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from io import BytesIO
 from typing import NamedTuple
 
 import pypdfium2 as pdfium
-from pypdfium2.raw import FPDF_ERR_PASSWORD, FPDF_PAGEOBJ_TEXT, FPDFPage_GetAnnotCount
+from pypdfium2.raw import (
+    FLAT_NORMALDISPLAY,
+    FLATTEN_SUCCESS,
+    FPDF_ERR_PASSWORD,
+    FPDF_PAGEOBJ_IMAGE,
+    FPDF_PAGEOBJ_TEXT,
+    FPDFPage_Flatten,
+)
 
 from despina.errors import invalid
 
@@ -16,13 +24,15 @@ MAX_CHARS = 2**23
 #: Of a page's longer edge. Ordinary print can be read at this size.
 PAGE_PIXELS = 1280
 
+#: A scanner may stamp its name, a date or a number on a page.
+_MAX_STAMP_CHARS = 100
 #: PDFium ends a line with CR LF, and marks a hyphen at which a word was broken.
 _NOT_TEXT = dict.fromkeys(map(ord, "\r\x02\ufffe"))
 
 
 class Page(NamedTuple):
     text: str
-    #: It has no text and is not blank, so it can only be looked at.
+    #: It has no text but perhaps a stamp, and is not blank, so it can only be looked at.
     is_scan: bool
     #: It has a picture, a drawing or a form's field, which its text does not tell.
     has_graphics: bool
@@ -65,21 +75,37 @@ def _read_texts(documents: list[pdfium.PdfDocument]) -> list[list[Page]]:
     pages: list[list[Page]] = []
     room = MAX_CHARS
     for document in documents:
-        document.init_forms()  # Or what was typed into a form would not be drawn.
+        document.init_forms()
         pages.append([])
-        for page in document:
-            text = page.get_textpage().get_text_bounded().translate(_NOT_TEXT).strip()
-            if (room := room - len(text)) < 0:
+        for index in range(len(document)):
+            pages[-1].append(page := _read_page(document, index))
+            if (room := room - len(page.text)) < 0:
                 raise invalid(
                     f"The PDFs have more than {MAX_CHARS:,} characters. Send fewer pages."
                 )
-            kinds = {each.type for each in page.get_objects()}
-            has_fields = bool(document.formenv and FPDFPage_GetAnnotCount(page))
-            is_scan = not text and bool(kinds)
-            has_graphics = is_scan or has_fields or bool(kinds - {FPDF_PAGEOBJ_TEXT})
-            pages[-1].append(Page(text, is_scan, has_graphics))
-            page.close()
     return pages
+
+
+def _read_page(document: pdfium.PdfDocument, index: int) -> Page:
+    has_fields = False
+    if document.formenv:  # Flattened, what was typed into a form is a part of the page's text.
+        with closing(document[index]) as page:
+            has_fields = FPDFPage_Flatten(page, FLAT_NORMALDISPLAY) == FLATTEN_SUCCESS
+    with closing(document[index]) as page:
+        text = page.get_textpage().get_text_bounded().translate(_NOT_TEXT).strip()
+        graphics = [each for each in page.get_objects() if each.type != FPDF_PAGEOBJ_TEXT]
+        is_scan = (not text and any(True for _ in page.get_objects())) or (
+            len(text) < _MAX_STAMP_CHARS and any(_covers(each, page) for each in graphics)
+        )
+        return Page(text, is_scan, has_graphics=is_scan or has_fields or bool(graphics))
+
+
+def _covers(graphic: pdfium.PdfObject, page: pdfium.PdfPage) -> bool:
+    """Whether it is a picture of nearly the whole page."""
+    if graphic.type != FPDF_PAGEOBJ_IMAGE:
+        return False
+    left, bottom, right, top = graphic.get_bounds()
+    return bool((right - left) * (top - bottom) > 0.75 * math.prod(page.get_size()))
 
 
 def _draw(page: pdfium.PdfPage) -> bytes:

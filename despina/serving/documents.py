@@ -86,7 +86,8 @@ def _filled(message: Message, pages: "Iterator[list[Page]]", shown: _Shown | Non
 
 
 def _parts(document: Image, pages: "list[Page]", shown: _Shown | None) -> Iterator[str | Image]:
-    if any(page.is_scan for page in pages) and not any(page.text or page.jpeg for page in pages):
+    is_read = (page.jpeg or (page.text and not page.is_scan) for page in pages)
+    if any(page.is_scan for page in pages) and not any(is_read):
         raise invalid(
             f"{quoted(document.filename) if document.filename else 'A PDF'} is a scan with no "
             "text, and this model reads only text. Run it through OCR, or use a vision model."

@@ -1,5 +1,6 @@
 """Turns a caller's request into one for the engine. It is slow, so worker threads do it."""
 
+import logging
 import secrets
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,8 @@ from despina.text import PreparedPrompt
 
 if TYPE_CHECKING:
     from despina.media.prompt import MediaPrompt
+
+logger = logging.getLogger(__name__)
 
 #: OpenAI's completions and vLLM both stop a raw prompt here unless they are told otherwise.
 _DEFAULT_COMPLETION_TOKENS = 16
@@ -102,6 +105,8 @@ def _prepare_fullest(
         else:
             if len(prompt.token_ids) <= room:
                 return reading, prompt, media
+        if reading is fuller[0]:
+            logger.warning("A PDF's pages do not all fit as images, so some come only as text.")
     return sparest, *_prepare_prompt(sparest, model, max_prompt_tokens)
 
 

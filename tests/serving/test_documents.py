@@ -8,11 +8,12 @@ from despina.errors import RequestError
 from despina.media import pdfs
 from despina.protocol.calls import GenerationRequest
 from despina.serving.documents import readings
-from tests.support.pdfs import file_part, scanned_pdf, text_pdf
+from tests.support.pdfs import file_part, form_pdf, scanned_pdf, text_pdf
 
 REPORT = text_pdf(["Café sales rose.", "Tea did not."], [], ["The end."])
 SQUARE = "0 0 1 rg 100 100 200 200 re f"
 CHART = f"{SQUARE} BT /F 18 Tf 72 700 Td (Sales) Tj ET"
+STAMPED_SCAN = f"q 612 0 0 792 0 0 cm BI /W 1 /H 1 /CS /G /BPC 8 ID x EI Q {CHART}"
 PHOTO = {"type": "image_url", "image_url": {"url": "data:,photo"}}
 LOCK = f"/Encrypt << /Filter /Standard /V 1 /R 2 /P -4 /O ({'o' * 32}) /U ({'u' * 32}) >>"
 
@@ -86,6 +87,12 @@ def test_a_long_document_s_plain_pages_are_shown_only_if_that_is_asked_for():
     assert len(read(file_part(long, detail="high"), max_images=9).images) == 9
 
 
+def test_what_was_typed_into_a_form_is_in_its_text_and_its_image():
+    message = read(file_part(form_pdf("Ada")), max_images=1)
+    assert shown(message) == "[Page 1]\n<>Ada\n"
+    assert picture(message.images[0]).convert("L").getextrema()[0] < 50
+
+
 def test_a_page_of_any_size_is_drawn_at_the_usual_one():
     huge = file_part(text_pdf(SQUARE, media_box="0 0 9000000 3"))
     assert picture(read(huge, max_images=1).images[0]).size in ((1280, 1), (1281, 1))
@@ -95,6 +102,7 @@ def test_a_page_of_any_size_is_drawn_at_the_usual_one():
     ("part", "problem"),
     [
         (file_part(scanned_pdf("red"), filename="a.pdf"), "'a.pdf' is a scan with no text"),
+        (file_part(text_pdf(STAMPED_SCAN)), "is a scan with no text"),
         (file_part(REPORT[:200]), "damaged or cut short"),
         (file_part(text_pdf(["A"], trailer=LOCK)), "needs a password"),
         (file_part(text_pdf(*[[]] * 2001)), "more than 2,000 pages"),

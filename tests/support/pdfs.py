@@ -29,6 +29,19 @@ def text_pdf(*pages, media_box="0 0 612 792", trailer=""):
     return f"{file}xref\n0 {size}\n{table}{end}".encode("cp1252")
 
 
+def form_pdf(typed):
+    """One page with one field. A reader rebuilds the table of objects that it lacks."""
+    font = "/DR << /Font << /F << /Type /Font /Subtype /Type1 /BaseFont /Helvetica >> >> >>"
+    objects = [
+        f"/Type /Catalog /Pages 2 0 R /AcroForm << /Fields [4 0 R] {font} >>",
+        "/Type /Pages /Kids [3 0 R] /Count 1",
+        "/Type /Page /Parent 2 0 R /MediaBox [0 0 200 99] /Annots [4 0 R]",
+        f"/Subtype /Widget /FT /Tx /T (name) /V ({typed}) /DA (/F 18 Tf) /Rect [9 9 190 40] /F 4",
+    ]
+    body = "".join(f"{n} 0 obj\n<< {each} >>\nendobj\n" for n, each in enumerate(objects, start=1))
+    return f"%PDF-1.4\n{body}trailer\n<< /Root 1 0 R >>\n%%EOF\n".encode()
+
+
 def scanned_pdf(*colours):
     first, *others = (Image.new("RGB", (85, 110), colour) for colour in colours)
     first.save(file := BytesIO(), "PDF", save_all=True, append_images=others)
