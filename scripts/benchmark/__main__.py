@@ -29,6 +29,7 @@ SOLO_ROUNDS, QUICK_SOLO_ROUNDS = 7, 3
 OWN_SERVERS = {
     "warm_start": partial(service.warm_start, DEFAULT_MODEL),
     "swap": partial(service.swap, (SMOLLM2.format("1.7B"), GRANITE)),
+    "bandwidth": partial(service.bandwidth, (SMOLLM2.format("360M"), GRANITE)),
     "draft_model": partial(service.draft_model, SMOLLM2.format("1.7B"), SMOLLM2.format("135M")),
     "kv_dtypes": partial(kv_dtypes, DEFAULT_MODEL),
     "replicas": partial(scaling.replicas, DEFAULT_MODEL),

@@ -2,6 +2,7 @@
 
 import random
 import statistics
+from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,8 +49,8 @@ def compare(build: Build, workload: Workload, peers: Peers, rounds: int) -> dict
             name: [_enter(stack, setting, starter, rng) for setting, starter in settings.items()]
             for name, settings in _starters(build, workload, peers).items()
         }
-        for name, entries in field.items() if build.is_trained else ():
-            entries[0].contender.check_text(name)
+        if build.is_trained:
+            field = _without_nonsense(field)
         for _ in range(rounds):
             prompts = workload.prompts(rng)
             for name, entries in field.items():
@@ -65,6 +66,22 @@ def compare(build: Build, workload: Workload, peers: Peers, rounds: int) -> dict
         }
         for name, [best] in field.items()
     }
+
+
+def _without_nonsense(field: dict[str, list[_Entry]]) -> dict[str, list[_Entry]]:
+    """A peer's setting that writes nonsense is left out. If Despina does, the run fails."""
+    sane = defaultdict(list)
+    for name, entries in field.items():
+        for entry in entries:
+            try:
+                entry.contender.check_text(name)
+            except SystemExit as reason:
+                if name == "Despina":
+                    raise
+                print(f"  Left out, with {entry.setting}. {reason}", flush=True)
+            else:
+                sane[name].append(entry)
+    return sane
 
 
 def _starters(build: Build, workload: Workload, peers: Peers) -> dict[str, dict]:

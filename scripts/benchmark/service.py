@@ -17,7 +17,8 @@ from despina.runners import open_runner
 from despina.runners.direct import DirectBatch
 from despina.runners.interface import Runner
 from despina.settings import DecoderSettings
-from scripts.benchmark.contenders import NO_DRAFTS, Contender, over_http, run_load
+from scripts.benchmark.contenders import NO_DRAFTS, Contender, despina, over_http, run_load
+from scripts.benchmark.limits import Limit, Machine
 from scripts.benchmark.workloads import WORKLOADS, decode_rate
 from tests.support.direct import Direct
 from tests.support.server import Server
@@ -250,6 +251,26 @@ def swap(models: tuple[str, str], rounds: int) -> dict:
 
         once()  # A model's first load packs its weights.
         return medians(once, rounds)
+
+
+def bandwidth(models: tuple[str, ...], rounds: int) -> dict:
+    """One stream's decoding at 8 bits, as a share of what the memory could deliver just before."""
+    rng, [(num_inputs, num_outputs)] = random.Random(0), WORKLOADS["solo"].turns
+
+    def figures(model: str) -> dict:
+        prepared = prepare(model, SourceSettings(quantization="int8"))
+        graph = prepared.manifest.graph_path(prepared.folder)
+        with despina(model, "int8") as server:
+
+            def once() -> dict:
+                least = Limit(graph, Machine.measure()).seconds(1, 1, num_inputs + num_outputs / 2)
+                rate = decode_rate(server.run([random_prompt(rng, num_inputs)], num_outputs))
+                return {"tokens a second": rate, "percent of the bandwidth": 100 * rate * least}
+
+            server.run(["Hi"], num_outputs)
+            return medians(once, rounds)
+
+    return {model: figures(model) for model in models}
 
 
 def draft_model(model: str, drafter: str, rounds: int) -> dict:
