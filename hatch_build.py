@@ -13,7 +13,7 @@ _compiler = runpy.run_path(str(_ROOT / "despina/kernels/compiler.py"))
 
 class KernelsHook(BuildHookInterface):
     def dependencies(self) -> list[str]:
-        return [] if _compiler["system_compiler"]() else ["ziglang>=0.13"]
+        return [] if _compiler["system_compiler"]() else ["ziglang>=0.17"]
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         _compiler["build_all"]()
