@@ -11,6 +11,7 @@ import pytest
 
 from despina.kernels import compiler, library
 from despina.kernels.library import INSTRUCTION_SETS, WITHOUT_AMX
+from tests.kernels import test_experts as experts
 from tests.kernels import test_panels as panels
 from tests.kernels.operators import normal
 from tests.runners import test_fusion as matmul
@@ -79,6 +80,13 @@ def test_several_bands_that_each_end_with_a_few_rows(isa, kind):
     blocks, x = panels.matrix(kind, (32, 1024))[0], normal(np.random.default_rng(1), 400, 1024)
     expected = panels.product(blocks, x, without_amx(isa))()
     np.testing.assert_array_equal(panels.product(blocks, x, isa)(), expected)
+
+
+def test_experts(isa):
+    for case in (case for case in experts.CASES if case.width < 1000):
+        mixture = experts.Mixture(case)
+        expected = mixture.load(isa=without_amx(isa))()
+        np.testing.assert_array_equal(mixture.load(isa=isa)(), expected, str(case))
 
 
 def test_few_rows_stay_on_vectors(isa, emulator):
