@@ -1,0 +1,3 @@
+from despina.backend.embedder import TritonPythonModel
+
+__all__ = ["TritonPythonModel"]

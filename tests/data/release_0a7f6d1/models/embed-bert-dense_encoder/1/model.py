@@ -1,0 +1,3 @@
+from despina.backend.encoder import TritonPythonModel
+
+__all__ = ["TritonPythonModel"]

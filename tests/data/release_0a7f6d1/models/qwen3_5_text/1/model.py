@@ -1,0 +1,3 @@
+from despina.backend.decoder import TritonPythonModel
+
+__all__ = ["TritonPythonModel"]

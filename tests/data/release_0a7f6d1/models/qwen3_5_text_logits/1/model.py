@@ -1,0 +1,3 @@
+from despina.backend.logits import TritonPythonModel
+
+__all__ = ["TritonPythonModel"]
