@@ -265,7 +265,7 @@ class DecoderSettings(BaseModel):
         ge=1,
         le=64,
         description="Draft this many tokens, whatever they cost. Unset: as many as are "
-        "measured to save time, up to 16, or 4 for a hybrid.",
+        "measured to save time, up to 16.",
     )
     prefill_peers: Annotated[list[Address], BeforeValidator(split_words)] = Field(
         [], description="Tritons with the same model, as gRPC HOST:PORT, that compute long prompts."

@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 #: The weight of the latest sample in a moving average.
 _RECENCY = 0.05
 _FIRST_ACCEPTANCE = 0.7
+_LONGEST_DRAFT = 16
 #: Until that is measured, a step is taken to cost as much as this many more rows would.
 _ROWS_PER_STEP = 12
 #: A pair of steps counts once for each row by which they differ, as noise then matters less.
@@ -58,7 +59,7 @@ class _StepCosts:
     @property
     def longest_draft(self) -> int:
         """Drafts grow as their cost becomes known, and growing is what measures it."""
-        return 2 + len(self._slopes)
+        return min(2 + len(self._slopes), _LONGEST_DRAFT)
 
     def add(self, step: _Step) -> None:
         if self._latest:
@@ -163,16 +164,13 @@ class _PacedBatch:
         gains = {
             each: gain
             for each in sequences
-            if len(each.draft_ids) < _room(each, self._longest(each))
+            if len(each.draft_ids) < _room(each, self._costs.longest_draft)
             and (gain := self._gain(self._chances[each] * self._record.acceptance)) > 0
         }
         return list(gains) if sum(gains.values()) > min(self._record.pass_seconds) else []
 
     def expected_loss(self) -> float:
         return self._spent() - self._expected_accepted * self._costs.token_seconds
-
-    def _longest(self, sequence: Sequence) -> int:
-        return min(sequence.request.max_draft_tokens, self._costs.longest_draft)
 
     def _gain(self, chance: float) -> float:
         """The seconds that one more row saves, if it has this chance of being accepted."""

@@ -89,7 +89,6 @@ class Request(CachedRequest):
     stop_token_ids: frozenset[int] = frozenset()
     #: The first of these that has a draft gives it.
     drafters: list[Drafter] = field(default_factory=list)
-    max_draft_tokens: int = 16
     #: If set, the prompt is scored too, with this many alternatives for each token.
     prompt_alternatives: int | None = None
     wants_hidden_states: bool = False

@@ -9,7 +9,7 @@ from despina.kv_cache.pool import BlockPool
 from despina.kv_cache.prefix_index import Block, Key
 from despina.kv_cache.sequence import CachedSequence
 from despina.kv_cache.spec import Place
-from despina.protocol.step import NO_BLOCK
+from despina.protocol.step import LOGGED, MAX_LOGGED, NO_BLOCK
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,13 +149,15 @@ class BlockTable(Table):
 class StateTable(Table):
     """The recurrent group's. A step never writes to the slot that it reads.
 
-    So a step can be run again, a rejected draft is undone by dropping its slot, and forks and
-    snapshots share a slot with no copy.
+    So a step can be run again, and forks and snapshots share a slot with no copy. A draft's tokens
+    go in a slot's log, of which the next step replays only those that were accepted.
     """
 
     def __init__(self, group: int, pool: BlockPool, policy: CachePolicy) -> None:
         super().__init__(group, pool, policy)
         self._state: Block | None = None
+        #: The tokens of its log that have been accepted.
+        self._num_replayed = 0
         #: Kept for the next step, or its memory could pass between groups at every token.
         self._spare: Block | None = None
         #: This step's slots, by the number of tokens after which each is written.
@@ -171,40 +173,48 @@ class StateTable(Table):
     def fork(self, sequence: CachedSequence) -> Self:
         child = type(self)(self._group, self._pool, self._policy)
         child._state = self._state and self._pool.hold(self._state)
+        child._num_replayed = self._num_replayed
         child._latest = self._latest.copy()
         return child
 
     def num_missing(self, sequence: CachedSequence, num_tokens: int) -> int:
-        num_drafts = num_tokens - len(sequence.token_ids)
+        for_drafts = (num_tokens - len(sequence.token_ids)) // (1 + MAX_LOGGED)
         peak = self._layout.peak_blocks(self._spec, num_tokens, self._policy.step_tokens)
-        return max(0, peak + num_drafts - len(self.held()))
+        return max(0, peak + for_drafts - len(self.held()))
 
     def prepare(self, sequence: CachedSequence, end: int) -> list[int]:
         start = sequence.num_computed_tokens
         # The state may come to rest after the last real token, or after any draft.
-        for position in range(min(end, len(sequence.token_ids)), end + 1):
+        last_real = min(end, len(sequence.token_ids))
+        for position in range(last_real, end + 1, 1 + MAX_LOGGED):
             self._targets[position] = self._spare or self._pool.allocate(self._group)
             self._spare = None
         # A snapshot is never worth a preemption.
         for position in self._snapshots_within(sequence, start, end):
             if position not in self._targets and self._pool.available_bytes >= self.block_bytes:
                 self._targets[position] = self._pool.allocate(self._group)
-        slots = [self._state, *map(self._targets.get, range(start + 1, end + 1))]
-        return [slot.id if slot else NO_BLOCK for slot in slots]
+        targets = [NO_BLOCK] * (last_real - start) + [LOGGED] * (end - last_real)
+        for position, slot in self._targets.items():
+            targets[position - start - 1] = slot.id
+        return [self._state.id if self._state else NO_BLOCK, self._num_replayed, *targets]
 
     def commit(self, sequence: CachedSequence) -> None:
         computed = sequence.num_computed_tokens
+        resting = max((each for each in self._targets if each <= computed), default=None)
         for position in sorted(self._targets):
             slot = self._targets.pop(position)
             if position <= computed and self._is_snapshot(sequence, position):
-                slot = self._pool.publish(slot, self._key_at(sequence, position))
+                cached = self._pool.publish(self._pool.hold(slot), self._key_at(sequence, position))
                 self._latest.append(position)
-            if position != computed:
+                if position == computed:  # Otherwise it needs its own log, which a twin lacks.
+                    slot, cached = cached, slot
+                self._pool.release(cached)
+            if position != resting:
                 self._put_aside(slot)
             else:
                 if self._state:
                     self._put_aside(self._state)
-                self._state = slot
+                self._state, self._num_replayed = slot, computed - position
         while len(self._latest) > 1 and self._latest[1] <= self._layout.resume_point(computed):
             position = self._latest.pop(0)
             if not (position in sequence.resume_points or self._policy.keeps_every_snapshot):
@@ -215,7 +225,7 @@ class StateTable(Table):
 
     def find(self, sequence: CachedSequence, number: int) -> Block | None:
         is_current = (number + 1) * self._block_size == sequence.num_computed_tokens
-        return self._state if is_current else None
+        return self._state if is_current and not self._num_replayed else None
 
     def worth_keeping(self, sequence: CachedSequence) -> Iterable[int]:
         positions = sequence.resume_points.union(self._latest)

@@ -13,6 +13,9 @@ Floats = NDArray[np.float32]
 Routes = NDArray[np.uint8 | np.uint16]
 
 NO_BLOCK = -1
+#: A block of state also has a log, of what up to this many further tokens did to it.
+MAX_LOGGED = 4
+LOGGED = -2
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,8 +74,9 @@ class Span:
     #: One for each group of layers. In an attention group's, position p lives in slot
     #: `p % block_size` of block `table[p // block_size]`, which is `NO_BLOCK` behind a window.
     #: Slots from `start` on may hold anything, such as rejected drafts or another's leavings.
-    #: A recurrent group's has the block of the state before the span, and then for each token
-    #: the block for the state after it, or `NO_BLOCK` if that is not kept.
+    #: A recurrent group's has the block of the state before the span, and how many tokens of its
+    #: log belong to that state. Then for each token it has the block for the state after it, or
+    #: `LOGGED` for the log of the block before, or `NO_BLOCK` if that state is not kept.
     block_tables: Sequence[Sequence[int]]
     #: Logits are wanted for this many of the span's last tokens; 0 in the middle of a prompt.
     num_outputs: int

@@ -20,9 +20,6 @@ from despina.serving.checks import beam_width, scored_choices
 from despina.serving.model import Model
 from despina.text import Constraint, PreparedPrompt
 
-_LONGEST_DRAFT = 16
-_LONGEST_HYBRID_DRAFT = 4
-
 
 def stop_token_ids(
     options: GenerationOptions, model: Model, prompt: PreparedPrompt
@@ -89,11 +86,6 @@ def build_drafters(
     if model.draft_model is not None:
         drafters.append(model.draft_model)
     return drafters
-
-
-def max_draft_tokens(model: Model) -> int:
-    """Each drafted token takes the memory of a hybrid's whole state."""
-    return _LONGEST_HYBRID_DRAFT if model.runner.kv.layout.is_recurrent else _LONGEST_DRAFT
 
 
 def _choice_paths(

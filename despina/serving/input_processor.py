@@ -60,7 +60,6 @@ def process_input(
         features.build_search(options, model, prompt, prompt_ids),
         stop_token_ids=features.stop_token_ids(options, model, prompt),
         drafters=features.build_drafters(options, model, prompt_ids),
-        max_draft_tokens=features.max_draft_tokens(model),
         prompt_alternatives=_prompt_alternatives(options),
         wants_hidden_states=options.return_hidden_states,
         first_routed=first_routed(options, model),

@@ -1,5 +1,6 @@
 """The convolution and the two scans, against their NumPy twins."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -10,7 +11,10 @@ from onnx import helper
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from despina.kernels import schema
+from despina.protocol.step import LOGGED, MAX_LOGGED
 from despina.runners.memory import reserve
+from despina.runners.paged.pool import groups_of
+from despina.settings import DecoderSettings
 from tests.kernels.operators import BUILDS, normal, run_node, sigmoid, silu
 
 NUM_SLOTS, OFFSET, GUARD, EPSILON = 12, 128, 0xFF, 1e-5
@@ -75,8 +79,8 @@ class Case:
 
     def new_pool(self, misalignment=0):
         """Full of NaNs, with a margin on both sides of each state."""
-        [shape] = schema.state_shapes(self.node)
-        slot_bytes = 2 * OFFSET + 4 * int(np.prod(shape))
+        [(_, state_bytes)] = groups_of([deepcopy(self.node)], DecoderSettings())
+        slot_bytes = 2 * OFFSET + state_bytes
         pool = reserve(NUM_SLOTS * slot_bytes + misalignment)[misalignment:]
         pool[:] = GUARD
         return pool.reshape(NUM_SLOTS, slot_bytes)
@@ -188,6 +192,31 @@ def test_a_sequence_goes_on_from_any_kept_token_and_nothing_else_is_written(case
         assert (untouched == GUARD).all()
 
 
+@each_case
+@pytest.mark.parametrize("isa", BUILDS)
+def test_replaying_part_of_a_log_gives_the_bits_of_stopping_there(case, isa):
+    rows, pool = case.rows(1, 14), case.new_pool()
+    [whole] = case.run(pool, [(rows, 0, 14, -1, {13: 0})], isa)
+    logged = dict.fromkeys(range(3, 10), LOGGED) | {2: 1, 3 + MAX_LOGGED: 2}
+    [drafted] = case.run(pool, [(rows, 0, 10, -1, logged)], isa)
+    np.testing.assert_array_equal(drafted, whole[:10])
+
+    sources = [*((1, count) for count in range(1 + MAX_LOGGED)), (2, 0), (2, 1), (2, 2)]
+    spans = [(rows, 3 + at, 14, source, {13: 3 + at}) for at, source in enumerate(sources)]
+    for output, (_, start, *_) in zip(case.run(pool, spans, isa), spans, strict=True):
+        np.testing.assert_array_equal(output, whole[start:])
+    assert (pool[3:11] == pool[0]).all()
+    assert (pool[:, :OFFSET] == GUARD).all() and (pool[:, -OFFSET:] == GUARD).all()
+
+
+@each_case
+def test_a_log_that_would_overflow_is_refused(case):
+    end = 2 + MAX_LOGGED
+    targets = dict.fromkeys(range(end), LOGGED) | {0: 0}
+    with pytest.raises(InvalidArgument, match="no log to go in"):
+        case.run(case.new_pool(), [(case.rows(1, end), 0, end, -1, targets)])
+
+
 def int32(*values):
     return np.array(values, np.int32)
 
@@ -201,7 +230,11 @@ def int32(*values):
         ({"state_sources": int32(0)}, "one state source"),
         ({"state_targets": int32(-1, 1, 2)}, "one state target"),
         ({"state_targets": int32(NUM_SLOTS, 1, -1, 2)}, "target 12 is outside"),
-        ({"state_targets": int32(-2, 1, -1, 2)}, "target -2 is outside"),
+        ({"state_targets": int32(-3, 1, -1, 2)}, "target -3 is outside"),
+        ({"state_targets": int32(-1, 1, LOGGED, 2)}, "sequence 1 has no log"),
+        ({"state_targets": int32(-1, LOGGED, -1, 2)}, "sequence 0 has no log"),
+        ({"state_sources": int32((0, 0), (3, 5))}, "no 5 tokens to replay"),
+        ({"state_sources": int32((0, 0), (3, -1))}, "no -1 tokens to replay"),
         ({"state_targets": int32(1, -1, -1, 2)}, "sequence 0 has no state target"),
         ({"state_targets": int32(-1, 3, -1, 2)}, "target 3 is also"),
         ({"state_targets": int32(-1, 2, -1, 2)}, "target 2 is also"),

@@ -18,7 +18,7 @@ from despina.engine.scheduler import StepLimits
 from despina.kv_cache.manager import KvCacheManager
 from despina.kv_cache.spec import FullAttention, Group, KvLayout, Recurrent, SlidingWindow
 from despina.kv_cache.tables import CachePolicy
-from despina.protocol.step import NO_BLOCK, StepResult
+from despina.protocol.step import LOGGED, MAX_LOGGED, NO_BLOCK, StepResult
 from despina.runners.interface import RunnerInfo
 from despina.runners.isolated import IsolatedRunner
 
@@ -92,7 +92,10 @@ class ToyRunner:
         if not length:
             return (span.adapter,)
         if spec == Recurrent():
-            return pool[_checked(table[length - span.start]), 0]
+            if length == span.start:
+                return pool[_checked(table[0]), 0][table[1]]
+            targets = [each for each in table[2:] if each != NO_BLOCK]
+            return pool[[each for each in targets if each != LOGGED][-1], 0][-1]
         first = max(0, span.start + 1 - getattr(spec, "window", span.start + 1))
         seen = [pool[_checked(table[p // size]), p % size] for p in range(first, length)]
         for position, story in enumerate(seen, first):
@@ -106,12 +109,18 @@ class ToyRunner:
             self.kv.pools[group],
             self.kv.layout.block_size,
         )
+        log = None
         for position, story in enumerate(stories, span.start):
             if spec != Recurrent():
                 pool[_checked(table[position // size]), position % size] = story
-            elif (target := table[1 + position - span.start]) != NO_BLOCK:
+            elif (target := table[2 + position - span.start]) == NO_BLOCK:
+                log = None
+            elif target == LOGGED:
+                log.append(story)
+                assert len(log) <= 1 + MAX_LOGGED
+            else:
                 assert target != table[0]
-                pool[target, 0] = story
+                pool[target, 0] = log = [story]
 
 
 class ToyPipeline(ToyRunner):

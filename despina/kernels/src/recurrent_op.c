@@ -17,12 +17,19 @@ static const RecurrentKernels *const BUILDS[] = {EACH_BUILD_ADDRESS(recurrent_ke
 static OrtStatus *check_span(const States *states, int64_t sequence, int64_t num_slots) {
     int64_t first = states->starts[sequence], end = states->starts[sequence + 1];
     if (first == end) return NULL;
-    int64_t start = states->positions[first], source = states->sources[sequence];
+    int64_t start = states->positions[first], source = source_slot(states, sequence);
     REQUIRE(start >= 0, "position %ld is out of range", start);
     REQUIRE(!start || (source >= 0 && source < num_slots),
             "state source %ld is outside the pool of %ld", source, num_slots);
-    REQUIRE(states->targets[end - 1] >= 0, "the last token of sequence %ld has no state target",
+    int64_t replayed = num_replayed(states, sequence);
+    REQUIRE(replayed >= 0 && replayed <= MAX_LOGGED, "a log has no %ld tokens to replay", replayed);
+    REQUIRE(states->targets[end - 1] != -1, "the last token of sequence %ld has no state target",
             sequence);
+    for (int64_t token = first, room = 0; token < end; token++) {
+        int64_t slot = states->targets[token];
+        room = slot == LOGGED ? room - 1 : slot < 0 ? 0 : MAX_LOGGED;
+        REQUIRE(room >= 0, "a token of sequence %ld has no log to go in", sequence);
+    }
     return NULL;
 }
 
@@ -32,13 +39,13 @@ static OrtStatus *check_targets(const States *states, int64_t num_slots) {
     TRY(borrow_scratch(num_slots, &is_taken));
     for (int64_t token = 0; token < states->num_tokens; token++) {
         int64_t slot = states->targets[token];
-        REQUIRE(slot >= -1 && slot < num_slots, "state target %ld is outside the pool of %ld", slot,
-                num_slots);
+        REQUIRE(slot >= LOGGED && slot < num_slots, "state target %ld is outside the pool of %ld",
+                slot, num_slots);
         if (slot >= 0) is_taken[slot] = false;
     }
     for (int64_t s = 0; s < states->num_sequences; s++)
         if (states->starts[s] < states->starts[s + 1] && source_state(states, s))
-            is_taken[states->sources[s]] = true;
+            is_taken[source_slot(states, s)] = true;
     for (int64_t token = 0; token < states->num_tokens; token++) {
         int64_t slot = states->targets[token];
         REQUIRE(slot < 0 || !is_taken[slot]++, "state target %ld is also another source or target",
@@ -53,15 +60,17 @@ static OrtStatus *bind_states(States *states, const Tensor *inputs, int64_t offs
     int64_t end = offset + num_floats * sizeof(float);
     REQUIRE(pool->rank == 2 && end <= last_axis(pool),
             "the pool must be [slots, at least %ld bytes]", end);
+    bool has_replays = inputs[SOURCES].rank == 2 && last_axis(&inputs[SOURCES]) == 2;
     *states = (States){
         .pool = (char *)pool->data + offset,
         .slot_bytes = last_axis(pool),
-        .num_sequences = inputs[SOURCES].size,
+        .num_sequences = inputs[SOURCES].size >> has_replays,
         .num_tokens = inputs[POSITIONS].size,
         .positions = inputs[POSITIONS].data,
         .starts = inputs[STARTS].data,
         .sources = inputs[SOURCES].data,
         .targets = inputs[TARGETS].data,
+        .has_replays = has_replays,
     };
     REQUIRE(((uintptr_t)states->pool | states->slot_bytes) % sizeof(float) == 0,
             "the pool is misaligned");
@@ -84,7 +93,8 @@ static OrtStatus *compute_conv(const void *attributes, const Tensor *inputs,
     TRY(require_isa(config->isa));
     ConvJob job = {.config = *config, .row_width = last_axis(&inputs[ROWS])};
     States *states = &job.states;
-    TRY(bind_states(states, inputs, config->pool_offset, (config->taps - 1) * config->channels));
+    TRY(bind_states(states, inputs, config->pool_offset,
+                    (config->taps - 1 + MAX_LOGGED) * config->channels));
     int64_t needed = config->first_column + (config->gated ? 3 : 1) * config->channels;
     TRY(require_rows(inputs, ROWS, states->num_tokens, MAX(needed, job.row_width)));
     TRY(require_size(inputs, CONV_WEIGHT, config->taps * config->channels));
@@ -167,8 +177,12 @@ static OrtStatus *compute_scan(const ScanConfig *config, const Tensor *inputs,
     ScanJob job = {.config = *config, .is_delta = is_delta};
     job.num_panels = CEIL_DIV(config->value_size, STATE_PANEL);
     int64_t all_panels = config->num_heads * job.num_panels;
+    job.log_offset = all_panels * config->key_size * STATE_PANEL;
+    job.logged_keys = all_panels * STATE_PANEL;
+    job.logged_decays = job.logged_keys + config->num_key_heads * config->key_size;
+    job.entry_size = job.logged_decays + config->num_heads;
     TRY(bind_states(&job.states, inputs, config->pool_offset,
-                    all_panels * config->key_size * STATE_PANEL));
+                    job.log_offset + MAX_LOGGED * job.entry_size));
     TRY(bind_columns(&job, inputs));
     TRY(reserve_scratch(&job));
     TRY(make_output(context, 0, &inputs[ROWS], config->num_heads * config->value_size,

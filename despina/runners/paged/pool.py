@@ -11,6 +11,7 @@ import onnx
 
 from despina.kernels import schema
 from despina.kv_cache.spec import FullAttention, Group, KvLayout, Recurrent, SlidingWindow, Spec
+from despina.protocol.step import MAX_LOGGED
 from despina.runners.memory import Pages
 from despina.runners.stored import attributes
 from despina.settings import DecoderSettings
@@ -104,6 +105,8 @@ def groups_of(nodes: Iterable[onnx.NodeProto], settings: DecoderSettings) -> tup
 
 def declare_group_inputs(graph: onnx.GraphProto, groups: tuple[Group, ...]) -> None:
     """Puts each group's inputs in the place of the stored graph's single pool and table."""
+    for sources in (each for each in graph.input if each.name == schema.STATE_SOURCES):
+        sources.type.tensor_type.shape.dim.add(dim_value=2)
     for stored in [each for each in graph.input if each.name in _GROUP_INPUTS]:
         graph.input.remove(stored)
         for group, (spec, _) in enumerate(groups):
@@ -121,11 +124,22 @@ def _spec_of(node: onnx.NodeProto) -> Spec | None:
 
 def _layer_bytes(node: onnx.NodeProto, kv_dtype: str, block_size: int) -> int:
     if shapes := schema.state_shapes(node):
-        return _round_up(_FLOAT_BYTES * sum(map(math.prod, shapes)), _STATE_ALIGNMENT)
+        floats = sum(map(math.prod, shapes)) + MAX_LOGGED * _log_entry_floats(node)
+        return _round_up(_FLOAT_BYTES * floats, _STATE_ALIGNMENT)
     shape = attributes(node)
     sizes = shape["head_size"], shape.get("latent_size") or shape["head_size"]
     dims = sum(_round_up(size, _HEAD_ALIGNMENT) for size in sizes)
     return int(block_size * shape["num_kv_heads"] * (dims * KV_DTYPES[kv_dtype] + 2 * _FLOAT_BYTES))
+
+
+def _log_entry_floats(node: onnx.NodeProto) -> int:
+    """kernels/src/recurrent.h draws it."""
+    match schema.state_shapes(node):
+        case [(heads, panels, key_size, columns)]:
+            return int(
+                heads * (panels * columns + 1) + attributes(node)["num_key_heads"] * key_size
+            )
+    return int(attributes(node)["channels"])
 
 
 def _padded(block_bytes: int) -> int:

@@ -107,8 +107,8 @@ class PackedSession:
             feeds[group_input(schema.KV_POOL, group)] = pools[group]
             tables = [span.block_tables[group] for span in spans]
             if isinstance(spec, Recurrent):
-                targets = [slot for table in tables for slot in table[1:]]
-                feeds[schema.STATE_SOURCES] = np.array([table[0] for table in tables], np.int32)
+                targets = [slot for table in tables for slot in table[2:]]
+                feeds[schema.STATE_SOURCES] = np.array([table[:2] for table in tables], np.int32)
                 feeds[schema.STATE_TARGETS] = np.array(targets, np.int32)
             else:
                 feeds[group_input(schema.BLOCK_TABLES, group)] = _padded(tables)
@@ -121,7 +121,7 @@ class PackedSession:
         def table(group: int, length: int) -> list[int]:
             if isinstance(self.groups[group].spec, Recurrent):
                 # The state before position 0 is never read, but the last must be written.
-                return [0, *[NO_BLOCK] * (length - 1), next(free_ids[group])]
+                return [0, 0, *[NO_BLOCK] * (length - 1), next(free_ids[group])]
             return list(islice(free_ids[group], -(-length // self._block_size)))
 
         spans = [
