@@ -72,6 +72,11 @@ _KV_DTYPE_SPELLINGS = any_case(
 _MediaCount = Annotated[int, Field(ge=0, le=MAX_IMAGES)]
 
 
+def _usual_spec_method(name: object) -> object:
+    """vLLM also has a name for each family's head."""
+    return "mtp" if isinstance(name, str) and name.endswith("_mtp") else name
+
+
 class _MediaLimit(BaseModel):
     image: _MediaCount
     video: Literal[0] | None = None
@@ -254,11 +259,18 @@ class DecoderSettings(BaseModel):
     mm_processor_cache_gb: float = Field(
         0.25, ge=0, allow_inf_nan=False, description="GiB of encoded images to keep; 0 keeps none."
     )
-    spec_method: Literal["auto", "ngram", "draft_model", "none"] = Field(
-        "auto", description="Where drafts come from. auto is --spec-model if given, else ngram."
+    spec_method: Annotated[
+        Literal["auto", "ngram", "draft_model", "mtp", "eagle3", "none"],
+        BeforeValidator(_usual_spec_method),
+    ] = Field(
+        "auto",
+        description="Where drafts come from. auto is ngram, and --spec-model or else the model's "
+        "own draft head. vLLM's other names for mtp, such as qwen3_next_mtp, work too.",
     )
     spec_model: Annotated[str | None, MaybePath] = Field(
-        None, description="A small model with the same tokenizer, to draft with."
+        None,
+        description="To draft with: a small model with the same tokenizer, an EAGLE-3 head "
+        "or a Gemma 4 assistant.",
     )
     spec_tokens: int | None = Field(
         None,
@@ -339,10 +351,14 @@ class DecoderSettings(BaseModel):
             raise SetupError(
                 "--kv-offloading-dir needs --kv-offloading-size, such as 10 for 10 GiB."
             )
-        if self.spec_method == "draft_model" and not self.spec_model:
-            raise SetupError("--spec-method draft_model needs a --spec-model.")
+        if self.spec_method in ("draft_model", "eagle3") and not self.spec_model:
+            raise SetupError(f"--spec-method {self.spec_method} needs a --spec-model.")
         if self.spec_model and self.spec_method in ("ngram", "none"):
             raise SetupError(f"--spec-model has no use with --spec-method {self.spec_method}.")
+
+    @property
+    def may_use_head(self) -> bool:
+        return self.spec_method in ("auto", "mtp", "eagle3")
 
     def without(self, names: Iterable[str]) -> Self:
         kept = self.model_fields_set.difference(names)

@@ -16,6 +16,7 @@ from despina.clients import chat
 from despina.clients.bench.settings import BenchSettings
 from despina.convert.versions import served_versions
 from despina.errors import UsageError
+from despina.formats.manifest import HEAD_FILE
 from despina.machine import available_cpus, cache_dir, raise_open_file_limit
 from despina.settings import DecoderSettings
 from despina.sources.settings import SourceSettings
@@ -76,9 +77,12 @@ def _decoder(values: Values) -> DecoderSettings:
     asked = validate(DecoderSettings, values)
     decoder = with_draft_model(asked, validate(SourceSettings, values))
     if decoder.spec_model and Path(decoder.spec_model).is_relative_to(cache_dir()):
+        cure = f"Run despina convert {asked.spec_model} --out DIR"
+        if Path(decoder.spec_model, HEAD_FILE).exists():
+            cure = f"Copy {decoder.spec_model} to a DIR"
         raise UsageError(
-            "A stored model cannot keep its --spec-model in the cache, which may be deleted. Run "
-            f"despina convert {asked.spec_model} --out DIR, and give --spec-model DIR."
+            "A stored model cannot keep its --spec-model in the cache, which may be deleted. "
+            f"{cure}, and give --spec-model DIR."
         )
     return decoder
 

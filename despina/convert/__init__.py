@@ -1,5 +1,6 @@
 """From a hub id or a folder to a Triton model repository, without PyTorch."""
 
+from despina.convert.drafters import prepare_drafter
 from despina.convert.prepare import default_model_id, prepare, prepare_decoder, write_repository
 from despina.convert.repository import PreparedModel, link_model
 from despina.sources.settings import SourceSettings
@@ -11,5 +12,6 @@ __all__ = [
     "link_model",
     "prepare",
     "prepare_decoder",
+    "prepare_drafter",
     "write_repository",
 ]

@@ -7,6 +7,7 @@
 <name>_logits/config.pbtxt     the logits model, unless the decoder uses one of the user's
 <name>_logits/1/model.py
 <name>_logits/1/model.onnx     with its external data
+<name>_logits/1/draft_head.onnx  likewise, if the model has a draft head
 <name>_vision/...              a vision model's encoder, as `despina.formats.vision` describes
 
 Version N of a model uses version N of its companions. Each version folder may also hold the
@@ -27,6 +28,7 @@ from despina.formats.vision import VisionFormat
 FORMAT_VERSION = 1
 MANIFEST_FILE = "despina.json"
 GRAPH_FILE = "model.onnx"
+HEAD_FILE = "draft_head.onnx"
 #: In the metadata of a graph built from a checkpoint, since the logits model has no manifest.
 CONTEXT_LENGTH_KEY = "despina.context_length"
 

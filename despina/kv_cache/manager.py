@@ -16,7 +16,7 @@ from despina.kv_cache.retention import Pins, Sessions
 from despina.kv_cache.sequence import CachedSequence
 from despina.kv_cache.spec import FullAttention, KvStorage, Place, Recurrent
 from despina.kv_cache.tables import BlockTable, CachePolicy, StateTable, Table
-from despina.protocol.step import Span, embeds_within
+from despina.protocol.step import NO_BLOCK, Span, embeds_within
 
 #: A shared prefix that is worth a second snapshot.
 _LONG_PREFIX = 128
@@ -98,6 +98,19 @@ class KvCacheManager:
         if request.rope_positions is None:
             return span
         return replace(span, rope_positions=request.rope_positions)
+
+    def look_ahead(self, sequence: CachedSequence, token_id: int, depth: int) -> Span | None:
+        """For a draft head: one token, so far after the last. None if there is no room for it."""
+        end = len(sequence.token_ids) + depth
+        if not self.grow(sequence, end):
+            return None
+        self.pool.reserve(sequence, 0)
+        tables = [
+            table.prepare(sequence, end) if isinstance(table, BlockTable) else [NO_BLOCK]
+            for table in self._tables[sequence]
+        ]
+        self._reserve_rest(sequence)
+        return Span([token_id], end - 1, tables, 1, rope_positions=sequence.request.rope_positions)
 
     def commit(self, sequence: CachedSequence) -> None:
         """After a step, once `num_computed_tokens` counts the tokens that stand."""

@@ -9,6 +9,7 @@ from onnx import NodeProto
 from despina.formats.manifest import CONTEXT_LENGTH_KEY
 from despina.kernels import cross_schema, schema
 from despina.models.graph import Graph, Module, Values
+from despina.models.heads.head import DraftHead
 from despina.models.layers.containers import Sequential
 from despina.models.progress import ResumableProgress
 from despina.models.quantization.matrices import Matrix
@@ -33,6 +34,8 @@ class Decoder:
     #: Of the rows from a tower, or 0 without one. Their first `hidden_size` values stand in for a
     #: token's embedding, the next are added to the first layer's output, and so on.
     inset_width: int = 0
+    #: What the family's checkpoints may have after their last layer.
+    draft_head: DraftHead | None = None
 
     naming: Naming = Naming()  # noqa: RUF009
     #: These follow the naming's prefix.

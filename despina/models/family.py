@@ -15,6 +15,8 @@ from despina.models.config import ConfigError, InvalidConfig, Positive, Unsuppor
 from despina.models.decoder import Decoder
 from despina.models.encoder import Encoder
 from despina.models.graph import Module
+from despina.models.heads.head import DraftHead
+from despina.models.heads.mtp import mtp_head
 from despina.models.layers.attention import MAX_HEAD_SIZE, Attention
 from despina.models.layers.containers import Residual, Sequential
 from despina.models.layers.mlp import Activation, Mlp
@@ -48,6 +50,8 @@ class Family(BaseModel):
     inert_keys: ClassVar[tuple[str, ...]] = ()
     #: Whether it was published as remote code, and reads the keys of that code too.
     replaces_remote_code: ClassVar[bool] = False
+    #: Whether its checkpoints may have a layer for multi-token prediction.
+    has_mtp: ClassVar[bool] = False
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
@@ -86,8 +90,15 @@ class Family(BaseModel):
             layers=tuple(map(self.layer, range(self.num_hidden_layers))),
             final_norm=self.norm("norm"),
             ties_embeddings=self.tie_word_embeddings,
+            draft_head=self.draft_head() if self.has_mtp else None,
             naming=self.naming,
         )
+
+    def draft_head(self) -> DraftHead:
+        """It is built as a further layer would be."""
+        count, types = self.num_hidden_layers, [*self.get_layer_types(), FULL]
+        deeper = self.model_copy(update={"num_hidden_layers": count + 1, "layer_types": types})
+        return mtp_head(deeper.layer(count), self.norm, self.hidden_size, self.vocab_size)
 
     def encoder(self) -> Encoder:
         """The model as one that gives a vector for each token of a text."""

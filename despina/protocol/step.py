@@ -104,3 +104,21 @@ class StepResult:
     logits: Floats
     hidden_states: Floats | None = None
     routed_experts: Routes | None = None
+
+
+class DraftPlan(NamedTuple):
+    """One pass of a draft head. Each span is one token, so many places after a sequence's last."""
+
+    spans: Sequence[Span]
+    depth: int
+    #: The hidden states that the pass before gave. None at depth 0.
+    own_rows: Floats | None
+    #: Each sequence's, which show whether it keeps to the common tokens.
+    latest_ids: Sequence[Sequence[int]]
+
+
+class DraftRow(NamedTuple):
+    logits: Floats
+    #: The id that each logit is for. None if they count up from 0.
+    token_ids: NDArray[np.int64] | None
+    hidden_state: Floats

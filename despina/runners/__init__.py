@@ -42,18 +42,25 @@ def open_runner(
             "rewritten onto paged attention. Use --runner auto, or serve the model's checkpoint."
         )
     from despina.runners.paged import PagedRunner
+    from despina.runners.paged.head import find_head
 
     graph = manifest.graph_path(folder)
     context_length = max(manifest.context_length, settings.max_model_len or 0)
-    return PagedRunner(graph, settings, context_length, manifest.source_id)
+    head = find_head(graph, settings)
+    return PagedRunner(graph, settings, context_length, manifest.source_id, head=head)
 
 
 def kv_groups(folder: Path, manifest: Manifest, settings: DecoderSettings) -> tuple[Group, ...]:
     """What its runner would keep for a sequence. It reads no weights."""
+    from despina.runners.paged.head import HeadLayout, find_head
     from despina.runners.paged.pool import groups_of
     from despina.runners.stock.opening import stock_group
     from despina.runners.stored import read_graph
 
     if manifest.runner != "paged" or settings.runner not in ("auto", "paged"):
         return (stock_group(folder, manifest, settings),)
-    return groups_of(read_graph(manifest.graph_path(folder)).graph.node, settings)
+    path = manifest.graph_path(folder)
+    graph = read_graph(path).graph
+    if head := find_head(path, settings):
+        return HeadLayout(graph, read_graph(head), settings).groups
+    return groups_of(graph.node, settings)

@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 
 from despina.kv_cache.connector import Bytes
 from despina.kv_cache.spec import KvStorage
-from despina.protocol.step import StepPlan, StepResult
+from despina.protocol.step import DraftPlan, DraftRow, StepPlan, StepResult
 
 _PIECE_BYTES = 4 * 2**20
 
@@ -38,6 +38,8 @@ class RunnerInfo:
     text_start: int = 0
     #: Another Triton model runs the graph. That cannot be called while this one loads, or unloaded.
     is_remote: bool = False
+    #: It is a `DraftingRunner`.
+    has_draft_head: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +77,11 @@ class Runner(Protocol):
 
     def describe_setup(self) -> str | None:
         """Changes with the files, the settings, the code and the CPU. None if it cannot tell."""
+
+
+class DraftingRunner(Runner, Protocol):
+    def draft(self, plan: DraftPlan) -> list[DraftRow]:
+        """Runs the draft head. It writes to the spans' slots, but not what the model reads."""
 
 
 @runtime_checkable

@@ -6,8 +6,9 @@ import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
+from despina.engine.draft_head import HeadDrafter
 from despina.engine.draft_model import CATCH_UP_TOKENS, DraftModel
 from despina.engine.draws import Draws
 from despina.engine.engine import Engine
@@ -16,14 +17,14 @@ from despina.engine.pipelined import PipelinedEngine, PipelinedLimits
 from despina.engine.request import Request
 from despina.engine.scheduler import StepLimits
 from despina.errors import RequestError, SetupError
-from despina.formats.manifest import Manifest
+from despina.formats.manifest import HEAD_FILE, Manifest
 from despina.kv_cache.connector import Connector
 from despina.kv_cache.manager import KvCacheManager
 from despina.kv_cache.tables import CachePolicy
 from despina.machine import cache_dir
 from despina.protocol.tensors import triton_name
 from despina.runners import open_runner
-from despina.runners.interface import PipelinedRunner, PortableKv, Runner
+from despina.runners.interface import DraftingRunner, PipelinedRunner, PortableKv, Runner
 from despina.runners.isolated import IsolatedRunner
 from despina.serving.kv_offload.connector import DiskConnector
 from despina.serving.kv_offload.store import DiskStore
@@ -149,7 +150,27 @@ def pin_task(engine: Engine, task_id: str, prefixes: list[list[int]], context: i
                 time.sleep(_LOAD_POLL_SECONDS)
 
 
-def open_draft_model(
+def open_drafter(
+    settings: DecoderSettings,
+    runner: Runner,
+    text: TextModel,
+    kv_cache: KvCacheManager,
+    vocab_size: int,
+    context: int,
+) -> HeadDrafter | DraftModel | None:
+    """The one that all requests share."""
+    if runner.info.has_draft_head:
+        return HeadDrafter(cast(DraftingRunner, runner), kv_cache, vocab_size)
+    is_given = settings.spec_model and Path(settings.spec_model, HEAD_FILE).exists()
+    if is_given or settings.spec_method in ("mtp", "eagle3"):
+        raise SetupError(
+            "There is no draft head to use. It takes a checkpoint or --spec-model that has one, "
+            "--spec-method auto, mtp or eagle3, the paged runner and no pipeline."
+        )
+    return _open_draft_model(settings, text, kv_cache, vocab_size, context)
+
+
+def _open_draft_model(
     settings: DecoderSettings,
     text: TextModel,
     target: KvCacheManager,
@@ -162,6 +183,7 @@ def open_draft_model(
     manifest = Manifest.read(folder)
     draft_settings = DecoderSettings(
         threads=settings.threads,
+        spec_method="none",
         kv_cache_memory_bytes=target.layout.budget_bytes,
         packed_cache_size=settings.packed_cache_size,
     )

@@ -81,10 +81,10 @@ def build_drafters(
     is_worth_it = model.runner.info.verifies_cheaply
     looks_up = is_worth_it if settings.spec_method == "auto" else settings.spec_method == "ngram"
     if looks_up if options.sp_input_lookup is None else options.sp_input_lookup:
-        is_strict = model.draft_model is not None and not options.sp_input_lookup
+        is_strict = model.drafter is not None and not options.sp_input_lookup
         drafters.append(OwnTokens(is_strict))
-    if model.draft_model is not None:
-        drafters.append(model.draft_model)
+    if model.drafter is not None:
+        drafters.append(model.drafter)
     return drafters
 
 

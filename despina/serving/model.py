@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from despina.engine.draft_model import DraftModel
 from despina.engine.engine import Engine
+from despina.engine.request import Drafter
 from despina.errors import SetupError
 from despina.formats.manifest import Manifest, companion_folder
 from despina.formats.tasks import Task
@@ -19,7 +19,7 @@ from despina.runners import open_runner
 from despina.runners.interface import PortableKv, Runner
 from despina.runners.stock import RunnableGraph
 from despina.serving.defaults import default_system_prompt, describe_sampling, sampling_defaults
-from despina.serving.engines import build_engine, open_connectors, open_draft_model, pin_task
+from despina.serving.engines import build_engine, open_connectors, open_drafter, pin_task
 from despina.serving.self_tests import needs_isolation
 from despina.settings import DecoderSettings
 from despina.speech.transcriber import SpeechModel
@@ -48,7 +48,8 @@ class Model:
     default_system_prompt: str | None
     #: For each task, the tokens that its chats and its raw prompts begin with.
     task_prefixes: dict[str, list[list[int]]]
-    draft_model: DraftModel | None
+    #: A draft head or a draft model.
+    drafter: Drafter | None
     #: None on a runner whose blocks cannot be sent to another decoder.
     portable_kv: PortableKv | None
     #: None for a model that reads only text.
@@ -137,7 +138,7 @@ def open_model(
         has_hidden_states=info.hidden_size is not None,
         batch_invariant=settings.batch_invariant,
     )
-    draft_model = open_draft_model(settings, text, engine.kv_cache, vocab_size, max_model_len)
+    drafter = open_drafter(settings, runner, text, engine.kv_cache, vocab_size, max_model_len)
     speech = None
     if manifest.task is Task.TRANSCRIBE:
         if max_model_len < manifest.context_length:
@@ -158,7 +159,7 @@ def open_model(
         defaults,
         default_system_prompt(manifest, settings),
         task_prefixes,
-        draft_model,
+        drafter,
         portable_kv,
         media,
         _overflow_cure(settings, manifest, max_model_len),

@@ -6,6 +6,7 @@ All of it runs on the engine's thread.
 import time
 from collections.abc import Callable
 
+from despina.engine.draft_model import DraftModel
 from despina.errors import ErrorCode, RequestError, SetupError, as_request_error, asleep
 from despina.machine import release_free_memory
 from despina.protocol.calls import Sleep, WakeUp
@@ -26,7 +27,8 @@ class SleepMode:
         self._model = model
         self._loop = loop
         self._leases = leases
-        self._runners = [model.runner, *([model.draft_model.runner] if model.draft_model else [])]
+        self._draft_model = model.drafter if isinstance(model.drafter, DraftModel) else None
+        self._runners = [model.runner, *([self._draft_model.runner] if self._draft_model else [])]
         #: Those of the parts that are given back now.
         self._absent: set[str] = set()
         #: Answers the call that waits for requests to end.
@@ -78,8 +80,8 @@ class SleepMode:
         engine.scheduler.preempt_all()
         engine.kv_cache.save()
         engine.kv_cache.clear()
-        if self._model.draft_model:
-            self._model.draft_model.clear()
+        if self._draft_model:
+            self._draft_model.clear()
         for runner in self._runners:
             runner.unload()
         self._absent = set(_PARTS)

@@ -16,7 +16,7 @@ from typing import Any
 
 from safetensors.numpy import load_file, save_file
 
-from tests.support import encoder_cases, towers
+from tests.support import encoder_cases, heads, towers
 from tests.support.families import CASES, recording, write_case
 
 # The converter needs its own copy of the `gguf` package. Its `tests` would have hidden ours.
@@ -29,7 +29,14 @@ from conversion import get_model_class
 from conversion.base import ModelType, TextModel, get_model_architecture
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
-from tests.support.gguf_files import GGUF_CASES, MMPROJ_CASES, PATCHES, POOLING_CASES, patch_base
+from tests.support.gguf_files import (
+    GGUF_CASES,
+    HEAD_CASES,
+    MMPROJ_CASES,
+    PATCHES,
+    POOLING_CASES,
+    patch_base,
+)
 
 
 def published_config(name: str) -> dict[str, Any]:
@@ -53,15 +60,19 @@ def published_config(name: str) -> dict[str, Any]:
     return config
 
 
-def convert(name: str, folder: Path) -> bytes:
+def convert(name: str, folder: Path, has_head: bool = False) -> bytes:
     config, file = published_config(name), folder / "model.gguf"
     model = get_model_class(get_model_architecture(config, ModelType.TEXT))
     # The converter knows real tokenizers only, and would look for a draft head.
-    model.set_vocab, model.no_mtp = TextModel._set_vocab_gpt2, True
+    model.set_vocab, model.no_mtp = TextModel._set_vocab_gpt2, not has_head
     options: dict[str, Any] = dict.fromkeys(GGUF_CASES[name].options, True)
     if name == "nemotron_h":  # Transformers would add the keys of experts, which it has not.
         options["hparams"] = config
     checkpoint = write_case(folder / name, name, config)
+    if has_head:
+        checkpoint, _ = heads.write_head(folder, name)
+        config |= {"mtp_num_hidden_layers": 1, "num_nextn_predict_layers": 1}
+        (checkpoint / "config.json").write_text(json.dumps(config))
     model(checkpoint, gguf.LlamaFileType.ALL_F32, file, eager=True, **options).write()
     return file.read_bytes()
 
@@ -127,10 +138,12 @@ def main() -> None:
     parameter = zstd.CompressionParameter
     effort = {parameter.compression_level: 19, parameter.enable_long_distance_matching: 1}
     PATCHES.mkdir(exist_ok=True)
-    for name in sys.argv[2:] or [*GGUF_CASES, *POOLING_CASES, *MMPROJ_CASES]:
+    for name in sys.argv[2:] or [*GGUF_CASES, *HEAD_CASES, *POOLING_CASES, *MMPROJ_CASES]:
         with TemporaryDirectory() as folder:
             if name in POOLING_CASES:
                 data = convert_pooling(POOLING_CASES[name], Path(folder))
+            elif name in HEAD_CASES:
+                data = convert(HEAD_CASES[name], Path(folder), has_head=True)
             elif name in MMPROJ_CASES:
                 data = convert_tower(MMPROJ_CASES[name], Path(folder))
             else:

@@ -12,7 +12,7 @@ import gguf
 import numpy as np
 from backports import zstd
 
-from tests.support import encoder_cases, towers
+from tests.support import encoder_cases, heads, towers
 from tests.support.families import CASES, recording
 from tests.support.tiny import random_weights
 
@@ -50,6 +50,8 @@ POOLING_CASES = {f"pooling-{name}": name for name in _POOLING.split()}
 _MMPROJ = "smolvlm qwen3_5 qwen3_vl gemma3 gemma4-e gemma4 gemma4_unified mistral3 lfm2_vl"
 #: Each with its name in `towers.TOWERS`.
 MMPROJ_CASES = {f"mmproj-{name}": name for name in _MMPROJ.split()}
+#: Files with a draft head, each with its name in `heads.HEADS`.
+HEAD_CASES = {f"head-{name}": name for name in ("qwen3_5", "glm4_moe")}
 
 
 def patch_base(name):
@@ -61,7 +63,9 @@ def patch_base(name):
         dense = [{"linear.weight": shape} for shape in ((96, 64), (64, 96))]
         groups = map(encoder_cases.random_tensors, [shapes, *dense])
         return _prefix(each for group in groups for each in group.values())
+    of_head = heads.recording(name := HEAD_CASES[name])["shapes"] if name in HEAD_CASES else {}
     family, shapes = CASES[name].model_type, recording(name)["forms"]["published"]["shapes"]
+    shapes |= of_head
     weights = [random_weights(key, shape, family, 0).astype("f4") for key, shape in shapes.items()]
     if family in ("gpt2", "gpt_oss", "qwen3_vl_moe_text"):
         weights += [each.swapaxes(-1, -2) for each in weights if each.ndim > 1]

@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from despina.models.config import InvalidConfig, Positive
 from despina.models.families.glm4_moe import SharedExperts
+from despina.models.heads.head import DraftHead
 from despina.models.layers.latent_attention import LatentAttention
 from despina.models.layers.moe import Router
 from despina.models.readers.gguf.form import Header, Json, Layer
@@ -153,6 +154,9 @@ class Glm4MoeLite(LatentFamily):
     num_experts_per_tok: PositiveInt = 4
     routed_scaling_factor: Positive = 1.8
     mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
+
+    def draft_head(self) -> DraftHead:
+        return LatentFamily.draft_head(self.model_copy(update={"mlp_layer_types": None}))
 
     def is_dense(self, index: int) -> bool:
         if self.mlp_layer_types is None:

@@ -53,6 +53,7 @@ class SharedExperts(GroupedRouting, WithAttentionBias):
         },
         modules={"shared_expert": "shared_experts"},
     )
+    has_mtp = True
 
     first_k_dense_replace: NonNegativeInt = 1
     num_experts_per_tok: PositiveInt = 8
@@ -60,7 +61,7 @@ class SharedExperts(GroupedRouting, WithAttentionBias):
     n_shared_experts: PositiveInt = 1
 
     def decoder(self) -> Decoder:
-        # A layer after the last one drafts tokens, for servers that use it.
+        # A layer after the last one is the draft head.
         drafter = rf"^model\.layers\.{self.num_hidden_layers}\."
         return replace(super().decoder(), naming=replace(self.naming, ignored=(drafter,)))
 

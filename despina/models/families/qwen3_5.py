@@ -81,6 +81,7 @@ class Qwen35(WithAttentionBias, WithLayerTypes):
         modules={"mamba": "linear_attn"},
         undo=(norm_offsets, _split_inputs, _untile_value_heads),
     )
+    has_mtp = True
     is_by_key_head: ClassVar[bool] = False
 
     hidden_act: Literal["silu", "swish"] = "silu"

@@ -47,6 +47,8 @@ class Attention:
     #: One name if the checkpoint has fused the three. With two, the keys are the values as well.
     inputs: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
     output: str = "o_proj"
+    #: None is the width of its input.
+    output_width: int | None = None
     input_bias: bool = False
     output_bias: bool = False
     #: For queries, keys and values, in that order, as far as there are any. Each is of one head.
@@ -99,7 +101,9 @@ class Attention:
                 "Mul", graph.reshape(attended, self.head_size), graph.reshape(gates, 1)
             )
             attended = graph.reshape(heads, attended.width)
-        return graph.linear(attended, {scope + self.output: x.width}, self.output_bias)
+        return graph.linear(
+            attended, {scope + self.output: self.output_width or x.width}, self.output_bias
+        )
 
     def _project(
         self, graph: Graph, x: Values, scope: str

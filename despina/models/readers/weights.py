@@ -22,7 +22,7 @@ TOWERS = re.compile(
     r"(model\.)?((vision|audio)_(tower|model|embedder)|visual|embed_(vision|audio)|"
     r"multi_modal_projector|connector)\."
 )
-#: Buffers that old checkpoints have, and heads that draft tokens for servers that use them.
+#: Buffers that old checkpoints have, and a draft head, which has a graph of its own.
 _UNUSED = (r"\.rotary_emb\.inv_freq$", r"^model\.mtp\.")
 _CURE = "Check that the two belong together, or choose another edition of the model."
 

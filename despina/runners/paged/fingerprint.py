@@ -29,7 +29,9 @@ class Fingerprint(NamedTuple):
     adapters: dict[str, str]
 
     @classmethod
-    def of(cls, graph: Path, settings: DecoderSettings, context_length: int) -> Self:
+    def of(
+        cls, graph: Path, settings: DecoderSettings, context_length: int, head: Path | None = None
+    ) -> Self:
         model = read_graph(graph)
         schema.choose_frequencies(model.graph, context_length)
         kernels = sorted(Path(compiler.__file__).with_name("src").glob("*.[ch]"))
@@ -46,6 +48,8 @@ class Fingerprint(NamedTuple):
             "--kv-cache-dtype": kv_dtype_of(settings),
             "--block-size": str(settings.block_size),
         }
+        if head:  # Its keys and values are in the same blocks.
+            parts["draft head"] = _hash(_model_bytes(head, read_graph(head).graph))
         adapters = {
             name: _hash(map(Path.read_bytes, adapter_files({name: folder})))
             for name, folder in settings.lora_modules.items()

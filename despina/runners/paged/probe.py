@@ -35,7 +35,7 @@ def probe(
 ) -> Feeds:
     """The `wanted` tensors, with a row for each token. It cuts `model` down to do so."""
     graph, declare = model.graph, helper.make_tensor_value_info
-    kv_sources = _keep_makers(graph, wanted, known)
+    kv_sources = keep_makers(graph, wanted, known)
     read = {name for node in graph.node for name in node.input}
     read -= {name for node in graph.node for name in node.output}
     feeds = {name: read_known(name) for name in read if name in known}
@@ -55,7 +55,7 @@ def probe(
     return dict(zip(wanted, session.run(feeds, wanted), strict=True))
 
 
-def _keep_makers(graph: onnx.GraphProto, wanted: Sequence[str], known: Container[str]) -> list[str]:
+def keep_makers(graph: onnx.GraphProto, wanted: Sequence[str], known: Container[str]) -> list[str]:
     """Drops the nodes that are not needed. Returns those whose keys and values another reads."""
     needed, kv_sources = set(wanted), []
     for index in reversed(range(len(graph.node))):

@@ -15,12 +15,13 @@ import despina
 from despina.errors import SetupError
 from despina.kernels import cross_schema, library, schema
 from despina.kernels.compiler import LIBRARY
-from despina.protocol.step import Floats, Span, StepPlan, StepResult
+from despina.protocol.step import DraftPlan, DraftRow, Floats, Span, StepPlan, StepResult
 from despina.runners.interface import PortableKv, RunnerInfo
 from despina.runners.memory import plan_layout
 from despina.runners.packed_store import stamps
 from despina.runners.paged.adapters import ADAPTER_IDS, NO_ADAPTER, attach_adapters
 from despina.runners.paged.fingerprint import Fingerprint
+from despina.runners.paged.head import ROWS, Head
 from despina.runners.paged.layers import Layers
 from despina.runners.paged.peft import adapter_files
 from despina.runners.paged.pool import (
@@ -47,6 +48,7 @@ class PagedRunner:
         context_length: int,
         model_id: str = "",
         layers: range | None = None,
+        head: Path | None = None,
     ) -> None:
         """`model_id` is what adapters must have been trained on.
 
@@ -57,6 +59,8 @@ class PagedRunner:
         self._context_length = context_length
         self._model_id = model_id
         self._layers = layers
+        self._head_graph = head
+        self._head: Head | None = None
         self._workers = ThreadGroups(settings)
         self._isa = library.chosen_isa()
         self._build = library.INSTRUCTION_SETS[self._isa]
@@ -65,6 +69,8 @@ class PagedRunner:
         self._workers.check_model(model.graph)
         self._files = data_files(graph, model.graph.initializer)
         self._files += adapter_files(settings.lora_modules)
+        if head:
+            self._files += [head, *data_files(head, read_graph(head).graph.initializer)]
         widths = {
             each.name: each.type.tensor_type.shape.dim[-1].dim_value for each in model.graph.output
         }
@@ -73,7 +79,10 @@ class PagedRunner:
         self._sources = Sources(source, settings.block_size) if source else None
         session = self._open(model)
         self._session: PackedSession | None = session
-        layout = plan_layout(session.groups, settings, context_length, session.held_bytes)
+        head_bytes = self._head.weights_bytes if self._head else 0
+        layout = plan_layout(
+            session.groups, settings, context_length, session.held_bytes + head_bytes
+        )
         self.kv = KvPools(layout)
         self._file_stamps = self._stamp_files()
         self.inputs = set(session.inputs)
@@ -85,13 +94,21 @@ class PagedRunner:
             adapters=tuple(settings.lora_modules),
             cheap_tokens=_CHEAP_TOKENS.get(self._build, 8),
             route_bytes=self._route_bytes,
-            weights_bytes=session.weights_bytes,
+            weights_bytes=session.weights_bytes + head_bytes,
+            has_draft_head=bool(head),
             takes_embeds=schema.EMBEDS_ROWS in session.inputs,
             text_start=source.text_start if source else 0,
         )
 
     def run(self, plan: StepPlan) -> StepResult:
-        return StepResult(**self.compute(plan, {}))
+        outputs = self.compute(plan, {})
+        if self._head:
+            self._head.follow(plan.spans, outputs.pop(ROWS), self.kv.pools)
+        return StepResult(**outputs)
+
+    def draft(self, plan: DraftPlan) -> list[DraftRow]:
+        assert self._head
+        return self._head.draft(plan, self.kv.pools)
 
     def compute(self, plan: StepPlan, rows: Mapping[str, Floats]) -> dict[str, Any]:
         """The graph's outputs, by name. `rows` has what earlier layers have given."""
@@ -106,7 +123,7 @@ class PagedRunner:
         return dict(zip(outputs, session.run(feeds, outputs), strict=True))
 
     def unload(self) -> None:
-        self._session = None
+        self._session = self._head = None
 
     def load(self) -> None:
         self._check_files()
@@ -124,7 +141,7 @@ class PagedRunner:
 
     def _fingerprint(self) -> Fingerprint:
         self._check_files()
-        return Fingerprint.of(self._graph, self._settings, self._context_length)
+        return Fingerprint.of(self._graph, self._settings, self._context_length, self._head_graph)
 
     def _digest(self) -> bytes:
         """The fingerprint, and every byte of the weights and the operator library."""
@@ -138,8 +155,13 @@ class PagedRunner:
         """Makes the changes to the graph that the settings ask for."""
         graph, isa, threads = model.graph, self._isa, self._workers.threads
         schema.choose_frequencies(graph, self._context_length)
-        skip_shared_layers(graph)
         is_quantized = any(node.op_type in schema.QUANTIZED_MATMULS for node in graph.node)
+        # Without VNNI, AVX-512 multiplies int16 no faster than floats.
+        integer_math = is_quantized and self._kv_dtype != "float32" and self._build != "avx512"
+        if self._head_graph:
+            self._head = Head(self._head_graph, model, self._graph, self._settings, integer_math)
+        else:
+            skip_shared_layers(graph)
         weights = {}
         if adapters := self._settings.lora_modules:
             weights = attach_adapters(graph, adapters, self._model_id, isa=isa, threads=threads)
@@ -149,10 +171,13 @@ class PagedRunner:
             Layers(graph).keep(self._layers)
             read = {each.name for each in graph.input}
             weights = {name: each for name, each in weights.items() if name in read}
-        # Without VNNI, AVX-512 multiplies int16 no faster than floats.
-        integer_math = is_quantized and self._kv_dtype != "float32" and self._build != "avx512"
         return PackedSession(
-            model, self._graph, self._settings, integer_math=integer_math, constants=weights
+            model,
+            self._graph,
+            self._settings,
+            integer_math=integer_math,
+            constants=weights,
+            groups=self._head.layout.groups if self._head else None,
         )
 
     def _check_files(self) -> None:

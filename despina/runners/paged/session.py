@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from onnxruntime import RunOptions
 
 from despina.kernels import encoder_schema, library, schema
-from despina.kv_cache.spec import Recurrent
+from despina.kv_cache.spec import Group, Recurrent
 from despina.machine import held_bytes
 from despina.protocol.step import NO_BLOCK, Span
 from despina.protocol.tensors import Tensors
@@ -42,12 +42,16 @@ class PackedSession:
         *,
         integer_math: bool = False,
         constants: Tensors | None = None,
+        groups: tuple[Group, ...] | None = None,
     ) -> None:
-        """Rewrites `model`, which was read from `path`. Every run is fed the `constants`."""
+        """Rewrites `model`, which was read from `path`. Every run is fed the `constants`.
+
+        `groups` are those of a pool that it shares with another graph, and has been laid out in.
+        """
         graph, self._workers = model.graph, ThreadGroups(settings)
         target = {"isa": library.chosen_isa(), "threads": self._workers.threads}
         self._block_size = settings.block_size
-        self.groups = lay_out_pool(
+        self.groups = groups or lay_out_pool(
             graph.node,
             kv_dtype=kv_dtype_of(settings),
             block_size=settings.block_size,

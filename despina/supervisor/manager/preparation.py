@@ -99,8 +99,8 @@ def with_draft_model(decoder: DecoderSettings, source: SourceSettings) -> Decode
     """Converts `spec_model`, since the decoder takes only a converted model's folder."""
     if decoder.spec_model is None:
         return decoder
-    draft = convert.prepare_decoder(decoder.spec_model, source.access)
-    return decoder.model_copy(update={"spec_model": str(draft.folder)})
+    draft = convert.prepare_drafter(decoder.spec_model, source.access)
+    return decoder.model_copy(update={"spec_model": str(draft)})
 
 
 def _measure(

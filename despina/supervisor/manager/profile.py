@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 import despina
 from despina.convert.repository import Prepared, PreparedModel
-from despina.formats.manifest import GRAPH_FILE, companion_folder
+from despina.formats.manifest import GRAPH_FILE, HEAD_FILE, companion_folder
 from despina.formats.speech import SPEECH_FOLDER
 from despina.formats.vision import AUDIO_FOLDER
 from despina.kv_cache.spec import FullAttention, Group, KvLayout, Recurrent, SlidingWindow
@@ -21,7 +21,7 @@ from despina.sources.files import digest, files_under
 #: The settings that change a profile.
 _SETTINGS = {
     *("runner", "kv_cache_dtype", "block_size", "max_model_len", "limit_mm_per_prompt"),
-    *("reasoning_parser", "pooler_config", "spec_model", "max_num_batched_tokens"),
+    *("reasoning_parser", "pooler_config", "spec_model", "spec_method", "max_num_batched_tokens"),
 }
 _MAX_REMEMBERED = 1024
 
@@ -95,17 +95,20 @@ def _read(prepared: Prepared, settings: DecoderSettings) -> Profile:
     from despina.embedding.encoder import configured_form
     from despina.engine.scheduler import StepLimits
     from despina.runners import kv_groups
+    from despina.runners.paged.head import find_head
     from despina.runners.stored import evictable_bytes, read_graph, weight_sizes
     from despina.serving.model import open_text
 
     folders = _folders(prepared)
     folders += [each / inner for each in folders for inner in (SPEECH_FOLDER, AUDIO_FOLDER)]
-    if settings.spec_model:
+    if settings.spec_model and not Path(settings.spec_model, HEAD_FILE).exists():
         folders += _folders(PreparedModel.open(Path(settings.spec_model)))
-    paths = filter(Path.is_file, (folder / GRAPH_FILE for folder in folders))
+    paths = [folder / GRAPH_FILE for folder in folders]
+    if isinstance(prepared, PreparedModel):
+        paths += filter(None, [find_head(prepared.manifest.graph_path(prepared.folder), settings)])
     abilities = Abilities(task=prepared.manifest.task, quantization=prepared.quantization)
     profile = Profile(abilities=abilities, weights_bytes=0)
-    for model in map(read_graph, paths):
+    for model in map(read_graph, filter(Path.is_file, paths)):
         profile.weights_bytes += sum(weight_sizes(model.graph).values())
         profile.evictable_bytes += evictable_bytes(model.graph)
     if not isinstance(prepared, PreparedModel):

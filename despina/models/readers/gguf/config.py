@@ -116,7 +116,7 @@ def read_config(file: GgufFile, family: type[Family]) -> Json:
     stored = {name.split(".", 2)[-1] for name in file.tensors if name.startswith("blk.")}
     stored |= {"attn_q.bias"} if "attn_qkv.bias" in stored else set()
     config |= {flag: tensor in stored for flag, tensor in _FLAGS.items()}
-    # Layers after the last one draft tokens, for servers that use them.
+    # Layers after the last one are a draft head.
     num_layers = keys["block_count"] - keys.get("nextn_predict_layers", 0)
     if not 0 < num_layers <= MAX_LAYERS:
         raise ValueError(f"it has {num_layers} layers")

@@ -67,8 +67,11 @@ def read_tensors(file: GgufFile, family: type[Family], config: Json) -> dict[str
             layers.setdefault(None, Layer())[name] = tensor
     form, tensors = family.gguf, dict[str, Tensor]()
     for index, layer in layers.items():
+        scope = "" if index is None else f"{form.modules.get('layers', 'layers')}.{index}."
         if index is not None and config["num_hidden_layers"] <= index < file.keys["block_count"]:
-            continue  # It only drafts.
+            if not family.has_mtp:
+                continue
+            scope = f"mtp.layers.{index - config['num_hidden_layers']}."
         layer.config = config | config.get("per_layer_config", {}).get(str(index), {})
         if "attn_output.weight" in layer and not form.keeps_qkv_fused:
             _fused_attention(layer)
@@ -77,7 +80,6 @@ def read_tensors(file: GgufFile, family: type[Family], config: Json) -> dict[str
             step(layer)
         if keeps_head_order(file, name := f"blk.{index}.ssm_out.weight"):
             layer["ssm_out.weight"] = stored[name]
-        scope = "" if index is None else f"{form.modules.get('layers', 'layers')}.{index}."
         tensors |= {scope + _renamed(name, form): each for name, each in layer.items()}
     # The converter turns every matrix to [outputs, inputs].
     return {name: family.naming.turned(name, tensor) for name, tensor in tensors.items()}

@@ -1,0 +1,52 @@
+"""Converts what `--spec-model` names: a small model, or a draft head that is published apart."""
+
+from pathlib import Path
+
+from despina.convert.cache import cached
+from despina.convert.prepare import prepare_decoder
+from despina.formats.manifest import HEAD_FILE
+from despina.sources.files import explained_disk_errors
+from despina.sources.locate import local_path, open_source
+from despina.sources.settings import SourceSettings
+from despina.sources.source import Source
+
+_ASSISTANTS = ("gemma4_assistant", "gemma4_unified_assistant")
+_FOLDER = "head"
+
+
+def prepare_drafter(model: str, settings: SourceSettings) -> Path:
+    """A decoder's version folder, or a folder that has a `HEAD_FILE`."""
+    with explained_disk_errors(Path(model), "name another model"):
+        path = local_path(model)
+        if path and (path / HEAD_FILE).exists():
+            return path
+        if not path or (path / "config.json").exists():
+            source = open_source(model, settings)
+            if _is_head(source):
+                return _convert_head(source, quantized=settings.quantization != "none")
+    return prepare_decoder(model, settings).folder
+
+
+def _is_head(source: Source) -> bool:
+    config = source.read_json("config.json")
+    is_eagle = "draft_vocab_size" in config or "Eagle3" in str(config.get("architectures"))
+    return is_eagle or config.get("model_type") in _ASSISTANTS
+
+
+def _convert_head(source: Source, quantized: bool) -> Path:
+    def build(entry: Path) -> None:
+        from despina.models.config import explained_config_errors
+        from despina.models.heads.eagle3 import read_eagle3
+        from despina.models.heads.gemma4 import read_assistant
+        from despina.models.readers.safetensors import read_tensors
+
+        config = source.read_json("config.json")
+        read = read_assistant if config.get("model_type") in _ASSISTANTS else read_eagle3
+        with explained_config_errors(source.origin):
+            head, tensors = read(config, read_tensors(source))
+        (entry / _FOLDER).mkdir()
+        head.write(tensors, source.origin, quantized, entry / _FOLDER)
+
+    entry = cached(source.name, [source.origin, HEAD_FILE, quantized], source.version, build)
+    source.remember()
+    return entry / _FOLDER
