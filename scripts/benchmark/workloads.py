@@ -17,6 +17,8 @@ class Workload:
     #: Output over the whole run, output while all streams decode, or input until the first output.
     #: For "decode", the prompts are computed and cached beforehand.
     counts: Literal["output", "decode", "input"] = "output"
+    #: Whether every stream has the same prompt, as the choices of one request do.
+    is_shared: bool = False
 
     @property
     def input_tokens(self) -> int:
@@ -31,7 +33,7 @@ class Workload:
         turns = [[""] * self.streams]
         for added, _ in self.turns:
             turns.append([before + random_prompt(rng, added) for before in turns[-1]])
-        return turns[1:]
+        return [turn[:1] * self.streams if self.is_shared else turn for turn in turns[1:]]
 
     def score(self, reports: list[BenchReport]) -> float:
         if self.counts == "input":
@@ -64,6 +66,7 @@ WORKLOADS = {
     "solo": Workload(1, ((32, 128),)),
     "crowd": Workload(16, ((256, 128),)),
     "long crowd": Workload(16, ((1000, 32),), counts="decode"),
+    "shared prompt": Workload(16, ((4000, 64),), counts="decode", is_shared=True),
     "first token": Workload(1, ((1000, 1),), counts="input"),
     "long prompt": Workload(1, ((8000, 1),), counts="input"),
     "agent": Workload(1, ((8000, 1), *[(300, 100)] * 5)),

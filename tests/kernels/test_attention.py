@@ -37,21 +37,23 @@ class Layer:
     threads: int = 2
     length: int = 300
     latent: int | None = None
+    sequences: int = 3
 
 
 class Attention:
-    """Three random sequences, and a pool of NaNs whose blocks they hold in shuffled order."""
+    """Random sequences, and a pool of NaNs whose blocks they hold in shuffled order."""
 
     def __init__(self, layer):
         self.layer = layer
         rng = np.random.default_rng(0)
-        self.qkv = normal(rng, 3, layer.length, layer.heads + 2 * layer.kv_heads, layer.size)
+        tokens = layer.sequences, layer.length
+        self.qkv = normal(rng, *tokens, layer.heads + 2 * layer.kv_heads, layer.size)
         self.norms = 1 + normal(rng, 3, layer.size) / 4
         self.sinks = 3 * normal(rng, layer.heads)
         angles = normal(rng, layer.length, layer.rotary)
         if layer.latent:  # Far from the keys in size, as in real models.
-            self.latents = normal(rng, 3, layer.length, layer.kv_heads, layer.latent) / 64
-            self.latent_queries = normal(rng, 3, layer.length, layer.heads, layer.latent) * 16
+            self.latents = normal(rng, *tokens, layer.kv_heads, layer.latent) / 64
+            self.latent_queries = normal(rng, *tokens, layer.heads, layer.latent) * 16
         self.cos, self.sin = np.cos(angles), np.sin(angles)
         self.node = schema.paged_attention(
             "qkv" if layer.packed else ("q", "k", "v"),
@@ -76,9 +78,9 @@ class Attention:
             isa=layer.isa,
             threads=layer.threads,
         )
-        num_blocks = 3 * -(-layer.length // layer.block_size)
+        num_blocks = layer.sequences * -(-layer.length // layer.block_size)
         self.pool = np.full((num_blocks, block_bytes), 0xFF, np.uint8)
-        self.tables = rng.permutation(num_blocks).astype(np.int32).reshape(3, -1)
+        self.tables = rng.permutation(num_blocks).astype(np.int32).reshape(layer.sequences, -1)
 
     def split(self, qkv):
         return np.split(qkv, [self.layer.heads, self.layer.heads + self.layer.kv_heads], axis=1)
@@ -233,6 +235,48 @@ def test_blocks_before_the_window_may_be_freed(isa, dtype, integer, window):
         freeing.pool[unseen[unseen >= 0]] = 0xFF
         unseen[:] = -1
         np.testing.assert_array_equal(freeing.run((0, start, end)), whole[start:end])
+
+
+@pytest.mark.parametrize("threads", [1, 2, 64])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"integer": False, "block_size": 48}, {"window": 300}, {"latent": 32, "packed": False}],
+)
+def test_sequences_that_share_blocks_get_the_same_bits_as_alone(threads, options):
+    layer = Layer(6, 2, 16, dtype="float16", integer=True, length=700, sequences=13)
+    attention = Attention(replace(layer, threads=threads, **options))
+    attention.qkv[:, :, :6] *= 12  # So that some chunks are left out.
+    # Each has so many tokens of the one before it, and so many of its own, and then the new ones.
+    lengths = [(0, 690, 1), *[(672, 1, 1)] * 4, (672, 20, 3), (384, 0, 1), (384, 300, 2)]
+    lengths += [(624, 0, 1), (48, 500, 1), (528, 0, 60), (528, 0, 1), (0, 9, 1)]
+    spans = []
+    for sequence, (shared, own, new) in enumerate(lengths):
+        blocks = shared // attention.layer.block_size
+        attention.tables[sequence, :blocks] = attention.tables[sequence - 1, :blocks]
+        if own:
+            attention.run((sequence, shared, shared + own))
+        spans.append((sequence, shared + own, shared + own + new))
+    spans = spans[::2] + spans[1::2]
+    alone = np.concatenate([attention.run(span) for span in spans])
+    assert np.isfinite(alone).all()
+    np.testing.assert_array_equal(attention.run(*spans), alone)
+
+
+@pytest.mark.parametrize("isa", BUILDS)
+@pytest.mark.parametrize("threads", [1, 64])
+@pytest.mark.parametrize(
+    ("integer", "halvings", "left_out"),
+    [(True, 15.9, 0), (True, 16.1, 8), (True, 17.1, 16), (True, 18.1, 19), (False, 18.1, 0)],
+)
+def test_how_many_negligible_chunks_are_left_out(isa, threads, integer, halvings, left_out):
+    layer = Layer(1, 1, 16, dtype="float16", integer=integer, isa=isa, threads=threads)
+    attention = Attention(replace(layer, length=20 * 128, sequences=1))
+    # The first token has nearly all the weight and no value. The others are alike.
+    attention.qkv[0], attention.qkv[0, 0, 1:] = [[1], [0], [1]], [[halvings * np.log(2) / 4], [0]]
+    tail = (20 * 128 - 1 - 128 * left_out) * 2**-halvings
+    whole, [last] = attention.run((0, 0, 2560)), attention.run((0, 2559, 2560))
+    np.testing.assert_allclose(last, tail / (1 + tail), rtol=2e-3)
+    np.testing.assert_array_equal(last, whole[-1])
 
 
 def test_a_latent_is_cached_once_for_all_heads():

@@ -15,7 +15,7 @@
 enum { PAGE = 16, MAX_HEAD_SIZE = 512 };
 
 /* The context is cut into chunks of this many tokens, at fixed absolute positions. Each has a
- * softmax of its own, and a row merges those in order. So any thread may take any chunk. */
+ * softmax of its own, and a row merges those in one order. So any thread may take any chunk. */
 enum { CHUNK = 128 };
 
 enum { KV_FLOAT32, KV_FLOAT16, KV_INT8, KV_FP8_E4M3, KV_FP8_E5M2 };
@@ -42,11 +42,12 @@ typedef struct {
     _Alignas(CACHE_LINE) char mixed[]; /* [value_dims] lanes */
 } Partial;
 
-/* Neighbouring new tokens of one sequence, as seen by the query heads of one KV head, and the part
- * [start, end) of their context. If that is only a piece of it, the tile leaves partials. */
+/* Some new tokens, as seen by the query heads of one KV head, and the part [start, end) of their
+ * context. If that is only a piece of it, the tile leaves partials. The tokens are neighbours in
+ * one sequence, or those of several that have the same blocks before `shared_end`. */
 typedef struct {
-    const int32_t *block_table;
-    int64_t first_token, num_tokens, kv_head, start, end;
+    const int32_t *tokens;
+    int64_t num_tokens, kv_head, start, end, shared_end;
     char *partials; /* [chunk][row] */
 } Tile;
 

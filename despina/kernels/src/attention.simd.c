@@ -2,23 +2,33 @@
  *
  * A tile walks its context chunk by chunk. Each query row takes the softmax of the part of a chunk
  * that it may see, and merges that into a running one. What a row may not see adds exact zeros, so
- * the row's result is the same in any tile. */
-#include "chunk.h"
+ * the row's result is the same in any tile.
+ *
+ * With integer math, a row leaves out chunks whose scores are all far below those it has met. */
 #include "heads.h"
+#include "visits.h"
 
 /* Lower than any score, and finite, so that the difference of two of them is zero. */
 #define NO_SCORE -1e30f
+
+/* A chunk is negligible if its weights are all under 2^-16 of the row's largest so far. In all,
+ * a row leaves out at most what 8 chunks at that limit would weigh, however long its context. */
+enum { NEGLIGIBLE_HALVINGS = 16, CHUNK_AT_LIMIT = 1 << 16, SPARE = 8 * CHUNK_AT_LIMIT };
+
+/* The rows that are scored before any is mixed, so that those that are kept make whole products. */
+enum { BAND_ROWS = 8 * PRODUCT_ROWS };
 
 typedef struct {
     Floats weight_sums; /* the softmax denominator, still spread over lanes */
     int64_t first, last; /* the positions that it sees */
     float max_score, query_scale, latent_query_scale;
-    char padding[CACHE_LINE - 28];
+    int32_t spare;
+    char padding[CACHE_LINE - 32];
 } RowState;
 
-/* For the few rows that are being folded. */
+/* For the rows that are being folded. */
 typedef struct {
-    float scores[PRODUCT_ROWS][CHUNK], latent_scores[PRODUCT_ROWS][CHUNK];
+    float scores[BAND_ROWS][CHUNK], latent_sums[PRODUCT_ROWS][CHUNK];
     Lane weights[PRODUCT_ROWS][CHUNK];
     Lane mixed[PRODUCT_ROWS * MAX_HEAD_SIZE];
 } Staging;
@@ -75,6 +85,7 @@ static void start_row(const Workspace *w, int64_t row, int64_t token, int64_t he
     const AttentionJob *job = w->job;
     memset(w->totals + row * job->value_dims, 0, job->value_dims * sizeof(float));
     w->rows[row] = (RowState){.max_score = NO_SCORE,
+                              .spare = SPARE,
                               .first = first_visible(job, job->positions[token]),
                               .last = job->last_visible[token]};
     if (job->sinks) { /* as if the row had already seen one token, whose value is zero */
@@ -97,88 +108,105 @@ static void load_query(const Workspace *w, int64_t row, int64_t token, int64_t h
         scale * store_query(lanes + job->key_dims, query, job->value_dims, integer);
 }
 
+/* Softmax */
+
 /* A row's view of a chunk. Slots outside [first, end) may hold anything, even NaN. A `plain` view
  * sees them all and has no soft cap or latent, which is the case worth its own code. */
 typedef struct {
     const Chunk *chunk;
-    int32_t first, end, count;
+    int32_t first, end;
     bool plain, integer;
 } View;
 
-/* Turns a row's sums into scores, in powers of two, and returns the largest. */
-INLINE float scale_scores(const Workspace *w, const RowState *row, int64_t staged, View view) {
-    float *scores = w->staging->scores[staged], *latent_scores = w->staging->latent_scores[staged];
-    float cap = view.plain ? 0 : w->job->config.softcap * LOG2_E, query_scale = row->query_scale;
-    Floats best = splat(NO_SCORE);
-    ROLLED for (int32_t i = 0; i < view.count; i += LANES) {
-        Floats sums = read_sums(scores + i, view.integer);
-        Floats score = sums * key_scales(view.chunk, i) * query_scale;
-        if (!view.plain && w->job->config.latent_size)
-            score += read_sums(latent_scores + i, view.integer) * value_scales(view.chunk, i) *
-                     row->latent_query_scale;
-        if (cap) score = cap * (2 * sigmoid(score * (2 / cap)) - 1);
-        Ints slots = lane_numbers() + i, seen = (slots >= view.first) & (slots < view.end);
-        if (!view.plain) score = choose(seen, score, splat(-INFINITY));
-        best = larger(best, AT(Floats, scores + i) = score);
-    }
-    return max_lanes(best);
+INLINE View view_of(const AttentionJob *job, const RowState *row, const Chunk *chunk,
+                    bool integer) {
+    int32_t first = MAX(0, row->first - chunk->start);
+    int32_t end = MIN(CHUNK, row->last + 1 - chunk->start);
+    bool plain = !first && end == CHUNK && !job->config.softcap && !job->config.latent_size;
+    return (View){chunk, first, end, plain, integer};
 }
 
-/* Writes each slot's weight times its value's scale. Integer weights will sum to INT16_MAX. */
-INLINE void weigh(ChunkSoftmax *found, const float *scores, float *weights, View view) {
-    float max_score = found->max_score;
+INLINE View plain_view(View view) { return (View){view.chunk, 0, CHUNK, true, view.integer}; }
+
+/* Turns a row's sums into scores, in powers of two, and returns each lane's largest. Those that a
+ * plain view stores still lack the query's scale. */
+INLINE Floats scale_scores(const AttentionJob *job, const RowState *row, float *scores,
+                           const float *latent_sums, View view) {
+    float cap = job->config.softcap * LOG2_E;
+    Floats best = splat(-INFINITY);
+    for (int32_t i = 0; i < view.end; i += LANES) {
+        Floats score = read_sums(scores + i, view.integer) * key_scales(view.chunk, i);
+        if (!view.plain) {
+            score *= row->query_scale;
+            if (job->config.latent_size)
+                score += read_sums(latent_sums + i, view.integer) * value_scales(view.chunk, i) *
+                         row->latent_query_scale;
+            if (cap) score = cap * (2 * sigmoid(score * (2 / cap)) - 1);
+            Ints slots = lane_numbers() + i;
+            score = choose((slots >= view.first) & (slots < view.end), score, splat(-INFINITY));
+        }
+        best = larger(best, AT(Floats, scores + i) = score);
+    }
+    return view.plain ? best * row->query_scale : best;
+}
+
+/* Writes each slot's weight times its value's scale, and returns each lane's sum of those. */
+INLINE Floats weigh(ChunkSoftmax *found, const RowState *row, const float *scores, float *weights,
+                    View view) {
+    Floats scale = splat(view.plain ? row->query_scale : 1), shift = splat(-found->max_score);
     Floats sums = {0}, mass = {0};
-    ROLLED for (int32_t i = 0; i < view.count; i += LANES) {
-        Floats weight = power_of_two(AT(Floats, scores + i) - max_score);
+    int32_t i = 0;
+    for (; i < view.end; i += LANES) {
+        Floats exponent = fused(AT(Floats, scores + i), scale, shift);
+        Floats weight = view.integer ? rough_power_of_two(exponent) : power_of_two(exponent);
         sums += weight;
         weight *= value_scales(view.chunk, i);
         if (!view.plain) weight = choose(lane_numbers() + i < view.end, weight, splat(0));
         mass += AT(Floats, weights + i) = weight;
     }
+    memset(weights + i, 0, (CHUNK - i) * sizeof(float));
     AT(Floats, found->weight_sums) = sums;
-    found->unit = view.integer ? sum_lanes(mass) * (1.0f / INT16_MAX) : 1;
+    return mass;
 }
 
-/* Each stage ends by reducing a vector, so the rows go through it together to hide the wait. */
-INLINE void softmax(const Workspace *w, const RowState *rows, int64_t num_rows, const Chunk *chunk,
-                    ChunkSoftmax *found, int32_t count, bool plain, bool integer) {
-    Staging *staging = w->staging;
-    View view = {chunk, 0, 0, count, plain, integer};
-    ROLLED for (int64_t r = 0; r < num_rows; r++) {
-        view.first = rows[r].first - chunk->start;
-        view.end = rows[r].last + 1 - chunk->start;
-        found[r].max_score = scale_scores(w, &rows[r], r, view);
-    }
-    ROLLED for (int64_t r = 0; r < num_rows; r++) {
-        float *weights = integer ? staging->scores[r] : (float *)staging->weights[r];
-        view.end = rows[r].last + 1 - chunk->start;
-        weigh(&found[r], staging->scores[r], weights, view);
-    }
-    ROLLED for (int64_t r = 0; integer && r < num_rows; r++)
-        store_shorts(staging->weights[r], staging->scores[r], count, 1 / (found[r].unit + 1e-30f));
+/* Whether a row leaves out a chunk, whose largest score is given. If so, the most that the chunk
+ * could weigh is taken from what the row has to spare. */
+INLINE bool leaves_out(RowState *row, float max_score) {
+    float further = row->max_score - max_score - NEGLIGIBLE_HALVINGS;
+    int32_t most = CHUNK_AT_LIMIT >> (int32_t)MIN(MAX(further, 0), 16);
+    bool is_left_out = (further >= 0) & (most <= row->spare); /* no branch could be predicted */
+    row->spare -= most * is_left_out;
+    return is_left_out;
 }
 
 INLINE void merge(const Workspace *w, int64_t row, const ChunkSoftmax *found, const Lane *mixed,
                   bool integer) {
     RowState *state = &w->rows[row];
-    float max_score = MAX(state->max_score, found->max_score);
-    Floats keep = power_of_two(splat(state->max_score - max_score));
-    Floats gain = power_of_two(splat(found->max_score - max_score)), unit = gain * found->unit;
-    state->max_score = max_score;
-    state->weight_sums = fused(AT(Floats, found->weight_sums), gain, state->weight_sums * keep);
     int64_t dims = w->job->value_dims;
     float *totals = w->totals + row * dims;
+    Floats gain = power_of_two(splat(-fabsf(found->max_score - state->max_score)));
+    if (found->max_score > state->max_score) {
+        state->max_score = found->max_score;
+        state->weight_sums *= gain;
+        ROLLED for (int64_t d = 0; d < dims; d += LANES) AT(Floats, totals + d) *= gain;
+        gain = splat(1);
+    }
+    state->weight_sums = fused(AT(Floats, found->weight_sums), gain, state->weight_sums);
+    gain *= found->unit;
     ROLLED for (int64_t d = 0; d < dims; d += LANES)
-        AT(Floats, totals + d) =
-            fused(read_sums(mixed + d, integer), unit, AT(Floats, totals + d) * keep);
+        AT(Floats, totals + d) = fused(read_sums(mixed + d, integer), gain, AT(Floats, totals + d));
 }
 
-static void keep_partial(const AttentionJob *job, char *partials, int64_t row,
-                         const ChunkSoftmax *found, const Lane *mixed) {
-    Partial *partial = (Partial *)(partials + row * partial_bytes(job));
-    partial->softmax = *found;
-    memcpy(partial->mixed, mixed, job->value_dims * sizeof(Lane));
-}
+/* A chunk, for a band of a tile's rows */
+
+typedef struct {
+    const Chunk *chunk;
+    char *partials; /* the chunk's, if the tile leaves any */
+    bool is_unpacked;
+    int64_t first_row;
+    float max_scores[BAND_ROWS];
+    int32_t num_kept, kept[BAND_ROWS]; /* the rows that the chunk matters to, from the first */
+} Band;
 
 /* Multiplies `dims` of some rows' queries, from `first_dim` on, with the unpacked keys. */
 INLINE void score_unpacked(const Workspace *w, const Lane *queries, int64_t first_dim, int64_t dims,
@@ -188,57 +216,135 @@ INLINE void score_unpacked(const Workspace *w, const Lane *queries, int64_t firs
              integer);
 }
 
-/* Folds a chunk into a few neighbouring rows, or into their `partials` if there are any. */
-INLINE void fold(const Workspace *w, const Chunk *chunk, char *partials, int64_t first_row,
-                 int64_t num_rows, bool is_unpacked, bool integer) {
-    Staging *staging = w->staging;
-    RowState *rows = w->rows + first_row;
-    int64_t dims = w->job->value_dims, per_lane = integer + 1, start = chunk->start;
-    int64_t count = MIN(CHUNK, rows[num_rows - 1].last + 1 - start);
-    if (count <= 0) return;
-    Lane *queries = w->queries + first_row * w->job->query_dims;
-    Lane *weights = (Lane *)staging->weights;
-    int64_t key_dims = w->job->key_dims, is_latent = w->job->config.latent_size;
-    if (is_unpacked)
-        score_unpacked(w, queries, 0, key_dims, staging->scores, num_rows, count, integer);
-    else
-        score_chunk(chunk, queries, (Lane *)staging->scores, num_rows, integer);
-    if (is_latent)
-        score_unpacked(w, queries, key_dims, dims, staging->latent_scores, num_rows, count, integer);
-
-    ChunkSoftmax found[PRODUCT_ROWS];
-    if (rows[num_rows - 1].first <= start && rows[0].last + 1 >= start + CHUNK &&
-        !w->job->config.softcap && !is_latent)
-        softmax(w, rows, num_rows, chunk, found, CHUNK, true, integer);
-    else
-        softmax(w, rows, num_rows, chunk, found, count, false, integer);
-
-    if (is_unpacked)
-        multiply(&(Product){weights, w->values, staging->mixed, CHUNK, dims, dims, num_rows, dims,
-                            CEIL_DIV(count, per_lane)},
-                 integer);
-    else
-        mix_chunk(chunk, weights, staging->mixed, num_rows, integer);
-
-    ROLLED for (int64_t r = 0; r < num_rows; r++)
-        if (partials)
-            keep_partial(w->job, partials, first_row + r, &found[r], staging->mixed + r * dims);
-        else
-            merge(w, first_row + r, &found[r], staging->mixed + r * dims, integer);
+INLINE void mix_unpacked(const Workspace *w, int64_t rows, int64_t count, bool integer) {
+    int64_t dims = w->job->value_dims;
+    multiply(&(Product){(Lane *)w->staging->weights, w->values, w->staging->mixed, CHUNK, dims,
+                        dims, rows, dims, CEIL_DIV(count, integer + 1)},
+             integer);
 }
 
-INLINE void fold_chunks(const Workspace *w, const Tile *tile, int64_t rows, bool integer) {
-    bool is_latent = w->job->config.latent_size, is_unpacked = rows > PRODUCT_ROWS || is_latent;
-    char *partials = tile->partials;
-    for (int64_t start = tile->start; start < tile->end; start += CHUNK) {
+/* Scores a few of the band's rows, from its row `first` on. */
+INLINE void score_rows(const Workspace *w, Band *band, int64_t first, int64_t num_rows,
+                       bool integer) {
+    const AttentionJob *job = w->job;
+    Staging *staging = w->staging;
+    RowState *rows = w->rows + band->first_row + first;
+    int64_t count = view_of(job, &rows[num_rows - 1], band->chunk, integer).end;
+    if (count <= 0) return;
+    const Lane *queries = w->queries + (band->first_row + first) * job->query_dims;
+    Lane *sums = (Lane *)staging->scores[first];
+    if (band->is_unpacked)
+        score_unpacked(w, queries, 0, job->key_dims, sums, num_rows, count, integer);
+    else
+        score_chunk(band->chunk, queries, sums, num_rows, integer);
+    if (job->config.latent_size)
+        score_unpacked(w, queries, job->key_dims, job->value_dims, staging->latent_sums, num_rows,
+                       count, integer);
+    Floats best[PRODUCT_ROWS];
+    ROLLED for (int64_t r = 0; r < num_rows; r++) {
+        View view = view_of(job, &rows[r], band->chunk, integer);
+        float *scores = staging->scores[first + r];
+        best[r] = view.plain ? scale_scores(job, &rows[r], scores, NULL, plain_view(view))
+                             : scale_scores(job, &rows[r], scores, staging->latent_sums[r], view);
+    }
+    ROLLED for (int64_t r = 0; r < num_rows; r++) band->max_scores[first + r] = max_lanes(best[r]);
+}
+
+/* Where a tile leaves partials, `merge_row` does the leaving out. */
+INLINE void choose_rows(const Workspace *w, Band *band, int64_t num_rows, bool integer) {
+    int64_t start = band->chunk->start, num_kept = 0;
+    ROLLED for (int64_t r = 0; r < num_rows; r++) {
+        RowState *row = &w->rows[band->first_row + r];
+        if (row->last < start || row->first >= start + CHUNK) continue;
+        band->kept[num_kept] = r;
+        num_kept += !integer || band->partials || !leaves_out(row, band->max_scores[r]);
+    }
+    band->num_kept = num_kept;
+}
+
+/* Folds the chunk into a few of the rows that were kept, or into their partials. Each stage ends by
+ * reducing a vector, so the rows go through it together to hide the wait. */
+INLINE void mix_rows(const Workspace *w, const Band *band, int64_t first, int64_t num_rows,
+                     bool integer) {
+    const AttentionJob *job = w->job;
+    Staging *staging = w->staging;
+    const int32_t *kept = band->kept + first;
+    ChunkSoftmax found[PRODUCT_ROWS];
+    Floats masses[PRODUCT_ROWS];
+    View view = {0};
+    ROLLED for (int64_t r = 0; r < num_rows; r++) {
+        const RowState *row = &w->rows[band->first_row + kept[r]];
+        float *scores = staging->scores[kept[r]];
+        float *weights = integer ? scores : (float *)staging->weights[r];
+        found[r].max_score = band->max_scores[kept[r]];
+        view = view_of(job, row, band->chunk, integer);
+        masses[r] = view.plain ? weigh(&found[r], row, scores, weights, plain_view(view))
+                               : weigh(&found[r], row, scores, weights, view);
+    }
+    float factors[PRODUCT_ROWS];
+    ROLLED for (int64_t r = 0; r < num_rows; r++) { /* integer weights sum to INT16_MAX */
+        found[r].unit = integer ? sum_lanes(masses[r]) * (1.0f / INT16_MAX) : 1;
+        factors[r] = 1 / (found[r].unit + 1e-30f);
+    }
+    ROLLED for (int64_t r = 0; integer && r < num_rows; r++)
+        store_shorts(staging->weights[r], staging->scores[kept[r]], CHUNK, factors[r]);
+    if (band->is_unpacked)
+        mix_unpacked(w, num_rows, view.end, integer);
+    else
+        mix_chunk(band->chunk, (Lane *)staging->weights, staging->mixed, num_rows, integer);
+    ROLLED for (int64_t r = 0; r < num_rows; r++) {
+        const Lane *mixed = staging->mixed + r * job->value_dims;
+        int64_t row = band->first_row + kept[r];
+        if (band->partials) {
+            Partial *partial = (Partial *)(band->partials + row * partial_bytes(job));
+            partial->softmax = found[r];
+            memcpy(partial->mixed, mixed, job->value_dims * sizeof(Lane));
+        } else {
+            merge(w, row, &found[r], mixed, integer);
+        }
+    }
+}
+
+INLINE void fold(const Workspace *w, const Chunk *chunk, char *partials, int64_t first_row,
+                 int64_t rows, bool integer) {
+    bool is_latent = w->job->config.latent_size;
+    Band band = {.chunk = chunk, .partials = partials};
+    band.is_unpacked = rows > PRODUCT_ROWS || is_latent;
+    if (band.is_unpacked) unpack_chunk(chunk, w->keys, w->values, integer);
+    if (is_latent)
+        values_as_keys(chunk, w->values, w->keys + chunk->key_dims * KEY_STRIDE, integer);
+    for (int64_t done = 0; done < rows; done += BAND_ROWS) {
+        int64_t count = MIN(BAND_ROWS, rows - done);
+        band.first_row = first_row + done;
+        for (int64_t r = 0; r < count; r += PRODUCT_ROWS) {
+            if (band.is_unpacked) prefetch_next(w->job, chunk, done + r, PRODUCT_ROWS, rows);
+            score_rows(w, &band, r, MIN(PRODUCT_ROWS, count - r), integer);
+        }
+        choose_rows(w, &band, count, integer);
+        for (int64_t r = 0; r < band.num_kept; r += PRODUCT_ROWS)
+            mix_rows(w, &band, r, MIN(PRODUCT_ROWS, band.num_kept - r), integer);
+    }
+}
+
+/* A tile */
+
+static void fold_chunks(const Workspace *w, const Tile *tile) {
+    const AttentionJob *job = w->job;
+    const Tile *next_tile = MIN(tile + 1, job->tiles + job->num_tiles - 1);
+    int64_t group = job->group_size, chunk_bytes = tile->num_tokens * group * partial_bytes(job);
+    for (Visit visit = first_visit(job, tile), next; visit.num_tokens; visit = next) {
+        next = next_visit(job, tile, visit);
         Chunk chunk;
-        find_chunk(&chunk, w->job, tile, start);
-        if (is_unpacked) unpack_chunk(&chunk, w->keys, w->values, integer);
-        if (is_latent)
-            values_as_keys(&chunk, w->values, w->keys + chunk.key_dims * KEY_STRIDE, integer);
-        for (int64_t row = 0; row < rows; row += PRODUCT_ROWS)
-            fold(w, &chunk, partials, row, MIN(PRODUCT_ROWS, rows - row), is_unpacked, integer);
-        if (partials) partials += rows * partial_bytes(w->job);
+        find_chunk(&chunk, job, place_of(job, tile, visit),
+                   next.num_tokens ? place_of(job, tile, next)
+                                   : place_of(job, next_tile, first_visit(job, next_tile)));
+        char *partials = tile->partials;
+        if (partials) partials += (visit.start - tile->start) / CHUNK * chunk_bytes;
+        int64_t first_row = visit.first_token * group, rows = visit.num_tokens * group;
+        if (job->config.integer_math)
+            fold(w, &chunk, partials, first_row, rows, true);
+        else
+            fold(w, &chunk, partials, first_row, rows, false);
     }
 }
 
@@ -255,17 +361,14 @@ static void attend_tile(const void *shared, int64_t index, int64_t worker) {
     const Tile *tile = &job->tiles[index];
     Workspace w = open_workspace(job, worker);
     int64_t group = job->group_size, rows = tile->num_tokens * group;
-    int64_t token = tile->first_token, head = tile->kv_head * group;
+    int64_t head = tile->kv_head * group;
     for (int64_t row = 0; row < rows; row++) {
-        start_row(&w, row, token + row / group, head + row % group);
-        load_query(&w, row, token + row / group, head + row % group);
+        start_row(&w, row, tile->tokens[row / group], head + row % group);
+        load_query(&w, row, tile->tokens[row / group], head + row % group);
     }
-    if (job->config.integer_math)
-        fold_chunks(&w, tile, rows, true);
-    else
-        fold_chunks(&w, tile, rows, false);
+    fold_chunks(&w, tile);
     for (int64_t row = 0; row < rows && !tile->partials; row++)
-        finish_row(&w, row, token + row / group, head + row % group);
+        finish_row(&w, row, tile->tokens[row / group], head + row % group);
 }
 
 static void merge_row(const void *shared, int64_t index, int64_t worker) {
@@ -274,9 +377,12 @@ static void merge_row(const void *shared, int64_t index, int64_t worker) {
     Workspace w = open_workspace(job, worker);
     start_row(&w, 0, row->token, row->head);
     int64_t num_chunks = w.rows->last / CHUNK + 1 - w.rows->first / CHUNK;
-    for (int64_t i = 0; i < num_chunks; i++) {
-        const Partial *partial = (const Partial *)(row->partials + i * row->stride);
-        merge(&w, 0, &partial->softmax, (const Lane *)partial->mixed, job->config.integer_math);
+    bool integer = job->config.integer_math, sees_opening = w.rows->first < CHUNK;
+    for (int64_t i = 0; i < num_chunks; i++) { /* in the order of visits.h */
+        int64_t chunk = (num_chunks - 1 + sees_opening - i) % num_chunks;
+        const Partial *partial = (const Partial *)(row->partials + chunk * row->stride);
+        if (integer && leaves_out(w.rows, partial->softmax.max_score)) continue;
+        merge(&w, 0, &partial->softmax, (const Lane *)partial->mixed, integer);
     }
     finish_row(&w, 0, row->token, row->head);
 }

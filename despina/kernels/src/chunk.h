@@ -12,36 +12,48 @@ enum { KEY_STRIDE = CHUNK + 16 };
 
 typedef struct {
     int64_t start, count, num_pages, key_dims, value_dims, dtype;
-    /* In reading order: each page's keys, each page's values, and what the next chunk reads. */
-    const char *halves[2 * CHUNK_PAGES + PREFETCH_HALVES];
+    /* In reading order: each page's keys, each page's values, and the next chunk's pages. */
+    const char *halves[3 * CHUNK_PAGES];
     const float *scales[CHUNK_PAGES];
 } Chunk;
 
+/* Where a chunk is: [start, end) of the context of a token, which is the first to read it. */
+typedef struct {
+    int64_t token, kv_head, start, end;
+} Place;
+
 /* A chunk may begin before the window, where the blocks have been freed. Zeros stand in there. */
-static const char *page_to_read(const AttentionJob *job, const Tile *tile, int64_t position) {
+static const char *page_to_read(const AttentionJob *job, Place place, int64_t page) {
     static _Alignas(CACHE_LINE) float zeros[2 * PAGE * (MAX_HEAD_SIZE + 1)];
-    if (position / PAGE < first_visible(job, job->positions[tile->first_token]) / PAGE)
+    int64_t position = MIN(place.start + page * PAGE, place.end - 1);
+    if (position / PAGE < first_visible(job, job->positions[place.token]) / PAGE)
         return (const char *)zeros;
-    return find_page(job, tile->block_table, tile->kv_head, position);
+    return find_page(job, job->block_table_of_token[place.token], place.kv_head, position);
 }
 
-static void find_chunk(Chunk *chunk, const AttentionJob *job, const Tile *tile, int64_t start) {
-    int64_t count = MIN(CHUNK, tile->end - start), pages = CEIL_DIV(count, PAGE);
-    *chunk = (Chunk){start, count, pages, job->key_dims, job->value_dims, job->config.kv_dtype,
-                     {0}, {0}};
+static void find_chunk(Chunk *chunk, const AttentionJob *job, Place place, Place next) {
+    int64_t count = place.end - place.start, pages = CEIL_DIV(count, PAGE);
+    *chunk = (Chunk){place.start, count, pages, job->key_dims, job->value_dims,
+                     job->config.kv_dtype, {0}, {0}};
     for (int64_t i = 0; i < pages; i++) {
-        const char *page = page_to_read(job, tile, start + i * PAGE);
+        const char *page = page_to_read(job, place, i);
         chunk->halves[i] = page;
         chunk->halves[pages + i] = page + PAGE * job->key_dims * element_bytes(chunk->dtype);
         chunk->scales[i] = page_scales(job, page);
         __builtin_prefetch(chunk->scales[i]);
         __builtin_prefetch(chunk->scales[i] + PAGE);
     }
-    start += CHUNK;
-    if (start >= tile->end && tile + 1 < job->tiles + job->num_tiles) start = (++tile)->start;
-    for (int64_t i = 0; i < PREFETCH_HALVES; i++)
-        chunk->halves[2 * pages + i] =
-            page_to_read(job, tile, MIN(start + i * PAGE, tile->end - 1));
+    for (int64_t i = 0; i < CHUNK_PAGES; i++)
+        chunk->halves[2 * pages + i] = page_to_read(job, next, i);
+}
+
+/* Asks memory for some of the next chunk: the share of `count` rows, from `first`, in `total`. */
+INLINE void prefetch_next(const AttentionJob *job, const Chunk *chunk, int32_t first, int32_t count,
+                          int32_t total) {
+    int32_t end = MIN(first + count, total) * CHUNK_PAGES / total;
+    for (int32_t i = first * CHUNK_PAGES / total; i < end; i++)
+        for (int64_t at = 0; at < job->page_bytes; at += CACHE_LINE)
+            __builtin_prefetch(chunk->halves[2 * chunk->num_pages + i] + at, 0, 2);
 }
 
 INLINE Floats key_scales(const Chunk *chunk, uint32_t slot) {

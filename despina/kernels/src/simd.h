@@ -207,24 +207,34 @@ INLINE Words round_low(Floats x, float factor) {
     return (Words)fused(x, splat(factor), splat(ROUNDER));
 }
 
-/* 2^x within 3e-7, for x up to 127. It is exactly 1 at 0, and exactly 0 at minus infinity. */
-INLINE Floats power_of_two(Floats x) {
+/* 2^x for x up to 127, from a series for 2^f with |f| <= 1/2. It is 0 at minus infinity. */
+INLINE Floats power_by_series(Floats x, const float *terms, int num_terms) {
 #if LANES == 16
     Floats fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
 #else
     x = larger(splat(-127), x);
     Floats rounded = x + ROUNDER, fraction = x - (rounded - ROUNDER);
 #endif
-    Floats series = fused(fraction, splat(1.32647272e-3f), splat(9.67151265e-3f));
-    series = fused(fraction, series, splat(5.55073374e-2f));
-    series = fused(fraction, series, splat(2.40222421e-1f));
-    series = fused(fraction, series, splat(6.93146978e-1f));
-    series = fused(fraction, series, splat(1));
+    Floats series = splat(terms[0]);
+    UNROLLED for (int i = 1; i < num_terms; i++) series = fused(fraction, series, splat(terms[i]));
 #if LANES == 16
     return _mm512_scalef_ps(series, x - fraction);
 #else
     return series * (Floats)(((Words)rounded + 127) << 23);
 #endif
+}
+
+/* Within 3e-7, and exactly 1 at 0. */
+INLINE Floats power_of_two(Floats x) {
+    static const float terms[] = {1.32647272e-3f, 9.67151265e-3f, 5.55073374e-2f,
+                                  2.40222421e-1f, 6.93146978e-1f, 1};
+    return power_by_series(x, terms, 6);
+}
+
+/* Within 8e-5. */
+INLINE Floats rough_power_of_two(Floats x) {
+    static const float terms[] = {5.5171669e-2f, 2.4261112e-1f, 6.9326099e-1f, 9.9992807e-1f};
+    return power_by_series(x, terms, 4);
 }
 
 #define LOG2_E 1.44269504f
