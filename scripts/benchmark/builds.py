@@ -52,7 +52,7 @@ BUILDS = {
     "SmolLM2-360M, 8 bits": Build(
         SMOLLM2.format("360M"),
         "Q8_0",
-        (*_BASICS, "long crowd", "long prompt", "quality"),
+        (*_BASICS, "long crowd", "shared prompt", "long prompt", "quality"),
         quick=_BASICS,
     ),
     "SmolLM2-360M, 4 bits": Build(SMOLLM2.format("360M"), "Q4_0", ("quality",)),

@@ -45,9 +45,9 @@ class Contender:
                 raise SystemExit(f"For the capital of France, {name} wrote {text!r}.")
 
     def prime(self, prompts: list[str]) -> list[str]:
-        """Fills the cache, and returns the prompts that it now holds. No two share their KV."""
+        """Fills the cache, and returns the prompts that it now holds."""
         if self.fill_slots is None:
-            self.run(prompts, 1)
+            self.run(list(dict.fromkeys(prompts)), 1)
             return prompts
         # That saves many minutes, and costs the same to decode.
         self.fill_slots(prompts[0])

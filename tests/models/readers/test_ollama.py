@@ -74,9 +74,12 @@ _MINISTRAL_ROPE = {
 _UNSET = {"rope.scaling.type": "", "rope.scaling.factor": 0.0, "rope.scaling.beta_fast": 0.0}
 _DT = {r"ssm_dt\.bias": "ssm_dt"}
 _LATENT = {"latent_down": "latent_in", "latent_up": "latent_out"}
+_GLM_LITE = {"attention.head_count_kv": 4, "attention.key_length": 44, "expert_group_count": None}
+_GLM_LITE |= {"attention.key_length_mla": 76, "attention.value_length_mla": 64}
 BLOBS = [
     ("gemma3_text-plain", {"keys": {"final_logit_softcapping": 30.0}, "renamed": _GEMMA3_ROPES}),
     ("gemma4_text-moe", {"renamed": {r"ffn_down_exps\.scale": "ffn_gate_inp.per_expert_scale"}}),
+    ("glm4_moe_lite", {"architecture": "glm4moelite", "keys": _GLM_LITE}),
     ("gpt_oss", _GPT_OSS),
     ("gpt_oss", _GPT_OSS | {"edit": alternating_experts}),
     ("lfm2-plain", {"keys": {"feed_forward_length": 999}, "renamed": {"token_embd_n": "output_n"}}),

@@ -11,6 +11,7 @@ from gguf import PoolingType
 from despina.models.readers.gguf.file import GgufFile
 
 _ARCHITECTURES = {"gptoss": "gpt-oss", "olmo3": "olmo2", "nemotron_h_omni": "nemotron_h"}
+_ARCHITECTURES |= {"glm4moelite": "deepseek2"}
 #: Towers and draft heads, which it keeps in the model's own file.
 _NOT_THE_TEXT_MODEL = ("v.", "a.", "mm.", "mtp.", "model.vision_tower.")
 #: Each pattern of a tensor's name, with its replacement.
