@@ -16,7 +16,7 @@ def pid_and_then(ending):
     if ending == "refuse":
         raise invalid("No.", "field")
     if ending == "crash":
-        os.kill(os.getpid(), signal.SIGSEGV)
+        signal.raise_signal(signal.SIGSEGV)
     if ending == "allocate":
         bytearray(2**32)
     if ending == "hang":
