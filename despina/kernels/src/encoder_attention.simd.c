@@ -24,7 +24,8 @@ typedef struct {
 /* Counts are from the start of the sequence. The arrays hold a value for each query. */
 typedef struct {
     int64_t first_query, num_queries;
-    _Alignas(CACHE_LINE) float query_units[TILE_QUERIES], peaks[TILE_QUERIES], sums[TILE_QUERIES];
+    float query_unit;
+    _Alignas(CACHE_LINE) float peaks[TILE_QUERIES], sums[TILE_QUERIES];
     /* What the totals so far and the latest chunk's are multiplied by. */
     float keeps[TILE_QUERIES], gains[TILE_QUERIES];
     float scores[CHUNK_KEYS][TILE_QUERIES];
@@ -41,14 +42,15 @@ INLINE const float *find_row(const Head *head, int part, int64_t token) {
 
 /* Copies tokens to the staging rows, rotated, and fills those up to `num_rows` with zeros. */
 static void stage(const Head *head, int part, int64_t first, int64_t count, int64_t num_rows) {
-    enum { ROWS_AHEAD = 8 }; /* A head's rows are too far apart for the CPU to guess. */
     const EncoderAttentionJob *job = head->job;
     int64_t half = part == VALUES ? 0 : job->num_frequencies, size = head->size;
+    /* The CPU cannot guess what comes next: a later token, or in a short sequence the next head. */
+    int64_t ahead = head->span->length > 4 * CHUNK_KEYS ? 8 * 3 * job->config.num_heads : 1;
     float *restrict row = head->work->staging;
     for (int64_t token = first; token < first + count; token++, row += head->padded) {
         const float *x = find_row(head, part, token);
         for (int64_t i = 0; i < head->padded; i += LANES) {
-            __builtin_prefetch(find_row(head, part, token + ROWS_AHEAD) + i);
+            __builtin_prefetch(x + ahead * size + i, 0, 2);
             AT(Floats, row + i) = i < size ? load_some(x + i, size - i) : splat(0);
         }
         for (int64_t i = 0, angle = (head->span->start + token) * half; i < half; i++, angle++) {
@@ -84,20 +86,23 @@ INLINE Ints pair_up(Floats even, Floats odd, float factor) {
     return (Ints)((round_low(even, factor) & 0xffff) | round_low(odd, factor) << 16);
 }
 
-/* Rounds rows to one unit, which it returns. Each ends up half as long. */
-static float round_heads(const Head *head, float *target, const float *rows, int64_t count) {
-    float longest = 1e-30f;
-    for (int64_t r = 0; r < count; r++) {
-        float length = sum_of_squares(rows + r * head->padded, head->padded);
-        longest = MAX(longest, length);
+/* Rounds the staging rows to one unit, which it returns. Each ends up half as long. */
+static float round_heads(const Head *head, float *target, int64_t count) {
+    const float *rows = head->work->staging;
+    Floats most = splat(1e-30f);
+    for (const float *x = rows; x < rows + count * head->padded;) {
+        Floats squares = {0};
+        for (const float *end = x + head->padded; x < end; x += LANES)
+            squares = fused(AT(Floats, x), AT(Floats, x), squares);
+        most = larger(most, squares);
     }
-    float unit = sqrtf(longest) / LONGEST_HEAD;
+    float unit = sqrtf(sum_lanes(most)) / LONGEST_HEAD; /* No row is longer. */
     for (int64_t i = 0; i < count * head->padded; i += LANES)
         AT(Shorts, target + i / 2) = CONVERT(round_low(AT(Floats, rows + i), 1 / unit), Shorts);
     return unit;
 }
 
-/* Likewise, but each two staging rows become one. */
+/* Likewise, but each two rows become one. */
 static float round_values(const Head *head, int64_t count) {
     float *rows = head->work->staging;
     int64_t padded = head->padded;
@@ -115,7 +120,7 @@ static void copy_chunk(const Head *head, int64_t first, int64_t count) {
     int64_t num_rows = ROUND_UP(count, 2);
     ChunkUnits *units = &work->units[first / CHUNK_KEYS];
     stage(head, KEYS, first, count, count);
-    units->keys = head->integer ? round_heads(head, work->keys + offset, work->staging, count) : 1;
+    units->keys = head->integer ? round_heads(head, work->keys + offset, count) : 1;
     if (!head->integer) memcpy(work->keys + offset, work->staging, count * padded * sizeof(float));
     stage(head, VALUES, first, count, num_rows);
     units->values = head->integer ? round_values(head, num_rows) : 1;
@@ -144,22 +149,20 @@ static void start_tile(const Head *head, Tile *tile) {
     const Workspace *work = head->work;
     int64_t num_rows = ROUND_UP(tile->num_queries, LANES);
     stage(head, QUERIES, tile->first_query, tile->num_queries, num_rows);
-    for (int64_t r = 0; r < num_rows; r++) {
-        float *row = work->staging + r * head->padded;
-        float unit = head->integer ? round_heads(head, row, row, 1) : 1;
-        tile->query_units[r] = unit * head->job->config.scale * LOG2_E;
-        tile->peaks[r] = NO_SCORE;
-        tile->sums[r] = 0;
-    }
-    transpose(work->queries, TILE_QUERIES, work->staging, head->padded, num_rows,
+    float unit = head->integer ? round_heads(head, work->staging, num_rows) : 1;
+    tile->query_unit = unit * head->job->config.scale * LOG2_E;
+    for (int64_t r = 0; r < TILE_QUERIES; r++) tile->peaks[r] = NO_SCORE, tile->sums[r] = 0;
+    transpose(work->queries, TILE_QUERIES, work->staging, lanes_of(head, head->padded), num_rows,
               lanes_of(head, head->size + head->integer));
-    memset(work->totals, 0, head->size * TILE_QUERIES * sizeof(float));
+    for (int64_t query = 0; query < num_rows; query += LANES)
+        for (int64_t i = 0; i < head->size; i++)
+            AT(Floats, work->totals + i * TILE_QUERIES + query) = splat(0);
 }
 
 /* Turns the sums of one vector of queries into weights, in place. `biases` are the first key's. */
 INLINE void weigh(Tile *tile, int64_t query, int64_t count, ChunkUnits units, const float *biases,
                   bool integer) {
-    Floats scale = AT(Floats, tile->query_units + query) * units.keys;
+    float scale = tile->query_unit * units.keys;
     Floats peaks[2] = {splat(NO_SCORE), splat(NO_SCORE)}, sums = {0};
     for (int64_t key = 0; key < count; key += 2)
         UNROLLED for (int i = 0; i < 2; i++) {
@@ -205,11 +208,12 @@ INLINE void fold(const Head *head, Tile *tile, int64_t first, int64_t count, boo
                  integer);
 
     const float *biases = work->biases + head->span->length + tile->first_query - first;
+    ChunkUnits units = work->units[chunk];
     for (int64_t query = 0; query < width; query += LANES)
         if (count == CHUNK_KEYS && !has_biases(head))
-            weigh(tile, query, CHUNK_KEYS, work->units[chunk], NULL, integer);
+            weigh(tile, query, CHUNK_KEYS, units, NULL, integer);
         else
-            weigh(tile, query, count, work->units[chunk], has_biases(head) ? biases : NULL, integer);
+            weigh(tile, query, count, units, has_biases(head) ? biases : NULL, integer);
 
     const Lane *values = (Lane *)work->values + chunk * head->padded * chunk_lanes +
                          (first % CHUNK_KEYS >> integer);
@@ -261,7 +265,8 @@ void THIS_BUILD(attend_both_ways)(const void *shared, int64_t item, int64_t work
     const EncoderAttentionJob *job = shared;
     const QuerySpan *span = &job->spans[item];
     Workspace *work = &job->workspaces[worker];
-    Head head = {job, span, work, job->config.head_size, job->padded_size, job->config.integer_math};
+    Head head = {job, span, work, job->config.head_size, job->padded_size,
+                 job->config.integer_math};
     if (!work->copied || work->copied->start != span->start || work->copied->head != span->head) {
         work->copied = span;
         for (int64_t key = 0; key < span->length; key += CHUNK_KEYS)
