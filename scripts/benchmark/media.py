@@ -3,8 +3,16 @@
     python -m scripts.benchmark.media MODELS --llama-server PATH --whisper-server PATH \\
         --faster-whisper-python PATH
 
-docs/performance.md says what the folder MODELS holds. Speech needs espeak-ng and ffmpeg. All decode
-greedily, and take turns. A peer runs a first round in each of its settings, and keeps the fastest.
+All decode greedily, and take turns. A peer runs a first round in each of its settings, and keeps
+the fastest. Speech needs espeak-ng and ffmpeg. The peers' own converters fill the folder MODELS:
+
+    qwen3_5-0.8B-random     random_hybrid.py
+    NAME-Q8_0.gguf          convert_hf_to_gguf.py --outtype q8_0, for SmolVLM2 and for that folder,
+                            which also needs --no-mtp
+    mmproj-NAME-Q8_0.gguf   the same, with --mmproj
+    whisper-base-Q8_0.bin   whisper.cpp's convert-h5-to-ggml.py, and then whisper-quantize
+    whisper-base-ct2        ct2-transformers-converter --quantization int8 --copy_files
+                            tokenizer.json preprocessor_config.json
 """
 
 import argparse
@@ -14,6 +22,7 @@ import json
 import re
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -57,7 +66,7 @@ def race(starters: Starters, inputs: list, check: Callable[[Any], str]) -> Itera
             for setting, run in runs.items():
                 notes[name, setting] = check(run(inputs[0]))
                 first_round[setting] = _seconds(run, inputs[1])
-                print(f"  {name}, {setting}: {first_round[setting]:.2f} s, {notes[name, setting]}")
+                print(f"  {name}, {setting}: {first_round[setting]:.2f} s", file=sys.stderr)
             best = min(runs, key=first_round.get)
             field[name, best] = runs[best], [first_round[best]]
         for each in inputs[2:]:
@@ -233,9 +242,10 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    rows = [[name, *row] for name in args.workloads for row in WORKLOADS[name](args)]
-    for row in (["work", "contender", "seconds", "Despina's lead", "check"], ["---"] * 5, *rows):
-        print("|", " | ".join(row), "|")
+    print("| work | contender | seconds | Despina's lead | check |\n" + "| --- " * 5 + "|")
+    for name in args.workloads:
+        for row in WORKLOADS[name](args):
+            print("|", " | ".join([name, *row]), "|", flush=True)
 
 
 if __name__ == "__main__":
