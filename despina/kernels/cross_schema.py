@@ -57,17 +57,15 @@ def graph_inputs(hidden_size: int) -> list[ValueInfoProto]:
 
 
 def write_source(
-    keys: str, values: str, output: str, shape: SourceShape, *, num_heads: int, beside: str
+    qkv: tuple[str, str, str], output: str, shape: SourceShape, *, num_heads: int, beside: str
 ) -> NodeProto:
-    """Writes into the pages of the self-attention node `beside`. Its output means nothing."""
-    # The operator cannot write without attending, and a window of one is the least it can do.
+    """Writes into the pages of the self-attention node `beside`. Queries and output are empty."""
     node = schema.paged_attention(
-        (keys, keys, values),
+        qkv,
         output,
         num_heads=num_heads,
         num_kv_heads=num_heads,
         head_size=shape.width // num_heads,
-        window=1,
         kv_source=beside,
     )
     node.metadata_props.add(key=_SOURCE_KEY, value=json.dumps(shape))

@@ -59,7 +59,7 @@ QUANTIZED_MATMULS = ("MatMulNBits", PANEL_MATMUL, BLOCK_MATMUL)
 
 #: In the order of the C enum.
 ACTIVATIONS = (
-    *("none", "relu_squared", "gelu"),
+    *("none", "relu_squared", "gelu", "gelu_tanh"),
     *("silu_gate", "gelu_gate", "gelu_tanh_gate", "clamped_silu_gate"),
 )
 
@@ -181,7 +181,8 @@ def paged_attention(
     """Causal attention that first writes the new keys and values into the pool.
 
     `qkv` is one float tensor whose rows are [queries | keys | values], or those three apart. Any
-    leading axes that multiply to `tokens` will do, and `output` has the same ones.
+    leading axes that multiply to `tokens` will do, and `output` has the same ones. If the
+    queries are apart and have no rows, it only writes.
     With `kv_source`, the name of an earlier such node, `qkv` holds only queries. Nothing is
     written, and they attend to that node's keys and values.
     `head_norms` names [head_size] weights, for an RMS norm of each query, key and value head.

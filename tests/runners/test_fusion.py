@@ -29,8 +29,8 @@ class Case:
     rotate: bool = False
     norm: str | None = None  # plain or skip
     gate: str | None = None  # silu, gelu or exact_gelu
-    #: A bias in a node of its own, and then GELU with no gate.
-    plain_gelu: bool = False
+    #: A bias in a node of its own, and then GELU with no gate and this approximation.
+    plain_gelu: str | None = None
     bias: bool = False
     zero_points: bool = False
 
@@ -75,7 +75,8 @@ class Projection:
             del shape["accuracy_level"]
             nodes.append(node(schema.BLOCK_MATMUL, inputs, ["y"], domain=schema.DOMAIN, **shape))
         if case.plain_gelu:
-            nodes += [node("Add", ["y", "bias"], ["biased"]), node("Gelu", ["biased"], ["z"])]
+            nodes.append(node("Add", ["y", "bias"], ["biased"]))
+            nodes.append(node("Gelu", ["biased"], ["z"], approximate=case.plain_gelu))
         if case.gate:
             silu = [node("Sigmoid", ["gate"], ["s"]), node("Mul", ["gate", "s"], ["a"])]
             gelu = [
@@ -116,14 +117,20 @@ class Projection:
         x = np.hstack([as_int8(part, by_pairs) for part in groups])
         weights = (self.codes - self.zero_points[..., None]) * self.scales[..., None]
         y = x @ weights.reshape(case.columns, -1)[:, : case.depth].T + case.bias * self.bias
+        if case.plain_gelu:
+            return (tanh_gelu if case.plain_gelu == "tanh" else exact_gelu)(y + self.bias)
         if not case.gate:
-            return exact_gelu(y + self.bias) if case.plain_gelu else y
+            return y
         gate, up = np.hsplit(y, 2)
         if case.gate == "exact_gelu":
             return exact_gelu(gate) * up
         if case.gate == "silu":
             return gate / (1 + np.exp(-gate)) * up
-        return gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) * up
+        return tanh_gelu(gate) * up
+
+
+def tanh_gelu(x):
+    return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
 
 
 def exact_gelu(x):
@@ -142,7 +149,8 @@ CASES = [
     Case(columns=42, bits=4, block_size=64, rotate=True, norm="plain", gate="gelu"),
     Case(columns=42, bias=True, gate="silu"),
     Case(columns=42, gate="exact_gelu"),
-    Case(columns=42, plain_gelu=True),
+    Case(columns=42, plain_gelu="none"),
+    Case(columns=42, plain_gelu="tanh"),
     Case(depth=16384, columns=32),  # several bands
     Case(bits=4, zero_points=True, norm="skip", gate="silu"),
     Case(depth=200, columns=5, bits=4, block_size=128, scales="float32", zero_points=True),

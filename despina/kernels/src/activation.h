@@ -16,6 +16,10 @@ INLINE Floats gelu(Floats x) {
     return fused(-distance, power_of_two(tail), larger(splat(0), x));
 }
 
+INLINE Floats gelu_tanh(Floats x) {
+    return x * sigmoid(x * fused(x * x, splat(0.0713548163f), splat(1.59576912f)));
+}
+
 /* `up` is the gate's partner, and is not read by an activation that has no gate. */
 INLINE Floats activate(const Activation *activation, Floats x, Floats up) {
     switch (activation->kind) {
@@ -23,10 +27,12 @@ INLINE Floats activate(const Activation *activation, Floats x, Floats up) {
         return x * sigmoid(x) * up;
     case GELU:
         return gelu(x);
+    case GELU_TANH:
+        return gelu_tanh(x);
     case GELU_GATE:
         return gelu(x) * up;
     case GELU_TANH_GATE:
-        return x * sigmoid(x * fused(x * x, splat(0.0713548163f), splat(1.59576912f))) * up;
+        return gelu_tanh(x) * up;
     case CLAMPED_SILU_GATE: {
         Floats floor = splat(-activation->limit);
         x = -larger(floor, -x);

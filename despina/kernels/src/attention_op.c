@@ -38,7 +38,7 @@ static OrtStatus *bind_qkv(AttentionJob *job, const Tensor *inputs) {
     if (latent_size)
         TRY(bind_rows(&job->latent_queries, &inputs[LATENT_QUERY], tokens, heads, latent_size));
     if (inputs[KEY].rank || inputs[VALUE].rank || latent_size) {
-        TRY(bind_rows(&job->queries, &inputs[QUERY], tokens, heads, size));
+        TRY(bind_rows(&job->queries, &inputs[QUERY], inputs[QUERY].size ? tokens : 0, heads, size));
         TRY(bind_rows(&job->keys, &inputs[KEY], tokens, kv_heads, size));
         return bind_rows(&job->values, &inputs[VALUE], tokens, kv_heads, job->value_size);
     }
@@ -143,6 +143,7 @@ static OrtStatus *compute_attention(const void *attributes, const Tensor *inputs
     TRY(make_output(context, 0, &inputs[QUERY], config->num_heads * value_size, &job.output));
     int64_t threads = config->threads;
     if (job.keys.data) TRY(run_for_rows(context, threads, kernels->write_token, &job, num_tokens));
+    if (!inputs[QUERY].size) return NULL;
     TRY(run_parallel(context, threads, kernels->attend_tile, &job, job.num_tiles));
     return run_parallel(context, threads, kernels->merge_row, &job, job.num_split_rows);
 }

@@ -22,20 +22,15 @@ class CrossAttention:
         modules = {f"{own}k_proj": width, f"{own}v_proj": width}
         both = graph.linear(Values(SOURCE_ROWS, self.source.width), modules, bias=True)
         keys, values = (part.name for part in graph.split(both, [width, width]))
+        qkv = graph.constant(np.empty((0, width), np.float32)), keys, values
         node = cross_schema.write_source(
-            keys, values, f"{own}written", self.source, num_heads=self.num_heads, beside=beside
+            qkv, f"{own}written", self.source, num_heads=self.num_heads, beside=beside
         )
-        written = Values(graph.writer.add(node), width)
-
-        queries = _after(graph, written, graph.linear(x, {f"{own}q_proj": width}, bias=True))
+        # The runtime cannot see that one node reads the other's pages, so it is given a reason.
+        queries = graph.linear(x, {f"{own}q_proj": width}, bias=True)
+        queries = graph.op("Concat", queries, graph.writer.add(node), axis=0)
         node = cross_schema.read_source(
             queries.name, f"{own}attended", self.source, num_heads=self.num_heads, beside=beside
         )
         attended = Values(graph.writer.add(node), width)
         return graph.linear(attended, {f"{own}out_proj": width}, bias=True)
-
-
-def _after(graph: Graph, earlier: Values, x: Values) -> Values:
-    """`x`, once `earlier` is computed. The runtime cannot see that one reads the other's pages."""
-    zero = graph.constant(np.array([0]))
-    return graph.op("Concat", x, graph.op("Slice", earlier, zero, zero), axis=0)

@@ -304,7 +304,7 @@ def _absorb_bias(plan: _Fused, wiring: Wiring) -> None:
 
 def _absorb_gelu(plan: _Fused, wiring: Wiring) -> None:
     kind, activation = _find_activation(plan.output, wiring)
-    if kind == "gelu" and not plan.product.activation.has_gate:
+    if kind in ("gelu", "gelu_tanh") and not plan.product.activation.has_gate:
         plan.output = activation[0].output[0]
         plan.product.activation = schema.Activation(kind)
         plan.absorbed += activation
