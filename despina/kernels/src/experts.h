@@ -7,8 +7,9 @@
  *   weights  [expert][column][depth] as floats, or [expert][panel] as matmul.h draws them
  *
  * The first matmul is shared out by expert and panel. The second is shared out by panel alone, and
- * each goes through the experts in order, so a token's sum is the same in any batch. Where
- * groups of threads hold whole experts, the second is done like the first, and then added up so. */
+ * each goes through the experts in order, so a token's sum is the same in any batch. For few
+ * tokens, or where groups of threads hold whole experts, the second is done like the first, and
+ * then added up so. */
 #pragma once
 
 #include "matmul.h"

@@ -121,18 +121,26 @@ static void choose_experts(const void *shared, int64_t token, int64_t worker) {
 
 #define MATMUL THIS_BUILD(matmul_kernels)
 
+/* If each band is one row, and all are of one token, they read the same rounded row. */
+INLINE bool shares_one_row(const ExpertsJob *job) {
+    return job->num_tokens == 1 && job->num_bands == job->top_k;
+}
+
 /* A token is rounded once, for all of its experts. */
 static void spread_token(const void *shared, int64_t token, int64_t worker) {
     const ExpertsJob *job = shared;
     const int32_t *rows = job->row_of_choice + token * job->top_k;
     MATMUL.quantize_row(&job->up.matmul, token, rows[0], worker);
+    if (shares_one_row(job)) return;
     for (int64_t i = 1; i < job->top_k; i++) MATMUL.copy_row(&job->up.matmul, rows[0], rows[i]);
 }
 
-static void quantize_inner(const void *shared, int64_t choice, int64_t worker) {
+/* By band, so that a thread mostly rounds what it has made and will read. */
+static void quantize_inner(const void *shared, int64_t index, int64_t worker) {
     const ExpertsJob *job = shared;
-    int64_t row = job->row_of_choice[choice];
-    MATMUL.quantize_row(&job->down.matmul, row, row, worker);
+    const Band *band = &job->bands[index];
+    for (int64_t row = band->first_row; row < band->first_row + band->rows; row++)
+        MATMUL.quantize_row(&job->down.matmul, row, row, worker);
 }
 
 /* As `multiply_piece`. `input_of_row` is null where the input is sorted already. */
@@ -178,7 +186,7 @@ static void multiply_band(const ExpertsJob *job, const Projection *projection, i
     int64_t panel = item % matmul->num_panels, columns = matmul->matrix.columns;
     int64_t width = panel_width(&matmul->matrix.activation);
     Piece piece = {
-        .first_row = band->first_row,
+        .first_row = input_of_row && shares_one_row(job) ? job->row_of_choice[0] : band->first_row,
         .rows = band->rows,
         .expert = band->expert,
         .panel = panel,

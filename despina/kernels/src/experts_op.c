@@ -73,6 +73,9 @@ const Operator router = {
 
 enum { SHARES = INPUT + 1, IDS, UP_BIAS, DOWN_BIAS, UP, DOWN };
 
+/* These wait for memory, which is fastest when each expert is read from end to end. */
+enum { FEW_TOKENS = 16 };
+
 typedef struct {
     int64_t isa, threads, num_experts, reads_ahead;
     PackedMatrix up, down;
@@ -104,8 +107,8 @@ static size_t lay_out_scratch(ExpertsJob *job, const ExpertsConfig *config, int6
     job->sums = take(&arena, sums * sizeof(float));
     job->up.matmul.output = take(&arena, rows * config->up.columns * sizeof(float));
     job->down.matmul.input = job->up.matmul.output;
-    if (current_groups()->has_whole_experts) /* the last panel is read whole */
-        job->down.matmul.output =
+    if (current_groups()->has_whole_experts || job->num_tokens <= FEW_TOKENS)
+        job->down.matmul.output = /* the last panel is read whole */
             take(&arena, (rows * config->down.columns + PANEL) * sizeof(float));
     take_matmul_scratch(&job->up.matmul, &arena, rows, config->threads);
     take_matmul_scratch(&job->down.matmul, &arena, rows, config->threads);
@@ -204,10 +207,11 @@ static OrtStatus *compute_experts(const ExpertsConfig *config, const Tensor *inp
     if (is_packed) TRY(run_for_rows(context, threads, kernels->spread_token, &job, job.num_tokens));
     TRY(run_for_bands(context, config, kernels->multiply_up, &job, job.up.matmul.num_panels));
     if (is_packed)
-        TRY(run_for_rows(context, threads, kernels->quantize_inner, &job, inputs[IDS].size));
+        TRY(run_parallel(context, threads, kernels->quantize_inner, &job, job.num_bands));
     int64_t num_panels = job.down.matmul.num_panels;
     if (job.down.matmul.output)
         TRY(run_for_bands(context, config, kernels->multiply_down, &job, num_panels));
+    if (job.num_tokens == 1) threads = 1; /* its sum is done before another thread could start */
     return run_for_panels(context, threads, kernels->sum_panel, &job, 1, num_panels);
 }
 
