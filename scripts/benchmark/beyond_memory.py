@@ -19,6 +19,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
+import psutil
+
 from despina.clients.bench.prompts import random_prompt
 from despina.convert import SourceSettings, prepare
 from despina.errors import in_units
@@ -26,9 +28,10 @@ from scripts.benchmark.contenders import NO_DRAFTS, llama_server, over_http
 from scripts.benchmark.large_model import measure_conversion
 from scripts.benchmark.random_gguf import random_gguf
 from scripts.benchmark.workloads import WORKLOADS, decode_rate
-from tests.support.server import Server
+from tests.support.server import Server, wait_for
 
 _PROMPT_TOKENS, _REPLY_TOKENS = 400, 32
+_FIRST_TOKEN = WORKLOADS["first token"]
 #: Processes that are started within it stay in its memory group.
 Limit = Callable[[], AbstractContextManager[None]]
 
@@ -63,13 +66,14 @@ def main() -> None:
         if expected:
             assert answer == expected, f"In ample memory it answers {expected}, not {answer}."
             print("Its tokens and logprobs are those that it gives in ample memory.")
-        urls = {"Despina": server.url}
+        field = {"Despina": (server.url, server.pids)}
         if args.llama_server:
             _uncache(file)
             with theirs():  # Repacking would copy every weight into memory.
-                peer = llama_server(args.llama_server, file, WORKLOADS["first token"], "on", "-nr")
-                urls["llama.cpp"] = stack.enter_context(peer).url
-        _compare(urls, args.rounds)
+                peer = llama_server(args.llama_server, file, _FIRST_TOKEN, "on", "-nr")
+                llama = stack.enter_context(peer)
+            field["llama.cpp"] = llama.url, llama.pids
+        _compare(field, args.rounds)
 
 
 @contextmanager
@@ -93,6 +97,7 @@ def _memory_group(name: str, num_bytes: int) -> Iterator[Limit]:
         (group / "memory.limit_in_bytes").write_text(str(num_bytes))
         yield limit
     finally:
+        wait_for(lambda: not (group / "cgroup.procs").read_text())
         group.rmdir()
 
 
@@ -119,18 +124,23 @@ def _answer(server: Server) -> dict:
     return reply["choices"][0]
 
 
-def _compare(urls: dict[str, str], rounds: int) -> None:
+def _compare(field: dict[str, tuple[str, list[int]]], rounds: int) -> None:
     """The contenders take turns. They sample, since a reply that loops would need few experts."""
-    rng, rates = random.Random(0), defaultdict(list)
+    rng, figures = random.Random(0), defaultdict(list)
     for prompt in (random_prompt(rng, _PROMPT_TOKENS) for _ in range(rounds)):
-        for name, url in urls.items():
-            run = over_http(url, temperature=1, extra_body=NO_DRAFTS)
-            report = run([prompt], _REPLY_TOKENS)
-            rates["first token", name].append(WORKLOADS["first token"].score([report]))
-            rates["reply", name].append(decode_rate(report))
-    for (trial, name), each in sorted(rates.items()):
-        listed = ", ".join(f"{rate:.3g}" for rate in each)
-        print(f"{trial}, {name}: {statistics.median(each):.3g} tokens a second ({listed})")
+        for name, (url, pids) in field.items():
+            before = _bytes_read(pids)
+            report = over_http(url, temperature=1, extra_body=NO_DRAFTS)([prompt], _REPLY_TOKENS)
+            figures["first token, tokens a second", name].append(_FIRST_TOKEN.score([report]))
+            figures["reply, tokens a second", name].append(decode_rate(report))
+            figures["read from disk, GB", name].append((_bytes_read(pids) - before) / 1e9)
+    for (figure, name), values in sorted(figures.items()):
+        listed = ", ".join(f"{value:.3g}" for value in values)
+        print(f"{figure}, {name}: {statistics.median(values):.3g} ({listed})")
+
+
+def _bytes_read(pids: list[int]) -> int:
+    return sum(psutil.Process(pid).io_counters().read_bytes for pid in pids)
 
 
 if __name__ == "__main__":

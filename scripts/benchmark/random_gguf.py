@@ -20,6 +20,8 @@ from tests.support.gguf_blocks import random_blocks
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 #: Of the random rows that a matrix repeats. It is prime, so that no two experts are alike.
 _NUM_ROWS = 1021
+#: With larger ones, all tokens would soon look alike, and choose the same few experts.
+_NORMS = {"attn_norm": 0.001, "ffn_norm": 0.02}
 
 #: The architecture, its keys, and each tensor's shape and type.
 Shape = tuple[str, dict[str, object], dict[str, tuple[tuple[int, ...], Type]]]
@@ -126,9 +128,7 @@ def random_gguf(name: str, num_layers: int | None = None) -> Path:
         for module, (shape, kind) in tensors.items():
             file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
             if len(shape) == 1:
-                # Small norms keep each token its own, so that all experts are chosen alike.
-                is_input = module.endswith((".attn_norm", ".ffn_norm"))
-                file.write(np.full(shape, 0.02 if is_input else 1, np.float32))
+                file.write(np.full(shape, _NORMS.get(module.rpartition(".")[2], 1), np.float32))
                 continue
             rows = random.permutation(_random_rows(kind, shape[-1]))
             for left in range(math.prod(shape[:-1]), 0, -_NUM_ROWS):

@@ -26,6 +26,8 @@ def main() -> None:
     runners = {"skipping": open_runner(model.folder, model.manifest, DecoderSettings())}
     with patch("despina.runners.paged.runner.skip_shared_layers"):
         runners["every layer"] = open_runner(model.folder, model.manifest, DecoderSettings())
+    for runner in runners.values():  # It reads the weights from disk.
+        run_sequence(runner, [0])
     rates = {name: [] for name in runners}
     for prompt in np.random.default_rng(0).integers(2**18, size=(args.rounds, args.tokens)):
         logits = []
