@@ -31,6 +31,8 @@ from scripts.benchmark.workloads import WORKLOADS, decode_rate
 from tests.support.server import Server, wait_for
 
 _PROMPT_TOKENS, _REPLY_TOKENS = 400, 32
+#: A reply that looped would need few experts.
+_ANY_TOKEN = {"top_k": 0, "top_p": 1, "min_p": 0, **NO_DRAFTS}
 _FIRST_TOKEN = WORKLOADS["first token"]
 #: Processes that are started within it stay in its memory group.
 Limit = Callable[[], AbstractContextManager[None]]
@@ -125,12 +127,12 @@ def _answer(server: Server) -> dict:
 
 
 def _compare(field: dict[str, tuple[str, list[int]]], rounds: int) -> None:
-    """The contenders take turns. They sample, since a reply that loops would need few experts."""
+    """The contenders take turns, so that all meet the same noise."""
     rng, figures = random.Random(0), defaultdict(list)
     for prompt in (random_prompt(rng, _PROMPT_TOKENS) for _ in range(rounds)):
         for name, (url, pids) in field.items():
             before = _bytes_read(pids)
-            report = over_http(url, temperature=1, extra_body=NO_DRAFTS)([prompt], _REPLY_TOKENS)
+            report = over_http(url, temperature=1, extra_body=_ANY_TOKEN)([prompt], _REPLY_TOKENS)
             figures["first token, tokens a second", name].append(_FIRST_TOKEN.score([report]))
             figures["reply, tokens a second", name].append(decode_rate(report))
             figures["read from disk, GB", name].append((_bytes_read(pids) - before) / 1e9)

@@ -12,6 +12,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
+from gguf import GGUFValueType
 from huggingface_hub import hf_hub_download
 
 from despina.machine import cache_folder
@@ -113,7 +114,8 @@ def random_gguf(name: str, num_layers: int | None = None) -> Path:
     writer = gguf.GGUFWriter(partial := path.with_suffix(".partial"), architecture)
     keys |= {"rope.freq_base": 1e6, "attention.layer_norm_rms_epsilon": 1e-6}
     for key, value in keys.items():
-        writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.get_type(value))
+        kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
+        writer.add_key_value(f"{architecture}.{key}", value, kind)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
     _add_tokenizer(writer, tensors["token_embd"][0][0])
     for module, (shape, kind) in tensors.items():
