@@ -33,16 +33,21 @@ class Contender:
     pids: list[int]
     #: Computes a prompt once, and gives every slot a copy of its KV.
     fill_slots: Callable[[str], None] | None = None
-    #: Of a server. OpenVINO's worker gives no text.
+    #: Of a server.
     url: str | None = None
+    #: Of a contender that has no server: a prompt's greedy continuation, of so many tokens.
+    complete: Callable[[str, int], str] | None = None
 
     def check_text(self, name: str) -> None:
         """A contender that writes nonsense is no fair peer, however fast it is."""
-        if self.url:
-            fields = {"prompt": "The capital of France is", "max_tokens": 16, "temperature": 0}
+        prompt, length = "The capital of France is", 16
+        if self.complete:
+            text = self.complete(prompt, length)
+        else:
+            fields = {"prompt": prompt, "max_tokens": length, "temperature": 0}
             text = post(f"{self.url}/v1/completions", **fields)["choices"][0]["text"]
-            if "Paris" not in text:
-                raise SystemExit(f"For the capital of France, {name} wrote {text!r}.")
+        if "Paris" not in text:
+            raise SystemExit(f"For the capital of France, {name} wrote {text!r}.")
 
     def prime(self, prompts: list[str]) -> list[str]:
         """Fills the cache, and returns the prompts that it now holds."""
@@ -137,13 +142,16 @@ def openvino(
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with running([python, *map(str, arguments)], **pipes) as process:
 
-        def run(prompts: list[str], num_tokens: int) -> BenchReport:
+        def ask(prompts: list[str], num_tokens: int) -> tuple[list[dict], str]:
             print(json.dumps([prompts, num_tokens]), file=process.stdin, flush=True)
             line = next(line for line in process.stdout if line.startswith("timings "))
-            timings = [Timing(**each) for each in json.loads(line.removeprefix("timings "))]
+            return json.loads(line.removeprefix("timings "))
+
+        def run(prompts: list[str], num_tokens: int) -> BenchReport:
+            timings = [Timing(**each) for each in ask(prompts, num_tokens)[0]]
             return BenchReport.of(gguf.name, len(prompts), timings, [])
 
-        yield Contender(run, [process.pid])
+        yield Contender(run, [process.pid], complete=lambda text, count: ask([text], count)[1])
 
 
 @contextmanager

@@ -7,21 +7,23 @@ import time
 import openvino_genai as genai
 
 
-def run_batch(pipeline, prompts: list[str], num_tokens: int) -> list[dict]:
+def run_batch(pipeline, prompts: list[str], num_tokens: int) -> tuple[list[dict], str]:
+    """Each prompt's timing, and the first one's reply."""
     config = genai.GenerationConfig(max_new_tokens=num_tokens, ignore_eos=True)
     config.apply_chat_template = False
     sent_at = time.perf_counter()
     handles = [pipeline.add_request(index, text, config) for index, text in enumerate(prompts)]
     times: list[list[float]] = [[] for _ in prompts]
+    token_ids: list[list[int]] = [[] for _ in prompts]
     while pipeline.has_non_finished_requests():
         pipeline.step()
         now = time.perf_counter()
-        for handle, own_times in zip(handles, times, strict=True):
+        for handle, own_times, own_ids in zip(handles, times, token_ids, strict=True):
             while handle.can_read():
-                own_times += [
-                    now for output in handle.read().values() for _ in output.generated_ids
-                ]
-    return [
+                new = [each for output in handle.read().values() for each in output.generated_ids]
+                own_ids += new
+                own_times += [now] * len(new)
+    timings = [
         {
             "sent_at": sent_at,
             "event_times": own_times,
@@ -32,6 +34,7 @@ def run_batch(pipeline, prompts: list[str], num_tokens: int) -> list[dict]:
         }
         for text, own_times in zip(prompts, times, strict=True)
     ]
+    return timings, pipeline.get_tokenizer().decode(token_ids[0])
 
 
 def main(gguf: str, threads: str, batched_tokens: str, caches_prefixes: str) -> None:
