@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import signal
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ import pytest
 
 from despina.kernels import compiler, library
 from despina.kernels.library import INSTRUCTION_SETS, WITHOUT_AMX
+from tests.kernels import test_attention as attention
 from tests.kernels import test_experts as experts
 from tests.kernels import test_panels as panels
 from tests.kernels.operators import normal
@@ -87,6 +89,24 @@ def test_experts(isa):
         mixture = experts.Mixture(case)
         expected = mixture.load(isa=without_amx(isa))()
         np.testing.assert_array_equal(mixture.load(isa=isa)(), expected, str(case))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dtype": "int8", "rotary": 32},
+        {"size": 72, "window": 70, "sinks": True},
+        {"size": 16, "latent": 96, "packed": False},
+    ],
+    ids=str,
+)
+def test_attention(isa, options):
+    layer = attention.Layer(3, 1, **{"dtype": "float16", "integer": True, "isa": isa} | options)
+    tiles, vectors = (attention.Attention(replace(layer, isa=i)) for i in (isa, without_amx(isa)))
+    for spans in [(0, 0, 137), (1, 0, 5)], [(0, 137, 150), (1, 5, 12)], [(0, 150, 151)]:
+        np.testing.assert_array_equal(found := tiles.run(*spans), vectors.run(*spans))
+        twin = np.concatenate([tiles.expected(*span) for span in spans])
+        np.testing.assert_allclose(found, twin, atol=2e-3 * np.abs(twin).max())
 
 
 def test_few_rows_stay_on_vectors(isa, emulator):

@@ -7,6 +7,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "amx_check.h"
 #include "matmul.h"
 
 #ifdef __x86_64__
@@ -30,9 +31,8 @@ static bool multiply(float output[ROWS][PANEL], PackedMatrix matrix, int64_t isa
     static _Alignas(CACHE_LINE) char scratch[8 * ROWS * DEPTH];
     static uint8_t weights[2 * PANEL * DEPTH];
     static float input[ROWS * DEPTH];
-    uint32_t noise = 1;
-    for (size_t i = 0; i < sizeof weights; i++) /* without that bit, no float16 is a NaN */
-        weights[i] = (noise = noise * 1664525 + 1013904223) >> 24 & ~(i % 2 << 2);
+    fill_with_noise(weights, sizeof weights, 1);
+    for (size_t i = 1; i < sizeof weights; i += 2) weights[i] &= ~4; /* so no float16 is a NaN */
     for (size_t i = 0; i < ROWS * DEPTH; i++) input[i] = (int8_t)weights[i] + 0.5f;
     matrix.depth = DEPTH, matrix.columns = PANEL, matrix.scale_bytes = 2, matrix.unit = 1;
     MatMulJob job = {.matrix = matrix, .input = input};
@@ -52,7 +52,7 @@ static bool gives_the_same_bits(int64_t isa, int64_t without_amx) {
             memcmp(found, expected, sizeof found))
             return false;
     }
-    return true;
+    return isa == ISA_AMX ? check_amx_attention_vnni() : check_amx_attention_avx2();
 }
 
 /* A child process tries it, so that not even a fault stops the server. Unlike `fork`, this runs

@@ -5,6 +5,7 @@
  * the row's result is the same in any tile.
  *
  * With integer math, a row leaves out chunks whose scores are all far below those it has met. */
+#include "amx_attention.h"
 #include "heads.h"
 #include "visits.h"
 
@@ -18,6 +19,9 @@ enum { NEGLIGIBLE_HALVINGS = 16, CHUNK_AT_LIMIT = 1 << 16, SPARE = 8 * CHUNK_AT_
 /* The rows that are scored before any is mixed, so that those that are kept make whole products. */
 enum { BAND_ROWS = 8 * PRODUCT_ROWS };
 
+/* The most that one product takes. */
+enum { FEW_ROWS = HAS_AMX ? (int)AMX_MOST_ROWS : (int)PRODUCT_ROWS };
+
 typedef struct {
     Floats weight_sums; /* the softmax denominator, still spread over lanes */
     int64_t first, last; /* the positions that it sees */
@@ -28,9 +32,9 @@ typedef struct {
 
 /* For the rows that are being folded. */
 typedef struct {
-    float scores[BAND_ROWS][CHUNK], latent_sums[PRODUCT_ROWS][CHUNK];
-    Lane weights[PRODUCT_ROWS][CHUNK];
-    Lane mixed[PRODUCT_ROWS * MAX_HEAD_SIZE];
+    float scores[BAND_ROWS][CHUNK], latent_sums[FEW_ROWS][CHUNK];
+    Lane weights[FEW_ROWS][CHUNK];
+    Lane mixed[FEW_ROWS * MAX_HEAD_SIZE];
 } Staging;
 
 /* A thread's working memory. */
@@ -202,25 +206,41 @@ INLINE void merge(const Workspace *w, int64_t row, const ChunkSoftmax *found, co
 typedef struct {
     const Chunk *chunk;
     char *partials; /* the chunk's, if the tile leaves any */
-    bool is_unpacked;
+    bool is_unpacked, is_on_amx;
     int64_t first_row;
     float max_scores[BAND_ROWS];
     int32_t num_kept, kept[BAND_ROWS]; /* the rows that the chunk matters to, from the first */
 } Band;
 
-/* Multiplies `dims` of some rows' queries, from `first_dim` on, with the unpacked keys. */
-INLINE void score_unpacked(const Workspace *w, const Lane *queries, int64_t first_dim, int64_t dims,
-                           void *scores, int64_t rows, int64_t count, bool integer) {
-    multiply(&(Product){queries + first_dim, w->keys + first_dim * KEY_STRIDE, scores,
-                        w->job->query_dims, KEY_STRIDE, CHUNK, rows, count, dims / (integer + 1)},
-             integer);
+INLINE void multiply_unpacked(const Band *band, const Product *product, bool integer) {
+    if (HAS_AMX && band->is_on_amx) return THIS_BUILD(multiply_on_amx)(product);
+    multiply(product, integer);
 }
 
-INLINE void mix_unpacked(const Workspace *w, int64_t rows, int64_t count, bool integer) {
+/* Multiplies `dims` of some rows' queries, from `first_dim` on, with the unpacked keys. */
+INLINE void score_unpacked(const Workspace *w, const Band *band, const Lane *queries,
+                           int64_t first_dim, int64_t dims, void *scores, int64_t rows,
+                           int64_t count, bool integer) {
+    Product product = {queries + first_dim, w->keys + first_dim * KEY_STRIDE, scores,
+                       w->job->query_dims, KEY_STRIDE, CHUNK, rows, count, dims / (integer + 1)};
+    multiply_unpacked(band, &product, integer);
+}
+
+/* The weights past `count` are zeros, so AMX can take a whole chunk. */
+INLINE void mix_unpacked(const Workspace *w, const Band *band, int64_t rows, int64_t count,
+                         bool integer) {
     int64_t dims = w->job->value_dims;
-    multiply(&(Product){(Lane *)w->staging->weights, w->values, w->staging->mixed, CHUNK, dims,
-                        dims, rows, dims, CEIL_DIV(count, integer + 1)},
-             integer);
+    Product product = {(Lane *)w->staging->weights, w->values, w->staging->mixed, CHUNK, dims, dims,
+                       rows, dims, CEIL_DIV(band->is_on_amx ? CHUNK : count, integer + 1)};
+    multiply_unpacked(band, &product, integer);
+}
+
+INLINE void split_chunk(const Workspace *w) {
+    int64_t key_dims = w->job->key_dims, dims = w->job->value_dims;
+    THIS_BUILD(split_for_amx)(w->keys, KEY_STRIDE, CHUNK, key_dims / 2);
+    THIS_BUILD(split_for_amx)(w->values, dims, dims, CHUNK / 2);
+    if (w->job->config.latent_size)
+        THIS_BUILD(split_for_amx)(w->keys + key_dims * KEY_STRIDE, KEY_STRIDE, CHUNK, dims / 2);
 }
 
 /* Scores a few of the band's rows, from its row `first` on. */
@@ -234,13 +254,13 @@ INLINE void score_rows(const Workspace *w, Band *band, int64_t first, int64_t nu
     const Lane *queries = w->queries + (band->first_row + first) * job->query_dims;
     Lane *sums = (Lane *)staging->scores[first];
     if (band->is_unpacked)
-        score_unpacked(w, queries, 0, job->key_dims, sums, num_rows, count, integer);
+        score_unpacked(w, band, queries, 0, job->key_dims, sums, num_rows, count, integer);
     else
         score_chunk(band->chunk, queries, sums, num_rows, integer);
     if (job->config.latent_size)
-        score_unpacked(w, queries, job->key_dims, job->value_dims, staging->latent_sums, num_rows,
-                       count, integer);
-    Floats best[PRODUCT_ROWS];
+        score_unpacked(w, band, queries, job->key_dims, job->value_dims, staging->latent_sums,
+                       num_rows, count, integer);
+    Floats best[FEW_ROWS];
     ROLLED for (int64_t r = 0; r < num_rows; r++) {
         View view = view_of(job, &rows[r], band->chunk, integer);
         float *scores = staging->scores[first + r];
@@ -269,8 +289,8 @@ INLINE void mix_rows(const Workspace *w, const Band *band, int64_t first, int64_
     const AttentionJob *job = w->job;
     Staging *staging = w->staging;
     const int32_t *kept = band->kept + first;
-    ChunkSoftmax found[PRODUCT_ROWS];
-    Floats masses[PRODUCT_ROWS];
+    ChunkSoftmax found[FEW_ROWS];
+    Floats masses[FEW_ROWS];
     View view = {0};
     ROLLED for (int64_t r = 0; r < num_rows; r++) {
         const RowState *row = &w->rows[band->first_row + kept[r]];
@@ -281,7 +301,7 @@ INLINE void mix_rows(const Workspace *w, const Band *band, int64_t first, int64_
         masses[r] = view.plain ? weigh(&found[r], row, scores, weights, plain_view(view))
                                : weigh(&found[r], row, scores, weights, view);
     }
-    float factors[PRODUCT_ROWS];
+    float factors[FEW_ROWS];
     ROLLED for (int64_t r = 0; r < num_rows; r++) { /* integer weights sum to INT16_MAX */
         found[r].unit = integer ? sum_lanes(masses[r]) * (1.0f / INT16_MAX) : 1;
         factors[r] = 1 / (found[r].unit + 1e-30f);
@@ -289,7 +309,7 @@ INLINE void mix_rows(const Workspace *w, const Band *band, int64_t first, int64_
     ROLLED for (int64_t r = 0; integer && r < num_rows; r++)
         store_shorts(staging->weights[r], staging->scores[kept[r]], CHUNK, factors[r]);
     if (band->is_unpacked)
-        mix_unpacked(w, num_rows, view.end, integer);
+        mix_unpacked(w, band, num_rows, view.end, integer);
     else
         mix_chunk(band->chunk, (Lane *)staging->weights, staging->mixed, num_rows, integer);
     ROLLED for (int64_t r = 0; r < num_rows; r++) {
@@ -313,16 +333,20 @@ INLINE void fold(const Workspace *w, const Chunk *chunk, char *partials, int64_t
     if (band.is_unpacked) unpack_chunk(chunk, w->keys, w->values, integer);
     if (is_latent)
         values_as_keys(chunk, w->values, w->keys + chunk->key_dims * KEY_STRIDE, integer);
+    band.is_on_amx = HAS_AMX && integer && rows >= AMX_FEWEST_ROWS && is_amx(w->job->config.isa);
+    if (HAS_AMX && band.is_on_amx) split_chunk(w);
+    int64_t at_once = band.is_on_amx ? (int)AMX_MOST_ROWS : (int)PRODUCT_ROWS;
     for (int64_t done = 0; done < rows; done += BAND_ROWS) {
         int64_t count = MIN(BAND_ROWS, rows - done);
         band.first_row = first_row + done;
-        for (int64_t r = 0; r < count; r += PRODUCT_ROWS) {
-            if (band.is_unpacked) prefetch_next(w->job, chunk, done + r, PRODUCT_ROWS, rows);
-            score_rows(w, &band, r, MIN(PRODUCT_ROWS, count - r), integer);
+        for (int64_t r = 0; r < count; r += at_once) {
+            int64_t few = MIN(at_once, count - r);
+            if (band.is_unpacked) prefetch_next(w->job, chunk, done + r, few, rows);
+            score_rows(w, &band, r, few, integer);
         }
         choose_rows(w, &band, count, integer);
-        for (int64_t r = 0; r < band.num_kept; r += PRODUCT_ROWS)
-            mix_rows(w, &band, r, MIN(PRODUCT_ROWS, band.num_kept - r), integer);
+        for (int64_t r = 0; r < band.num_kept; r += at_once)
+            mix_rows(w, &band, r, MIN(at_once, band.num_kept - r), integer);
     }
 }
 
