@@ -5,13 +5,13 @@ from pathlib import Path
 from despina.convert.cache import cached
 from despina.convert.prepare import prepare_decoder
 from despina.formats.manifest import HEAD_FILE
+from despina.protocol.tensors import triton_name
 from despina.sources.files import explained_disk_errors
 from despina.sources.locate import local_path, open_source
 from despina.sources.settings import SourceSettings
 from despina.sources.source import Source
 
 _ASSISTANTS = ("gemma4_assistant", "gemma4_unified_assistant")
-_FOLDER = "head"
 
 
 def prepare_drafter(model: str, settings: SourceSettings) -> Path:
@@ -34,6 +34,8 @@ def _is_head(source: Source) -> bool:
 
 
 def _convert_head(source: Source, quantized: bool) -> Path:
+    name = triton_name(source.name)
+
     def build(entry: Path) -> None:
         from despina.models.config import explained_config_errors
         from despina.models.heads.eagle3 import read_eagle3
@@ -44,9 +46,9 @@ def _convert_head(source: Source, quantized: bool) -> Path:
         read = read_assistant if config.get("model_type") in _ASSISTANTS else read_eagle3
         with explained_config_errors(source.origin):
             head, tensors = read(config, read_tensors(source))
-        (entry / _FOLDER).mkdir()
-        head.write(tensors, source.origin, quantized, entry / _FOLDER)
+        (entry / name).mkdir()
+        head.write(tensors, source.origin, quantized, entry / name)
 
     entry = cached(source.name, [source.origin, HEAD_FILE, quantized], source.version, build)
     source.remember()
-    return entry / _FOLDER
+    return entry / name

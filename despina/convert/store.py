@@ -18,7 +18,7 @@ from despina.convert.cache import Provenance
 from despina.convert.prepare import prepare
 from despina.convert.repository import Prepared, open_prepared
 from despina.errors import SetupError, in_units, quoted
-from despina.formats.manifest import MANIFEST_FILE
+from despina.formats.manifest import HEAD_FILE, MANIFEST_FILE
 from despina.protocol.model_names import canonical_name
 from despina.protocol.tensors import triton_name
 from despina.runners import packed_store
@@ -178,6 +178,8 @@ def _describe(home: Path) -> Conversion:
             is_finished = prepared.repository.name != "partial"
             quantization = prepared.quantization if is_finished else "unfinished"
             return Conversion(prepared.model_id, quantization, home)
+    for head in home.glob(f"*/*/{HEAD_FILE}"):
+        return Conversion(head.parent.name, "draft head", home)
     return Conversion(home.name, "unfinished", home)
 
 

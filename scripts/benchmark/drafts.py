@@ -174,6 +174,7 @@ def head(args: argparse.Namespace) -> dict:
         return reply.copy()
 
     try:
+        answer(False)  # It brings the weights into memory.
         return compare(answer, NUM_TOKENS, args.rounds)
     finally:
         plain.close()
