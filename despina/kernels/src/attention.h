@@ -26,6 +26,7 @@ typedef struct {
     float scale, softcap, qk_norm_epsilon;
     /* Added at load. */
     int64_t isa, threads, kv_dtype, block_size, pool_offset;
+    int64_t first_seen;   /* a token sees none before this position, unless it is one of them */
     int64_t integer_math; /* multiply in int16, at twice the rate and about float16's precision */
 } AttentionConfig;
 
@@ -98,7 +99,8 @@ static inline int64_t element_bytes(int64_t kv_dtype) {
 }
 
 static inline int64_t first_visible(const AttentionJob *job, int64_t position) {
-    return job->config.window ? MAX(0, position + 1 - job->config.window) : 0;
+    int64_t first = MIN(position, job->config.first_seen);
+    return job->config.window ? MAX(first, position + 1 - job->config.window) : first;
 }
 
 static inline int64_t partial_bytes(const AttentionJob *job) {

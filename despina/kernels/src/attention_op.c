@@ -171,6 +171,7 @@ const Operator paged_attention = {
             INT_ATTRIBUTE(AttentionConfig, kv_dtype, KV_FLOAT32, KV_FP8_E5M2),
             INT_ATTRIBUTE(AttentionConfig, block_size, PAGE, 1 << 16),
             INT_ATTRIBUTE(AttentionConfig, pool_offset, 0, INT64_MAX / 2),
+            INT_ATTRIBUTE(AttentionConfig, first_seen, 0, 1),
             INT_ATTRIBUTE(AttentionConfig, integer_math, 0, 1),
             {0},
         },

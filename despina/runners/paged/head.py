@@ -212,6 +212,8 @@ def _connect_attention(head: onnx.GraphProto, target: onnx.GraphProto) -> bool:
         for graph in (head, target)
     )
     if "kv_source" not in own[0][1]:
+        for node, _ in own:
+            node.attribute.append(onnx.helper.make_attribute("first_seen", 1))
         return True
 
     def kind(keys: dict[str, Any]) -> tuple[int, ...]:

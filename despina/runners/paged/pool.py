@@ -73,6 +73,7 @@ def lay_out_pool(
         "block_size": block_size,
         "integer_math": int(integer_math),
         "latent_size": 0,
+        "first_seen": 0,
     }
     layers = [(node, spec) for node in nodes if (spec := _spec_of(node))]
     sizes: dict[Spec, int] = {}
