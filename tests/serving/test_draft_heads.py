@@ -5,6 +5,7 @@ import pytest
 from despina.convert import SourceSettings, prepare_drafter
 from despina.engine.draft_head import HeadDrafter
 from despina.errors import SetupError
+from despina.formats.manifest import Manifest
 from despina.protocol.calls import GenerationRequest
 from despina.settings import DecoderSettings
 from tests.support import towers
@@ -115,3 +116,10 @@ def test_vllms_names_ask_for_a_head_and_a_model_without_one_is_refused(tmp_path)
     assert DecoderSettings(spec_method="qwen3_next_mtp").spec_method == "mtp"
     with pytest.raises(SetupError, match="no draft head"):
         InProcess(write_case(tmp_path, "qwen3_5_text"), spec_method="deepseek_mtp")
+
+
+def test_a_draft_model_has_4_bits_if_its_target_has(tmp_path):
+    folder = str(write_case(tmp_path, "smollm2"))
+    for asked, got in [("int4", "int4"), ("none", "int8")]:
+        drafter = prepare_drafter(folder, SourceSettings(quantization=asked))
+        assert Manifest.read(drafter).quantization == got

@@ -99,7 +99,7 @@ def with_draft_model(decoder: DecoderSettings, source: SourceSettings) -> Decode
     """Converts `spec_model`, since the decoder takes only a converted model's folder."""
     if decoder.spec_model is None:
         return decoder
-    draft = convert.prepare_drafter(decoder.spec_model, source.access)
+    draft = convert.prepare_drafter(decoder.spec_model, source)
     return decoder.model_copy(update={"spec_model": str(draft)})
 
 
