@@ -245,3 +245,9 @@ def test_a_key_that_looks_like_a_model_is_taken_with_a_warning(plan, caplog):
     assert not caplog.messages
     assert plan("--api-key a b/c", DESPINA_MODELS_DIR="all").gateway.api_key == ["a", "b/c"]
     assert "--api-key takes several values" in caplog.text and "b/c" not in caplog.text
+
+
+@pytest.mark.parametrize("release", ["89d91d0", "0a7f6d1"])
+def test_a_file_of_a_releases_documented_defaults_is_still_read(plan, pytestconfig, release):
+    path = pytestconfig.rootpath / f"tests/data/release_{release}/defaults.yaml"
+    assert plan(DESPINA_CONFIG=str(path)).gateway.port == 8080
