@@ -98,10 +98,10 @@ def memory_limit(root: Path = _ROOT) -> int:
     return min([physical, process_memory_limit() or physical, *limits])
 
 
-def available_memory(root: Path = _ROOT) -> int:
+def available_memory() -> int:
     """What the system could give without swapping, in bytes. Mapped files count as available."""
-    found = re.search(r"^MemAvailable: +(\d+) kB", _read(root / "proc/meminfo"), re.MULTILINE)
-    return int(found[1]) * 1024 if found else memory_limit(root)
+    found = re.search(r"^MemAvailable: +(\d+) kB", _read(_ROOT / "proc/meminfo"), re.MULTILINE)
+    return int(found[1]) * 1024 if found else memory_limit()
 
 
 def process_memory_limit() -> int | None:

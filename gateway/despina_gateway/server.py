@@ -15,8 +15,6 @@ from despina_gateway.listening import tls_context
 from despina_gateway.registry import Registry
 from despina_gateway.settings import Plan
 
-logger = logging.getLogger(__name__)
-
 #: After the drain, how long handlers get to tell their clients that they were cut short.
 _FAREWELL_SECONDS = 1.0
 
