@@ -29,6 +29,7 @@ class Abilities(BaseModel):
     task: Task = Task.GENERATE
     model_type: str = ""
     quantization: str = ""
+    num_parameters: int = 0
     max_model_len: int | None = None
     dimensions: int | None = None
     max_images: int | None = None

@@ -61,7 +61,7 @@ def profile_of(prepared: Prepared, settings: DecoderSettings) -> Profile:
     files = [file for folder in _folders(prepared) for file in files_under(folder)]
     stats = {str(file): file.stat() for file in sorted(files) if file.suffix != ".pyc"}
     state = [(name, each.st_size, each.st_mtime_ns) for name, each in stats.items()]
-    form = despina.__version__, list(Profile.model_fields)
+    form = despina.__version__, [*Profile.model_fields, *Abilities.model_fields]
     key = digest([state, settings.model_dump_json(include=_SETTINGS), form])
     path = cache_dir() / "profiles" / f"{key}.json"
     # A template may be a file, which the key does not cover.
@@ -95,12 +95,14 @@ def _read(prepared: Prepared, settings: DecoderSettings) -> Profile:
     from despina.embedding.encoder import configured_form
     from despina.engine.scheduler import StepLimits
     from despina.runners import kv_groups
+    from despina.runners.census import count_parameters
     from despina.runners.paged.head import find_head
     from despina.runners.stored import evictable_bytes, read_graph, weight_sizes
     from despina.serving.model import open_text
 
     folders = _folders(prepared)
     folders += [each / inner for each in folders for inner in (SPEECH_FOLDER, AUDIO_FOLDER)]
+    own = {folder / GRAPH_FILE for folder in folders}
     if settings.spec_model and not Path(settings.spec_model, HEAD_FILE).exists():
         folders += _folders(PreparedModel.open(Path(settings.spec_model)))
     paths = [folder / GRAPH_FILE for folder in folders]
@@ -108,7 +110,9 @@ def _read(prepared: Prepared, settings: DecoderSettings) -> Profile:
         paths += filter(None, [find_head(prepared.manifest.graph_path(prepared.folder), settings)])
     abilities = Abilities(task=prepared.manifest.task, quantization=prepared.quantization)
     profile = Profile(abilities=abilities, weights_bytes=0)
-    for model in map(read_graph, filter(Path.is_file, paths)):
+    for path in filter(Path.is_file, paths):
+        model = read_graph(path)
+        abilities.num_parameters += count_parameters(model.graph) if path in own else 0
         profile.weights_bytes += sum(weight_sizes(model.graph).values())
         profile.evictable_bytes += evictable_bytes(model.graph)
     if not isinstance(prepared, PreparedModel):

@@ -212,6 +212,7 @@ def test_embeddings_are_those_of_openais_route(minilm_server):
         assert client.embed(MINILM, "").embeddings == []
         shown = client.show(MINILM)
     assert (shown.capabilities, shown.modelinfo["bert.embedding_length"]) == (["embedding"], 384)
+    assert shown.details.parameter_size == "22.57M"  # The checkpoint's, less its unused pooler.
 
 
 def test_an_editor_finds_the_model_and_what_it_can_do(client, scripted_server):

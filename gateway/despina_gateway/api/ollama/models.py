@@ -114,6 +114,7 @@ async def show_model(request: web.Request) -> web.Response:
         # Continue looks for `.Suffix` here, to learn whether the model can fill in the middle.
         template="{{ .Prompt }}" + "{{ .Suffix }}" * ("insert" in card.capabilities),
         model_info={"general.architecture": architecture, "general.basename": adapter or model.id}
+        | {"general.parameter_count": model.card.abilities.num_parameters}
         | {f"{architecture}.{name}": size for name, size in sizes.items()},
     )
     return json_reply(shown)
@@ -130,6 +131,7 @@ def _card(model: ServedModel, name: str) -> OllamaModel:
         parent_model=model.id if name in abilities.adapters else "",
         family=abilities.model_type,
         families=list(filter(None, [abilities.model_type])),
+        parameter_size=_in_ollamas_words(abilities.num_parameters),
         quantization_level=abilities.quantization,
         context_length=abilities.max_model_len,
         embedding_length=abilities.dimensions,
@@ -155,6 +157,14 @@ def _card(model: ServedModel, name: str) -> OllamaModel:
         details=details,
         capabilities=[capability for capability, has in can.items() if has],
     )
+
+
+def _in_ollamas_words(count: int) -> str:
+    """Such as 8.0B or 134.52M."""
+    for unit, letter, digits in ((10**9, "B", 1), (10**6, "M", 2), (10**3, "K", 0)):
+        if count >= unit:
+            return f"{count / unit:.{digits}f}{letter}"
+    return str(count or "")
 
 
 routes = [
