@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from despina import machine
 from despina.convert import SourceSettings, prepare
 from despina.errors import SetupError
 from despina.machine import PROGRAMS_BYTES
@@ -30,8 +29,7 @@ def convert(tmp_path, monkeypatch):
         def take_away(share):
             missing = int(share * evictable_bytes(read_graph(graph).graph))
             memory = PROGRAMS_BYTES + weights_bytes(graph) - missing
-            for module in (machine, read_ahead):
-                monkeypatch.setattr(module, "memory_limit", lambda: memory)
+            monkeypatch.setattr(read_ahead, "memory_limit", lambda: memory)
             return memory
 
         return model, take_away
@@ -63,6 +61,6 @@ def test_the_manager_refuses_only_what_the_experts_cannot_make_up(convert, missi
     model, take_away = convert("int8")
     budget = MemoryBudget(take_away(missing))
     spec = ModelSpec("mixture", str(model.repository), SourceSettings(), DecoderSettings())
-    profile = examine(spec, Scaling())
+    profile = examine(spec, Scaling(), budget)
     footprint = budget.grant(profile, DecoderSettings(), num_ranks=1).footprint
     assert bool(budget.shortage(footprint)) == is_refused

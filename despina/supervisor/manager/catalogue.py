@@ -269,7 +269,8 @@ class Catalogue:
         return self.budget.among(weights, num_sharers)
 
     def _examine(self, model: ManagedModel) -> Profile:
-        return run_apart(lambda _: examine(model.spec, self._deployment.scaling), _title(model))
+        scaling = self._deployment.scaling
+        return run_apart(lambda _: examine(model.spec, scaling, self.budget), _title(model))
 
     def _is_taken(self, model: ManagedModel) -> bool:
         if any(model.id in _names(other) for other in self):

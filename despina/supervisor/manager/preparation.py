@@ -54,10 +54,10 @@ class LinkedModel:
         return [*self.companions, *self.ranks]
 
 
-def examine(spec: ModelSpec, scaling: Scaling) -> Profile:
+def examine(spec: ModelSpec, scaling: Scaling, budget: MemoryBudget) -> Profile:
     """For a model whose settings depend on the others', once they have all been converted."""
     prepared, settings = _prepare(spec, scaling)
-    return _profile_here(prepared, with_stored_settings(prepared, settings), scaling)
+    return _profile_here(prepared, with_stored_settings(prepared, settings), scaling, budget)
 
 
 def link(spec: ModelSpec, repository: Path, scaling: Scaling, budget: MemoryBudget) -> LinkedModel:
@@ -109,18 +109,20 @@ def _measure(
     settings = with_stored_settings(version, given)
     if budget.kv_bytes and not given.kv_cache_memory_bytes:
         settings = settings.without(["kv_cache_memory_bytes"])
-    profile = _profile_here(version, settings, scaling)
+    profile = _profile_here(version, settings, scaling, budget)
     grant = budget.grant(profile, settings, scaling.data_parallel_size)
     profile.abilities.max_model_len = grant.max_model_len
     profile.abilities.adapters = list(settings.lora_modules)
     return profile, grant
 
 
-def _profile_here(version: Prepared, settings: DecoderSettings, scaling: Scaling) -> Profile:
+def _profile_here(
+    version: Prepared, settings: DecoderSettings, scaling: Scaling, budget: MemoryBudget
+) -> Profile:
     """With the weights that this machine holds."""
     profile, count = profile_of(version, settings), scaling.nnodes
     shares = profile.weights_bytes // count, profile.evictable_bytes // count
-    profile.weights_bytes = held_bytes(*shares)
+    profile.weights_bytes = held_bytes(*shares, budget.memory_bytes)
     return profile
 
 
