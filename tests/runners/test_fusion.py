@@ -206,6 +206,29 @@ def test_extreme_values_neither_saturate_nor_divide_by_zero(isa, bits, pattern):
     np.testing.assert_allclose(projection.fused(isa)(np.s_[:])[0], expected, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("case", "shape", "is_absorbed"),
+    [
+        (Case(norm="skip"), (), True),
+        (Case(), (96,), False),
+        (Case(bias=True), (), False),
+        (Case(gate="silu"), (), False),
+    ],
+)
+def test_one_factor_after_a_plain_product_is_absorbed(case, shape, is_absorbed):
+    projection = Projection(case)
+    model, [plain, *_] = projection.model(), projection.fused(BUILDS[-1])(np.s_[:])
+    graph, output = model.graph, model.graph.output[0]
+    graph.node.append(helper.make_node("Mul", [output.name, "factor"], ["scaled"]))
+    graph.initializer.append(numpy_helper.from_array(np.full(shape, -0.22, "f4"), "factor"))
+    output.name = "scaled"
+    feeds = fuse_matmuls(graph, Path("model.onnx"), isa=BUILDS[-1], threads=1)
+    assert (len(graph.node) == 1) == is_absorbed
+    session = open_packed_session(model, Path("model.onnx"), 1)
+    [found, *_] = session.run(None, feeds | {"x": projection.x, "skip": projection.skip})
+    np.testing.assert_allclose(found, plain * -0.22, atol=1e-6)
+
+
 def test_a_tensor_that_others_read_is_not_fused_away():
     model = Projection(Case(norm="plain", gate="silu")).model()
     for name in ("n", "up"):

@@ -101,7 +101,7 @@ typedef struct {
     GroupScale *scales; /* [group][row] */
 } AmxRows;
 
-/* Vectors take fewer rows in one pass over the weights, with nothing to set up. */
+/* Fewer rows stay on vectors, which have nothing to unpack or set up. So do longer groups. */
 enum { AMX_MIN_ROWS = 13, AMX_MAX_GROUP = SUPERBLOCK };
 
 /* `weights` and `bias` may hold several experts' matrices, end to end. */

@@ -4,6 +4,7 @@ Weights that are stored in panels are read where they are. The others are packed
 A `PackedMatMul` also takes over the nodes around its matmul:
 
     norm and residual sum -> Hadamard -> matmul -> bias -> GELU, or activation(gate) * up
+                                                -> or else a constant factor
 """
 
 import math
@@ -22,7 +23,7 @@ from despina.kernels.panels import PANEL, WeightFormat
 from despina.runners.paged.packed_cache import load_packed
 from despina.runners.paged.packing import Layout, Matrix
 from despina.runners.paged.wiring import Node, Wiring, drop_unused_constants
-from despina.runners.stored import attributes
+from despina.runners.stored import attributes, read_tensor
 
 _WEIGHTS = "packed_weights"
 _GATHER = "PackedGather"
@@ -43,6 +44,7 @@ class _Product:
     matrix: Matrix | None = None
     rotate: bool = False
     activation: schema.Activation = field(default_factory=schema.Activation)
+    factor: float = 1.0
     #: Known once it is packed.
     layout: Layout | None = None
     #: The tensor that has its panels.
@@ -69,7 +71,7 @@ class _Product:
         elif self.matrix.is_in_panels and form.bits == 8:
             group_size = math.gcd(group_size, _MAX_GROUP_SIZE)
         placing = {"offset": layout.offset, "group_size": group_size, "rotate": int(self.rotate)}
-        return described | form.kernel_attributes() | placing
+        return described | form.kernel_attributes() | placing | {"unit": form.unit * self.factor}
 
 
 @dataclass
@@ -117,6 +119,7 @@ def fuse_matmuls(
         return {}
     unplaced = []
     for swap in swaps:
+        _absorb_factor(swap, wiring, path)
         is_copied = in_one_array and swap.op_type != _GATHER
         for product in swap.products.values():
             if (matrix := product.matrix) and matrix.is_in_panels and not is_copied:
@@ -300,6 +303,20 @@ def _absorb_bias(plan: _Fused, wiring: Wiring) -> None:
     if add and bias and list(bias.dims) == [plan.product.columns]:
         plan.output, plan.bias = add.output[0], bias.name
         plan.absorbed.append(add)
+
+
+def _absorb_factor(swap: _Swap, wiring: Wiring, path: Path) -> None:
+    """Granite scales each block's result, which the last product's unit can do for nothing."""
+    if swap.op_type not in ("PackedMatMul", "PackedExperts") or swap.followers:
+        return
+    *_, product = swap.products.values()
+    bias, scaling = swap.inputs[4], wiring.only_reader(swap.outputs[0], "Mul")
+    factor = scaling and wiring.constants.get(scaling.input[1])
+    is_linear = not bias and product.activation == schema.Activation()
+    if scaling and factor and list(factor.dims) in ([], [1]) and is_linear:
+        product.factor = read_tensor(path, factor).item()
+        swap.outputs = [scaling.output[0], *swap.outputs[1:]]
+        swap.replaced.append(scaling)
 
 
 def _absorb_gelu(plan: _Fused, wiring: Wiring) -> None:
