@@ -85,15 +85,16 @@ static int64_t count_sharing(const AttentionJob *job, const Sequence *first, con
 
 /* Tiles */
 
-static void add_tiles(Plan *plan, const int32_t *tokens, int64_t count, int64_t shared_end) {
+static void add_tile(Plan *plan, const int32_t *tokens, int64_t count, int64_t head,
+                     int64_t shared_end) {
     AttentionJob *job = plan->job;
     int64_t start = first_visible(job, job->positions[tokens[0]]) / CHUNK * CHUNK, end = 0;
     for (int64_t i = 0; i < count; i++) end = MAX(end, job->last_visible[tokens[i]] + 1);
-    for (int64_t head = 0; head < job->config.num_kv_heads; head++)
-        plan->whole[plan->num_whole++] = (Tile){tokens, count, head, start, end, shared_end, NULL};
+    plan->whole[plan->num_whole++] = (Tile){tokens, count, head, start, end, shared_end, NULL};
 }
 
-/* Later tokens see more, so they go first and the threads finish together. */
+/* A head's tiles are neighbours, so that one thread reads its KV from the cache. Later tokens see
+ * more, so they go first and the threads finish together. */
 static void cut_sequences(Plan *plan, const Sequence *sequences, int64_t num_sequences,
                           int64_t shared_end) {
     int32_t *tokens = plan->tokens_end;
@@ -102,10 +103,11 @@ static void cut_sequences(Plan *plan, const Sequence *sequences, int64_t num_seq
             *plan->tokens_end++ = each->first_token + i;
             plan->job->block_table_of_token[each->first_token + i] = each->table;
         }
-    int64_t left = plan->tokens_end - tokens, size = plan->tile_tokens;
-    if (shared_end) size = CEIL_DIV(left, CEIL_DIV(left, plan->sharing_tokens));
-    for (; left > 0; left -= size)
-        add_tiles(plan, tokens + MAX(0, left - size), MIN(size, left), shared_end);
+    int64_t count = plan->tokens_end - tokens, size = plan->tile_tokens;
+    if (shared_end) size = CEIL_DIV(count, CEIL_DIV(count, plan->sharing_tokens));
+    for (int64_t head = 0; head < plan->job->config.num_kv_heads; head++)
+        for (int64_t end = count; end > 0; end -= size)
+            add_tile(plan, tokens + MAX(0, end - size), MIN(size, end), head, shared_end);
 }
 
 static int64_t count_chunks(const Tile *tile) { return CEIL_DIV(tile->end - tile->start, CHUNK); }
