@@ -20,6 +20,7 @@ from despina.models.readers.gguf.ollama import in_usual_spelling
 from despina.models.readers.tensors import Computed
 from despina.runners import open_runner, packed_store
 from despina.settings import DecoderSettings
+from tests.models.readers.test_ollama import blob, small_file
 from tests.models.test_families import TOLERANCE, error_against_recording
 from tests.support.families import TOKEN_IDS
 from tests.support.forward import Forward
@@ -223,6 +224,18 @@ def test_latent_attention_as_the_first_converters_stored_it(keeps_parts, tmp_pat
     assert error_against_recording(path, "deepseek_v2") < TOLERANCE
     path = rewrite(path, tmp_path / "narrow.gguf", type_of=lambda _: Type.Q4_0)
     assert distance(logits(path), logits(path, "none")) < EIGHT_BITS
+
+
+def test_mistral_large_3_is_told_from_deepseek_by_its_temperature(tmp_path):
+    path = blob(tmp_path, "mistral4", {"attention.temperature_scale": 0.1}, None, "deepseek2")
+    assert error_against_recording(path, "mistral4") < TOLERANCE
+
+
+@pytest.mark.parametrize(("experts", "groups"), [(256, (8, 4)), (64, (1, 1))])
+def test_deepseek_v3_gets_the_groups_that_its_first_files_leave_out(experts, groups, tmp_path):
+    keys = {"expert_count": experts, "expert_group_count": None, "expert_group_used_count": None}
+    config = small_file(blob(tmp_path, "deepseek_v3", keys), "config.json")
+    assert (config["n_group"], config["topk_group"]) == groups
 
 
 def test_a_shared_experts_gate_as_llama_quantize_saves_it(tmp_path):
