@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
+from despina.backend.stand_in import start_stand_in
 from despina.protocol import tensors
 
 #: A call may wait for a load. Further calls wait for one of these to end.
@@ -16,6 +17,7 @@ _MAX_CALLS = 256
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
+        start_stand_in()
         self._address = json.loads(args["model_config"])["parameters"]["socket"]["string_value"]
         self._callers = ThreadPoolExecutor(_MAX_CALLS)
 

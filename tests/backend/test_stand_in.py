@@ -12,7 +12,9 @@ import pytest
 from tritonclient.grpc import InferenceServerClient, InferInput
 from tritonclient.utils import np_to_triton_dtype
 
+from despina.protocol.catalogue import MANAGER, ListModels
 from despina.protocol.tensors import encoder_name
+from tests.support.direct import Direct
 from tests.support.encoders import MINILM
 from tests.support.pictures import noise
 from tests.support.server import wait_for
@@ -61,6 +63,19 @@ def test_a_paused_model_carries_on_and_gives_each_caller_its_own_answer(request,
             stub.resume()
         assert [*(each.result() for each in (before, *during)), infer(3)] == expected
     assert server.stub(name) == stub
+
+
+def test_the_way_to_the_manager_outlives_a_pause_too(tiny_server):
+    manager, stub = Direct(tiny_server, MANAGER), tiny_server.stub(MANAGER)
+    with ThreadPoolExecutor() as threads:
+        stub.suspend()
+        try:
+            during = threads.submit(manager.call, despina_call=ListModels().model_dump_json())
+            time.sleep(PAUSE_SECONDS)
+        finally:
+            stub.resume()
+        assert "tiny" in during.result()[0]["despina_events"][0]
+    assert tiny_server.stub(MANAGER) == stub
 
 
 def test_it_sets_one_byte_and_makes_the_memory_private_in_a_triton_that_is_not_ours(tmp_path):
