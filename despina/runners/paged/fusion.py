@@ -21,7 +21,7 @@ from onnx import helper
 from despina.kernels import library, schema
 from despina.kernels.panels import PANEL, WeightFormat
 from despina.runners.paged.packed_cache import load_packed
-from despina.runners.paged.packing import Layout, Matrix
+from despina.runners.paged.packing import Matrix, PanelLayout
 from despina.runners.paged.wiring import Node, Wiring, drop_unused_constants
 from despina.runners.stored import attributes, read_tensor
 
@@ -46,7 +46,7 @@ class _Product:
     activation: schema.Activation = field(default_factory=schema.Activation)
     factor: float = 1.0
     #: Known once it is packed.
-    layout: Layout | None = None
+    layout: PanelLayout | None = None
     #: The tensor that has its panels.
     weights: str = _WEIGHTS
 
@@ -123,7 +123,10 @@ def fuse_matmuls(
         is_copied = in_one_array and swap.op_type != _GATHER
         for product in swap.products.values():
             if (matrix := product.matrix) and matrix.is_in_panels and not is_copied:
-                product.layout, product.weights = Layout.of(matrix.form, 0), matrix.tensors[0].name
+                product.layout, product.weights = (
+                    PanelLayout.of(matrix.form, 0),
+                    matrix.tensors[0].name,
+                )
             elif matrix:
                 unplaced.append(product)
     feeds = _pack(unplaced, threads, cache_bytes)

@@ -18,7 +18,7 @@ from despina.runners import packed_store
 from despina.runners.memory import reserve
 from despina.runners.packed_store import INDEX_FILE, WEIGHTS_FILE, Index, NoRoom
 from despina.runners.paged import packing
-from despina.runners.paged.packing import Layout, Matrix, Packed, pack
+from despina.runners.paged.packing import Matrix, Packed, PanelLayout, pack
 from despina.runners.stored import data_files, map_file
 
 _log = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class _Entry:
             return None
         with suppress(OSError):  # A read-only cache is used all the same.
             os.utime(self._folder)
-        return Packed(weights, [Layout(*each) for each in index.layouts])
+        return Packed(weights, [PanelLayout(*each) for each in index.layouts])
 
     def _make(self, limit_bytes: int) -> Packed:
         partial = self._folder.with_name("partial")

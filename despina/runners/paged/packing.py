@@ -65,7 +65,7 @@ class Matrix:
         return cls(graph, tensors, 1, keys["N"], keys["K"], form, bool(keys.get("is_gated")))
 
 
-class Layout(NamedTuple):
+class PanelLayout(NamedTuple):
     """Where a matrix was packed, and what its values allowed."""
 
     offset: int
@@ -77,7 +77,7 @@ class Layout(NamedTuple):
     has_zero_points: int
 
     @classmethod
-    def of(cls, form: WeightFormat, offset: int, unjoined_block_size: int = 0) -> "Layout":
+    def of(cls, form: WeightFormat, offset: int, unjoined_block_size: int = 0) -> "PanelLayout":
         sizes = form.block_size, unjoined_block_size or form.block_size
         return cls(offset, *sizes, form.scale_bytes, int(form.has_zero_points))
 
@@ -92,7 +92,7 @@ class Layout(NamedTuple):
 
 class Packed(NamedTuple):
     weights: NDArray[np.uint8]
-    layouts: list[Layout]
+    layouts: list[PanelLayout]
 
 
 def pack(
@@ -128,14 +128,14 @@ class _Packer:
         self._shape = matrix.num_experts, *self._form.panels_shape(matrix.columns, matrix.depth)
         self.num_bytes = math.prod(self._shape)
 
-    def pack(self, weights: NDArray[np.uint8], offset: int) -> Layout:
+    def pack(self, weights: NDArray[np.uint8], offset: int) -> PanelLayout:
         matrix, form = self._matrix, self._form
         target = weights[offset : offset + self.num_bytes].reshape(self._shape)
         codes = read_tensor(matrix.graph, matrix.tensors[0]).view(np.uint32)
         codes = codes.reshape(*self._headers.shape[:2], -1, form.block_size * form.bits // 32)
         for panels, headers, lanes in zip(target, self._headers, codes, strict=True):
             PackedRows(headers, [lanes[:, : headers.shape[1]]]).fill(panels, matrix.is_gated)
-        return Layout.of(form, offset, self._unjoined_block_size)
+        return PanelLayout.of(form, offset, self._unjoined_block_size)
 
 
 class _Copier:
@@ -143,10 +143,10 @@ class _Copier:
         self._matrix = matrix
         self.num_bytes: int = math.prod(matrix.tensors[0].dims)
 
-    def pack(self, weights: NDArray[np.uint8], offset: int) -> Layout:
+    def pack(self, weights: NDArray[np.uint8], offset: int) -> PanelLayout:
         matrix = self._matrix
         weights[offset : offset + self.num_bytes] = read_tensor(matrix.graph, matrix.tensors[0])
-        return Layout.of(matrix.form, offset)
+        return PanelLayout.of(matrix.form, offset)
 
 
 def _prepare(matrix: Matrix) -> _Packer | _Copier:

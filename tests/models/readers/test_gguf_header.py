@@ -14,7 +14,7 @@ from despina.convert import SourceSettings, prepare
 from despina.errors import SetupError
 from despina.machine import cache_dir
 from despina.models.readers.gguf.file import GgufFile
-from despina.models.readers.gguf.tokenizer import Vocabulary
+from despina.models.readers.gguf.tokenizer import GgufVocabulary
 from despina.serving.defaults import describe_sampling, sampling_defaults
 from despina.settings import DecoderSettings
 from despina.text.template import _stored_sources
@@ -198,7 +198,7 @@ def test_a_pre_tokenizer_is_known_by_its_name(model, pre, words):
     merges = [f"{token[:at]} {token[at:]}" for token in tokens for at in range(1, len(token))]
     keys = {"model": "gpt2", "pre": pre, "tokens": tokens, "merges": merges}
     file = GgufFile(model, {f"tokenizer.ggml.{key}": value for key, value in keys.items()}, {})
-    (model.parent / "tokenizer.json").write_text(json.dumps(Vocabulary(file).tokenizer()))
+    (model.parent / "tokenizer.json").write_text(json.dumps(GgufVocabulary(file).tokenizer()))
     tokenizer = Tokenizer.load(model.parent)
     assert [tokenizer.decode([each]) for each in tokenizer.encode("".join(words))] == words
 

@@ -13,7 +13,7 @@ from huggingface_hub import hf_hub_download
 from despina.convert import SourceSettings, prepare
 from despina.errors import SetupError
 from despina.models.readers.gguf.file import GgufFile
-from despina.models.readers.gguf.tokenizer import Vocabulary
+from despina.models.readers.gguf.tokenizer import GgufVocabulary
 from despina.text.tokenizer import Tokenizer
 from tests.convert.embedding.test_converter import Converted
 from tests.models.readers.test_ollama import blob
@@ -96,7 +96,7 @@ def test_berts_word_pieces_are_those_of_its_checkpoint(tmp_path):
 @pytest.mark.parametrize(("token", "lowers"), [("▁The", False), ("▁the", True)])
 def test_an_older_berts_vocabulary_tells_whether_it_knows_capitals(token, lowers, tmp_path):
     keys = {"tokenizer.ggml.model": "bert", "tokenizer.ggml.tokens": ["[CLS]", token]}
-    files = Vocabulary(GgufFile(tmp_path, keys, {})).files()
+    files = GgufVocabulary(GgufFile(tmp_path, keys, {})).files()
     assert files["tokenizer_config.json"]["do_lower_case"] is lowers
 
 
@@ -107,7 +107,7 @@ def test_xlm_rs_pieces_are_chosen_by_their_scores(in_base64, tmp_path):
     keys = {"model": "t5", "tokens": [*pieces], "scores": [*map(float, pieces.values())]}
     keys["precompiled_charsmap"] = [*(base64.b64encode(table).decode() if in_base64 else table)]
     file = GgufFile(tmp_path, {f"tokenizer.ggml.{key}": value for key, value in keys.items()}, {})
-    (tmp_path / "tokenizer.json").write_text(json.dumps(Vocabulary(file).tokenizer()))
+    (tmp_path / "tokenizer.json").write_text(json.dumps(GgufVocabulary(file).tokenizer()))
     tokenizer = Tokenizer.load(tmp_path)
     assert tokenizer.encode("ab  z ") == [0, 5, 6, 4, 3, 2]
     assert tokenizer.encode_pair("a", "ab")[0] == [0, 5, 2, 2, 5, 6, 2]

@@ -88,7 +88,7 @@ _SPACE = "▁"
 _MAX_PIECE_CHARS = 256
 
 
-class Vocabulary:
+class GgufVocabulary:
     def __init__(self, file: GgufFile) -> None:
         self._path = file.path
         self._keys = {

@@ -14,7 +14,7 @@ from despina.models.readers.gguf.file import GgufFile
 from despina.models.readers.gguf.form import Unreadable
 from despina.models.readers.gguf.ollama import in_usual_spelling
 from despina.models.readers.gguf.pooling import read_module_files, read_pair_template
-from despina.models.readers.gguf.tokenizer import Vocabulary
+from despina.models.readers.gguf.tokenizer import GgufVocabulary
 from despina.models.readers.gguf.weights import read_tensors
 from despina.models.readers.holes import TensorExtent, refuse_holes
 from despina.models.readers.tensors import Tensor
@@ -34,7 +34,7 @@ def unpack(stored: GgufFile, folder: Path, with_tokenizer: bool) -> Unpacked:
     with _explained_errors(file.path):
         file.keys.update(family.gguf.defaults | file.keys)
         family.gguf.mend(file.keys)
-        config, vocabulary = read_config(file, family), Vocabulary(file)
+        config, vocabulary = read_config(file, family), GgufVocabulary(file)
         ends = {"eos_token_id": vocabulary.end_token_ids()}
         files: dict[str, Any] = read_module_files(file) | {
             "config.json": config,
