@@ -1,12 +1,17 @@
 """A draft head in a whole decoder: it changes no answer, and no load changes its guesses."""
 
+from dataclasses import astuple
+
+import numpy as np
 import pytest
 
-from despina.convert import SourceSettings, prepare_drafter
+from despina.convert import SourceSettings, prepare, prepare_drafter
 from despina.engine.draft_head import HeadDrafter
 from despina.errors import SetupError
 from despina.formats.manifest import Manifest
 from despina.protocol.calls import GenerationRequest
+from despina.runners import open_runner
+from despina.runners.direct import DirectBatch
 from despina.settings import DecoderSettings
 from tests.support import towers
 from tests.support.families import write_case
@@ -123,3 +128,15 @@ def test_a_draft_model_has_4_bits_if_its_target_has(tmp_path):
     for asked, got in [("int4", "int4"), ("none", "int8")]:
         drafter = prepare_drafter(folder, SourceSettings(quantization=asked))
         assert Manifest.read(drafter).quantization == got
+
+
+def test_a_head_changes_no_routes_or_hidden_states_and_comes_back_with_the_weights(tmp_path):
+    target, _ = write_head(tmp_path, "glm4_moe")
+    model, results = prepare(str(target), SourceSettings()), []
+    for method in ("mtp", "none"):
+        settings = DecoderSettings(spec_method=method, enable_return_routed_experts=True, threads=1)
+        runner = open_runner(model.folder, model.manifest, settings)
+        runner.unload()
+        runner.load()
+        results.append(DirectBatch(runner).run([STEM, STEM[:9]], 2, wants_hidden_states=True))
+    np.testing.assert_equal(*map(astuple, results))
