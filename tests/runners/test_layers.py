@@ -26,7 +26,8 @@ def logits_of(runners):
     rows = {}
     for runner in runners:
         specs = [spec for spec, _ in runner.kv.layout.groups]
-        tables = [[*[NO_BLOCK] * 40, 0] if spec == Recurrent() else [0, 1, 2] for spec in specs]
+        states = [NO_BLOCK, 0, *[NO_BLOCK] * 39, 0]
+        tables = [states if spec == Recurrent() else [0, 1, 2] for spec in specs]
         rows |= runner.compute(StepPlan([Span(TOKEN_IDS[:40], 0, tables, 3)], True), rows)
     return rows["logits"]
 
