@@ -59,7 +59,10 @@ def _copied(kv_cache: KvCacheManager, tables: list[list[int]]) -> list[list[int]
             NO_BLOCK if block.id == NO_BLOCK else kv_cache.pool.copy(kv_cache.pool.hold(block)).id
         )
 
-    return [[copy(Block(group, id)) for id in table] for group, table in enumerate(tables)]
+    # A recurrent group comes last, and its table has more than blocks.
+    count = len(tables) - kv_cache.layout.is_recurrent
+    copies = [[copy(Block(group, id)) for id in tables[group]] for group in range(count)]
+    return copies + tables[count:]
 
 
 def _prompt(runner: Runner, length: int) -> list[int]:
