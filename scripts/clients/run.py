@@ -115,7 +115,7 @@ def main() -> int:
 
     settings = ClientSettings(url=arguments.url, api_key=arguments.api_key)
     try:
-        model = ChatServer(settings).first_model()
+        model = next(iter(ChatServer(settings).tasks()))
     except SetupError as error:
         sys.exit(str(error))
     variables = {
