@@ -1,7 +1,8 @@
 """Compares Despina with its peers, and measures the running server.
 
 Run it from the checkout's root, on an otherwise idle machine. docs/performance.md has the method.
-Results are merged into docs/performance.json, from which the page's tables and chart are made.
+Results go into docs/performance.json, from which the page's tables and chart are made. They are
+added to those of the same CPU, and replace those of another.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from despina.cli.commands import DEFAULT_MODEL
 from scripts.benchmark import scaling, service
 from scripts.benchmark.builds import BUILDS, GRANITE, SMOLLM2
 from scripts.benchmark.compare import Peers, compare
+from scripts.benchmark.first_start import first_start
 from scripts.benchmark.kv_dtypes import kv_dtypes
 from scripts.benchmark.limits import Machine
 from scripts.benchmark.quality import quality
@@ -25,12 +27,13 @@ from tests.support.server import Server
 
 #: One stream's speed is the noisiest figure, and the quickest to take.
 SOLO_ROUNDS, QUICK_SOLO_ROUNDS = 7, 3
+#: The trials of a build that are not workloads.
+OTHER_TRIALS = {"quality": quality, "first start": first_start}
 #: The figures that start what they need. Each takes the number of rounds.
 OWN_SERVERS = {
     "warm_start": partial(service.warm_start, DEFAULT_MODEL),
     "swap": partial(service.swap, (SMOLLM2.format("1.7B"), GRANITE)),
     "bandwidth": partial(service.bandwidth, (SMOLLM2.format("360M"), GRANITE)),
-    "draft_model": partial(service.draft_model, SMOLLM2.format("1.7B"), SMOLLM2.format("135M")),
     "kv_dtypes": partial(kv_dtypes, DEFAULT_MODEL),
     "replicas": partial(scaling.replicas, DEFAULT_MODEL),
     "split": partial(scaling.split, DEFAULT_MODEL),
@@ -47,7 +50,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--openvino-python", type=Path, help="a Python with openvino-genai")
     parser.add_argument("--gguf-dir", type=Path, help="holds SmolLM2-360M-Instruct-Q8_0.gguf etc.")
     parser.add_argument("--builds", nargs="*", choices=BUILDS, default=list(BUILDS))
-    trials = [*WORKLOADS, "quality"]
+    trials = [*WORKLOADS, *OTHER_TRIALS]
     parser.add_argument("--workloads", nargs="*", choices=trials, default=trials)
     figures = [*service.FIGURES, *OWN_SERVERS]
     parser.add_argument("--figures", nargs="*", choices=figures, default=figures)
@@ -67,7 +70,9 @@ def parse_arguments() -> argparse.Namespace:
 def record(args: argparse.Namespace, section: str, name: str, result: dict) -> None:
     print(f"{section}, {name}: {json.dumps(result)}", flush=True)
     results = json.loads(args.out.read_text()) if args.out.exists() else {}
-    results.setdefault(args.cpu, {}).setdefault(section, {})[name] = result
+    if results.get("cpu") != args.cpu:
+        results = {"cpu": args.cpu}
+    results.setdefault(section, {})[name] = result
     args.out.write_text(json.dumps(results, indent=1) + "\n")
 
 
@@ -83,8 +88,8 @@ def compare_builds(args: argparse.Namespace) -> None:
         for name in filter(
             args.workloads.__contains__, build.quick if args.quick else build.trials
         ):
-            if name == "quality":
-                result = quality(build, peers)
+            if name in OTHER_TRIALS:
+                result = OTHER_TRIALS[name](build, peers)
             else:
                 least = QUICK_SOLO_ROUNDS if args.quick else SOLO_ROUNDS
                 rounds = max(args.rounds, least) if name == "solo" else args.rounds

@@ -16,7 +16,7 @@ _BASICS = ("solo", "crowd", "first token")
 class Build:
     model: str
     gguf_type: str
-    #: Names of workloads, and "quality".
+    #: Names of workloads, "quality" and "first start".
     trials: tuple[str, ...]
     #: Those that the quick mode runs.
     quick: tuple[str, ...] = ()
@@ -44,11 +44,20 @@ class Build:
         return path
 
 
-HEADLINE = "SmolLM2-1.7B, 4 bits"
+def _file(gguf_type: str, *without: str) -> Build:
+    trials = ("solo", "first token", "quality", "first start")
+    return Build(SMOLLM2.format("1.7B"), gguf_type, trials, without=without)
+
+
+#: What the README's chart shows.
+HEADLINES = OWN_4_BITS, USUAL_FILE = "SmolLM2-1.7B, 4 bits", "SmolLM2-1.7B, Q4_K_M"
 BUILDS = {
-    HEADLINE: Build(SMOLLM2.format("1.7B"), "Q4_0", _BASICS, quick=("solo", "first token")),
+    OWN_4_BITS: Build(
+        SMOLLM2.format("1.7B"), "Q4_0", (*_BASICS, "quality"), quick=("solo", "first token")
+    ),
     "SmolLM2-1.7B, 8 bits": Build(SMOLLM2.format("1.7B"), "Q8_0", ("solo", "first token")),
-    "SmolLM2-1.7B, a Q4_K_M file": Build(SMOLLM2.format("1.7B"), "Q4_K_M", ("solo", "first token")),
+    USUAL_FILE: _file("Q4_K_M"),
+    **{f"SmolLM2-1.7B, {kind}": _file(kind, "OpenVINO") for kind in ("IQ4_XS", "Q3_K_M", "Q2_K")},
     "SmolLM2-360M, 8 bits": Build(
         SMOLLM2.format("360M"),
         "Q8_0",

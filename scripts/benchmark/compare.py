@@ -47,7 +47,7 @@ def compare(build: Build, workload: Workload, peers: Peers, rounds: int) -> dict
     with ExitStack() as stack:
         field = {
             name: [_enter(stack, setting, starter, rng) for setting, starter in settings.items()]
-            for name, settings in _starters(build, workload, peers).items()
+            for name, settings in starters(build, workload, peers).items()
         }
         if build.is_trained:
             field = _without_nonsense(field)
@@ -84,26 +84,26 @@ def _without_nonsense(field: dict[str, list[_Entry]]) -> dict[str, list[_Entry]]
     return sane
 
 
-def _starters(build: Build, workload: Workload, peers: Peers) -> dict[str, dict]:
+def starters(build: Build, workload: Workload, peers: Peers) -> dict[str, dict]:
     gguf, source = build.gguf(peers.gguf_dir), build.source(peers.gguf_dir)
-    starters = {"Despina": {"defaults": contenders.despina(source, build.quantization)}}
+    field = {"Despina": {"defaults": contenders.despina(source, build.quantization)}}
     if program := peers.program("ik_llama.cpp", build):
-        starters["ik_llama.cpp"] = {
+        field["ik_llama.cpp"] = {
             "-fa on -rtr": contenders.llama_server(program, gguf, workload, "on", "-rtr")
         }
     if program := peers.program("llama.cpp", build):
-        starters["llama.cpp"] = {
+        field["llama.cpp"] = {
             f"flash attention {mode}": contenders.llama_server(program, gguf, workload, mode)
             for mode in peers.flash_attention
         }
     if python := peers.program("OpenVINO", build):
         # Its default, and all of a long prompt in one step.
         is_long = workload.streams * workload.input_tokens > 256 and workload.counts != "decode"
-        starters["OpenVINO"] = {
+        field["OpenVINO"] = {
             f"{size} batched tokens": contenders.openvino(python, gguf, workload, size)
             for size in ((256, 2048) if is_long else (256,))
         }
-    return starters
+    return field
 
 
 def _enter(stack: ExitStack, setting: str, starter, rng: random.Random) -> _Entry:

@@ -5,9 +5,8 @@ import statistics
 from despina.convert import SourceSettings, prepare
 from despina.runners import open_runner
 from despina.settings import DecoderSettings
-from scripts.benchmark.quantization import unquantized
+from scripts.benchmark.quantization import HELD_OUT, unquantized
 from scripts.benchmark.runner import decode_rate
-from scripts.benchmark.service import PROSE
 from tests.support.forward import Forward, mean_kl
 
 DTYPES = ("float32", "float16", "int8", "fp8_e4m3", "fp8_e5m2")
@@ -25,7 +24,7 @@ def kv_dtypes(model: str, rounds: int) -> dict:
         for dtype, runner in runners.items():
             rates[dtype].append(decode_rate(runner, _STREAMS, _CONTEXT))
 
-    original, token_ids, exact = unquantized(model, PROSE)
+    original, token_ids, exact = unquantized(model, HELD_OUT)
     return {
         dtype: {
             "KiB a token": runner.kv.layout.block_bytes / runner.kv.layout.block_size / 1024,

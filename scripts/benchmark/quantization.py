@@ -12,13 +12,15 @@ from tokenizers import Tokenizer
 from despina.convert import PreparedModel, SourceSettings, prepare
 from tests.support.forward import Forward, mean_kl
 
+#: English that a model wrote, on which no constant may be tuned.
+HELD_OUT = Path(__file__).with_name("held_out.txt")
 NUM_TOKENS = 1024
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("text", nargs="?", type=Path, default="tests/data/reference/prose.txt")
+    parser.add_argument("text", nargs="?", type=Path, default=HELD_OUT)
     arguments = parser.parse_args()
 
     original, ids, exact = unquantized(arguments.model, arguments.text)

@@ -115,10 +115,10 @@ class Service:
             "edit": [_asking(edit, 200, opening=f"```python\n{code.splitlines()[0]}")],
             "free text": [_asking(question, 96) for question in FREE_QUESTIONS],
         }
-        return {name: self.draft_gain(chats) for name, chats in tasks.items()}
-
-    def draft_gain(self, chats: list[dict]) -> dict:
-        return self._medians(lambda: self._time_drafts(chats))
+        return {
+            name: self._medians(lambda chats=chats: self._time_drafts(chats))
+            for name, chats in tasks.items()
+        }
 
     def grammar(self) -> dict:
         schema = {"structured_outputs": {"json": LONG_LIST}, "ignore_eos": False}
@@ -271,12 +271,6 @@ def bandwidth(models: tuple[str, ...], rounds: int) -> dict:
             return medians(once, rounds)
 
     return {model: figures(model) for model in models}
-
-
-def draft_model(model: str, drafter: str, rounds: int) -> dict:
-    with Server(model, "--spec-model", drafter) as server:
-        chats = [_asking(question, 48) for question in FREE_QUESTIONS]
-        return Service(server, model, rounds).draft_gain(chats)
 
 
 def _asking(question: str, max_tokens: int, opening: str = "") -> dict:
