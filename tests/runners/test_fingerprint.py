@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from despina.convert import SourceSettings, prepare
@@ -59,3 +61,11 @@ def test_the_part_that_differs_is_named(tiny_model, monkeypatch):
     assert difference(ours, fingerprint(tiny_model)) == "kind of CPU"
     monkeypatch.setattr("despina.__version__", "0.0.1")
     assert difference(ours, fingerprint(tiny_model)) == "release of Despina"
+
+
+def test_the_base_model_differs_only_with_the_projections_that_are_adapted(tiny_model):
+    adapter = str(Path(__file__).parents[1] / "data/adapters/everywhere")
+    ours = fingerprint(tiny_model, lora_modules={"a": adapter})
+    assert difference(ours, fingerprint(tiny_model)) == "set of --lora-modules"
+    more = fingerprint(tiny_model, lora_modules={"a": adapter, "b": adapter})
+    assert difference(ours, more) is None

@@ -12,7 +12,7 @@ import onnxruntime
 
 import despina
 from despina.kernels import compiler, library, schema
-from despina.runners.paged.peft import adapter_files
+from despina.runners.paged.peft import adapted_modules, adapter_files
 from despina.runners.paged.pool import kv_dtype_of
 from despina.runners.stored import read_graph, read_tensor
 from despina.settings import DecoderSettings
@@ -47,6 +47,8 @@ class Fingerprint(NamedTuple):
             "model, quantization or --hf-overrides": _hash(_model_bytes(graph, model.graph)),
             "--kv-cache-dtype": kv_dtype_of(settings),
             "--block-size": str(settings.block_size),
+            # An adapted projection is not fused, which changes the base model's last bits too.
+            "set of --lora-modules": _hash(map(str.encode, adapted_modules(settings.lora_modules))),
         }
         if head:  # Its keys and values are in the same blocks.
             parts["draft head"] = _hash(_model_bytes(head, read_graph(head).graph))

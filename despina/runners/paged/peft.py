@@ -136,3 +136,9 @@ class Adapter:
 
 def adapter_files(folders: dict[str, str]) -> list[Path]:
     return [Path(each, name) for each in folders.values() for name in (_CONFIG_FILE, _WEIGHTS_FILE)]
+
+
+def adapted_modules(folders: dict[str, str]) -> list[str]:
+    """Those that any of the adapters changes, whatever model it is for."""
+    adapters = (Adapter(name, Path(folder)) for name, folder in folders.items())
+    return sorted({module for adapter in adapters for module in adapter.read(model_id="")})
