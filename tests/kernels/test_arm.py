@@ -78,8 +78,11 @@ def test_attention_in_any_batch(isa, integer):
     attention.test_a_context_that_threads_divide_gives_the_same_bits(isa, integer, options)
 
 
-def test_encoder_attention(isa):
-    encoder.test_each_sequence_gets_the_twins_result_in_any_company(isa, 6, 2, 41, 1)
+@pytest.mark.parametrize(("integer", "tolerance"), encoder.TOLERANCES)
+def test_encoder_attention(isa, integer, tolerance):
+    encoder.test_each_sequence_gets_the_twins_result_in_any_company(
+        isa, 6, 2, 41, 1, integer, tolerance
+    )
 
 
 @pytest.mark.parametrize("name", ["gated conv", "odd delta", "odd mamba2"])

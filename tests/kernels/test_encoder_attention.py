@@ -43,8 +43,11 @@ def attend(feeds, starts, isa=0, window=None, threads=2, head_size=None, integer
     return run_node(node, feeds | {"sequence_starts": np.array(starts, np.int32)}, threads)[0]
 
 
+TOLERANCES = [(False, 1e-5), (True, 3e-3)]
+
+
 @pytest.mark.parametrize("isa", BUILDS)
-@pytest.mark.parametrize(("integer", "tolerance"), [(False, 1e-5), (True, 3e-3)])
+@pytest.mark.parametrize(("integer", "tolerance"), TOLERANCES)
 @pytest.mark.parametrize(
     ("head_size", "frequencies", "distances", "window"),
     [(32, 0, 0, None), (25, 0, 9, None), (64, 32, 0, 20), (6, 2, 41, 1)],

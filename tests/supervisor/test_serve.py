@@ -82,7 +82,8 @@ def test_a_converted_repository_is_served_headless_to_a_separate_gateway(tiny_mo
     )
     assert converted.stdout == f"Wrote {tmp_path}/out/a_b\n"
 
-    with Server(tmp_path / "out", "--headless", "--threads", 1, all_ports=True) as server:
+    options = ["--headless", "--threads", 1, "--enable-admin-endpoints"]
+    with Server(tmp_path / "out", *options, all_ports=True) as server:
         assert not server.gateways
         assert run_printed_command(server)["text_output"].startswith("The capital of France is")
         flags = ["--port", str(server.port), "--triton-url", server.grpc_address]
