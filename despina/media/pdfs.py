@@ -1,6 +1,8 @@
 """Reads PDFs' text and draws their pages. Call it only in a process of `despina.isolation`."""
 
 import math
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from io import BytesIO
@@ -83,7 +85,17 @@ def _read_texts(documents: list[pdfium.PdfDocument]) -> list[list[Page]]:
                 raise invalid(
                     f"The PDFs have more than {MAX_CHARS:,} characters. Send fewer pages."
                 )
-    return pages
+    return [*map(_without_slides, pages)]
+
+
+def _without_slides(pages: list[Page]) -> list[Page]:
+    """Words over a page-sized picture are a stamp if they recur, and otherwise a slide's own."""
+    words = [re.sub(r"\d+", "", page.text) for page in pages]
+    counts = Counter(each for each, page in zip(words, pages, strict=True) if page.is_scan)
+    return [
+        page._replace(is_scan=False) if each and 2 * counts[each] <= counts.total() else page
+        for each, page in zip(words, pages, strict=True)
+    ]
 
 
 def _read_page(document: pdfium.PdfDocument, index: int) -> Page:

@@ -87,6 +87,12 @@ def test_a_long_document_s_plain_pages_are_shown_only_if_that_is_asked_for():
     assert len(read(file_part(long, detail="high"), max_images=9).images) == 9
 
 
+def test_slides_with_a_background_picture_are_no_scans():
+    deck = file_part(text_pdf(STAMPED_SCAN, STAMPED_SCAN.replace("Sales", "Costs")))
+    assert shown(read(deck)) == "[Page 1]\nSales\n[Page 2]\nCosts\n"
+    assert not read(deck, max_images=1).images
+
+
 def test_what_was_typed_into_a_form_is_in_its_text_and_its_image():
     message = read(file_part(form_pdf("Ada")), max_images=1)
     assert shown(message) == "[Page 1]\n<>Ada\n"
@@ -103,6 +109,7 @@ def test_a_page_of_any_size_is_drawn_at_the_usual_one():
     [
         (file_part(scanned_pdf("red"), filename="a.pdf"), "'a.pdf' is a scan with no text"),
         (file_part(text_pdf(STAMPED_SCAN)), "is a scan with no text"),
+        (file_part(text_pdf(STAMPED_SCAN, STAMPED_SCAN.replace("Sales", "Sales2"))), "is a scan"),
         (file_part(REPORT[:200]), "damaged or cut short"),
         (file_part(text_pdf(["A"], trailer=LOCK)), "needs a password"),
         (file_part(text_pdf(*[[]] * 2001)), "more than 2,000 pages"),
