@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from despina.media.prompt import _tokenized
 from despina.settings import DecoderSettings
 from despina.text import TextModel, Tokenizer
 from tests.support.text import byte_ids, prepare, prompt_text, text_model
@@ -149,3 +150,12 @@ def test_a_tag_is_text_in_what_users_and_tools_say(tmp_path, role, tools, tokens
     assert found.count(2) == harmless.count(2)
     decode = partial(model.tokenizer.decode, skip_special_tokens=False)
     assert decode(found) == decode(harmless).replace("MARK", said)
+
+
+def test_tags_stay_what_they_were_beside_a_mediums_own_words(tmp_path):
+    model, ids = tagged(tmp_path, HERMES)
+    tag, tokenizer = ids["<tool_call>"], model.tokenizer
+    before = [tag, *tokenizer.encode_parts(["a <tool_call> b"])]
+    found, _ = _tokenized([*before, "<0.2 seconds>", "<tool_call>"], tokenizer)
+    assert (found[0], found[-1], found.count(tag)) == (tag, tag, 2)
+    assert tokenizer.decode(found[1:-1]) == "a <tool_call> b<0.2 seconds>"
