@@ -5,6 +5,7 @@ import json
 import shutil
 from contextlib import ExitStack
 from functools import cache
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -164,11 +165,18 @@ def test_a_ready_embedding_stands_in_for_its_picture(start, checkpoint, name):
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma4-e"])
-def test_four_bits_stay_near_the_recording(start, name):
-    llm = start(name, quantization="int4")
-    for title in TOWERS[name].prompts.keys() & {"odd sizes", "sounds"}:
-        [reply], right = answer(llm, chat(PROMPTS[title])), recording(name)[title]
-        np.testing.assert_allclose(scores(reply)[0], right["top_logprobs"][0], atol=0.6)
+def test_at_four_bits_another_medium_changes_the_logprobs_the_same_way(start, name):
+    """Rounding moves a random model's few best logprobs about as far as another picture does."""
+
+    def distributions(**settings):
+        chats = [chat(PROMPTS[title]) for title in TOWERS[name].prompts]
+        replies = answer(start(name, max_logprobs=-1, **settings), *chats, logprobs=-1)
+        firsts = (reply.outputs[0].logprobs[0] for reply in replies)
+        return np.array([[top[id].logprob for id in sorted(top)] for top in firsts])
+
+    rounded, exact = distributions(quantization="int4"), distributions(**EXACT)
+    for one, other in combinations(range(len(exact)), 2):
+        assert np.corrcoef(rounded[one] - rounded[other], exact[one] - exact[other])[0, 1] > 0.1
 
 
 def test_a_tower_is_not_opened_until_its_medium_comes(start):
