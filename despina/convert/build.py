@@ -90,8 +90,8 @@ def _convert_decoder(
     for tower in files.manifest.skipped_towers:
         _log.info("Its %s weights are skipped.", tower)
     stored = write_decoder(repository, files)
-    report(Progress("converting"))
     folder = write_logits(repository, stored.manifest.logits_model)
+    report(Progress("converting"))
     write_graph(
         decoder,
         tensors,

@@ -81,7 +81,7 @@ def test_a_killed_conversion_and_two_at_once_leave_one_good_entry(tmp_path, cach
     model = tiny_checkpoint(tmp_path / "large", intermediate_size=2**16)
     with start_converting(model) as killed:
         try:
-            wait_for(lambda: list(cache.glob("models/*/partial/*/1/model.onnx.data")))
+            wait_for(lambda: list(cache.glob("models/*/partial/.work/model.onnx.data")))
         finally:
             killed.kill()
     (home,) = cache.glob("models/*")

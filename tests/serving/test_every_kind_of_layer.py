@@ -57,7 +57,7 @@ def test_an_answer_is_the_same_bits_under_any_load(checkpoints, kind, tmp_path):
     }
     with InProcess(checkpoints[kind], threads=2, **settings, **TASKS) as cramped:
         # Every seventh token of the reference is wrong.
-        reference = [id + (at % 7 == 6) for at, id in enumerate(token_ids(alone[0]))]
+        reference = [abs(id - (at % 7 == 6)) for at, id in enumerate(token_ids(alone[0]))]
         drafted, statistics = start(
             cramped, REQUESTS[0], sp_advice_prompt_token_ids=reference
         ).result()
