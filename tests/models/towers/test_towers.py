@@ -175,8 +175,11 @@ def test_at_four_bits_another_medium_changes_the_logprobs_the_same_way(start, na
         return np.array([[top[id].logprob for id in sorted(top)] for top in firsts])
 
     rounded, exact = distributions(quantization="int4"), distributions(**EXACT)
-    for one, other in combinations(range(len(exact)), 2):
-        assert np.corrcoef(rounded[one] - rounded[other], exact[one] - exact[other])[0, 1] > 0.1
+    correlations = [
+        np.corrcoef(rounded[one] - rounded[other], exact[one] - exact[other])[0, 1]
+        for one, other in combinations(range(len(exact)), 2)
+    ]
+    assert min(correlations) > 0 and np.mean(correlations) > 0.3
 
 
 def test_a_tower_is_not_opened_until_its_medium_comes(start):
