@@ -30,7 +30,7 @@ from despina.sources.settings import SourceSettings
 _log = logging.getLogger(__name__)
 
 #: Raise this whenever the same source would convert to something better than before.
-RECIPE = 11
+RECIPE = 12
 #: The version before the newest stays, since a server that is starting may not hold it yet.
 _KEPT_VERSIONS = 2
 _INVENTORY, _ORIGIN = "inventory.json", "origin.json"
