@@ -26,7 +26,7 @@ from scripts.benchmark.workloads import WORKLOADS
 from tests.support.server import Server
 
 #: One stream's speed is the noisiest figure, and the quickest to take.
-SOLO_ROUNDS, QUICK_SOLO_ROUNDS = 7, 3
+SOLO_ROUNDS, QUICK_SOLO_ROUNDS = 5, 3
 #: The trials of a build that are not workloads.
 OTHER_TRIALS = {"quality": quality, "first start": first_start}
 #: The figures that start what they need. Each takes the number of rounds.

@@ -140,7 +140,7 @@ def _best_rate(probe: Callable[..., int], arguments: list[tuple]) -> float:
     probe.restype = ctypes.c_int64
     rates = []
     with ThreadPoolExecutor(len(arguments)) as pool:
-        for _ in range(15):
+        for _ in range(60):
             began_at = time.perf_counter()
             done = sum(pool.map(lambda each: probe(*each), arguments))
             rates.append(done / (time.perf_counter() - began_at))

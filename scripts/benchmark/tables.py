@@ -22,7 +22,7 @@ _SENTENCES = {
     "bandwidth": "One stream uses {1}% of the memory's bandwidth, and with Granite {3}%.",
     "overhead": "A crowd gets {2}% less than with no sampling, Triton or gateway.",
     "next_turn": "A chat of 2,000 tokens takes {0} ms, and its next turn {1} ms.",
-    "gaps": "While a 2,000-token prompt is read, four streams pause for at most {5} ms.",
+    "gaps": "Beside a 2,000-token prompt, one stream pauses up to {1} ms, and 16 up to {9}.",
     "drafts": "Prompt lookup makes a copy {2} times as fast, an edit {5} times, and free text {8}.",
     "grammar": "Under a JSON schema, one stream keeps {2}% of its speed, and 16 keep {5}%.",
     "memory": "After a crowd, {1} MB of memory is neither weights nor KV cache.",
@@ -61,10 +61,10 @@ def speeds() -> Table:
     rows, last_title = [], None
     for title, workload, trial in _trials(*WORKLOADS):
         ours, *peers = (medians := _medians(trial)).values()
-        ratios = f"{ours / max(peers):.2f}" if peers else "", f"{ours / trial['limit']:.0%}"
-        rows.append(["" if title == last_title else title, workload, *_cells(medians), *ratios])
+        lead = f"{ours / max(peers):.2f}" if peers else ""
+        rows.append(["" if title == last_title else title, workload, *_cells(medians), lead])
         last_title = title
-    return ["model", "tokens a second", *CONTENDERS, "times the best peer", "of the limit"], rows
+    return ["model", "tokens a second", *CONTENDERS, "times the best peer"], rows
 
 
 def quality() -> Table:
