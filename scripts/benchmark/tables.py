@@ -3,7 +3,9 @@
 import json
 from collections.abc import Callable, Iterator
 from decimal import Decimal
+from operator import itemgetter, truediv
 from pathlib import Path
+from statistics import median
 
 from scripts.benchmark.builds import BUILDS, HEADLINES
 from scripts.benchmark.workloads import WORKLOADS
@@ -57,12 +59,20 @@ def _cells(values: dict[str, float]) -> list[str]:
     return [_number(values[name]) if name in values else "" for name in CONTENDERS]
 
 
+def _lead(trial: dict) -> str:
+    """Each round is compared with the peer's own, since the machine drifts between rounds."""
+    ours, *peers = (trial[name] for name in CONTENDERS if name in trial)
+    if not peers:
+        return ""
+    best = max(peers, key=itemgetter("median"))
+    return f"{median(map(truediv, ours['rounds'], best['rounds'])):.2f}"
+
+
 def speeds() -> Table:
     rows, last_title = [], None
     for title, workload, trial in _trials(*WORKLOADS):
-        ours, *peers = (medians := _medians(trial)).values()
-        lead = f"{ours / max(peers):.2f}" if peers else ""
-        rows.append(["" if title == last_title else title, workload, *_cells(medians), lead])
+        label = "" if title == last_title else title
+        rows.append([label, workload, *_cells(_medians(trial)), _lead(trial)])
         last_title = title
     return ["model", "tokens a second", *CONTENDERS, "times the best peer"], rows
 
