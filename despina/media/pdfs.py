@@ -91,7 +91,7 @@ def _read_texts(documents: list[pdfium.PdfDocument]) -> list[list[Page]]:
 def _without_slides(pages: list[Page]) -> list[Page]:
     """Words over a page-sized picture are a stamp if they recur, and otherwise a slide's own."""
     words = [re.sub(r"\d+", "", page.text) for page in pages]
-    counts = Counter(each for each, page in zip(words, pages, strict=True) if page.is_scan)
+    counts = Counter(each for each, page in zip(words, pages, strict=True) if each and page.is_scan)
     return [
         page._replace(is_scan=False) if each and 2 * counts[each] <= counts.total() else page
         for each, page in zip(words, pages, strict=True)

@@ -110,6 +110,7 @@ def test_a_page_of_any_size_is_drawn_at_the_usual_one():
         (file_part(scanned_pdf("red"), filename="a.pdf"), "'a.pdf' is a scan with no text"),
         (file_part(text_pdf(STAMPED_SCAN)), "is a scan with no text"),
         (file_part(text_pdf(STAMPED_SCAN, STAMPED_SCAN.replace("Sales", "Sales2"))), "is a scan"),
+        (file_part(text_pdf(STAMPED_SCAN, SQUARE, SQUARE)), "is a scan with no text"),
         (file_part(REPORT[:200]), "damaged or cut short"),
         (file_part(text_pdf(["A"], trailer=LOCK)), "needs a password"),
         (file_part(text_pdf(*[[]] * 2001)), "more than 2,000 pages"),
