@@ -12,13 +12,15 @@ log = logging.getLogger(__name__)
 
 #: In the order of the C enum, which numbers an `isa`. Of two that a CPU runs, the later is faster.
 INSTRUCTION_SETS = (
-    *("portable", "avx2", "avx512", "avx_vnni", "vnni", "amx_avx2", "amx"),
+    *("portable", "avx2", "avx512", "avx_vnni", "vnni", "vnni_amd", "amx_avx2", "amx"),
     *("sdot", "smmla"),
 )
 #: Each of these hands large products to AMX, and gives the bits of the build that it is made from.
 WITHOUT_AMX = {"amx": "vnni", "amx_avx2": "avx2"}
+#: Those that have no compiled code of their own, and whose they run.
+CODE_OF = {"vnni_amd": "vnni", **WITHOUT_AMX}
 #: Those that add products of bytes to 32-bit sums in one instruction.
-BYTE_DOT_SETS = ("avx_vnni", "vnni", "amx", "sdot", "smmla")
+BYTE_DOT_SETS = ("avx_vnni", "vnni", "vnni_amd", "amx", "sdot", "smmla")
 
 
 @functools.cache

@@ -45,7 +45,12 @@ def silu(x):
     return x * sigmoid(x)
 
 
-def as_int8(x, by_pairs):
+def peak_value(build, bits, table=()):
+    """What a group's largest value is rounded to."""
+    return 120 if build == "vnni_amd" and bits == 4 and not table else 127
+
+
+def as_int8(x, by_pairs, peak):
     bounded = np.hstack([x, x[:, ::2] + x[:, 1::2]]) if by_pairs else x
-    factor = np.float32(127) / np.abs(bounded).max(-1, keepdims=True)
+    factor = np.float32(peak) / np.abs(bounded).max(-1, keepdims=True)
     return np.rint(x.astype(np.float64) * factor) / factor

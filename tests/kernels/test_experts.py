@@ -14,7 +14,7 @@ from despina.kernels.panels import pack_codes
 from despina.kernels.schema import Activation, Routing
 from despina.runners.paged.fusion import fuse_matmuls
 from despina.runners.session import open_packed_session
-from tests.kernels.operators import BUILDS, as_int8, make_model, normal, sigmoid, silu
+from tests.kernels.operators import BUILDS, as_int8, make_model, normal, peak_value, sigmoid, silu
 
 NUM_EXPERTS, TOP_K = 6, 3
 
@@ -133,7 +133,8 @@ class Matrices:
             group = 128 if self.by_column and build in BYTE_DOT_SETS else self.block_size
             by_pairs = self.case.bits == 8 and build in ("avx2", "avx512")
             groups = np.hsplit(x, range(group, self.depth, group))
-            x = np.hstack([as_int8(part, by_pairs) for part in groups])
+            peak = peak_value(build, self.case.bits)
+            x = np.hstack([as_int8(part, by_pairs, peak) for part in groups])
         return x @ self.weights[expert].T + self.bias[expert]
 
 

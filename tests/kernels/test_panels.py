@@ -15,7 +15,7 @@ from despina.kernels.library import INSTRUCTION_SETS
 from despina.models.readers.gguf.block_types import block_format, unpack
 from despina.runners.paged.fusion import fuse_matmuls
 from despina.runners.session import open_packed_session
-from tests.kernels.operators import BUILDS, as_int8, make_model, normal, silu
+from tests.kernels.operators import BUILDS, as_int8, make_model, normal, peak_value, silu
 from tests.support.gguf_blocks import KEPT_TYPES, dequantize, random_blocks
 
 SHAPE = COLUMNS, DEPTH = 42, 512
@@ -56,7 +56,8 @@ def rounded(x, form, isa):
     )
     order = np.arange(form.span).reshape(-1, 2, 2)
     order = (order if form.bits == 8 else order.swapaxes(1, 2)).ravel()
-    return as_int8(x.reshape(-1, form.span)[:, order], by_pairs)[:, order].reshape(x.shape)
+    peak = peak_value(INSTRUCTION_SETS[isa], form.bits, form.table)
+    return as_int8(x.reshape(-1, form.span)[:, order], by_pairs, peak)[:, order].reshape(x.shape)
 
 
 def assert_close(found, expected):
@@ -93,7 +94,7 @@ def test_the_largest_levels_steps_and_values_do_not_saturate(isa, kind):
         ends = np.where(rows < 2, steps.max(), steps.min())
         blocks = replace(blocks, steps=ends.repeat(steps.shape[1], 1))
     patterns = [(3, 3, 3, 3), (-3, -3, -3, -3), (3, 3, -3, -3), (3, -3, 3, -3), (3, 0, 0, 0)]
-    x = np.tile(np.array(patterns, np.float32), DEPTH // 4)
+    x = np.tile(np.array(patterns, np.float32), (3, DEPTH // 4))
     expected = rounded(x, blocks.form, isa) @ blocks.values().astype(np.float64).T
     run = product(blocks, x, isa)
     # Half of 127 may be rounded either way, which is far less than saturation would cost.
@@ -119,8 +120,9 @@ def test_a_row_that_is_not_there_is_an_error(row):
         load([node], {"ids": np.array([row])}, {"w": in_panels(blocks)})()
 
 
-def test_more_rows_than_share_one_unpacking_get_the_same_bits():
-    run = product(matrix(Type.Q2_K)[0], normal(np.random.default_rng(1), 700, DEPTH))
+@pytest.mark.parametrize("kind", [Type.Q2_K, Type.Q4_K, Type.Q4_0], ids=lambda kind: kind.name)
+def test_more_rows_than_share_one_unpacking_get_the_same_bits(kind):
+    run = product(matrix(kind)[0], normal(np.random.default_rng(1), 700, DEPTH))
     np.testing.assert_array_equal(run()[185:], run(np.s_[185:]))
 
 

@@ -14,7 +14,7 @@ from despina.kernels.library import BYTE_DOT_SETS, INSTRUCTION_SETS
 from despina.kernels.panels import pack_codes
 from despina.runners.paged.fusion import fuse_matmuls
 from despina.runners.session import open_packed_session
-from tests.kernels.operators import BUILDS, as_int8, make_model, normal, run_node
+from tests.kernels.operators import BUILDS, as_int8, make_model, normal, peak_value, run_node
 
 MICROSOFT = "com.microsoft"
 
@@ -114,7 +114,7 @@ class Projection:
             group = 128
         by_pairs = case.bits == 8 and build in ("avx2", "avx512")
         groups = np.hsplit(x, range(group, case.depth, group))
-        x = np.hstack([as_int8(part, by_pairs) for part in groups])
+        x = np.hstack([as_int8(part, by_pairs, peak_value(build, case.bits)) for part in groups])
         weights = (self.codes - self.zero_points[..., None]) * self.scales[..., None]
         y = x @ weights.reshape(case.columns, -1)[:, : case.depth].T + case.bias * self.bias
         if case.plain_gelu:

@@ -7,8 +7,8 @@
 
 /* In the order of `library.INSTRUCTION_SETS`. */
 enum {
-    ISA_PORTABLE, ISA_AVX2, ISA_AVX512, ISA_AVX_VNNI, ISA_VNNI, ISA_AMX_AVX2, ISA_AMX, ISA_SDOT,
-    ISA_SMMLA, NUM_ISAS
+    ISA_PORTABLE, ISA_AVX2, ISA_AVX512, ISA_AVX_VNNI, ISA_VNNI, ISA_VNNI_AMD, ISA_AMX_AVX2, ISA_AMX,
+    ISA_SDOT, ISA_SMMLA, NUM_ISAS
 };
 
 /* `amx` is the code of `vnni`, which hands large products to AMX. No CPU has AMX without VNNI, but
@@ -19,13 +19,20 @@ enum {
 #define HAS_AMX 0
 #endif
 
+/* `vnni_amd` is the code of `vnni` too, which hands products with 4 bits to winograd.simd.c. */
+#ifdef BUILD_vnni
+#define HAS_WINOGRAD 1
+#else
+#define HAS_WINOGRAD 0
+#endif
+
 static inline bool is_amx(int64_t isa) { return isa == ISA_AMX || isa == ISA_AMX_AVX2; }
 
 #ifdef __x86_64__
 #define FOR_BUILDS(X, name)                                                                    \
     X(ISA_PORTABLE, name##_portable), X(ISA_AVX2, name##_avx2), X(ISA_AVX512, name##_avx512), \
         X(ISA_AVX_VNNI, name##_avx_vnni), X(ISA_VNNI, name##_vnni),                            \
-        X(ISA_AMX_AVX2, name##_avx2), X(ISA_AMX, name##_vnni)
+        X(ISA_VNNI_AMD, name##_vnni), X(ISA_AMX_AVX2, name##_avx2), X(ISA_AMX, name##_vnni)
 #else
 #define FOR_BUILDS(X, name) \
     X(ISA_PORTABLE, name##_portable), X(ISA_SDOT, name##_sdot), X(ISA_SMMLA, name##_smmla)

@@ -187,10 +187,41 @@ INLINE Floats read_scales(const uint8_t *scales, int64_t scale_bytes, int column
 /* A row's sums for a panel's columns. */
 typedef float Totals[PANEL];
 
+/* A tile's for one group, and the floats that begin the panel's span. */
+typedef struct {
+    const GroupScale *rows;
+    const uint8_t *columns;
+    int64_t column_bytes;
+} Scales;
+
+typedef enum { ONLY_BY_ROW, BY_COLUMN, WITH_ZERO_POINTS, OF_MINIMUMS } Scaling;
+
+INLINE void add_scaled(Totals *totals, Ints sums[][VECTORS], Scales scales, int column, int rows,
+                       Scaling scaling) {
+    UNROLLED for (int v = 0; v < VECTORS; v++, column += LANES) {
+        Floats first, second;
+        if (scaling == BY_COLUMN || scaling == WITH_ZERO_POINTS)
+            first = read_scales(scales.columns, scales.column_bytes, column);
+        if (scaling == WITH_ZERO_POINTS || scaling == OF_MINIMUMS)
+            second = -read_scales(scales.columns, scales.column_bytes, PANEL + column);
+        UNROLLED for (int r = 0; r < rows; r++) {
+            float *total = &totals[r][column];
+            Floats sum = CONVERT(sums[r][v], Floats);
+            if (scaling == WITH_ZERO_POINTS) sum = fused(second, splat(scales.rows[r].sum), sum);
+            if (scaling != ONLY_BY_ROW) sum *= scaling == OF_MINIMUMS ? second : first;
+            AT(Floats, total) = fused(sum, splat(scales.rows[r].scale), AT(Floats, total));
+        }
+    }
+}
+
 /* The most rows that `sum_superblocks` takes. It unpacks the panel once for them all. */
 enum { MANY_ROWS = 192 };
 
 void THIS_BUILD(sum_superblocks)(Totals *totals, const MatMulJob *job, const Piece *piece,
+                                 int64_t rows_before, int64_t rows);
+
+/* The same for 4-bit codes with no table. */
+void THIS_BUILD(sum_by_winograd)(Totals *totals, const MatMulJob *job, const Piece *piece,
                                  int64_t rows_before, int64_t rows);
 
 /* The same for any format, of rows that `regroup_row` has copied to `job->amx`. */

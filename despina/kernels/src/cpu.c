@@ -30,6 +30,8 @@ static unsigned ask_cpu(void) {
         has_all(saved, SAVES_ZMM))
         isas |= 1 << ISA_AVX512 | has_all(c, bit_AVX512VNNI) << ISA_VNNI;
     unsigned last_subleaf = a;
+    __get_cpuid(0, &a, &b, &c, &d);
+    if (b == signature_AMD_ebx) isas |= (isas >> ISA_VNNI & 1) << ISA_VNNI_AMD;
     if (last_subleaf >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d))
         isas |= has_all(a, HAS_AVX_VNNI) << ISA_AVX_VNNI;
     return isas;

@@ -85,9 +85,10 @@ typedef struct {
     float scale;
     float sum;    /* of the rounded values */
     int32_t bias; /* makes up for the weights' bytes being unsigned */
+    int32_t winograd_bias;
 } GroupScale;
 
-/* The last two again, for each block of a superblock. */
+/* The same, for each block of a superblock. Winograd's biases follow the others. */
 typedef struct {
     int32_t biases[MAX_BLOCKS];
     int16_t sums[MAX_BLOCKS]; /* in the order 0 2 1 3, 4 6 5 7 ... */
@@ -104,12 +105,15 @@ typedef struct {
 /* Fewer rows stay on vectors, which have nothing to unpack or set up. So do longer groups. */
 enum { AMX_MIN_ROWS = 13, AMX_MAX_GROUP = SUPERBLOCK };
 
+/* A rounded value plus a level from -8 to 7 must fit a byte. */
+enum { WINOGRAD_PEAK = 120, WINOGRAD_MIN_ROWS = 13 };
+
 /* `weights` and `bias` may hold several experts' matrices, end to end. */
 typedef struct {
     PackedMatrix matrix;
     float epsilon;
     int64_t padded_depth, num_groups, num_panels, panel_bytes;
-    bool has_table;
+    bool has_table, uses_winograd;
     int lowest_level, largest_level; /* the second is a magnitude */
     const uint8_t *weights;
     const float *input, *skip, *norm, *bias;
@@ -156,7 +160,8 @@ static inline bool has_column_scales(const MatMulJob *job) {
 OrtStatus *bind_weights(MatMulJob *job, const Tensor *weights, int64_t num_experts);
 
 /* No piece will have more than `most_rows`. */
-static inline void choose_amx(MatMulJob *job, int64_t isa, int64_t most_rows) {
+static inline void choose_method(MatMulJob *job, int64_t isa, int64_t most_rows) {
+    job->uses_winograd = isa == ISA_VNNI_AMD && job->matrix.bits == 4 && !job->has_table;
     job->amx.is_used =
         is_amx(isa) && most_rows >= AMX_MIN_ROWS && job->matrix.group_size <= AMX_MAX_GROUP;
 }

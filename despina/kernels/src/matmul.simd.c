@@ -43,32 +43,36 @@ static void prepare_row(const MatMulJob *job, int64_t row, float *restrict x) {
     if (job->matrix.rotate) rotate(x, depth);
 }
 
+typedef int8_t Strip VECTOR(int8_t, STRIP);
+
 /* Under 8 bits, a quad is the even ones of eight codes, or the odd ones. */
-INLINE void match_nibbles(int8_t *strip) {
-    for (int i = 0; i < STRIP; i += 8) {
-        uint64_t bytes, moved;
-        memcpy(&bytes, strip + i, 8);
-        moved = (bytes ^ bytes >> 8) & 0x0000ff000000ff00;
-        bytes ^= moved | moved << 8;
-        moved = (bytes ^ bytes >> 16) & 0x00000000ffff0000;
-        bytes ^= moved | moved << 16;
-        memcpy(strip + i, &bytes, 8);
-    }
+INLINE Strip match_nibbles(Strip x) {
+    return (Strip){x[0], x[2],  x[4],  x[6],  x[1], x[3],  x[5],  x[7],
+                   x[8], x[10], x[12], x[14], x[9], x[11], x[13], x[15]};
 }
 
 /* How a row is rounded to suit a matrix. */
 typedef struct {
     int zero_byte;
-    bool is_narrow, matches_nibbles, bounds_pairs;
+    float peak_value;
+    bool is_narrow, matches_nibbles, bounds_pairs, is_for_winograd;
 } Rounding;
 
+INLINE bool uses_winograd(const MatMulJob *job) { return HAS_WINOGRAD && job->uses_winograd; }
+
 INLINE Rounding plan_rounding(const MatMulJob *job) {
-    bool bounds_pairs = SUMS_PAIRS && job->largest_level - job->lowest_level > 128;
-    return (Rounding){zero_byte(job), is_narrow(job), job->matrix.bits < 8, bounds_pairs};
+    return (Rounding){
+        .zero_byte = zero_byte(job),
+        .peak_value = uses_winograd(job) ? WINOGRAD_PEAK : 127,
+        .is_narrow = is_narrow(job),
+        .matches_nibbles = job->matrix.bits < 8,
+        .bounds_pairs = SUMS_PAIRS && job->largest_level - job->lowest_level > 128,
+        .is_for_winograd = uses_winograd(job),
+    };
 }
 
-/* What becomes 127. If two neighbours add up to at most 128 too, then their products with any two
- * weights fit an int16. That costs less than half a bit, where halving the range costs a whole. */
+/* What becomes the peak value. If two neighbours add up to at most 128 too, then their products
+ * with any two weights fit an int16. That costs under half a bit, and halving the range a whole. */
 INLINE float find_peak(const float *x, int64_t count, Rounding rounding) {
     Floats peaks = splat(1e-30f);
     for (int64_t i = 0; i < count; i += LANES) {
@@ -91,38 +95,56 @@ INLINE int32_t cancel_zero_byte(Floats sums, Rounding rounding) {
     return (uint16_t)(whole - high) | (uint32_t)high << 16;
 }
 
-/* Returns the `sums` for `cancel_zero_byte`. */
-INLINE Floats round_values(int8_t *strip, const float *x, int64_t count, float factor,
-                           Rounding rounding) {
-    Floats sums = {0};
+/* Of rounded values, and of each times its neighbour, by their place in a vector. */
+typedef struct {
+    Floats values, products;
+} RoundedSums;
+
+INLINE RoundedSums round_values(int8_t *strip, const float *x, int64_t count, float factor,
+                                Rounding rounding) {
+    RoundedSums sums = {0};
     for (const float *end = x + count; x < end; x += STRIP, strip += TILE * STRIP) {
+        Strip bytes;
         UNROLLED for (int i = 0; i < STRIP; i += LANES) {
             Words rounded = round_low(AT(Floats, x + i), factor);
-            AT(Bytes, strip + i) = low_bytes(rounded);
-            sums += (Floats)rounded - ROUNDER;
+            AT(Bytes, (int8_t *)&bytes + i) = low_bytes(rounded);
+            Floats values = (Floats)rounded - ROUNDER;
+            sums.values += values;
+            if (rounding.is_for_winograd)
+                sums.products = fused(values, swap_lanes(values, 1), sums.products);
         }
-        if (rounding.matches_nibbles) match_nibbles(strip);
+        AT(Strip, strip) = rounding.matches_nibbles ? match_nibbles(bytes) : bytes;
     }
     return sums;
 }
 
+/* Takes away the row's own term of winograd.simd.c, and brings levels back from around zero. */
+INLINE int32_t winograd_bias(RoundedSums sums, Rounding rounding) {
+    if (!rounding.is_for_winograd) return 0;
+    Floats factors = CONVERT(8 - rounding.zero_byte - (lane_numbers() & 1) * 128, Floats);
+    return sum_lanes(fused(sums.values, factors, sums.products * -0.5f));
+}
+
 INLINE GroupScale quantize_group(int8_t *strip, const float *x, int64_t count, Rounding rounding) {
     float peak = find_peak(x, count, rounding);
-    Floats sums = round_values(strip, x, count, 127 / peak, rounding);
-    return (GroupScale){peak * (1.0f / 127), sum_lanes(sums), cancel_zero_byte(sums, rounding)};
+    RoundedSums sums = round_values(strip, x, count, rounding.peak_value / peak, rounding);
+    return (GroupScale){peak * (1 / rounding.peak_value), sum_lanes(sums.values),
+                        cancel_zero_byte(sums.values, rounding), winograd_bias(sums, rounding)};
 }
 
 /* The group's own bias is for weights that have their steps folded in. */
 INLINE GroupScale quantize_superblock(int8_t *strip, BlockSums *blocks, const float *x,
                                       int64_t block_size, Rounding rounding) {
-    float peak = find_peak(x, SUPERBLOCK, rounding), factor = 127 / peak, total = 0;
+    float peak = find_peak(x, SUPERBLOCK, rounding), factor = rounding.peak_value / peak, total = 0;
     for (int64_t block = 0, k = 0; k < SUPERBLOCK; block++, k += block_size) {
-        Floats sums = round_values(strip + k * TILE, x + k, block_size, factor, rounding);
-        blocks->biases[block] = cancel_zero_byte(sums, rounding);
-        blocks->sums[block / 4 * 4 + block % 2 * 2 + block / 2 % 2] = sum_lanes(sums);
-        total += sum_lanes(sums);
+        RoundedSums sums = round_values(strip + k * TILE, x + k, block_size, factor, rounding);
+        blocks->biases[block] = cancel_zero_byte(sums.values, rounding);
+        if (rounding.is_for_winograd)
+            blocks->biases[SUPERBLOCK / RUN + block] = winograd_bias(sums, rounding);
+        blocks->sums[block / 4 * 4 + block % 2 * 2 + block / 2 % 2] = sum_lanes(sums.values);
+        total += sum_lanes(sums.values);
     }
-    return (GroupScale){peak * (1.0f / 127), total, SIGNED_BYTES ? 0 : -128 * total};
+    return (GroupScale){peak * (1 / rounding.peak_value), total, SIGNED_BYTES ? 0 : -128 * total, 0};
 }
 
 INLINE int8_t *strips_of(const MatMulJob *job, int64_t row) {
@@ -176,25 +198,6 @@ typedef struct {
     bool has_zero_points;
 } Group;
 
-INLINE void add_to_totals(Totals *totals, Ints sums[][VECTORS], const Group *group, int column,
-                          int rows, bool is_narrow, bool blocked, bool has_zero_points) {
-    UNROLLED for (int v = 0; v < VECTORS; v++, column += LANES) {
-        Floats scales, zero_points;
-        if (blocked) scales = read_scales(group->header, group->scale_bytes, column);
-        if (has_zero_points)
-            zero_points = read_scales(group->header, group->scale_bytes, PANEL + column);
-        UNROLLED for (int r = 0; r < rows; r++) {
-            const GroupScale *row = &group->row_scales[r];
-            float *total = &totals[r][column];
-            Ints exact = is_narrow ? join_halves(sums[r][v]) : sums[r][v];
-            Floats sum = CONVERT(exact, Floats);
-            if (has_zero_points) sum = fused(-zero_points, splat(row->sum), sum);
-            if (blocked) sum *= scales;
-            AT(Floats, total) = fused(sum, splat(row->scale), AT(Floats, total));
-        }
-    }
-}
-
 INLINE void add_group(Totals *totals, const Group *group, int column, Prefetcher *prefetcher,
                       int rows, Coding coding, bool blocked) {
     Ints sums[TILE][VECTORS];
@@ -215,10 +218,14 @@ INLINE void add_group(Totals *totals, const Group *group, int column, Prefetcher
         while ((start += run) < group->size);
     }
     reorder_sums(sums, rows);
+    UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int v = 0; v < VECTORS; v++)
+            if (coding.is_narrow) sums[r][v] = join_halves(sums[r][v]);
+    Scales scales = {group->row_scales, group->header, group->scale_bytes};
     if (blocked && !coding.has_table && group->has_zero_points)
-        add_to_totals(totals, sums, group, column, rows, coding.is_narrow, true, true);
+        add_scaled(totals, sums, scales, column, rows, WITH_ZERO_POINTS);
     else
-        add_to_totals(totals, sums, group, column, rows, coding.is_narrow, blocked, false);
+        add_scaled(totals, sums, scales, column, rows, blocked ? BY_COLUMN : ONLY_BY_ROW);
 }
 
 INLINE void sum_groups(Totals *totals, const MatMulJob *job, int64_t tile, const uint8_t *panel,
@@ -304,11 +311,15 @@ static void multiply_piece(const MatMulJob *job, const Piece *piece) {
     for (int64_t done = 0, rows; done < piece->rows; done += rows) {
         _Alignas(CACHE_LINE) Totals totals[MANY_ROWS];
         bool is_on_amx = uses_amx(job) && piece->rows - done >= AMX_MIN_ROWS;
-        rows = MIN(is_on_amx || job->matrix.has_steps ? MANY_ROWS : TILE, piece->rows - done);
+        bool is_by_winograd = uses_winograd(job) && piece->rows - done >= WINOGRAD_MIN_ROWS;
+        bool unpacks = is_on_amx || is_by_winograd || job->matrix.has_steps;
+        rows = MIN(unpacks ? MANY_ROWS : TILE, piece->rows - done);
         float *output = piece->output + done * stride;
         prefetch_output(output, stride, rows, count);
         if (is_on_amx)
             THIS_BUILD(sum_on_amx)(totals, job, piece, done, rows);
+        else if (is_by_winograd)
+            THIS_BUILD(sum_by_winograd)(totals, job, piece, done, rows);
         else if (job->matrix.has_steps)
             THIS_BUILD(sum_superblocks)(totals, job, piece, done, rows);
         else

@@ -1,48 +1,10 @@
 /* Products with weights whose scales have two levels. Steps are whole numbers, so a superblock's
  * sum is an exact integer. It is therefore the same whichever way it is reached: a few rows unpack
  * the codes in registers, and more rows share a copy that has been unpacked into the L1 cache. */
-#include "codes.h"
+#include "superblock.h"
 
 /* With a small tile, one that is full gains nothing from staying in registers. */
 enum { FEW_ROWS = TILE > 4 ? TILE : 2 };
-
-/* A superblock of a panel. */
-typedef struct {
-    const uint8_t *floats, *steps, *minimums, *codes;
-    int num_minimum_pairs, minimum_shift;
-    Ints table, minimum_mask;
-    /* What `read_step` gives, once the codes are unpacked. */
-    _Alignas(CACHE_LINE) int32_t unpacked_steps[MAX_BLOCKS][PANEL];
-} Superblock;
-
-/* What a tile's rows bring to a superblock. */
-typedef struct {
-    const int8_t *x;
-    const GroupScale *scales;
-    const BlockSums *blocks;
-} Tile;
-
-/* `row` is its first. */
-INLINE Tile find_tile(const MatMulJob *job, int64_t row, int64_t superblock) {
-    int64_t group = row * job->num_groups + superblock * TILE;
-    const int8_t *x = job->quantized + row * job->padded_depth + superblock * SUPERBLOCK * TILE;
-    return (Tile){x, job->scales + group, job->block_sums + group};
-}
-
-/* A load that starts a few bytes off moves a byte to either end of its lane, for nothing.
- * For narrow sums, a step is in both halves of its lane. */
-INLINE Ints read_step(const Superblock *superblock, uint64_t block, int column, Coding coding) {
-    if (coding.is_unpacked) return AT(Ints, superblock->unpacked_steps[block] + column);
-    const uint8_t *bytes = superblock->steps + block / 4 * LANE_STRIDE + block % 4 + 4 * column;
-    Ints step = coding.bits == 2 ? AT(Ints, bytes) & 15 : AT(Ints, bytes - 3) >> 24;
-    return coding.is_narrow ? in_both_halves(step) : step;
-}
-
-/* Two to a lane, in the order of `BlockSums.sums`. */
-INLINE Ints read_minimums(const Superblock *superblock, unsigned pair, int column) {
-    const uint8_t *bytes = superblock->minimums + pair / 2 * LANE_STRIDE + pair % 2 + 4 * column;
-    return AT(Ints, bytes) >> superblock->minimum_shift & superblock->minimum_mask;
-}
 
 /* The sums of step * level * x. */
 INLINE void sum_blocks(Ints wholes[][VECTORS], const Superblock *superblock, const Tile *tile,
@@ -84,35 +46,6 @@ INLINE void sum_folded(Ints wholes[][VECTORS], const Superblock *superblock, con
     reorder_sums(wholes, rows);
 }
 
-INLINE void add_to_totals(Totals *totals, Ints sums[][VECTORS], const Superblock *superblock,
-                          const Tile *tile, int column, int rows, bool of_minimums) {
-    UNROLLED for (int v = 0; v < VECTORS; v++, column += LANES) {
-        Floats scale = of_minimums ? -read_scales(superblock->floats, 2, PANEL + column)
-                                   : read_scales(superblock->floats, 2, column);
-        UNROLLED for (int r = 0; r < rows; r++)
-            AT(Floats, totals[r] + column) =
-                fused(CONVERT(sums[r][v], Floats) * scale, splat(tile->scales[r].scale),
-                      AT(Floats, totals[r] + column));
-    }
-}
-
-INLINE void subtract_minimums(Totals *totals, const Superblock *superblock, const Tile *tile,
-                              int column, int rows) {
-    Ints sums[TILE][VECTORS];
-    UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = splat_int(0);
-    int pair = 0;
-    do {
-        UNROLLED for (int v = 0; v < VECTORS; v++) {
-            Ints minimums = read_minimums(superblock, pair, column + v * LANES);
-            UNROLLED for (int r = 0; r < rows; r++)
-                sums[r][v] = dot_shorts(sums[r][v], minimums,
-                                        splat_int(AT(Lane, tile->blocks[r].sums + 2 * pair)));
-        }
-    } while (++pair < superblock->num_minimum_pairs);
-    add_to_totals(totals, sums, superblock, tile, column, rows, true);
-}
-
 /* A block size of 0 stands for folded steps. */
 INLINE void add_tile(Totals *totals, const Superblock *superblock, const Tile *tile,
                      Prefetcher *prefetcher, int rows, int block_size, Coding coding) {
@@ -122,7 +55,7 @@ INLINE void add_tile(Totals *totals, const Superblock *superblock, const Tile *t
             sum_blocks(wholes, superblock, tile, column, prefetcher, rows, block_size, coding);
         else
             sum_folded(wholes, superblock, tile, column, prefetcher, rows, coding);
-        add_to_totals(totals, wholes, superblock, tile, column, rows, false);
+        add_scaled(totals, wholes, scales_of(superblock, tile), column, rows, BY_COLUMN);
         if (superblock->num_minimum_pairs)
             subtract_minimums(totals, superblock, tile, column, rows);
     }
@@ -199,18 +132,9 @@ INLINE void sum_panel(Totals *totals, const MatMulJob *job, const Piece *piece,
     int64_t first_row = piece->first_row + rows_before, header_size = header_bytes(&job->matrix);
     int64_t size = header_size + SUPERBLOCK * PANEL * coding.bits / 8;
     Prefetcher prefetcher = plan_prefetch(job, piece, rows_before, rows);
-    int num_blocks = SUPERBLOCK / block_size;
-    bool shares_bytes = coding.bits == 2;
-    Superblock superblock;
-    superblock.table = load_table(job);
-    superblock.num_minimum_pairs = job->matrix.has_minimums ? num_blocks / 2 : 0;
-    superblock.minimum_shift = shares_bytes ? 4 : 0;
-    superblock.minimum_mask = splat_int(shares_bytes ? 0x000f000f : 0x00ff00ff);
     for (int64_t index = 0; index < job->num_groups; index++, header += size) {
-        superblock.floats = header;
-        superblock.steps = header + floats_bytes(&job->matrix);
-        superblock.minimums = superblock.steps + (shares_bytes ? 0 : num_blocks * PANEL);
-        superblock.codes = header + header_size;
+        Superblock superblock;
+        open_superblock(&superblock, job, header, block_size, coding.bits);
         if (rows > FEW_ROWS) {
             _Alignas(CACHE_LINE) Unpacked bytes;
             unpack_codes(bytes, &superblock, job, block_size, coding);

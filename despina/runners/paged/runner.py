@@ -37,7 +37,7 @@ from despina.runners.stored import data_files, read_graph
 from despina.settings import DecoderSettings
 
 #: By build, where it is not 8.
-_CHEAP_TOKENS = {"portable": 4, "vnni": 18, "amx": 18}
+_CHEAP_TOKENS = {"portable": 4, "vnni": 18, "vnni_amd": 18, "amx": 18}
 
 
 class PagedRunner:
