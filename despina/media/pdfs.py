@@ -38,6 +38,8 @@ class Page(NamedTuple):
     is_scan: bool
     #: It has a picture, a drawing or a form's field, which its text does not tell.
     has_graphics: bool
+    #: One picture covers nearly all of it.
+    is_picture: bool
     jpeg: bytes | None = None
 
 
@@ -89,7 +91,9 @@ def _read_texts(documents: list[pdfium.PdfDocument]) -> list[list[Page]]:
 
 
 def _without_slides(pages: list[Page]) -> list[Page]:
-    """Words over a page-sized picture are a stamp if they recur, and otherwise a slide's own."""
+    """A few words over a picture are a slide's own, if they do not recur and others have more."""
+    if not any(page.is_picture and not page.is_scan for page in pages):
+        return pages
     words = [re.sub(r"\d+", "", page.text) for page in pages]
     counts = Counter(each for each, page in zip(words, pages, strict=True) if each and page.is_scan)
     return [
@@ -106,10 +110,10 @@ def _read_page(document: pdfium.PdfDocument, index: int) -> Page:
     with closing(document[index]) as page:
         text = page.get_textpage().get_text_bounded().translate(_NOT_TEXT).strip()
         graphics = [each for each in page.get_objects() if each.type != FPDF_PAGEOBJ_TEXT]
-        is_scan = (not text and any(True for _ in page.get_objects())) or (
-            len(text) < _MAX_STAMP_CHARS and any(_covers(each, page) for each in graphics)
-        )
-        return Page(text, is_scan, has_graphics=is_scan or has_fields or bool(graphics))
+        is_picture = any(_covers(each, page) for each in graphics)
+        is_wordless = not text and any(True for _ in page.get_objects())
+        is_scan = is_wordless or (is_picture and len(text) < _MAX_STAMP_CHARS)
+        return Page(text, is_scan, is_scan or has_fields or bool(graphics), is_picture)
 
 
 def _covers(graphic: pdfium.PdfObject, page: pdfium.PdfPage) -> bool:

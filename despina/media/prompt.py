@@ -15,7 +15,7 @@ from despina.media.cache import Encoding, MediaCache
 from despina.media.layout import Layout, Part, Slots
 from despina.media.tower import TowerRunner
 from despina.protocol.step import Floats, PromptEmbeds
-from despina.text.tokenizer import Tokenizer, any_of
+from despina.text.tokenizer import Tokenizer
 
 _WAIT_SECONDS = 0.05
 
@@ -109,18 +109,16 @@ def _tokenized(
     parts: Sequence[Part], tokenizer: Tokenizer
 ) -> tuple[list[int], list[tuple[int, Slots]]]:
     """The tokens, and where each of the slots starts."""
-    markup = tokenizer.special_tokens | tokenizer.tags
-    any_markup = any_of(markup.values())
     flat: list[Part] = []
     for part in parts:
         if isinstance(part, str):
-            for at, word in enumerate(any_markup.split(part)):
+            for at, word in enumerate(tokenizer.markup_pattern.split(part)):
                 flat += tokenizer.ids_of([word]) if at % 2 else filter(None, [word])
         else:
             flat.append(part)
 
     def is_text(part: Part) -> bool:
-        return not isinstance(part, Slots) and part not in markup
+        return not isinstance(part, Slots) and part not in tokenizer.markup
 
     token_ids: list[int] = []
     placed = []
@@ -132,7 +130,7 @@ def _tokenized(
                 tokenizer.token_bytes(p) if isinstance(p, int) else str(p).encode() for p in run
             )
             text = b"".join(texts).decode(errors="replace")
-            if any_markup.search(text):  # A user or a tool wrote it.
+            if tokenizer.markup_pattern.search(text):  # A user or a tool wrote it.
                 token_ids += tokenizer.encode_parts([text])
             else:
                 token_ids += tokenizer.encode_inner(text, as_text=True)

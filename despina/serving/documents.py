@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     from despina.media.pdfs import Page
 
 _LIMITS = ProcessLimits(cpu_seconds=60, memory_bytes=2 * 2**30)
-
-
 #: In a longer document, a page that is only text is not worth its image's time, unless asked for.
 _MAX_PLAIN_PAGES = 8
 
@@ -90,7 +88,8 @@ def _parts(document: Image, pages: "list[Page]", shown: _Shown | None) -> Iterat
     if any(page.is_scan for page in pages) and not any(is_read):
         raise invalid(
             f"{quoted(document.filename) if document.filename else 'A PDF'} is a scan with no "
-            "text, and this model reads only text. Run it through OCR, or use a vision model."
+            "text, or has only a few words on each picture, and this model reads only text. Run "
+            "it through OCR, or use a vision model."
         )
     if document.filename:
         yield document.filename
@@ -105,7 +104,7 @@ def _parts(document: Image, pages: "list[Page]", shown: _Shown | None) -> Iterat
             yield Image(url=url, detail="low" if is_small else document.detail)
         elif page.is_scan:
             yield f"[Page {number} is a picture, and is not shown]"
-        elif page.has_graphics and shown is not None:
+        elif page.is_picture or (page.has_graphics and shown is not None):
             yield f"[Page {number}, whose graphics are not shown]"
         else:
             yield f"[Page {number}]"

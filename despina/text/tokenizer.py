@@ -52,6 +52,8 @@ class Tokenizer:
         self._special_pattern = any_of(self.special_tokens.values())
         #: See `find_tags`.
         self.tags: dict[int, str] = {}
+        #: The special tokens and the tags, and what finds them in a text.
+        self.markup, self.markup_pattern = self.special_tokens, self._special_pattern
         # Added tokens may leave a gap in the ids.
         self.vocab_size = max(self._compiled.get_vocab_size(), max(self._added, default=0) + 1)
         names = map(self._compiled.id_to_token, range(self.vocab_size))
@@ -79,6 +81,8 @@ class Tokenizer:
             for token_id, token in self._added.items()
             if not token.special and _TAG.fullmatch(token.content) and token.content in markup
         }
+        self.markup = self.special_tokens | self.tags
+        self.markup_pattern = any_of(self.markup.values())
 
     def encode(
         self, text: str, add_special_tokens: bool = True, as_text: bool = False
@@ -114,7 +118,7 @@ class Tokenizer:
         text = "".join(aliases[part] if index % 2 else part for index, part in enumerate(parts))
         found = aliased.encode(_checked(text), add_special_tokens=False, encode_special_tokens=True)
         unknown_id = self._compiled.token_to_id(self.named_tokens.get("unk_token", ""))
-        token_ids, markup = [], self.special_tokens | self.tags
+        token_ids, markup = [], self.markup
         for token_id in found.ids:
             if token_id in markup and token_id != unknown_id:
                 # A vocabulary may also hold a special token as an ordinary word.
@@ -162,7 +166,7 @@ class Tokenizer:
     @cached_property
     def _aliased(self) -> tuple[tokenizers.CompiledTokenizer, dict[str, str], dict[int, int]]:
         """A twin that knows an unguessable alias for each special token and tag, and its maps."""
-        secret, markup = secrets.token_hex(16), self.special_tokens | self.tags
+        secret, markup = secrets.token_hex(16), self.markup
         aliases = {token_id: f"<{secret}{token_id}>" for token_id in markup}
         spec = copy.copy(self._spec)
         spec.add_tokens([tokenizers.AddedToken(tag, special=True) for tag in self.tags.values()])

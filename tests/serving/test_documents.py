@@ -88,8 +88,13 @@ def test_a_long_document_s_plain_pages_are_shown_only_if_that_is_asked_for():
 
 
 def test_slides_with_a_background_picture_are_no_scans():
-    deck = file_part(text_pdf(STAMPED_SCAN, STAMPED_SCAN.replace("Sales", "Costs")))
-    assert shown(read(deck)) == "[Page 1]\nSales\n[Page 2]\nCosts\n"
+    points = " ".join(["Costs fell."] * 10)
+    wordy = STAMPED_SCAN.replace("18 Tf", "8 Tf").replace("Sales", points)
+    deck = file_part(text_pdf(STAMPED_SCAN, STAMPED_SCAN.replace("Sales", "Costs"), wordy))
+    assert shown(read(deck)) == "".join(
+        f"[Page {number}, whose graphics are not shown]\n{words}\n"
+        for number, words in enumerate(["Sales", "Costs", points], start=1)
+    )
     assert not read(deck, max_images=1).images
 
 
@@ -110,6 +115,7 @@ def test_a_page_of_any_size_is_drawn_at_the_usual_one():
         (file_part(scanned_pdf("red"), filename="a.pdf"), "'a.pdf' is a scan with no text"),
         (file_part(text_pdf(STAMPED_SCAN)), "is a scan with no text"),
         (file_part(text_pdf(STAMPED_SCAN, STAMPED_SCAN.replace("Sales", "Sales2"))), "is a scan"),
+        (file_part(text_pdf(STAMPED_SCAN, STAMPED_SCAN.replace("Sales", "Paid"))), "a few words"),
         (file_part(text_pdf(STAMPED_SCAN, SQUARE, SQUARE)), "is a scan with no text"),
         (file_part(REPORT[:200]), "damaged or cut short"),
         (file_part(text_pdf(["A"], trailer=LOCK)), "needs a password"),
