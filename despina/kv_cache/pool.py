@@ -11,6 +11,9 @@ from typing import Protocol
 from despina.kv_cache.prefix_index import Block, Key, PrefixIndex
 from despina.kv_cache.spec import KvLayout, KvStorage, Place
 
+#: The most memory that is made ready before it is needed.
+_MAX_SPARE_BYTES = 2**28
+
 
 class Owner(Protocol):
     reserved_bytes: int
@@ -24,6 +27,7 @@ class BlockPool:
         self.reserved_bytes = 0
         #: By group.
         self.num_held = [0] * len(self.layout.groups)
+        self._most_held = [0] * len(self.layout.groups)
         self._storage = storage
         self._index = index
         self._sizes = [group.block_bytes for group in self.layout.groups]
@@ -73,13 +77,20 @@ class BlockPool:
         size, free = self._sizes[group], self._free[group]
         while not free and self._resident_bytes + size > self.layout.budget_bytes:
             self._reclaim()
-        if free:
-            return self.hold(free.pop())
-        self._resident_bytes += size
-        if self._discarded[group]:
-            return self.hold(self._discarded[group].pop())
-        self._num_touched[group] += 1
-        return self.hold(Block(group, self._num_touched[group] - 1))
+        return self.hold(free.pop() if free else self._without_memory(group))
+
+    def add_spare(self) -> bool:
+        """Gives a free block its memory, until there are as many as were ever held at once.
+
+        In some virtual machines, fresh pages would otherwise take a tenth of a prompt's time.
+        """
+        for group, (size, free) in enumerate(zip(self._sizes, self._free, strict=True)):
+            wanted = min(self._most_held[group], _MAX_SPARE_BYTES // len(self._sizes) // size)
+            if len(free) < wanted and self._resident_bytes + size <= self.layout.budget_bytes:
+                free.append(block := self._without_memory(group))
+                self._storage.touch_block(*block)
+                return True
+        return False
 
     def copy(self, shared: Block) -> Block:
         """Moves one holder to a copy of its own."""
@@ -134,9 +145,19 @@ class BlockPool:
         if self.bytes_of(resident) > self.layout.budget_bytes or self.available_bytes < 0:
             raise AssertionError("the budget is overdrawn")
 
+    def _without_memory(self, group: int) -> Block:
+        """Takes such a block, and counts the memory that it is about to get."""
+        self._resident_bytes += self._sizes[group]
+        if self._discarded[group]:
+            return self._discarded[group].pop()
+        self._num_touched[group] += 1
+        return Block(group, self._num_touched[group] - 1)
+
     def _count(self, block: Block, change: int) -> None:
-        self.num_held[block.group] += change
-        self.held_bytes += change * self._sizes[block.group]
+        group = block.group
+        self.num_held[group] += change
+        self._most_held[group] = max(self._most_held[group], self.num_held[group])
+        self.held_bytes += change * self._sizes[group]
 
     def _reclaim(self) -> None:
         if free := next(filter(None, self._free), None):

@@ -129,6 +129,9 @@ class KvStorage(Protocol):
     def copy_block(self, group: int, source: int, target: int) -> None:
         """For a fork that is about to write to a block that it shares."""
 
+    def touch_block(self, group: int, block: int) -> None:
+        """Has the system give an unused block its memory now, if the storage can."""
+
     def discard_block(self, group: int, block: int) -> None:
         """Gives a block's memory back to the system, because another group needs the budget."""
 

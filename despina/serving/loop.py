@@ -26,6 +26,9 @@ Command = Callable[[], object]
 _LONGEST_WAIT = 3600.0
 #: A send takes 1 to 2 ms of CPU in Triton, the gateway and the client, so quick steps share one.
 _SEND_SECONDS = 0.04
+_SPARES = "spares"
+#: The last answer gets the cores first.
+_SPARES_SECONDS = 0.05
 
 
 class EngineLoop:
@@ -166,6 +169,8 @@ class EngineLoop:
                     self._flush_if_due()
                     self.after_step()
                     self._step_began_at, self.worked_at = None, time.monotonic()
+                    if not self._has_work:
+                        self.set_alarm(_SPARES, self.worked_at + _SPARES_SECONDS, self._add_spares)
         except Exception:
             logger.exception("The engine has failed")
         with self._lock:
@@ -189,6 +194,11 @@ class EngineLoop:
         now = time.monotonic()
         for key in [key for key, (due, _) in self._alarms.items() if due <= now]:
             self._alarms.pop(key)[1]()
+
+    def _add_spares(self) -> None:
+        """A block at a time, so that a new request need not wait."""
+        if not self.requests and self._engine.kv_cache.pool.add_spare():
+            self.post(self._add_spares)
 
     def _time_out(self, state: RequestState) -> None:
         self.fail(state, timed_out(state.asked.options.timeout_ms))

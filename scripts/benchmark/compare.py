@@ -2,6 +2,7 @@
 
 import random
 import statistics
+import time
 from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -122,6 +123,7 @@ def _run_round(entry: _Entry, workload: Workload, prompts: list[list[str]]) -> N
             raise SystemExit(f"{report.model} gave {report.output_tokens} tokens, not all of them.")
     if not entry.primed and reports[0].cached_tokens > reports[0].input_tokens / 20:
         raise SystemExit(f"{report.model} had the prompts in its cache.")
+    time.sleep(contenders.SETTLING_SECONDS)
     entry.scores.append(workload.score(reports))
     print(f"  {report.model}, {entry.setting}: {entry.scores[-1]:.1f}", flush=True)
     entry.peak_bytes = max(entry.peak_bytes, entry.contender.memory_bytes())

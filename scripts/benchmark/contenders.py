@@ -24,6 +24,8 @@ from tests.support.ports import free_ports
 from tests.support.server import Server, wait_for
 
 NO_DRAFTS = {"force_disable_sp_run": True}
+#: What a server does once it is idle must not slow the next one down.
+SETTLING_SECONDS = 1.0
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,16 @@ from despina.runners import open_runner
 from despina.runners.direct import DirectBatch
 from despina.runners.interface import Runner
 from despina.settings import DecoderSettings
-from scripts.benchmark.contenders import NO_DRAFTS, Contender, despina, over_http, run_load
+from scripts.benchmark.contenders import (
+    NO_DRAFTS,
+    SETTLING_SECONDS,
+    Contender,
+    despina,
+    over_http,
+    run_load,
+)
 from scripts.benchmark.limits import Limit, Machine
 from scripts.benchmark.workloads import WORKLOADS, decode_rate
-from tests.support.direct import Direct
 from tests.support.server import Server
 
 PROSE = Path("tests/data/reference/prose.txt")
@@ -62,11 +68,10 @@ class Service:
 
     def memory(self) -> dict:
         self._send(self._prompts(16, 256), 128)
+        time.sleep(SETTLING_SECONDS)
         total = Contender(self._send, self._server.pids).memory_bytes()
-        status = Direct(self._server, self._model).status()
-        # Counting only the cached blocks as touched errs on the side of too much memory.
-        pool = status.num_cached_blocks * status.block_bytes
-        maps = (each for process in self._server.processes for each in process.memory_maps())
+        maps = [each for one in self._server.processes for each in one.memory_maps(grouped=False)]
+        pool = max(maps, key=lambda each: each.size).pss  # It has addresses for its whole budget.
         weights = sum(each.pss for each in maps if Path(each.path).is_relative_to(cache_dir()))
         return {"all processes, MB": total / 1e6, "overhead, MB": (total - pool - weights) / 1e6}
 

@@ -7,6 +7,7 @@ import pytest
 
 from despina.engine.draws import Draws
 from despina.engine.request import Request
+from despina.kv_cache import pool
 from despina.kv_cache.spec import FullAttention, Group, KvLayout, Recurrent, SlidingWindow
 from despina.protocol.step import StepResult
 from tests.support.toy_connector import ToyConnector
@@ -128,3 +129,22 @@ def test_a_connector_brings_back_what_was_evicted(groups):
     store.deliver(100)
     assert tokens_of(drain(engine), "a") == reply
     assert store.num_loaded_tokens >= 272
+
+
+@pytest.mark.parametrize(
+    ("budget", "most_bytes", "expected"), [(99, 99, 8), (11, 99, 4), (99, 3, 3)]
+)
+def test_spare_blocks_stop_at_the_largest_load_so_far_the_budget_or_their_limit(
+    monkeypatch, budget, most_bytes, expected
+):
+    monkeypatch.setattr(pool, "_MAX_SPARE_BYTES", most_bytes)
+    engine, runner = toy_engine(budget, block_size=16, groups=(Group(FullAttention(), 1),))
+    blocks = engine.kv_cache.pool
+    assert not blocks.add_spare()
+    reply, _ = ask(engine, prompt := words(0, 7 * 16 + 1))
+    while blocks.add_spare():
+        blocks.check_integrity([])
+    assert runner.kv.resident_bytes() == 7 + expected
+    ask(engine, words(1, 16 * expected - 1))
+    assert runner.kv.resident_bytes() == 7 + expected
+    assert ask(engine, prompt) == (reply, 7 * 16)

@@ -47,6 +47,9 @@ class ToyKv:
     def copy_block(self, group, source, target):
         self.pools[group][target] = self.pools[group][source]
 
+    def touch_block(self, group, block):
+        self.pools[group][block] = "touched"
+
     def discard_block(self, group, block):
         self.pools[group][block] = None
 

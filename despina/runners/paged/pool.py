@@ -40,6 +40,9 @@ class KvPools:
     def copy_block(self, group: int, source: int, target: int) -> None:
         self.pools[group][target] = self.pools[group][source]
 
+    def touch_block(self, group: int, block: int) -> None:
+        self.pools[group][block, :: mmap.PAGESIZE] = 0
+
     def discard_block(self, group: int, block: int) -> None:
         size = self.layout.groups[group].block_bytes
         self._pages[group].discard(block * size, size)

@@ -34,6 +34,9 @@ class PipelineKv:
     def copy_block(self, group: int, source: int, target: int) -> None:
         self._edit(BlockEdit("copy_block", group, (source, target)))
 
+    def touch_block(self, group: int, block: int) -> None:
+        """The later stages would do it only with their next step, which saves that step nothing."""
+
     def discard_block(self, group: int, block: int) -> None:
         self._edit(BlockEdit("discard_block", group, (block,)))
 

@@ -97,6 +97,9 @@ class PastPool:
         for tensor in (self._token_ids, *self._tensors):
             tensor[target] = tensor[source]
 
+    def touch_block(self, group: int, block: int) -> None:
+        """Not worth it here, where each step copies its whole past."""
+
     def discard_block(self, group: int, block: int) -> None:
         self.clear()
         for pages, tensor in zip(self._pages, (self._token_ids, *self._tensors), strict=True):
