@@ -35,6 +35,7 @@ _BUILDS: dict[str, dict[str, list[str]]] = {
         "avx512": _AVX512,
         "avx_vnni": [*_AVX2, "-mavxvnni"],
         "vnni": [*_AVX512, "-mavx512vnni"],
+        "vnni_amd": [*_AVX512, "-mavx512vnni"],
     },
     "aarch64": {"portable": [], "sdot": [], "smmla": []},
 }

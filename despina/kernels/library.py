@@ -17,8 +17,6 @@ INSTRUCTION_SETS = (
 )
 #: Each of these hands large products to AMX, and gives the bits of the build that it is made from.
 WITHOUT_AMX = {"amx": "vnni", "amx_avx2": "avx2"}
-#: Those that have no compiled code of their own, and whose they run.
-CODE_OF = {"vnni_amd": "vnni", **WITHOUT_AMX}
 #: Those that add products of bytes to 32-bit sums in one instruction.
 BYTE_DOT_SETS = ("avx_vnni", "vnni", "vnni_amd", "amx", "sdot", "smmla")
 

@@ -32,7 +32,7 @@ class Machine:
     def measure(cls) -> "Machine":
         threads, build = available_cpus(), library.INSTRUCTION_SETS[library.chosen_isa()]
         names = ("read_bytes", "multiply_bytes", "multiply_shorts")
-        build = library.CODE_OF.get(build, build)
+        build = library.WITHOUT_AMX.get(build, build)
         read, *multiply = (_probes()[f"{name}_{build}"] for name in names)
         buffer = reserve(2**30)  # Far larger than any cache.
         buffer.fill(1)

@@ -294,6 +294,21 @@ def test_queries_alone_read_what_is_in_the_pool_and_write_nothing():
 
 
 @pytest.mark.parametrize("isa", BUILDS)
+@pytest.mark.parametrize("options", [{}, {"latent": 64, "packed": False}])
+def test_many_rows_get_one_row_s_bits_at_the_ends_of_int16_s_range(isa, options):
+    attention = Attention(Layer(dtype="float16", integer=True, isa=isa, length=171, **options))
+    rng = np.random.default_rng(1)
+    attention.pool[:] = rng.integers(256, size=attention.pool.shape)
+    attention.qkv[:] = np.sign(attention.qkv)
+    # With one large value, a query reaches its peak, and a few tokens get all of the weight.
+    attention.qkv[..., :6, 5] *= 500
+    attention.qkv[0, 1:, 6:9, 5] *= rng.random((170, 1)) < 0.02
+    together = attention.run((0, 0, 171))
+    for token in range(0, 171, 10):
+        np.testing.assert_array_equal(attention.run((0, token, token + 1))[0], together[token])
+
+
+@pytest.mark.parametrize("isa", BUILDS)
 def test_integer_math_does_not_overflow_on_equal_extremes(isa):
     attention = Attention(Layer(size=256, dtype="float16", integer=True, isa=isa))
     attention.qkv[0, ::2], attention.qkv[0, 1::2] = 1, 0.9

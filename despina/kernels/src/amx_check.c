@@ -37,7 +37,7 @@ static bool multiply(float output[ROWS][PANEL], PackedMatrix matrix, int64_t isa
     matrix.depth = DEPTH, matrix.columns = PANEL, matrix.scale_bytes = 2, matrix.unit = 1;
     MatMulJob job = {.matrix = matrix, .input = input};
     if (bind_weights(&job, &(Tensor){.data = weights, .size = sizeof weights}, 1)) return false;
-    choose_method(&job, isa, ROWS);
+    choose_amx(&job, isa, ROWS);
     take_matmul_scratch(&job, &(Arena){.memory = scratch}, ROWS, 1);
     for (int64_t row = 0; row < ROWS; row++) builds[isa]->quantize_row(&job, row, row, 0);
     Piece piece = {.rows = ROWS, .next = weights, .output = *output, .output_stride = PANEL};

@@ -8,6 +8,7 @@
 #include "amx_attention.h"
 #include "heads.h"
 #include "visits.h"
+#include "winograd_attention.h"
 
 /* Lower than any score, and finite, so that the difference of two of them is zero. */
 #define NO_SCORE -1e30f
@@ -20,7 +21,7 @@ enum { NEGLIGIBLE_HALVINGS = 16, CHUNK_AT_LIMIT = 1 << 16, SPARE = 8 * CHUNK_AT_
 enum { BAND_ROWS = 8 * PRODUCT_ROWS };
 
 /* The most that one product takes. */
-enum { FEW_ROWS = HAS_AMX ? (int)AMX_MOST_ROWS : (int)PRODUCT_ROWS };
+enum { FEW_ROWS = MAX((int)AMX_MOST_ROWS, (int)WINOGRAD_MOST_ROWS) };
 
 typedef struct {
     Floats weight_sums; /* the softmax denominator, still spread over lanes */
@@ -70,16 +71,21 @@ INLINE void store_shorts(Lane *lanes, const float *values, int64_t count, float 
         AT(Shorts, lanes + i / 2) = CONVERT(round_low(AT(Floats, values + i), factor), Shorts);
 }
 
+INLINE bool may_use_winograd(const AttentionJob *job) {
+    return HAS_WINOGRAD && job->key_dims % (2 * LANES) == 0 && job->value_dims % PATCH_COLUMNS == 0;
+}
+
 /* Returns what a step of the lanes is worth. With integers, a query is scaled as far as its values
  * fit int16 and its product with any key fits int32. */
-static float store_query(Lane *lanes, const float *query, int64_t dims, bool integer) {
-    if (!integer) {
+static float store_query(Lane *lanes, const float *query, int64_t dims, const AttentionJob *job) {
+    if (!job->config.integer_math) {
         memcpy(lanes, query, dims * sizeof(float));
         return 1;
     }
     Floats magnitudes = {0};
     for (int64_t d = 0; d < dims; d += LANES) magnitudes += absolute(AT(Floats, query + d));
-    float scale = MAX(largest_magnitude(query, dims) / INT16_MAX,
+    int peak = may_use_winograd(job) ? WINOGRAD_QUERY_PEAK : INT16_MAX;
+    float scale = MAX(largest_magnitude(query, dims) / peak,
                       sum_lanes(magnitudes) / (INT32_MAX / (int32_t)KV_LIMIT - MAX_HEAD_SIZE));
     store_shorts(lanes, query, dims, 1 / MAX(scale, 1e-30f));
     return scale;
@@ -102,14 +108,13 @@ static void load_query(const Workspace *w, int64_t row, int64_t token, int64_t h
     const AttentionJob *job = w->job;
     float query[MAX_HEAD_SIZE], scale = job->config.scale * LOG2_E;
     Lane *lanes = w->queries + row * job->query_dims;
-    bool integer = job->config.integer_math;
     read_head(query, job, job->queries, token, head, job->query_norm);
     rotate_head(query, job, token);
-    w->rows[row].query_scale = scale * store_query(lanes, query, job->key_dims, integer);
+    w->rows[row].query_scale = scale * store_query(lanes, query, job->key_dims, job);
     if (!job->config.latent_size) return;
     read_head(query, job, job->latent_queries, token, head, NULL);
     w->rows[row].latent_query_scale =
-        scale * store_query(lanes + job->key_dims, query, job->value_dims, integer);
+        scale * store_query(lanes + job->key_dims, query, job->value_dims, job);
 }
 
 /* Softmax */
@@ -203,17 +208,47 @@ INLINE void merge(const Workspace *w, int64_t row, const ChunkSoftmax *found, co
 
 /* A chunk, for a band of a tile's rows */
 
+/* How it is multiplied. All give the same sums, and all but the first unpack the chunk. */
+typedef enum { IN_THE_POOL, IN_LANES, ON_AMX, BY_WINOGRAD } Method;
+
+static const int ROWS_AT_ONCE[] = {PRODUCT_ROWS, PRODUCT_ROWS, AMX_MOST_ROWS, WINOGRAD_MOST_ROWS};
+
 typedef struct {
     const Chunk *chunk;
     char *partials; /* the chunk's, if the tile leaves any */
-    bool is_unpacked, is_on_amx;
+    Method method;
     int64_t first_row;
     float max_scores[BAND_ROWS];
     int32_t num_kept, kept[BAND_ROWS]; /* the rows that the chunk matters to, from the first */
 } Band;
 
-INLINE void multiply_unpacked(const Band *band, const Product *product, bool integer) {
-    if (HAS_AMX && band->is_on_amx) return THIS_BUILD(multiply_on_amx)(product);
+INLINE Method choose_method(const AttentionJob *job, int64_t rows, bool integer) {
+    if (HAS_AMX && integer && rows >= AMX_FEWEST_ROWS && is_amx(job->config.isa)) return ON_AMX;
+    if (integer && rows >= WINOGRAD_FEWEST_ROWS && may_use_winograd(job)) return BY_WINOGRAD;
+    return rows > PRODUCT_ROWS || job->config.latent_size ? IN_LANES : IN_THE_POOL;
+}
+
+INLINE void arrange(Method method, Lane *b, int64_t stride, int64_t columns, int64_t depth,
+                    int centre) {
+    if (HAS_AMX && method == ON_AMX) THIS_BUILD(split_for_amx)(b, stride, columns, depth);
+    if (HAS_WINOGRAD && method == BY_WINOGRAD) pair_for_winograd(b, stride, columns, depth, centre);
+}
+
+INLINE void unpack_for(Method method, const Workspace *w, const Chunk *chunk, bool integer) {
+    int64_t dims = chunk->value_dims;
+    unpack_chunk(chunk, w->keys, w->values, integer);
+    if (w->job->config.latent_size) {
+        Lane *latent_keys = w->keys + chunk->key_dims * KEY_STRIDE;
+        values_as_keys(chunk, w->values, latent_keys, integer);
+        arrange(method, latent_keys, KEY_STRIDE, CHUNK, dims / 2, 0);
+    }
+    arrange(method, w->keys, KEY_STRIDE, CHUNK, chunk->key_dims / 2, 0);
+    arrange(method, w->values, dims, dims, CHUNK / 2, WEIGHT_CENTRE);
+}
+
+INLINE void multiply_unpacked(Method method, const Product *product, int centre, bool integer) {
+    if (HAS_AMX && method == ON_AMX) return THIS_BUILD(multiply_on_amx)(product);
+    if (HAS_WINOGRAD && method == BY_WINOGRAD) return multiply_by_winograd(product, centre);
     multiply(product, integer);
 }
 
@@ -223,24 +258,17 @@ INLINE void score_unpacked(const Workspace *w, const Band *band, const Lane *que
                            int64_t count, bool integer) {
     Product product = {queries + first_dim, w->keys + first_dim * KEY_STRIDE, scores,
                        w->job->query_dims, KEY_STRIDE, CHUNK, rows, count, dims / (integer + 1)};
-    multiply_unpacked(band, &product, integer);
+    multiply_unpacked(band->method, &product, 0, integer);
 }
 
-/* The weights past `count` are zeros, so AMX can take a whole chunk. */
+/* The weights past `count` are zeros, so a method may take the whole chunk. */
 INLINE void mix_unpacked(const Workspace *w, const Band *band, int64_t rows, int64_t count,
                          bool integer) {
     int64_t dims = w->job->value_dims;
+    if (band->method != IN_LANES) count = CHUNK;
     Product product = {(Lane *)w->staging->weights, w->values, w->staging->mixed, CHUNK, dims, dims,
-                       rows, dims, CEIL_DIV(band->is_on_amx ? CHUNK : count, integer + 1)};
-    multiply_unpacked(band, &product, integer);
-}
-
-INLINE void split_chunk(const Workspace *w) {
-    int64_t key_dims = w->job->key_dims, dims = w->job->value_dims;
-    THIS_BUILD(split_for_amx)(w->keys, KEY_STRIDE, CHUNK, key_dims / 2);
-    THIS_BUILD(split_for_amx)(w->values, dims, dims, CHUNK / 2);
-    if (w->job->config.latent_size)
-        THIS_BUILD(split_for_amx)(w->keys + key_dims * KEY_STRIDE, KEY_STRIDE, CHUNK, dims / 2);
+                       rows, dims, CEIL_DIV(count, integer + 1)};
+    multiply_unpacked(band->method, &product, WEIGHT_CENTRE, integer);
 }
 
 /* Scores a few of the band's rows, from its row `first` on. */
@@ -253,7 +281,7 @@ INLINE void score_rows(const Workspace *w, Band *band, int64_t first, int64_t nu
     if (count <= 0) return;
     const Lane *queries = w->queries + (band->first_row + first) * job->query_dims;
     Lane *sums = (Lane *)staging->scores[first];
-    if (band->is_unpacked)
+    if (band->method != IN_THE_POOL)
         score_unpacked(w, band, queries, 0, job->key_dims, sums, num_rows, count, integer);
     else
         score_chunk(band->chunk, queries, sums, num_rows, integer);
@@ -308,7 +336,7 @@ INLINE void mix_rows(const Workspace *w, const Band *band, int64_t first, int64_
     }
     ROLLED for (int64_t r = 0; integer && r < num_rows; r++)
         store_shorts(staging->weights[r], staging->scores[kept[r]], CHUNK, factors[r]);
-    if (band->is_unpacked)
+    if (band->method != IN_THE_POOL)
         mix_unpacked(w, band, num_rows, view.end, integer);
     else
         mix_chunk(band->chunk, (Lane *)staging->weights, staging->mixed, num_rows, integer);
@@ -327,21 +355,16 @@ INLINE void mix_rows(const Workspace *w, const Band *band, int64_t first, int64_
 
 INLINE void fold(const Workspace *w, const Chunk *chunk, char *partials, int64_t first_row,
                  int64_t rows, bool integer) {
-    bool is_latent = w->job->config.latent_size;
     Band band = {.chunk = chunk, .partials = partials};
-    band.is_unpacked = rows > PRODUCT_ROWS || is_latent;
-    if (band.is_unpacked) unpack_chunk(chunk, w->keys, w->values, integer);
-    if (is_latent)
-        values_as_keys(chunk, w->values, w->keys + chunk->key_dims * KEY_STRIDE, integer);
-    band.is_on_amx = HAS_AMX && integer && rows >= AMX_FEWEST_ROWS && is_amx(w->job->config.isa);
-    if (HAS_AMX && band.is_on_amx) split_chunk(w);
-    int64_t at_once = band.is_on_amx ? (int)AMX_MOST_ROWS : (int)PRODUCT_ROWS;
+    band.method = choose_method(w->job, rows, integer);
+    if (band.method != IN_THE_POOL) unpack_for(band.method, w, chunk, integer);
+    int64_t at_once = ROWS_AT_ONCE[band.method];
     for (int64_t done = 0; done < rows; done += BAND_ROWS) {
         int64_t count = MIN(BAND_ROWS, rows - done);
         band.first_row = first_row + done;
         for (int64_t r = 0; r < count; r += at_once) {
             int64_t few = MIN(at_once, count - r);
-            if (band.is_unpacked) prefetch_next(w->job, chunk, done + r, few, rows);
+            if (band.method != IN_THE_POOL) prefetch_next(w->job, chunk, done + r, few, rows);
             score_rows(w, &band, r, few, integer);
         }
         choose_rows(w, &band, count, integer);

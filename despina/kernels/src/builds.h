@@ -19,8 +19,8 @@ enum {
 #define HAS_AMX 0
 #endif
 
-/* `vnni_amd` is the code of `vnni` too, which hands products with 4 bits to winograd.simd.c. */
-#ifdef BUILD_vnni
+/* `vnni_amd` has the instructions of `vnni`, and uses them as suits a Zen core. */
+#ifdef BUILD_vnni_amd
 #define HAS_WINOGRAD 1
 #else
 #define HAS_WINOGRAD 0
@@ -29,10 +29,10 @@ enum {
 static inline bool is_amx(int64_t isa) { return isa == ISA_AMX || isa == ISA_AMX_AVX2; }
 
 #ifdef __x86_64__
-#define FOR_BUILDS(X, name)                                                                    \
+#define FOR_BUILDS(X, name)                                                                   \
     X(ISA_PORTABLE, name##_portable), X(ISA_AVX2, name##_avx2), X(ISA_AVX512, name##_avx512), \
-        X(ISA_AVX_VNNI, name##_avx_vnni), X(ISA_VNNI, name##_vnni),                            \
-        X(ISA_VNNI_AMD, name##_vnni), X(ISA_AMX_AVX2, name##_avx2), X(ISA_AMX, name##_vnni)
+        X(ISA_AVX_VNNI, name##_avx_vnni), X(ISA_VNNI, name##_vnni),                           \
+        X(ISA_VNNI_AMD, name##_vnni_amd), X(ISA_AMX_AVX2, name##_avx2), X(ISA_AMX, name##_vnni)
 #else
 #define FOR_BUILDS(X, name) \
     X(ISA_PORTABLE, name##_portable), X(ISA_SDOT, name##_sdot), X(ISA_SMMLA, name##_smmla)

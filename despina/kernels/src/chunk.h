@@ -91,7 +91,7 @@ INLINE void read_half(Half half, const Lane *a, int64_t a_stride, Lane *out, int
         const char *stored = half.stored + column * size;
         _Pragma("GCC unroll 2")
         for (int64_t d = 0; d * per_lane < half.depth; d++, stored += per_lane * row_bytes) {
-            __builtin_prefetch(half.later, 0, 2); /* to L2, which keeps more misses in flight */
+            prefetch_stream(half.later);
             half.later += per_lane * LANES * size;
             Ints right = decode_lanes(stored, row_bytes, integer, dtype);
             if (!rows) AT(Ints, out + d * out_stride + column) = right;

@@ -58,7 +58,7 @@ typedef struct {
 enum { PREFETCH_BYTES = 8192 };
 
 INLINE void prefetch(Prefetcher *prefetcher) {
-    __builtin_prefetch(prefetcher->next, 0, 2);
+    prefetch_stream(prefetcher->next);
     prefetcher->next += prefetcher->pace;
 }
 

@@ -195,8 +195,8 @@ static OrtStatus *compute_experts(const ExpertsConfig *config, const Tensor *inp
     job.down.matmul = (MatMulJob){.matrix = config->down, .bias = inputs[DOWN_BIAS].data};
     TRY(bind_projection(&job.up, inputs, UP, num_experts, is_packed));
     TRY(bind_projection(&job.down, inputs, DOWN, num_experts, is_packed));
-    choose_method(&job.up.matmul, config->isa, job.num_tokens);
-    choose_method(&job.down.matmul, config->isa, job.num_tokens);
+    choose_amx(&job.up.matmul, config->isa, job.num_tokens);
+    choose_amx(&job.down.matmul, config->isa, job.num_tokens);
     TRY(sort_rows(&job, config, inputs));
     job.up.matmul.input = inputs[INPUT].data;
     TRY(make_output(context, 0, &inputs[INPUT], config->down.columns, &job.output));

@@ -72,7 +72,7 @@ static OrtStatus *compute_heads(const HeadsConfig *config, const Tensor *inputs,
     TRY(bind_projection(&job.projection, inputs, WEIGHTS, heads, is_packed));
     TRY(make_output(context, 0, &inputs[INPUT], heads * config->matrix.columns, &matmul->output));
     if (!tokens) return NULL;
-    choose_method(matmul, config->isa, tokens);
+    choose_amx(matmul, config->isa, tokens);
     char *scratch;
     TRY(borrow_scratch(lay_out_scratch(&job, threads, NULL), &scratch));
     lay_out_scratch(&job, threads, scratch);

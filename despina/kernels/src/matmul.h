@@ -113,7 +113,7 @@ typedef struct {
     PackedMatrix matrix;
     float epsilon;
     int64_t padded_depth, num_groups, num_panels, panel_bytes;
-    bool has_table, uses_winograd;
+    bool has_table;
     int lowest_level, largest_level; /* the second is a magnitude */
     const uint8_t *weights;
     const float *input, *skip, *norm, *bias;
@@ -160,8 +160,7 @@ static inline bool has_column_scales(const MatMulJob *job) {
 OrtStatus *bind_weights(MatMulJob *job, const Tensor *weights, int64_t num_experts);
 
 /* No piece will have more than `most_rows`. */
-static inline void choose_method(MatMulJob *job, int64_t isa, int64_t most_rows) {
-    job->uses_winograd = isa == ISA_VNNI_AMD && job->matrix.bits == 4 && !job->has_table;
+static inline void choose_amx(MatMulJob *job, int64_t isa, int64_t most_rows) {
     job->amx.is_used =
         is_amx(isa) && most_rows >= AMX_MIN_ROWS && job->matrix.group_size <= AMX_MAX_GROUP;
 }

@@ -58,7 +58,9 @@ typedef struct {
     bool is_narrow, matches_nibbles, bounds_pairs, is_for_winograd;
 } Rounding;
 
-INLINE bool uses_winograd(const MatMulJob *job) { return HAS_WINOGRAD && job->uses_winograd; }
+INLINE bool uses_winograd(const MatMulJob *job) {
+    return HAS_WINOGRAD && job->matrix.bits == 4 && !job->has_table;
+}
 
 INLINE Rounding plan_rounding(const MatMulJob *job) {
     return (Rounding){

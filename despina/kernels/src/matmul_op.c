@@ -143,7 +143,7 @@ static OrtStatus *compute_matmul(const void *attributes, const Tensor *inputs,
     };
     TRY(bind_weights(&plan.job, &inputs[WEIGHTS], 1));
     TRY(bind_rows(&plan.job, inputs, context));
-    choose_method(&plan.job, config->isa, plan.rows);
+    choose_amx(&plan.job, config->isa, plan.rows);
     TRY(plan_bands(&plan, config->threads));
     TRY(run_for_rows(context, config->threads, quantize_row, &plan, plan.rows));
     return run_for_panels(context, config->threads, multiply_panel, &plan, plan.num_bands,

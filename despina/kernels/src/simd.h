@@ -14,7 +14,7 @@
 #define WITH_BUILD(name, build) JOIN(name, build)
 #define THIS_BUILD(name) WITH_BUILD(name, BUILD)
 
-#if defined(BUILD_vnni) || defined(BUILD_avx512)
+#if defined(BUILD_vnni) || defined(BUILD_vnni_amd) || defined(BUILD_avx512)
 #define LANES 16
 #define X86(name) _mm512_##name
 #elif defined(BUILD_avx_vnni) || defined(BUILD_avx2)
@@ -25,7 +25,7 @@
 #endif
 
 /* The prefix with which the assembler takes VNNI's instructions at this width. */
-#if defined(BUILD_vnni)
+#if defined(BUILD_vnni) || defined(BUILD_vnni_amd)
 #define VNNI ""
 #elif defined(BUILD_avx_vnni)
 #define VNNI "%{vex%} "
@@ -149,6 +149,16 @@ INLINE void store_some(float *values, Floats x, int64_t count) {
         Floats spilled = x;
         memcpy(values, &spilled, count * sizeof(float));
     }
+}
+
+/* For a long stream from memory. Most cores keep more misses in flight if they fetch to L2, but a
+ * Zen core does not, and then waits for L2 as well. */
+INLINE void prefetch_stream(const void *line) {
+#ifdef BUILD_vnni_amd
+    __builtin_prefetch(line, 0, 3);
+#else
+    __builtin_prefetch(line, 0, 2);
+#endif
 }
 
 INLINE void prefetch_floats(const float *values, int count) {
