@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -30,6 +31,48 @@ class Extent(NamedTuple):
     dtype: np.dtype[Any]
 
 
+class _DataFile:
+    """Is written by another thread, which takes about as long as making the weights does."""
+
+    def __init__(self, path: Path) -> None:
+        # Not emptied, since it may hold the layers of a conversion that was interrupted.
+        self._file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", _BUFFER_BYTES)
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+        self._waiting: list[memoryview] = []
+        self.position = self._handed_over = 0
+
+    def write(self, data: memoryview) -> None:
+        self._waiting.append(data)
+        self.position += data.nbytes
+        if self.position - self._handed_over >= _BUFFER_BYTES:
+            self._wait()
+            self._writing = self._thread.submit(self._file.writelines, self._waiting)
+            self._waiting, self._handed_over = [], self.position
+
+    def flush(self) -> None:
+        self._wait()
+        self._file.writelines(self._waiting)
+        self._file.flush()
+        self._waiting, self._handed_over = [], self.position
+
+    def seek(self, position: int) -> None:
+        self.flush()
+        self.position = self._handed_over = self._file.seek(position)
+
+    def truncate(self) -> None:
+        self.flush()
+        self._file.truncate()
+
+    def close(self) -> None:
+        with self._file, self._thread:
+            self.flush()
+
+    def _wait(self) -> None:
+        if self._writing:
+            self._writing.result()
+
+
 class GraphWriter:
     def __init__(self, folder: Path, data_file: str = DATA_FILE) -> None:
         self.folder = folder
@@ -39,9 +82,7 @@ class GraphWriter:
         self._initializers: list[TensorProto] = []
 
     def __enter__(self) -> Self:
-        # Not emptied, since it may hold the layers of a conversion that was interrupted.
-        descriptor = os.open(self.data_path, os.O_RDWR | os.O_CREAT, 0o666)
-        self._data = os.fdopen(descriptor, "r+b", _BUFFER_BYTES)
+        self._data = _DataFile(self.data_path)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -49,7 +90,7 @@ class GraphWriter:
 
     @property
     def data_bytes(self) -> int:
-        return self._data.tell()
+        return self._data.position
 
     def add(self, node: NodeProto) -> str:
         """Returns the node's first output."""
@@ -65,11 +106,12 @@ class GraphWriter:
         return name
 
     def store(self, chunks: Iterable[NDArray[Any]]) -> Extent:
-        self._data.write(bytes(-self._data.tell() % _ALIGNMENT))
-        offset = self._data.tell()
+        """The chunks must not change afterwards."""
+        self._data.write(memoryview(bytes(-self.data_bytes % _ALIGNMENT)))
+        offset = self.data_bytes
         for chunk in chunks:
             self._data.write(np.ascontiguousarray(chunk).data)
-        return Extent(offset, self._data.tell() - offset, chunk.dtype)
+        return Extent(offset, self.data_bytes - offset, chunk.dtype)
 
     def view(self, name: str, extent: Extent, shape: Sequence[int]) -> str:
         """A tensor over stored values. Two views of the same ones take no more room."""

@@ -16,8 +16,8 @@ from despina.models.writer import MICROSOFT, Extent, GraphWriter
 
 #: Lets `MatMulNBits` round its input to 8 bits, block by block.
 _INT8_ACCURACY = 4
-#: Keeps the working arrays in the CPU's cache.
-_FEW_ROWS = 128
+#: These keep the working arrays in the CPU's cache: of floats, and of codes.
+_FEW_ROWS, _FEW_CODE_ROWS = 128, 512
 #: For feedback rounding, which steps through the columns in Python.
 _MANY_ROWS = 2048
 #: Weights that come this narrow are kept even when 4 bits are asked for.
@@ -184,7 +184,7 @@ def store_matrix(
         form = None  # Experts' inputs are inside one operator, where nothing rotates them so.
     together = shape[0] // num_experts if is_gated or num_experts > 1 else PANEL
     if form and (samples is None or form.bits <= _MAX_NARROW_BITS):
-        kept = (cast(Blocks, rows).widened(form).packed() for rows in read_rows(_FEW_ROWS))
+        kept = (cast(Blocks, rows).widened(form).packed() for rows in read_rows(_FEW_CODE_ROWS))
         panels = _in_panels(kept, form, together, is_gated)
         return PanelMatrix(writer, shape, form, writer.store(panels), is_gated)
     own = Format.choose(8 if samples is None else 4, shape[1], fine)

@@ -134,7 +134,12 @@ def _q4_k_or_q5_k(form: BlockFormat, data: Codes) -> Blocks:
     codes = _fields(data[:, -128:], 4, 32)
     if form.bits == 5:
         codes |= _fields(data[:, 16:48], 1, 32, place=4)
-    steps, minimums = quants.Q4_K.get_scale_min(data[:, 4:16])
+    *firsts, nibbles = data[:, 4:16].view(np.uint32).T
+    steps, minimums = (
+        # Four of six bits, whose bytes also hold the top two bits of the next four.
+        np.stack([word & 0x3F3F3F3F, word >> 2 & 0x30303030 | low & 0x0F0F0F0F], 1).view(np.uint8)
+        for word, low in zip(firsts, (nibbles, nibbles >> 4), strict=True)
+    )
     return Blocks(form, codes, _half(data, 0), _half(data, 2), _signed(steps), minimums)
 
 
