@@ -11,30 +11,22 @@ import triton_python_backend_utils as pb_utils
 
 from despina.backend.stand_in import start_stand_in
 from despina.formats.imported import is_imported
+from despina.protocol import tensors
 
 if TYPE_CHECKING:
     from despina.backend.deferred import DeferredAnswers
     from despina.backend.logits_hosts import GraphHost, PackedHost
 
-# A packed graph's tensors, which are named as in an Optimum export.
-_MATRIX = {"data_type": "TYPE_INT64", "dims": [-1, -1]}
-_INPUTS: list[dict[str, Any]] = [
-    {**_MATRIX, "name": "input_ids"},
-    {**_MATRIX, "name": "attention_mask", "optional": True},
-    {**_MATRIX, "name": "position_ids", "optional": True},
-    {**_MATRIX, "name": "num_logits_to_keep", "optional": True, "dims": [1]},
-]
-_OUTPUTS: list[dict[str, Any]] = [{"name": "logits", "data_type": "TYPE_FP32", "dims": [-1] * 3}]
-
 
 class TritonPythonModel:
     @staticmethod
     def auto_complete_config(config: Any) -> Any:
-        inputs, outputs = _INPUTS, _OUTPUTS
-        if is_imported(folder := Path(pb_utils.get_model_dir())):
-            from despina.backend.logits_hosts import GraphHost
+        if not is_imported(folder := Path(pb_utils.get_model_dir())):
+            tensors.declare(config, tensors.LOGITS_INPUTS, tensors.LOGITS_OUTPUTS)
+            return config
+        from despina.backend.logits_hosts import GraphHost
 
-            inputs, outputs = GraphHost(folder).tensors()
+        inputs, outputs = GraphHost(folder).tensors()
         for tensor in inputs:
             config.add_input(tensor)
         for tensor in outputs:

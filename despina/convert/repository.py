@@ -11,6 +11,7 @@ from despina.convert.description import DecoderFiles
 from despina.convert.templates import (
     CONFIG_FILE,
     Kind,
+    complete_config,
     read_config,
     shared_parameters,
     stored_parameters,
@@ -176,6 +177,8 @@ def link_model(
                 stored = VersionSettings.read(version.folder)
                 stored.only(part.settings_names - given.keys()).write(folder)
                 (folder / _BYTECODE).touch()
+        for model in scratch.iterdir():
+            complete_config(model)
 
     mirror(into, write)
     if (name := prepared.foreign_model) and not (into / name).exists():

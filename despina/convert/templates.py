@@ -7,12 +7,23 @@ from typing import Any, Literal, get_args
 from google.protobuf import text_format
 
 from despina.errors import SetupError
+from despina.formats.imported import is_imported
 from despina.formats.version_settings import Parameters, VersionSettings
+from despina.protocol import tensors
 
 Kind = Literal["decoder", "logits", "vision", "embedder", "encoder", "stage"]
 
 CONFIG_FILE = "config.pbtxt"
 _SCRIPT = "model.py"
+#: supervisor/whole_configs.c looks for it.
+_IS_WHOLE = 'parameters { key: "DESPINA_IS_WHOLE" value { string_value: "yes" } }\n'
+#: What each kind adds to its template's config as it loads.
+_TENSORS = {
+    "decoder": (tensors.INPUTS, tensors.OUTPUTS),
+    "embedder": (tensors.EMBEDDER_INPUTS, tensors.EMBEDDER_OUTPUTS),
+    "logits": (tensors.LOGITS_INPUTS, tensors.LOGITS_OUTPUTS),
+    "vision": (tensors.VISION_INPUTS, tensors.VISION_OUTPUTS),
+}
 
 _PACKAGED = Path(__file__).with_name("model_repository")
 _TEMPLATES = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "model_repository"
@@ -35,11 +46,25 @@ def write_model(
     return script.parent
 
 
+def complete_config(model: Path) -> None:
+    """Adds what the model would as it loads. Not for a stored one, which must follow upgrades."""
+    if any(map(is_imported, model.iterdir())):  # Only its graph knows its tensors.
+        return
+    config = read_config(model)
+    inputs, outputs = _TENSORS.get(kind_of(model) or "", ((), ()))
+    for spec in inputs:
+        config.input.add(**spec.input_declaration)
+    for spec in outputs:
+        config.output.add(**spec.declaration)
+    (model / CONFIG_FILE).write_text(text_format.MessageToString(config, as_utf8=False) + _IS_WHOLE)
+
+
 def write_manager(model: Path, socket: Path) -> None:
     """Like `write_model`, but as text, so that the supervisor does without gRPC's libraries."""
     shutil.copytree(_TEMPLATES / "manager", model, copy_function=shutil.copyfile)
     with (model / CONFIG_FILE).open("a") as config:
         config.write(f'parameters {{ key: "socket" value {{ string_value: "{socket}" }} }}\n')
+        config.write(_IS_WHOLE)
 
 
 def read_config(model: Path) -> Any:
@@ -55,7 +80,7 @@ def read_config(model: Path) -> Any:
 
 
 def shared_parameters(model: Path) -> dict[str, str]:
-    """The settings in its config.pbtxt. Names in capitals are the Python backend's own."""
+    """The settings in its config.pbtxt. Names in capitals are for the Python backend."""
     parameters = read_config(model).parameters.items()
     return {name: value.string_value for name, value in parameters if not name.isupper()}
 

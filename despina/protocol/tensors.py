@@ -22,11 +22,17 @@ class TensorSpec(NamedTuple):
     name: str
     datatype: str
     dims: tuple[int, ...]
+    #: Of an input.
+    is_optional: bool = True
 
     @property
     def declaration(self) -> dict[str, object]:
-        """As `auto_complete_config` takes it."""
+        """As a model's config has it."""
         return {"name": self.name, "data_type": f"TYPE_{self.datatype}", "dims": list(self.dims)}
+
+    @property
+    def input_declaration(self) -> dict[str, object]:
+        return self.declaration | {"optional": self.is_optional}
 
 
 INPUTS = (
@@ -99,6 +105,15 @@ VISION_OUTPUTS = (
     TensorSpec("image_grids", "INT32", (-1, 3)),
 )
 
+#: A packed graph's logits model has the names of an Optimum export.
+LOGITS_INPUTS = (
+    TensorSpec("input_ids", "INT64", (-1, -1), is_optional=False),
+    TensorSpec("attention_mask", "INT64", (-1, -1)),
+    TensorSpec("position_ids", "INT64", (-1, -1)),
+    TensorSpec("num_logits_to_keep", "INT64", (1,)),
+)
+LOGITS_OUTPUTS = (TensorSpec("logits", "FP32", (-1, -1, -1)),)
+
 
 def declare(config: Any, inputs: Iterable[TensorSpec], outputs: Iterable[TensorSpec]) -> None:
     """For `auto_complete_config`, so that a stored repository gains new tensors on upgrade."""
@@ -106,7 +121,7 @@ def declare(config: Any, inputs: Iterable[TensorSpec], outputs: Iterable[TensorS
     declared = {tensor["name"] for kind in ("input", "output") for tensor in stored[kind]}
     for spec in inputs:
         if spec.name not in declared:
-            config.add_input({**spec.declaration, "optional": True})
+            config.add_input(spec.input_declaration)
     for spec in outputs:
         if spec.name not in declared:
             config.add_output(spec.declaration)

@@ -59,7 +59,7 @@ class Installation:
                 (folder / backend.name).symlink_to(backend)
         for file in {*(self._backends / "python").iterdir(), self._stub}:
             (folder / "python" / file.name).symlink_to(file)
-        preloads = ["utf8_locale.so", "privacy.so"]
+        preloads = ["utf8_locale.so", "privacy.so", "whole_configs.so"]
         preloads += [*["load_by_name.so"] * is_restricted, "ask_manager.so"]
         for name in preloads:  # Linked, since LD_PRELOAD cannot hold a path with a space.
             (folder / name).symlink_to(_own_library(name))

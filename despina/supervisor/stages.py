@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from despina.clock import awake
-from despina.convert.templates import stored_parameters, write_model
+from despina.convert.templates import complete_config, stored_parameters, write_model
 from despina.convert.versions import default_version
 from despina.errors import SetupError, UsageError
 from despina.machine import memory_limit
@@ -101,6 +101,7 @@ class Stages:
                 self._names.append(name := stage_name(decoder.name, stage))
                 parameters = stored | share.as_parameters()
                 folder = write_model(scratch.path / _REPOSITORY / name, "stage", parameters)
+                complete_config(folder.parent)
                 master_host = local_host(master_host)
             Placement(
                 stage=stage,

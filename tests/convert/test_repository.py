@@ -75,7 +75,7 @@ def test_code_in_a_stored_repository_is_left_behind(tiny_model, out, tmp_path):
 
     assert [path.name for path in linked.folder.glob("*.py")] == ["model.py"]
     assert "SystemExit" not in (linked.folder / "model.py").read_text()
-    assert not read_config(linked.folder.parent).parameters
+    assert list(read_config(linked.folder.parent).parameters) == ["DESPINA_IS_WHOLE"]
 
 
 def test_other_models_in_the_repository_are_left_as_they_were(tiny_model, out):

@@ -11,8 +11,10 @@ from types import SimpleNamespace
 import pytest
 from tritonclient.grpc import InferenceServerClient
 
-from despina.convert import SourceSettings, prepare
+from despina.convert import SourceSettings, link_model, prepare, write_repository
+from despina.convert.templates import complete_config
 from despina.errors import SetupError, describe_failure
+from despina.settings import DecoderSettings
 from despina.supervisor import memory
 from despina.supervisor.installation import Installation, check_machine
 from despina.supervisor.triton import Triton, TritonError
@@ -33,6 +35,35 @@ def repository_with(path, **sources):
         (path / name / "config.pbtxt").write_text(CONFIG)
         (path / name / "1/model.py").write_text(source)
     return path
+
+
+def test_only_a_config_that_is_not_marked_whole_is_completed(tmp_path):
+    source = """
+class TritonPythonModel:
+    def auto_complete_config(config): raise ValueError("it was asked")
+    def execute(self, requests): pass
+"""
+    repository = repository_with(tmp_path, ours=source, theirs=source)
+    complete_config(repository / "ours")
+    with Triton(repository, triton_on_free_ports(), preload=["ours", "theirs"]) as triton:
+        assert triton.loaded_models() == ["ours"]
+        with pytest.raises(SetupError, match="it was asked"):
+            triton.load("theirs")
+
+
+def test_a_whole_config_is_what_triton_makes_of_the_stored_one(tmp_path, tiny_model):
+    stored = write_repository(str(tiny_model), SourceSettings(), tmp_path, "stored")
+    link_model(stored, tmp_path, "linked", DecoderSettings())
+    names = ["stored", "linked", "stored_logits", "linked_logits"]
+    with (
+        Triton(tmp_path, settings := triton_on_free_ports(), preload=names),
+        InferenceServerClient(f"127.0.0.1:{settings.triton_grpc_port}") as client,
+    ):
+        configs = [client.get_model_config(name, as_json=True)["config"] for name in names]
+    for config in configs:
+        del config["name"], config["instance_group"][0]["name"]
+        config.pop("parameters", None)
+    assert configs[0]["input"] and configs[::2] == configs[1::2]
 
 
 def test_a_load_that_hangs_meets_a_deadline(tmp_path):
