@@ -132,7 +132,8 @@ AGENTS = {
         codex,
         Task("qcodex", "qapple", "qpear"),
         call("exec_command", cmd="cat note.txt"),
-        call("exec_command", cmd="sed -i s/qapple/qpear/ note.txt"),
+        # The scripted model cannot tell which of two neighbouring cues is the later.
+        call("exec_command", cmd="sed -i s/qapple/qpear/ note.txt; cat note.txt"),
     ),
     "claude": Agent(
         lambda home: install_node("@anthropic-ai/claude-code@2.1.358", home),
