@@ -38,13 +38,14 @@ def convert(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("quantization", ["none", "int8"])
-def test_it_says_what_to_expect_and_gives_the_same_bits(convert, quantization, caplog):
+@pytest.mark.parametrize("length", [1, 20], ids=["some experts", "nearly all"])
+def test_it_says_what_to_expect_and_gives_the_same_bits(convert, quantization, length, caplog):
     model, take_away = convert(quantization)
     take_away(0)
-    expected = Forward(model).run(TOKEN_IDS[:20]).logits
+    expected = Forward(model).run(TOKEN_IDS[:length]).logits
     assert "from disk" not in caplog.text
     take_away(0.9)
-    np.testing.assert_array_equal(Forward(model).run(TOKEN_IDS[:20]).logits, expected)
+    np.testing.assert_array_equal(Forward(model).run(TOKEN_IDS[:length]).logits, expected)
     assert "read from disk as they are chosen. Expect about" in caplog.text
 
 

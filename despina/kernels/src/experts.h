@@ -46,6 +46,10 @@ typedef struct {
     const float *floats;
 } Projection;
 
+static inline int64_t all_columns(const PackedMatrix *matrix, int64_t num_experts) {
+    return num_experts * matrix->columns * (PANEL / panel_width(&matrix->activation));
+}
+
 /* Points a projection, whose matrix is known, at every expert's weights in `inputs[weights]`. */
 OrtStatus *bind_projection(Projection *projection, const Tensor *inputs, int weights,
                            int64_t num_experts, bool is_packed);

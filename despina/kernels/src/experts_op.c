@@ -1,9 +1,7 @@
 /* The Router, FloatExperts and PackedExperts operators: they check inputs and plan the work. */
 #include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
-#include "experts.h"
+#include "read_ahead.h"
 
 static const ExpertsKernels *const BUILDS[] = {EACH_BUILD_ADDRESS(experts_kernels)};
 static const MatMulKernels *const MATMUL_BUILDS[] = {EACH_BUILD_ADDRESS(matmul_kernels)};
@@ -81,10 +79,6 @@ typedef struct {
     PackedMatrix up, down;
 } ExpertsConfig;
 
-static int64_t all_columns(const PackedMatrix *matrix, int64_t num_experts) {
-    return num_experts * matrix->columns * (PANEL / panel_width(&matrix->activation));
-}
-
 OrtStatus *bind_projection(Projection *projection, const Tensor *inputs, int weights,
                            int64_t num_experts, bool is_packed) {
     MatMulJob *matmul = &projection->matmul;
@@ -146,25 +140,6 @@ static OrtStatus *sort_rows(ExpertsJob *job, const ExpertsConfig *config, const 
     return NULL;
 }
 
-/* Linux cuts a longer request to the disk's read-ahead, which by default is this. */
-enum { READ_AHEAD_BYTES = 128 << 10 };
-
-/* Has the disk start on one matrix of a band's expert, unless that is in memory. Page faults would
- * wait for one piece after another, and bring parts of its neighbours along. */
-static void read_ahead(const void *shared, int64_t item, int64_t worker) {
-    const ExpertsJob *job = shared;
-    const Projection *projection = item % 2 ? &job->down : &job->up;
-    const MatMulJob *matmul = &projection->matmul;
-    uintptr_t first = (uintptr_t)matmul->weights, size = matmul->num_panels * matmul->panel_bytes;
-    if (projection->floats) {
-        first = (uintptr_t)projection->floats;
-        size = all_columns(&matmul->matrix, 1) * matmul->matrix.depth * sizeof(float);
-    }
-    uintptr_t start = first + job->bands[item / 2].expert * size, end = start + size;
-    for (start -= start % sysconf(_SC_PAGESIZE); start < end; start += READ_AHEAD_BYTES)
-        madvise((void *)start, MIN(READ_AHEAD_BYTES, end - start), MADV_WILLNEED);
-}
-
 /* A group of threads has either its own experts, or its own panels of each. */
 static OrtStatus *run_for_bands(OrtKernelContext *context, const ExpertsConfig *config, Task *task,
                                 const ExpertsJob *job, int64_t num_panels) {
@@ -202,7 +177,10 @@ static OrtStatus *compute_experts(const ExpertsConfig *config, const Tensor *inp
     TRY(make_output(context, 0, &inputs[INPUT], config->down.columns, &job.output));
 
     const ExpertsKernels *kernels = BUILDS[config->isa];
-    if (config->reads_ahead)
+    bool reads_all = config->reads_ahead && 4 * job.num_bands >= 3 * num_experts;
+    if (reads_all)
+        use_huge_pages(&job, num_experts, true);
+    else if (config->reads_ahead)
         TRY(run_parallel(context, threads, read_ahead, &job, 2 * job.num_bands));
     if (is_packed) TRY(run_for_rows(context, threads, kernels->spread_token, &job, job.num_tokens));
     TRY(run_for_bands(context, config, kernels->multiply_up, &job, job.up.matmul.num_panels));
@@ -212,7 +190,9 @@ static OrtStatus *compute_experts(const ExpertsConfig *config, const Tensor *inp
     if (job.down.matmul.output)
         TRY(run_for_bands(context, config, kernels->multiply_down, &job, num_panels));
     if (job.num_tokens == 1) threads = 1; /* its sum is done before another thread could start */
-    return run_for_panels(context, threads, kernels->sum_panel, &job, 1, num_panels);
+    TRY(run_for_panels(context, threads, kernels->sum_panel, &job, 1, num_panels));
+    if (reads_all) use_huge_pages(&job, num_experts, false);
+    return NULL;
 }
 
 static OrtStatus *compute_floats(const void *config, const Tensor *inputs,
