@@ -146,7 +146,8 @@ INLINE GroupScale quantize_superblock(int8_t *strip, BlockSums *blocks, const fl
         blocks->sums[block / 4 * 4 + block % 2 * 2 + block / 2 % 2] = sum_lanes(sums.values);
         total += sum_lanes(sums.values);
     }
-    return (GroupScale){peak * (1 / rounding.peak_value), total, SIGNED_BYTES ? 0 : -128 * total, 0};
+    float scale = peak * (1 / rounding.peak_value);
+    return (GroupScale){scale, total, SIGNED_BYTES ? 0 : -128 * total, 0};
 }
 
 INLINE int8_t *strips_of(const MatMulJob *job, int64_t row) {
