@@ -28,7 +28,7 @@ from tests.support.server import Server
 #: One stream's speed is the noisiest figure, and the quickest to take.
 SOLO_ROUNDS, QUICK_SOLO_ROUNDS = 5, 3
 #: The trials of a build that are not workloads.
-OTHER_TRIALS = {"quality": quality, "first start": first_start}
+OTHER_TRIALS = ("quality", "first start")
 #: The figures that start what they need. Each takes the number of rounds.
 OWN_SERVERS = {
     "warm_start": partial(service.warm_start, DEFAULT_MODEL),
@@ -88,8 +88,10 @@ def compare_builds(args: argparse.Namespace) -> None:
         for name in filter(
             args.workloads.__contains__, build.quick if args.quick else build.trials
         ):
-            if name in OTHER_TRIALS:
-                result = OTHER_TRIALS[name](build, peers)
+            if name == "quality":
+                result = quality(build, peers)
+            elif name == "first start":
+                result = first_start(build, peers, args.rounds)
             else:
                 least = QUICK_SOLO_ROUNDS if args.quick else SOLO_ROUNDS
                 rounds = max(args.rounds, least) if name == "solo" else args.rounds

@@ -17,17 +17,16 @@ from scripts.benchmark.builds import Build
 from scripts.benchmark.compare import Peers, starters
 from scripts.benchmark.workloads import WORKLOADS
 
-ROUNDS = 3
 #: A virtual machine may reuse pages that were just freed far faster than fresh ones.
 _SECONDS_TO_COOL = 3
 
 
-def first_start(build: Build, peers: Peers) -> dict:
+def first_start(build: Build, peers: Peers, num_rounds: int) -> dict:
     """Each contender finds the file in the page cache, as it is after a download."""
     file, rounds = build.gguf(peers.gguf_dir), defaultdict(list)
     size = len(file.read_bytes())
     cache_dir().mkdir(parents=True, exist_ok=True)
-    for _ in range(ROUNDS):
+    for _ in range(num_rounds):
         with (
             TemporaryDirectory(dir=cache_dir()) as empty,
             patch.dict(os.environ, DESPINA_CACHE_DIR=empty),

@@ -134,6 +134,7 @@ def _q4_k_or_q5_k(form: BlockFormat, data: Codes) -> Blocks:
     codes = _fields(data[:, -128:], 4, 32)
     if form.bits == 5:
         codes |= _fields(data[:, 16:48], 1, 32, place=4)
+    # As `quants.Q4_K.get_scale_min`, which works on bytes and took a tenth of a conversion.
     *firsts, nibbles = data[:, 4:16].view(np.uint32).T
     steps, minimums = (
         # Four of six bits, whose bytes also hold the top two bits of the next four.
